@@ -1,0 +1,55 @@
+"""What a fit remembers of its own course, for `show` and the report. It holds no row."""
+
+from dataclasses import asdict, dataclass
+from typing import Any, Self
+
+
+@dataclass(frozen=True)
+class SearchPoint:
+    """The search after one update of the controller; means over the paths that it sampled."""
+
+    progress: float  # 0 to 1
+    nll: float  # on validation rows, in the network's units
+    ordinary_variance: float
+    outlier_variance: float
+    entropy: float  # of the controller, as a share of a uniform choice's
+
+
+@dataclass(frozen=True)
+class OutlierHistogram:
+    """One encoded number in the training rows and in the VAE's outliers."""
+
+    column: str
+    edges: list[float]  # in the scaled units of `EncodedTable.numbers`
+    ordinary: list[float]  # share of rows in each bin
+    outliers: list[float]
+
+
+@dataclass(frozen=True, kw_only=True)
+class FitRecord:
+    """The settings and the course of one fit. Parts that a method lacks are empty."""
+
+    method: str
+    effort: str
+    seed: int
+    rows: int
+    repeated_rows: int
+    search: tuple[SearchPoint, ...] = ()
+    depth_posterior: tuple[float, ...] = ()  # q(depth) from depth 0, before pruning
+    outliers: tuple[OutlierHistogram, ...] = ()
+    notes: tuple[str, ...] = ()  # such as a plan cut short by `time_limit`
+
+    def to_json(self) -> dict[str, Any]:
+        """Plain values that `json.dumps` takes."""
+        return asdict(self)
+
+    @classmethod
+    def from_json(cls, fields: dict[str, Any]) -> Self:
+        """The inverse of `to_json`."""
+        parts: dict[str, Any] = {
+            "search": tuple(SearchPoint(**point) for point in fields["search"]),
+            "depth_posterior": tuple(fields["depth_posterior"]),
+            "outliers": tuple(OutlierHistogram(**column) for column in fields["outliers"]),
+            "notes": tuple(fields["notes"]),
+        }
+        return cls(**fields | parts)

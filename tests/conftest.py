@@ -1,0 +1,20 @@
+import os
+from pathlib import Path
+
+import pytest
+
+# Test processes run side by side, and the networks here are too small to gain from threads.
+for variable in ("OMP_NUM_THREADS", "OPENBLAS_NUM_THREADS", "MKL_NUM_THREADS"):
+    os.environ.setdefault(variable, "1")
+
+
+@pytest.fixture(scope="session")
+def data_dir():
+    """The public data sets. Without them a test skips, except in CI."""
+    folder = os.environ.get("DUBITO_DATA")
+    if folder and Path(folder).is_dir():
+        return Path(folder).resolve()
+    reason = "needs the public data sets: set DUBITO_DATA to their folder (docs/development.md)"
+    if os.environ.get("DUBITO_REQUIRE_DATA"):
+        pytest.fail(reason)
+    pytest.skip(reason)
