@@ -1,0 +1,53 @@
+"""Finds a small neural network that knows when it doesn't know, and answers in one pass.
+
+The public names load on first use, so that a prediction never waits for torch to be imported.
+"""
+
+from importlib import import_module
+from typing import TYPE_CHECKING, Any
+
+from dubito.errors import DubitoWarning, InputError, TrainingError
+
+if TYPE_CHECKING:
+    from dubito import metrics, nn
+    from dubito.architecture import Architecture
+    from dubito.config import Config
+    from dubito.estimators import Classifier, Regressor, load
+
+    __version__: str
+
+__all__ = [
+    "Architecture",
+    "Classifier",
+    "Config",
+    "DubitoWarning",
+    "InputError",
+    "Regressor",
+    "TrainingError",
+    "__version__",
+    "load",
+    "metrics",
+    "nn",
+]
+
+_HOMES = {
+    "Architecture": "architecture",
+    "Classifier": "estimators",
+    "Config": "config",
+    "Regressor": "estimators",
+    "load": "estimators",
+}
+
+
+def __getattr__(name: str) -> Any:
+    if name in _HOMES:
+        return getattr(import_module(f"dubito.{_HOMES[name]}"), name)
+    if name in ("metrics", "nn"):
+        return import_module(f"dubito.{name}")
+    if name == "__version__":
+        return import_module("importlib.metadata").version("dubito")
+    raise AttributeError(f"module 'dubito' has no attribute {name!r}")
+
+
+def __dir__() -> list[str]:
+    return sorted({*globals(), *__all__})
