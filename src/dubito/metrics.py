@@ -1,0 +1,225 @@
+"""Scores of predictions and of their uncertainty, as plain functions on arrays.
+
+`labels` [row] are class numbers, that is, columns of `probabilities` [row, class].
+"""
+
+import math
+
+import numpy as np
+from numpy.typing import ArrayLike
+from scipy import linalg, special
+from sklearn.metrics import f1_score, roc_auc_score
+
+from dubito.arrays import Floats, Ints
+from dubito.errors import InputError
+
+__all__ = [
+    "accuracy",
+    "aurc",
+    "auroc",
+    "brier",
+    "crps",
+    "delta_certainty",
+    "ece",
+    "f1",
+    "fpr_at_95",
+    "interval_coverage",
+    "interval_width",
+    "nll",
+    "ood_auroc",
+    "rce",
+    "risk_coverage",
+    "rmse",
+    "set_coverage",
+    "set_size",
+    "tce",
+]
+
+_REGRESSION_BINS = 10
+
+
+def accuracy(labels: ArrayLike, probabilities: ArrayLike) -> float:
+    """Share of rows whose likeliest class is the true one."""
+    labels, probabilities = _labelled(labels, probabilities)
+    return float(np.mean(probabilities.argmax(axis=1) == labels))
+
+
+def f1(labels: ArrayLike, probabilities: ArrayLike, *, positive: int | None = None) -> float:
+    """F1 of the class `positive`: by default the second of two, or the mean over more."""
+    labels, probabilities = _labelled(labels, probabilities)
+    predicted = probabilities.argmax(axis=1)
+    scored = _scored_classes(np.union1d(labels, predicted), probabilities, positive)
+    return float(f1_score(labels, predicted, labels=scored, average="macro", zero_division=0.0))
+
+
+def auroc(labels: ArrayLike, probabilities: ArrayLike, *, positive: int | None = None) -> float:
+    """Area under the ROC curve of a class against the rest; `positive` is as for `f1`.
+
+    NaN if the rows do not have both that class and another.
+    """
+    labels, probabilities = _labelled(labels, probabilities)
+    areas = [
+        roc_auc_score(labels == i, probabilities[:, i])
+        for i in _scored_classes(np.unique(labels), probabilities, positive)
+        if 0 < np.count_nonzero(labels == i) < len(labels)
+    ]
+    return float(np.mean(areas)) if areas else math.nan
+
+
+def nll(labels: ArrayLike, probabilities: ArrayLike) -> float:
+    """Mean negative log probability of the true class, in nats."""
+    labels, probabilities = _labelled(labels, probabilities)
+    of_truth = probabilities[np.arange(len(labels)), labels]
+    return float(-np.log(np.maximum(of_truth, np.finfo(float).tiny)).mean())
+
+
+def brier(labels: ArrayLike, probabilities: ArrayLike) -> float:
+    """Squared error of the probabilities, summed over classes: from 0 to 2, for two classes too."""
+    labels, probabilities = _labelled(labels, probabilities)
+    truth = labels[:, None] == np.arange(probabilities.shape[1])
+    return float(((probabilities - truth) ** 2).sum(axis=1).mean())
+
+
+def ece(labels: ArrayLike, probabilities: ArrayLike, *, bins: int = 10) -> float:
+    """Expected calibration error: the mean gap of confidence and accuracy in equal-width bins."""
+    labels, probabilities = _labelled(labels, probabilities)
+    confidence, right = probabilities.max(axis=1), probabilities.argmax(axis=1) == labels
+    gaps, _ = np.histogram(np.minimum(confidence, 1), bins, (0, 1), weights=confidence - right)
+    return float(np.abs(gaps).sum() / len(labels))
+
+
+def set_coverage(labels: ArrayLike, sets: ArrayLike) -> float:
+    """Share of rows whose set holds the true class. `sets` [row, class] are booleans."""
+    labels, sets = _labelled(labels, sets)
+    return float(sets[np.arange(len(labels)), labels].mean())
+
+
+def set_size(sets: ArrayLike) -> float:
+    """Mean number of classes in a set."""
+    return float(_rows(sets=(sets, 2))[0].sum(axis=1).mean())
+
+
+def rmse(y: ArrayLike, mean: ArrayLike) -> float:
+    """Root mean squared error."""
+    y, mean = _rows(y=(y, 1), mean=(mean, 1))
+    return float(linalg.norm(y - mean) / math.sqrt(len(y)))  # this norm does not overflow
+
+
+def crps(y: ArrayLike, draws: ArrayLike) -> float:
+    """Mean continuous ranked probability score of forecasts given as `draws` [row, draw]."""
+    return float(crps_by_row(y, draws).mean())
+
+
+def crps_by_row(y: ArrayLike, draws: ArrayLike) -> Floats:
+    """E|X - y| - E|X - X'| / 2 for each row; sorting makes the second term a weighted sum."""
+    y, draws = _rows(y=(y, 1), draws=(draws, 2))
+    errors, count = np.sort(draws, axis=1) - y[:, None], draws.shape[1]
+    half_gap = errors @ ((2 * np.arange(count) + 1 - count) / count**2)
+    scores: Floats = np.abs(errors).mean(axis=1) - half_gap
+    return scores
+
+
+def rce(y: ArrayLike, mean: ArrayLike, std: ArrayLike) -> float:
+    """Regression calibration error of Antorán et al. (2020): sum_s p_s |p_s - 0.1|.
+
+    p_s is the share of rows in the s-th tenth of u = 2 Phi(|y - mean| / std) - 1.
+    """
+    shares = _residual_shares(y, mean, std)
+    return float(shares @ np.abs(shares - 1 / _REGRESSION_BINS))
+
+
+def tce(y: ArrayLike, mean: ArrayLike, std: ArrayLike) -> float:
+    """Tail calibration error: `rce` over the two end bins, weighted by their counts."""
+    ends = _residual_shares(y, mean, std)[[0, -1]]
+    gaps = np.abs(ends - 1 / _REGRESSION_BINS)
+    return float(np.average(gaps, weights=ends if ends.any() else None))
+
+
+def interval_coverage(y: ArrayLike, intervals: ArrayLike) -> float:
+    """Share of rows within their `intervals` [row, 2], ends included."""
+    y, intervals = _rows(y=(y, 1), intervals=(intervals, 2))
+    return float(np.mean((intervals[:, 0] <= y) & (y <= intervals[:, 1])))
+
+
+def interval_width(intervals: ArrayLike) -> float:
+    """Mean width of `intervals` [row, 2]."""
+    return float(np.diff(_rows(intervals=(intervals, 2))[0]).mean())
+
+
+def risk_coverage(losses: ArrayLike, confidence: ArrayLike) -> tuple[Floats, Floats]:
+    """Share of rows kept, most confident first, and the mean loss of those kept.
+
+    Rows of equal confidence share their losses, so the order of the rows does not matter.
+    """
+    losses, confidence = _rows(losses=(losses, 1), confidence=(confidence, 1))
+    _, level, counts = np.unique(-confidence, return_inverse=True, return_counts=True)
+    in_order = np.repeat(np.bincount(level, weights=losses) / counts, counts)
+    kept = np.arange(1, len(losses) + 1)
+    return kept / len(losses), np.cumsum(in_order) / kept
+
+
+def aurc(losses: ArrayLike, confidence: ArrayLike) -> float:
+    """Area under the risk-coverage curve. Lower is better."""
+    return float(risk_coverage(losses, confidence)[1].mean())
+
+
+def ood_auroc(ordinary: ArrayLike, foreign: ArrayLike) -> float:
+    """The chance that a foreign row's novelty score is above an ordinary row's."""
+    (ordinary,), (foreign,) = _rows(ordinary=(ordinary, 1)), _rows(foreign=(foreign, 1))
+    is_foreign = np.repeat([False, True], [len(ordinary), len(foreign)])
+    return float(roc_auc_score(is_foreign, np.concatenate([ordinary, foreign])))
+
+
+def fpr_at_95(ordinary: ArrayLike, foreign: ArrayLike) -> float:
+    """Share of foreign rows that pass under the novelty score that 95% of ordinary rows pass."""
+    (ordinary,), (foreign,) = _rows(ordinary=(ordinary, 1)), _rows(foreign=(foreign, 1))
+    return float(np.mean(foreign <= np.quantile(ordinary, 0.95, method="inverted_cdf")))
+
+
+def delta_certainty(ordinary: ArrayLike, foreign: ArrayLike) -> float:
+    """The drop in mean top probability from ordinary to foreign rows (Wang et al., 2022)."""
+    (ordinary,), (foreign,) = _rows(ordinary=(ordinary, 2)), _rows(foreign=(foreign, 2))
+    return float(ordinary.max(axis=1).mean() - foreign.max(axis=1).mean())
+
+
+def _rows(**named: tuple[ArrayLike, int]) -> list[Floats]:
+    """Each (values, axes) as floats, checked to have that many axes and the same rows."""
+    arrays: list[Floats] = []
+    for name, (values, axes) in named.items():
+        try:
+            array = np.asarray(values, dtype=np.float64)
+        except (TypeError, ValueError) as error:
+            raise InputError(f"{name} must be numbers: {error}.") from error
+        if array.ndim != axes or not array.size or (arrays and len(array) != len(arrays[0])):
+            rows = len(arrays[0]) if arrays else "one or more"
+            raise InputError(f"{name} has shape {array.shape}. Give {rows} rows, in {axes}-D.")
+        if not np.isfinite(array).all():
+            raise InputError(f"{name} has missing or infinite values. Leave those rows out.")
+        arrays.append(array)
+    return arrays
+
+
+def _labelled(labels: ArrayLike, by_class: ArrayLike) -> tuple[Ints, Floats]:
+    labels, by_class = _rows(labels=(labels, 1), probabilities=(by_class, 2))
+    if len(strays := np.setdiff1d(labels, np.arange(by_class.shape[1]))):
+        raise InputError(
+            f"labels has {strays[0]:g}. Give class numbers from 0 to {by_class.shape[1] - 1}."
+        )
+    return labels.astype(np.int64), by_class
+
+
+def _scored_classes(present: Ints, probabilities: Floats, positive: int | None) -> list[int]:
+    classes = probabilities.shape[1]
+    if positive is None:
+        return [1] if classes == 2 else [int(number) for number in present]
+    if positive not in range(classes):
+        raise InputError(f"positive is {positive!r}. Give a class number from 0 to {classes - 1}.")
+    return [positive]
+
+
+def _residual_shares(y: ArrayLike, mean: ArrayLike, std: ArrayLike) -> Floats:
+    y, mean, std = _rows(y=(y, 1), mean=(mean, 1), std=(std, 1))
+    with np.errstate(over="ignore"):
+        levels = 2 * special.ndtr(np.abs(y - mean) / np.maximum(std, np.finfo(float).tiny)) - 1
+    shares: Floats = np.histogram(levels, _REGRESSION_BINS, (0, 1))[0] / len(y)
+    return shares

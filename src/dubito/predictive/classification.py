@@ -1,0 +1,187 @@
+"""Labels, prediction sets and the limit on errors."""
+
+import math
+from dataclasses import dataclass, field, replace
+from typing import Self
+
+import numpy as np
+
+from dubito.arrays import Array, Bools, Floats, Ints
+from dubito.errors import InputError
+from dubito.predictive.class_mixture import ClassMixture, ClassSummary
+from dubito.predictive.conformal import allowed_misses, least_plausibility, plausibility
+from dubito.predictive.mixture import Components
+from dubito.predictive.policy import Policy, rows_needed, warn
+from dubito.predictive.risk import least_confidence
+from dubito.predictive.task import Answers
+
+
+@dataclass(frozen=True)
+class HeldOutLabels:
+    """How held-out rows fared, in order of confidence. It holds none of their inputs."""
+
+    probabilities: Floats = field(default_factory=lambda: np.empty((0, 2)))  # [row, class]
+    labels: Ints = field(default_factory=lambda: np.empty(0, np.int64))  # [row]
+    conformity: Floats = field(default_factory=lambda: np.empty(0))  # [row] of the true label
+    novelty: Floats = field(default_factory=lambda: np.empty(0))  # [row]
+
+
+@dataclass(frozen=True)
+class Classification:
+    """The task of choosing among `classes`."""
+
+    classes: Array
+    temperature: float = 1.0
+    held_out: HeldOutLabels = field(default_factory=HeldOutLabels)
+
+    @property
+    def outputs(self) -> int:
+        return len(self.classes)
+
+    def mixture(self, components: Components) -> ClassMixture:
+        logits = components.outputs.astype(np.float64)
+        return ClassMixture(logits, components.weights).widened(self.temperature)
+
+    def with_widening(self, widening: float) -> Self:
+        return replace(self, temperature=widening)
+
+    def with_held_out(self, summary: ClassSummary, targets: Array, novelty: Floats) -> Self:
+        order = np.argsort(summary.probabilities.max(axis=1), kind="stable")  # hides file order
+        probabilities, labels = summary.probabilities[order], targets[order].astype(np.int64)
+        conformity = plausibility(probabilities)[np.arange(len(labels)), labels]
+        held_out = HeldOutLabels(probabilities, labels, conformity, novelty[order])
+        return replace(self, held_out=held_out)
+
+    def predictions(self, summary: ClassSummary) -> Array:
+        labels: Array = self.classes[summary.probabilities.argmax(axis=1)]
+        return labels
+
+    def answers(self, summary: ClassSummary, policy: Policy) -> Answers:
+        sets, doubtful = self._judge(summary.probabilities, policy)
+        columns = {
+            "prediction": self.predictions(summary),
+            "confidence": summary.probabilities.max(axis=1),
+            "aleatoric": summary.aleatoric,
+            "epistemic": summary.epistemic,
+            "prediction_set": _spelled_out(sets, self.classes),
+        }
+        return Answers(columns, doubtful)
+
+    def probability_columns(self, summary: ClassSummary) -> dict[str, Array]:
+        return {f"p_{label}": summary.probabilities[:, i] for i, label in enumerate(self.classes)}
+
+    def acceptance(self, policy: Policy) -> str:
+        rows = self.held_out
+        bars = self._set_thresholds(policy)
+        least = self._least_confidence(bars, policy)
+        if math.isinf(least):
+            return self._unreachable(policy)
+        accepted = self._candidates(bars, policy) & (rows.probabilities.max(axis=1) >= least)
+        sentence = f"This accepts {accepted.mean():.1%} of the {len(accepted):,} held-out rows"
+        if least:
+            sentence += f" (confidence at least {least:.3f})"
+        if accepted.any():
+            wrong = rows.probabilities.argmax(axis=1) != rows.labels
+            sentence += f", with {wrong[accepted].mean():.1%} errors among them"
+        return sentence + "."
+
+    def scores(
+        self,
+        summary: ClassSummary,
+        targets: Array,
+        policy: Policy,
+        novelty: Floats,
+        positive: object,
+    ) -> dict[str, float]:
+        from dubito import metrics  # SciPy and scikit-learn: not needed to predict
+
+        probabilities, positive_class = summary.probabilities, self._class_number(positive)
+        sets, doubtful = self._judge(probabilities, policy)
+        wrong = probabilities.argmax(axis=1) != targets
+        accepted = ~doubtful & ~policy.unfamiliar(novelty)
+        scores = {
+            "accuracy": metrics.accuracy(targets, probabilities),
+            "f1": metrics.f1(targets, probabilities, positive=positive_class),
+            "auroc": metrics.auroc(targets, probabilities, positive=positive_class),
+            "brier": metrics.brier(targets, probabilities),
+            "ece": metrics.ece(targets, probabilities),
+            "coverage": metrics.set_coverage(targets, sets),
+            "set_size": metrics.set_size(sets),
+            "aurc": metrics.aurc(wrong, probabilities.max(axis=1)),
+            "accepted": float(accepted.mean()),
+            "accepted_error": float(wrong[accepted].mean()) if accepted.any() else math.nan,
+        }
+        if policy.per_class:
+            scores |= {
+                f"coverage_{self.classes[i]}": float(sets[targets == i, i].mean())
+                for i in np.unique(targets)
+            }
+        return {name: score for name, score in scores.items() if not math.isnan(score)}
+
+    def shift_scores(self, ordinary: ClassSummary, shifted: ClassSummary) -> dict[str, float]:
+        from dubito.metrics import delta_certainty
+
+        return {"delta_certainty": delta_certainty(ordinary.probabilities, shifted.probabilities)}
+
+    def _judge(self, probabilities: Floats, policy: Policy) -> tuple[Bools, Bools]:
+        """The sets [row, class], and which rows to refer."""
+        bars = self._set_thresholds(policy)
+        least = self._least_confidence(bars, policy)
+        if math.isinf(least):
+            warn(self._unreachable(policy))
+        sets = plausibility(probabilities) >= bars
+        return sets, (sets.sum(axis=1) > 1) | (probabilities.max(axis=1) < least)
+
+    def _set_thresholds(self, policy: Policy) -> Floats:
+        """[class] the plausibility that puts each label in a set."""
+        if policy.max_width is not None:
+            raise InputError("max_width limits a regressor's intervals. Use max_error instead.")
+        scores, labels = self.held_out.conformity, self.held_out.labels
+        pools = [scores[labels == i] for i in range(self.outputs)] if policy.per_class else [scores]
+        if short := [i for i, p in enumerate(pools) if not allowed_misses(len(p), policy.coverage)]:
+            whose = f" of each class; {self.classes[short].tolist()} have fewer"
+            warn(
+                f"coverage={policy.coverage} needs {rows_needed(1 - policy.coverage)} held-out rows"
+                + (whose if policy.per_class else f", and there are {len(scores)}")
+                + f", so every set holds {'those' if policy.per_class else 'all'} labels. "
+                "Lower the coverage, or calibrate on more rows."
+            )
+        return np.resize([least_plausibility(p, policy.coverage) for p in pools], self.outputs)
+
+    def _candidates(self, bars: Floats, policy: Policy) -> Bools:
+        """The held-out rows that would be accepted without `max_error`."""
+        single: Bools = (plausibility(self.held_out.probabilities) >= bars).sum(axis=1) == 1
+        return single & ~policy.unfamiliar(self.held_out.novelty)
+
+    def _least_confidence(self, bars: Floats, policy: Policy) -> float:
+        if policy.max_error is None:
+            return 0.0
+        candidates = self._candidates(bars, policy)
+        probabilities = self.held_out.probabilities[candidates]
+        wrong = probabilities.argmax(axis=1) != self.held_out.labels[candidates]
+        return least_confidence(probabilities.max(axis=1), wrong, policy.max_error)
+
+    def _unreachable(self, policy: Policy) -> str:
+        return (
+            f"max_error={policy.max_error} cannot be met: the {len(self.held_out.labels):,} "
+            "held-out rows show no confidence above which errors are surely that rare, so no row "
+            "is accepted. Allow more errors, or calibrate on more rows."
+        )
+
+    def _class_number(self, label: object) -> int | None:
+        if label is None:
+            return None
+        labels = self.classes.tolist()
+        for number, known in enumerate(labels):
+            if label == known or str(label) == str(known):  # a command line has only text
+                return number
+        raise InputError(f"The positive label {label!r} is not a class. Choose from {labels}.")
+
+
+def _spelled_out(sets: Bools, classes: Array) -> Array:
+    """[row] a tuple of labels. Rows share few distinct sets, so each is built once."""
+    packed = np.ascontiguousarray(np.packbits(sets, axis=1))
+    keys = packed.view(f"V{packed.shape[1]}").ravel()
+    _, first, which = np.unique(keys, return_index=True, return_inverse=True)
+    tuples = (tuple(classes[sets[row]].tolist()) for row in first)
+    return np.fromiter(tuples, dtype=object, count=len(first))[which]

@@ -1,0 +1,50 @@
+"""Thresholds that a new row's conformity score meets with a stated probability."""
+
+import math
+from statistics import NormalDist
+
+import numpy as np
+
+from dubito.arrays import Floats
+
+
+def allowed_misses(rows: int, coverage: float) -> int:
+    """floor((rows + 1)(1 - coverage)): the threshold is this far in from the worst score.
+
+    At 0, no held-out score is bad enough to promise `coverage`.
+    """
+    return min(math.floor(round((rows + 1) * (1 - coverage), 9)), rows)
+
+
+def plausibility(probabilities: Floats) -> Floats:
+    """[row, class] the conformity of each label: its probability, or 1 for the likeliest.
+
+    The likeliest label is in every set, so no set is empty. Scoring it 1 lets the threshold know
+    that, where adding it to the sets afterwards would cover more than was asked.
+    """
+    scores = probabilities.copy()
+    scores[np.arange(len(scores)), probabilities.argmax(axis=1)] = 1.0
+    return scores
+
+
+def least_plausibility(of_true_labels: Floats, coverage: float) -> float:
+    """The plausibility that a label needs to be in the set; 0 if the rows are too few to say."""
+    misses = allowed_misses(len(of_true_labels), coverage)
+    return float(np.partition(of_true_labels, misses - 1)[misses - 1]) if misses else 0.0
+
+
+def largest_residual(sorted_residuals: Floats, coverage: float) -> float:
+    """The half-width, in spreads, of an interval.
+
+    With too few rows the guarantee would need an infinite one. The largest residual is then
+    extended as a Gaussian tail would be.
+    """
+    rows = len(sorted_residuals)
+    if misses := allowed_misses(rows, coverage):
+        return float(sorted_residuals[-misses])
+    stretch = max(float(sorted_residuals[-1]) / _gaussian_half_width(rows / (rows + 1)), 1.0)
+    return stretch * _gaussian_half_width(coverage)
+
+
+def _gaussian_half_width(coverage: float) -> float:
+    return -NormalDist().inv_cdf((1 - coverage) / 2)

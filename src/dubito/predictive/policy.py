@@ -1,0 +1,57 @@
+"""What a user asks of the answers, and the decision that follows."""
+
+import math
+import warnings
+from dataclasses import dataclass
+from numbers import Real
+
+import numpy as np
+
+from dubito.arrays import Array, Bools, Floats
+from dubito.errors import DubitoWarning, InputError
+
+_DECISIONS = np.array(["accept", "refer", "unfamiliar"], dtype=object)
+
+
+@dataclass(frozen=True, kw_only=True)
+class Policy:
+    """The options of `assess`. It validates itself."""
+
+    coverage: float
+    false_alarm: float
+    per_class: bool = False
+    max_error: float | None = None
+    max_width: float | None = None
+
+    def __post_init__(self) -> None:
+        _check_between("coverage", self.coverage, 1, "between 0 and 1, such as 0.9")
+        if self.false_alarm != 0:
+            _check_between("false_alarm", self.false_alarm, 1, "from 0 to below 1, such as 0.05")
+        if self.max_error is not None:
+            _check_between("max_error", self.max_error, 1, "between 0 and 1, such as 0.02")
+        if self.max_width is not None:
+            _check_between("max_width", self.max_width, math.inf, "above 0, in the target's units")
+
+    def unfamiliar(self, novelty: Floats) -> Bools:
+        """Which rows are stranger than all but `false_alarm` of ordinary rows."""
+        return novelty > 1 - self.false_alarm
+
+    def decide(self, novelty: Floats, doubtful: Bools) -> Array:
+        """`unfamiliar`, else `refer` where the answer is doubtful, else `accept`."""
+        decisions: Array = _DECISIONS[np.where(self.unfamiliar(novelty), 2, doubtful)]
+        return decisions
+
+
+def rows_needed(share: float) -> int:
+    """The fewest held-out rows that a new row exceeds, all of them, at most `share` of the time."""
+    return math.ceil(round(1 / share, 9)) - 1
+
+
+def warn(message: str) -> None:
+    """Say that an answer is weaker than what was asked for."""
+    warnings.warn(message, DubitoWarning, stacklevel=2)
+
+
+def _check_between(name: str, value: object, limit: float, rule: str) -> None:
+    if isinstance(value, bool) or not isinstance(value, Real) or not 0 < float(value) < limit:
+        raise InputError(f"{name} is {value!r}. Give a number {rule}.")

@@ -1,0 +1,55 @@
+"""The one object in which classification and regression differ."""
+
+from dataclasses import dataclass
+from typing import Protocol, Self, TypeVar
+
+from dubito.arrays import Array, Bools, Floats
+from dubito.predictive.mixture import Components, Mixture
+from dubito.predictive.policy import Policy
+
+Summary = TypeVar("Summary")
+
+
+@dataclass(frozen=True)
+class Answers:
+    """A task's part of `assess`."""
+
+    columns: dict[str, Array]
+    doubtful: Bools  # [row] whether a person should look
+
+
+class Task(Protocol[Summary]):
+    """Reads a network's outputs, and remembers how held-out rows fared."""
+
+    @property
+    def outputs(self) -> int:
+        """How many numbers the network gives for each component and row."""
+
+    def mixture(self, components: Components) -> Mixture[Summary]:
+        """The calibrated mixture."""
+
+    def with_widening(self, widening: float) -> Self:
+        """The task whose mixtures are the network's own, widened by this factor."""
+
+    def with_held_out(self, summary: Summary, targets: Array, novelty: Floats) -> Self:
+        """The task that takes its thresholds from these rows."""
+
+    def predictions(self, summary: Summary) -> Array:
+        """One label or value for each row."""
+
+    def answers(self, summary: Summary, policy: Policy) -> Answers:
+        """The prediction, its spread, and its set or interval."""
+
+    def probability_columns(self, summary: Summary) -> dict[str, Array]:
+        """A column `p_<label>` for each label that the task has."""
+
+    def acceptance(self, policy: Policy) -> str:
+        """A sentence on the share of held-out rows that the policy accepts."""
+
+    def scores(
+        self, summary: Summary, targets: Array, policy: Policy, novelty: Floats, positive: object
+    ) -> dict[str, float]:
+        """How good the answers are. A score that these rows leave undefined is left out."""
+
+    def shift_scores(self, ordinary: Summary, shifted: Summary) -> dict[str, float]:
+        """How the mixture's own uncertainty responds to foreign rows."""
