@@ -1,0 +1,1 @@
+"""Tables to arrays: files, column types, targets and splits."""

@@ -1,0 +1,102 @@
+"""A column as text: its distinct spellings, and which of them mean that a cell is missing."""
+
+import unicodedata
+from collections.abc import Iterable
+from dataclasses import dataclass
+from decimal import Decimal
+from typing import Self
+
+import numpy as np
+import pandas as pd
+
+from dubito.arrays import Bools, Ints
+from dubito.data.notation import Notation
+
+GAPS = frozenset({"", "?", "n/a", "#n/a", "#na", "<na>", "nan", "-nan", "null", "\\n"})
+"""Missing in a column of any kind, in any letter case."""
+
+DOUBTFUL_GAPS = frozenset(
+    {"na", "n.a.", "none", "nat", "nil", "missing", ".", "-", "--", "---", "\u2013", "\u2014"}
+    | {"#div/0!", "#value!", "#ref!", "#num!", "#name?", "#null!"}
+)
+"""Missing among numbers or dates, but possibly a true value among categories."""
+
+TRUTHS = {
+    **dict.fromkeys(("true", "t", "yes", "y"), True),
+    **dict.fromkeys(("false", "f", "no", "n"), False),
+}
+
+
+@dataclass(frozen=True)
+class Cells:
+    """Parsing works on the distinct spellings, which are often far fewer than the rows."""
+
+    spellings: list[str]  # tidied; the last is "", for cells that hold nothing
+    index: Ints  # [row] positions in spellings
+
+    @classmethod
+    def of(cls, column: pd.Series) -> Self:
+        """The cells of a column of any dtype."""
+        try:
+            index, distinct = pd.factorize(column.array)
+        except (TypeError, NotImplementedError):  # lists or records, which cannot be hashed
+            index, distinct = pd.factorize(np.array([spell(cell) for cell in column], dtype=object))
+        spellings = [*map(spell, np.asarray(distinct, dtype=object)), ""]
+        return cls(spellings, np.where(index < 0, len(distinct), index))
+
+    def counts(self) -> Ints:
+        """[spelling] how many rows hold it."""
+        return np.bincount(self.index, minlength=len(self.spellings))
+
+    def first_row(self, chosen: Bools) -> int:
+        """The first row that holds one of the chosen spellings."""
+        return int(chosen[self.index].argmax())
+
+    def quote(self, column: pd.Series, chosen: Bools) -> str:
+        """Names the first of the chosen cells and its row, for a message."""
+        row = self.first_row(chosen)
+        text = self.spellings[self.index[row]]
+        return f"{text if len(text) <= 60 else text[:57] + '...'!r} in {name_row(column, row)}"
+
+
+def spell(value: object) -> str:
+    """A cell as text, without the differences that nobody means: outer spaces, 1.0 for 1."""
+    if isinstance(value, str):
+        if not value.isascii():
+            value = unicodedata.normalize("NFC", value).replace("\u200b", "").replace("\ufeff", "")
+        return " ".join(value.split())
+    if isinstance(value, bytes):
+        return spell(value.decode(errors="replace"))
+    if isinstance(value, float | np.floating | Decimal):
+        return repr(float(value)).removesuffix(".0")
+    return "" if value is None or value is pd.NA or value is pd.NaT else str(value)
+
+
+def may_be_gap(text: str) -> bool:
+    """Whether this is missing in a column of numbers or dates."""
+    folded = text.lower()
+    return folded in GAPS or folded in DOUBTFUL_GAPS
+
+
+def category_gaps(spellings: Iterable[str]) -> Bools:
+    """[spelling] whether it is missing in a column of categories.
+
+    `NA` is a value beside other short codes in capitals, such as `EU` or `APAC`.
+    """
+    spellings = list(spellings)
+    has_codes = any(
+        2 <= len(text) <= 5 and text.isalpha() and text.isupper() and text.lower() not in TRUTHS
+        for text in spellings
+        if not may_be_gap(text)
+    )
+    return np.array(
+        [text.lower() in GAPS or (text == "NA" and not has_codes) for text in spellings], dtype=bool
+    )
+
+
+def name_row(column: pd.Series, position: int) -> str:
+    """A row as its owner would look for it: counted from 1 in a file, by its index in a frame."""
+    label = column.index[position]
+    if Notation.of(column).from_file and isinstance(label, int | np.integer):
+        return f"row {label + 1}"
+    return f"row {label} (by index)"

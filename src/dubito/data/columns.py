@@ -1,0 +1,200 @@
+"""The kinds of column: what each learns from the training rows, and how it encodes later ones."""
+
+from collections import Counter
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Any, Self, TypeAlias
+
+import numpy as np
+import pandas as pd
+
+from dubito.arrays import Floats, Ints
+from dubito.data.cells import GAPS, Cells, category_gaps, may_be_gap
+from dubito.data.dates import CYCLES, phase
+from dubito.data.encoded import FARTHEST, UNSEEN
+from dubito.data.parsing import Habit, Parsed, parse_dates, parse_numbers
+from dubito.data.vocabulary import Vocabulary, are_truths, count_levels
+from dubito.errors import InputError
+
+MAX_CARDINALITY = 256
+_MANY_LEVELS = 32  # beyond this, a value that one row holds is more likely a name than a class
+_LARGEST = 1e300  # leaves room to subtract
+
+
+@dataclass(frozen=True)
+class Scaling:
+    """A centre and a scale that a few wild values do not move."""
+
+    center: float
+    scale: float
+
+    @classmethod
+    def fit(cls, values: Floats) -> Self:
+        """The median and the interquartile range of the finite values."""
+        finite = np.clip(values[np.isfinite(values)], -_LARGEST, _LARGEST)
+        if not len(finite):
+            return cls(0.0, 1.0)
+        lower, center, upper = np.quantile(finite, (0.25, 0.5, 0.75)).tolist()
+        distances = np.abs(finite[finite != center] - center)
+        if 2 * len(distances) > len(finite) and upper > lower:
+            return cls(center, upper - lower)
+        # One value fills the column, as zero does in capital gains: measure the others from it.
+        return cls(center, float(np.median(distances)) if len(distances) else abs(center) or 1.0)
+
+    def apply(self, values: Floats) -> Floats:
+        """Scaled in float64, where large and close values still differ."""
+        with np.errstate(over="ignore"):
+            return np.clip((values - self.center) / self.scale, -FARTHEST, FARTHEST)
+
+
+@dataclass(frozen=True)
+class NumberColumn:
+    """A measurement."""
+
+    name: str
+    remark: str
+    scaling: Scaling
+    habit: Habit
+    has_percent: bool
+
+    kind = "number"
+    width = 1
+
+    def encode(self, column: pd.Series) -> Floats:
+        """[row, 1]"""
+        parsed = parse_numbers(column, self.habit)
+        could_be_shares = abs(self.scaling.center) <= 1 and self.scaling.scale <= 1
+        if parsed.has_percent and not self.has_percent and could_be_shares:
+            raise InputError(
+                f"Column {self.name!r} has per cent signs, but in training it held small plain "
+                "numbers, so 5% could mean 5 or 0.05. Write it as it was in training."
+            )
+        return self.scaling.apply(parsed.values)[:, None]
+
+
+@dataclass(frozen=True)
+class DateColumn:
+    """A moment: its place in time, and on each cycle that varied in training."""
+
+    name: str
+    remark: str
+    scaling: Scaling
+    habit: Habit
+    cycles: tuple[str, ...]
+
+    kind = "date"
+
+    @staticmethod
+    def varying_cycles(parsed: Parsed) -> tuple[str, ...]:
+        """The cycles on which the training rows differ."""
+        seconds = parsed.values[~np.isnan(parsed.values)]
+        return tuple(cycle for cycle in CYCLES if len(np.unique(phase(seconds, cycle))) > 1)
+
+    @property
+    def width(self) -> int:
+        """How many numbers a row gives."""
+        return 1 + 2 * len(self.cycles)
+
+    def encode(self, column: pd.Series) -> Floats:
+        """[row, width]"""
+        seconds = parse_dates(column, self.habit).values
+        angles = [2 * np.pi * phase(seconds, cycle) for cycle in self.cycles]
+        waves = [wave(angle) for angle in angles for wave in (np.sin, np.cos)]
+        return np.column_stack([self.scaling.apply(seconds), *waves])
+
+
+@dataclass(frozen=True)
+class CategoryColumn:
+    """One of several values. The codes are UNSEEN, the levels, then "other" and "missing"."""
+
+    name: str
+    remark: str
+    levels: tuple[str, ...]
+    has_other: bool  # rare values were pooled
+    has_missing: bool
+
+    @classmethod
+    def fit(cls, name: str, cells: Cells) -> Self:
+        """Keeps the common values as levels, and pools the rest."""
+        counts: Counter[str] = Counter()
+        gaps = category_gaps(cells.spellings)
+        for text, count, is_gap in zip(cells.spellings, cells.counts().tolist(), gaps, strict=True):
+            counts["" if is_gap else text] += count
+        has_missing = counts.pop("", 0) > 0
+        levels = count_levels(counts)
+        kept = sorted(levels, key=lambda level: (-levels[level], level.casefold(), level))
+        if len(kept) > _MANY_LEVELS:
+            kept = [level for level in kept[: MAX_CARDINALITY - 3] if levels[level] > 1]
+        kept.sort(key=lambda level: (level.casefold(), level))
+        remark = _describe_levels(kept, pooled=len(levels) - len(kept))
+        return cls(name, remark, tuple(kept), len(kept) < len(levels), has_missing)
+
+    @property
+    def kind(self) -> str:
+        """A boolean is a category that takes any spelling of yes and no."""
+        return "boolean" if are_truths(self.levels) else "category"
+
+    @property
+    def cardinality(self) -> int:
+        """How many codes there are."""
+        return 1 + len(self.levels) + self.has_other + self.has_missing
+
+    def encode(self, column: pd.Series) -> Ints:
+        """[row]"""
+        cells = Cells.of(column)
+        return np.array([self._code(text) for text in cells.spellings], dtype=np.int64)[cells.index]
+
+    def _code(self, text: str) -> int:
+        if text.lower() in GAPS:
+            return self._missing_code
+        if (position := self._vocabulary.find(text)) is not None:
+            return 1 + position
+        if may_be_gap(text) and (self.has_missing or not self.has_other):
+            return self._missing_code
+        # The pooled values are not kept, so a new value cannot be told from a rare one.
+        return 1 + len(self.levels) if self.has_other else UNSEEN
+
+    @cached_property
+    def _missing_code(self) -> int:
+        if self.has_missing:
+            return self.cardinality - 1
+        # pandas.read_csv blanks these two words, and nothing else was blank in training.
+        blanked = [code for code, level in enumerate(self.levels, 1) if level in ("None", "NA")]
+        return blanked[0] if len(blanked) == 1 else UNSEEN
+
+    @cached_property
+    def _vocabulary(self) -> Vocabulary:
+        return Vocabulary(self.levels)
+
+
+@dataclass(frozen=True)
+class UnusedColumn:
+    """A column that the model does not see. An identifier is passed through to the output."""
+
+    name: str
+    remark: str
+    kind: str  # "id" or "ignore"
+
+
+Column: TypeAlias = NumberColumn | DateColumn | CategoryColumn | UnusedColumn
+
+
+def column_from_json(record: dict[str, Any]) -> Column:
+    """The inverse of `dataclasses.asdict`, given the column's kind as well."""
+    name, remark, kind = record["name"], record["remark"], record["kind"]
+    if kind in ("id", "ignore"):
+        return UnusedColumn(name, remark, kind)
+    if kind in ("category", "boolean"):
+        levels = tuple(record["levels"])
+        return CategoryColumn(name, remark, levels, record["has_other"], record["has_missing"])
+    scaling, habit = Scaling(**record["scaling"]), Habit.from_json(record["habit"])
+    if kind == "date":
+        return DateColumn(name, remark, scaling, habit, tuple(record["cycles"]))
+    return NumberColumn(name, remark, scaling, habit, record["has_percent"])
+
+
+def _describe_levels(levels: list[str], pooled: int) -> str:
+    if pooled:
+        return f"{len(levels)} levels, and {pooled:,} rare values pooled"
+    spelled = ", ".join(levels)
+    return spelled if len(spelled) <= 40 else f"{len(levels)} levels"

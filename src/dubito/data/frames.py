@@ -1,0 +1,91 @@
+"""Whatever holds the caller's rows, as a pandas frame or series."""
+
+from typing import Any
+
+import numpy as np
+import pandas as pd
+import pyarrow as pa
+
+from dubito.arrays import Array
+from dubito.errors import InputError
+
+MAX_COLUMNS = 100_000
+
+
+def as_frame(X: Any) -> pd.DataFrame:
+    """A pandas, Polars or Arrow table, a 2-D array, or a list of rows or of records."""
+    frame = _convert(X)
+    if frame.shape[1] > MAX_COLUMNS:
+        raise InputError(
+            f"The table has {frame.shape[1]:,} columns, and the limit is {MAX_COLUMNS:,}. "
+            "Check that each row is one example."
+        )
+    return frame
+
+
+def as_series(values: Any, what: str = "y") -> pd.Series:
+    """One value per row, from a series, a list, an array or a table of one column."""
+    if values is None:
+        raise InputError(f"This call requires {what} to be passed, but the target {what} is None.")
+    if isinstance(values, pd.Series):
+        return values
+    if isinstance(values, pd.Index | pd.api.extensions.ExtensionArray):
+        return pd.Series(values)
+    if isinstance(values, pd.DataFrame) and values.shape[1] == 1:
+        return values.iloc[:, 0]
+    if isinstance(values, pa.Array | pa.ChunkedArray):
+        return pd.Series(pd.arrays.ArrowExtensionArray(values))
+    if _is_polars(values) and hasattr(values, "to_frame"):
+        return as_frame(values.to_frame()).iloc[:, 0].rename(values.name or None)
+    array = _as_array(values, what)
+    if array.ndim == 0 or array.shape[1:] not in ((), (1,)):
+        raise InputError(
+            f"{what} should be a 1d array with one value per row, but its shape is {array.shape}."
+        )
+    series = pd.Series(array.ravel())
+    return series if isinstance(values, np.ndarray) else series.infer_objects()
+
+
+def from_arrow(table: pa.Table) -> pd.DataFrame:
+    """Keeps Arrow's types, so that a gap does not turn whole numbers into floats."""
+    frame: pd.DataFrame = table.to_pandas(types_mapper=pd.ArrowDtype, ignore_metadata=True)
+    return frame
+
+
+def _convert(X: Any) -> pd.DataFrame:
+    if isinstance(X, pd.DataFrame):
+        return X
+    if isinstance(X, pa.Table | pa.RecordBatch):
+        return from_arrow(X)
+    if _is_polars(X) and hasattr(X, "columns") and hasattr(X, "to_arrow"):
+        return from_arrow(X.to_arrow())
+    if isinstance(X, list | tuple) and X and all(isinstance(row, dict) for row in X):
+        return pd.DataFrame(list(X))
+    array = _as_array(X, "X")
+    if array.ndim == 0:
+        raise InputError(
+            f"X must be a DataFrame, a 2-D array or a list of rows, not a {type(X).__name__}."
+        )
+    if array.ndim != 2:
+        raise InputError(
+            f"X must have rows and columns, but its shape is {array.shape}. Reshape your data: "
+            "X.reshape(-1, 1) is one column, and X.reshape(1, -1) is one row."
+        )
+    frame = pd.DataFrame(array, copy=False)
+    return frame.infer_objects() if array.dtype == object else frame
+
+
+def _as_array(values: Any, what: str) -> Array:
+    if type(values).__module__.startswith("scipy.sparse"):
+        raise InputError(f"{what} is sparse, and sparse input is not supported. Use .toarray().")
+    try:
+        array = np.asarray(values)
+    except ValueError as error:
+        raise InputError(f"The rows of {what} differ in length. Fill gaps with None.") from error
+    if array.dtype.kind in "US" and isinstance(values, list | tuple):
+        return np.array(values, dtype=object)  # NumPy would spell the numbers among the text
+    return array
+
+
+def _is_polars(value: object) -> bool:
+    return type(value).__module__.startswith("polars.")

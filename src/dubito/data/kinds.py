@@ -1,0 +1,193 @@
+"""Working out what kind of column each one is."""
+
+import re
+from dataclasses import replace
+
+import numpy as np
+import pandas as pd
+
+from dubito.arrays import Bools, Floats
+from dubito.data.cells import Cells, category_gaps, may_be_gap
+from dubito.data.columns import (
+    CategoryColumn,
+    Column,
+    DateColumn,
+    NumberColumn,
+    Scaling,
+    UnusedColumn,
+)
+from dubito.data.dates import read_dates
+from dubito.data.notation import Notation
+from dubito.data.numerals import read_numerals
+from dubito.data.parsing import (
+    Habit,
+    holds_dates,
+    holds_numbers,
+    parse_dates,
+    parse_numbers,
+    unreadable,
+)
+from dubito.errors import InputError
+
+KINDS = ("number", "category", "date", "id", "ignore")
+
+_NEARLY_UNIQUE = 0.9
+_MOSTLY = 0.8
+_FEW_VALUES = 12  # up to so many numbers beside a word are a scale, as in 0, 1, 2, 3+
+_MAX_STRAY_WORDS = 20
+_WORDS_OF_PROSE = 5
+_CODE = re.compile(r"0[0-9]+|[0-9]{19,}")  # too long for a float, or padded with zeros
+_ID_NAME = re.compile(
+    r"(?i:(?:^|[\W_])(?:id|uid|uuid|identifier|key|index|idx|no|nr|number)[\W_]*$"
+    r"|^id[\W_]|^(?:row|#|unnamed: \d+)$"
+    r"|^(?:row|user|customer|client|patient|member|account|order|case|subject)id$)"
+    r"|[a-z](?:Id|ID|No|Key|Number)$"
+)
+
+
+def infer_column(name: str, column: pd.Series, kind: str | None = None) -> Column:
+    """Learns a column from the training rows, as the given kind or as the one that fits."""
+    if kind in ("id", "ignore"):
+        return UnusedColumn(name, "as asked", kind)
+    if kind == "category" or (kind is None and _holds_categories(column)):
+        return _category(name, Cells.of(column), may_be_id=False)
+    if kind == "number" or (kind is None and holds_numbers(column)):
+        return _number(name, column, is_asked=kind is not None)
+    if kind == "date" or holds_dates(column):
+        return _date(name, column, is_asked=kind is not None)
+    return _from_text(name, column)
+
+
+def _holds_categories(column: pd.Series) -> bool:
+    """Truth values, or numbers that their owner marked as categorical. Text speaks for itself."""
+    if isinstance(column.dtype, pd.CategoricalDtype):
+        return column.dtype.categories.dtype.kind in "iuf"
+    return column.dtype.kind == "b"
+
+
+def _from_text(name: str, column: pd.Series) -> Column:
+    cells = Cells.of(column)
+    filled = np.array([not may_be_gap(text) for text in cells.spellings])
+    if not filled.any() or any(map(_CODE.fullmatch, cells.spellings)):
+        return _category(name, cells)
+    numerals = read_numerals(cells.spellings).readable
+    if numerals[filled].all():
+        return _number(name, column)
+    dates = read_dates(cells.spellings).readable
+    if dates[filled].all():
+        return _date(name, column)
+    if not _ID_NAME.search(name):
+        _refuse_stray_words(name, column, cells, numerals, filled & ~numerals, "number")
+        _refuse_stray_words(name, column, cells, dates & ~numerals, filled & ~dates, "date")
+    category = _category(name, cells)
+    if _share(cells, numerals, filled & ~numerals) >= _MOSTLY and category.kind == "category":
+        word = cells.spellings[cells.index[cells.first_row(filled & ~numerals)]]
+        if word in getattr(category, "levels", ()):
+            return replace(category, remark=f"{category.remark}; not a number because of {word!r}")
+    return category
+
+
+def _share(cells: Cells, values: Bools, words: Bools) -> float:
+    counts = cells.counts()
+    return float(counts[values].sum() / counts[values | words].sum())
+
+
+def _refuse_stray_words(
+    name: str, column: pd.Series, cells: Cells, values: Bools, words: Bools, kind: str
+) -> None:
+    """Many different values beside a few words are measurements with faults, or else codes."""
+    distinct, rows = values.sum(), cells.counts()[values].sum()
+    is_varied = distinct > _FEW_VALUES or (distinct >= 5 and 2 * distinct > rows)
+    if is_varied and (_share(cells, values, words) >= _MOSTLY or words.sum() <= 2):
+        raise InputError(
+            f"Column {name!r} holds {kind}s, but also {cells.quote(column, words)}. Correct such "
+            f"cells, or have them read as missing with --column-types '{name}={kind}' (in Python, "
+            f"column_types={{{name!r}: {kind!r}}}). If the column holds codes, make it a "
+            "category or an id in the same way."
+        )
+
+
+def _category(name: str, cells: Cells, *, may_be_id: bool = True) -> Column:
+    values = [
+        text
+        for text, is_gap in zip(cells.spellings, category_gaps(cells.spellings), strict=True)
+        if not is_gap
+    ]
+    if not values:
+        return UnusedColumn(name, "empty", "ignore")
+    missing = int(cells.counts()[category_gaps(cells.spellings)].sum())
+    category = CategoryColumn.fit(name, cells)
+    is_unique = len(values) >= max(5, _NEARLY_UNIQUE * (len(cells.index) - missing))
+    if (may_be_id and is_unique) or not category.levels:
+        if np.mean([text.count(" ") + 1 for text in values]) >= _WORDS_OF_PROSE:
+            return UnusedColumn(name, "free text", "ignore")
+        return UnusedColumn(name, "nearly every row has its own value", "id")
+    if category.cardinality == 2:
+        return UnusedColumn(name, "constant", "ignore")
+    return replace(category, remark=category.remark + _missing_remark(missing))
+
+
+def _number(name: str, column: pd.Series, *, is_asked: bool = False) -> Column:
+    gaps: tuple[str, ...] = ()
+    if is_asked and not holds_numbers(column):
+        column, gaps = _blank_stray_words(column, "number")
+    parsed = parse_numbers(column)
+    if not is_asked and (reason := _identifier_reason(name, column, parsed.values)):
+        return UnusedColumn(name, reason, "id")
+    if reason := _useless_reason(parsed.values):
+        return UnusedColumn(name, reason, "ignore")
+    scaling = Scaling.fit(parsed.values)
+    remark = f"median {scaling.center:.6g}" + _missing_remark(int(np.isnan(parsed.values).sum()))
+    if parsed.convention == ",":
+        remark += "; decimal comma"
+    habit = Habit(parsed.convention, Notation.of(column).separator, gaps)
+    return NumberColumn(name, remark, scaling, habit, parsed.has_percent)
+
+
+def _date(name: str, column: pd.Series, *, is_asked: bool = False) -> Column:
+    gaps: tuple[str, ...] = ()
+    if is_asked and not holds_dates(column):
+        column, gaps = _blank_stray_words(column, "date")
+    parsed = parse_dates(column)
+    if reason := _useless_reason(parsed.values):
+        return UnusedColumn(name, reason, "ignore")
+    cycles = DateColumn.varying_cycles(parsed)
+    remark = ", ".join(("time", *cycles)) + _missing_remark(int(np.isnan(parsed.values).sum()))
+    if parsed.convention:
+        remark += "; day first" if parsed.convention == "dmy" else "; month first"
+    habit = Habit(parsed.convention, gaps=gaps)
+    return DateColumn(name, remark, Scaling.fit(parsed.values), habit, cycles)
+
+
+def _blank_stray_words(column: pd.Series, kind: str) -> tuple[pd.Series, tuple[str, ...]]:
+    """A few words in a column of a stated kind are missing values. More are left to be refused."""
+    cells = Cells.of(column)
+    readings = (read_numerals if kind == "number" else read_dates)(cells.spellings)
+    stray = unreadable(cells, readings)
+    words = sorted({cells.spellings[position] for position in np.flatnonzero(stray)})
+    if not readings.readable.any() or not 0 < len(words) <= _MAX_STRAY_WORDS:
+        return column, ()
+    return column.mask(stray[cells.index]), tuple(words)
+
+
+def _useless_reason(values: Floats) -> str | None:
+    if np.isnan(values).all():
+        return "empty"
+    return "constant" if (values == values[0]).all() else None
+
+
+def _identifier_reason(name: str, column: pd.Series, values: Floats) -> str | None:
+    known = values[~np.isnan(values)]
+    if name.isdecimal() or len(known) < 2 or (known != np.floor(known)).any():
+        return None
+    if _ID_NAME.search(name):
+        distinct = column.nunique()  # of the cells, since long identifiers collide as floats
+        if distinct >= _NEARLY_UNIQUE * len(known):
+            return "a different whole number in each row"
+    counts_rows = known[0] in (0, 1) and np.array_equal(values, known[0] + np.arange(len(values)))
+    is_written_whole = str(column.iloc[-1]).strip().isdecimal()  # 7, and not 7.0
+    return "counts the rows" if counts_rows and is_written_whole else None
+
+
+def _missing_remark(missing: int) -> str:
+    return f"; {missing:,} missing" if missing else ""

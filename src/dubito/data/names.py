@@ -1,0 +1,57 @@
+"""Finding a column by a name that may be spelled a little differently."""
+
+import difflib
+import re
+import unicodedata
+from collections import defaultdict
+from collections.abc import Iterable, Sequence
+
+from dubito.errors import InputError
+
+
+def match_names(wanted: Sequence[str], available: Sequence[str]) -> dict[str, int]:
+    """The position of each wanted name that is there: as spelled, or else in one other spelling."""
+    exact = {name: position for position, name in enumerate(available)}
+    found = {name: exact[name] for name in wanted if name in exact}
+    absent = [name for name in wanted if name not in exact]
+    if not absent:
+        return found
+    spare = _by_folded_name(name for name in available if name not in found)
+    for folded, names in _by_folded_name(absent).items():
+        if len(names) == len(spare[folded]) == 1:
+            found[names[0]] = exact[spare[folded][0]]
+    return found
+
+
+def find_name(name: str, available: Sequence[str]) -> int:
+    """The position of a column, or an error that lists the choices."""
+    found = match_names([name], available)
+    if name in found:
+        return found[name]
+    close = difflib.get_close_matches(name, available, n=1)
+    hint = f" Did you mean {close[0]!r}?" if close else ""
+    raise InputError(f"There is no column {name!r}.{hint} Choose from {listed(available, 30)}.")
+
+
+def check_distinct(names: Sequence[str]) -> None:
+    """Refuses a table in which a name could mean either of two columns."""
+    seen: set[str] = set()
+    for name in names:
+        if name in seen:
+            raise InputError(f"Two columns are named {name!r}. Rename or remove one of them.")
+        seen.add(name)
+
+
+def listed(values: Sequence[object], limit: int = 8) -> str:
+    """The first few values, for a message."""
+    shown = ", ".join(repr(value) for value in values[:limit])
+    return shown if len(values) <= limit else f"{shown} and {len(values) - limit:,} more"
+
+
+def _by_folded_name(names: Iterable[str]) -> defaultdict[str, list[str]]:
+    groups = defaultdict(list)
+    for name in names:
+        groups[re.sub(r"[\s_\ufeff]+", "", unicodedata.normalize("NFKC", name).casefold())].append(
+            name
+        )
+    return groups

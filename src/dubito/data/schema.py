@@ -1,0 +1,158 @@
+"""What the model knows about the columns of its table."""
+
+from collections.abc import Mapping
+from dataclasses import asdict, dataclass
+from functools import cached_property
+from typing import Any, Self
+
+import numpy as np
+import pandas as pd
+
+from dubito.data.columns import (
+    CategoryColumn,
+    Column,
+    DateColumn,
+    NumberColumn,
+    UnusedColumn,
+    column_from_json,
+)
+from dubito.data.encoded import EncodedTable, TableLayout
+from dubito.data.kinds import KINDS, infer_column
+from dubito.data.names import check_distinct, find_name, listed, match_names
+from dubito.errors import InputError
+
+
+@dataclass(frozen=True)
+class TableSchema:
+    """The columns of the training table, in its order, each with its kind and its encoding."""
+
+    columns: tuple[Column, ...]
+    integer_labels: bool = False  # the frame numbered its columns from 0, as an array does
+
+    @classmethod
+    def infer(cls, frame: pd.DataFrame, column_types: Mapping[Any, str] | None = None) -> Self:
+        """Learns the columns from training rows. `column_types` overrules the kinds found."""
+        names = [str(label) for label in frame.columns]
+        check_distinct(names)
+        if not names:
+            raise InputError(
+                f"The table has 0 feature(s) (shape={frame.shape}) while a minimum of 1 is "
+                "required. It needs a column besides the target."
+            )
+        if not len(frame):
+            raise InputError("The table has no rows (n_samples=0).")
+        kinds = _stated_kinds(column_types, names)
+        columns = tuple(
+            infer_column(name, column, kinds.get(name))
+            for name, (_, column) in zip(names, frame.items(), strict=True)
+        )
+        if all(isinstance(column, UnusedColumn) for column in columns):
+            reasons = [f"{column.name}: {column.remark}" for column in columns]
+            raise InputError(
+                f"No column is left to learn from ({listed(reasons)}). If one was misjudged, "
+                "give its kind with --column-types NAME=KIND (in Python, column_types)."
+            )
+        return cls(columns, _has_integer_labels(frame))
+
+    @property
+    def names(self) -> tuple[str, ...]:
+        """Every column of the training table, used or not."""
+        return tuple(column.name for column in self.columns)
+
+    @property
+    def identifiers(self) -> tuple[str, ...]:
+        """The columns that are passed through to the output."""
+        return tuple(column.name for column in self.columns if column.kind == "id")
+
+    @cached_property
+    def layout(self) -> TableLayout:
+        """What each encoded column is."""
+        return TableLayout(
+            tuple(column.name for column in self._measured for _ in range(column.width)),
+            tuple(column.name for column in self._categories),
+            tuple(column.cardinality for column in self._categories),
+        )
+
+    def encode(self, frame: pd.DataFrame) -> EncodedTable:
+        """The rows as arrays. The order of the columns, and any further ones, do not matter."""
+        positions = self.locate(frame)
+        absent = [c.name for c in (*self._measured, *self._categories) if c.name not in positions]
+        if absent:
+            raise InputError(
+                f"The table lacks the column{'s' * (len(absent) > 1)} {listed(absent)}, which "
+                f"the model needs. It has {listed([str(label) for label in frame.columns], 30)}."
+            )
+        series = [column for _, column in frame.items()]
+        numbers = np.empty((len(frame), len(self.layout.number_sources)), dtype=np.float32)
+        start = 0
+        for column in self._measured:
+            numbers[:, start : start + column.width] = column.encode(series[positions[column.name]])
+            start += column.width
+        codes = np.empty((len(frame), len(self._categories)), dtype=np.int64)
+        for slot, category in enumerate(self._categories):
+            codes[:, slot] = category.encode(series[positions[category.name]])
+        return EncodedTable(numbers, codes, self.layout)
+
+    def locate(self, frame: pd.DataFrame) -> dict[str, int]:
+        """The position in the frame of each of the schema's columns that it has."""
+        labels = [str(label) for label in frame.columns]
+        check_distinct(labels)
+        if _has_integer_labels(frame) and not (self.integer_labels and {*labels} >= {*self.names}):
+            return self._locate_unnamed(frame)
+        return match_names(self.names, labels)
+
+    def describe(self) -> list[tuple[str, str, str]]:
+        """Each column's name, its kind and a short remark."""
+        return [(column.name, column.kind, column.remark) for column in self.columns]
+
+    def to_json(self) -> dict[str, Any]:
+        """Plain data, for the model file."""
+        columns = [{"kind": column.kind, **asdict(column)} for column in self.columns]
+        return {"columns": columns, "integer_labels": self.integer_labels}
+
+    @classmethod
+    def from_json(cls, record: Mapping[str, Any]) -> Self:
+        """The inverse of `to_json`."""
+        return cls(tuple(map(column_from_json, record["columns"])), record["integer_labels"])
+
+    @cached_property
+    def _measured(self) -> list[NumberColumn | DateColumn]:
+        return [column for column in self.columns if isinstance(column, NumberColumn | DateColumn)]
+
+    @cached_property
+    def _categories(self) -> list[CategoryColumn]:
+        return [column for column in self.columns if isinstance(column, CategoryColumn)]
+
+    def _locate_unnamed(self, frame: pd.DataFrame) -> dict[str, int]:
+        width = frame.shape[1]
+        if list(frame.columns) == list(range(len(self.columns))):
+            return {name: position for position, name in enumerate(self.names)}
+        if all(name.isdecimal() for name in self.names):
+            # A file without a header counts its columns from 1, and pandas counts from 0.
+            shift = 0 if self.integer_labels else 1
+            return match_names(self.names, [str(int(label) + shift) for label in frame.columns])
+        raise InputError(
+            f"X has {width} features, but the model is expecting {len(self.columns)} features as "
+            f"input: {listed(self.names)}. Give them in this order, or name the columns."
+        )
+
+
+def _has_integer_labels(frame: pd.DataFrame) -> bool:
+    return frame.columns.inferred_type == "integer"
+
+
+def _stated_kinds(column_types: Mapping[Any, str] | None, names: list[str]) -> dict[str, str]:
+    if column_types is None:
+        return {}
+    if not isinstance(column_types, Mapping):
+        raise InputError(
+            f"column_types must map columns to kinds, as in {{'zip': 'category'}}, "
+            f"but is {column_types!r}."
+        )
+    for name, kind in column_types.items():
+        if kind not in KINDS:
+            raise InputError(
+                f"{kind!r}, given for column {name!r}, is no kind of column. "
+                f"Choose from {listed(KINDS)}."
+            )
+    return {names[find_name(str(name), names)]: kind for name, kind in column_types.items()}

@@ -1,0 +1,203 @@
+"""What is to be predicted: a label or a quantity."""
+
+import re
+from collections import Counter
+from collections.abc import Mapping
+from dataclasses import asdict, dataclass, field
+from typing import Any, Literal, Self, TypeAlias
+
+import numpy as np
+import pandas as pd
+
+from dubito.arrays import Array, Bools, Floats, Ints
+from dubito.data.cells import Cells, category_gaps, may_be_gap, name_row, spell
+from dubito.data.frames import as_series
+from dubito.data.names import listed
+from dubito.data.notation import Notation
+from dubito.data.numerals import read_numerals
+from dubito.data.parsing import Habit, holds_dates, holds_numbers, parse_numbers
+from dubito.data.vocabulary import Vocabulary, merge_spellings
+from dubito.errors import InputError
+
+MAX_CLASSES = 1000
+_FEW_CLASSES = 10  # more whole numbers than this are taken for a quantity
+_LARGEST_TARGET = 1e150  # its square must be a float
+_PLAIN_INTEGER = re.compile(r"0|-?[1-9][0-9]{0,17}")
+
+
+@dataclass(frozen=True, eq=False)
+class Labels:
+    """The classes of a classifier."""
+
+    classes: Array  # sorted, in the user's spelling and dtype
+    name: str | None = None
+
+    @classmethod
+    def infer(cls, y: Any, name: str | None = None) -> Self:
+        """The classes among these targets. Missing ones are passed over."""
+        column = _as_target(y)
+        column = column[~missing_targets(column)]
+        labels = cls(_distinct_labels(column), _name_of(column, name))
+        count = len(labels.classes)
+        if count < 2:
+            raise InputError(
+                f"The target has {count} class{'es' * (count != 1)} "
+                f"({listed(labels.classes.tolist())}), and a classifier needs at least two."
+            )
+        if count > MAX_CLASSES:
+            raise InputError(
+                f"The target has {count:,} classes, and the limit is {MAX_CLASSES:,}. Check that "
+                "it is the right column, or use --task regression (in Python, Regressor)."
+            )
+        return labels
+
+    def encode(self, y: Any) -> Ints:
+        """[row] positions in `classes`."""
+        column = _as_target(y)
+        cells = Cells.of(column)
+        vocabulary = Vocabulary([spell(label) for label in self.classes.astype(object)])
+        found = [vocabulary.find(text) for text in cells.spellings]
+        codes = np.array([-1 if code is None else code for code in found], dtype=np.int64)
+        if (codes[cells.index] < 0).any():
+            raise InputError(
+                f"The target has {cells.quote(column, codes < 0)}, which is none of the model's "
+                f"classes: {listed(self.classes.tolist(), 20)}. Correct or remove such rows."
+            )
+        return codes[cells.index]
+
+    def to_json(self) -> dict[str, Any]:
+        """Plain data, for the model file."""
+        classes, dtype = self.classes.tolist(), self.classes.dtype.str
+        return {"kind": "labels", "name": self.name, "classes": classes, "dtype": dtype}
+
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, Labels) and self.to_json() == other.to_json()
+
+
+@dataclass(frozen=True)
+class Quantity:
+    """The number that a regressor predicts."""
+
+    name: str | None = None
+    habit: Habit = field(default_factory=Habit)
+
+    @classmethod
+    def infer(cls, y: Any, name: str | None = None) -> Self:
+        """Checks that these targets are numbers. Missing ones are passed over."""
+        column = _as_target(y)
+        habit = Habit(parse_numbers(_named(column)).convention, Notation.of(column).separator)
+        return cls(_name_of(column, name), habit)
+
+    def encode(self, y: Any) -> Floats:
+        """[row] float64, in the target's own units."""
+        column = _named(_as_target(y))
+        values = parse_numbers(column, self.habit).values
+        unusable = ~(np.abs(values) <= _LARGEST_TARGET)
+        if unusable.any():
+            row = int(unusable.argmax())
+            raise InputError(
+                f"The target is {values[row]} in {name_row(column, row)}, but must be a finite "
+                f"number within ±{_LARGEST_TARGET:g}. Correct or remove such rows."
+            )
+        return values
+
+    def to_json(self) -> dict[str, Any]:
+        """Plain data, for the model file."""
+        return {"kind": "quantity", **asdict(self)}
+
+
+Target: TypeAlias = Labels | Quantity
+
+
+def target_from_json(record: Mapping[str, Any]) -> Target:
+    """The inverse of either `to_json`."""
+    if record["kind"] == "labels":
+        return Labels(np.array(record["classes"], dtype=record["dtype"]), record["name"])
+    return Quantity(record["name"], Habit.from_json(record["habit"]))
+
+
+def missing_targets(y: Any) -> Bools:
+    """[row] whether the target is missing. Among labels, `None` is a label."""
+    column = _as_target(y)
+    if holds_numbers(column):
+        return np.isnan(parse_numbers(column).values)
+    cells = Cells.of(column)
+    doubtful = np.array([may_be_gap(text) for text in cells.spellings])
+    is_numeric = read_numerals(cells.spellings).readable[~doubtful].all()
+    # Labels such as "none, 1, 2" are a scale. Among many numbers "none" is a gap.
+    if is_numeric and (~doubtful).sum() > _FEW_CLASSES:
+        return np.asarray(doubtful[cells.index])
+    return np.asarray(category_gaps(cells.spellings)[cells.index])
+
+
+def infer_task(y: Any) -> tuple[Literal["classification", "regression"], str]:
+    """The task that these targets suggest, and the reason."""
+    column = _as_target(y)
+    column = column[~missing_targets(column)]
+    cells = Cells.of(column)
+    spellings = sorted({text for text in cells.spellings if text})
+    if isinstance(column.dtype, pd.CategoricalDtype) or not spellings:
+        return "classification", f"the target has {len(spellings):,} labels"
+    readings = read_numerals(spellings)
+    numbers = np.unique(readings.under(None)[readings.readable])
+    is_code = any(re.fullmatch(r"0[0-9]+", text) for text in spellings)
+    # A stray word among many numbers is a fault, which the regression will name.
+    is_numeric = readings.readable.all() or (
+        len(numbers) > _FEW_CLASSES and readings.readable.mean() >= 0.8
+    )
+    if is_code or not is_numeric:
+        labels = {*merge_spellings(dict.fromkeys(spellings, 1)).values()}
+        return "classification", f"the target has {len(labels):,} labels"
+    if (numbers != np.floor(numbers)).any():
+        return "regression", "the target has fractional values"
+    if len(numbers) <= 2 or len(numbers) <= min(_FEW_CLASSES, len(column) // 2):
+        return "classification", f"the target has only {len(numbers)} different whole numbers"
+    return "regression", f"the target has {len(numbers):,} different numbers"
+
+
+def _as_target(y: Any) -> pd.Series:
+    column = as_series(y)
+    if holds_dates(column):
+        raise InputError("The target holds dates. Turn it into a number of days, or into text.")
+    return column
+
+
+def _named(column: pd.Series) -> pd.Series:
+    return column if column.name is not None else column.rename("y")
+
+
+def _name_of(column: pd.Series, name: str | None) -> str | None:
+    return name if name is not None or column.name is None else str(column.name)
+
+
+def _distinct_labels(column: pd.Series) -> Array:
+    values = pd.Series(np.asarray(column.drop_duplicates())).infer_objects().to_numpy()
+    if values.dtype.kind == "f" and not (np.isfinite(values) & (values == np.floor(values))).all():
+        raise InputError(
+            "Unknown label type: continuous. The target has fractional or infinite values, so use "
+            "--task regression (in Python, Regressor), or give the labels as text."
+        )
+    if values.dtype.kind in "iufb":
+        return np.unique(values)
+    cells = Cells.of(column)
+    counts: Counter[str] = Counter()
+    for text, count in zip(cells.spellings[:-1], cells.counts().tolist(), strict=False):
+        counts[text] += count
+    labels = {*merge_spellings(counts).values()}
+    labels = {text for text in labels if not (text.endswith(".") and text[:-1] in labels)}
+    if Notation.of(column).from_file:
+        return _typed(sorted(labels))
+    # Predictions must compare equal to the caller's own labels, outer spaces and all.
+    originals = {spell(value): value for value in values[::-1] if isinstance(value, str)}
+    return np.array(sorted(str(originals.get(text, text)) for text in labels), dtype=object)
+
+
+def _typed(labels: list[str]) -> Array:
+    """A file has no dtypes, so take the one that prints these labels as they were written."""
+    if labels and all(map(_PLAIN_INTEGER.fullmatch, labels)):
+        return np.sort(np.array([int(text) for text in labels]))
+    if labels == ["False", "True"]:
+        return np.array([False, True])
+    if labels and all(re.fullmatch(r"(?:0|-?[1-9][0-9]{0,14})\.0", text) for text in labels):
+        return np.sort(np.array([float(text) for text in labels]))
+    return np.array(labels, dtype=object)

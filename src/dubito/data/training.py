@@ -1,0 +1,192 @@
+"""The caller's table and targets, checked and made ready for training."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Any, Self
+
+import numpy as np
+import pandas as pd
+
+from dubito.arrays import Array, Floats, Ints
+from dubito.data.cells import Cells, category_gaps, name_row
+from dubito.data.columns import CategoryColumn
+from dubito.data.encoded import EncodedTable
+from dubito.data.frames import as_frame, as_series
+from dubito.data.names import listed
+from dubito.data.parsing import parse_numbers
+from dubito.data.schema import TableSchema
+from dubito.data.targets import Labels, Quantity, Target, missing_targets
+from dubito.data.vocabulary import case_twins
+from dubito.errors import InputError
+
+MIN_ROWS = 8
+"""The fewest rows, and groups of rows, that can be split for training and for calibration."""
+
+
+@dataclass(frozen=True)
+class TrainingSet:
+    """The usable rows, encoded."""
+
+    schema: TableSchema
+    target: Target
+    table: EncodedTable
+    targets: Array  # [row] positions in the classes, or float64 quantities
+    weights: Floats  # [row] with mean 1
+    groups: Ints  # [row] dense ids; a split keeps each group on one side
+    kept: Ints  # [row] positions in the caller's X
+    repeated_rows: int  # rows whose encoded inputs equal an earlier row's
+    notes: tuple[str, ...]  # what the user should know about how the data was taken
+
+    def __len__(self) -> int:
+        return len(self.targets)
+
+    @classmethod
+    def prepare(
+        cls,
+        X: Any,
+        y: Any,
+        *,
+        target_type: type[Labels] | type[Quantity],
+        column_types: Mapping[Any, str] | None = None,
+        sample_weight: Any = None,
+        groups: Any = None,
+    ) -> Self:
+        """Leaves out rows without a target or a weight, and learns the columns from the rest."""
+        frame = as_frame(X)
+        answers = _one_per_row(y, "y", len(frame))
+        weights = _weights(sample_weight, len(frame))
+        unanswered = missing_targets(answers)
+        weightless = (weights == 0) & ~unanswered
+        kept = np.flatnonzero(~(unanswered | weightless))
+        notes = _left_out_notes(int(unanswered.sum()), int(weightless.sum()))
+        owners = None if groups is None else _one_per_row(groups, "groups", len(frame)).iloc[kept]
+        if len(kept) < len(frame):
+            frame, answers, weights = frame.iloc[kept], answers.iloc[kept], weights[kept]
+        if frame.shape[1]:  # a table without columns has a plainer fault
+            _check_enough_rows(len(kept), notes)
+        schema = TableSchema.infer(frame, column_types)
+        target = target_type.infer(answers)
+        table = schema.encode(frame)
+        patterns = _row_patterns(table)
+        joined, group_notes = _join_groups(patterns, owners)
+        weights = weights / weights.max()  # so that the sum cannot overflow
+        return cls(
+            schema=schema,
+            target=target,
+            table=table,
+            targets=target.encode(answers),
+            weights=weights / weights.mean(),
+            groups=joined,
+            kept=kept,
+            repeated_rows=len(patterns) - _count(patterns),
+            notes=(*notes, *group_notes, *_spelling_notes(schema, target)),
+        )
+
+
+def _one_per_row(values: Any, what: str, rows: int) -> pd.Series:
+    series = as_series(values, what)
+    if len(series) != rows:
+        raise InputError(
+            f"X has {rows:,} rows but {what} has {len(series):,}: inconsistent numbers of samples."
+        )
+    return series
+
+
+def _weights(sample_weight: Any, rows: int) -> Floats:
+    if sample_weight is None:
+        return np.ones(rows)
+    column = _one_per_row(sample_weight, "sample_weight", rows)
+    weights = parse_numbers(column.rename(column.name or "sample_weight")).values
+    faulty = ~np.isfinite(weights) | (weights < 0)
+    if faulty.any():
+        row = int(faulty.argmax())
+        raise InputError(
+            f"The weight in {name_row(column, row)} is {weights[row]}. "
+            "Each weight must be a finite number, zero or more."
+        )
+    if rows and not weights.any():
+        raise InputError("Every weight is zero. Some rows need a weight above zero.")
+    return weights
+
+
+def _left_out_notes(unanswered: int, weightless: int) -> list[str]:
+    reasons = {"without a target": unanswered, "of zero weight": weightless}
+    return [f"Left out {_rows(count)} {reason}." for reason, count in reasons.items() if count]
+
+
+def _check_enough_rows(rows: int, notes: list[str]) -> None:
+    if rows < MIN_ROWS:
+        fault = f"The table has {_rows(rows)} to learn from (n_samples={rows})"
+        raise InputError(" ".join([f"{fault}, and at least {MIN_ROWS} are needed.", *notes]))
+
+
+def _row_patterns(table: EncodedTable) -> Ints:
+    """[row] dense ids, equal for rows that the network cannot tell apart."""
+    # Bytes are compared, so give NaN and zero one form each.
+    numbers = np.where(np.isnan(table.numbers), np.inf, table.numbers + 0.0)
+    cells = np.hstack([numbers, table.codes], dtype=np.float32, casting="unsafe")
+    rows = np.ascontiguousarray(cells).view(f"V{cells.itemsize * cells.shape[1]}").ravel()
+    return pd.factorize(np.unique(rows, return_inverse=True)[1])[0]
+
+
+def _join_groups(patterns: Ints, owners: pd.Series | None) -> tuple[Ints, list[str]]:
+    stated = np.arange(len(patterns)) if owners is None else _group_ids(owners)
+    if _count(stated) < MIN_ROWS:
+        raise InputError(
+            f"The rows fall into {_count(stated)} groups, and at least {MIN_ROWS} are needed to "
+            "hold some out. Use finer groups, or none."
+        )
+    repeats = len(patterns) - _count(patterns)
+    if not repeats:
+        return stated, []
+    joined = patterns if owners is None else _connect(patterns, stated)
+    found = f"Found {_rows(repeats)} with the same inputs as an earlier row"
+    if _count(joined) >= MIN_ROWS:
+        return joined, [f"{found}; repeats stay on one side of every split."]
+    # A few yes-or-no columns allow only a few patterns, however many people answered.
+    return stated, [
+        f"{found}. Too few differ to keep repeats on one side of a split, so if they are copies, "
+        "the held-out scores are too good."
+    ]
+
+
+def _group_ids(owners: pd.Series) -> Ints:
+    """[row] dense ids. A row without a group is a group of its own."""
+    cells = Cells.of(owners)
+    ids = pd.factorize(np.array(cells.spellings, dtype=object))[0][cells.index]
+    alone = category_gaps(cells.spellings)[cells.index]
+    return pd.factorize(np.where(alone, -1 - np.arange(len(ids)), ids))[0]
+
+
+def _connect(first: Ints, second: Ints) -> Ints:
+    """[row] the finest grouping that keeps the groups of both whole."""
+    # Imported here, since prediction loads this module and has no use for them.
+    from scipy.sparse import coo_matrix
+    from scipy.sparse.csgraph import connected_components
+
+    nodes = _count(first) + _count(second)
+    links = coo_matrix((np.ones(len(first)), (first, _count(first) + second)), shape=(nodes, nodes))
+    return pd.factorize(connected_components(links, directed=False)[1][first])[0]
+
+
+def _spelling_notes(schema: TableSchema, target: Target) -> list[str]:
+    places = {
+        f"Column {column.name!r}": column.levels
+        for column in schema.columns
+        if isinstance(column, CategoryColumn)
+    }
+    if isinstance(target, Labels):
+        places["The target"] = tuple(map(str, target.classes))
+    return [
+        f"{place} has {listed(twins[0])}, which differ only in letter case and are kept apart."
+        for place, levels in places.items()
+        if (twins := case_twins(levels))
+    ]
+
+
+def _count(ids: Ints) -> int:
+    return int(ids.max()) + 1
+
+
+def _rows(count: int) -> str:
+    return f"{count:,} row{'s' * (count != 1)}"

@@ -1,0 +1,115 @@
+"""Which spellings are one category, at fitting and afterwards."""
+
+import math
+import re
+from collections import Counter, defaultdict
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from typing import final
+
+from dubito.data.cells import TRUTHS
+from dubito.data.dates import read_date
+from dubito.data.numerals import read_numeral
+
+_WHOLE = re.compile(r"([-+]?[0-9]+)(?:[.,]0{1,2})?")
+_DECIMAL = re.compile(r"[-+]?[0-9]*[.,][0-9]+(?:e[-+]?[0-9]+)?")
+_ISO_DATE = re.compile(r"\d{4}-\d\d-\d\d(?:[ t]\d\d:\d\d:\d\d)?")
+_TRUTHS_AND_DIGITS = {**TRUTHS, "1": True, "0": False}
+_SHORTEST_WORD = 4  # Aaa and AAA are two ratings, but Male and MALE are one word
+
+
+@final
+class Vocabulary:
+    """Finds a level as it is spelled, or else by ever looser likeness while only one level fits."""
+
+    def __init__(self, levels: Sequence[str]) -> None:
+        keys: list[Callable[[str], str]] = [str, _without_zero_fraction, str.casefold, _by_value]
+        if are_truths(levels) or sorted(map(_by_value, levels)) == ["0", "1"]:
+            keys.append(_by_truth)
+        self._lookups = [(key, _unique_positions(map(key, levels))) for key in keys]
+
+    def find(self, text: str) -> int | None:
+        """The position of the level that this spelling means."""
+        for key, positions in self._lookups:
+            if (position := positions.get(key(text))) is not None:
+                return position
+        return None
+
+
+def are_truths(spellings: Iterable[str]) -> bool:
+    """Whether these are all words for yes and no, and not letters of a code such as F, N, T."""
+    folded = {text.lower() for text in spellings}
+    letters = {text for text in folded if len(text) == 1}
+    return bool(folded) and folded <= TRUTHS.keys() and (letters <= {*"yn"} or letters <= {*"tf"})
+
+
+def merge_spellings(counts: Mapping[str, int]) -> dict[str, str]:
+    """Maps each spelling to its level, which takes the commonest of its spellings."""
+    key: Callable[[str], str] = _without_zero_fraction
+    if are_truths(counts):
+        key = _by_truth
+    elif _case_is_careless(counts):
+        key = _by_word
+    commonest: dict[str, str] = {}
+    for text in sorted(counts, key=lambda text: (-counts[text], text)):
+        commonest.setdefault(key(text), text)
+    return {text: commonest[key(text)] for text in counts}
+
+
+def count_levels(counts: Mapping[str, int]) -> Counter[str]:
+    """How many rows hold each level."""
+    levels: Counter[str] = Counter()
+    for text, level in merge_spellings(counts).items():
+        levels[level] += counts[text]
+    return levels
+
+
+def case_twins(spellings: Iterable[str]) -> list[list[str]]:
+    """The sets of spellings that differ only in letter case."""
+    groups = defaultdict(list)
+    for text in spellings:
+        groups[text.casefold()].append(text)
+    return [sorted(group) for group in groups.values() if len(group) > 1]
+
+
+def _case_is_careless(spellings: Iterable[str]) -> bool:
+    """True if a whole word comes in two cases. Codes such as AaBb and AAbb are not words."""
+    for twins in case_twins(spellings):
+        word = twins[0]
+        irregular = set(twins) - {word.lower(), word.upper(), word.title(), word.capitalize()}
+        is_word = sum(map(str.isalpha, word)) >= _SHORTEST_WORD or word.lower() in ("yes", "no")
+        if is_word and len(irregular) <= 1:
+            return True
+    return False
+
+
+def _without_zero_fraction(text: str) -> str:
+    match = _WHOLE.fullmatch(text)
+    return match[1] if match else text
+
+
+def _by_word(text: str) -> str:
+    return _without_zero_fraction(text).casefold()
+
+
+def _by_value(text: str) -> str:
+    """Forgives what other programs do to a cell: 007 to 7, 1.50 to 1,5, a closing full stop."""
+    text = _by_word(text.removesuffix("."))
+    if _WHOLE.fullmatch(text):
+        return "-" * text.startswith("-") + (text.lstrip("+-0") or "0")
+    if _DECIMAL.fullmatch(text):
+        return repr(read_numeral(text.replace(",", "."))[0]).removesuffix(".0")
+    if _ISO_DATE.fullmatch(text) and not math.isnan(moment := read_date(text)[0]):
+        return f"{moment} s"
+    return text
+
+
+def _by_truth(text: str) -> str:
+    value = _by_value(text)
+    return str(_TRUTHS_AND_DIGITS.get(value, value))
+
+
+def _unique_positions(keys: Iterable[str]) -> dict[str, int | None]:
+    positions: dict[str, int | None] = {}
+    for position, key in enumerate(keys):
+        positions[key] = None if key in positions else position
+    return positions
