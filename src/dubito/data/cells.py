@@ -38,7 +38,7 @@ class Cells:
     def of(cls, column: pd.Series) -> Self:
         """The cells of a column of any dtype."""
         try:
-            index, distinct = pd.factorize(column.array)
+            index, distinct = column.array.factorize()
         except (TypeError, NotImplementedError):  # lists or records, which cannot be hashed
             index, distinct = pd.factorize(np.array([spell(cell) for cell in column], dtype=object))
         spellings = [*map(spell, np.asarray(distinct, dtype=object)), ""]

@@ -15,12 +15,17 @@ MAX_COLUMNS = 100_000
 def as_frame(X: Any) -> pd.DataFrame:
     """A pandas, Polars or Arrow table, a 2-D array, or a list of rows or of records."""
     frame = _convert(X)
-    if frame.shape[1] > MAX_COLUMNS:
+    check_width(frame.shape[1])
+    return frame
+
+
+def check_width(columns: int) -> None:
+    """Refuses a table that is far wider than any real one."""
+    if columns > MAX_COLUMNS:
         raise InputError(
-            f"The table has {frame.shape[1]:,} columns, and the limit is {MAX_COLUMNS:,}. "
+            f"The table has {columns:,} columns, and the limit is {MAX_COLUMNS:,}. "
             "Check that each row is one example."
         )
-    return frame
 
 
 def as_series(values: Any, what: str = "y") -> pd.Series:
@@ -34,7 +39,7 @@ def as_series(values: Any, what: str = "y") -> pd.Series:
     if isinstance(values, pd.DataFrame) and values.shape[1] == 1:
         return values.iloc[:, 0]
     if isinstance(values, pa.Array | pa.ChunkedArray):
-        return pd.Series(pd.arrays.ArrowExtensionArray(values))
+        return pd.Series(pd.arrays.ArrowExtensionArray(_plain(values)))
     if _is_polars(values) and hasattr(values, "to_frame"):
         return as_frame(values.to_frame()).iloc[:, 0].rename(values.name or None)
     array = _as_array(values, what)
@@ -48,8 +53,16 @@ def as_series(values: Any, what: str = "y") -> pd.Series:
 
 def from_arrow(table: pa.Table) -> pd.DataFrame:
     """Keeps Arrow's types, so that a gap does not turn whole numbers into floats."""
-    frame: pd.DataFrame = table.to_pandas(types_mapper=pd.ArrowDtype, ignore_metadata=True)
+    plain = pa.table([_plain(column) for column in table.columns], names=table.schema.names)
+    frame: pd.DataFrame = plain.to_pandas(types_mapper=pd.ArrowDtype)
     return frame
+
+
+def _plain(column: pa.Array | pa.ChunkedArray) -> pa.Array | pa.ChunkedArray:
+    """Without the compact forms of text, which pandas supports only in part."""
+    if pa.types.is_dictionary(column.type):
+        return _plain(column.cast(column.type.value_type))
+    return column.cast(pa.large_string()) if pa.types.is_string_view(column.type) else column
 
 
 def _convert(X: Any) -> pd.DataFrame:

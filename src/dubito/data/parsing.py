@@ -58,7 +58,7 @@ def holds_dates(column: pd.Series) -> bool:
 
 
 def parse_numbers(column: pd.Series, habit: Habit | None = None) -> Parsed:
-    """The column as numbers. Without a habit these are training rows, which speak for themselves."""
+    """The column as numbers. Training rows have no habit yet, and speak for themselves."""
     if holds_numbers(column):
         if column.dtype.kind == "m":
             return Parsed(column.astype("timedelta64[us]").to_numpy() / _SECOND)
