@@ -1,5 +1,6 @@
 """A mixture of categorical distributions."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Self
@@ -30,6 +31,10 @@ class ClassMixture:
     def probabilities(self) -> Floats:
         """[row, class]"""
         return np.minimum(self._average(np.exp(self._log_probabilities)), 1.0)
+
+    def followed_by(self, others: Sequence[Self]) -> Self:
+        """These rows, then those of the `others`."""
+        return replace(self, logits=np.hstack([part.logits for part in (self, *others)]))
 
     def widened(self, factor: float) -> Self:
         """Every component at the temperature `factor`."""

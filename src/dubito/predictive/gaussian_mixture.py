@@ -1,5 +1,6 @@
 """A mixture of distributions that are Gaussian in the transformed target."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from statistics import NormalDist
 from typing import Self
@@ -51,6 +52,11 @@ class GaussianMixture:
         stds = np.exp(np.clip(log_stds, -_LARGEST_LOG_STD, _LARGEST_LOG_STD))
         return cls(means, stds, components.weights, transform, components.members)
 
+    def followed_by(self, others: Sequence[Self]) -> Self:
+        """These rows, then those of the `others`."""
+        means = np.hstack([part.means for part in (self, *others)])
+        return replace(self, means=means, stds=np.hstack([part.stds for part in (self, *others)]))
+
     def widened(self, factor: float) -> Self:
         """Each member stretched about its own mean; the gaps between members stay."""
         centers = self._member_means()
@@ -76,7 +82,9 @@ class GaussianMixture:
         component = np.searchsorted(np.cumsum(self.weights), _LEVELS)
         levels = _LEVELS[np.arange(_DRAWS) * _STRIDE % _DRAWS]
         noise = np.array([NormalDist().inv_cdf(level) for level in levels])
-        return self.transform.inverse(self.means.T[:, component] + self.stds.T[:, component] * noise)
+        return self.transform.inverse(
+            self.means.T[:, component] + self.stds.T[:, component] * noise
+        )
 
     def disagreement(self) -> Floats:
         """Standard deviation of the components' means, in z."""

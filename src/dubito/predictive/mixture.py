@@ -1,5 +1,6 @@
 """What every method yields: a weighted mixture of predictive distributions."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Protocol, Self, TypeVar
 
@@ -30,6 +31,9 @@ class Components:
 
 class Mixture(Protocol[Summary_co]):
     """A predictive distribution for each of some rows."""
+
+    def followed_by(self, others: Sequence[Self]) -> Self:
+        """These rows, then those of the `others`."""
 
     def widened(self, factor: float) -> Self:
         """The same mixture, less sure of itself if `factor` is above 1."""

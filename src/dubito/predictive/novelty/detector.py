@@ -1,0 +1,96 @@
+"""Several signals on one scale, combined, and ranked against ordinary held-out rows."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Self
+
+import numpy as np
+
+from dubito.arrays import Array, Floats
+from dubito.data.encoded import EncodedTable
+from dubito.predictive.novelty.signal import ColumnSignal, Evidence, Signal
+from dubito.predictive.policy import rows_needed, warn
+
+_TAIL = 0.1
+_LEAST_UNIT = 0.1  # for a measure that is the same on all ordinary rows
+_SHARPNESS = 4.0
+_MOST_NAMED = 3
+
+
+def measure(signals: Sequence[Signal], evidence: Evidence) -> Floats:
+    """[row, measure] all the signals' measures side by side."""
+    return np.hstack([signal.measure(evidence) for signal in signals])
+
+
+@dataclass(frozen=True)
+class Detector:
+    """Scores rows, ranks the scores, and names columns."""
+
+    signals: tuple[Signal, ...]
+    typical: Floats  # [measure] the median on ordinary rows
+    unit: Floats  # [measure] from there to the mean of their highest tenth
+    ordinary: Floats  # [row] the scores of ordinary held-out rows, rising
+
+    @classmethod
+    def ranked_against(cls, signals: Sequence[Signal], measures: Floats) -> Self:
+        """`measures` [row, measure] must be of rows that the signals were not fitted on."""
+        typical = np.median(measures, axis=0)
+        tail = np.sort(measures, axis=0)[-max(int(_TAIL * len(measures)), 1) :]
+        unit = np.maximum(tail.mean(axis=0) - typical, _LEAST_UNIT)
+        return cls(tuple(signals), typical, unit, np.sort(_combined((measures - typical) / unit)))
+
+    def scores(self, measures: Floats) -> Floats:
+        """[row] about 1 for the strangest of ordinary rows, and unbounded above."""
+        return _combined((measures - self.typical) / self.unit)
+
+    def ranks(self, scores: Floats) -> Floats:
+        """[row] the share of ordinary held-out rows with a lower score."""
+        return np.searchsorted(self.ordinary, scores, side="left") / len(self.ordinary)
+
+    def check_rows(self, false_alarm: float) -> None:
+        """Warn if the ordinary rows are too few to honour `false_alarm`."""
+        rows = len(self.ordinary)
+        if false_alarm and rows < rows_needed(false_alarm):
+            warn(
+                f"false_alarm={false_alarm} needs {rows_needed(false_alarm)} held-out rows, and "
+                f"there are {rows}, so about 1 ordinary row in {rows + 1} will be called "
+                "unfamiliar. Raise false_alarm, or calibrate on more rows."
+            )
+
+    def columns(self, evidence: Evidence) -> Array:
+        """[row] a tuple of the user's columns that make each row strange, the worst first."""
+        names: list[tuple[str, ...]] = [()] * len(evidence)
+        if evidence.table is not None and len(evidence):
+            layout = evidence.table.layout
+            sources = layout.number_sources + layout.category_sources
+            blame = self._blame(evidence, evidence.table)
+            worst = np.argsort(-blame, axis=1, kind="stable")[:, :_MOST_NAMED]
+            named = np.take_along_axis(blame, worst, 1) > blame.max(axis=1, keepdims=True) / 2
+            names = [
+                tuple(dict.fromkeys(sources[column] for column in columns[kept]))
+                for columns, kept in zip(worst, named, strict=True)
+            ]
+        return np.fromiter(names, dtype=object, count=len(names))
+
+    def _blame(self, evidence: Evidence, table: EncodedTable) -> Floats:
+        """[row, encoded column] each signal's blame, weighted by how alarmed that signal is."""
+        parts = [signal.measure(evidence) for signal in self.signals]
+        scaled = (np.hstack(parts) - self.typical) / self.unit
+        starts = np.cumsum([0] + [part.shape[1] for part in parts[:-1]])
+        alarms = np.maximum.reduceat(scaled, starts, axis=1)  # [row, signal]
+        total = np.zeros((len(table), table.numbers.shape[1] + table.codes.shape[1]))
+        for signal, alarm in zip(self.signals, alarms.T, strict=True):
+            if isinstance(signal, ColumnSignal):
+                blame = signal.blame(table)
+                # Below half way to the ordinary tail, a signal has nothing to point at.
+                strength = np.maximum(alarm - 0.5, 0) / (blame.max(axis=1) + 1e-12)
+                total += strength[:, None] * blame
+        return total
+
+
+def _combined(scaled: Floats) -> Floats:
+    """A soft maximum: one alarmed signal is enough, and the others break ties."""
+    scores = np.logaddexp.reduce(_SHARPNESS * scaled, axis=1) / _SHARPNESS
+    # Rounded, so that the last bits of a matrix product cannot change a rank between batches.
+    rounded: Floats = scores.astype(np.float32).astype(np.float64)
+    return rounded

@@ -1,0 +1,114 @@
+"""Distances from a cloud of points, kept as statistics and never as the points."""
+
+from dataclasses import dataclass
+from typing import Self
+
+import numpy as np
+
+from dubito.arrays import Floats, Ints
+
+SMALLEST_CLUSTER = 10
+"""A prototype averages at least this many distinct rows, so that it gives none of them away."""
+
+_MOST_AXES = 64
+_MOST_PROTOTYPES = 32
+_ROWS_PER_PROTOTYPE = 30
+_LOCAL_AXES = 8
+_PRIOR_ROWS = 2.0  # a cluster's covariance is shrunk towards the whole cloud's by this many rows
+_LLOYD_STEPS = 6
+
+
+@dataclass(frozen=True)
+class Whitening:
+    """An affine map after which length is Mahalanobis distance."""
+
+    mean: Floats  # [input]
+    matrix: Floats  # [input, axis]
+
+    @classmethod
+    def fit(cls, points: Floats, rng: np.random.Generator) -> Self:
+        """From `points` [row, input]. Wide ones are first projected onto random axes."""
+        rows, width = points.shape
+        mean = points.mean(axis=0, dtype=np.float64)
+        basis = np.eye(width) if width <= _MOST_AXES else rng.standard_normal((width, _MOST_AXES))
+        centered = points @ basis.astype(points.dtype) - mean @ basis
+        variances, axes = np.linalg.eigh(centered.T @ centered / rows)
+        # The fewer the rows, the less their thin directions can be believed.
+        ridge = (0.003 + 0.3 * len(variances) / rows) * variances.mean() + 1e-8
+        return cls(mean, basis @ axes / np.sqrt(np.maximum(variances, 0) + ridge))
+
+    def __call__(self, points: Floats) -> Floats:
+        return (points - self.mean) @ self.matrix
+
+    def pull(self, gaps: Floats) -> Floats:
+        """[row, input] how much of each squared whitened gap one input alone could remove."""
+        pulls: Floats = (gaps @ self.matrix.T) ** 2 / (self.matrix**2).sum(axis=1)
+        return pulls
+
+
+@dataclass(frozen=True)
+class Prototypes:
+    """Cluster means, each with a covariance that is a few axes plus a sphere."""
+
+    centers: Floats  # [prototype, axis]
+    precisions: Floats  # [prototype] of the sphere
+    slack: Floats  # [prototype, local axis, axis] precision matrix = precision I - slack' slack
+    costs: Floats  # [prototype] log determinant less twice the log share of rows; the least is 0
+
+    @classmethod
+    def fit(cls, points: Floats, rng: np.random.Generator) -> Self:
+        """From whitened `points` [row, axis]."""
+        points = _distinct(points, rng)
+        cluster = _clusters(points, rng)
+        shapes = [_local_shape(points[cluster == number]) for number in np.unique(cluster)]
+        centers, precisions, slack, costs = (np.array(part) for part in zip(*shapes, strict=True))
+        return cls(centers, precisions, slack, costs - costs.min())
+
+    def distances(self, points: Floats) -> Floats:
+        """[row, prototype] squared local Mahalanobis distance plus the prototype's cost."""
+        count, local, axes = self.slack.shape
+        along = (points @ self.slack.reshape(-1, axes).T).reshape(len(points), count, local)
+        along -= np.einsum("pla,pa->pl", self.slack, self.centers)
+        sphere = self.precisions * _squared_distances(points, self.centers)
+        squared: Floats = np.maximum(sphere - np.einsum("rpl,rpl->rp", along, along), 0)
+        return squared + self.costs
+
+
+def _distinct(points: Floats, rng: np.random.Generator) -> Floats:
+    keys = (points @ rng.standard_normal(points.shape[1])).astype(np.float32)
+    return points[np.unique(keys, return_index=True)[1]]
+
+
+def _clusters(points: Floats, rng: np.random.Generator) -> Ints:
+    """[row] k-means clusters, less the small ones. scikit-learn's cannot bound their size."""
+    count = int(np.clip(len(points) // _ROWS_PER_PROTOTYPE, 1, _MOST_PROTOTYPES))
+    centers = rng.choice(points, count, replace=False)
+    for _ in range(_LLOYD_STEPS):
+        nearest = _squared_distances(points, centers).argmin(axis=1)
+        belongs = nearest == np.arange(len(centers))[:, None]  # [cluster, row]
+        sizes = belongs.sum(axis=1)
+        kept = sizes >= min(SMALLEST_CLUSTER, len(points))
+        centers = belongs[kept] @ points / sizes[kept, None]
+    # Hand the rows of the last small clusters to those kept, which can then only grow.
+    strays = ~kept[nearest]
+    nearest[strays] = np.flatnonzero(kept)[_squared_distances(points[strays], centers).argmin(1)]
+    clusters: Ints = nearest
+    return clusters
+
+
+def _local_shape(points: Floats) -> tuple[Floats, float, Floats, float]:
+    """One prototype's fields: probabilistic PCA of its rows."""
+    rows, axes = points.shape
+    center = points.mean(axis=0)
+    scatter, directions = np.linalg.eigh((points - center).T @ (points - center))
+    variances = (scatter + _PRIOR_ROWS) / (rows + _PRIOR_ROWS)  # rising
+    thin = max(axes - _LOCAL_AXES, 1)
+    variances[:thin] = sphere = variances[:thin].mean()
+    slack = directions[:, thin:] * np.sqrt(np.maximum(1 / sphere - 1 / variances[thin:], 0))
+    return center, 1 / sphere, slack.T, np.log(variances).sum() - 2 * np.log(rows)
+
+
+def _squared_distances(points: Floats, centers: Floats) -> Floats:
+    squared: Floats = (points**2).sum(axis=1)[:, None] - 2 * points @ centers.T
+    squared += (centers**2).sum(axis=1)
+    return squared

@@ -1,0 +1,38 @@
+"""Fitting the signals, so that no row is measured by statistics that it helped to make."""
+
+import numpy as np
+
+from dubito.arrays import Floats, Ints
+from dubito.data.splits import assign_folds
+from dubito.predictive.novelty.detector import measure
+from dubito.predictive.novelty.network_signals import FeatureDistance
+from dubito.predictive.novelty.signal import Evidence, Signal
+from dubito.predictive.novelty.table_signals import fit_table_signals
+
+_MOST_FOLDS = 10
+_FEWEST_FOLDS = 3
+_CELLS_FITTED = 2_000_000  # over all folds; large tables lose little with fewer folds
+
+
+def fit_signals(reference: Evidence, rng: np.random.Generator) -> list[Signal]:
+    """The signals that learn what is ordinary from the reference rows."""
+    on_table = [] if reference.table is None else fit_table_signals(reference.table, rng)
+    return [FeatureDistance.fit(reference.features, rng), *on_table]
+
+
+def cross_measure(evidence: Evidence, groups: Ints, rng: np.random.Generator) -> Floats:
+    """[row, measure] each row as measured by signals fitted without its group."""
+    _, groups = np.unique(groups, return_inverse=True)
+    if not groups.any():  # one group cannot be left out, but its rows can
+        groups = np.arange(len(groups))
+    table = evidence.table
+    cells = evidence.features.size + (0 if table is None else table.numbers.size + table.codes.size)
+    folds = min(max(_CELLS_FITTED // cells, _FEWEST_FOLDS), _MOST_FOLDS, int(groups.max()) + 1)
+    fold = assign_folds(groups, None, folds, rng)
+    parts = [
+        measure(fit_signals(evidence.take(fold != i), rng), evidence.take(fold == i))
+        for i in np.unique(fold)
+    ]
+    measures = np.empty((len(evidence), parts[0].shape[1]))
+    measures[np.argsort(fold, kind="stable")] = np.vstack(parts)
+    return measures

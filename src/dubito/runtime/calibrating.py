@@ -1,0 +1,164 @@
+"""Setting calibration, conformal thresholds and novelty ranks from rows that no weight saw."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any, Self
+
+import numpy as np
+
+from dubito.arrays import Array, Floats, Ints
+from dubito.data.encoded import EncodedTable
+from dubito.data.training import TrainingSet
+from dubito.predictive.calibration import fit_widening
+from dubito.predictive.novelty.detector import Detector, measure
+from dubito.predictive.novelty.network_signals import Disagreement
+from dubito.predictive.novelty.reference import cross_measure, fit_signals
+from dubito.predictive.novelty.signal import Evidence, Signal
+from dubito.predictive.policy import Policy
+from dubito.predictive.task import Task
+from dubito.runtime.network import FrozenNetwork
+from dubito.runtime.passes import columns, joined_columns, joined_records, passes, whole_mixture
+
+# Beyond these sizes a random sample does as well, and keeps time, memory and the file small.
+_MOST_HELD_OUT = 50_000
+_MOST_REFERENCE = 20_000
+_TABLE_CELLS = 10_000_000
+_MIXTURE_CELLS = 4_000_000
+_FEWEST_SAMPLED = 500
+
+
+@dataclass(frozen=True)
+class HeldOut:
+    """The rows of a `TrainingSet` that can judge the network."""
+
+    rows: Ints  # positions
+    members: Ints | None  # [row, repeat] those that did not train on the row; None for all
+
+
+@dataclass(frozen=True)
+class Sample:
+    """Rows with targets, and the members that may answer for each."""
+
+    table: EncodedTable
+    targets: Array
+    weights: Floats
+    members: Ints | None = None
+
+    def take(self, rows: Ints) -> Self:
+        """The rows at these positions."""
+        members = None if self.members is None else self.members[rows]
+        return type(self)(self.table.take(rows), self.targets[rows], self.weights[rows], members)
+
+
+@dataclass(frozen=True)
+class Calibrated:
+    """All that a model learns from held-out rows."""
+
+    task: Task[Any]
+    detector: Detector
+    scores: dict[str, float]
+
+
+def calibrate_on_held_out(
+    network: FrozenNetwork,
+    task: Task[Any],
+    data: TrainingSet,
+    held_out: HeldOut,
+    policy: Policy,
+    *,
+    calibrate_spread: bool,
+    rng: np.random.Generator,
+) -> Calibrated:
+    """Fit the novelty signals too, on the other rows or, if there are none, by cross-fitting."""
+    others = np.setdiff1d(np.arange(len(data.table)), held_out.rows)
+    most = _MOST_HELD_OUT if len(others) else _MOST_REFERENCE
+    picked = _some(len(held_out.rows), _affordable(most, data.table, task), rng)
+    rows = held_out.rows[picked]
+    members = None if held_out.members is None else held_out.members[picked]
+    sample = Sample(data.table.take(rows), data.targets[rows], data.weights[rows], members)
+    if calibrate_spread:
+        task = _with_fitted_widening(network, task, sample, rng)
+    if len(others):
+        others = others[_some(len(others), _affordable(_MOST_REFERENCE, data.table, task), rng)]
+        reference = _evidence(network, task, data.table.take(others))
+        signals = fit_signals(reference, rng)
+        if members is None:  # else held-out rows meet fewer members than new rows will
+            signals.append(Disagreement.fit(reference.disagreement))
+        measures = _measures(network, task, signals, sample.table)
+    else:
+        reference = _evidence(network, task, sample.table)
+        signals = fit_signals(reference, rng)
+        measures = cross_measure(reference, data.groups[rows], rng)
+    return _judged(network, task, sample, signals, measures, policy)
+
+
+def calibrate_on_fresh(
+    network: FrozenNetwork,
+    task: Task[Any],
+    signals: Sequence[Signal],
+    sample: Sample,
+    policy: Policy,
+    rng: np.random.Generator,
+) -> Calibrated:
+    """Keep the signals, which these rows had no part in, and set everything else again."""
+    most = _affordable(_MOST_HELD_OUT, sample.table, task)
+    sample = sample.take(_some(len(sample.table), most, rng))
+    task = _with_fitted_widening(network, task, sample, rng)
+    measures = _measures(network, task, signals, sample.table)
+    return _judged(network, task, sample, signals, measures, policy)
+
+
+def _with_fitted_widening(
+    network: FrozenNetwork, task: Task[Any], sample: Sample, rng: np.random.Generator
+) -> Task[Any]:
+    components = len(network.component_weights)
+    if sample.members is not None:
+        components = components // network.members * sample.members.shape[1]
+    most = max(_MIXTURE_CELLS // (components * task.outputs), _FEWEST_SAMPLED)
+    sample = sample.take(_some(len(sample.table), most, rng))
+    raw = whole_mixture(network, task.with_widening(1.0), sample.table, sample.members)
+    return task.with_widening(fit_widening(raw, sample.targets, sample.weights))
+
+
+def _judged(
+    network: FrozenNetwork,
+    task: Task[Any],
+    sample: Sample,
+    signals: Sequence[Signal],
+    measures: Floats,
+    policy: Policy,
+) -> Calibrated:
+    detector = Detector.ranked_against(signals, measures)
+    detector.check_rows(policy.false_alarm)
+    novelty = detector.ranks(detector.scores(measures))
+    summaries, losses = [], []
+    for chunk in passes(network, task, sample.table, sample.members):
+        summaries.append(chunk.mixture.summary())
+        losses.append(chunk.mixture.losses(sample.targets[chunk.rows]))
+    summary = joined_records(summaries)
+    task = task.with_held_out(summary, sample.targets, novelty)
+    scores = {name: float(loss.mean()) for name, loss in joined_columns(losses).items()}
+    scores |= task.scores(summary, sample.targets, policy, novelty, None)
+    return Calibrated(task, detector, scores)
+
+
+def _evidence(network: FrozenNetwork, task: Task[Any], table: EncodedTable) -> Evidence:
+    chunks = [chunk.evidence() for chunk in passes(network, task, table)]
+    features = np.concatenate([chunk.features for chunk in chunks])
+    return Evidence(features, np.concatenate([chunk.disagreement for chunk in chunks]), table)
+
+
+def _measures(
+    network: FrozenNetwork, task: Task[Any], signals: Sequence[Signal], table: EncodedTable
+) -> Floats:
+    return np.vstack([measure(signals, chunk.evidence()) for chunk in passes(network, task, table)])
+
+
+def _affordable(most: int, table: EncodedTable, task: Task[Any]) -> int:
+    """`most` rows, or fewer if they are very wide."""
+    return min(most, _TABLE_CELLS // max(columns(table), task.outputs))
+
+
+def _some(rows: int, most: int, rng: np.random.Generator) -> Ints:
+    """All positions, or a random `most` of them."""
+    return np.arange(rows) if rows <= most else np.sort(rng.choice(rows, most, replace=False))

@@ -1,0 +1,113 @@
+"""Saving a model, and loading one without running anything from the file but its arithmetic."""
+
+import os
+from dataclasses import replace
+from typing import Any
+
+import numpy as np
+import safetensors.numpy
+
+from dubito.architecture import Architecture
+from dubito.arrays import Array
+from dubito.data.schema import TableSchema
+from dubito.data.targets import Labels, target_from_json
+from dubito.predictive.classification import Classification
+from dubito.predictive.novelty.detector import measure
+from dubito.predictive.policy import Policy
+from dubito.runtime.archive import damaged, read_archive, write_archive
+from dubito.runtime.graph_check import check_graph
+from dubito.runtime.model import Model
+from dubito.runtime.network import FrozenNetwork
+from dubito.runtime.packing import pack, unpack
+from dubito.runtime.passes import passes
+from dubito.runtime.record import FitRecord
+
+_GRAPH = "network.onnx"
+_WEIGHTS = "weights.safetensors"
+_CALIBRATION = "calibration.safetensors"
+
+
+def save_model(model: Model, path: str | os.PathLike[str]) -> None:
+    """Write `model` to `path`. If that fails, an older file there stays whole."""
+    task, arrays = model.task, dict[str, Array]()
+    if isinstance(task, Classification):  # the target has the labels, which may not be numbers
+        task = replace(task, classes=np.arange(task.outputs))
+    manifest = {
+        "schema": model.schema.to_json(),
+        "target": model.target.to_json(),
+        "architecture": model.architecture.to_json(),
+        "record": model.record.to_json(),
+        "settings": model.settings,
+        "coverage": model.coverage,
+        "false_alarm": model.false_alarm,
+        "held_out_scores": model.held_out_scores,
+        "members": int(model.network.members),
+        "component_weights": model.network.component_weights.tolist(),
+        "task": pack(task, "task", arrays),
+        "detector": pack(model.detector, "detector", arrays),
+    }
+    members = {
+        _GRAPH: model.network.graph,
+        _WEIGHTS: _tensor_bytes(model.network.parameters),
+        _CALIBRATION: _tensor_bytes(arrays),
+    }
+    write_archive(path, manifest, members)
+
+
+def load_model(path: str | os.PathLike[str]) -> Model:
+    """The model at `path`. A damaged, foreign or newer file raises InputError."""
+    manifest, members = read_archive(path, (_GRAPH, _WEIGHTS, _CALIBRATION))
+    try:
+        check_graph(members[_GRAPH])
+        model = _build(manifest, members)
+        _try_out(model)
+    except KeyError as error:
+        raise damaged(path, f"{error} is missing or unknown") from error
+    except Exception as error:  # the errors of ONNX Runtime and safetensors share no other base
+        raise damaged(path, str(error)) from error
+    return model
+
+
+def _build(manifest: dict[str, Any], members: dict[str, bytes]) -> Model:
+    arrays = safetensors.numpy.load(members[_CALIBRATION])
+    if not all(np.isfinite(array).all() for array in arrays.values()):
+        raise ValueError("its calibration is not finite")
+    target, task = target_from_json(manifest["target"]), unpack(manifest["task"], arrays)
+    if isinstance(target, Labels):
+        task = replace(task, classes=target.classes)
+    network = FrozenNetwork(
+        members[_GRAPH],
+        np.array(manifest["component_weights"], dtype=np.float64),
+        manifest["members"],
+        safetensors.numpy.load(members[_WEIGHTS]),
+    )
+    return Model(
+        schema=TableSchema.from_json(manifest["schema"]),
+        target=target,
+        architecture=Architecture.from_json(manifest["architecture"]),
+        record=FitRecord.from_json(manifest["record"]),
+        network=network,
+        task=task,
+        detector=unpack(manifest["detector"], arrays),
+        coverage=manifest["coverage"],
+        false_alarm=manifest["false_alarm"],
+        held_out_scores=dict(manifest["held_out_scores"]),
+        settings=dict(manifest["settings"]),
+    )
+
+
+def _try_out(model: Model) -> None:
+    """Answer one row, so that parts which do not fit together fail now and not in use."""
+    Policy(coverage=model.coverage, false_alarm=model.false_alarm)
+    network, row = model.network, model.made_up_row()
+    expected = (len(network.component_weights), 1, model.task.outputs)
+    if (shape := network.run(row)[0].outputs.shape) != expected:
+        raise ValueError(f"its graph gives outputs of shape {shape}, not {expected}")
+    chunk = next(passes(network, model.task, row))
+    model.task.predictions(chunk.mixture.summary())
+    model.detector.scores(measure(model.detector.signals, chunk.evidence()))
+
+
+def _tensor_bytes(arrays: dict[str, Array]) -> bytes:
+    # safetensors writes memory as it lies, so a transposed array must be laid out first.
+    return safetensors.numpy.save({name: array.copy(order="C") for name, array in arrays.items()})

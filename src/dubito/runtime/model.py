@@ -1,0 +1,266 @@
+"""A fitted model: raw rows in, answers out."""
+
+import statistics
+import time
+from collections.abc import Iterator
+from dataclasses import dataclass, field, replace
+from typing import Any, Self
+
+import numpy as np
+import pandas as pd
+
+from dubito.architecture import Architecture
+from dubito.arrays import Array, Floats, Ints
+from dubito.data.encoded import EncodedTable
+from dubito.data.frames import as_frame
+from dubito.data.schema import TableSchema
+from dubito.data.targets import Labels, Target, missing_targets
+from dubito.data.training import TrainingSet
+from dubito.errors import InputError
+from dubito.predictive.classification import Classification
+from dubito.predictive.mixture import Mixture
+from dubito.predictive.novelty.detector import Detector
+from dubito.predictive.policy import Policy
+from dubito.predictive.regression import Regression
+from dubito.predictive.task import Task
+from dubito.predictive.transform import TargetTransform
+from dubito.runtime.assessing import assess_table, evaluate_table
+from dubito.runtime.calibrating import HeldOut, Sample, calibrate_on_fresh, calibrate_on_held_out
+from dubito.runtime.network import FrozenNetwork
+from dubito.runtime.passes import Pass, joined_records, passes, whole_mixture
+from dubito.runtime.record import FitRecord
+
+__all__ = ["HeldOut", "Model"]
+
+_TIMINGS = 31
+
+
+@dataclass(frozen=True, kw_only=True, eq=False, repr=False)
+class Model:
+    """A deterministic function of each row. It can be pickled, and shared between threads.
+
+    `X` is anything that `as_frame` takes. A `coverage` or `false_alarm` of None is the model's.
+    """
+
+    schema: TableSchema
+    target: Target
+    architecture: Architecture
+    record: FitRecord
+    network: FrozenNetwork
+    task: Task[Any]
+    detector: Detector
+    coverage: float
+    false_alarm: float
+    held_out_scores: dict[str, float]
+    settings: dict[str, Any] = field(default_factory=dict)  # the estimator's parameters, as JSON
+
+    @classmethod
+    def assemble(
+        cls,
+        data: TrainingSet,
+        network: FrozenNetwork,
+        *,
+        architecture: Architecture,
+        transform: TargetTransform | None,
+        held_out: HeldOut,
+        record: FitRecord,
+        coverage: float,
+        false_alarm: float,
+        calibrate_spread: bool = True,
+    ) -> Self:
+        """Calibrate a trained network on its held-out rows.
+
+        Without `calibrate_spread`, probabilities and spread stay as the network gave them.
+        """
+        calibrated = calibrate_on_held_out(
+            network,
+            _task_for(data.target, transform),
+            data,
+            held_out,
+            Policy(coverage=coverage, false_alarm=false_alarm),
+            calibrate_spread=calibrate_spread,
+            rng=np.random.default_rng(record.seed),
+        )
+        return cls(
+            schema=data.schema,
+            target=data.target,
+            architecture=architecture,
+            record=record,
+            network=network,
+            task=calibrated.task,
+            detector=calibrated.detector,
+            coverage=float(coverage),
+            false_alarm=float(false_alarm),
+            held_out_scores=calibrated.scores,
+        )
+
+    def recalibrated(self, X: Any, y: Any) -> Self:
+        """The same network, with calibration, coverage and novelty ranks set from fresh rows."""
+        table, targets = self._with_targets(X, y)
+        sample = Sample(table, targets, np.ones(len(table)))
+        rng = np.random.default_rng(self.record.seed)
+        signals = self.detector.signals
+        fresh = calibrate_on_fresh(self.network, self.task, signals, sample, self._policy(), rng)
+        return replace(self, task=fresh.task, detector=fresh.detector, held_out_scores=fresh.scores)
+
+    def predict(self, X: Any) -> Array:
+        """[row] the likeliest label, or the mean."""
+        return self.task.predictions(self._summary(X))
+
+    def probabilities(self, X: Any) -> Floats:
+        """[row, class] in the order of `target.classes`."""
+        if not isinstance(self.task, Classification):
+            raise InputError("A regressor has no class probabilities. Ask for an interval.")
+        probabilities: Floats = self._summary(X).probabilities
+        return probabilities
+
+    def mean_and_std(self, X: Any) -> tuple[Floats, Floats]:
+        """Each [row], in the target's units."""
+        self._regression()
+        summary = self._summary(X)
+        return summary.mean, summary.std
+
+    def interval(self, X: Any, coverage: float | None = None) -> Floats:
+        """[row, 2] lower and upper ends of the conformal interval."""
+        return self._regression().intervals(self._summary(X), self._policy(coverage))
+
+    def log_likelihood(self, X: Any, y: Any) -> Floats:
+        """[row] natural log of the probability of `y`, or of its density in its own units."""
+        table, targets = self._encode(X), self.target.encode(y)
+        _check_lengths(len(table), len(targets))
+        return np.concatenate(
+            [chunk.mixture.log_likelihood(targets[chunk.rows]) for chunk in self._passes(table)]
+        )
+
+    def assess(
+        self,
+        X: Any,
+        *,
+        coverage: float | None = None,
+        false_alarm: float | None = None,
+        per_class: bool = False,
+        max_error: float | None = None,
+        max_width: float | None = None,
+        probabilities: bool = False,
+    ) -> pd.DataFrame:
+        """The prediction, its uncertainty, its novelty and a decision for each row of `X`.
+
+        `probabilities` appends a column `p_<label>` for each label; a regressor has none.
+        """
+        policy = self._policy(coverage, false_alarm, per_class, max_error, max_width)
+        frame = as_frame(X)
+        chunks = self._passes(self.schema.encode(frame))
+        answers, by_label = assess_table(chunks, self.task, self.detector, policy)
+        return pd.DataFrame(answers | by_label if probabilities else answers, index=frame.index)
+
+    def acceptance(
+        self,
+        *,
+        coverage: float | None = None,
+        false_alarm: float | None = None,
+        per_class: bool = False,
+        max_error: float | None = None,
+        max_width: float | None = None,
+    ) -> str:
+        """A sentence: the share of held-out rows that is accepted, or that a limit is unmet."""
+        policy = self._policy(coverage, false_alarm, per_class, max_error, max_width)
+        return self.task.acceptance(policy)
+
+    def evaluate(
+        self,
+        X: Any,
+        y: Any,
+        *,
+        ood: Any = None,
+        positive_label: object = None,
+        coverage: float | None = None,
+        false_alarm: float | None = None,
+        per_class: bool = False,
+        max_error: float | None = None,
+        max_width: float | None = None,
+    ) -> dict[str, float]:
+        """Scores on the rows that have a target and, given `ood`, against those foreign rows."""
+        policy = self._policy(coverage, false_alarm, per_class, max_error, max_width)
+        table, targets = self._with_targets(X, y)
+        foreign = None if ood is None else self._encode(ood)
+        if foreign is not None and not len(foreign):
+            raise InputError("The foreign table has no rows. Give some, or leave it out.")
+        return evaluate_table(
+            self._passes(table),
+            targets,
+            self.task,
+            self.detector,
+            policy,
+            foreign=None if foreign is None else self._passes(foreign),
+            positive_label=positive_label,
+        )
+
+    def mixture(self, table: EncodedTable, members: Ints | None = None) -> Mixture[Any]:
+        """The calibrated mixture, of only `members` [row, repeat] if given. It is held whole."""
+        return whole_mixture(self.network, self.task, table, members)
+
+    def latency_ms(self) -> float:
+        """The median time of the network and its mixture on one made-up row, measured now."""
+        row, seconds = self.made_up_row(), []
+        for _ in range(_TIMINGS):
+            start = time.perf_counter()
+            self.task.predictions(self.mixture(row).summary())
+            seconds.append(time.perf_counter() - start)
+        return 1000 * statistics.median(seconds)
+
+    def made_up_row(self) -> EncodedTable:
+        """Median numbers and unseen categories."""
+        layout = self.schema.layout
+        numbers = np.zeros((1, len(layout.number_sources)), np.float32)
+        return EncodedTable(numbers, np.zeros((1, len(layout.cardinalities)), np.int64), layout)
+
+    def _encode(self, X: Any) -> EncodedTable:
+        return self.schema.encode(as_frame(X))
+
+    def _with_targets(self, X: Any, y: Any) -> tuple[EncodedTable, Array]:
+        """The rows that have a target."""
+        table, known = self._encode(X), ~missing_targets(y)
+        _check_lengths(len(table), len(known))
+        if not known.any():
+            raise InputError("No row has a target. Give rows whose outcome is known.")
+        if known.all():
+            return table, self.target.encode(y)
+        return table.take(known), self.target.encode(np.asarray(y, dtype=object)[known])
+
+    def _passes(self, table: EncodedTable) -> Iterator[Pass]:
+        return passes(self.network, self.task, table)
+
+    def _summary(self, X: Any) -> Any:
+        return joined_records([chunk.mixture.summary() for chunk in self._passes(self._encode(X))])
+
+    def _regression(self) -> Regression:
+        if not isinstance(self.task, Regression):
+            raise InputError("A classifier has no mean or interval. Ask for probabilities.")
+        return self.task
+
+    def _policy(
+        self,
+        coverage: float | None = None,
+        false_alarm: float | None = None,
+        per_class: bool = False,
+        max_error: float | None = None,
+        max_width: float | None = None,
+    ) -> Policy:
+        return Policy(
+            coverage=self.coverage if coverage is None else coverage,
+            false_alarm=self.false_alarm if false_alarm is None else false_alarm,
+            per_class=per_class,
+            max_error=max_error,
+            max_width=max_width,
+        )
+
+
+def _task_for(target: Target, transform: TargetTransform | None) -> Task[Any]:
+    if isinstance(target, Labels):
+        return Classification(target.classes)
+    return Regression(transform or TargetTransform(0.0, 1.0))
+
+
+def _check_lengths(rows: int, targets: int) -> None:
+    if rows != targets:
+        raise InputError(f"X has {rows} rows and y has {targets}. Give one target for each row.")

@@ -1,0 +1,62 @@
+"""The calibration and novelty records as plain JSON, with their arrays set aside."""
+
+from dataclasses import fields
+from typing import Any
+
+import numpy as np
+
+from dubito.arrays import Array
+from dubito.predictive.classification import Classification, HeldOutLabels
+from dubito.predictive.novelty.detector import Detector
+from dubito.predictive.novelty.geometry import Prototypes, Whitening
+from dubito.predictive.novelty.network_signals import Disagreement, FeatureDistance
+from dubito.predictive.novelty.table_signals import Combination, Coordinates, OutOfRange, Unseen
+from dubito.predictive.regression import HeldOutValues, Regression
+from dubito.predictive.transform import TargetTransform
+
+# The only classes that a file can make. These names, and those of the fields, are the format.
+_RECORDS: dict[str, type[Any]] = {
+    "classification": Classification,
+    "held_out_labels": HeldOutLabels,
+    "regression": Regression,
+    "held_out_values": HeldOutValues,
+    "target_transform": TargetTransform,
+    "detector": Detector,
+    "feature_distance": FeatureDistance,
+    "disagreement": Disagreement,
+    "out_of_range": OutOfRange,
+    "unseen": Unseen,
+    "combination": Combination,
+    "coordinates": Coordinates,
+    "whitening": Whitening,
+    "prototypes": Prototypes,
+}
+_NAMES = {record: name for name, record in _RECORDS.items()}
+
+
+def pack(value: Any, path: str, arrays: dict[str, Array]) -> Any:
+    """`value` as JSON. Its arrays are added to `arrays`, under names that start with `path`."""
+    if isinstance(value, np.ndarray):
+        arrays[path] = value
+        return {"array": path}
+    if isinstance(value, tuple):
+        return [pack(item, f"{path}.{i}", arrays) for i, item in enumerate(value)]
+    if type(value) in _NAMES:
+        parts = {
+            part.name: pack(getattr(value, part.name), f"{path}.{part.name}", arrays)
+            for part in fields(value)
+        }
+        return {"record": _NAMES[type(value)], "fields": parts}
+    return None if value is None else float(value)
+
+
+def unpack(packed: Any, arrays: dict[str, Array]) -> Any:
+    """The inverse of `pack`."""
+    match packed:
+        case {"array": path}:
+            return arrays[path]
+        case {"record": name, "fields": parts}:
+            return _RECORDS[name](**{key: unpack(part, arrays) for key, part in parts.items()})
+        case list():
+            return tuple(unpack(item, arrays) for item in packed)
+    return None if packed is None else float(packed)

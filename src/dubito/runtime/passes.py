@@ -1,0 +1,80 @@
+"""Running the network over many rows in bounded memory."""
+
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, fields, replace
+from typing import Any, TypeVar
+
+import numpy as np
+
+from dubito.arrays import Array, Floats, Ints
+from dubito.data.encoded import EncodedTable
+from dubito.predictive.mixture import Mixture
+from dubito.predictive.novelty.signal import Evidence
+from dubito.predictive.task import Task
+from dubito.runtime.network import FrozenNetwork
+
+_CELLS = 4_000_000  # in the largest array of one chunk
+_MOST_ROWS = 4096
+_HIDDEN_WIDTH = 64  # a guess at each component's activations inside the graph
+
+Record = TypeVar("Record")
+
+
+@dataclass(frozen=True)
+class Pass:
+    """One chunk of rows after the network."""
+
+    rows: slice
+    table: EncodedTable
+    mixture: Mixture[Any]
+    features: Floats  # [row, feature]
+
+    def evidence(self) -> Evidence:
+        """What the novelty signals look at."""
+        return Evidence(self.features, self.mixture.disagreement(), self.table)
+
+
+def passes(
+    network: FrozenNetwork, task: Task[Any], table: EncodedTable, members: Ints | None = None
+) -> Iterator[Pass]:
+    """The table chunk by chunk; an empty table gives one empty chunk.
+
+    With `members` [row, repeat], each row's mixture has only those members.
+    """
+    per_row = len(network.component_weights) * max(task.outputs, _HIDDEN_WIDTH)
+    size = min(max(_CELLS // max(per_row, columns(table)), 1), _MOST_ROWS)
+    for start in range(0, max(len(table), 1), size):
+        rows = slice(start, start + size)
+        chunk = table.take(rows)
+        components, features = network.run(chunk)
+        if members is not None:
+            components = components.of_members(members[rows])
+        yield Pass(rows, chunk, task.mixture(components), features)
+
+
+def whole_mixture(
+    network: FrozenNetwork, task: Task[Any], table: EncodedTable, members: Ints | None = None
+) -> Mixture[Any]:
+    """The mixture of all the rows at once. Its size grows with rows times components."""
+    mixtures = [chunk.mixture for chunk in passes(network, task, table, members)]
+    return mixtures[0].followed_by(mixtures[1:])
+
+
+def columns(table: EncodedTable) -> int:
+    """How many encoded columns the table has."""
+    return int(table.numbers.shape[1] + table.codes.shape[1])
+
+
+def joined_records(records: Sequence[Record]) -> Record:
+    """Dataclasses of [row, ...] arrays, end to end."""
+    first: Any = records[0]
+    parts = [
+        {part.name: getattr(record, part.name) for part in fields(first)} for record in records
+    ]
+    joined: Record = replace(first, **joined_columns(parts))
+    return joined
+
+
+def joined_columns(parts: Sequence[dict[str, Array]]) -> dict[str, Array]:
+    """Named [row, ...] arrays, end to end."""
+    return {name: np.concatenate([part[name] for part in parts]) for name in parts[0]}
