@@ -45,6 +45,18 @@ class Architecture:
     noise: Literal["input", "constant"] = "input"
     members: int = 1
 
+    @property
+    def blocks(self) -> tuple[Layer, ...]:
+        """The layers that have an exit after them."""
+        return () if self.family == "chain" else self.layers
+
+    @property
+    def head(self) -> tuple[Layer, ...]:
+        """The hidden layers between an exit and the output layer."""
+        if self.family == "chain":
+            return self.layers
+        return (self.tail,) if self.tail else ()
+
     def to_json(self) -> dict[str, Any]:
         """Plain values that `json.dumps` takes."""
         return asdict(self) | {"layers": [asdict(layer) for layer in self.layers]}
@@ -76,7 +88,7 @@ class Architecture:
         if self.bins:
             lines.append(f"numbers embedded in up to {self.bins} pieces")
         if self.dropout:
-            lines.append(f"dropout {self.dropout:g} after each hidden layer")
+            lines.append(f"dropout {self.dropout:g}")
         if self.members > 1:
             lines.append(f"{self.members} such networks, mixed")
         return "\n".join(lines)

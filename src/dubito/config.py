@@ -1,0 +1,190 @@
+"""The settings of a fit, checked before any work starts."""
+
+import math
+import tomllib
+from collections.abc import Callable, Collection, Sequence
+from dataclasses import asdict, dataclass, field, fields
+from numbers import Integral, Real
+from pathlib import Path
+from typing import Any, Literal, NamedTuple, Self
+
+from dubito.architecture import ACTIVATIONS
+from dubito.errors import InputError
+
+METHODS = ("auto", "nas", "dun", "ensemble", "dropout", "bayes", "plain")
+EFFORTS = ("quick", "standard", "thorough", "paper")
+
+DepthPrior = Literal["uniform", "decaying"]
+PruningRule = Literal["mode", "mean", "near_max"]
+
+
+class _Rule(NamedTuple):
+    wanted: str
+    holds: Callable[[Any], bool]
+
+
+def _one_of(choices: Collection[str]) -> _Rule:
+    return _Rule(f"one of {', '.join(choices)}", lambda v: isinstance(v, str) and v in choices)
+
+
+def _number(wanted: str, holds: Callable[[Any], bool], kind: type = Real) -> _Rule:
+    def is_number(value: Any) -> bool:
+        return not isinstance(value, bool) and math.isfinite(value) and isinstance(value, kind)
+
+    return _Rule(wanted, lambda v: isinstance(v, Real) and is_number(v) and holds(v))
+
+
+def _whole(least: int) -> _Rule:
+    return _number(f"a whole number of at least {least}", lambda v: v >= least, Integral)
+
+
+def _list_of(rule: _Rule) -> _Rule:
+    return _Rule(
+        f"a list of one or more values, each {rule.wanted}",
+        lambda v: isinstance(v, list | tuple) and len(v) > 0 and all(map(rule.holds, v)),
+    )
+
+
+def _check(name: str, value: object, rule: _Rule) -> None:
+    if not rule.holds(value):
+        raise InputError(f"{name} must be {rule.wanted}, but is {value!r}.")
+
+
+def _plain(value: Any) -> Any:
+    """Lists become tuples, which hash, and NumPy scalars become Python's, which JSON takes."""
+    if isinstance(value, list | tuple):
+        return tuple(map(_plain, value))
+    return value.item() if hasattr(value, "item") else value
+
+
+def _setting(rule: _Rule) -> Any:
+    return field(default=None, metadata={"rule": rule})
+
+
+_POSITIVE = _number("a number above 0", lambda v: v > 0)
+_NOT_NEGATIVE = _number("a number of at least 0", lambda v: v >= 0)
+_SHARE = _number("a number between 0 and 1, both excluded", lambda v: 0 < v < 1)
+_BOOLEAN = _Rule("true or false", lambda v: isinstance(v, bool))
+
+
+@dataclass(frozen=True, kw_only=True, repr=False)
+class Config:
+    """The methods' own settings. A field left at None is chosen from the data and the effort.
+
+    A setting that the chosen method has no use for gives a warning.
+
+    Attributes:
+        template: The shape that the widths apply to. Tables have one: `mlp`.
+        widths: Multiples of the template's base width. A search chooses among them for each
+            layer; the other methods take exactly one.
+        activations: Names of activation functions, chosen likewise.
+        bayesian_layers: How many layers, counted back from the output, are variational.
+        max_depth: Residual blocks before pruning.
+        draws: Frozen weight draws or dropout masks of each network.
+        members: Networks in an ensemble, or folds of `auto`.
+        dropout: Share of hidden units dropped.
+        noise: Whether regression noise depends on the `input` or is `constant`.
+        alpha: The search's penalty on variance over draws at ordinary rows.
+        gamma: The search's reward for variance over draws at outliers.
+        beta: What is added to the VAE's latent standard deviation to make outliers.
+        controller: The controller's gradient: `score` function, or straight-through `gate`.
+        kl_weight: Tempers the weights' KL term; 1 is the true bound.
+        skips: Whether a block adds to its input or replaces it.
+        depth_prior: `uniform`, or `decaying` in proportion to 0.85 ** depth.
+        depth_objective: Train on the `elbo` or on the `marginal` likelihood.
+        depth_posterior: Predict with the `variational` posterior or the `exact` one.
+        prune: Drop the blocks past the posterior's `mode`, its `mean`, or the first depth
+            that is `near_max`, within 95% of the mode's probability.
+        epochs: Passes over the training rows in each stage.
+        learning_rate: Adam's peak rate for the weights.
+    """
+
+    template: Literal["mlp"] | None = _setting(_one_of(["mlp"]))
+    widths: Sequence[float] | None = _setting(_list_of(_POSITIVE))
+    activations: Sequence[str] | None = _setting(_list_of(_one_of(ACTIVATIONS)))
+    bayesian_layers: int | None = _setting(_whole(0))
+    max_depth: int | None = _setting(_whole(1))
+    draws: int | None = _setting(_whole(1))
+    members: int | None = _setting(_whole(1))
+    dropout: float | None = _setting(_number("at least 0 and below 1", lambda v: 0 <= v < 1))
+    noise: Literal["input", "constant"] | None = _setting(_one_of(["input", "constant"]))
+    alpha: float | None = _setting(_NOT_NEGATIVE)
+    gamma: float | None = _setting(_NOT_NEGATIVE)
+    beta: float | None = _setting(_NOT_NEGATIVE)
+    controller: Literal["score", "gate"] | None = _setting(_one_of(["score", "gate"]))
+    kl_weight: float | None = _setting(_NOT_NEGATIVE)
+    skips: bool | None = _setting(_BOOLEAN)
+    depth_prior: DepthPrior | None = _setting(_one_of(["uniform", "decaying"]))
+    depth_objective: Literal["elbo", "marginal"] | None = _setting(_one_of(["elbo", "marginal"]))
+    depth_posterior: Literal["variational", "exact"] | None = _setting(
+        _one_of(["variational", "exact"])
+    )
+    prune: PruningRule | None = _setting(_one_of(["mode", "mean", "near_max"]))
+    epochs: int | None = _setting(_whole(1))
+    learning_rate: float | None = _setting(_POSITIVE)
+
+    def __post_init__(self) -> None:
+        for setting in fields(self):
+            value = getattr(self, setting.name)
+            if value is not None:
+                _check(setting.name, value, setting.metadata["rule"])
+                object.__setattr__(self, setting.name, _plain(value))
+
+    def __repr__(self) -> str:
+        return f"Config({', '.join(f'{k}={v!r}' for k, v in self.to_json().items())})"
+
+    def to_json(self) -> dict[str, Any]:
+        """The fields that are set."""
+        return {name: value for name, value in asdict(self).items() if value is not None}
+
+    @classmethod
+    def from_json(cls, settings: dict[str, Any]) -> Self:
+        """The inverse of `to_json`."""
+        known = [setting.name for setting in fields(cls)]
+        if unknown := [name for name in settings if name not in known]:
+            raise InputError(f"There is no setting {unknown[0]!r}. Choose from {', '.join(known)}.")
+        return cls(**settings)
+
+    @classmethod
+    def from_toml(cls, path: str | Path) -> Self:
+        """Read a file of lines such as `max_depth = 5`."""
+        try:
+            settings = tomllib.loads(Path(path).read_text(encoding="utf-8-sig"))
+        except OSError as error:
+            raise InputError(f"Cannot read {path}: {error.strerror}. Check the path.") from error
+        except ValueError as error:
+            raise InputError(
+                f"{path} is not TOML ({error}). Write lines such as: max_depth = 5"
+            ) from error
+        return cls.from_json(settings)
+
+
+@dataclass(frozen=True, kw_only=True)
+class FitOptions:
+    """An estimator's parameters, as the fitting code takes them."""
+
+    method: str = "auto"
+    effort: str = "standard"
+    time_limit: float | None = None
+    coverage: float = 0.9
+    false_alarm: float = 0.05
+    config: Config = field(default_factory=Config)
+    n_jobs: int | None = None
+    checkpoint_dir: str | Path | None = None
+    seed: int | None = None  # None takes the checkpoint's seed, or else a fresh one
+
+    def __post_init__(self) -> None:
+        _check("method", self.method, _one_of(METHODS))
+        _check("effort", self.effort, _one_of(EFFORTS))
+        _check("coverage", self.coverage, _SHARE)
+        _check("false_alarm", self.false_alarm, _SHARE)
+        _check("config", self.config, _Rule("a dubito.Config", lambda v: isinstance(v, Config)))
+        optional = {
+            "time_limit": _number("a number of seconds above 0", lambda v: v > 0),
+            "n_jobs": _number("a number of threads, or -1 for all", lambda v: v != 0, Integral),
+            "checkpoint_dir": _Rule("a path", lambda v: isinstance(v, str | Path)),
+            "seed": _whole(0),
+        }
+        for name, rule in optional.items():
+            if getattr(self, name) is not None:
+                _check(name, getattr(self, name), rule)

@@ -1,0 +1,137 @@
+"""The one training loop that every method shares."""
+
+import copy
+from dataclasses import dataclass, field
+from typing import final
+
+import torch
+from torch import Tensor
+
+from dubito.config import DepthPrior
+from dubito.nn.jobs import Batches, DivergedError, Examples, Job, descend
+from dubito.nn.networks import Network
+from dubito.nn.objectives import TrainingLoss, mixture_nll
+from dubito.nn.stack import Sampling
+
+_WARM_UP_STEPS = 30
+_AVERAGING_WINDOW = 0.02  # share of the steps over which weights are averaged
+_GATE_BOOST = 5.0  # gates must move faster than the weights that they scale
+_SPREADS = (0.8, 1.0, 1.25, 1.6)  # calibration will mend the spread, so it need not stop training
+_VALIDATION_DRAWS = 3
+_WORSE_THAN_UNTRAINED = 1.0  # nats
+
+
+@dataclass(frozen=True, kw_only=True)
+class Schedule:
+    """How one network is trained."""
+
+    steps: int
+    batch_size: int
+    learning_rate: float
+    weight_decay: float = 0.02
+    loss: TrainingLoss = field(default_factory=TrainingLoss)
+    depth_prior: DepthPrior = "uniform"
+    depth_travel: float = 2.0  # about how far a depth's logit can move in the whole run
+    patience: int | None = 200  # steps without a better network, beyond twice the best one's
+
+
+@final
+class Training(Job):
+    """AdamW on the loss. Keeps the running average of the weights that validates best."""
+
+    best_nll: Tensor
+    best_step: Tensor
+    last_check: Tensor
+
+    def __init__(
+        self,
+        network: Network,
+        rows: tuple[Examples, Examples],
+        schedule: Schedule,
+        generator: torch.Generator,
+    ) -> None:
+        super().__init__(generator)
+        network.set_depth_prior(schedule.depth_prior)
+        self.network, self.schedule = network, schedule
+        self.training_rows, self.validation_rows = rows
+        self.averaged = copy.deepcopy(network).eval().requires_grad_(False)
+        self.best = copy.deepcopy(self.averaged)
+        self.batches = Batches(len(self.training_rows), schedule.batch_size)
+        self.optimisers = [_optimiser(network, schedule)]
+        self._live, self._averaged = _trained_tensors(network), _trained_tensors(self.averaged)
+        self._untrained_nll = self._validate()
+        self.register_buffer("best_nll", torch.tensor(torch.inf))
+        self.register_buffer("best_step", torch.tensor(0))
+        self.register_buffer("last_check", torch.tensor(0))
+
+    def step(self, index: int, done: float) -> None:
+        steps = index + 1
+        # Up, level for the first half, then down to almost nothing at the last step.
+        pace = min(1.0, steps / _WARM_UP_STEPS, 2 * (1 - done * index / steps))
+        for group in self.optimisers[0].param_groups:
+            group["lr"] = pace * group["peak_lr"]
+
+        network, rows = self.network, self.training_rows
+        batch = rows.take(self.batches.draw(self.generator))
+        loss = self.schedule.loss(network, network.architecture, batch, len(rows), self.generator)
+        descend(self.optimisers[0], loss)
+
+        with torch.no_grad():
+            share = min(1.0, max(done / steps / _AVERAGING_WINDOW, 5 / (index + 5)))
+            torch._foreach_lerp_(self._averaged, self._live, share)
+        if done == 1 or steps >= 10 + 1.08 * int(self.last_check):
+            self._check(steps)
+
+    @property
+    def finished(self) -> bool:
+        patience = self.schedule.patience
+        return patience is not None and bool(self.last_check > 2 * self.best_step + patience)
+
+    def conclude(self) -> None:
+        if not self.best_nll < self._untrained_nll + _WORSE_THAN_UNTRAINED:
+            raise DivergedError
+
+    def _check(self, steps: int) -> None:
+        nll = self._validate()
+        self.last_check.fill_(steps)
+        if nll < self.best_nll:
+            self.best_nll.fill_(nll)
+            self.best_step.fill_(steps)
+            self.best.load_state_dict(self.averaged.state_dict())
+
+    @torch.no_grad()
+    def _validate(self) -> float:
+        # The same noise every time, so that checks differ only by the weights.
+        sampling = Sampling(torch.Generator().manual_seed(0), _VALIDATION_DRAWS)
+        network, rows = self.averaged, self.validation_rows
+        chunks = torch.arange(len(rows)).split(self.schedule.batch_size)
+        outputs = torch.cat([network(rows.inputs.take(c), sampling) for c in chunks], dim=-2)
+        return min(float(mixture_nll(network, outputs, rows, spread)) for spread in _SPREADS)
+
+
+def _optimiser(network: Network, schedule: Schedule) -> torch.optim.Optimizer:
+    rate = schedule.learning_rate
+
+    def rate_and_decay(name: str, parameter: Tensor) -> tuple[float, float]:
+        if name == "posterior.logits":
+            # A quick posterior settles on whichever depth leads early, and starves the others.
+            return schedule.depth_travel / schedule.steps, 0.0
+        if name in ("gates", "log_noise") or name.endswith("log_std"):
+            return _GATE_BOOST * rate, 0.0
+        is_matrix = name.endswith(".weight") and parameter.ndim > 1
+        return rate, schedule.weight_decay if is_matrix else 0.0
+
+    groups: dict[tuple[float, float], list[Tensor]] = {}
+    for name, parameter in network.named_parameters():
+        groups.setdefault(rate_and_decay(name, parameter), []).append(parameter)
+    return torch.optim.AdamW(
+        [{"params": p, "peak_lr": lr, "weight_decay": decay} for (lr, decay), p in groups.items()],
+        betas=(0.9, 0.95),
+        fused=True,
+    )
+
+
+def _trained_tensors(network: Network) -> list[Tensor]:
+    """The parameters, and the running statistics of any batch norm."""
+    statistics = (buffer for buffer in network.blocks.buffers() if buffer.is_floating_point())
+    return [*network.parameters(), *statistics]

@@ -1,0 +1,6 @@
+"""Variational layers and depth uncertainty, for people who write their own PyTorch."""
+
+from dubito.nn.depth import DepthPosterior, DepthUncertainty
+from dubito.nn.variational import VariationalLinear, total_kl
+
+__all__ = ["DepthPosterior", "DepthUncertainty", "VariationalLinear", "total_kl"]

@@ -1,0 +1,110 @@
+"""The fixed features that a network sees of a table."""
+
+from typing import NamedTuple, Self, final
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+
+from dubito.arrays import Floats
+from dubito.data.encoded import UNSEEN, EncodedTable
+
+SOFTENING = 3.0
+"""Scaled numbers pass almost unchanged up to here, and grow as a logarithm beyond."""
+
+_MOST_PIECES = 2048  # over all columns, which bounds the first layer of a wide table
+_ROWS_FOR_STATISTICS = 20_000
+
+
+class TableTensors(NamedTuple):
+    """An `EncodedTable` as tensors."""
+
+    numbers: Tensor  # [row, number]
+    codes: Tensor  # [row, category]
+
+    @classmethod
+    def of(cls, table: EncodedTable) -> Self:
+        return cls(torch.from_numpy(table.numbers), torch.from_numpy(table.codes))
+
+    def take(self, rows: Tensor) -> Self:
+        return type(self)(self.numbers[rows], self.codes[rows])
+
+
+@final
+class TableEmbedding(nn.Module):
+    """Softened numbers, missing-cell flags, one-hot categories, then piecewise-linear ramps.
+
+    A ramp rises from 0 to 1 between two neighbouring knots of one column (Gorishniy, Rubachev
+    and Babenko, 2022). The ramps let a smooth network follow the steps that trees find.
+    Nothing here is trained.
+    """
+
+    gappy: Tensor  # [flag] numbers that had a missing cell
+    level_columns: Tensor  # [level]
+    levels: Tensor  # [level]
+    ramp_columns: Tensor  # [ramp]
+    ramp_starts: Tensor  # [ramp]
+    ramp_slopes: Tensor  # [ramp]
+    centre: Tensor  # [feature]
+    scale: Tensor  # [feature]
+    groups: Tensor  # [feature] the same number for a category's levels, or for a column's ramps
+
+    def __init__(self, table: EncodedTable, bins: int) -> None:
+        super().__init__()
+        gappy = np.flatnonzero(np.isnan(table.numbers).any(axis=0))
+        sample = table.take(slice(None, None, 1 + len(table) // _ROWS_FOR_STATISTICS))
+        self.n_numbers, self.n_categories = table.numbers.shape[1], table.codes.shape[1]
+        bins = min(bins, _MOST_PIECES // max(self.n_numbers, 1))
+        knots = [_knots(column, bins) for column in np.nan_to_num(sample.numbers).T]
+        n_ramps = np.array([len(column) - 1 for column in knots], dtype=np.int64)
+        n_levels = np.array(table.layout.cardinalities, dtype=np.int64) - 1
+        plain_sizes = np.r_[np.ones(self.n_numbers + len(gappy), dtype=np.int64), n_levels]
+        self.plain_width, self.plain_groups = int(plain_sizes.sum()), len(plain_sizes)
+        sizes = np.r_[plain_sizes, n_ramps[n_ramps > 0]]
+        self.width, self.n_groups = int(sizes.sum()), len(sizes)
+
+        indices = {
+            "gappy": gappy,
+            "level_columns": np.repeat(np.arange(len(n_levels)), n_levels),
+            "levels": [UNSEEN + 1 + level for count in n_levels for level in range(count)],
+            "ramp_columns": np.repeat(np.arange(self.n_numbers), n_ramps),
+            "groups": np.repeat(np.arange(len(sizes)), sizes),
+        }
+        values = {
+            "ramp_starts": [start for column in knots for start in column[:-1]],
+            "ramp_slopes": [1 / step for column in knots for step in np.diff(column)],
+            "centre": np.zeros(self.width),
+            # A column's ramps together vary about as much as one standardised number.
+            "scale": np.r_[np.ones(self.plain_width), 2 / np.sqrt(np.repeat(n_ramps, n_ramps))],
+        }
+        for arrays, dtype in ((indices, torch.int64), (values, torch.float32)):
+            for name, array in arrays.items():
+                self.register_buffer(name, torch.tensor(array, dtype=dtype))
+        self.centre = self(TableTensors.of(sample)).mean(0) / self.scale
+
+    def forward(self, table: TableTensors) -> Tensor:
+        """-> [row, feature]"""
+        numbers = table.numbers.nan_to_num(0.0)
+        ramps = (numbers.index_select(1, self.ramp_columns) - self.ramp_starts) * self.ramp_slopes
+        parts = [
+            soften(numbers),
+            table.numbers.index_select(1, self.gappy).isnan(),
+            table.codes.index_select(1, self.level_columns) == self.levels,
+            ramps.clamp_(0, 1),
+        ]
+        return torch.cat([part.float() for part in parts], dim=1).sub_(self.centre).mul_(self.scale)
+
+
+def soften(numbers: Tensor) -> Tensor:
+    """Tame a column's tails without making far values look alike."""
+    return SOFTENING * torch.asinh(numbers / SOFTENING)
+
+
+def _knots(column: Floats, bins: int) -> Floats:
+    """Half follow the rows and half the distinct values, so a mostly-zero column keeps some."""
+    knots = np.unique(column.round(4))  # rounding bounds the slopes
+    if len(knots) > bins + 1:
+        shares = np.linspace(0, 1, bins + 1)
+        by_rows = np.quantile(column.round(4), shares[::2], method="nearest")
+        knots = np.union1d(by_rows, np.quantile(knots, shares[1::2], method="nearest"))
+    return knots if len(knots) > 2 else knots[:1]  # a lone ramp would repeat the number itself

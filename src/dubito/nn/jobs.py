@@ -1,0 +1,105 @@
+"""Work that goes step by step and can be saved between any two steps."""
+
+from abc import ABC, abstractmethod
+from collections import defaultdict
+from dataclasses import dataclass
+from typing import Self, final
+
+import torch
+from torch import Tensor, nn
+
+from dubito.nn.embedding import TableTensors
+
+
+class DivergedError(ArithmeticError):
+    """The loss left the finite numbers, or training made the network worse than it began."""
+
+
+class Job(nn.Module, ABC):
+    """All that changes from step to step is in the module, its optimisers or its generator."""
+
+    def __init__(self, generator: torch.Generator) -> None:
+        super().__init__()
+        self.generator = generator
+        self.optimisers: list[torch.optim.Optimizer] = []
+
+    @abstractmethod
+    def step(self, index: int, done: float) -> None:
+        """Take step `index`, from 0. `done` rises to exactly 1 at the last step of the plan."""
+
+    @property
+    def finished(self) -> bool:
+        """Whether more steps would be wasted."""
+        return False
+
+    def conclude(self) -> None:
+        """Called after the last step. Raises `DivergedError` if the result is of no use."""
+
+    def snapshot(self) -> dict[str, Tensor]:
+        """A copy of the whole state."""
+        state = {f"module/{name}": tensor for name, tensor in self.state_dict().items()}
+        state["generator"] = self.generator.get_state()
+        for i, optimiser in enumerate(self.optimisers):
+            for parameter, moments in optimiser.state_dict()["state"].items():
+                state |= {f"optimiser{i}/{parameter}/{k}": v for k, v in moments.items()}
+        return {name: tensor.detach().clone().contiguous() for name, tensor in state.items()}
+
+    def restore(self, snapshot: dict[str, Tensor]) -> None:
+        """Carry on exactly where `snapshot` was taken."""
+        parts: dict[str, dict[str, Tensor]] = defaultdict(dict)
+        for key, tensor in snapshot.items():
+            part, _, name = key.partition("/")
+            parts[part][name] = tensor.clone()
+        self.load_state_dict(parts["module"])
+        self.generator.set_state(snapshot["generator"])
+        for i, optimiser in enumerate(self.optimisers):
+            state: dict[int, dict[str, Tensor]] = defaultdict(dict)
+            for key, tensor in parts[f"optimiser{i}"].items():
+                parameter, name = key.split("/")
+                state[int(parameter)][name] = tensor
+            optimiser.load_state_dict(optimiser.state_dict() | {"state": state})
+
+
+def descend(optimiser: torch.optim.Optimizer, loss: Tensor) -> None:
+    """One step down `loss`."""
+    if not loss.isfinite():
+        raise DivergedError
+    optimiser.zero_grad()
+    loss.backward()
+    optimiser.step()
+
+
+@final
+class Batches(nn.Module):
+    """Row numbers in batches of one size, shuffled anew for each pass."""
+
+    order: Tensor
+    cursor: Tensor
+
+    def __init__(self, n_rows: int, size: int) -> None:
+        super().__init__()
+        self.size = min(size, n_rows)
+        self.register_buffer("order", torch.arange(n_rows))
+        self.register_buffer("cursor", torch.tensor(n_rows))
+
+    def draw(self, generator: torch.Generator) -> Tensor:
+        start = int(self.cursor)
+        if start + self.size > len(self.order):
+            self.order, start = torch.randperm(len(self.order), generator=generator), 0
+        self.cursor.fill_(start + self.size)
+        return self.order[start : start + self.size]
+
+
+@dataclass(frozen=True)
+class Examples:
+    """Rows, their targets, and how much each counts for each member."""
+
+    inputs: TableTensors
+    targets: Tensor  # [row]
+    weights: Tensor  # [member, row] of mean 1 for each member; 0 hides a row from a member
+
+    def __len__(self) -> int:
+        return len(self.targets)
+
+    def take(self, rows: Tensor) -> Self:
+        return type(self)(self.inputs.take(rows), self.targets[rows], self.weights[:, rows])

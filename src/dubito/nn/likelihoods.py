@@ -1,0 +1,74 @@
+"""What a network's outputs say about a target. Classification and regression differ only here."""
+
+import math
+from dataclasses import dataclass
+from typing import Protocol, final
+
+import torch
+from torch import Tensor
+
+LOG_STD_RANGE = (-7.0, 4.0)
+"""Bounds on the noise, in standardised units. They keep a spike on one value finite."""
+
+
+class Likelihood(Protocol):
+    """`outputs` is [..., row, output] and `targets` is [row] throughout."""
+
+    @property
+    def n_outputs(self) -> int: ...
+
+    @property
+    def n_noise_outputs(self) -> int:
+        """How many of the last outputs are log standard deviations."""
+
+    def log_prob(self, outputs: Tensor, targets: Tensor, spread: float = 1.0) -> Tensor:
+        """[..., row], with each distribution widened by `spread`."""
+
+    def prediction(self, outputs: Tensor) -> Tensor:
+        """[..., row, value]: the quantity whose variance over draws is epistemic."""
+
+    def emphasis(self, outputs: Tensor, power: float) -> Tensor | float:
+        """[..., row] weights, of mean 1, that stop hard rows from being written off as noise."""
+
+
+@final
+@dataclass(frozen=True)
+class Categorical:
+    """Outputs are class logits."""
+
+    n_outputs: int
+    n_noise_outputs: int = 0
+
+    def log_prob(self, outputs: Tensor, targets: Tensor, spread: float = 1.0) -> Tensor:
+        # The softmax is many times faster over a short axis when that axis is not the last.
+        log_probs = (outputs.transpose(-1, -2) / spread).log_softmax(-2)  # [..., class, row]
+        return log_probs.gather(-2, targets.expand(*outputs.shape[:-2], 1, -1)).squeeze(-2)
+
+    def prediction(self, outputs: Tensor) -> Tensor:
+        return outputs.softmax(-1)
+
+    def emphasis(self, outputs: Tensor, power: float) -> float:
+        return 1.0
+
+
+@final
+@dataclass(frozen=True)
+class Gaussian:
+    """Outputs are a mean and a log standard deviation."""
+
+    n_outputs: int = 2
+    n_noise_outputs: int = 1
+
+    def log_prob(self, outputs: Tensor, targets: Tensor, spread: float = 1.0) -> Tensor:
+        mean, log_std = outputs.unbind(-1)
+        log_std = log_std.clamp(*LOG_STD_RANGE) + math.log(spread)
+        standardised = (targets - mean) * torch.exp(-log_std)
+        return -0.5 * standardised.square() - log_std - 0.5 * math.log(2 * math.pi)
+
+    def prediction(self, outputs: Tensor) -> Tensor:
+        return outputs[..., :1]
+
+    def emphasis(self, outputs: Tensor, power: float) -> Tensor:
+        # Beta-NLL: Seitzer, Tavakoli, Antic and Martius (2022). Each row counts variance ** power.
+        weights = torch.exp(2 * power * outputs[..., 1].detach().clamp(*LOG_STD_RANGE))
+        return weights / weights.mean(-1, keepdim=True)

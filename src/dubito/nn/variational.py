@@ -1,0 +1,100 @@
+"""Bayes by Backprop (Blundell et al., 2015) with local reparameterisation."""
+
+import math
+from typing import final
+
+import torch
+from torch import Tensor, nn
+
+from dubito.nn.linear import Linear, affine, corner
+
+
+@final
+class VariationalLinear(nn.Module):
+    """A linear layer with an independent Gaussian posterior over each weight and bias.
+
+    It samples in training and in evaluation mode alike: average several passes to predict.
+
+    Args:
+        in_features: Width of the input.
+        out_features: Width of the output.
+        prior_std: Of the zero-mean Gaussian prior. The default is sqrt(2 / in_features).
+        initial_std: Of the posterior at the start, as a share of `prior_std`.
+        members: Independent layers side by side. Above 1, the input is [member, ..., in].
+        gain: Standard deviation of the initial means, times sqrt(in_features).
+        generator: Source of the initial means. The default is PyTorch's global one.
+    """
+
+    def __init__(
+        self,
+        in_features: int,
+        out_features: int,
+        *,
+        prior_std: float | None = None,
+        initial_std: float = 0.05,
+        members: int = 1,
+        gain: float = 1.0,
+        generator: torch.Generator | None = None,
+    ) -> None:
+        super().__init__()
+        self.prior_std = math.sqrt(2 / in_features) if prior_std is None else prior_std
+        if self.prior_std <= 0 or initial_std <= 0:
+            raise ValueError(
+                f"prior_std and initial_std must be above 0, but are {prior_std} and {initial_std}."
+            )
+        self.mean = Linear(
+            in_features, out_features, members=members, gain=gain, generator=generator
+        )
+        log_std = math.log(initial_std * self.prior_std)
+        self.weight_log_std = nn.Parameter(torch.full_like(self.mean.weight, log_std))
+        self.bias_log_std = nn.Parameter(torch.full_like(self.mean.bias, log_std))
+
+    def forward(self, x: Tensor, *, generator: torch.Generator | None = None) -> Tensor:
+        """[..., in] -> [..., out], as if each row had drawn its own weights."""
+        if x.shape[-1] != self.mean.weight.shape[1]:
+            raise ValueError(
+                f"The input's last axis must be {self.mean.weight.shape[1]} long, "
+                f"but its shape is {tuple(x.shape)}."
+            )
+        return self.sample_outputs(x, None, generator)
+
+    def sample_outputs(
+        self, x: Tensor, width: int | None, generator: torch.Generator | None
+    ) -> Tensor:
+        """`forward`, for the layer or for a narrower corner of it."""
+        # Local reparameterisation: Kingma, Salimans and Welling (2015), equation 6.
+        stds = corner(self.weight_log_std.exp(), self.bias_log_std.exp(), x.shape[-1], width)
+        mean = self.mean(x, width=width)
+        variance = affine(x.square(), *(std.square() for std in stds))
+        noise = torch.empty_like(variance).normal_(generator=generator)
+        return torch.addcmul(mean, variance.sqrt(), noise)
+
+    def sample_weights(
+        self, draws: int, *, generator: torch.Generator | None = None
+    ) -> tuple[Tensor, Tensor]:
+        """Weights [member, draw, in, out] and biases [member, draw, 1, out]."""
+
+        def sample(mean: Tensor, log_std: Tensor) -> Tensor:
+            noise = mean.new_empty(len(mean), draws, *mean.shape[1:]).normal_(generator=generator)
+            return mean[:, None] + log_std.exp()[:, None] * noise
+
+        return (
+            sample(self.mean.weight, self.weight_log_std),
+            sample(self.mean.bias, self.bias_log_std),
+        )
+
+    def kl(self, fan_in: int | None = None, width: int | None = None) -> Tensor:
+        """KL(posterior || prior), summed over all parameters or over a corner of them."""
+        weights, biases = (..., slice(fan_in), slice(width)), (..., slice(width))
+        of_weights = self._kl(self.mean.weight[weights], self.weight_log_std[weights])
+        return of_weights + self._kl(self.mean.bias[biases], self.bias_log_std[biases])
+
+    def _kl(self, mean: Tensor, log_std: Tensor) -> Tensor:
+        log_ratio = 2 * (log_std - math.log(self.prior_std))  # of the variances
+        return 0.5 * (log_ratio.exp() + (mean / self.prior_std).square() - 1 - log_ratio).sum()
+
+
+def total_kl(module: nn.Module) -> Tensor:
+    """The sum of KL(posterior || prior) over every variational layer in `module`."""
+    layers = (layer for layer in module.modules() if isinstance(layer, VariationalLinear))
+    return sum((layer.kl() for layer in layers), start=torch.zeros(()))

@@ -1,0 +1,1 @@
+"""Bayesian architecture search (Wang, Zhao, Shumailov and Mullins, 2022)."""

@@ -1,0 +1,171 @@
+"""The bi-level loop: shared weights learn on training rows, the controller on validation rows."""
+
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
+from dataclasses import dataclass, field
+from typing import Literal, final
+
+import torch
+from torch import Tensor
+
+from dubito.architecture import Architecture
+from dubito.nn.embedding import TableTensors
+from dubito.nn.jobs import Batches, Examples, Job, descend
+from dubito.nn.networks import Network
+from dubito.nn.objectives import TrainingLoss
+from dubito.nn.stack import Sampling
+from dubito.runtime.record import SearchPoint
+from dubito.search.controller import Controller, Exploration, UniformMixture
+from dubito.search.objective import Terms, measure
+from dubito.search.space import SearchSpace
+
+WARM_UP = 0.2  # share of the search in which paths are uniform and the controller rests
+_PATHS = 4  # compared on one batch in each update of the controller
+_PATHS_TO_BALANCE = 16
+_HISTORY_POINTS = 50
+
+
+@dataclass(frozen=True, kw_only=True)
+class SearchSettings:
+    """How a search runs. An `alpha` or `gamma` of None is balanced after the warm-up."""
+
+    steps: int
+    batch_size: int = 128
+    learning_rate: float = 3e-3
+    loss: TrainingLoss = field(default_factory=TrainingLoss)
+    controller: Literal["score", "gate"] = "score"
+    controller_rate: float = 2e-4
+    steps_per_update: int = 4  # of the weights, for each one of the controller
+    exploration: Exploration = field(default_factory=UniformMixture)
+    draws: int = 4
+    alpha: float | None = None
+    gamma: float | None = None
+
+
+@final
+class Search(Job):
+    """Trains `network`, built at `space.widest`, and a controller that chooses paths in it."""
+
+    balance: Tensor  # NaN until the warm-up ends
+    history: Tensor  # [point, sums of the three terms and the entropy, then their count]
+
+    def __init__(
+        self,
+        space: SearchSpace,
+        network: Network,
+        rows: tuple[Examples, Examples],
+        outliers: TableTensors,
+        settings: SearchSettings,
+        generator: torch.Generator,
+    ) -> None:
+        super().__init__(generator)
+        self.space, self.network, self.settings = space, network, settings
+        (self.training_rows, self.validation_rows), self.outliers = rows, outliers
+        self.controller = Controller(space.option_counts, generator)
+        self.training_batches = Batches(len(self.training_rows), settings.batch_size)
+        self.validation_batches = Batches(len(self.validation_rows), settings.batch_size)
+        self.outlier_batches = Batches(len(outliers.numbers), settings.batch_size // 2)
+        self.register_buffer("balance", torch.tensor(torch.nan))
+        self.register_buffer("history", torch.zeros(_HISTORY_POINTS, 5))
+        # Every exit must stay trained while paths are compared, so the depth posterior rests.
+        network.posterior.requires_grad_(False)
+        self.optimisers = [
+            torch.optim.Adam(network.parameters(), settings.learning_rate, fused=True),
+            torch.optim.Adam(self.controller.parameters(), settings.controller_rate, fused=True),
+        ]
+
+    def step(self, index: int, done: float) -> None:
+        self._train_weights(done)
+        if done > WARM_UP and index % self.settings.steps_per_update == 0:
+            if self.balance.isnan():
+                self.balance.fill_(self._compare(self._uniform_paths(_PATHS_TO_BALANCE)).balance())
+            self._train_controller(done)
+
+    def best(self) -> Architecture:
+        """The controller's most probable path, with no noise."""
+        return self.space.architecture(self.controller().argmax(1).tolist())
+
+    def course(self) -> tuple[SearchPoint, ...]:
+        """The terms of the objective and the controller's entropy, as the search went on."""
+        return tuple(
+            SearchPoint((i + 1) / _HISTORY_POINTS, *(total / count for total in sums))
+            for i, (*sums, count) in enumerate(self.history.tolist())
+            if count
+        )
+
+    def _train_weights(self, done: float) -> None:
+        with torch.no_grad():
+            warming = done <= WARM_UP
+            choices = self._uniform_paths(1) if warming else self._sample(done, 1)[0]
+        rows = self.training_rows
+        batch = rows.take(self.training_batches.draw(self.generator))
+        path = self.space.architecture(choices[0].tolist())
+        loss = self.settings.loss(self.network, path, batch, len(rows), self.generator)
+        descend(self.optimisers[0], loss)
+
+    def _train_controller(self, done: float) -> None:
+        estimate = self._score_function if self.settings.controller == "score" else self._gate
+        terms, surrogate = estimate(done)
+        descend(self.optimisers[1], surrogate)
+        with torch.no_grad():
+            entropy = torch.special.entr(self.controller()).sum()
+            most = torch.special.entr(self.controller.uniform).sum().clamp(min=1e-9)
+            point = [*(term.mean() for term in terms), entropy / most, torch.ones(())]
+            self.history[min(int(done * _HISTORY_POINTS), _HISTORY_POINTS - 1)] += torch.stack(
+                point
+            )
+
+    def _score_function(self, done: float) -> tuple[Terms, Tensor]:
+        """REINFORCE (Williams, 1992), with losses standardised over paths that share a batch."""
+        choices, log_probs = self._sample(done, _PATHS)
+        terms = self._compare(choices)
+        losses = self._objective(terms)
+        regret = (losses - losses.mean()) / (losses.std() + 1e-9)
+        return terms, (regret * log_probs).mean()
+
+    def _gate(self, done: float) -> tuple[Terms, Tensor]:
+        """The straight-through estimator: one path, whose layers are multiplied by gates of 1."""
+        choices = self._sample(done, 1)[0]
+        chosen = self.controller().gather(1, choices.T)[:, 0]  # [decision]
+        with _gated(self.network, 1 + chosen - chosen.detach()):
+            terms = self._measure(choices)
+        return terms, self._objective(terms).sum()
+
+    def _objective(self, terms: Terms) -> Tensor:
+        alpha, gamma = (
+            float(self.balance) if weight is None else weight
+            for weight in (self.settings.alpha, self.settings.gamma)
+        )
+        return terms.loss(alpha, gamma)
+
+    def _sample(self, done: float, n: int) -> tuple[Tensor, Tensor]:
+        left = (1 - done) / (1 - WARM_UP)
+        probs, uniform = self.controller(), self.controller.uniform
+        return self.settings.exploration.sample(probs, uniform, left, n, self.generator)
+
+    def _uniform_paths(self, n: int) -> Tensor:
+        return self.controller.uniform.multinomial(n, True, generator=self.generator).T
+
+    @torch.no_grad()
+    def _compare(self, choices: Tensor) -> Terms:
+        return self._measure(choices)
+
+    def _measure(self, choices: Tensor) -> Terms:
+        """The terms of each of `choices` [path, decision], on one batch."""
+        validation = self.validation_rows.take(self.validation_batches.draw(self.generator))
+        outliers = self.outliers.take(self.outlier_batches.draw(self.generator))
+        sampling = Sampling(self.generator, self.settings.draws)
+        paths = map(self.space.architecture, choices.tolist())
+        terms = [measure(self.network, path, validation, outliers, sampling) for path in paths]
+        return Terms(*map(torch.stack, zip(*terms, strict=True)))
+
+
+@contextmanager
+def _gated(network: Network, gates: Tensor) -> Iterator[None]:
+    """Multiply each layer's output by the gates [decision] of the decisions that shape it."""
+    by_layer = [*gates[:-1].view(-1, 2).prod(1), gates[-1]]
+    with ExitStack() as hooks:
+        for layer, gate in zip([*network.blocks, *network.head.layers], by_layer, strict=True):
+            hook = layer.register_forward_hook(lambda _, __, output, gate=gate: output * gate)
+            hooks.enter_context(hook)
+        yield
