@@ -1,0 +1,1 @@
+"""Benchmarks on public data. `python -m dubito.bench --help` lists them."""

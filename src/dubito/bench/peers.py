@@ -1,0 +1,104 @@
+"""The usual choices on tables. Each takes a split and a seed, and gives its test NLL."""
+
+import numpy as np
+import pandas as pd
+from scipy import stats
+from sklearn.compose import make_column_transformer
+from sklearn.impute import SimpleImputer
+from sklearn.linear_model import BayesianRidge, LogisticRegression
+from sklearn.metrics import log_loss
+from sklearn.model_selection import GridSearchCV, train_test_split
+from sklearn.pipeline import Pipeline, make_pipeline
+from sklearn.preprocessing import OneHotEncoder, StandardScaler
+
+from dubito.bench.datasets import Split
+
+_STOPPING_SHARE = 0.15
+_NGBOOST_BATCH = 4_000  # rows for each tree; its exact trees are too slow on all of a large table
+
+
+def catboost_regression(split: Split, seed: int) -> float:
+    from catboost import CatBoostRegressor
+
+    X, X_stop, y, y_stop = _with_stopping_rows(split, seed)
+    centre, scale = y.mean(), y.std()
+    model = CatBoostRegressor(
+        loss_function="RMSEWithUncertainty",
+        iterations=2000,
+        early_stopping_rounds=100,
+        random_seed=seed,
+        thread_count=1,
+        verbose=False,
+        allow_writing_files=False,
+    ).fit(X, (y - centre) / scale, eval_set=(X_stop, (y_stop - centre) / scale))
+    mean, variance = model.predict(split.X_test).T
+    return _gaussian_nll(split.y_test, centre + scale * mean, scale * np.sqrt(variance))
+
+
+def ngboost_regression(split: Split, seed: int) -> float:
+    from ngboost import NGBRegressor
+
+    X, X_stop, y, y_stop = (part.to_numpy() for part in _with_stopping_rows(split, seed))
+    model = NGBRegressor(
+        n_estimators=1000,
+        learning_rate=0.02 if len(y) < _NGBOOST_BATCH else 0.1,
+        minibatch_frac=min(1.0, _NGBOOST_BATCH / len(y)),
+        random_state=seed,
+        verbose=False,
+    ).fit(X, y, X_val=X_stop, Y_val=y_stop, early_stopping_rounds=50)
+    predicted = model.pred_dist(split.X_test.to_numpy(), max_iter=model.best_val_loss_itr + 1)
+    return _gaussian_nll(split.y_test, predicted.loc, predicted.scale)
+
+
+def linear_regression(split: Split, seed: int) -> float:
+    model = _linear(split.X_train, BayesianRidge()).fit(split.X_train, split.y_train)
+    return _gaussian_nll(split.y_test, *model.predict(split.X_test, return_std=True))
+
+
+def catboost_classification(split: Split, seed: int) -> float:
+    from catboost import CatBoostClassifier
+
+    text = _categories(split.X_train)
+    X, X_test = (
+        part.select_dtypes("number").join(part[text].fillna("missing"))
+        for part in (split.X_train, split.X_test)
+    )
+    model = CatBoostClassifier(
+        random_seed=seed, thread_count=1, verbose=False, allow_writing_files=False
+    ).fit(X, split.y_train.astype(str), cat_features=text)
+    return float(log_loss(split.y_test.astype(str), model.predict_proba(X_test)))
+
+
+def logistic_regression(split: Split, seed: int) -> float:
+    tuned = GridSearchCV(
+        LogisticRegression(max_iter=2000), {"C": np.logspace(-3, 2, 11)}, scoring="neg_log_loss"
+    )
+    model = _linear(split.X_train, tuned).fit(split.X_train, split.y_train)
+    return float(log_loss(split.y_test, model.predict_proba(split.X_test)))
+
+
+def _linear(X: pd.DataFrame, model: object) -> Pipeline:
+    numbers = make_pipeline(SimpleImputer(strategy="median", add_indicator=True), StandardScaler())
+    columns = make_column_transformer(
+        (numbers, list(X.select_dtypes("number"))),
+        (OneHotEncoder(handle_unknown="ignore", sparse_output=False), _categories(X)),
+    )
+    return make_pipeline(columns, model)
+
+
+def _categories(X: pd.DataFrame) -> list[str]:
+    """The text columns, less identifiers."""
+    return [str(name) for name in X.select_dtypes(exclude="number") if not X[name].is_unique]
+
+
+def _with_stopping_rows(
+    split: Split, seed: int
+) -> tuple[pd.DataFrame, pd.DataFrame, pd.Series, pd.Series]:
+    X, X_stop, y, y_stop = train_test_split(
+        split.X_train, split.y_train, test_size=_STOPPING_SHARE, random_state=seed
+    )
+    return X, X_stop, y, y_stop
+
+
+def _gaussian_nll(y: pd.Series, mean: object, std: object) -> float:
+    return -float(stats.norm.logpdf(y, mean, std).mean())
