@@ -46,7 +46,7 @@ def _check(kind: str, message: memoryview) -> None:
 def _fault(field: tuple[str, int], value: int | memoryview) -> str | None:
     if field == _DATA_LOCATION and value != 0:
         return "refers to external data"
-    if field == _DOMAIN and value not in _STANDARD_DOMAINS:
+    if field == _DOMAIN and (isinstance(value, int) or bytes(value) not in _STANDARD_DOMAINS):
         return "uses custom operators"
     if field == _OPERATOR and (
         isinstance(value, int) or bytes(value).startswith(_RANDOM_OPERATORS)

@@ -12,7 +12,7 @@ import pandas as pd
 from dubito.architecture import Architecture
 from dubito.arrays import Array, Floats, Ints
 from dubito.data.encoded import EncodedTable
-from dubito.data.frames import as_frame
+from dubito.data.frames import as_frame, as_series
 from dubito.data.schema import TableSchema
 from dubito.data.targets import Labels, Target, missing_targets
 from dubito.data.training import TrainingSet
@@ -219,13 +219,12 @@ class Model:
 
     def _with_targets(self, X: Any, y: Any) -> tuple[EncodedTable, Array]:
         """The rows that have a target."""
-        table, known = self._encode(X), ~missing_targets(y)
+        table, answers = self._encode(X), as_series(y)
+        known = ~missing_targets(answers)
         _check_lengths(len(table), len(known))
         if not known.any():
             raise InputError("No row has a target. Give rows whose outcome is known.")
-        if known.all():
-            return table, self.target.encode(y)
-        return table.take(known), self.target.encode(np.asarray(y, dtype=object)[known])
+        return table.take(known), self.target.encode(answers[known])
 
     def _passes(self, table: EncodedTable) -> Iterator[Pass]:
         return passes(self.network, self.task, table)

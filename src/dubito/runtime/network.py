@@ -37,8 +37,11 @@ class FrozenNetwork:
     def run(self, table: EncodedTable) -> tuple[Components, Floats]:
         """The components and the features of one batch, all finite."""
         rows = len(table)
-        given = {"numbers": (table.numbers, np.float32), "codes": (table.codes, np.int64)}
-        feeds = {name: _padded(*given[name]) for name in self._inputs}
+        given = {
+            "numbers": _padded(table.numbers, np.float32),
+            "codes": _padded(table.codes, np.int64),
+        }
+        feeds = {name: given[name] for name in self._inputs}
         outputs, features = self._session.run(["outputs", "features"], feeds)
         weights = np.asarray(self.component_weights, dtype=np.float64)
         components = Components(_finite(outputs[:, :rows]), weights / weights.sum(), self.members)

@@ -135,7 +135,8 @@ class Combination:
 
 def _filled(numbers: Floats) -> Floats:
     """Gaps become the median, which is 0."""
-    return np.where(np.isnan(numbers), 0, numbers)
+    filled: Floats = np.where(np.isnan(numbers), 0, numbers)
+    return filled
 
 
 def _common_levels(codes: Ints) -> Ints:
