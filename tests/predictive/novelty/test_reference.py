@@ -1,0 +1,33 @@
+import numpy as np
+import pytest
+
+from dubito.predictive.novelty.detector import Detector, measure
+from dubito.predictive.novelty.reference import cross_measure, fit_signals
+from dubito.predictive.novelty.signal import Evidence
+
+
+def without_a_table(features):
+    return Evidence(features, np.zeros(len(features)))
+
+
+@pytest.mark.parametrize("copies", [1, 5])
+def test_cross_fitting_keeps_false_alarms_down_where_statistics_overfit(copies):
+    rng = np.random.default_rng(0)
+    reference = without_a_table(np.repeat(rng.normal(size=(200, 50)), copies, axis=0))
+    signals = fit_signals(reference, rng)
+    fresh = measure(signals, without_a_table(rng.normal(size=(2000, 50))))
+
+    def false_alarms(ordinary):
+        detector = Detector.ranked_against(signals, ordinary)
+        return np.mean(detector.ranks(detector.scores(fresh)) > 0.95)
+
+    assert false_alarms(measure(signals, reference)) > 0.3
+    assert 0.01 < false_alarms(cross_measure(reference, np.repeat(range(200), copies), rng)) < 0.08
+
+
+def test_without_a_table_no_column_is_named():
+    rng = np.random.default_rng(0)
+    evidence = without_a_table(rng.normal(size=(30, 3)))
+    signals = fit_signals(evidence, rng)
+    detector = Detector.ranked_against(signals, cross_measure(evidence, np.zeros(30, int), rng))
+    assert set(detector.columns(evidence)) == {()}

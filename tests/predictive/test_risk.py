@@ -1,0 +1,26 @@
+import numpy as np
+
+from dubito.predictive.risk import RISK, least_confidence
+
+
+def test_the_limit_holds_on_the_population_without_giving_up_much():
+    rng, true_errors = np.random.default_rng(0), []
+    for _ in range(200):
+        confidence = rng.uniform(0.6, 1, 3000)
+        least = least_confidence(confidence, rng.random(3000) > confidence, 0.1)
+        true_errors.append((1 - least) / 2)  # calibrated rows, uniform above the threshold
+    assert np.mean(np.array(true_errors) > 0.1) <= RISK  # the plain rate would fail half the time
+    assert np.median(true_errors) > 0.07
+
+
+def test_a_few_faultless_rows_prove_nothing():
+    assert least_confidence(np.ones(50), np.zeros(50, bool), 0.02) == np.inf
+    assert least_confidence(np.ones(500), np.zeros(500, bool), 0.02) == 1
+
+
+def test_tied_rows_are_not_split():
+    assert least_confidence(np.full(1000, 0.9), np.arange(1000) >= 800, 0.05) == np.inf
+
+
+def test_confident_errors_do_not_end_the_search():
+    assert least_confidence(np.linspace(1, 0.5, 2000), np.arange(2000) < 10, 0.05) == 0.5
