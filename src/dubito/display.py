@@ -2,6 +2,7 @@
 
 import sys
 import time
+from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import closing, contextmanager
 from datetime import timedelta
@@ -131,9 +132,21 @@ def aligned(rows: Sequence[Sequence[str]], indent: str = "  ") -> str:
     return "\n".join(indent + line.rstrip() for line in lines)
 
 
-def format_score(value: float) -> str:
-    """Four significant digits, or all the digits before the point where there are more."""
-    return f"{value:,.0f}" if 1000 <= abs(value) < 1e15 else f"{value:.4g}"
+def column_table(columns: Sequence[tuple[str, str, str]], most: int | None = None) -> str:
+    """Name, kind and remark. Of more than `most`, plain numbers are the first to be left out."""
+    if most is None or len(columns) <= most:
+        return aligned(columns)
+    shown = set(sorted(columns, key=lambda column: column[1] == "number")[:most])
+    rest = Counter(column[1] for column in columns if column not in shown)
+    counts = ", ".join(f"{count:,} {kind}" for kind, count in rest.items())
+    table = aligned([column for column in columns if column in shown])
+    return f"{table}\n  and more ({counts}), which `dubito show` lists"
+
+
+def format_score(value: float, digits: int = 4) -> str:
+    """So many significant digits, or all the digits before the point where there are more."""
+    is_long = 10 ** (digits - 1) <= abs(value) < 1e15
+    return f"{value:,.0f}" if is_long or value == 0 else f"{value:#.{digits}g}"
 
 
 def _duration(seconds: float) -> str:

@@ -1,0 +1,47 @@
+"""`dubito calibrate`"""
+
+from dataclasses import replace
+
+from dubito.cli import options as shared
+from dubito.cli.files import check_outputs, read_with_targets
+from dubito.cli.messages import score_table, tell
+from dubito.data.files import ReadOptions
+from dubito.runtime.file import load_model, save_model
+
+
+def calibrate(
+    model_file: shared.ModelFile,
+    data: shared.Data,
+    output: shared.ModelOutput,
+    target: shared.KnownTarget = None,
+    coverage: shared.Coverage = None,
+    false_alarm: shared.FalseAlarm = None,
+    quiet: shared.Quiet = False,
+    separator: shared.Separator = None,
+    encoding: shared.Encoding = None,
+    header: shared.Header = None,
+    decimal: shared.Decimal = None,
+    date_order: shared.DateOrder = None,
+    sheet: shared.Sheet = None,
+) -> None:
+    """Set calibration, coverage and novelty again from fresh rows. The weights stay."""
+    check_outputs([output], inputs=[data])  # the model may be replaced: the write is atomic
+    reading = ReadOptions(
+        separator=separator,
+        encoding=encoding,
+        header=header,
+        decimal=decimal,
+        date_order=date_order,
+        sheet=sheet,
+    )
+    model = load_model(model_file)
+    model = replace(
+        model,
+        coverage=model.coverage if coverage is None else coverage,
+        false_alarm=model.false_alarm if false_alarm is None else false_alarm,
+    )
+    model = model.recalibrated(*read_with_targets(data, reading, model, target))
+    save_model(model, output)
+    if not quiet:
+        tell(f"Scores on these rows, once calibrated:\n{score_table(model.held_out_scores)}")
+        tell(f"Wrote the model to {output}.")

@@ -1,0 +1,76 @@
+"""`dubito evaluate`"""
+
+from typing import Annotated
+
+from typer import Option
+
+from dubito.cli import options as shared
+from dubito.cli.files import check_outputs, read_with_targets
+from dubito.cli.messages import answer, answer_in_json, score_table, tell
+from dubito.data.files import ReadOptions, read_table
+from dubito.errors import InputError
+from dubito.predictive.policy import Policy
+from dubito.report.evidence import Evidence
+from dubito.runtime.file import load_model
+
+
+def evaluate(
+    model_file: shared.ModelFile,
+    data: shared.Data,
+    target: shared.KnownTarget = None,
+    ood: Annotated[
+        str | None,
+        Option(metavar="DATA", help="Foreign rows, which the model should call unfamiliar."),
+    ] = None,
+    as_json: shared.Json = False,
+    report: shared.Report = None,
+    positive_label: shared.PositiveLabel = None,
+    coverage: shared.Coverage = None,
+    false_alarm: shared.FalseAlarm = None,
+    per_class: shared.PerClass = False,
+    max_error: shared.MaxError = None,
+    max_width: shared.MaxWidth = None,
+    quiet: shared.Quiet = False,
+    separator: shared.Separator = None,
+    encoding: shared.Encoding = None,
+    header: shared.Header = None,
+    decimal: shared.Decimal = None,
+    date_order: shared.DateOrder = None,
+    sheet: shared.Sheet = None,
+) -> None:
+    """Score a model on rows whose outcome is known, and that it did not train on."""
+    if data == ood == "-":
+        raise InputError("Standard input can be read only once. Give --ood a file.")
+    check_outputs([report], inputs=[model_file, data, ood])
+    reading = ReadOptions(
+        separator=separator,
+        encoding=encoding,
+        header=header,
+        decimal=decimal,
+        date_order=date_order,
+        sheet=sheet,
+    )
+    model = load_model(model_file)
+    policy = Policy(
+        coverage=model.coverage if coverage is None else coverage,
+        false_alarm=model.false_alarm if false_alarm is None else false_alarm,
+        per_class=per_class,
+        max_error=max_error,
+        max_width=max_width,
+    )
+    X, y = read_with_targets(data, reading, model, target)
+    foreign = None if ood is None else read_table(ood, reading, schema=model.schema)
+    evidence = Evidence.of_new_rows(
+        model, X, y, policy=policy, positive_label=positive_label, ood=foreign
+    )
+    if report is not None:
+        from dubito.report.page import write_report  # Matplotlib is slow to import
+
+        write_report(report, model, evidence)
+        if not quiet:
+            tell(f"Wrote the report to {report}.")
+    scores = evidence.new_scores or {}
+    if as_json:
+        answer_in_json({"rows": evidence.rows} | scores)
+    else:
+        answer(f"Scores on {evidence.rows:,} rows:\n{score_table(scores)}")

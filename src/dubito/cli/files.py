@@ -1,0 +1,52 @@
+"""The files that a command is given."""
+
+from collections.abc import Sequence
+from pathlib import Path
+
+import pandas as pd
+
+from dubito.atomic import check_writable
+from dubito.data.files import ReadOptions, find_column, read_table
+from dubito.data.targets import missing_targets
+from dubito.errors import InputError
+from dubito.predictive.policy import warn
+from dubito.runtime.model import Model
+
+
+def check_outputs(outputs: Sequence[Path | None], inputs: Sequence[str | Path | None]) -> None:
+    """Refuse, before any work, a path that cannot be written or that another file needs."""
+    taken = [Path(path) for path in inputs if path and path != "-"]
+    for output in filter(None, outputs):
+        if str(output) == "-":
+            raise InputError("This output cannot go to standard output ('-'). Give a file name.")
+        check_writable(output)
+        if any(_same_file(output, other) for other in taken):
+            raise InputError(
+                f"Writing {output} would overwrite another file of this command. "
+                "Choose another path."
+            )
+        taken.append(output)
+
+
+def read_with_targets(
+    source: str, reading: ReadOptions, model: Model, target: str | None
+) -> tuple[pd.DataFrame, pd.Series]:
+    """A table for a fitted model, and its column of true answers."""
+    name = model.target.name if target is None else target
+    if name is None:
+        raise InputError("The model does not know its target's name. Give it with --target.")
+    frame = read_table(source, reading, schema=model.schema)
+    try:
+        targets = frame[find_column(frame, name)]
+    except InputError as error:
+        raise InputError(f"{error} Name the column of true answers with --target.") from error
+    unknown = int(missing_targets(targets).sum())
+    if 0 < unknown < len(frame):
+        warn(f"{unknown:,} of the {len(frame):,} rows have no target, and are left out.")
+    return frame, targets
+
+
+def _same_file(first: Path, second: Path) -> bool:
+    if first.exists() and second.exists():
+        return first.is_file() and first.samefile(second)  # a terminal can be read and written
+    return first.resolve() == second.resolve()

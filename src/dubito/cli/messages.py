@@ -1,0 +1,70 @@
+"""The two streams: results on standard output, and plain messages on standard error."""
+
+import json
+import os
+import re
+import sys
+import warnings
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from typing import BinaryIO
+
+import typer
+
+from dubito.display import aligned, format_score, printable
+from dubito.errors import DubitoWarning
+
+
+def tell(message: str) -> None:
+    """Say something to the person, outside the results."""
+    print(printable(message), file=sys.stderr, flush=True)
+
+
+@contextmanager
+def plain_warnings() -> Iterator[None]:
+    """Show each warning once, as one line without Python's file and line number."""
+    seen: set[str] = set()
+
+    def show(message: Warning | str, *_where: object) -> None:
+        text = " ".join(str(message).split())
+        # Each chunk of a long file repeats a warning with its own counts. Quoted names differ.
+        kind = re.sub(r"('[^']*')|\d[\d,.]*", r"\1", text)
+        if kind not in seen:
+            seen.add(kind)
+            tell(f"Warning: {text}")
+
+    with warnings.catch_warnings():
+        warnings.simplefilter("always", DubitoWarning)
+        warnings.showwarning = show  # type: ignore[assignment]
+        yield
+
+
+@contextmanager
+def standard_output() -> Iterator[BinaryIO]:
+    """Standard output as bytes. A reader that leaves early, as `head` does, is no fault."""
+    try:
+        yield sys.stdout.buffer
+        sys.stdout.buffer.flush()
+    except BrokenPipeError:
+        # Python flushes once more on exit, which would complain of the same pipe.
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+        raise typer.Exit from None
+
+
+def answer(text: str) -> None:
+    """Write a command's result, as UTF-8 whatever the locale."""
+    with standard_output() as output:
+        output.write(f"{text}\n".encode())
+
+
+def answer_in_json(record: Mapping[str, object]) -> None:
+    """Write a command's result for a program to read."""
+    answer(json.dumps(record, indent=2, ensure_ascii=False))
+
+
+def score_table(scores: Mapping[str, float], baseline: Mapping[str, float] | None = None) -> str:
+    """A name and a value on each line, and beside it the linear baseline's if there is one."""
+    linear = {name: f"(linear: {format_score(value)})" for name, value in (baseline or {}).items()}
+    return aligned(
+        [(name, format_score(value), linear.get(name, "")) for name, value in scores.items()]
+    )

@@ -1,0 +1,109 @@
+"""`dubito predict`. It must start quickly, so it imports neither torch nor scikit-learn."""
+
+from collections import Counter
+from collections.abc import Iterable
+from dataclasses import asdict
+from pathlib import Path
+from typing import Annotated, BinaryIO
+
+import pandas as pd
+from typer import Option
+
+from dubito.atomic import replacing
+from dubito.cli import options as shared
+from dubito.cli.csv_output import write_header, write_rows
+from dubito.cli.files import check_outputs
+from dubito.cli.messages import standard_output, tell
+from dubito.data.files import ReadOptions, stream_table
+from dubito.errors import InputError
+from dubito.predictive.policy import Policy, warn
+from dubito.runtime.file import load_model
+from dubito.runtime.model import Model
+
+_NOT_CSV = (".parquet", ".xlsx", ".xls", ".json", ".jsonl", ".tsv", ".gz", ".zip", ".dubito")
+_MOST_CELLS = 2_000_000  # of output at a time: a model of many labels has many columns
+
+
+def predict(
+    model_file: shared.ModelFile,
+    data: shared.Data,
+    output: Annotated[
+        Path | None,
+        Option("--output", "-o", metavar="FILE", help="Write here, not to standard output."),
+    ] = None,
+    coverage: shared.Coverage = None,
+    false_alarm: shared.FalseAlarm = None,
+    per_class: shared.PerClass = False,
+    max_error: shared.MaxError = None,
+    max_width: shared.MaxWidth = None,
+    quiet: shared.Quiet = False,
+    separator: shared.Separator = None,
+    encoding: shared.Encoding = None,
+    header: shared.Header = None,
+    decimal: shared.Decimal = None,
+    date_order: shared.DateOrder = None,
+    sheet: shared.Sheet = None,
+) -> None:
+    """Answer each row as CSV: prediction, uncertainty, novelty and decision."""
+    output = None if str(output) == "-" else output
+    if output is not None and output.suffix.lower() in _NOT_CSV:
+        raise InputError(f"The answers are CSV, which {output.name} would hide. End it in .csv.")
+    check_outputs([output], inputs=[model_file, data])
+    reading = ReadOptions(
+        separator=separator,
+        encoding=encoding,
+        header=header,
+        decimal=decimal,
+        date_order=date_order,
+        sheet=sheet,
+    )
+    model = load_model(model_file)
+    policy = Policy(
+        coverage=model.coverage if coverage is None else coverage,
+        false_alarm=model.false_alarm if false_alarm is None else false_alarm,
+        per_class=per_class,
+        max_error=max_error,
+        max_width=max_width,
+    )
+    if max_error is not None or max_width is not None:
+        _say_what_is_left(model, policy, quiet)
+    chunks = stream_table(data, reading, schema=model.schema)
+    with standard_output() if output is None else replacing(output) as file:
+        decisions = write_answers(model, chunks, policy, file)
+    if not quiet:
+        counts = ", ".join(f"{count:,} {decision}" for decision, count in decisions.items())
+        tell(f"{decisions.total():,} row{'s' * (decisions.total() != 1)}: {counts}.")
+
+
+def write_answers(
+    model: Model, chunks: Iterable[pd.DataFrame], policy: Policy, file: BinaryIO
+) -> Counter[str]:
+    """Write the CSV a piece at a time, and count the decisions."""
+    decisions = Counter(accept=0, refer=0, unfamiliar=0)
+    step = _MOST_CELLS // model.task.outputs
+    pieces = (c.iloc[i : i + step] for c in chunks for i in range(0, max(len(c), 1), step))
+    for number, rows in enumerate(pieces):
+        answers = model.assess(rows, **asdict(policy), probabilities=True)
+        decisions.update(answers["decision"].value_counts().to_dict())
+        _add_identifiers(answers, rows, model)
+        if number == 0:
+            write_header(answers, file)
+        write_rows(answers, file)
+    return decisions
+
+
+def _add_identifiers(answers: pd.DataFrame, rows: pd.DataFrame, model: Model) -> None:
+    for identifier in model.schema.identifiers:
+        if identifier in rows:
+            name = identifier
+            while name in answers:
+                name = f"input_{name}"
+            answers[name] = rows[identifier]
+
+
+def _say_what_is_left(model: Model, policy: Policy, quiet: bool) -> None:
+    sentence = model.acceptance(**asdict(policy))
+    if "cannot be met" in sentence:
+        warn(sentence)  # shown once, though `assess` may warn of the same
+    elif not quiet:
+        tell(sentence)

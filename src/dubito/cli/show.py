@@ -1,0 +1,71 @@
+"""`dubito show`"""
+
+from textwrap import indent
+from typing import Any
+
+from dubito.cli import options as shared
+from dubito.cli.messages import answer, answer_in_json, score_table
+from dubito.data.names import listed
+from dubito.data.targets import Labels
+from dubito.display import column_table, printable
+from dubito.report.findings import Findings
+from dubito.report.leaks import leak_warnings
+from dubito.runtime.file import load_model
+from dubito.runtime.model import Model
+
+
+def show(model_file: shared.ModelFile, as_json: shared.Json = False) -> None:
+    """Describe a model: its columns as read, its network, held-out scores and latency."""
+    model = load_model(model_file)
+    if as_json:
+        answer_in_json(_record(model))
+    else:
+        answer(printable(_description(model)))
+
+
+def _record(model: Model) -> dict[str, Any]:
+    target, record = model.target, model.record
+    return {
+        "task": "classification" if isinstance(target, Labels) else "regression",
+        "target": target.name,
+        "classes": target.classes.tolist() if isinstance(target, Labels) else None,
+        "method": record.method,
+        "effort": record.effort,
+        "seed": record.seed,
+        "rows": record.rows,
+        "coverage": model.coverage,
+        "false_alarm": model.false_alarm,
+        "columns": [
+            {"name": name, "kind": kind, "remark": remark}
+            for name, kind, remark in model.schema.describe()
+        ],
+        "architecture": model.architecture.to_json(),
+        "depth_posterior": list(record.depth_posterior),
+        "held_out_scores": model.held_out_scores,
+        "baseline_scores": _comparable_baseline(model),
+        "notes": [*record.notes, *leak_warnings(Findings.of(model).leaks)],
+        "latency_ms": model.latency_ms(),
+    }
+
+
+def _description(model: Model) -> str:
+    facts, record = _record(model), model.record
+    classes = f": {listed(facts['classes'], 20)}" if facts["classes"] else ""
+    parts = [
+        f"{facts['task'].capitalize()} of {facts['target'] or 'y'!r}{classes}\n"
+        f"{record.rows:,} rows, method {record.method}, effort {record.effort}, "
+        f"seed {record.seed}, "
+        f"coverage {model.coverage:g}, false alarms {model.false_alarm:g}",
+        f"Columns:\n{column_table(model.schema.describe())}",
+        f"Architecture:\n{indent(str(model.architecture), '  ')}",
+        f"Held-out scores:\n{score_table(model.held_out_scores, facts['baseline_scores'])}",
+        *facts["notes"],
+        f"Latency: {facts['latency_ms']:.2g} ms for one encoded row on this machine",
+    ]
+    return "\n\n".join(parts)
+
+
+def _comparable_baseline(model: Model) -> dict[str, float]:
+    """Empty once the model's scores are of other rows, because it was calibrated again."""
+    findings = Findings.of(model).about(None)
+    return findings.baseline if findings.network == model.held_out_scores else {}

@@ -1,0 +1,211 @@
+"""`Classifier` and `Regressor`: thin scikit-learn faces of a fitted model."""
+
+import os
+import time
+from collections.abc import Mapping
+from dataclasses import replace
+from pathlib import Path
+from typing import Any, ClassVar, Literal, Self, TypeAlias, final, overload
+
+import numpy as np
+import pandas as pd
+from sklearn.base import BaseEstimator, ClassifierMixin, RegressorMixin
+from sklearn.utils import Tags
+from sklearn.utils.validation import check_is_fitted, column_or_1d
+
+from dubito.arrays import Array, Floats
+from dubito.config import Config
+from dubito.data.targets import Labels, Quantity
+from dubito.data.training import TrainingSet
+from dubito.display import Verbosity, progress_display
+from dubito.job import Parameters, train
+from dubito.predictive.policy import Policy
+from dubito.runtime.file import load_model, save_model
+from dubito.runtime.model import Model
+
+FilePath: TypeAlias = str | os.PathLike[str]
+
+
+class _Estimator(BaseEstimator):  # type: ignore[misc]
+    """What the two estimators share. `X` is a raw table, or a 2-D array."""
+
+    _target_type: ClassVar[type[Labels] | type[Quantity]]
+
+    def __init__(
+        self,
+        *,
+        method: str = "auto",
+        effort: str = "standard",
+        time_limit: float | None = None,
+        coverage: float = 0.9,
+        false_alarm: float = 0.05,
+        column_types: Mapping[Any, str] | None = None,
+        config: Config | None = None,
+        n_jobs: int | None = None,
+        checkpoint_dir: str | Path | None = None,
+        random_state: int | np.random.RandomState | np.random.Generator | None = None,
+        verbose: Verbosity = "auto",
+    ) -> None:
+        """Keep the parameters. `fit` checks them.
+
+        Args:
+            method: `auto`, `nas`, `dun`, `ensemble`, `dropout`, `bayes` or `plain`.
+            effort: `quick`, `standard`, `thorough` or `paper`; counted in steps, so repeatable.
+            time_limit: Seconds from the start of `fit`. It shortens the plan.
+            coverage: Of prediction sets and intervals. It can be changed after the fit.
+            false_alarm: Share of ordinary rows that may be called unfamiliar; likewise.
+            column_types: Overrules how columns are read, as in `{"zip": "category"}`.
+            config: The methods' own settings.
+            n_jobs: Threads for training.
+            checkpoint_dir: A folder from which a broken fit carries on.
+            random_state: One seed gives one model. Global random state is never used.
+            verbose: `"auto"` shows progress on a terminal or in a notebook, and not in a log.
+        """
+        self.method = method
+        self.effort = effort
+        self.time_limit = time_limit
+        self.coverage = coverage
+        self.false_alarm = false_alarm
+        self.column_types = column_types
+        self.config = config
+        self.n_jobs = n_jobs
+        self.checkpoint_dir = checkpoint_dir
+        self.random_state = random_state
+        self.verbose = verbose
+
+    def fit(self, X: Any, y: Any, sample_weight: Any = None, groups: Any = None) -> Self:
+        """Find, train and calibrate a network. Rows of one group stay together in every split."""
+        started = time.monotonic()
+        parameters = Parameters.checked(**self.get_params(deep=False))
+        if isinstance(y, np.ndarray) and y.shape[1:] == (1,):
+            y = column_or_1d(y, warn=True)
+        with progress_display(self.verbose) as progress:
+            data = TrainingSet.prepare(
+                X,
+                y,
+                target_type=self._target_type,
+                column_types=self.column_types,
+                sample_weight=sample_weight,
+                groups=groups,
+            )
+            model, _ = train(data, parameters, progress, started=started)
+        return self._adopt(model)
+
+    def calibrate(self, X: Any, y: Any) -> Self:
+        """Set calibration, coverage and novelty again from fresh rows. The weights stay."""
+        return self._adopt(self._current().recalibrated(X, y))
+
+    def log_likelihood(self, X: Any, y: Any) -> Floats:
+        """[row] natural log of the probability of `y`, or of its density in its own units."""
+        return self._current().log_likelihood(X, y)
+
+    def assess(
+        self,
+        X: Any,
+        *,
+        coverage: float | None = None,
+        false_alarm: float | None = None,
+        per_class: bool = False,
+        max_error: float | None = None,
+        max_width: float | None = None,
+    ) -> pd.DataFrame:
+        """Each row's prediction, uncertainty, novelty and decision, under the index of `X`.
+
+        Args:
+            X: The rows.
+            coverage: Of the sets or intervals; None is the model's own.
+            false_alarm: Share of ordinary rows that may be called unfamiliar; likewise.
+            per_class: Keep the coverage within each class.
+            max_error: Refer rows until at most this share of the accepted labels is wrong.
+            max_width: Refer rows whose interval is wider than this.
+        """
+        return self._current().assess(
+            X,
+            coverage=coverage,
+            false_alarm=false_alarm,
+            per_class=per_class,
+            max_error=max_error,
+            max_width=max_width,
+        )
+
+    def report(self, path: FilePath, X: Any, y: Any, *, positive_label: object = None) -> None:
+        """Write one HTML page that judges the model on rows that it did not train on."""
+        from dubito.report.evidence import Evidence
+        from dubito.report.page import write_report  # Matplotlib is slow to import
+
+        model = self._current()
+        write_report(path, model, Evidence.of_new_rows(model, X, y, positive_label=positive_label))
+
+    def save(self, path: FilePath) -> None:
+        """Write one file that `dubito.load` and the commands read. It holds no training row."""
+        save_model(self._current(), path)
+
+    def __sklearn_is_fitted__(self) -> bool:
+        return hasattr(self, "_model")
+
+    def __sklearn_tags__(self) -> Tags:
+        tags = super().__sklearn_tags__()
+        tags.input_tags.allow_nan = tags.input_tags.string = True
+        return tags
+
+    def _adopt(self, model: Model) -> Self:
+        self._model = model
+        self.architecture_ = model.architecture
+        self.held_out_scores_ = dict(model.held_out_scores)
+        self.n_features_in_ = len(model.schema.names)
+        vars(self).pop("feature_names_in_", None)
+        if not model.schema.integer_labels:
+            self.feature_names_in_ = np.array(model.schema.names, dtype=object)
+        if isinstance(model.target, Labels):
+            self.classes_ = model.target.classes
+        return self
+
+    def _current(self) -> Model:
+        """The fitted model, with the two parameters that may have been set since."""
+        check_is_fitted(self)
+        asked = Policy(coverage=self.coverage, false_alarm=self.false_alarm)
+        return replace(
+            self._model, coverage=float(asked.coverage), false_alarm=float(asked.false_alarm)
+        )
+
+
+@final
+class Classifier(ClassifierMixin, _Estimator):  # type: ignore[misc]
+    """A searched neural network that predicts a label, and says how far to trust it."""
+
+    _target_type = Labels
+
+    def predict(self, X: Any) -> Array:
+        """[row] the likeliest label, spelled as in training."""
+        return self._current().predict(X)
+
+    def predict_proba(self, X: Any) -> Floats:
+        """[row, class] calibrated probabilities, in the order of `classes_`."""
+        return self._current().probabilities(X)
+
+
+@final
+class Regressor(RegressorMixin, _Estimator):  # type: ignore[misc]
+    """A searched neural network that predicts a number, and says how far to trust it."""
+
+    _target_type = Quantity
+
+    @overload
+    def predict(self, X: Any, return_std: Literal[False] = False) -> Floats: ...
+    @overload
+    def predict(self, X: Any, return_std: Literal[True]) -> tuple[Floats, Floats]: ...
+    def predict(self, X: Any, return_std: bool = False) -> Floats | tuple[Floats, Floats]:
+        """[row] the mean and, if asked, the standard deviation."""
+        mean, std = self._current().mean_and_std(X)
+        return (mean, std) if return_std else mean
+
+    def predict_interval(self, X: Any, coverage: float | None = None) -> Floats:
+        """[row, 2] the lower and upper ends of a conformal interval."""
+        return self._current().interval(X, coverage)
+
+
+def load(path: FilePath) -> Classifier | Regressor:
+    """The estimator that `save` or `dubito fit` wrote. Loading runs no code from the file."""
+    model = load_model(path)
+    kind = Classifier if isinstance(model.target, Labels) else Regressor
+    return kind(**Parameters.stored_in(model))._adopt(model)

@@ -1,0 +1,108 @@
+"""The main job, which the estimators and the `fit` command share: rows in, a whole model out."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, replace
+from numbers import Integral
+from typing import Any, Self
+
+import numpy as np
+
+from dubito.config import Config, FitOptions
+from dubito.data.training import TrainingSet
+from dubito.display import Verbosity, column_table
+from dubito.errors import InputError
+from dubito.progress import Progress
+from dubito.report.findings import Findings
+from dubito.report.leaks import find_leaks, leak_warnings
+from dubito.runtime.model import HeldOut, Model
+
+_KEY = "parameters"
+_MOST_COLUMNS_SHOWN = 60
+
+
+@dataclass(frozen=True)
+class Parameters:
+    """An estimator's parameters: what the fitting code takes, and what a model file remembers."""
+
+    options: FitOptions
+    column_types: Mapping[Any, str] | None
+    verbose: Verbosity
+
+    @classmethod
+    def checked(
+        cls,
+        *,
+        column_types: Mapping[Any, str] | None,
+        config: Config | None,
+        random_state: object,
+        verbose: Verbosity,
+        **others: Any,
+    ) -> Self:
+        """From the keywords of an estimator."""
+        config = Config() if config is None else config
+        options = FitOptions(config=config, seed=_seed(random_state), **others)
+        return cls(options, column_types, verbose)
+
+    def attached_to(self, model: Model) -> Model:
+        """The model, remembering these. A file is shared, so the checkpoint's path stays out."""
+        options = self.options
+        stored = {
+            "method": options.method,
+            "effort": options.effort,
+            "time_limit": _plain(options.time_limit),
+            # Pairs, since JSON would turn an array's column numbers into text.
+            "column_types": [[_plain(k), v] for k, v in (self.column_types or {}).items()],
+            "config": options.config.to_json(),
+            "n_jobs": _plain(options.n_jobs),
+            "random_state": options.seed,
+            "verbose": self.verbose,
+        }
+        return replace(model, settings=model.settings | {_KEY: stored})
+
+    @staticmethod
+    def stored_in(model: Model) -> dict[str, Any]:
+        """The keywords of the estimator that made the model."""
+        stored = model.settings.get(_KEY, {})
+        config = stored.get("config")
+        return dict(stored) | {
+            "column_types": dict(stored.get("column_types", ())) or None,
+            "config": Config.from_json(config) if config else None,
+            "coverage": model.coverage,
+            "false_alarm": model.false_alarm,
+        }
+
+
+def train(
+    data: TrainingSet, parameters: Parameters, progress: Progress, *, started: float
+) -> tuple[Model, HeldOut]:
+    """Say how the data was read, fit, and add what the report needs of the training rows."""
+    leaks = find_leaks(data)
+    progress.note(f"{len(data):,} rows. The columns were read as:")
+    progress.note(column_table(data.schema.describe(), most=_MOST_COLUMNS_SHOWN))
+    for note in (*data.notes, *leak_warnings(leaks)):
+        progress.note(note)
+
+    from dubito.fitting.pipeline import fit_model  # torch: only a fit needs it
+
+    fit = fit_model(data, parameters.options, progress, started=started)
+    findings = Findings.gather(fit.model, data, fit.held_out, leaks)
+    return parameters.attached_to(findings.attached_to(fit.model)), fit.held_out
+
+
+def _seed(random_state: object) -> int | None:
+    """As in scikit-learn, a generator that the caller passes in is drawn from."""
+    if isinstance(random_state, np.random.RandomState | np.random.Generator):
+        return int.from_bytes(random_state.bytes(4), "little")
+    if random_state is None:
+        return None
+    if isinstance(random_state, Integral) and int(random_state) >= 0:
+        return int(random_state)
+    raise InputError(
+        f"The seed (random_state) is {random_state!r}. Give a whole number of at least 0."
+    )
+
+
+def _plain(value: object) -> object:
+    """A value that JSON takes."""
+    value = value.item() if isinstance(value, np.generic) else value
+    return value if isinstance(value, int | float | None) else str(value)

@@ -1,0 +1,125 @@
+"""A linear model scored on the network's own held-out rows: the figure to beat."""
+
+import warnings
+from collections.abc import Iterator
+from dataclasses import dataclass
+
+import numpy as np
+from scipy import sparse
+from sklearn.exceptions import ConvergenceWarning
+from sklearn.linear_model import LogisticRegression, Ridge
+
+from dubito import metrics
+from dubito.arrays import Floats, Ints
+from dubito.data.encoded import EncodedTable
+from dubito.data.targets import Labels
+from dubito.data.training import TrainingSet
+from dubito.runtime.model import HeldOut
+
+_MOST_CELLS = 1_000_000  # in the training rows of all folds together: about a second
+_FEWEST_ROWS = 200
+_MOST_CLASSES = 20
+_FARTHEST = 10.0  # in robust scales; one wild cell must not ruin a linear fit
+
+
+@dataclass(frozen=True)
+class _Fold:
+    """The baseline trains on `train`, and answers for `test`: positions in the training set."""
+
+    train: Ints
+    test: Ints
+
+
+def baseline_scores(
+    data: TrainingSet, held_out: HeldOut, rng: np.random.Generator
+) -> dict[str, float]:
+    """Scores of a logistic or a ridge regression, named as the model's own are."""
+    folds = list(_folds(data, held_out, rng))
+    score = _logistic_scores if isinstance(data.target, Labels) else _ridge_scores
+    with warnings.catch_warnings():
+        warnings.simplefilter("ignore", ConvergenceWarning)  # the user cannot act on it
+        warnings.filterwarnings("ignore", "The number of unique classes")
+        scores = score(data, folds)
+    return {name: value for name, value in scores.items() if np.isfinite(value)}
+
+
+def scores_by_class(labels: Ints, probabilities: Floats) -> dict[str, float]:
+    """The scores that depend on a positive label, for each: the reader chooses it later."""
+    classes = probabilities.shape[1]
+    scores = {
+        f"{score.__name__}[{positive}]": score(labels, probabilities, positive=positive)
+        for positive in range(classes if classes <= _MOST_CLASSES else 0)
+        for score in (metrics.f1, metrics.auroc)
+    }
+    return {name: value for name, value in scores.items() if np.isfinite(value)}
+
+
+def _folds(data: TrainingSet, held_out: HeldOut, rng: np.random.Generator) -> Iterator[_Fold]:
+    members = held_out.members
+    fold_of = np.zeros(len(held_out.rows), int) if members is None else members[:, 0]
+    tests = [held_out.rows[fold_of == fold] for fold in np.unique(fold_of)]
+    columns = data.table.numbers.shape[1] + data.table.codes.shape[1]
+    most_rows = max(_MOST_CELLS // (columns * len(tests)), _FEWEST_ROWS)
+    for test in tests:
+        train = np.setdiff1d(np.arange(len(data)), test)
+        yield _Fold(rng.permutation(train)[:most_rows], test)
+
+
+def _logistic_scores(data: TrainingSet, folds: list[_Fold]) -> dict[str, float]:
+    labels = np.concatenate([data.targets[fold.test] for fold in folds])
+    probabilities = np.concatenate([_probabilities(data, fold) for fold in folds])
+    return {
+        "nll": metrics.nll(labels, probabilities),
+        "accuracy": metrics.accuracy(labels, probabilities),
+        "f1": metrics.f1(labels, probabilities),
+        "auroc": metrics.auroc(labels, probabilities),
+        "brier": metrics.brier(labels, probabilities),
+        "ece": metrics.ece(labels, probabilities),
+    } | scores_by_class(labels, probabilities)
+
+
+def _probabilities(data: TrainingSet, fold: _Fold) -> Floats:
+    """[test row, class]. A class that the fold did not train on counts as half a row."""
+    labels = data.targets[fold.train]
+    seen = np.unique(labels)
+    probabilities = np.full((len(fold.test), data.targets.max() + 1), 0.5 / len(labels))
+    if len(seen) == 1:
+        probabilities[:, seen] = 1.0
+    else:
+        train, test = _designs(data.table, fold)
+        linear = LogisticRegression().fit(train, labels, data.weights[fold.train])
+        probabilities[:, seen] = linear.predict_proba(test)
+    normalised: Floats = probabilities / probabilities.sum(axis=1, keepdims=True)
+    return normalised
+
+
+def _ridge_scores(data: TrainingSet, folds: list[_Fold]) -> dict[str, float]:
+    y = np.concatenate([data.targets[fold.test] for fold in folds])
+    rmse = metrics.rmse(y, np.concatenate([_means(data, fold) for fold in folds]))
+    # Its noise is Gaussian, and is set on the held-out rows as the network's is.
+    nll = 0.5 * np.log(2 * np.pi * np.e) + np.log(rmse) if rmse else -np.inf
+    return {"nll": float(nll), "rmse": rmse}
+
+
+def _means(data: TrainingSet, fold: _Fold) -> Floats:
+    train, test = _designs(data.table, fold)
+    y = data.targets[fold.train]
+    center, scale = y.mean(), y.std() or 1.0
+    linear = Ridge(solver="sparse_cg", max_iter=200)
+    linear.fit(train, (y - center) / scale, data.weights[fold.train])
+    means: Floats = center + scale * linear.predict(test)
+    return means
+
+
+def _designs(table: EncodedTable, fold: _Fold) -> tuple[sparse.csr_matrix, sparse.csr_matrix]:
+    """Standardised numbers, a flag for each gap and one-hot codes, to train and to test."""
+    table, split = table.take(np.concatenate([fold.train, fold.test])), len(fold.train)
+    numbers = np.nan_to_num(np.clip(table.numbers, -_FARTHEST, _FARTHEST).astype(np.float64))
+    spread = numbers[:split].std(axis=0)
+    one_hot = [
+        sparse.identity(levels, format="csr")[codes]
+        for levels, codes in zip(table.layout.cardinalities, table.codes.T, strict=True)
+    ]
+    dense = np.hstack([numbers / np.where(spread > 0, spread, 1), np.isnan(table.numbers)])
+    design = sparse.hstack([sparse.csr_matrix(dense), *one_hot], format="csr")
+    return design[:split], design[split:]

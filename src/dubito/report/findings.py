@@ -1,0 +1,59 @@
+"""What the report says about the training rows, worked out while they are at hand."""
+
+from dataclasses import asdict, dataclass, field, replace
+from typing import Self
+
+import numpy as np
+
+from dubito.data.training import TrainingSet
+from dubito.predictive.classification import Classification
+from dubito.runtime.model import HeldOut, Model
+
+_KEY = "findings"
+_ABOUT_ONE_CLASS = ("f1", "auroc")
+
+
+@dataclass(frozen=True)
+class Findings:
+    """Plain numbers that travel in a model's settings. They hold no row."""
+
+    # The network's held-out scores are kept too, since calibrating again replaces the model's.
+    network: dict[str, float] = field(default_factory=dict)
+    baseline: dict[str, float] = field(default_factory=dict)
+    leaks: dict[str, float] = field(default_factory=dict)
+
+    @classmethod
+    def gather(
+        cls, model: Model, data: TrainingSet, held_out: HeldOut, leaks: dict[str, float]
+    ) -> Self:
+        """Score a linear baseline on the rows that judged the model."""
+        # Imported here, since they need scikit-learn and reading the findings does not.
+        from dubito.report.baseline import baseline_scores, scores_by_class
+
+        network = dict(model.held_out_scores)
+        if isinstance(model.task, Classification):
+            judged = model.task.held_out
+            network |= scores_by_class(judged.labels, judged.probabilities)
+        baseline = baseline_scores(data, held_out, np.random.default_rng(model.record.seed))
+        return cls(network, baseline, leaks)
+
+    @classmethod
+    def of(cls, model: Model) -> Self:
+        """Those that the model carries."""
+        return cls(**model.settings.get(_KEY, {}))
+
+    def attached_to(self, model: Model) -> Model:
+        """The model, carrying these findings."""
+        return replace(model, settings=model.settings | {_KEY: asdict(self)})
+
+    def about(self, positive: int | None) -> Self:
+        """With F1 and AUROC for the class `positive`, and without those of the other classes."""
+        network, baseline = (_about(scores, positive) for scores in (self.network, self.baseline))
+        return replace(self, network=network, baseline=baseline)
+
+
+def _about(scores: dict[str, float], positive: int | None) -> dict[str, float]:
+    keys = {name: name for name in scores if "[" not in name}
+    if positive is not None:
+        keys |= {name: f"{name}[{positive}]" for name in _ABOUT_ONE_CLASS}
+    return {name: scores[key] for name, key in keys.items() if key in scores}

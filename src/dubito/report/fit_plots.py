@@ -1,0 +1,134 @@
+"""Plots of what the fit found, and of how it got there."""
+
+from collections.abc import Sequence
+
+import numpy as np
+from matplotlib.axes import Axes
+from matplotlib.patches import FancyArrowPatch, Rectangle
+from matplotlib.ticker import MaxNLocator, PercentFormatter
+
+from dubito.architecture import Architecture
+from dubito.report.style import BLUE, GREY, INK, MUTED, ORANGE, Plot, embedded, new_axes
+from dubito.runtime.record import OutlierHistogram, SearchPoint
+
+_HALF_BOX = 0.17
+_MOST_LABELS = 12
+
+
+def network_plot(architecture: Architecture, inputs: int, outputs: int) -> Plot:
+    """The layers from left to right, each as tall as the root of its width."""
+    rows = [("columns", str(inputs), "-", "data"), *architecture.rows()]
+    widths = np.array([int(width) for _, width, _, _ in rows[:-1]] + [outputs])
+    halves = 0.12 + 0.88 * np.sqrt(widths / widths.max())
+    axes = new_axes(9.4, 2.7)
+    every = -(-len(rows) // _MOST_LABELS)
+    for x, ((name, _, activation, kind), half) in enumerate(zip(rows, halves, strict=True)):
+        color = {"data": GREY, "Bayesian": ORANGE}.get(kind, BLUE)
+        axes.add_patch(Rectangle((x - _HALF_BOX, -half), 2 * _HALF_BOX, 2 * half, color=color))
+        if (len(rows) - 1 - x) % every == 0:
+            detail = f"{widths[x]}" if activation == "-" else f"{widths[x]} {activation}"
+            axes.text(x, -1.25, name, ha="center", va="top", color=INK)
+            axes.text(x, -1.58, detail, ha="center", va="top", color=MUTED, fontsize=8.5)
+        if x:
+            ends = [x - 1 + _HALF_BOX, x - _HALF_BOX]
+            between = halves[x - 1 : x + 1]
+            axes.fill_between(ends, -between, between, color=GREY, alpha=0.2, linewidth=0)
+    _draw_exits(axes, len(architecture.blocks), halves.tolist())
+    axes.set(xlim=(-0.6, len(rows) - 0.4), ylim=(-1.9, 1.9 if architecture.blocks else 1.1))
+    axes.set_axis_off()
+    return Plot("The network", _network_reading(architecture), embedded(axes))
+
+
+def _draw_exits(axes: Axes, blocks: int, halves: Sequence[float]) -> None:
+    """Arcs from the input block, and from every block but the last, to the shared head."""
+    head = blocks + 2
+    for x in range(1, blocks + 1):
+        arc = FancyArrowPatch(
+            (x, halves[x]),
+            (head, halves[head]),
+            connectionstyle=f"arc3,rad={-0.3 / np.sqrt(head - x)}",
+            arrowstyle="-|>",
+            mutation_scale=9,
+            color=MUTED,
+            linewidth=0.9,
+            clip_on=False,
+        )
+        axes.add_patch(arc)
+
+
+def _network_reading(architecture: Architecture) -> str:
+    sentences = [
+        "Rows pass from left to right, and taller layers are wider. Blue layers have fixed "
+        "weights; orange ones are Bayesian, and answer with several frozen draws."
+    ]
+    if architecture.blocks:
+        sentences.append("The arcs are early exits: one pass gives an answer at every depth.")
+    if architecture.members > 1:
+        sentences.append(f"{architecture.members} networks of this shape are mixed.")
+    if architecture.dropout:
+        sentences.append(f"Dropout is {architecture.dropout:g}.")
+    if architecture.bins:
+        sentences.append(f"Each number is embedded in up to {architecture.bins} linear pieces.")
+    return " ".join(sentences)
+
+
+def search_plots(points: Sequence[SearchPoint]) -> list[Plot]:
+    """The fit of the sampled networks, and their uncertainty, as the search went on."""
+    progress = [point.progress for point in points]
+    fit, spread = new_axes(), new_axes()
+    fit.plot(progress, [point.nll for point in points], color=BLUE)
+    fit.set_ylabel("Validation NLL", color=BLUE)
+    undecided = fit.twinx()
+    undecided.plot(progress, [point.entropy for point in points], color=ORANGE)
+    undecided.set_ylabel("Controller's entropy", color=ORANGE)
+    undecided.set_ylim(0, 1.05)
+    undecided.grid(visible=False)
+    spread.plot(progress, [p.ordinary_variance for p in points], color=BLUE, label="Ordinary rows")
+    spread.plot(progress, [p.outlier_variance for p in points], color=ORANGE, label="Outliers")
+    spread.set(ylabel="Variance over weight draws", ylim=(0, None))
+    spread.legend()
+    for axes in (fit, spread):
+        axes.set_xlabel("Course of the search")
+        axes.xaxis.set_major_formatter(PercentFormatter(1, decimals=0))
+    return [
+        Plot(
+            "The search",
+            "Blue is the loss of the networks that were tried, and should fall. Orange is 1 while "
+            "every choice is equally likely, and falls as the search settles on a network.",
+            embedded(fit),
+        ),
+        Plot(
+            "What the search rewarded",
+            "The search prefers networks whose draws agree on ordinary rows and disagree on "
+            "made-up outliers, so orange should end above blue.",
+            embedded(spread),
+        ),
+    ]
+
+
+def depth_plot(posterior: Sequence[float], kept: int) -> Plot:
+    """q(depth), with the pruned depths in grey."""
+    depths = range(len(posterior))
+    axes = new_axes()
+    axes.bar(depths, posterior, color=[BLUE if depth <= kept else GREY for depth in depths])
+    axes.set(xlabel="Depth, in blocks", ylabel="Posterior probability")
+    axes.xaxis.set_major_locator(MaxNLocator(integer=True))
+    axes.grid(axis="x", visible=False)
+    pruned = " Grey depths were pruned." if kept < len(posterior) - 1 else ""
+    return Plot(
+        "Depth posterior",
+        "The weight of each depth's answer in the mixture. Several tall bars mean that the data "
+        f"leaves the depth in doubt, and their disagreement counts as uncertainty.{pruned}",
+        embedded(axes),
+    )
+
+
+def outlier_plot(histogram: OutlierHistogram) -> Plot:
+    """One column in the training rows and in the outliers. Its reading is the section's."""
+    axes = new_axes(3.0, 1.6)
+    axes.stairs(histogram.ordinary, histogram.edges, fill=True, color=BLUE, alpha=0.45)
+    axes.stairs(histogram.outliers, histogram.edges, color=ORANGE, linewidth=1.6)
+    axes.set_yticks([])
+    axes.spines["left"].set_visible(False)
+    axes.grid(visible=False)
+    return Plot(histogram.column, "", embedded(axes))
