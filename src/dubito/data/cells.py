@@ -11,6 +11,7 @@ import pandas as pd
 
 from dubito.arrays import Bools, Ints
 from dubito.data.notation import Notation
+from dubito.data.numerals import unmistakable
 
 GAPS = frozenset({"", "?", "n/a", "#n/a", "#na", "<na>", "nan", "-nan", "null", "\\n"})
 """Missing in a column of any kind, in any letter case."""
@@ -68,7 +69,7 @@ def spell(value: object) -> str:
     if isinstance(value, bytes):
         return spell(value.decode(errors="replace"))
     if isinstance(value, float | np.floating | Decimal):
-        return repr(float(value)).removesuffix(".0")
+        return unmistakable(repr(float(value)).removesuffix(".0"))
     return "" if value is None or value is pd.NA or value is pd.NaT else str(value)
 
 

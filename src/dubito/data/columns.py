@@ -17,7 +17,7 @@ from dubito.data.vocabulary import Vocabulary, are_truths, count_levels
 from dubito.errors import InputError
 
 MAX_CARDINALITY = 256
-_MANY_LEVELS = 32  # beyond this, a value that one row holds is more likely a name than a class
+MANY_LEVELS = 32  # beyond this, a value that one row holds is more likely a name than a class
 _LARGEST = 1e300  # leaves room to subtract
 
 
@@ -123,7 +123,7 @@ class CategoryColumn:
         has_missing = counts.pop("", 0) > 0
         levels = count_levels(counts)
         kept = sorted(levels, key=lambda level: (-levels[level], level.casefold(), level))
-        if len(kept) > _MANY_LEVELS:
+        if len(kept) > MANY_LEVELS:
             kept = [level for level in kept[: MAX_CARDINALITY - 3] if levels[level] > 1]
         kept.sort(key=lambda level: (level.casefold(), level))
         remark = _describe_levels(kept, pooled=len(levels) - len(kept))

@@ -67,7 +67,7 @@ def phase(seconds: Floats, cycle: str) -> Floats:
         return seconds % _DAY / _DAY
     days = np.floor(seconds / _DAY)
     if cycle == "weekday":
-        return days % 7 / 7
+        return np.asarray(days % 7 / 7)
     months = np.nan_to_num(days).astype("datetime64[D]").astype("datetime64[M]").astype(np.int64)
     return np.where(np.isnan(days), np.nan, months % 12 / 12)
 

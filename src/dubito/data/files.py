@@ -32,7 +32,7 @@ __all__ = ["ReadOptions", "find_column", "read_table", "stream_table"]
 
 _WORK_IT_OUT = ReadOptions()
 _WORKBOOK_SIGNATURES = (b"PK\x03\x04", b"\xd0\xcf\x11\xe0")
-_JSON_START = re.compile(r'\s*(?:\[\s*)?\{\s*["}]')
+_JSON_OBJECT = re.compile(r'^\s*(?:\[\s*)?\{\s*(?:"[^"]+"\s*:|\})', re.MULTILINE)
 _EVIDENCE_CELLS = 10_000
 
 
@@ -82,13 +82,13 @@ def _read(
     source: Source, options: ReadOptions, expected: Sequence[str]
 ) -> tuple[Chunks, str | None]:
     """The chunks and their separator. The content tells the format, since names often lie."""
-    head = source.head(256)
+    head = source.head(1024)
     if head.startswith(_WORKBOOK_SIGNATURES):
         return read_workbook(source, options, expected), None
     if head.startswith(b"PAR1\x15") or (head.startswith(b"PAR1") and b"\0" in head):
         return read_parquet(source), None
     encoding = detect_encoding(source, options.encoding)
-    if _JSON_START.match(head.decode(encoding, errors="ignore")):
+    if _JSON_OBJECT.search(head.decode(encoding, errors="ignore")):
         return read_json(source, encoding), None
     separator = options.separator_character or find_separator(source, encoding)
     return read_delimited(source, encoding, separator, options, expected), separator

@@ -12,6 +12,7 @@ from dubito.data.cells import spell
 from dubito.data.frames import check_width
 from dubito.data.grid import SAMPLE_ROWS, Chunks, Row, find_grid, in_chunks
 from dubito.data.names import listed, match_names
+from dubito.data.numerals import unmistakable
 from dubito.data.options import ReadOptions
 from dubito.data.sources import Source, check_unpacked_size
 from dubito.errors import InputError
@@ -82,12 +83,13 @@ def _sheet_rows(source: Source, sheet: str | None) -> list[list[Any]]:
             f"{source.name} is not a workbook that can be read ({error}). If it is a zip archive, "
             "unpack it; otherwise save it again as xlsx or CSV."
         ) from error
-    if len(filled) > 1:
+    tables = [s for s in filled if s.width > 1 and s.height > 1] or filled  # and not notes
+    if len(tables) > 1:
         raise InputError(
-            f"{source.name} has the sheets {listed([s.name for s in filled])}. "
+            f"{source.name} has the sheets {listed([s.name for s in tables])}. "
             "Choose one with --sheet."
         )
-    return filled[0].to_python() if filled else []
+    return tables[0].to_python() if tables else []
 
 
 def _find_sheet(source: Source, names: list[str], sheet: str) -> str:
@@ -100,7 +102,7 @@ def _find_sheet(source: Source, names: list[str], sheet: str) -> str:
 
 def _records(source: Source, encoding: str) -> Iterator[dict[str, Any]]:
     # Numbers stay as they were written, since they may be identifiers or labels.
-    decode = json.JSONDecoder(parse_float=str, parse_int=str, parse_constant=str).decode
+    decode = json.JSONDecoder(parse_float=unmistakable, parse_int=str, parse_constant=str).decode
     with source.text(encoding) as lines:
         for number, line in enumerate(lines, start=1):
             if not line.strip():

@@ -99,21 +99,19 @@ def _first_full_row(rows: list[Row]) -> int:
     used = {i for row in rows if len(row) == width for i, text in enumerate(row) if text}
     for position, row in enumerate(rows):
         filled = sum(map(bool, row))
-        lacks_only_corner = filled == len(used) - 1 and len(row) == width and not row[min(used)]
-        if 2 * filled > len(used) or (filled and lacks_only_corner):
-            below = rows[position + 1 : position + 2]
-            is_caption = filled < len(used) and below and _could_be_names(below[0], len(used))
-            if not (is_caption and not lacks_only_corner and _has_values(rows[position + 2 :])):
-                return position
+        if filled and filled == len(used) - 1 and len(row) == width and not row[min(used)]:
+            return position  # a header with no name for the index
+        is_caption = filled < len(used) and _begins_with_names(rows[position + 1 :], len(used))
+        if 2 * filled > len(used) and not is_caption:
+            return position
     return next(position for position, row in enumerate(rows) if any(row))
 
 
-def _could_be_names(row: Row, columns: int) -> bool:
-    return len({text for text in row if not may_be_gap(text) and not is_value(text)}) == columns
-
-
-def _has_values(rows: list[Row]) -> bool:
-    return any(is_value(text) for row in rows[:5] for text in row)
+def _begins_with_names(rows: list[Row], columns: int) -> bool:
+    """Whether a full row of different words comes first, with values below it."""
+    first, *body = [*islice(filter(any, rows), 6)] or [[]]
+    words = {text for text in first if not may_be_gap(text) and not is_value(text)}
+    return len(words) == columns and any(is_value(text) for row in body for text in row)
 
 
 def _without_header(rows: list[Row], top: int) -> Grid:

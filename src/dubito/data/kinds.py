@@ -9,6 +9,7 @@ import pandas as pd
 from dubito.arrays import Bools, Floats
 from dubito.data.cells import Cells, category_gaps, may_be_gap
 from dubito.data.columns import (
+    MANY_LEVELS,
     CategoryColumn,
     Column,
     DateColumn,
@@ -37,11 +38,14 @@ _FEW_VALUES = 12  # up to so many numbers beside a word are a scale, as in 0, 1,
 _MAX_STRAY_WORDS = 20
 _WORDS_OF_PROSE = 5
 _CODE = re.compile(r"0[0-9]+|[0-9]{19,}")  # too long for a float, or padded with zeros
+_FRACTION = re.compile(r"[-+]?[0-9]*[.,][0-9]+")
 _ID_NAME = re.compile(
-    r"(?i:(?:^|[\W_])(?:id|uid|uuid|identifier|key|index|idx|no|nr|number)[\W_]*$"
-    r"|^id[\W_]|^(?:row|#|unnamed: \d+)$"
-    r"|^(?:row|user|customer|client|patient|member|account|order|case|subject)id$)"
-    r"|[a-z](?:Id|ID|No|Key|Number)$"
+    r"(?i:(?:^|[\W_])(?:id|uid|uuid|identifier)[\W_]*$|^id[\W_]"
+    r"|^(?:row|user|customer|client|patient|member|account|order|case|subject)id$)|[a-z]I[dD]$"
+)
+_SERIAL_NAME = re.compile(
+    r"(?i:(?:^|[\W_])(?:key|no|nr|number)[\W_]*$|^(?:row|index|idx|#|unnamed: \d+)$)"
+    r"|[a-z](?:No|Key|Number)$"
 )
 
 
@@ -68,7 +72,7 @@ def _holds_categories(column: pd.Series) -> bool:
 def _from_text(name: str, column: pd.Series) -> Column:
     cells = Cells.of(column)
     filled = np.array([not may_be_gap(text) for text in cells.spellings])
-    if not filled.any() or any(map(_CODE.fullmatch, cells.spellings)):
+    if not filled.any() or _holds_codes(cells):
         return _category(name, cells)
     numerals = read_numerals(cells.spellings).readable
     if numerals[filled].all():
@@ -76,15 +80,27 @@ def _from_text(name: str, column: pd.Series) -> Column:
     dates = read_dates(cells.spellings).readable
     if dates[filled].all():
         return _date(name, column)
-    if not _ID_NAME.search(name):
+    if not (_ID_NAME.search(name) or _SERIAL_NAME.search(name)):
         _refuse_stray_words(name, column, cells, numerals, filled & ~numerals, "number")
         _refuse_stray_words(name, column, cells, dates & ~numerals, filled & ~dates, "date")
     category = _category(name, cells)
-    if _share(cells, numerals, filled & ~numerals) >= _MOSTLY and category.kind == "category":
+    is_mostly_numbers = _share(cells, numerals, filled & ~numerals) >= _MOSTLY
+    if is_mostly_numbers and isinstance(category, CategoryColumn):
         word = cells.spellings[cells.index[cells.first_row(filled & ~numerals)]]
-        if word in getattr(category, "levels", ()):
-            return replace(category, remark=f"{category.remark}; not a number because of {word!r}")
+        cause = repr(word) if word in category.levels else "some text"
+        return replace(category, remark=f"{category.remark}; not a number because of {cause}")
     return category
+
+
+def _holds_codes(cells: Cells) -> bool:
+    """00123 is a code, unless it stands among fractions."""
+    has_code = any(map(_CODE.fullmatch, cells.spellings))
+    return has_code and not any(map(_FRACTION.fullmatch, cells.spellings))
+
+
+def _names_individuals(name: str, distinct: int, rows: int) -> bool:
+    """A patient_id is an identifier even if each patient has a few rows."""
+    return bool(_ID_NAME.search(name)) and distinct > MANY_LEVELS and 10 * distinct >= rows
 
 
 def _share(cells: Cells, values: Bools, words: Bools) -> float:
@@ -108,16 +124,16 @@ def _refuse_stray_words(
 
 
 def _category(name: str, cells: Cells, *, may_be_id: bool = True) -> Column:
-    values = [
-        text
-        for text, is_gap in zip(cells.spellings, category_gaps(cells.spellings), strict=True)
-        if not is_gap
-    ]
+    gaps = category_gaps(cells.spellings)
+    values = [cells.spellings[position] for position in np.flatnonzero(~gaps)]
     if not values:
         return UnusedColumn(name, "empty", "ignore")
-    missing = int(cells.counts()[category_gaps(cells.spellings)].sum())
+    missing = int(cells.counts()[gaps].sum())
+    rows = len(cells.index) - missing
+    if may_be_id and _names_individuals(name, len(values), rows):
+        return UnusedColumn(name, f"{len(values):,} different values", "id")
     category = CategoryColumn.fit(name, cells)
-    is_unique = len(values) >= max(5, _NEARLY_UNIQUE * (len(cells.index) - missing))
+    is_unique = len(values) >= max(5, _NEARLY_UNIQUE * rows)
     if (may_be_id and is_unique) or not category.levels:
         if np.mean([text.count(" ") + 1 for text in values]) >= _WORDS_OF_PROSE:
             return UnusedColumn(name, "free text", "ignore")
@@ -180,10 +196,11 @@ def _identifier_reason(name: str, column: pd.Series, values: Floats) -> str | No
     known = values[~np.isnan(values)]
     if name.isdecimal() or len(known) < 2 or (known != np.floor(known)).any():
         return None
-    if _ID_NAME.search(name):
+    if _ID_NAME.search(name) or _SERIAL_NAME.search(name):
         distinct = column.nunique()  # of the cells, since long identifiers collide as floats
-        if distinct >= _NEARLY_UNIQUE * len(known):
-            return "a different whole number in each row"
+        is_unique = distinct >= max(5, _NEARLY_UNIQUE * len(known))
+        if is_unique or _names_individuals(name, distinct, len(known)):
+            return f"{distinct:,} different whole numbers"
     counts_rows = known[0] in (0, 1) and np.array_equal(values, known[0] + np.arange(len(values)))
     is_written_whole = str(column.iloc[-1]).strip().isdecimal()  # 7, and not 7.0
     return "counts the rows" if counts_rows and is_written_whole else None

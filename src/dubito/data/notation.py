@@ -1,5 +1,6 @@
 """How a table spells numbers and dates, and the choice between two readings of one cell."""
 
+from collections.abc import Sequence
 from dataclasses import asdict, dataclass
 from typing import Self
 
@@ -53,7 +54,7 @@ class Readings:
     def shown(self) -> list[str]:
         """The conventions that some spelling needs."""
         valid = ~np.isnan(self.values)
-        needed = (valid & ~valid[:, ::-1]).any(axis=0)
+        needed = np.asarray((valid & ~valid[:, ::-1]).any(axis=0))
         return [name for name, is_needed in zip(self.conventions, needed, strict=True) if is_needed]
 
     def settle(self, *, presumed: str | None, seen: str | None) -> str | None:
@@ -62,8 +63,8 @@ class Readings:
         A presumption comes from outside the rows. The rows can veto it but never replace it, so a
         cell's neighbours may cause a refusal, but not another value.
         """
-        evidence = set(self.shown()) or {seen}
-        candidates = (evidence | {presumed}) - {None}
+        evidence: Sequence[str | None] = self.shown() or (seen,)
+        candidates = {*evidence, presumed} - {None}
         return candidates.pop() if len(candidates) == 1 else None
 
     def under(self, convention: str | None) -> Floats:

@@ -10,6 +10,9 @@ import pyarrow as pa
 from dubito.data.notation import Readings
 
 DECIMAL_MARKS = (".", ",")
+MAYBE_THOUSANDS = re.compile(r"^[-+]?[1-9][0-9]{0,2}\.[0-9]{3}$")
+HALF_WIDTH = {code: code - 0xFEE0 for code in range(0xFF01, 0xFF5F)}
+"""Translates the wide digits and letters of East Asian keyboards to ASCII."""
 
 _CURRENCY = (
     r"(?:US|AU|CA|NZ|HK|[ACRS])?\$|[¢-¥\u20a0-\u20bf]|kr\.?|zł|Kč|Rs\.?"
@@ -44,7 +47,7 @@ _UNREADABLE = (math.nan, math.nan)
 def read_numeral(text: str) -> tuple[float, float]:
     """The value with a decimal point and with a decimal comma; NaN for a reading that fails."""
     if not text.isascii():
-        text = text.translate(_TYPOGRAPHY)
+        text = text.translate(HALF_WIDTH).translate(_TYPOGRAPHY)
     bracketed = text.startswith("(") and text.endswith(")")  # an accountant's minus
     match = _DRESSED.fullmatch(text[1:-1] if bracketed else text)
     if match is None:
@@ -66,6 +69,11 @@ def read_numerals(spellings: Sequence[str]) -> Readings:
     """Both readings of each spelling."""
     values = np.array([read_numeral(text) for text in spellings], dtype=np.float64)
     return Readings(DECIMAL_MARKS, values.reshape(-1, 2))
+
+
+def unmistakable(number: str) -> str:
+    """The text of a true number, such that no convention can take its point for thousands."""
+    return number + "0" if MAYBE_THOUSANDS.match(number) else number
 
 
 def cast_plain(text: pa.Array | pa.ChunkedArray, to: pa.DataType) -> pa.Array | None:

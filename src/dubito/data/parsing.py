@@ -2,7 +2,7 @@
 
 from collections.abc import Collection
 from dataclasses import dataclass
-from typing import Self
+from typing import Any, Self
 
 import numpy as np
 import pandas as pd
@@ -13,11 +13,11 @@ from dubito.arrays import Bools, Floats
 from dubito.data.cells import Cells, may_be_gap
 from dubito.data.dates import read_dates
 from dubito.data.notation import Notation, Readings
-from dubito.data.numerals import cast_plain, read_numerals
+from dubito.data.numerals import MAYBE_THOUSANDS, cast_plain, read_numerals
 from dubito.errors import InputError
 
 _SECOND = np.timedelta64(1, "s")
-_MAYBE_THOUSANDS = r"^[-+]?[1-9][0-9]{0,2}\.[0-9]{3}$"
+_TRUTH_DIGITS = {"true": "1", "false": "0"}  # as pandas turns them into numbers
 
 
 @dataclass(frozen=True)
@@ -29,9 +29,9 @@ class Habit:
     gaps: tuple[str, ...] = ()  # further words that the user had read as missing
 
     @classmethod
-    def from_json(cls, record: dict[str, str | None]) -> Self:
+    def from_json(cls, record: dict[str, Any]) -> Self:
         """The inverse of `dataclasses.asdict`."""
-        return cls(record["convention"], record["separator"], tuple(record["gaps"] or ()))
+        return cls(record["convention"], record["separator"], tuple(record["gaps"]))
 
 
 @dataclass(frozen=True)
@@ -118,9 +118,6 @@ def unreadable(cells: Cells, readings: Readings, gaps: Collection[str] = ()) -> 
     return faulty
 
 
-_TRUTH_DIGITS = {"true": "1", "false": "0"}  # as pandas turns them into numbers
-
-
 def _refuse_text(
     column: pd.Series, cells: Cells, readings: Readings, gaps: Collection[str], what: str
 ) -> None:
@@ -134,7 +131,7 @@ def _refuse_text(
 
 def _trained_decimal(habit: Habit | None, notation: Notation) -> str | None:
     """A file with another separator comes from another program, so the habit says nothing."""
-    if habit is None or len({habit.separator, notation.separator} - {None}) > 1:
+    if habit is None or (notation.from_file and notation.separator != habit.separator):
         return None
     return habit.convention
 
@@ -158,7 +155,7 @@ def _plain_numbers(column: pd.Series, notation: Notation, trained: str | None) -
         return None
     marks = {notation.decimal} if notation.decimal else {trained, notation.seen_decimal} - {None}
     is_point = marks == {"."} or (not marks and notation.separator != ";")
-    if not is_point and pc.any(pc.match_substring_regex(text, _MAYBE_THOUSANDS)).as_py():
+    if not is_point and pc.any(pc.match_substring_regex(text, MAYBE_THOUSANDS.pattern)).as_py():
         return None
     return np.asarray(numbers.to_numpy(zero_copy_only=False))
 

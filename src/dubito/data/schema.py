@@ -125,7 +125,7 @@ class TableSchema:
 
     def _locate_unnamed(self, frame: pd.DataFrame) -> dict[str, int]:
         width = frame.shape[1]
-        if list(frame.columns) == list(range(len(self.columns))):
+        if frame.columns.equals(pd.RangeIndex(len(self.columns))):
             return {name: position for position, name in enumerate(self.names)}
         if all(name.isdecimal() for name in self.names):
             # A file without a header counts its columns from 1, and pandas counts from 0.

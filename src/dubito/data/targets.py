@@ -123,9 +123,10 @@ def missing_targets(y: Any) -> Bools:
         return np.isnan(parse_numbers(column).values)
     cells = Cells.of(column)
     doubtful = np.array([may_be_gap(text) for text in cells.spellings])
-    is_numeric = read_numerals(cells.spellings).readable[~doubtful].all()
-    # Labels such as "none, 1, 2" are a scale. Among many numbers "none" is a gap.
-    if is_numeric and (~doubtful).sum() > _FEW_CLASSES:
+    numbers = read_numerals(cells.spellings).under(None)[~doubtful]
+    # Labels such as "none, 1, 2" are a scale. Among measurements "none" is a gap.
+    is_measured = len(numbers) > _FEW_CLASSES or (numbers != np.floor(numbers)).any()
+    if is_measured and not np.isnan(numbers).any():
         return np.asarray(doubtful[cells.index])
     return np.asarray(category_gaps(cells.spellings)[cells.index])
 

@@ -8,7 +8,7 @@ import numpy as np
 import pandas as pd
 
 from dubito.arrays import Array, Floats, Ints
-from dubito.data.cells import Cells, category_gaps, name_row
+from dubito.data.cells import Cells, category_gaps, name_row, spell
 from dubito.data.columns import CategoryColumn
 from dubito.data.encoded import EncodedTable
 from dubito.data.frames import as_frame, as_series
@@ -79,7 +79,7 @@ class TrainingSet:
             groups=joined,
             kept=kept,
             repeated_rows=len(patterns) - _count(patterns),
-            notes=(*notes, *group_notes, *_spelling_notes(schema, target)),
+            notes=(*notes, *group_notes, *_spelling_notes(schema, target), *_total_notes(frame)),
         )
 
 
@@ -96,7 +96,7 @@ def _weights(sample_weight: Any, rows: int) -> Floats:
     if sample_weight is None:
         return np.ones(rows)
     column = _one_per_row(sample_weight, "sample_weight", rows)
-    weights = parse_numbers(column.rename(column.name or "sample_weight")).values
+    weights = parse_numbers(column.rename(str(column.name or "sample_weight"))).values
     faulty = ~np.isfinite(weights) | (weights < 0)
     if faulty.any():
         row = int(faulty.argmax())
@@ -166,7 +166,8 @@ def _connect(first: Ints, second: Ints) -> Ints:
 
     nodes = _count(first) + _count(second)
     links = coo_matrix((np.ones(len(first)), (first, _count(first) + second)), shape=(nodes, nodes))
-    return pd.factorize(connected_components(links, directed=False)[1][first])[0]
+    component: Ints = connected_components(links, directed=False)[1]
+    return pd.factorize(component[first])[0]
 
 
 def _spelling_notes(schema: TableSchema, target: Target) -> list[str]:
@@ -182,6 +183,15 @@ def _spelling_notes(schema: TableSchema, target: Target) -> list[str]:
         for place, levels in places.items()
         if (twins := case_twins(levels))
     ]
+
+
+def _total_notes(frame: pd.DataFrame) -> list[str]:
+    first = frame.iloc[:, 0]
+    label = spell(first.iloc[-1])
+    if label.lower().rstrip(":") not in ("total", "totals", "grand total", "sum"):
+        return []
+    place = name_row(first, len(first) - 1)
+    return [f"The table ends with {label!r} in {place}. If that sums up the others, remove it."]
 
 
 def _count(ids: Ints) -> int:

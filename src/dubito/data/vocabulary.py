@@ -8,13 +8,12 @@ from typing import final
 
 from dubito.data.cells import TRUTHS
 from dubito.data.dates import read_date
-from dubito.data.numerals import read_numeral
+from dubito.data.numerals import HALF_WIDTH, read_numeral
 
 _WHOLE = re.compile(r"([-+]?[0-9]+)(?:[.,]0{1,2})?")
 _DECIMAL = re.compile(r"[-+]?[0-9]*[.,][0-9]+(?:e[-+]?[0-9]+)?")
 _ISO_DATE = re.compile(r"\d{4}-\d\d-\d\d(?:[ t]\d\d:\d\d:\d\d)?")
 _TRUTHS_AND_DIGITS = {**TRUTHS, "1": True, "0": False}
-_SHORTEST_WORD = 4  # Aaa and AAA are two ratings, but Male and MALE are one word
 
 
 @final
@@ -22,7 +21,7 @@ class Vocabulary:
     """Finds a level as it is spelled, or else by ever looser likeness while only one level fits."""
 
     def __init__(self, levels: Sequence[str]) -> None:
-        keys: list[Callable[[str], str]] = [str, _without_zero_fraction, str.casefold, _by_value]
+        keys: list[Callable[[str], str]] = [str, _by_form, str.casefold, _by_value]
         if are_truths(levels) or sorted(map(_by_value, levels)) == ["0", "1"]:
             keys.append(_by_truth)
         self._lookups = [(key, _unique_positions(map(key, levels))) for key in keys]
@@ -44,7 +43,7 @@ def are_truths(spellings: Iterable[str]) -> bool:
 
 def merge_spellings(counts: Mapping[str, int]) -> dict[str, str]:
     """Maps each spelling to its level, which takes the commonest of its spellings."""
-    key: Callable[[str], str] = _without_zero_fraction
+    key: Callable[[str], str] = _by_form
     if are_truths(counts):
         key = _by_truth
     elif _case_is_careless(counts):
@@ -76,19 +75,26 @@ def _case_is_careless(spellings: Iterable[str]) -> bool:
     for twins in case_twins(spellings):
         word = twins[0]
         irregular = set(twins) - {word.lower(), word.upper(), word.title(), word.capitalize()}
-        is_word = sum(map(str.isalpha, word)) >= _SHORTEST_WORD or word.lower() in ("yes", "no")
-        if is_word and len(irregular) <= 1:
+        if _is_word(word.lower()) and len(irregular) <= 1:
             return True
     return False
 
 
-def _without_zero_fraction(text: str) -> str:
+def _is_word(text: str) -> bool:
+    """Male, bad and no are words. Aaa, Baa1 and M are codes, whose case may carry meaning."""
+    letters = [character for character in text if character.isalpha()]
+    return len(letters) > 3 or len(set(letters)) == 3 or text == "no"
+
+
+def _by_form(text: str) -> str:
+    """One form for 1, 1.0 and 1,00, and for wide and narrow letters."""
+    text = text.translate(HALF_WIDTH)
     match = _WHOLE.fullmatch(text)
     return match[1] if match else text
 
 
 def _by_word(text: str) -> str:
-    return _without_zero_fraction(text).casefold()
+    return _by_form(text).casefold()
 
 
 def _by_value(text: str) -> str:

@@ -1,0 +1,45 @@
+import math
+
+import pytest
+
+from dubito.data.numerals import read_numeral
+
+NAN = math.nan
+
+
+@pytest.mark.parametrize(
+    ("text", "with_point", "with_comma"),
+    [
+        ("12", 12, 12),
+        ("1.5", 1.5, NAN),
+        ("1,5", NAN, 1.5),
+        ("1,234", 1234, 1.234),
+        ("1.234", 1.234, 1234),
+        ("0,234", NAN, 0.234),
+        ("1234,567", NAN, 1234.567),
+        ("1,234,567.5", 1234567.5, NAN),
+        ("1.234.567,5", NAN, 1234567.5),
+        ("12,34,567", 1234567, NAN),
+        ("1 234,5", NAN, 1234.5),
+        ("1'234.5", 1234.5, NAN),
+        ("-$1,200.50", -1200.5, NAN),
+        ("12,5 €", NAN, 12.5),
+        ("EUR 7", 7, 7),
+        ("(300)", -300, -300),
+        ("300-", -300, -300),
+        ("\u22124", -4, -4),
+        ("\uff11\uff12", 12, 12),
+        ("40 %", 40, 40),
+        ("1,5E-3", NAN, 0.0015),
+        ("-Infinity", -math.inf, -math.inf),
+    ],
+)
+def test_each_convention_gives_its_value(text, with_point, with_comma):
+    assert read_numeral(text) == pytest.approx((with_point, with_comma), nan_ok=True)
+
+
+@pytest.mark.parametrize(
+    "text", ["", ".", "3+", "<5", "1,2,3", "1.2.3", "1_000", "--4", "12 34", "10-19", "0x1F", "$"]
+)
+def test_near_numbers_are_not_read(text):
+    assert all(map(math.isnan, read_numeral(text)))
