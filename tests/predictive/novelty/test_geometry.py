@@ -10,7 +10,7 @@ def test_whitened_length_is_mahalanobis_distance():
     points = rng.multivariate_normal([5, -2], [[2, 1], [1, 1]], 5000)
     precision = np.linalg.inv(np.cov(points.T))
     exact = distance.cdist(points[:9], [points.mean(axis=0)], "mahalanobis", VI=precision)[:, 0]
-    whitened = Whitening.fit(points, rng)(points[:9])
+    whitened = Whitening.fit(points)(points[:9])
     assert np.linalg.norm(whitened, axis=1) == pytest.approx(exact, rel=0.02)
 
 

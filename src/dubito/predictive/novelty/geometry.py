@@ -26,10 +26,11 @@ class Whitening:
     matrix: Floats  # [input, axis]
 
     @classmethod
-    def fit(cls, points: Floats, rng: np.random.Generator) -> Self:
+    def fit(cls, points: Floats) -> Self:
         """From `points` [row, input]. Wide ones are first projected onto random axes."""
         rows, width = points.shape
         mean = points.mean(axis=0, dtype=np.float64)
+        rng = np.random.default_rng(0)  # every fold of a cross-fit must get the same axes
         basis = np.eye(width) if width <= _MOST_AXES else rng.standard_normal((width, _MOST_AXES))
         centered = points @ basis.astype(points.dtype) - mean @ basis
         variances, axes = np.linalg.eigh(centered.T @ centered / rows)

@@ -17,9 +17,9 @@ class FeatureDistance:
     whitening: Whitening
 
     @classmethod
-    def fit(cls, features: Floats, rng: np.random.Generator) -> Self:
+    def fit(cls, features: Floats) -> Self:
         """From the reference rows' `features` [row, feature]."""
-        return cls(Whitening.fit(features.astype(np.float64), rng))
+        return cls(Whitening.fit(features.astype(np.float64)))
 
     def measure(self, evidence: Evidence) -> Floats:
         squared: Floats = (self.whitening(evidence.features) ** 2).sum(axis=1, keepdims=True)

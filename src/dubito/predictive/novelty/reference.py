@@ -10,14 +10,14 @@ from dubito.predictive.novelty.signal import Evidence, Signal
 from dubito.predictive.novelty.table_signals import fit_table_signals
 
 _MOST_FOLDS = 10
-_FEWEST_FOLDS = 3
-_CELLS_FITTED = 2_000_000  # over all folds; large tables lose little with fewer folds
+_FEWEST_FOLDS = 6
+_CELLS_FITTED = 4_000_000  # over all folds; large tables lose little with fewer folds
 
 
 def fit_signals(reference: Evidence, rng: np.random.Generator) -> list[Signal]:
     """The signals that learn what is ordinary from the reference rows."""
     on_table = [] if reference.table is None else fit_table_signals(reference.table, rng)
-    return [FeatureDistance.fit(reference.features, rng), *on_table]
+    return [FeatureDistance.fit(reference.features), *on_table]
 
 
 def cross_measure(evidence: Evidence, groups: Ints, rng: np.random.Generator) -> Floats:

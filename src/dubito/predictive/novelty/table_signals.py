@@ -115,13 +115,14 @@ class Combination:
         """From the reference rows."""
         coordinates = Coordinates.fit(table, ranges)
         points = coordinates(table)
-        whitening = Whitening.fit(points, rng)
+        whitening = Whitening.fit(points)
         return cls(coordinates, whitening, Prototypes.fit(whitening(points), rng))
 
     def measure(self, evidence: Evidence) -> Floats:
         points = self.whitening(self.coordinates(evidence.cells()))
         nearest = self.prototypes.distances(points).min(axis=1)
-        return np.log1p(np.column_stack([(points**2).sum(axis=1), nearest]))
+        squared: Floats = np.column_stack([(points**2).sum(axis=1), nearest])
+        return np.log1p(squared)
 
     def blame(self, table: EncodedTable) -> Floats:
         points = self.whitening(self.coordinates(table))
