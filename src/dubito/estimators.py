@@ -15,9 +15,11 @@ from sklearn.utils.validation import check_is_fitted, column_or_1d
 
 from dubito.arrays import Array, Floats
 from dubito.config import Config
+from dubito.data.frames import as_frame
 from dubito.data.targets import Labels, Quantity
 from dubito.data.training import TrainingSet
 from dubito.display import Verbosity, progress_display
+from dubito.errors import InputError
 from dubito.job import Parameters, train
 from dubito.predictive.policy import Policy
 from dubito.runtime.file import load_model, save_model
@@ -93,11 +95,11 @@ class _Estimator(BaseEstimator):  # type: ignore[misc]
 
     def calibrate(self, X: Any, y: Any) -> Self:
         """Set calibration, coverage and novelty again from fresh rows. The weights stay."""
-        return self._adopt(self._current().recalibrated(X, y))
+        return self._adopt(self._current().recalibrated(self._frame(X), y))
 
     def log_likelihood(self, X: Any, y: Any) -> Floats:
         """[row] natural log of the probability of `y`, or of its density in its own units."""
-        return self._current().log_likelihood(X, y)
+        return self._current().log_likelihood(self._frame(X), y)
 
     def assess(
         self,
@@ -120,7 +122,7 @@ class _Estimator(BaseEstimator):  # type: ignore[misc]
             max_width: Refer rows whose interval is wider than this.
         """
         return self._current().assess(
-            X,
+            self._frame(X),
             coverage=coverage,
             false_alarm=false_alarm,
             per_class=per_class,
@@ -134,7 +136,8 @@ class _Estimator(BaseEstimator):  # type: ignore[misc]
         from dubito.report.page import write_report  # Matplotlib is slow to import
 
         model = self._current()
-        write_report(path, model, Evidence.of_new_rows(model, X, y, positive_label=positive_label))
+        evidence = Evidence.of_new_rows(model, self._frame(X), y, positive_label=positive_label)
+        write_report(path, model, evidence)
 
     def save(self, path: FilePath) -> None:
         """Write one file that `dubito.load` and the commands read. It holds no training row."""
@@ -153,12 +156,23 @@ class _Estimator(BaseEstimator):  # type: ignore[misc]
         self.architecture_ = model.architecture
         self.held_out_scores_ = dict(model.held_out_scores)
         self.n_features_in_ = len(model.schema.names)
-        vars(self).pop("feature_names_in_", None)
+        self.__dict__.pop("feature_names_in_", None)
         if not model.schema.integer_labels:
             self.feature_names_in_ = np.array(model.schema.names, dtype=object)
         if isinstance(model.target, Labels):
             self.classes_ = model.target.classes
         return self
+
+    def _frame(self, X: Any) -> pd.DataFrame:
+        """Named columns may be more, or in another order. An array's have only their places."""
+        frame = as_frame(X)
+        is_array = frame is not X and isinstance(frame.columns, pd.RangeIndex)
+        if is_array and frame.shape[1] != self.n_features_in_:
+            raise InputError(
+                f"X has {frame.shape[1]} features, but {type(self).__name__} is expecting "
+                f"{self.n_features_in_} features as input. Give the columns of the fit, in order."
+            )
+        return frame
 
     def _current(self) -> Model:
         """The fitted model, with the two parameters that may have been set since."""
@@ -177,11 +191,11 @@ class Classifier(ClassifierMixin, _Estimator):  # type: ignore[misc]
 
     def predict(self, X: Any) -> Array:
         """[row] the likeliest label, spelled as in training."""
-        return self._current().predict(X)
+        return self._current().predict(self._frame(X))
 
     def predict_proba(self, X: Any) -> Floats:
         """[row, class] calibrated probabilities, in the order of `classes_`."""
-        return self._current().probabilities(X)
+        return self._current().probabilities(self._frame(X))
 
 
 @final
@@ -196,12 +210,12 @@ class Regressor(RegressorMixin, _Estimator):  # type: ignore[misc]
     def predict(self, X: Any, return_std: Literal[True]) -> tuple[Floats, Floats]: ...
     def predict(self, X: Any, return_std: bool = False) -> Floats | tuple[Floats, Floats]:
         """[row] the mean and, if asked, the standard deviation."""
-        mean, std = self._current().mean_and_std(X)
+        mean, std = self._current().mean_and_std(self._frame(X))
         return (mean, std) if return_std else mean
 
     def predict_interval(self, X: Any, coverage: float | None = None) -> Floats:
         """[row, 2] the lower and upper ends of a conformal interval."""
-        return self._current().interval(X, coverage)
+        return self._current().interval(self._frame(X), coverage)
 
 
 def load(path: FilePath) -> Classifier | Regressor:

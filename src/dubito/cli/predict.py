@@ -84,7 +84,7 @@ def write_answers(
     pieces = (c.iloc[i : i + step] for c in chunks for i in range(0, max(len(c), 1), step))
     for number, rows in enumerate(pieces):
         answers = model.assess(rows, **asdict(policy), probabilities=True)
-        decisions.update(answers["decision"].value_counts().to_dict())
+        decisions.update(answers["decision"].tolist())
         _add_identifiers(answers, rows, model)
         if number == 0:
             write_header(answers, file)

@@ -13,6 +13,7 @@ from dubito.runtime.record import OutlierHistogram, SearchPoint
 
 _HALF_BOX = 0.17
 _MOST_LABELS = 12
+_SMALL = (3.3, 2.7)  # inches: three fit across the page
 
 
 def network_plot(architecture: Architecture, inputs: int, outputs: int) -> Plot:
@@ -75,7 +76,7 @@ def _network_reading(architecture: Architecture) -> str:
 def search_plots(points: Sequence[SearchPoint]) -> list[Plot]:
     """The fit of the sampled networks, and their uncertainty, as the search went on."""
     progress = [point.progress for point in points]
-    fit, spread = new_axes(), new_axes()
+    fit, spread = new_axes(*_SMALL), new_axes(*_SMALL)
     fit.plot(progress, [point.nll for point in points], color=BLUE)
     fit.set_ylabel("Validation NLL", color=BLUE)
     undecided = fit.twinx()
@@ -109,7 +110,7 @@ def search_plots(points: Sequence[SearchPoint]) -> list[Plot]:
 def depth_plot(posterior: Sequence[float], kept: int) -> Plot:
     """q(depth), with the pruned depths in grey."""
     depths = range(len(posterior))
-    axes = new_axes()
+    axes = new_axes(*_SMALL)
     axes.bar(depths, posterior, color=[BLUE if depth <= kept else GREY for depth in depths])
     axes.set(xlabel="Depth, in blocks", ylabel="Posterior probability")
     axes.xaxis.set_major_locator(MaxNLocator(integer=True))

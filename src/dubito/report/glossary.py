@@ -5,7 +5,7 @@ SCORES = {
     "f1": ("F1", "Balance of precision and recall; higher is better"),
     "auroc": ("AUROC", "How well the probabilities rank the rows; 0.5 is chance"),
     "rmse": ("RMSE", "Root mean squared error, in the target's units"),
-    "nll": ("NLL", "Negative log-likelihood, which punishes sure mistakes; lower is better"),
+    "nll": ("NLL", "Negative log-likelihood; lower is better"),
     "brier": ("Brier", "Squared error of the probabilities; lower is better"),
     "crps": ("CRPS", "Error of the whole distribution, in the target's units"),
     "ece": ("ECE", "Mean gap between confidence and accuracy"),
