@@ -47,4 +47,6 @@ def test_cycles_agree_with_the_calendar():
     moments = moments.astype(float)
     np.testing.assert_allclose(phase(moments, "month") * 12 + 1, calendar.month)
     np.testing.assert_allclose(phase(moments, "hour") * 24, calendar.hour)
-    np.testing.assert_array_equal((phase(moments, "weekday") * 7 + 3).round() % 7, calendar.weekday)
+    np.testing.assert_array_equal(
+        (phase(moments, "weekday") * 7 + 3).round() % 7, calendar.day_of_week
+    )

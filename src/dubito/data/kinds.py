@@ -19,11 +19,12 @@ from dubito.data.columns import (
 )
 from dubito.data.dates import read_dates
 from dubito.data.notation import Notation
-from dubito.data.numerals import read_numerals
+from dubito.data.numerals import CODE, read_numerals
 from dubito.data.parsing import (
     Habit,
     holds_dates,
     holds_numbers,
+    holds_plain_numerals,
     parse_dates,
     parse_numbers,
     unreadable,
@@ -37,7 +38,6 @@ _MOSTLY = 0.8
 _FEW_VALUES = 12  # up to so many numbers beside a word are a scale, as in 0, 1, 2, 3+
 _MAX_STRAY_WORDS = 20
 _WORDS_OF_PROSE = 5
-_CODE = re.compile(r"0[0-9]+|[0-9]{19,}")  # too long for a float, or padded with zeros
 _FRACTION = re.compile(r"[-+]?[0-9]*[.,][0-9]+")
 _ID_NAME = re.compile(
     r"(?i:(?:^|[\W_])(?:id|uid|uuid|identifier)[\W_]*$|^id[\W_]"
@@ -55,7 +55,9 @@ def infer_column(name: str, column: pd.Series, kind: str | None = None) -> Colum
         return UnusedColumn(name, "as asked", kind)
     if kind == "category" or (kind is None and _holds_categories(column)):
         return _category(name, Cells.of(column), may_be_id=False)
-    if kind == "number" or (kind is None and holds_numbers(column)):
+    if kind == "number" or (
+        kind is None and (holds_numbers(column) or holds_plain_numerals(column))
+    ):
         return _number(name, column, is_asked=kind is not None)
     if kind == "date" or holds_dates(column):
         return _date(name, column, is_asked=kind is not None)
@@ -94,7 +96,7 @@ def _from_text(name: str, column: pd.Series) -> Column:
 
 def _holds_codes(cells: Cells) -> bool:
     """00123 is a code, unless it stands among fractions."""
-    has_code = any(map(_CODE.fullmatch, cells.spellings))
+    has_code = any(map(CODE.fullmatch, cells.spellings))
     return has_code and not any(map(_FRACTION.fullmatch, cells.spellings))
 
 

@@ -11,6 +11,7 @@ from dubito.data.notation import Readings
 
 DECIMAL_MARKS = (".", ",")
 MAYBE_THOUSANDS = re.compile(r"^[-+]?[1-9][0-9]{0,2}\.[0-9]{3}$")
+CODE = re.compile(r"^(?:0[0-9]+|[0-9]{19,})$")  # padded with zeros, or too long for a float
 HALF_WIDTH = {code: code - 0xFEE0 for code in range(0xFF01, 0xFF5F)}
 """Translates the wide digits and letters of East Asian keyboards to ASCII."""
 

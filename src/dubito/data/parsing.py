@@ -1,5 +1,6 @@
 """A column of any dtype as numbers or as moments, or a refusal that names the cell."""
 
+import re
 from collections.abc import Collection
 from dataclasses import dataclass
 from typing import Any, Self
@@ -13,10 +14,11 @@ from dubito.arrays import Bools, Floats
 from dubito.data.cells import Cells, may_be_gap
 from dubito.data.dates import read_dates
 from dubito.data.notation import Notation, Readings
-from dubito.data.numerals import MAYBE_THOUSANDS, cast_plain, read_numerals
+from dubito.data.numerals import CODE, MAYBE_THOUSANDS, cast_plain, read_numerals
 from dubito.errors import InputError
 
 _SECOND = np.timedelta64(1, "s")
+_USUAL_GAPS = pa.array(["", "?", "NA", "N/A", "null", "NULL"])
 _TRUTH_DIGITS = {"true": "1", "false": "0"}  # as pandas turns them into numbers
 
 
@@ -57,6 +59,14 @@ def holds_dates(column: pd.Series) -> bool:
     return column.dtype.kind == "M"
 
 
+def holds_plain_numerals(column: pd.Series) -> bool:
+    """A quick test for numbers as a program writes them, which spares reading each spelling."""
+    text = _arrow_text(column)
+    if text is None or cast_plain(text, pa.float64()) is None:
+        return False
+    return not _has_match(text, CODE)
+
+
 def parse_numbers(column: pd.Series, habit: Habit | None = None) -> Parsed:
     """The column as numbers. Training rows have no habit yet, and speak for themselves."""
     if holds_numbers(column):
@@ -65,8 +75,8 @@ def parse_numbers(column: pd.Series, habit: Habit | None = None) -> Parsed:
         return Parsed(column.to_numpy(dtype=np.float64, na_value=np.nan))
     notation = Notation.of(column)
     trained = _trained_decimal(habit, notation)
-    if habit and (plain := _plain_numbers(column, notation, trained)) is not None:
-        return Parsed(plain)
+    if (plain := _plain_numbers(column, notation, trained)) is not None:
+        return plain
     cells = Cells.of(column)
     readings = read_numerals([_TRUTH_DIGITS.get(text.lower(), text) for text in cells.spellings])
     _refuse_text(column, cells, readings, habit.gaps if habit else (), "a number")
@@ -145,19 +155,31 @@ def _customary_decimal(notation: Notation, cells: Cells, readings: Readings) -> 
 
 
 def _arrow_text(column: pd.Series) -> pa.Array | None:
-    is_arrow = isinstance(column.array, pd.arrays.ArrowExtensionArray)
-    return pa.array(column.array) if is_arrow and pd.api.types.is_string_dtype(column) else None
+    """The column for Arrow's fast conversions, with the usual gaps as null; None if not text."""
+    try:
+        text = pa.array(column.array, from_pandas=True)
+    except (pa.ArrowException, TypeError, ValueError, OverflowError):  # cells of mixed types
+        return None
+    if not (pa.types.is_string(text.type) or pa.types.is_large_string(text.type)):
+        return None
+    text = pc.ascii_trim_whitespace(text)
+    return pc.if_else(pc.is_in(text, _USUAL_GAPS), None, text)
 
 
-def _plain_numbers(column: pd.Series, notation: Notation, trained: str | None) -> Floats | None:
+def _has_match(text: pa.Array, pattern: re.Pattern[str]) -> bool:
+    return bool(pc.any(pc.match_substring_regex(text, pattern.pattern)).as_py())
+
+
+def _plain_numbers(column: pd.Series, notation: Notation, trained: str | None) -> Parsed | None:
     text = _arrow_text(column)
     if text is None or (numbers := cast_plain(text, pa.float64())) is None:
         return None
     marks = {notation.decimal} if notation.decimal else {trained, notation.seen_decimal} - {None}
     is_point = marks == {"."} or (not marks and notation.separator != ";")
-    if not is_point and pc.any(pc.match_substring_regex(text, MAYBE_THOUSANDS.pattern)).as_py():
+    if not is_point and _has_match(text, MAYBE_THOUSANDS):
         return None
-    return np.asarray(numbers.to_numpy(zero_copy_only=False))
+    has_point = pc.any(pc.match_substring(text, ".")).as_py()
+    return Parsed(numbers.to_numpy(zero_copy_only=False), "." if has_point else None)
 
 
 def _plain_moments(column: pd.Series) -> Floats | None:

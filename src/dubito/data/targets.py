@@ -14,8 +14,14 @@ from dubito.data.cells import Cells, category_gaps, may_be_gap, name_row, spell
 from dubito.data.frames import as_series
 from dubito.data.names import listed
 from dubito.data.notation import Notation
-from dubito.data.numerals import read_numerals
-from dubito.data.parsing import Habit, holds_dates, holds_numbers, parse_numbers
+from dubito.data.numerals import CODE, read_numerals
+from dubito.data.parsing import (
+    Habit,
+    holds_dates,
+    holds_numbers,
+    holds_plain_numerals,
+    parse_numbers,
+)
 from dubito.data.vocabulary import Vocabulary, merge_spellings
 from dubito.errors import InputError
 
@@ -122,6 +128,8 @@ def missing_targets(y: Any) -> Bools:
     if holds_numbers(column):
         return np.isnan(parse_numbers(column).values)
     cells = Cells.of(column)
+    if holds_plain_numerals(column):
+        return np.asarray(category_gaps(cells.spellings)[cells.index])
     doubtful = np.array([may_be_gap(text) for text in cells.spellings])
     numbers = read_numerals(cells.spellings).under(None)[~doubtful]
     # Labels such as "none, 1, 2" are a scale. Among measurements "none" is a gap.
@@ -141,15 +149,16 @@ def infer_task(y: Any) -> tuple[Literal["classification", "regression"], str]:
         return "classification", f"the target has {len(spellings):,} labels"
     readings = read_numerals(spellings)
     numbers = np.unique(readings.under(None)[readings.readable])
-    is_code = any(re.fullmatch(r"0[0-9]+", text) for text in spellings)
+    is_code = any(map(CODE.fullmatch, spellings))
     # A stray word among many numbers is a fault, which the regression will name.
     is_numeric = readings.readable.all() or (
         len(numbers) > _FEW_CLASSES and readings.readable.mean() >= 0.8
     )
-    if is_code or not is_numeric:
+    is_whole = (numbers == np.floor(numbers)).all()
+    if (is_code and is_whole) or not is_numeric:
         labels = {*merge_spellings(dict.fromkeys(spellings, 1)).values()}
         return "classification", f"the target has {len(labels):,} labels"
-    if (numbers != np.floor(numbers)).any():
+    if not is_whole:
         return "regression", "the target has fractional values"
     if len(numbers) <= 2 or len(numbers) <= min(_FEW_CLASSES, len(column) // 2):
         return "classification", f"the target has only {len(numbers)} different whole numbers"
