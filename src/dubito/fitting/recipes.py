@@ -100,13 +100,13 @@ def _dropout(order: Order) -> Plan:
 
 def _bayes(order: Order) -> Plan:
     last_n = max(order.bayesian_layers(range(_MLP_DEPTH + 2)))
-    kl_weight = order.get("kl_weight", 1.0)
+    kl_weight = _kl_weight(order)
     plan = _mlp_plan(order, order.layer(_MLP_WIDTH), kl_weight, bayesian_layers=last_n)
     return replace(plan, draws=order.get("draws", _DRAWS))
 
 
 def _nas(order: Order) -> Plan:
-    plan = _mlp_plan(order, Layer(_MLP_WIDTH), order.get("kl_weight", 1.0))
+    plan = _mlp_plan(order, Layer(_MLP_WIDTH), _kl_weight(order))
     # With no Bayesian layer there is no epistemic answer, so only the published space has that.
     fewest = 0 if order.budget.as_published else 1
     space = SearchSpace(
@@ -195,6 +195,11 @@ def _mlp_plan(order: Order, layer: Layer, kl_weight: float = 1.0, **shape: Any) 
     rates = _PUBLISHED_RATES if order.budget.as_published else (4e-3,)
     schedules = dict.fromkeys(order.schedule(3000, loss, rate) for rate in rates)
     return Plan(candidates=tuple(Candidate(architecture, schedule) for schedule in schedules))
+
+
+def _kl_weight(order: Order) -> float:
+    """On a few hundred rows the true bound keeps a deep Bayesian tail at its prior."""
+    return order.get("kl_weight", 1.0 if order.budget.as_published else 0.1)
 
 
 def _search_plan(order: Order, space: SearchSpace, steps: int) -> SearchPlan:

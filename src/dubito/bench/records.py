@@ -12,7 +12,7 @@ import pandas as pd
 
 
 @dataclass(frozen=True)
-class Results:
+class Records:
     """The runs of one suite. Several processes may add to it at once."""
 
     path: Path
@@ -28,10 +28,10 @@ class Results:
         """Record the figures of `run`, unless a run with this key is there."""
         if any(key.items() <= row.items() for row in self.rows()):
             return
+        self.path.parent.mkdir(parents=True, exist_ok=True)
         commit, began = _commit(), time.perf_counter()
         figures = {name: float(f"{value:.5g}") for name, value in run().items()}
         row = key | {"seconds": round(time.perf_counter() - began, 1)} | figures
-        self.path.parent.mkdir(parents=True, exist_ok=True)
         with self.path.open("a") as file:
             file.write(json.dumps(row | {"commit": commit}) + "\n")
         print(json.dumps(row), flush=True)
