@@ -82,10 +82,12 @@ def train(
     for note in (*data.notes, *leak_warnings(leaks)):
         progress.note(note)
 
-    from dubito.fitting.pipeline import fit_model  # torch: only a fit needs it
+    # Only a fit needs torch and scikit-learn. Both load now, where a time limit allows for it.
+    from dubito.fitting.pipeline import fit_model
+    from dubito.report.baseline import compare_with_baseline
 
     fit = fit_model(data, parameters.options, progress, started=started)
-    findings = Findings.gather(fit.model, data, fit.held_out, leaks)
+    findings = Findings(*compare_with_baseline(fit.model, data, fit.held_out), leaks)
     return parameters.attached_to(findings.attached_to(fit.model)), fit.held_out
 
 

@@ -22,6 +22,7 @@ from dubito.report.findings import Findings
 from dubito.runtime.file import save_model
 
 _DEFAULTS = FitOptions()
+_REPORT_SECONDS = 3.0  # kept back from --time-limit
 
 
 def fit(
@@ -98,7 +99,8 @@ def fit(
         rows, kinds = roles.apply(read_table(data, reading), progress)
         positive = positive_class(rows.target, positive_label)
         parameters = Parameters(options, kinds, verbose="auto")
-        model, held_out = train(rows, parameters, progress, started=context.obj)
+        started = context.obj - (0 if report is None else _REPORT_SECONDS)
+        model, held_out = train(rows, parameters, progress, started=started)
         save_model(model, output)
     findings = Findings.of(model).about(positive)
     summary = [

@@ -14,7 +14,8 @@ from dubito.arrays import Floats, Ints
 from dubito.data.encoded import EncodedTable
 from dubito.data.targets import Labels
 from dubito.data.training import TrainingSet
-from dubito.runtime.model import HeldOut
+from dubito.predictive.classification import Classification
+from dubito.runtime.model import HeldOut, Model
 
 _MOST_CELLS = 1_000_000  # in the training rows of all folds together: about a second
 _FEWEST_ROWS = 200
@@ -30,6 +31,16 @@ class _Fold:
     test: Ints
 
 
+def compare_with_baseline(
+    model: Model, data: TrainingSet, held_out: HeldOut
+) -> tuple[dict[str, float], dict[str, float]]:
+    """The held-out scores of the network, and those of the baseline."""
+    network = dict(model.held_out_scores)
+    if isinstance(model.task, Classification):
+        network |= _scores_by_class(model.task.held_out.labels, model.task.held_out.probabilities)
+    return network, baseline_scores(data, held_out, np.random.default_rng(model.record.seed))
+
+
 def baseline_scores(
     data: TrainingSet, held_out: HeldOut, rng: np.random.Generator
 ) -> dict[str, float]:
@@ -43,7 +54,7 @@ def baseline_scores(
     return {name: value for name, value in scores.items() if np.isfinite(value)}
 
 
-def scores_by_class(labels: Ints, probabilities: Floats) -> dict[str, float]:
+def _scores_by_class(labels: Ints, probabilities: Floats) -> dict[str, float]:
     """The scores that depend on a positive label, for each: the reader chooses it later."""
     classes = probabilities.shape[1]
     scores = {
@@ -58,8 +69,9 @@ def _folds(data: TrainingSet, held_out: HeldOut, rng: np.random.Generator) -> It
     members = held_out.members
     fold_of = np.zeros(len(held_out.rows), int) if members is None else members[:, 0]
     tests = [held_out.rows[fold_of == fold] for fold in np.unique(fold_of)]
-    columns = data.table.numbers.shape[1] + data.table.codes.shape[1]
-    most_rows = max(_MOST_CELLS // (columns * len(tests)), _FEWEST_ROWS)
+    outputs = len(data.target.classes) if isinstance(data.target, Labels) else 1
+    width = data.table.numbers.shape[1] + data.table.codes.shape[1] + outputs
+    most_rows = max(_MOST_CELLS // (width * len(tests)), _FEWEST_ROWS)
     for test in tests:
         train = np.setdiff1d(np.arange(len(data)), test)
         yield _Fold(rng.permutation(train)[:most_rows], test)
@@ -75,7 +87,7 @@ def _logistic_scores(data: TrainingSet, folds: list[_Fold]) -> dict[str, float]:
         "auroc": metrics.auroc(labels, probabilities),
         "brier": metrics.brier(labels, probabilities),
         "ece": metrics.ece(labels, probabilities),
-    } | scores_by_class(labels, probabilities)
+    } | _scores_by_class(labels, probabilities)
 
 
 def _probabilities(data: TrainingSet, fold: _Fold) -> Floats:

@@ -3,11 +3,7 @@
 from dataclasses import asdict, dataclass, field, replace
 from typing import Self
 
-import numpy as np
-
-from dubito.data.training import TrainingSet
-from dubito.predictive.classification import Classification
-from dubito.runtime.model import HeldOut, Model
+from dubito.runtime.model import Model
 
 _KEY = "findings"
 _ABOUT_ONE_CLASS = ("f1", "auroc")
@@ -21,21 +17,6 @@ class Findings:
     network: dict[str, float] = field(default_factory=dict)
     baseline: dict[str, float] = field(default_factory=dict)
     leaks: dict[str, float] = field(default_factory=dict)
-
-    @classmethod
-    def gather(
-        cls, model: Model, data: TrainingSet, held_out: HeldOut, leaks: dict[str, float]
-    ) -> Self:
-        """Score a linear baseline on the rows that judged the model."""
-        # Imported here, since they need scikit-learn and reading the findings does not.
-        from dubito.report.baseline import baseline_scores, scores_by_class
-
-        network = dict(model.held_out_scores)
-        if isinstance(model.task, Classification):
-            judged = model.task.held_out
-            network |= scores_by_class(judged.labels, judged.probabilities)
-        baseline = baseline_scores(data, held_out, np.random.default_rng(model.record.seed))
-        return cls(network, baseline, leaks)
 
     @classmethod
     def of(cls, model: Model) -> Self:

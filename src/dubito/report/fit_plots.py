@@ -4,7 +4,7 @@ from collections.abc import Sequence
 
 import numpy as np
 from matplotlib.axes import Axes
-from matplotlib.patches import FancyArrowPatch, Rectangle
+from matplotlib.patches import Rectangle
 from matplotlib.ticker import MaxNLocator, PercentFormatter
 
 from dubito.architecture import Architecture
@@ -12,6 +12,7 @@ from dubito.report.style import BLUE, GREY, INK, MUTED, ORANGE, Plot, embedded, 
 from dubito.runtime.record import OutlierHistogram, SearchPoint
 
 _HALF_BOX = 0.17
+_RAIL = 1.35  # the tallest layer reaches 1
 _MOST_LABELS = 12
 _SMALL = (3.3, 2.7)  # inches: three fit across the page
 
@@ -21,7 +22,7 @@ def network_plot(architecture: Architecture, inputs: int, outputs: int) -> Plot:
     rows = [("columns", str(inputs), "-", "data"), *architecture.rows()]
     widths = np.array([int(width) for _, width, _, _ in rows[:-1]] + [outputs])
     halves = 0.12 + 0.88 * np.sqrt(widths / widths.max())
-    axes = new_axes(9.4, 2.7)
+    axes = new_axes(9.4, 2.4)
     every = -(-len(rows) // _MOST_LABELS)
     for x, ((name, _, activation, kind), half) in enumerate(zip(rows, halves, strict=True)):
         color = {"data": GREY, "Bayesian": ORANGE}.get(kind, BLUE)
@@ -34,27 +35,20 @@ def network_plot(architecture: Architecture, inputs: int, outputs: int) -> Plot:
             ends = [x - 1 + _HALF_BOX, x - _HALF_BOX]
             between = halves[x - 1 : x + 1]
             axes.fill_between(ends, -between, between, color=GREY, alpha=0.2, linewidth=0)
-    _draw_exits(axes, len(architecture.blocks), halves.tolist())
-    axes.set(xlim=(-0.6, len(rows) - 0.4), ylim=(-1.9, 1.9 if architecture.blocks else 1.1))
+    if architecture.blocks:
+        _draw_exits(axes, len(architecture.blocks), halves.tolist())
+    axes.set(xlim=(-0.6, len(rows) - 0.4), ylim=(-1.9, _RAIL + 0.1))
     axes.set_axis_off()
     return Plot("The network", _network_reading(architecture), embedded(axes))
 
 
 def _draw_exits(axes: Axes, blocks: int, halves: Sequence[float]) -> None:
-    """Arcs from the input block, and from every block but the last, to the shared head."""
-    head = blocks + 2
-    for x in range(1, blocks + 1):
-        arc = FancyArrowPatch(
-            (x, halves[x]),
-            (head, halves[head]),
-            connectionstyle=f"arc3,rad={-0.3 / np.sqrt(head - x)}",
-            arrowstyle="-|>",
-            mutation_scale=9,
-            color=MUTED,
-            linewidth=0.9,
-            clip_on=False,
-        )
-        axes.add_patch(arc)
+    """A rail above the layers, from the input block and the early blocks to the shared head."""
+    head, exits = blocks + 2, range(1, blocks + 1)
+    axes.vlines(exits, [halves[x] for x in exits], _RAIL, color=MUTED, linewidth=1)
+    axes.hlines(_RAIL, 1, head, color=MUTED, linewidth=1)
+    arrow = {"arrowstyle": "-|>", "color": MUTED, "shrinkA": 0, "shrinkB": 0}
+    axes.annotate("", (head, halves[head]), (head, _RAIL), arrowprops=arrow)
 
 
 def _network_reading(architecture: Architecture) -> str:
@@ -63,7 +57,9 @@ def _network_reading(architecture: Architecture) -> str:
         "weights; orange ones are Bayesian, and answer with several frozen draws."
     ]
     if architecture.blocks:
-        sentences.append("The arcs are early exits: one pass gives an answer at every depth.")
+        sentences.append(
+            "The line above joins the early exits: one pass gives an answer at every depth."
+        )
     if architecture.members > 1:
         sentences.append(f"{architecture.members} networks of this shape are mixed.")
     if architecture.dropout:
