@@ -17,7 +17,7 @@ class Outcome:
 
     def table(self):
         assert self.status == 0, self.err
-        return pd.read_csv(io.StringIO(self.out), float_precision="round_trip")
+        return pd.read_csv(io.BytesIO(self.out.encode()), engine="pyarrow")  # reads floats exactly
 
     def assert_refused(self, *words):
         """One line that has these words, exit status 2, and no result."""

@@ -30,7 +30,7 @@ def demo(
     effort: shared.Effort = "quick",
     time_limit: shared.TimeLimit = None,
 ) -> None:
-    """Fit a model to a small real table, show some answers, and write a report."""
+    """Fit a small real table, show answers and write a report."""
     from dubito.report.page import write_report  # Matplotlib is slow to import
 
     train, test = _write_tables(out)

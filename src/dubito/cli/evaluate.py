@@ -38,7 +38,7 @@ def evaluate(
     date_order: shared.DateOrder = None,
     sheet: shared.Sheet = None,
 ) -> None:
-    """Score a model on rows whose outcome is known, and that it did not train on."""
+    """Score a model on rows that it did not train on."""
     if data == ood == "-":
         raise InputError("Standard input can be read only once. Give --ood a file.")
     check_outputs([report], inputs=[model_file, data, ood])

@@ -44,7 +44,7 @@ def predict(
     date_order: shared.DateOrder = None,
     sheet: shared.Sheet = None,
 ) -> None:
-    """Answer each row as CSV: prediction, uncertainty, novelty and decision."""
+    """Give each row a prediction and a decision, as CSV."""
     output = None if str(output) == "-" else output
     if output is not None and output.suffix.lower() in _NOT_CSV:
         raise InputError(f"The answers are CSV, which {output.name} would hide. End it in .csv.")

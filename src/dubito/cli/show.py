@@ -15,7 +15,7 @@ from dubito.runtime.model import Model
 
 
 def show(model_file: shared.ModelFile, as_json: shared.Json = False) -> None:
-    """Describe a model: its columns as read, its network, held-out scores and latency."""
+    """Describe a model's columns, network, scores and latency."""
     model = load_model(model_file)
     if as_json:
         answer_in_json(_record(model))
