@@ -64,9 +64,11 @@ class Architecture:
     @classmethod
     def from_json(cls, fields: dict[str, Any]) -> Self:
         """The inverse of `to_json`."""
-        layers = tuple(Layer(**layer) for layer in fields["layers"])
-        tail = fields["tail"] and Layer(**fields["tail"])
-        return cls(**fields | {"layers": layers, "tail": tail})
+        parts: dict[str, Any] = {
+            "layers": tuple(Layer(**layer) for layer in fields["layers"]),
+            "tail": fields["tail"] and Layer(**fields["tail"]),
+        }
+        return cls(**fields | parts)
 
     def rows(self) -> list[tuple[str, str, str, str]]:
         """Name, width, activation and kind of weights of each layer, input first."""

@@ -65,7 +65,7 @@ def _write_table(path: Path, rows: int) -> None:
         frame.to_csv(path, mode="a" if start else "w", header=not start, index=False)
 
 
-def _peak_memory(*arguments: str | Path) -> dict[str, float]:
+def _peak_memory(*arguments: object) -> dict[str, float]:
     command = [sys.executable, "-m", "dubito", *map(str, arguments), "--quiet"]
     _, status, usage = os.wait4(os.posix_spawn(sys.executable, command, os.environ), 0)
     if status:

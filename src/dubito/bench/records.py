@@ -24,13 +24,13 @@ class Records:
     def frame(self) -> pd.DataFrame:
         return pd.DataFrame(self.rows())
 
-    def once(self, run: Callable[[], dict[str, float]], **key: str | int) -> None:
-        """Record the figures of `run`, unless a run with this key is there."""
+    def once(self, measure: Callable[[], dict[str, float]], /, **key: str | int) -> None:
+        """Record the figures of `measure`, unless a run with this key is there."""
         if any(key.items() <= row.items() for row in self.rows()):
             return
         self.path.parent.mkdir(parents=True, exist_ok=True)
         commit, began = _commit(), time.perf_counter()
-        figures = {name: float(f"{value:.5g}") for name, value in run().items()}
+        figures = {name: float(f"{value:.5g}") for name, value in measure().items()}
         row = key | {"seconds": round(time.perf_counter() - began, 1)} | figures
         with self.path.open("a") as file:
             file.write(json.dumps(row | {"commit": commit}) + "\n")

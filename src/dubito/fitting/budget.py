@@ -38,5 +38,5 @@ class Budget:
         """For a stage that takes `standard` steps on a small table at the standard effort."""
         if self.epochs or self.as_published:
             return self.published_epochs * math.ceil(self.rows / self.batch_size)
-        size_factor = max(1.0, self.rows / _SMALL_TABLE) ** growth
+        size_factor = math.pow(max(1.0, self.rows / _SMALL_TABLE), growth)
         return round(standard * _EFFORT_FACTORS[self.effort] * size_factor)

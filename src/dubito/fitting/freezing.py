@@ -67,7 +67,7 @@ def _write_graph(network: Network, head: list[FrozenLayer], components: int) -> 
         plain = graph.op("Slice", features, [0], [network.embedding.plain_width], [1])
         shortcut = graph.affine(plain, network.gated(network.shortcut), network.shortcut.bias)
         outputs = graph.op("Add", outputs, graph.op("Unsqueeze", shortcut, [1, 2]))
-    outputs = _finish_noise(graph, network, outputs)
+    outputs = _with_noise(graph, network, outputs)
 
     n_outputs = network.likelihood.n_outputs
     flat = graph.op("Reshape", outputs, [components, -1, n_outputs])
@@ -125,17 +125,17 @@ def _exits(graph: Graph, network: Network, features: str) -> list[str]:
     return stream
 
 
-def _finish_noise(graph: Graph, network: Network, outputs: str) -> str:
-    """Append a constant noise level, and bound the noise as the likelihood does."""
-    n_noise = network.likelihood.n_noise_outputs
-    if not n_noise:
+def _with_noise(graph: Graph, network: Network, outputs: str) -> str:
+    """`Network._with_noise`, and then the bounds that the likelihood puts on the noise."""
+    if not network.log_noise.numel():
         return outputs
-    n_means = network.likelihood.n_outputs - n_noise
-    if network.log_noise.numel():
-        padded = graph.op("Pad", outputs, [0] * 9 + [n_noise])
-        levels = torch.nn.functional.pad(network.log_noise, (n_means, 0))
-        outputs = graph.op("Add", padded, levels[:, None, None, None])
-    for operator, bound, sign in zip(("Max", "Min"), LOG_STD_RANGE, (-1, 1), strict=True):
-        bounds = torch.tensor([sign * torch.inf] * n_means + [bound] * n_noise)
-        outputs = graph.op(operator, outputs, bounds)
-    return outputs
+    n_means = network.likelihood.n_outputs - network.log_noise.shape[1]
+    means = graph.op("Slice", outputs, [0], [n_means], [-1])
+    constant = network.log_noise[:, None, None, None]
+    if network.architecture.noise == "input":
+        varying = graph.op("Slice", outputs, [n_means], [network.n_computed], [-1])
+        excess = graph.op("Softplus", graph.op("Sub", varying, constant))
+        log_std = graph.op("Add", excess, constant)
+    else:
+        log_std = graph.op("Expand", constant, graph.op("Shape", means))
+    return graph.op("Concat", means, graph.op("Clip", log_std, *LOG_STD_RANGE), axis=-1)

@@ -45,7 +45,7 @@ def fit_model(
 ) -> Fit:
     """Fit a model. `options.time_limit` counts from `started`, a reading of `time.monotonic`."""
     runner = _make_runner(data, options, progress, time.monotonic() if started is None else started)
-    plan = make_plan(options, len(data.table), len(np.unique(data.groups)))
+    plan = make_plan(options, data)
     with _torch_settings(options.n_jobs):
         problem = Problem.of(data, may_bend_target=plan.may_bend_target)
         members = plan.candidates[0].architecture.members
@@ -53,10 +53,11 @@ def fit_model(
         rows = partition(data.groups, problem.strata, members, plan.by_folds, rng)
         trainer = _Trainer(problem, rows, runner)
 
-        chosen = trainer.best_of(plan)
+        chosen, useful_steps = trainer.best_of(plan)
         finding = Finding(chosen.architecture)
         if plan.search:
-            finding = search_around(chosen, plan.search, problem, trainer.usable, runner)
+            search = plan.search.paced_for(useful_steps)
+            finding = search_around(chosen, search, problem, trainer.usable, runner)
         training = trainer.train("training", replace(chosen, architecture=finding.architecture), 1)
         network, depth_posterior = _settle_depth(training, plan)
         frozen = freeze(network, plan.draws, runner.generator("draws"))
@@ -92,8 +93,8 @@ class _Trainer:
 
     def __init__(self, problem: Problem, rows: Partition, runner: Runner) -> None:
         self.problem, self.runner = problem, runner
-        self.usable = (rows.trains | rows.validates).any(axis=0)
-        self.table = problem.data.table.take(rows.trains.any(axis=0))
+        self.usable = (rows.trains | rows.validates).sum(axis=0) > 0
+        self.table = problem.data.table.take(rows.trains.sum(axis=0) > 0)
         self.examples = problem.training_and_validation(rows.trains, rows.validates)
 
     def train(self, stage: str, candidate: Candidate, time_share: float) -> Training:
@@ -102,22 +103,26 @@ class _Trainer:
 
         def make_job(slowdown: float, generator: torch.Generator) -> Training:
             network = build_network(architecture, embedding, self.problem.likelihood, generator)
+            candidate.start(network, self.examples[0], generator)
             slowed = replace(schedule, learning_rate=slowdown * schedule.learning_rate)
             return Training(network, self.examples, slowed, generator)
 
         return self.runner.run(stage, make_job, schedule.steps, time_share)
 
-    def best_of(self, plan: Plan) -> Candidate:
-        """The candidate that validates best after a trial."""
+    def best_of(self, plan: Plan) -> tuple[Candidate, float]:
+        """The candidate that validates best in a trial, and the steps before it overfitted."""
         if len(plan.candidates) == 1:
-            return plan.candidates[0]
-        scores = []
+            return plan.candidates[0], math.inf
+        trials = []
         for i, candidate in enumerate(plan.candidates):
             steps = math.ceil(plan.trial_share * candidate.schedule.steps)
             trial = replace(candidate, schedule=replace(candidate.schedule, steps=steps))
             share = _TRIALS_TIME_SHARE / (len(plan.candidates) - i * _TRIALS_TIME_SHARE)
-            scores.append(float(self.train(f"trial {i + 1}", trial, share).best_nll))
-        return plan.candidates[int(np.argmin(scores))]
+            job = self.train(f"trial {i + 1}", trial, share)
+            useful_steps = int(job.best_step) if job.best_step < steps / 2 else math.inf
+            trials.append((float(job.best_nll), i, useful_steps))
+        _, best, useful_steps = min(trials)
+        return plan.candidates[best], useful_steps
 
 
 @torch.no_grad()

@@ -1,9 +1,10 @@
 """What a recipe asks of the pipeline."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from dubito.architecture import Architecture
 from dubito.config import PruningRule
+from dubito.fitting.starts import Start, cold
 from dubito.fitting.training import Schedule
 from dubito.search.searcher import SearchSettings
 from dubito.search.space import SearchSpace
@@ -15,6 +16,7 @@ class Candidate:
 
     architecture: Architecture
     schedule: Schedule
+    start: Start = cold
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -26,6 +28,12 @@ class SearchPlan:
     vae_steps: int
     vae_rate: float
     beta: float
+
+    def paced_for(self, useful_steps: float) -> "SearchPlan":
+        """Slow the shared weights down, so that paths are not compared on how they overfit."""
+        pace = min(1.0, max(0.1, 2 * useful_steps / self.settings.steps))
+        rate = pace * self.settings.learning_rate
+        return replace(self, settings=replace(self.settings, learning_rate=rate))
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -5,11 +5,15 @@ from collections.abc import Callable
 from dataclasses import replace
 from typing import Any, TypeVar, cast
 
+import numpy as np
+
 from dubito.architecture import ACTIVATIONS, Architecture, Layer
 from dubito.config import Config, FitOptions
+from dubito.data.training import TrainingSet
 from dubito.errors import DubitoWarning, InputError
 from dubito.fitting.budget import Budget
 from dubito.fitting.plan import Candidate, Plan, SearchPlan
+from dubito.fitting.starts import START_ROWS, Start, cold, linear, screened
 from dubito.fitting.training import Schedule
 from dubito.nn.objectives import TrainingLoss
 from dubito.search.controller import HalfNormalNoise
@@ -29,9 +33,13 @@ T = TypeVar("T")
 class Order:
     """What the user asked for. It remembers which settings a recipe looked at."""
 
-    def __init__(self, options: FitOptions, rows: int, groups: int) -> None:
-        self.method, self.groups = options.method, groups
-        self.budget = Budget(rows, options.effort, options.config.epochs)
+    def __init__(self, options: FitOptions, data: TrainingSet) -> None:
+        self.method, self.groups = options.method, len(np.unique(data.groups))
+        self.columns = data.table.numbers.shape[1] + data.table.codes.shape[1]
+        # A head start cannot be cut short, so a tight time limit goes without.
+        start_seconds = 15 + min(len(data), START_ROWS) * self.columns / 10_000
+        self.has_time_for_starts = options.time_limit is None or options.time_limit > start_seconds
+        self.budget = Budget(len(data), options.effort, options.config.epochs)
         self._given: dict[str, Any] = options.config.to_json()
         self.unused = set(self._given) - {"template", "epochs"}
 
@@ -72,9 +80,9 @@ class Order:
         return schedule
 
 
-def make_plan(options: FitOptions, rows: int, groups: int) -> Plan:
-    """The plan of `options.method` for a table of this many rows and groups."""
-    order = Order(options, rows, groups)
+def make_plan(options: FitOptions, data: TrainingSet) -> Plan:
+    """The plan of `options.method` for a table of this size."""
+    order = Order(options, data)
     plan = _RECIPES[options.method](order)
     if order.unused:
         warnings.warn(
@@ -161,15 +169,23 @@ def _auto(order: Order) -> Plan:
     )
     loss = TrainingLoss(kl_weight=order.get("kl_weight", 0.05), emphasis=0.5)
 
-    def candidate(bins: int, sparsity: float, dropout: float, weight_decay: float) -> Candidate:
-        schedule = order.schedule(1500, replace(loss, sparsity=sparsity, block_dropout=dropout))
-        prior = order.get("depth_prior", schedule.depth_prior)
-        schedule = replace(schedule, weight_decay=weight_decay, depth_prior=prior)
-        return Candidate(replace(template, bins=bins), schedule)
+    schedule = order.schedule(1500, loss)
+    schedule = replace(schedule, depth_prior=order.get("depth_prior", "uniform"))
 
-    stepped = candidate(bins=128 if large else 48, sparsity=3.0, dropout=0.1, weight_decay=0.02)
-    smooth = candidate(bins=0, sparsity=0.0, dropout=0.0, weight_decay=0.02)
-    sparse = candidate(bins=32, sparsity=10.0, dropout=0.3, weight_decay=0.3)
+    def candidate(bins: int, sparsity: float, dropout: float, start: Start = cold) -> Candidate:
+        penalised = replace(loss, sparsity=sparsity, block_dropout=dropout)
+        return Candidate(replace(template, bins=bins), replace(schedule, loss=penalised), start)
+
+    candidates = [
+        candidate(bins=128 if large else 48, sparsity=3.0, dropout=0.1),
+        candidate(bins=0, sparsity=0.0, dropout=0.0),
+    ]
+    if order.has_time_for_starts and (not large or order.columns > 20):
+        candidates.append(candidate(bins=32, sparsity=10.0, dropout=0.2, start=screened))
+    if order.has_time_for_starts and order.budget.rows < 300 * order.columns:
+        gentle = candidate(bins=32, sparsity=0.0, dropout=0.3, start=linear)
+        rate = schedule.learning_rate / 4
+        candidates.append(replace(gentle, schedule=replace(gentle.schedule, learning_rate=rate)))
     space = SearchSpace(
         template,
         order.get("widths", (0.5, 1.0, 1.5)),
@@ -177,9 +193,9 @@ def _auto(order: Order) -> Plan:
         order.bayesian_layers(range(1, 3)),
     )
     return Plan(
-        candidates=(stepped, smooth) if large else (stepped, smooth, sparse),
-        trial_share=0.25,
-        search=_search_plan(order, space, steps=600),
+        candidates=tuple(candidates),
+        trial_share=0.2,
+        search=_search_plan(order, space, steps=400),
         by_folds=True,
         prune=order.get("prune", "mode"),
         draws=order.get("draws", 2 if template.members > 1 else _DRAWS),
@@ -189,8 +205,9 @@ def _auto(order: Order) -> Plan:
 
 def _mlp_plan(order: Order, layer: Layer, kl_weight: float = 1.0, **shape: Any) -> Plan:
     """The MLP template at the usual rate or, as published, at the best of three."""
-    noise = order.get("noise", "input")
-    architecture = Architecture(layers=(layer,) * _MLP_DEPTH, noise=noise, **shape)
+    architecture = Architecture(
+        layers=(layer,) * _MLP_DEPTH, noise=order.get("noise", "input"), **shape
+    )
     loss = TrainingLoss(kl_weight=kl_weight, emphasis=0.0 if order.budget.as_published else 0.5)
     rates = _PUBLISHED_RATES if order.budget.as_published else (4e-3,)
     schedules = dict.fromkeys(order.schedule(3000, loss, rate) for rate in rates)

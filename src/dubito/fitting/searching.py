@@ -34,26 +34,27 @@ class Finding:
 
 
 def search_around(
-    start: Candidate, plan: SearchPlan, problem: Problem, usable: Bools, runner: Runner
+    origin: Candidate, plan: SearchPlan, problem: Problem, usable: Bools, runner: Runner
 ) -> Finding:
-    """Search with `start` as the template, on the `usable` rows only."""
+    """Search with `origin` as the template, on the `usable` rows only."""
     data, rng = problem.data, np.random.default_rng(runner.seed_for("search rows"))
     validates = hold_out(usable, data.groups, problem.strata, _CONTROLLER_FOLDS, rng)
     trains = usable & ~validates
     rows = problem.training_and_validation(trains[None], validates[None])
     table = data.table.take(trains)
     outliers = _make_outliers(table, plan, runner)
-    space = replace(plan.space, template=replace(start.architecture, members=1))
-    embedding = TableEmbedding(table, start.architecture.bins)
+    space = replace(plan.space, template=replace(origin.architecture, members=1))
+    embedding = TableEmbedding(table, origin.architecture.bins)
 
     def make_search(slowdown: float, generator: torch.Generator) -> Search:
         rate = slowdown * plan.settings.learning_rate
-        settings = replace(plan.settings, learning_rate=rate, loss=start.schedule.loss)
+        settings = replace(plan.settings, learning_rate=rate, loss=origin.schedule.loss)
         network = build_network(space.widest, embedding, problem.likelihood, generator)
+        origin.start(network, rows[0], generator)
         return Search(space, network, rows, outliers, settings, generator)
 
     search = runner.run("search", make_search, plan.settings.steps, time_share=0.3)
-    found = replace(search.best(), members=start.architecture.members)
+    found = replace(search.best(), members=origin.architecture.members)
     return Finding(found, search.course(), _histograms(table, outliers))
 
 

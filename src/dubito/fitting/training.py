@@ -32,13 +32,15 @@ class Schedule:
     loss: TrainingLoss = field(default_factory=TrainingLoss)
     depth_prior: DepthPrior = "uniform"
     depth_travel: float = 2.0  # about how far a depth's logit can move in the whole run
-    patience: int | None = 200  # steps without a better network, beyond twice the best one's
+    patience: int | None = 150  # steps without a better network, beyond twice the best one's
 
 
 @final
 class Training(Job):
     """AdamW on the loss. Keeps the running average of the weights that validates best."""
 
+    first_nll: Tensor
+    least_nll: Tensor  # after some training; `best_nll` may be the first
     best_nll: Tensor
     best_step: Tensor
     last_check: Tensor
@@ -59,8 +61,9 @@ class Training(Job):
         self.batches = Batches(len(self.training_rows), schedule.batch_size)
         self.optimisers = [_optimiser(network, schedule)]
         self._live, self._averaged = _trained_tensors(network), _trained_tensors(self.averaged)
-        self._untrained_nll = self._validate()
-        self.register_buffer("best_nll", torch.tensor(torch.inf))
+        self.register_buffer("best_nll", torch.tensor(self._validate()))
+        self.register_buffer("least_nll", torch.tensor(torch.inf))
+        self.register_buffer("first_nll", self.best_nll.clone())
         self.register_buffer("best_step", torch.tensor(0))
         self.register_buffer("last_check", torch.tensor(0))
 
@@ -88,12 +91,14 @@ class Training(Job):
         return patience is not None and bool(self.last_check > 2 * self.best_step + patience)
 
     def conclude(self) -> None:
-        if not self.best_nll < self._untrained_nll + _WORSE_THAN_UNTRAINED:
+        # A head start can be nearly exact, and losing some of that is no divergence.
+        if not self.least_nll < max(float(self.first_nll), 1.0) + _WORSE_THAN_UNTRAINED:
             raise DivergedError
 
     def _check(self, steps: int) -> None:
         nll = self._validate()
         self.last_check.fill_(steps)
+        self.least_nll.fill_(min(float(self.least_nll), nll))
         if nll < self.best_nll:
             self.best_nll.fill_(nll)
             self.best_step.fill_(steps)

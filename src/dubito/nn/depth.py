@@ -28,9 +28,10 @@ class DepthPosterior(nn.Module):
         super().__init__()
         if prior not in _PRIOR_RATIOS:
             raise ValueError(f"prior must be 'uniform' or 'decaying', but is {prior!r}.")
-        self.logits = nn.Parameter(torch.zeros(max_depth + 1))
         log_prior = torch.arange(max_depth + 1) * math.log(_PRIOR_RATIOS[prior])
         self.register_buffer("log_prior", log_prior.log_softmax(0))
+        # From a uniform start, many allowed blocks would starve the shallow exits of gradient.
+        self.logits = nn.Parameter(log_prior)
 
     @property
     def probs(self) -> Tensor:

@@ -9,7 +9,7 @@ from torch import Tensor, nn
 from dubito.arrays import Floats
 from dubito.data.encoded import UNSEEN, EncodedTable
 
-SOFTENING = 3.0
+SOFTENING = 5.0
 """Scaled numbers pass almost unchanged up to here, and grow as a logarithm beyond."""
 
 _MOST_PIECES = 2048  # over all columns, which bounds the first layer of a wide table
@@ -48,6 +48,7 @@ class TableEmbedding(nn.Module):
     centre: Tensor  # [feature]
     scale: Tensor  # [feature]
     groups: Tensor  # [feature] the same number for a category's levels, or for a column's ramps
+    plain_group_of: Tensor  # [group] itself or, for a column's ramps, that column
 
     def __init__(self, table: EncodedTable, bins: int) -> None:
         super().__init__()
@@ -69,6 +70,7 @@ class TableEmbedding(nn.Module):
             "levels": [UNSEEN + 1 + level for count in n_levels for level in range(count)],
             "ramp_columns": np.repeat(np.arange(self.n_numbers), n_ramps),
             "groups": np.repeat(np.arange(len(sizes)), sizes),
+            "plain_group_of": np.r_[np.arange(self.plain_groups), np.flatnonzero(n_ramps)],
         }
         values = {
             "ramp_starts": [start for column in knots for start in column[:-1]],

@@ -1,11 +1,13 @@
 """The three families of network for tables, behind one interface."""
 
+import math
 from abc import ABC, abstractmethod
 from dataclasses import replace
 from typing import final
 
 import torch
 from torch import Tensor, nn
+from torch.nn import functional
 
 from dubito.architecture import Architecture, Layer
 from dubito.config import DepthPrior
@@ -15,6 +17,7 @@ from dubito.nn.likelihoods import Likelihood
 from dubito.nn.linear import Linear
 from dubito.nn.stack import Sampling, Stack, activation, dropout_mask
 
+_FIRST_LOG_NOISE = -1.0
 _RAMP_GATE = 0.3  # ramps start quiet, so a column stays smooth unless its steps pay
 
 
@@ -37,12 +40,13 @@ class Network(nn.Module, ABC):
         self.embedding = embedding
         self.likelihood = likelihood
         self.blocks = nn.ModuleList()
-        n_constant = likelihood.n_noise_outputs if architecture.noise == "constant" else 0
-        self.log_noise = nn.Parameter(torch.zeros(architecture.members, n_constant))
+        n_noise = likelihood.n_noise_outputs
+        self.n_computed = likelihood.n_outputs - n_noise * (architecture.noise == "constant")
+        self.log_noise = nn.Parameter(torch.full((architecture.members, n_noise), _FIRST_LOG_NOISE))
         self.head = Stack(
             architecture.stream_width or embedding.width,
             architecture.head,
-            likelihood.n_outputs - n_constant,
+            self.n_computed,
             bayesian_layers=architecture.bayesian_layers,
             dropout=architecture.dropout,
             members=architecture.members,
@@ -61,11 +65,7 @@ class Network(nn.Module, ABC):
         features = self.embedding(table)
         exits = self.exits(features, path, sampling)
         outputs: Tensor = self.head(exits[:, :, None], path.head, path.bayesian_layers, sampling)
-        outputs = self.add_shortcut(outputs, features)
-        if self.log_noise.numel():
-            log_noise = self.log_noise[:, None, None, None].expand(*outputs.shape[:-1], -1)
-            return torch.cat([outputs, log_noise], dim=-1)
-        return outputs
+        return self._with_noise(self.add_shortcut(outputs, features))
 
     @abstractmethod
     def exits(self, features: Tensor, path: Architecture, sampling: Sampling | None) -> Tensor:
@@ -92,6 +92,21 @@ class Network(nn.Module, ABC):
         self.architecture = replace(self.architecture, layers=layers)
         self.blocks = nn.ModuleList(list(self.blocks)[:depth])
         self.posterior = self.posterior.truncated(depth)
+
+    def _with_noise(self, outputs: Tensor) -> Tensor:
+        """The noise is a trained constant, plus any part that depends on the input.
+
+        Without the constant, a slope in the log noise would claim near certainty far from the data.
+        """
+        if not self.log_noise.numel():
+            return outputs
+        means, varying = outputs.tensor_split(
+            [self.likelihood.n_outputs - self.log_noise.shape[1]], -1
+        )
+        log_std = self.log_noise[:, None, None, None].expand(*means.shape[:-1], -1)
+        if self.architecture.noise == "input":
+            log_std = log_std + functional.softplus(varying - log_std)  # log of the two stds' sum
+        return torch.cat([means, log_std], dim=-1)
 
 
 @final
@@ -172,6 +187,8 @@ class JointNetwork(Network):
     shortcut from the columns to the outputs carries what a tiny table can support.
     """
 
+    relevance: Tensor  # [member, group] a fixed factor on each gate
+
     def __init__(
         self,
         architecture: Architecture,
@@ -184,11 +201,11 @@ class JointNetwork(Network):
         assert width
         self.gates = nn.Parameter(torch.ones(members, embedding.n_groups))
         self.gates.data[:, embedding.plain_groups :] = _RAMP_GATE
+        self.register_buffer("relevance", torch.ones_like(self.gates))
         gain = 0.6 * (embedding.width / embedding.n_groups) ** 0.5  # a group counts as one input
         self.stem = Linear(embedding.width, width, members=members, gain=gain, generator=generator)
-        n_outputs = likelihood.n_outputs - self.log_noise.shape[1]
         self.shortcut = Linear(
-            embedding.plain_width, n_outputs, members=members, gain=0.0, generator=generator
+            embedding.plain_width, self.n_computed, members=members, gain=0.0, generator=generator
         )
         self.blocks.extend(
             SearchedBlock(width, layer.width, members, generator) for layer in architecture.layers
@@ -197,7 +214,7 @@ class JointNetwork(Network):
     def gated(self, linear: Linear) -> Tensor:
         """The weights of the stem or the shortcut, each row times its column's gate."""
         groups = self.embedding.groups[: linear.weight.shape[1]]
-        return linear.weight * self.gates.index_select(1, groups)[..., None]
+        return linear.weight * (self.gates * self.relevance).index_select(1, groups)[..., None]
 
     def exits(self, features: Tensor, path: Architecture, sampling: Sampling | None) -> Tensor:
         stream = [self._from_columns(self.stem, features)]
@@ -213,6 +230,12 @@ class JointNetwork(Network):
     def add_shortcut(self, outputs: Tensor, features: Tensor) -> Tensor:
         plain = features[:, : self.embedding.plain_width]
         return outputs + self._from_columns(self.shortcut, plain)[:, None, None]
+
+    def set_noise(self, member: int, std: float) -> None:
+        """Start one member's regression noise at `std`, in two equal parts if one varies."""
+        parts = 2 if self.architecture.noise == "input" else 1
+        self.log_noise.data[member] = math.log(std / parts)
+        self.shortcut.bias.data[member, 0, 1:] = math.log(std / parts)
 
     def gate_mass(self) -> Tensor:
         return self.gates.abs().sum(1).mean()

@@ -1,0 +1,116 @@
+import itertools
+import json
+import subprocess
+import sys
+import time
+
+import numpy as np
+import pytest
+
+from dubito.errors import InputError, TrainingError
+from dubito.fitting import runner
+from dubito.progress import Silent
+
+
+class Counter(Silent):
+    """Presses Ctrl-C at one update."""
+
+    def __init__(self, interrupt_at=None):
+        self.updates, self.interrupt_at = 0, interrupt_at
+
+    def update(self, stage, done):
+        self.updates += 1
+        if self.updates == self.interrupt_at:
+            raise KeyboardInterrupt
+
+
+@pytest.mark.parametrize("method", ["auto", "dun"])
+def test_a_fit_broken_again_and_again_ends_with_the_same_model(
+    fit, values, tmp_path, monkeypatch, method
+):
+    monkeypatch.setattr(runner, "SAVE_INTERVAL", 0)
+    unbroken = fit(values, method, epochs=6)
+    options = {"checkpoint_dir": tmp_path}
+    for breaks in range(40):  # noqa: B007
+        try:
+            resumed = fit(values, method, progress=Counter(13), options=options, epochs=6)
+            break
+        except KeyboardInterrupt:
+            continue
+    assert 0 < breaks < 39
+    assert resumed.network.graph == unbroken.network.graph
+    assert resumed.record == unbroken.record
+    assert resumed.held_out_scores == unbroken.held_out_scores
+
+
+KILLED_FIT = """
+import sys, numpy as np, dubito, dubito.fitting.runner as runner
+runner.SAVE_INTERVAL = 0
+X = np.random.default_rng(0).normal(size=(200, 3))
+model = dubito.Regressor(
+    method="bayes", config=dubito.Config(epochs=30), checkpoint_dir=sys.argv[1], random_state=0
+)
+print(model.fit(X, X.sum(1)).predict(X).tolist())
+"""
+
+
+def test_a_killed_process_resumes(tmp_path):
+    def command(folder):
+        return [sys.executable, "-c", KILLED_FIT, str(tmp_path / folder)]
+
+    with subprocess.Popen(command("killed"), stdout=subprocess.PIPE) as process:
+        while process.poll() is None and not (tmp_path / "killed" / "training.stage").exists():
+            time.sleep(0.01)
+        process.kill()
+        assert not process.stdout.read()
+    resumed, unbroken = (subprocess.check_output(command(name)) for name in ("killed", "whole"))
+    assert resumed == unbroken
+
+
+def test_a_fit_without_a_seed_takes_the_checkpoints(fit, values, tmp_path):
+    options = {"checkpoint_dir": tmp_path, "seed": None}
+    first, second = (fit(values, "bayes", options=options, epochs=2) for _ in range(2))
+    assert first.network.graph == second.network.graph
+
+
+def test_a_foreign_or_damaged_checkpoint_is_refused(fit, values, labels, tmp_path):
+    options = {"checkpoint_dir": tmp_path}
+    fit(values, "plain", options=options, epochs=1)
+    with pytest.raises(InputError, match="other data"):
+        fit(labels, "plain", options=options, epochs=1)
+    with pytest.raises(InputError, match="made with config"):
+        fit(values, "plain", options=options, epochs=2)
+    with pytest.raises(InputError, match="seed 0, not 1"):
+        fit(values, "plain", options=options | {"seed": 1}, epochs=1)
+
+    stage, manifest = tmp_path / "training.stage", tmp_path / "checkpoint.json"
+    stage.write_bytes(stage.read_bytes()[:-1] + b"?")
+    with pytest.raises(InputError, match="damaged"):
+        fit(values, "plain", options=options, epochs=1)
+    manifest.write_text(json.dumps(json.loads(manifest.read_text()) | {"format": 2}))
+    with pytest.raises(InputError, match="Upgrade"):
+        fit(values, "plain", options=options, epochs=1)
+
+
+def test_a_diverging_loss_is_retried_at_a_lower_rate(fit, values):
+    model = fit(values, "plain", epochs=40, learning_rate=5.0)
+    assert any("diverged" in note for note in model.record.notes)
+    assert model.held_out_scores["nll"] < 1.5
+
+
+def test_a_loss_that_always_diverges_is_reported(fit, values):
+    with pytest.raises(TrainingError, match="lower learning_rate"):
+        fit(values, "plain", epochs=10, learning_rate=1e9)
+
+
+@pytest.mark.parametrize("method", ["auto", "plain"])
+def test_a_time_limit_shortens_every_stage(fit, values, make_table, monkeypatch, method):
+    clock = itertools.count(step=0.1)  # each reading, so each step, takes a tenth of a second
+    monkeypatch.setattr(runner.time, "monotonic", lambda: next(clock))
+    model = fit(values, method, options={"time_limit": 15, "effort": "thorough"})
+    assert 12 < next(clock) < 16
+    assert any("time_limit" in note for note in model.record.notes)
+    X, y = make_table(500, 1)
+    lower, upper = model.interval(X).T
+    assert np.mean((lower < y) & (y < upper)) > 0.8
+    assert -model.log_likelihood(X, y).mean() < 1.5

@@ -1,0 +1,106 @@
+import copy
+import itertools
+from dataclasses import replace
+
+import numpy as np
+import onnx
+import onnxruntime
+import pytest
+import torch
+
+from dubito.architecture import ACTIVATIONS, Architecture, Layer
+from dubito.fitting.freezing import draw_head, freeze
+from dubito.nn.embedding import TableEmbedding, TableTensors
+from dubito.nn.likelihoods import LOG_STD_RANGE, Categorical, Gaussian
+from dubito.nn.networks import build_network
+
+CHAIN = Architecture(layers=(Layer(8), Layer(12), Layer(6)))
+DEPTH = Architecture(family="depth", layers=(Layer(8),) * 3, stream_width=8)
+JOINT = Architecture(
+    family="joint",
+    layers=(Layer(6, "silu"), Layer(10, "elu")),
+    stream_width=8,
+    tail=Layer(5),
+    bayesian_layers=2,
+    bins=8,
+    members=3,
+)
+ARCHITECTURES = {
+    "every activation": replace(CHAIN, layers=tuple(Layer(8, name) for name in ACTIVATIONS)),
+    "ensemble": replace(CHAIN, members=3, noise="constant"),
+    "dropout": replace(CHAIN, dropout=0.3),
+    "last layers": replace(CHAIN, bayesian_layers=2),
+    "all layers": replace(CHAIN, bayesian_layers=4),
+    "depth": DEPTH,
+    "no skips": replace(DEPTH, skips=False, noise="constant"),
+    "joint": JOINT,
+}
+
+
+def seeded():
+    return torch.Generator().manual_seed(0)
+
+
+def random_network(architecture, table, likelihood):
+    generator, embedding = seeded(), TableEmbedding(table, architecture.bins)
+    network = build_network(architecture, embedding, likelihood, generator).requires_grad_(False)
+    for parameter in network.parameters():
+        parameter += 0.1 * torch.randn(parameter.shape, generator=generator)
+    network(TableTensors.of(table))  # moves the batch norm's statistics
+    return network.eval()
+
+
+def run_graph(frozen, table):
+    session = onnxruntime.InferenceSession(frozen.graph)
+    feed = {given.name: getattr(table, given.name) for given in session.get_inputs()}
+    return session.run(["outputs"], feed)[0]
+
+
+def naive_passes(network, table, draws):
+    """A whole PyTorch pass for each draw: [member, depth, draw, row, output]."""
+    head, passes = draw_head(network.head, draws, seeded()), []
+    for draw in range(head[-1].weight.shape[1]):
+        fixed = copy.deepcopy(network)
+        for dense, layer in zip(fixed.head.layers, head, strict=True):
+            for target, drawn in zip((dense.mean.weight, dense.mean.bias), layer, strict=True):
+                target.copy_(drawn[:, draw % drawn.shape[1]])
+        passes.append(fixed(TableTensors.of(table)))
+    return torch.cat(passes, dim=2)
+
+
+@pytest.mark.parametrize(
+    ("name", "likelihood"), list(itertools.product(ARCHITECTURES, [Categorical(3), Gaussian()]))
+)
+def test_the_graph_equals_ten_whole_pytorch_passes(values, name, likelihood):
+    network = random_network(ARCHITECTURES[name], values.table, likelihood)
+    frozen = freeze(network, 10, seeded())
+    onnx.checker.check_model(onnx.load_from_string(frozen.graph), full_check=True)
+    expected = naive_passes(network, values.table, 10)
+    if likelihood.n_noise_outputs:
+        expected[..., 1].clamp_(*LOG_STD_RANGE)
+    outputs = run_graph(frozen, values.table)
+    np.testing.assert_allclose(outputs, expected.flatten(0, 2), atol=1e-5, rtol=0)
+    by_depth = frozen.component_weights.reshape(expected.shape[:3]).sum(axis=(0, 2))
+    np.testing.assert_allclose(by_depth, network.posterior.probs, rtol=1e-5)
+
+
+@pytest.mark.parametrize("name", ["dropout", "last layers"])
+def test_the_draws_differ_and_the_trunk_is_stored_once(values, name):
+    network = random_network(ARCHITECTURES[name], values.table, Categorical(3))
+    frozen = freeze(network, 10, seeded())
+    assert len(np.unique(run_graph(frozen, values.table)[:, 0, 0])) > 5
+    graph = onnx.load_from_string(frozen.graph).graph
+    shapes = {constant.name: constant.dims for constant in graph.initializer}
+    draws = [shapes[node.input[1]][2] for node in graph.node if node.op_type == "MatMul"]
+    assert draws == ([1, 10, 10, 10] if name == "dropout" else [1, 1, 10, 10])
+
+
+@pytest.mark.parametrize("depth", [0, 1])
+def test_pruning_drops_blocks_from_the_graph(values, depth):
+    network = random_network(DEPTH, values.table, Gaussian())
+    whole = run_graph(freeze(network, 1, seeded()), values.table)
+    network.prune(depth)
+    frozen = freeze(network, 1, seeded())
+    operators = [node.op_type for node in onnx.load_from_string(frozen.graph).graph.node]
+    assert operators.count("MatMul") == depth + 2
+    np.testing.assert_allclose(run_graph(frozen, values.table), whole[: depth + 1], atol=1e-6)
