@@ -255,8 +255,8 @@ def test_public_tables_read_as_pandas_reads_them(data_dir, name, pandas_options,
         for frame in (read_table(path), pd.read_csv(path, **pandas_options))
     )
     assert np.bincount(ours.targets).tolist() == counts
-    np.testing.assert_array_equal(ours.table.numbers, theirs.table.numbers)
-    np.testing.assert_array_equal(ours.table.codes, theirs.table.codes)
+    np.testing.assert_array_equal(ours.inputs.numbers, theirs.inputs.numbers)
+    np.testing.assert_array_equal(ours.inputs.codes, theirs.inputs.codes)
 
 
 def test_the_adult_test_file_matches_its_training_file(data_dir):

@@ -86,7 +86,7 @@ def fit_stand_in(
         sample_weight=sample_weight,
         groups=groups,
     )
-    table, layout, transform = data.table, data.table.layout, None
+    table, layout, transform = data.inputs, data.inputs.layout, None
     if is_number:
         bent = TargetTransform(0, 1, knee).forward(data.targets)
         transform = TargetTransform(bent.mean(), bent.std(), knee)

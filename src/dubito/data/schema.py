@@ -17,6 +17,7 @@ from dubito.data.columns import (
     column_from_json,
 )
 from dubito.data.encoded import EncodedTable, TableLayout
+from dubito.data.frames import as_frame
 from dubito.data.kinds import KINDS, infer_column
 from dubito.data.names import check_distinct, find_name, listed, match_names
 from dubito.errors import InputError
@@ -72,6 +73,16 @@ class TableSchema:
             tuple(column.name for column in self._categories),
             tuple(column.cardinality for column in self._categories),
         )
+
+    def read(self, X: Any) -> tuple[EncodedTable, pd.Index]:
+        """The caller's rows as arrays, and their index."""
+        frame = as_frame(X)
+        return self.encode(frame), frame.index
+
+    def blank(self) -> EncodedTable:
+        """One row of median numbers and unseen categories."""
+        numbers = np.zeros((1, len(self.layout.number_sources)), np.float32)
+        return EncodedTable(numbers, np.zeros((1, len(self._categories)), np.int64), self.layout)
 
     def encode(self, frame: pd.DataFrame) -> EncodedTable:
         """The rows as arrays. The order of the columns, and any further ones, do not matter."""

@@ -10,8 +10,9 @@ import pandas as pd
 from dubito.arrays import Array, Floats, Ints
 from dubito.data.cells import Cells, category_gaps, name_row, spell
 from dubito.data.columns import CategoryColumn
-from dubito.data.encoded import EncodedTable
+from dubito.data.encoded import Encoded
 from dubito.data.frames import as_frame, as_series
+from dubito.data.images.schema import ImageSchema
 from dubito.data.names import listed
 from dubito.data.parsing import parse_numbers
 from dubito.data.schema import TableSchema
@@ -27,9 +28,9 @@ MIN_ROWS = 8
 class TrainingSet:
     """The usable rows, encoded."""
 
-    schema: TableSchema
+    schema: TableSchema | ImageSchema
     target: Target
-    table: EncodedTable
+    inputs: Encoded
     targets: Array  # [row] positions in the classes, or float64 quantities
     weights: Floats  # [row] with mean 1
     groups: Ints  # [row] dense ids; a split keeps each group on one side
@@ -66,14 +67,14 @@ class TrainingSet:
             _check_enough_rows(len(kept), notes)
         schema = TableSchema.infer(frame, column_types)
         target = target_type.infer(answers)
-        table = schema.encode(frame)
-        patterns = _row_patterns(table)
+        inputs = schema.encode(frame)
+        patterns = inputs.patterns()
         joined, group_notes = _join_groups(patterns, owners)
         weights = weights / weights.max()  # so that the sum cannot overflow
         return cls(
             schema=schema,
             target=target,
-            table=table,
+            inputs=inputs,
             targets=target.encode(answers),
             weights=weights / weights.mean(),
             groups=joined,
@@ -118,15 +119,6 @@ def _check_enough_rows(rows: int, notes: list[str]) -> None:
     if rows < MIN_ROWS:
         fault = f"The table has {_rows(rows)} to learn from (n_samples={rows})"
         raise InputError(" ".join([f"{fault}, and at least {MIN_ROWS} are needed.", *notes]))
-
-
-def _row_patterns(table: EncodedTable) -> Ints:
-    """[row] dense ids, equal for rows that the network cannot tell apart."""
-    # Bytes are compared, so give NaN and zero one form each.
-    numbers = np.where(np.isnan(table.numbers), np.inf, table.numbers + 0.0)
-    cells = np.hstack([numbers, table.codes], dtype=np.float32, casting="unsafe")
-    rows = np.ascontiguousarray(cells).view(f"V{cells.itemsize * cells.shape[1]}").ravel()
-    return pd.factorize(np.unique(rows, return_inverse=True)[1])[0]
 
 
 def _join_groups(patterns: Ints, owners: pd.Series | None) -> tuple[Ints, list[str]]:

@@ -53,6 +53,11 @@ class ClassMixture:
         """The root of the mutual information, which grows like a standard deviation."""
         return np.sqrt(self.summary().epistemic)
 
+    def uncertainty(self) -> Floats:
+        """The entropy of the mixed probabilities."""
+        summary = self.summary()
+        return summary.aleatoric + summary.epistemic
+
     def summary(self) -> ClassSummary:
         """Probabilities and the split of their entropy."""
         return self._summary

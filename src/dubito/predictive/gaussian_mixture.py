@@ -90,6 +90,10 @@ class GaussianMixture:
         """Standard deviation of the components' means, in z."""
         return np.sqrt(self.weights @ (self.means - self.weights @ self.means) ** 2)
 
+    def uncertainty(self) -> Floats:
+        """Standard deviation of the mixture, in z."""
+        return np.sqrt(self.weights @ self.stds**2 + self.disagreement() ** 2)
+
     def summary(self) -> ValueSummary:
         """Moments, and the center and spread of intervals."""
         center, centers = self.weights @ self.means, self._member_means()

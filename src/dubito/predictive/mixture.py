@@ -47,6 +47,9 @@ class Mixture(Protocol[Summary_co]):
     def disagreement(self) -> Floats:
         """The epistemic part of each row's uncertainty, free of the target's units."""
 
+    def uncertainty(self) -> Floats:
+        """The whole of each row's uncertainty, free of the target's units."""
+
     def summary(self) -> Summary_co:
         """All that answers need, as a record of arrays without the component axis."""
 

@@ -70,7 +70,7 @@ def _folds(data: TrainingSet, held_out: HeldOut, rng: np.random.Generator) -> It
     fold_of = np.zeros(len(held_out.rows), int) if members is None else members[:, 0]
     tests = [held_out.rows[fold_of == fold] for fold in np.unique(fold_of)]
     outputs = len(data.target.classes) if isinstance(data.target, Labels) else 1
-    width = data.table.numbers.shape[1] + data.table.codes.shape[1] + outputs
+    width = data.inputs.numbers.shape[1] + data.inputs.codes.shape[1] + outputs
     most_rows = max(_MOST_CELLS // (width * len(tests)), _FEWEST_ROWS)
     for test in tests:
         train = np.setdiff1d(np.arange(len(data)), test)
@@ -98,7 +98,7 @@ def _probabilities(data: TrainingSet, fold: _Fold) -> Floats:
     if len(seen) == 1:
         probabilities[:, seen] = 1.0
     else:
-        train, test = _designs(data.table, fold)
+        train, test = _designs(data.inputs, fold)
         linear = LogisticRegression().fit(train, labels, data.weights[fold.train])
         probabilities[:, seen] = linear.predict_proba(test)
     normalised: Floats = probabilities / probabilities.sum(axis=1, keepdims=True)
@@ -114,7 +114,7 @@ def _ridge_scores(data: TrainingSet, folds: list[_Fold]) -> dict[str, float]:
 
 
 def _means(data: TrainingSet, fold: _Fold) -> Floats:
-    train, test = _designs(data.table, fold)
+    train, test = _designs(data.inputs, fold)
     y = data.targets[fold.train]
     center, scale = y.mean(), y.std() or 1.0
     linear = Ridge(solver="sparse_cg", max_iter=200)

@@ -39,7 +39,7 @@ class Evidence:
         """The fit's own held-out rows, each with only the members that did not train on it."""
         rows = held_out.rows
         sample = Sample(
-            data.table.take(rows), data.targets[rows], data.weights[rows], held_out.members
+            data.inputs.take(rows), data.targets[rows], data.weights[rows], held_out.members
         )
         return cls(
             sample=_shuffled(sample),
@@ -90,7 +90,7 @@ def positive_class(target: Target, label: object) -> int | None:
 
 def summarise(model: Model, sample: Sample) -> Any:
     """The summary of the sample's mixture, made in bounded memory."""
-    chunks = passes(model.network, model.task, sample.table, sample.members)
+    chunks = passes(model.network, model.task, sample.inputs, sample.members)
     return joined_records([chunk.mixture.summary() for chunk in chunks])
 
 
@@ -102,4 +102,4 @@ def novelty_scores(model: Model, table: EncodedTable) -> Floats:
 
 
 def _shuffled(sample: Sample) -> Sample:
-    return sample.take(np.random.default_rng(0).permutation(len(sample.table))[:_MOST_ROWS])
+    return sample.take(np.random.default_rng(0).permutation(len(sample.inputs))[:_MOST_ROWS])

@@ -26,7 +26,7 @@ def find_leaks(data: TrainingSet) -> dict[str, float]:
     rows = np.random.default_rng(0).permutation(rows)[:_MOST_ROWS]
     if len(rows) < _FEWEST_ROWS:
         return {}
-    table, layout = data.table.take(rows), data.table.layout
+    table, layout = data.inputs.take(rows), data.inputs.layout
     explained = _explained_labels if isinstance(data.target, Labels) else _explained_ranks
     leaks: dict[str, float] = {}
     for name, column in zip(

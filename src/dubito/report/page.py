@@ -22,7 +22,6 @@ from dubito.report.leaks import leak_warnings
 from dubito.report.style import Plot, house_style
 from dubito.report.views import View, view_of
 from dubito.runtime.model import Model
-from dubito.runtime.passes import columns
 
 _IMPORTANCE_CELLS = 60_000  # rows times columns times shuffles
 _FEWEST_ROWS, _MOST_SHUFFLES = 200, 5
@@ -114,8 +113,8 @@ def _quality_plots(model: Model, evidence: Evidence, view: View) -> list[Plot]:
     summary = summarise(model, sample)
     # The detector has seen the fit's rows, so for those it keeps cross-fitted scores of its own.
     tables = {
-        "Columns shuffled": each_column_shuffled(sample.table, np.random.default_rng(0)),
-        "These rows": None if evidence.new_scores is None else sample.table,
+        "Columns shuffled": each_column_shuffled(sample.inputs, np.random.default_rng(0)),
+        "These rows": None if evidence.new_scores is None else sample.inputs,
         "Foreign rows": evidence.foreign,
     }
     novelty = {name: novelty_scores(model, table) for name, table in tables.items() if table}
@@ -127,15 +126,15 @@ def _quality_plots(model: Model, evidence: Evidence, view: View) -> list[Plot]:
 
 
 def _importance(model: Model, evidence: Evidence, view: View) -> dict[str, float]:
-    affordable = max(_IMPORTANCE_CELLS // columns(evidence.sample.table), _FEWEST_ROWS)
-    rows = min(len(evidence.sample.table), affordable)
+    affordable = max(_IMPORTANCE_CELLS // evidence.sample.inputs.columns, _FEWEST_ROWS)
+    rows = min(len(evidence.sample.inputs), affordable)
     sample, rng = evidence.sample.take(np.arange(rows)), np.random.default_rng(0)
     orders = [rng.permutation(rows) for _ in range(min(affordable // rows, _MOST_SHUFFLES))]
 
     def loss(table: EncodedTable) -> float:
-        return view.loss(summarise(model, replace(sample, table=table)), sample.targets)
+        return view.loss(summarise(model, replace(sample, inputs=table)), sample.targets)
 
-    return permutation_importance(sample.table, loss, orders)
+    return permutation_importance(sample.inputs, loss, orders)
 
 
 def _network_plot(model: Model) -> Plot:

@@ -1,23 +1,22 @@
 """Setting calibration, conformal thresholds and novelty ranks from rows that no weight saw."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, Self
 
 import numpy as np
 
 from dubito.arrays import Array, Floats, Ints
-from dubito.data.encoded import EncodedTable
+from dubito.data.encoded import Encoded
 from dubito.data.training import TrainingSet
 from dubito.predictive.calibration import fit_widening
 from dubito.predictive.novelty.detector import Detector, measure
-from dubito.predictive.novelty.network_signals import Disagreement
 from dubito.predictive.novelty.reference import cross_measure, fit_signals
 from dubito.predictive.novelty.signal import Evidence, Signal
 from dubito.predictive.policy import Policy
 from dubito.predictive.task import Task
 from dubito.runtime.network import FrozenNetwork
-from dubito.runtime.passes import columns, joined_columns, joined_records, passes, whole_mixture
+from dubito.runtime.passes import joined_columns, joined_records, passes, whole_mixture
 
 # Beyond these sizes a random sample does as well, and keeps time, memory and the file small.
 _MOST_HELD_OUT = 50_000
@@ -39,7 +38,7 @@ class HeldOut:
 class Sample:
     """Rows with targets, and the members that may answer for each."""
 
-    table: EncodedTable
+    inputs: Encoded
     targets: Array
     weights: Floats
     members: Ints | None = None
@@ -47,7 +46,7 @@ class Sample:
     def take(self, rows: Ints) -> Self:
         """The rows at these positions."""
         members = None if self.members is None else self.members[rows]
-        return type(self)(self.table.take(rows), self.targets[rows], self.weights[rows], members)
+        return type(self)(self.inputs.take(rows), self.targets[rows], self.weights[rows], members)
 
 
 @dataclass(frozen=True)
@@ -67,45 +66,56 @@ def calibrate_on_held_out(
     policy: Policy,
     *,
     calibrate_spread: bool,
+    harmless: Encoded | None,
     rng: np.random.Generator,
 ) -> Calibrated:
-    """Fit the novelty signals too, on the other rows or, if there are none, by cross-fitting."""
-    others = np.setdiff1d(np.arange(len(data.table)), held_out.rows)
+    """Fit the novelty signals too: on `harmless`, on the other rows, or by cross-fitting."""
+    others = np.setdiff1d(np.arange(len(data)), held_out.rows)
     most = _MOST_HELD_OUT if len(others) else _MOST_REFERENCE
-    picked = _some(len(held_out.rows), _affordable(most, data.table, task), rng)
+    picked = _some(len(held_out.rows), _affordable(most, data.inputs, task), rng)
     rows = held_out.rows[picked]
     members = None if held_out.members is None else held_out.members[picked]
-    sample = Sample(data.table.take(rows), data.targets[rows], data.weights[rows], members)
+    sample = Sample(data.inputs.take(rows), data.targets[rows], data.weights[rows], members)
     if calibrate_spread:
         task = _with_fitted_widening(network, task, sample, rng)
+    if harmless is not None:
+        detector = _tolerant_detector(_evidence(network, task, harmless), rng)
+        measures = _measures(network, task, detector.signals, sample.inputs)
+        return _judged(network, task, sample, detector.reranked(measures), measures, policy)
     if len(others):
-        others = others[_some(len(others), _affordable(_MOST_REFERENCE, data.table, task), rng)]
-        reference = _evidence(network, task, data.table.take(others))
-        signals = fit_signals(reference, rng)
-        if members is None:  # else held-out rows meet fewer members than new rows will
-            signals.append(Disagreement.fit(reference.disagreement))
-        measures = _measures(network, task, signals, sample.table)
+        others = others[_some(len(others), _affordable(_MOST_REFERENCE, data.inputs, task), rng)]
+        reference = _evidence(network, task, data.inputs.take(others))
+        signals = fit_signals(reference, rng, disagreement=members is None)
+        measures = _measures(network, task, signals, sample.inputs)
     else:
-        reference = _evidence(network, task, sample.table)
+        reference = _evidence(network, task, sample.inputs)
         signals = fit_signals(reference, rng)
         measures = cross_measure(reference, data.groups[rows], rng)
-    return _judged(network, task, sample, signals, measures, policy)
+    detector = Detector.ranked_against(signals, measures)
+    return _judged(network, task, sample, detector, measures, policy)
 
 
 def calibrate_on_fresh(
     network: FrozenNetwork,
     task: Task[Any],
-    signals: Sequence[Signal],
+    detector: Detector,
     sample: Sample,
     policy: Policy,
     rng: np.random.Generator,
 ) -> Calibrated:
     """Keep the signals, which these rows had no part in, and set everything else again."""
-    most = _affordable(_MOST_HELD_OUT, sample.table, task)
-    sample = sample.take(_some(len(sample.table), most, rng))
+    most = _affordable(_MOST_HELD_OUT, sample.inputs, task)
+    sample = sample.take(_some(len(sample.inputs), most, rng))
     task = _with_fitted_widening(network, task, sample, rng)
-    measures = _measures(network, task, signals, sample.table)
-    return _judged(network, task, sample, signals, measures, policy)
+    measures = _measures(network, task, detector.signals, sample.inputs)
+    return _judged(network, task, sample, detector.reranked(measures), measures, policy)
+
+
+def _tolerant_detector(harmless: Evidence, rng: np.random.Generator) -> Detector:
+    """Signals on a scale set by harmless changes, so that one which they alarm counts for less."""
+    signals = fit_signals(harmless, rng, disagreement=True)
+    measures = cross_measure(harmless, np.arange(len(harmless)), rng, disagreement=True)
+    return replace(Detector.ranked_against(signals, measures), fixed_scale=True)
 
 
 def _with_fitted_widening(
@@ -115,8 +125,8 @@ def _with_fitted_widening(
     if sample.members is not None:
         components = components // network.members * sample.members.shape[1]
     most = max(_MIXTURE_CELLS // (components * task.outputs), _FEWEST_SAMPLED)
-    sample = sample.take(_some(len(sample.table), most, rng))
-    raw = whole_mixture(network, task.with_widening(1.0), sample.table, sample.members)
+    sample = sample.take(_some(len(sample.inputs), most, rng))
+    raw = whole_mixture(network, task.with_widening(1.0), sample.inputs, sample.members)
     return task.with_widening(fit_widening(raw, sample.targets, sample.weights))
 
 
@@ -124,15 +134,14 @@ def _judged(
     network: FrozenNetwork,
     task: Task[Any],
     sample: Sample,
-    signals: Sequence[Signal],
+    detector: Detector,
     measures: Floats,
     policy: Policy,
 ) -> Calibrated:
-    detector = Detector.ranked_against(signals, measures)
     detector.check_rows(policy.false_alarm)
     novelty = detector.ranks(detector.scores(measures))
     summaries, losses = [], []
-    for chunk in passes(network, task, sample.table, sample.members):
+    for chunk in passes(network, task, sample.inputs, sample.members):
         summaries.append(chunk.mixture.summary())
         losses.append(chunk.mixture.losses(sample.targets[chunk.rows]))
     summary = joined_records(summaries)
@@ -142,21 +151,28 @@ def _judged(
     return Calibrated(task, detector, scores)
 
 
-def _evidence(network: FrozenNetwork, task: Task[Any], table: EncodedTable) -> Evidence:
-    chunks = [chunk.evidence() for chunk in passes(network, task, table)]
-    features = np.concatenate([chunk.features for chunk in chunks])
-    return Evidence(features, np.concatenate([chunk.disagreement for chunk in chunks]), table)
+def _evidence(network: FrozenNetwork, task: Task[Any], inputs: Encoded) -> Evidence:
+    chunks = [chunk.evidence() for chunk in passes(network, task, inputs)]
+    return Evidence(
+        np.concatenate([chunk.features for chunk in chunks]),
+        np.concatenate([chunk.disagreement for chunk in chunks]),
+        np.concatenate([chunk.uncertainty for chunk in chunks]),
+        inputs.table,
+        network.feature_groups,
+    )
 
 
 def _measures(
-    network: FrozenNetwork, task: Task[Any], signals: Sequence[Signal], table: EncodedTable
+    network: FrozenNetwork, task: Task[Any], signals: Sequence[Signal], inputs: Encoded
 ) -> Floats:
-    return np.vstack([measure(signals, chunk.evidence()) for chunk in passes(network, task, table)])
+    return np.vstack(
+        [measure(signals, chunk.evidence()) for chunk in passes(network, task, inputs)]
+    )
 
 
-def _affordable(most: int, table: EncodedTable, task: Task[Any]) -> int:
+def _affordable(most: int, inputs: Encoded, task: Task[Any]) -> int:
     """`most` rows, or fewer if they are very wide."""
-    return min(most, _TABLE_CELLS // max(columns(table), task.outputs))
+    return min(most, _TABLE_CELLS // max(inputs.columns, task.outputs))
 
 
 def _some(rows: int, most: int, rng: np.random.Generator) -> Ints:

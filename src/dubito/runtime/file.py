@@ -43,6 +43,7 @@ def save_model(model: Model, path: str | os.PathLike[str]) -> None:
         "held_out_scores": model.held_out_scores,
         "members": int(model.network.members),
         "component_weights": model.network.component_weights.tolist(),
+        "feature_groups": [int(width) for width in model.network.feature_groups],
         "task": pack(task, "task", arrays),
         "detector": pack(model.detector, "detector", arrays),
     }
@@ -80,6 +81,7 @@ def _build(manifest: dict[str, Any], members: dict[str, bytes]) -> Model:
         np.array(manifest["component_weights"], dtype=np.float64),
         manifest["members"],
         safetensors.numpy.load(members[_WEIGHTS]),
+        tuple(manifest["feature_groups"]),
     )
     return Model(
         schema=TableSchema.from_json(manifest["schema"]),
@@ -99,7 +101,7 @@ def _build(manifest: dict[str, Any], members: dict[str, bytes]) -> Model:
 def _try_out(model: Model) -> None:
     """Answer one row, so that parts which do not fit together fail now and not in use."""
     Policy(coverage=model.coverage, false_alarm=model.false_alarm)
-    network, row = model.network, model.made_up_row()
+    network, row = model.network, model.schema.blank()
     expected = (len(network.component_weights), 1, model.task.outputs)
     if (shape := network.run(row)[0].outputs.shape) != expected:
         raise ValueError(f"its graph gives outputs of shape {shape}, not {expected}")

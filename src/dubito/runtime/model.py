@@ -11,8 +11,9 @@ import pandas as pd
 
 from dubito.architecture import Architecture
 from dubito.arrays import Array, Floats, Ints
-from dubito.data.encoded import EncodedTable
-from dubito.data.frames import as_frame, as_series
+from dubito.data.encoded import Encoded, EncodedImages
+from dubito.data.frames import as_series
+from dubito.data.images.schema import ImageSchema
 from dubito.data.schema import TableSchema
 from dubito.data.targets import Labels, Target, missing_targets
 from dubito.data.training import TrainingSet
@@ -39,10 +40,10 @@ _TIMINGS = 31
 class Model:
     """A deterministic function of each row. It can be pickled, and shared between threads.
 
-    `X` is anything that `as_frame` takes. A `coverage` or `false_alarm` of None is the model's.
+    `X` is anything that the schema reads. A `coverage` or `false_alarm` of None is the model's.
     """
 
-    schema: TableSchema
+    schema: TableSchema | ImageSchema
     target: Target
     architecture: Architecture
     record: FitRecord
@@ -67,10 +68,12 @@ class Model:
         coverage: float,
         false_alarm: float,
         calibrate_spread: bool = True,
+        harmless: EncodedImages | None = None,
     ) -> Self:
         """Calibrate a trained network on its held-out rows.
 
         Without `calibrate_spread`, probabilities and spread stay as the network gave them.
+        `harmless` are training images after changes that should not make them unfamiliar.
         """
         calibrated = calibrate_on_held_out(
             network,
@@ -79,6 +82,7 @@ class Model:
             held_out,
             Policy(coverage=coverage, false_alarm=false_alarm),
             calibrate_spread=calibrate_spread,
+            harmless=harmless,
             rng=np.random.default_rng(record.seed),
         )
         return cls(
@@ -96,11 +100,12 @@ class Model:
 
     def recalibrated(self, X: Any, y: Any) -> Self:
         """The same network, with calibration, coverage and novelty ranks set from fresh rows."""
-        table, targets = self._with_targets(X, y)
-        sample = Sample(table, targets, np.ones(len(table)))
+        inputs, targets = self._with_targets(X, y)
+        sample = Sample(inputs, targets, np.ones(len(inputs)))
         rng = np.random.default_rng(self.record.seed)
-        signals = self.detector.signals
-        fresh = calibrate_on_fresh(self.network, self.task, signals, sample, self._policy(), rng)
+        fresh = calibrate_on_fresh(
+            self.network, self.task, self.detector, sample, self._policy(), rng
+        )
         return replace(self, task=fresh.task, detector=fresh.detector, held_out_scores=fresh.scores)
 
     def predict(self, X: Any) -> Array:
@@ -126,10 +131,10 @@ class Model:
 
     def log_likelihood(self, X: Any, y: Any) -> Floats:
         """[row] natural log of the probability of `y`, or of its density in its own units."""
-        table, targets = self._encode(X), self.target.encode(y)
-        _check_lengths(len(table), len(targets))
+        inputs, targets = self._encode(X), self.target.encode(y)
+        _check_lengths(len(inputs), len(targets))
         return np.concatenate(
-            [chunk.mixture.log_likelihood(targets[chunk.rows]) for chunk in self._passes(table)]
+            [chunk.mixture.log_likelihood(targets[chunk.rows]) for chunk in self._passes(inputs)]
         )
 
     def assess(
@@ -148,10 +153,10 @@ class Model:
         `probabilities` appends a column `p_<label>` for each label; a regressor has none.
         """
         policy = self._policy(coverage, false_alarm, per_class, max_error, max_width)
-        frame = as_frame(X)
-        chunks = self._passes(self.schema.encode(frame))
+        inputs, index = self.schema.read(X)
+        chunks = self._passes(inputs)
         answers, by_label = assess_table(chunks, self.task, self.detector, policy)
-        return pd.DataFrame(answers | by_label if probabilities else answers, index=frame.index)
+        return pd.DataFrame(answers | by_label if probabilities else answers, index=index)
 
     def acceptance(
         self,
@@ -181,12 +186,12 @@ class Model:
     ) -> dict[str, float]:
         """Scores on the rows that have a target and, given `ood`, against those foreign rows."""
         policy = self._policy(coverage, false_alarm, per_class, max_error, max_width)
-        table, targets = self._with_targets(X, y)
+        inputs, targets = self._with_targets(X, y)
         foreign = None if ood is None else self._encode(ood)
         if foreign is not None and not len(foreign):
-            raise InputError("The foreign table has no rows. Give some, or leave it out.")
+            raise InputError("The foreign set has no rows. Give some, or leave it out.")
         return evaluate_table(
-            self._passes(table),
+            self._passes(inputs),
             targets,
             self.task,
             self.detector,
@@ -195,39 +200,33 @@ class Model:
             positive_label=positive_label,
         )
 
-    def mixture(self, table: EncodedTable, members: Ints | None = None) -> Mixture[Any]:
+    def mixture(self, inputs: Encoded, members: Ints | None = None) -> Mixture[Any]:
         """The calibrated mixture, of only `members` [row, repeat] if given. It is held whole."""
-        return whole_mixture(self.network, self.task, table, members)
+        return whole_mixture(self.network, self.task, inputs, members)
 
     def latency_ms(self) -> float:
         """The median time of the network and its mixture on one made-up row, measured now."""
-        row, seconds = self.made_up_row(), []
+        row, seconds = self.schema.blank(), []
         for _ in range(_TIMINGS):
             start = time.perf_counter()
             self.task.predictions(self.mixture(row).summary())
             seconds.append(time.perf_counter() - start)
         return 1000 * statistics.median(seconds)
 
-    def made_up_row(self) -> EncodedTable:
-        """Median numbers and unseen categories."""
-        layout = self.schema.layout
-        numbers = np.zeros((1, len(layout.number_sources)), np.float32)
-        return EncodedTable(numbers, np.zeros((1, len(layout.cardinalities)), np.int64), layout)
+    def _encode(self, X: Any) -> Encoded:
+        return self.schema.read(X)[0]
 
-    def _encode(self, X: Any) -> EncodedTable:
-        return self.schema.encode(as_frame(X))
-
-    def _with_targets(self, X: Any, y: Any) -> tuple[EncodedTable, Array]:
+    def _with_targets(self, X: Any, y: Any) -> tuple[Encoded, Array]:
         """The rows that have a target."""
-        table, answers = self._encode(X), as_series(y)
+        inputs, answers = self._encode(X), as_series(y)
         known = ~missing_targets(answers)
-        _check_lengths(len(table), len(known))
+        _check_lengths(len(inputs), len(known))
         if not known.any():
             raise InputError("No row has a target. Give rows whose outcome is known.")
-        return table.take(known), self.target.encode(answers[known])
+        return inputs.take(known), self.target.encode(answers[known])
 
-    def _passes(self, table: EncodedTable) -> Iterator[Pass]:
-        return passes(self.network, self.task, table)
+    def _passes(self, inputs: Encoded) -> Iterator[Pass]:
+        return passes(self.network, self.task, inputs)
 
     def _summary(self, X: Any) -> Any:
         return joined_records([chunk.mixture.summary() for chunk in self._passes(self._encode(X))])

@@ -9,11 +9,10 @@ import numpy as np
 import onnxruntime
 
 from dubito.arrays import Array, Floats
-from dubito.data.encoded import EncodedTable
+from dubito.data.encoded import Encoded
 from dubito.predictive.mixture import Components
 
 _LARGEST_OUTPUT = 1e12
-_ROW_BLOCK = 8
 
 
 @dataclass(frozen=True, eq=False)
@@ -21,27 +20,27 @@ class FrozenNetwork:
     """A deterministic function from encoded rows to the components of a mixture.
 
     Attributes:
-        graph: A self-contained ONNX model. It takes `numbers` [row, number] and `codes`
-            [row, category], unless they have no columns, and gives `outputs`
-            [component, row, output] and `features` [row, feature].
+        graph: A self-contained ONNX model. It takes `images` [row, height, width, channel], or
+            `numbers` [row, number] and `codes` [row, category] unless they have no columns, and
+            gives `outputs` [component, row, output] and `features` [row, feature].
         component_weights: [component], member by member; the same within every member.
         members: Ensemble members or folds.
         parameters: The trained weights. Prediction does not use them.
+        feature_groups: The widths of consecutive parts of `features`, from the earliest layer to
+            the last. Empty means one part.
     """
 
     graph: bytes = field(repr=False)
     component_weights: Floats = field(repr=False)
     members: int
     parameters: dict[str, Array] = field(repr=False)
+    feature_groups: tuple[int, ...] = ()
 
-    def run(self, table: EncodedTable) -> tuple[Components, Floats]:
+    def run(self, inputs: Encoded) -> tuple[Components, Floats]:
         """The components and the features of one batch, all finite."""
-        rows = len(table)
-        given = {
-            "numbers": _padded(table.numbers, np.float32),
-            "codes": _padded(table.codes, np.int64),
-        }
-        feeds = {name: given[name] for name in self._inputs}
+        rows = len(inputs)
+        given = inputs.feeds()
+        feeds = {name: _padded(given[name], inputs.row_block) for name in self._inputs}
         outputs, features = self._session.run(["outputs", "features"], feeds)
         weights = np.asarray(self.component_weights, dtype=np.float64)
         components = Components(_finite(outputs[:, :rows]), weights / weights.sum(), self.members)
@@ -75,10 +74,10 @@ def _threads() -> int:
     return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else 0
 
 
-def _padded(values: Array, dtype: type[np.generic]) -> Array:
-    """Whole blocks of rows: kernels round a lone row and a ragged end differently."""
-    blocks = max(-(-len(values) // _ROW_BLOCK), 1)
-    padded = np.zeros((blocks * _ROW_BLOCK, values.shape[1]), dtype)
+def _padded(values: Array, block: int) -> Array:
+    """Whole blocks of rows, and at least one."""
+    blocks = max(-(-len(values) // block), 1)
+    padded = np.zeros((blocks * block, *values.shape[1:]), values.dtype)
     padded[: len(values)] = values
     return padded
 

@@ -9,7 +9,12 @@ from dubito.arrays import Array
 from dubito.predictive.classification import Classification, HeldOutLabels
 from dubito.predictive.novelty.detector import Detector
 from dubito.predictive.novelty.geometry import Prototypes, Whitening
-from dubito.predictive.novelty.network_signals import Disagreement, FeatureDistance
+from dubito.predictive.novelty.network_signals import (
+    Disagreement,
+    FeatureDistance,
+    LayerDistance,
+    Uncertainty,
+)
 from dubito.predictive.novelty.table_signals import Combination, Coordinates, OutOfRange, Unseen
 from dubito.predictive.regression import HeldOutValues, Regression
 from dubito.predictive.transform import TargetTransform
@@ -23,6 +28,8 @@ _RECORDS: dict[str, type[Any]] = {
     "target_transform": TargetTransform,
     "detector": Detector,
     "feature_distance": FeatureDistance,
+    "layer_distance": LayerDistance,
+    "uncertainty": Uncertainty,
     "disagreement": Disagreement,
     "out_of_range": OutOfRange,
     "unseen": Unseen,
@@ -47,7 +54,7 @@ def pack(value: Any, path: str, arrays: dict[str, Array]) -> Any:
             for part in fields(value)
         }
         return {"record": _NAMES[type(value)], "fields": parts}
-    return None if value is None else float(value)
+    return value if isinstance(value, bool | None) else float(value)
 
 
 def unpack(packed: Any, arrays: dict[str, Array]) -> Any:
@@ -59,4 +66,4 @@ def unpack(packed: Any, arrays: dict[str, Array]) -> Any:
             return _RECORDS[name](**{key: unpack(part, arrays) for key, part in parts.items()})
         case list():
             return tuple(unpack(item, arrays) for item in packed)
-    return None if packed is None else float(packed)
+    return packed if isinstance(packed, bool | None) else float(packed)

@@ -7,7 +7,7 @@ from typing import Any, TypeVar
 import numpy as np
 
 from dubito.arrays import Array, Floats, Ints
-from dubito.data.encoded import EncodedTable
+from dubito.data.encoded import Encoded
 from dubito.predictive.mixture import Mixture
 from dubito.predictive.novelty.signal import Evidence
 from dubito.predictive.task import Task
@@ -25,44 +25,46 @@ class Pass:
     """One chunk of rows after the network."""
 
     rows: slice
-    table: EncodedTable
+    inputs: Encoded
     mixture: Mixture[Any]
     features: Floats  # [row, feature]
+    feature_groups: tuple[int, ...]
 
     def evidence(self) -> Evidence:
         """What the novelty signals look at."""
-        return Evidence(self.features, self.mixture.disagreement(), self.table)
+        return Evidence(
+            self.features,
+            self.mixture.disagreement(),
+            self.mixture.uncertainty(),
+            self.inputs.table,
+            self.feature_groups,
+        )
 
 
 def passes(
-    network: FrozenNetwork, task: Task[Any], table: EncodedTable, members: Ints | None = None
+    network: FrozenNetwork, task: Task[Any], inputs: Encoded, members: Ints | None = None
 ) -> Iterator[Pass]:
-    """The table chunk by chunk; an empty table gives one empty chunk.
+    """The rows chunk by chunk; no rows give one empty chunk.
 
     With `members` [row, repeat], each row's mixture has only those members.
     """
     per_row = len(network.component_weights) * max(task.outputs, _HIDDEN_WIDTH)
-    size = min(max(_CELLS // max(per_row, columns(table)), 1), _MOST_ROWS)
-    for start in range(0, max(len(table), 1), size):
+    size = min(max(_CELLS // per_row, 1), inputs.batch_size, _MOST_ROWS)
+    for start in range(0, max(len(inputs), 1), size):
         rows = slice(start, start + size)
-        chunk = table.take(rows)
+        chunk = inputs.take(rows)
         components, features = network.run(chunk)
         if members is not None:
             components = components.of_members(members[rows])
-        yield Pass(rows, chunk, task.mixture(components), features)
+        yield Pass(rows, chunk, task.mixture(components), features, network.feature_groups)
 
 
 def whole_mixture(
-    network: FrozenNetwork, task: Task[Any], table: EncodedTable, members: Ints | None = None
+    network: FrozenNetwork, task: Task[Any], inputs: Encoded, members: Ints | None = None
 ) -> Mixture[Any]:
     """The mixture of all the rows at once. Its size grows with rows times components."""
-    mixtures = [chunk.mixture for chunk in passes(network, task, table, members)]
+    mixtures = [chunk.mixture for chunk in passes(network, task, inputs, members)]
     return mixtures[0].followed_by(mixtures[1:])
-
-
-def columns(table: EncodedTable) -> int:
-    """How many encoded columns the table has."""
-    return int(table.numbers.shape[1] + table.codes.shape[1])
 
 
 def joined_records(records: Sequence[Record]) -> Record:

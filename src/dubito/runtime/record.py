@@ -37,6 +37,8 @@ class FitRecord:
     search: tuple[SearchPoint, ...] = ()
     depth_posterior: tuple[float, ...] = ()  # q(depth) from depth 0, before pruning
     outliers: tuple[OutlierHistogram, ...] = ()
+    outlier_pictures: tuple[str, ...] = ()  # the VAE's outliers among images, as base64 PNGs
+    augmentations: tuple[str, ...] = ()
     notes: tuple[str, ...] = ()  # such as a plan cut short by `time_limit`
 
     def to_json(self) -> dict[str, Any]:
@@ -50,6 +52,8 @@ class FitRecord:
             "search": tuple(SearchPoint(**point) for point in fields["search"]),
             "depth_posterior": tuple(fields["depth_posterior"]),
             "outliers": tuple(OutlierHistogram(**column) for column in fields["outliers"]),
+            "outlier_pictures": tuple(fields["outlier_pictures"]),
+            "augmentations": tuple(fields["augmentations"]),
             "notes": tuple(fields["notes"]),
         }
         return cls(**fields | parts)

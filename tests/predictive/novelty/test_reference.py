@@ -7,7 +7,7 @@ from dubito.predictive.novelty.signal import Evidence
 
 
 def without_a_table(features):
-    return Evidence(features, np.zeros(len(features)))
+    return Evidence(features, np.zeros(len(features)), np.ones(len(features)))
 
 
 @pytest.mark.parametrize("copies", [1, 5])

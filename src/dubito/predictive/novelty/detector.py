@@ -1,7 +1,7 @@
 """Several signals on one scale, combined, and ranked against ordinary held-out rows."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Self
 
 import numpy as np
@@ -30,6 +30,7 @@ class Detector:
     typical: Floats  # [measure] the median on ordinary rows
     unit: Floats  # [measure] from there to the mean of their highest tenth
     ordinary: Floats  # [row] the scores of ordinary held-out rows, rising
+    fixed_scale: bool = False  # `typical` and `unit` came from other rows, and are to be kept
 
     @classmethod
     def ranked_against(cls, signals: Sequence[Signal], measures: Floats) -> Self:
@@ -38,6 +39,12 @@ class Detector:
         tail = np.sort(measures, axis=0)[-max(int(_TAIL * len(measures)), 1) :]
         unit = np.maximum(tail.mean(axis=0) - typical, _LEAST_UNIT)
         return cls(tuple(signals), typical, unit, np.sort(_combined((measures - typical) / unit)))
+
+    def reranked(self, measures: Floats) -> Self:
+        """The same signals, ranked against other ordinary rows."""
+        if self.fixed_scale:
+            return replace(self, ordinary=np.sort(self.scores(measures)))
+        return self.ranked_against(self.signals, measures)
 
     def scores(self, measures: Floats) -> Floats:
         """[row] about 1 for the strangest of ordinary rows, and unbounded above."""

@@ -26,12 +26,12 @@ class Whitening:
     matrix: Floats  # [input, axis]
 
     @classmethod
-    def fit(cls, points: Floats) -> Self:
+    def fit(cls, points: Floats, most_axes: int = _MOST_AXES) -> Self:
         """From `points` [row, input]. Wide ones are first projected onto random axes."""
         rows, width = points.shape
         mean = points.mean(axis=0, dtype=np.float64)
         rng = np.random.default_rng(0)  # every fold of a cross-fit must get the same axes
-        basis = np.eye(width) if width <= _MOST_AXES else rng.standard_normal((width, _MOST_AXES))
+        basis = np.eye(width) if width <= most_axes else rng.standard_normal((width, most_axes))
         centered = points @ basis.astype(points.dtype) - mean @ basis
         variances, axes = np.linalg.eigh(centered.T @ centered / rows)
         # The fewer the rows, the less their thin directions can be believed.

@@ -5,9 +5,12 @@ from typing import Self
 
 import numpy as np
 
-from dubito.arrays import Floats
+from dubito.arrays import Floats, Ints
 from dubito.predictive.novelty.geometry import Whitening
 from dubito.predictive.novelty.signal import Evidence
+
+_MOST_LAYER_AXES = 256
+_LEAST_UNCERTAINTY = 1e-6  # below this, an entropy is mostly rounding
 
 
 @dataclass(frozen=True)
@@ -24,6 +27,35 @@ class FeatureDistance:
     def measure(self, evidence: Evidence) -> Floats:
         squared: Floats = (self.whitening(evidence.features) ** 2).sum(axis=1, keepdims=True)
         return np.log1p(squared)
+
+
+@dataclass(frozen=True)
+class LayerDistance:
+    """Mahalanobis distance on one layer's features. Early layers see texture, late ones shape."""
+
+    features: Ints  # the layer's positions among all the features
+    whitening: Whitening
+
+    @classmethod
+    def fit_each(cls, reference: Evidence) -> list[Self]:
+        """One for each group of the reference rows' features."""
+        positions = np.arange(reference.features.shape[1])
+        layers = np.split(positions, np.cumsum(reference.feature_groups[:-1], dtype=np.int64))
+        points = reference.features.astype(np.float64)
+        return [cls(layer, Whitening.fit(points[:, layer], _MOST_LAYER_AXES)) for layer in layers]
+
+    def measure(self, evidence: Evidence) -> Floats:
+        points = self.whitening(evidence.features[:, self.features])
+        squared: Floats = (points**2).sum(axis=1, keepdims=True)
+        return np.log1p(squared)
+
+
+@dataclass(frozen=True)
+class Uncertainty:
+    """The mixture's whole uncertainty. Most rows have almost none, hence the logarithm."""
+
+    def measure(self, evidence: Evidence) -> Floats:
+        return np.log(evidence.uncertainty[:, None] + _LEAST_UNCERTAINTY)
 
 
 @dataclass(frozen=True)

@@ -1,6 +1,6 @@
 """What a novelty signal sees, and what it must give."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Protocol, Self, runtime_checkable
 
 from dubito.arrays import Array, Floats
@@ -13,15 +13,22 @@ class Evidence:
 
     features: Floats  # [row, feature]
     disagreement: Floats  # [row]
+    uncertainty: Floats  # [row]
     table: EncodedTable | None = None  # the inputs, if they are a table
+    feature_groups: tuple[int, ...] = ()  # the features' widths, layer by layer; empty for one
 
     def __len__(self) -> int:
         return len(self.features)
 
     def take(self, rows: Array) -> Self:
         """The rows at these positions."""
-        table = None if self.table is None else self.table.take(rows)
-        return type(self)(self.features[rows], self.disagreement[rows], table)
+        return replace(
+            self,
+            features=self.features[rows],
+            disagreement=self.disagreement[rows],
+            uncertainty=self.uncertainty[rows],
+            table=None if self.table is None else self.table.take(rows),
+        )
 
     def cells(self) -> EncodedTable:
         """The table, for the signals that are fitted only where there is one."""
