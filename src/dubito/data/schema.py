@@ -3,7 +3,7 @@
 from collections.abc import Mapping
 from dataclasses import asdict, dataclass
 from functools import cached_property
-from typing import Any, Self
+from typing import Any, ClassVar, Self
 
 import numpy as np
 import pandas as pd
@@ -18,6 +18,7 @@ from dubito.data.columns import (
 )
 from dubito.data.encoded import EncodedTable, TableLayout
 from dubito.data.frames import as_frame
+from dubito.data.images.collection import as_images
 from dubito.data.kinds import KINDS, infer_column
 from dubito.data.names import check_distinct, find_name, listed, match_names
 from dubito.errors import InputError
@@ -29,6 +30,8 @@ class TableSchema:
 
     columns: tuple[Column, ...]
     integer_labels: bool = False  # the frame numbered its columns from 0, as an array does
+
+    kind: ClassVar[str] = "table"
 
     @classmethod
     def infer(cls, frame: pd.DataFrame, column_types: Mapping[Any, str] | None = None) -> Self:
@@ -65,6 +68,12 @@ class TableSchema:
         """The columns that are passed through to the output."""
         return tuple(column.name for column in self.columns if column.kind == "id")
 
+    @property
+    def summary(self) -> str:
+        """What the network takes, in a few words."""
+        count = len({*self.layout.number_sources, *self.layout.category_sources})
+        return f"{count:,} column{'s' * (count != 1)}"
+
     @cached_property
     def layout(self) -> TableLayout:
         """What each encoded column is."""
@@ -76,8 +85,13 @@ class TableSchema:
 
     def read(self, X: Any) -> tuple[EncodedTable, pd.Index]:
         """The caller's rows as arrays, and their index."""
-        frame = as_frame(X)
+        frame = as_table(X)
         return self.encode(frame), frame.index
+
+    def passed_through(self, X: Any) -> dict[str, Any]:
+        """What an output should show of each row: the identifiers that it has."""
+        frame = as_table(X)
+        return {name: frame[name] for name in self.identifiers if name in frame}
 
     def blank(self) -> EncodedTable:
         """One row of median numbers and unseen categories."""
@@ -146,6 +160,16 @@ class TableSchema:
             f"X has {width} features, but the model is expecting {len(self.columns)} features as "
             f"input: {listed(self.names)}. Give them in this order, or name the columns."
         )
+
+
+def as_table(X: Any) -> pd.DataFrame:
+    """The rows for a model of a table."""
+    if as_images(X) is not None:
+        raise InputError(
+            "This model is for a table, and was given images. Give rows with the columns of the "
+            "fit, or fit a model on images."
+        )
+    return as_frame(X)
 
 
 def _has_integer_labels(frame: pd.DataFrame) -> bool:

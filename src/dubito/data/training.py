@@ -1,4 +1,4 @@
-"""The caller's table and targets, checked and made ready for training."""
+"""The caller's inputs and targets, checked and made ready for training."""
 
 from collections.abc import Mapping
 from dataclasses import dataclass
@@ -8,16 +8,14 @@ import numpy as np
 import pandas as pd
 
 from dubito.arrays import Array, Floats, Ints
-from dubito.data.cells import Cells, category_gaps, name_row, spell
-from dubito.data.columns import CategoryColumn
+from dubito.data.cells import Cells, category_gaps, name_row
 from dubito.data.encoded import Encoded
-from dubito.data.frames import as_frame, as_series
-from dubito.data.images.schema import ImageSchema
-from dubito.data.names import listed
+from dubito.data.frames import as_series
+from dubito.data.images.schema import ImageSize
+from dubito.data.inputs import Schema, as_raw
 from dubito.data.parsing import parse_numbers
-from dubito.data.schema import TableSchema
 from dubito.data.targets import Labels, Quantity, Target, missing_targets
-from dubito.data.vocabulary import case_twins
+from dubito.data.vocabulary import case_twin_notes
 from dubito.errors import InputError
 
 MIN_ROWS = 8
@@ -28,7 +26,7 @@ MIN_ROWS = 8
 class TrainingSet:
     """The usable rows, encoded."""
 
-    schema: TableSchema | ImageSchema
+    schema: Schema
     target: Target
     inputs: Encoded
     targets: Array  # [row] positions in the classes, or float64 quantities
@@ -49,38 +47,37 @@ class TrainingSet:
         *,
         target_type: type[Labels] | type[Quantity],
         column_types: Mapping[Any, str] | None = None,
+        image_size: ImageSize | None = None,
         sample_weight: Any = None,
         groups: Any = None,
     ) -> Self:
-        """Leaves out rows without a target or a weight, and learns the columns from the rest."""
-        frame = as_frame(X)
-        answers = _one_per_row(y, "y", len(frame))
-        weights = _weights(sample_weight, len(frame))
+        """Leaves out rows without a target or a weight, and learns the schema from the rest."""
+        raw = as_raw(X, column_types, image_size)
+        answers = _one_per_row(y, "y", len(raw))
+        weights = _weights(sample_weight, len(raw))
         unanswered = missing_targets(answers)
         weightless = (weights == 0) & ~unanswered
         kept = np.flatnonzero(~(unanswered | weightless))
         notes = _left_out_notes(int(unanswered.sum()), int(weightless.sum()))
-        owners = None if groups is None else _one_per_row(groups, "groups", len(frame)).iloc[kept]
-        if len(kept) < len(frame):
-            frame, answers, weights = frame.iloc[kept], answers.iloc[kept], weights[kept]
-        if frame.shape[1]:  # a table without columns has a plainer fault
-            _check_enough_rows(len(kept), notes)
-        schema = TableSchema.infer(frame, column_types)
+        owners = None if groups is None else _one_per_row(groups, "groups", len(raw)).iloc[kept]
+        if len(kept) < len(raw):
+            raw, answers, weights = raw.take(kept), answers.iloc[kept], weights[kept]
+        _check_enough_rows(len(kept), notes)
         target = target_type.infer(answers)
-        inputs = schema.encode(frame)
-        patterns = inputs.patterns()
+        learned = raw.learn()
+        patterns = learned.inputs.patterns()
         joined, group_notes = _join_groups(patterns, owners)
         weights = weights / weights.max()  # so that the sum cannot overflow
         return cls(
-            schema=schema,
+            schema=learned.schema,
             target=target,
-            inputs=inputs,
+            inputs=learned.inputs,
             targets=target.encode(answers),
             weights=weights / weights.mean(),
             groups=joined,
             kept=kept,
             repeated_rows=len(patterns) - _count(patterns),
-            notes=(*notes, *group_notes, *_spelling_notes(schema, target), *_total_notes(frame)),
+            notes=(*notes, *group_notes, *learned.notes, *_spelling_notes(target)),
         )
 
 
@@ -117,7 +114,7 @@ def _left_out_notes(unanswered: int, weightless: int) -> list[str]:
 
 def _check_enough_rows(rows: int, notes: list[str]) -> None:
     if rows < MIN_ROWS:
-        fault = f"The table has {_rows(rows)} to learn from (n_samples={rows})"
+        fault = f"The data has {_rows(rows)} to learn from (n_samples={rows})"
         raise InputError(" ".join([f"{fault}, and at least {MIN_ROWS} are needed.", *notes]))
 
 
@@ -162,28 +159,9 @@ def _connect(first: Ints, second: Ints) -> Ints:
     return pd.factorize(component[first])[0]
 
 
-def _spelling_notes(schema: TableSchema, target: Target) -> list[str]:
-    places = {
-        f"Column {column.name!r}": column.levels
-        for column in schema.columns
-        if isinstance(column, CategoryColumn)
-    }
-    if isinstance(target, Labels):
-        places["The target"] = tuple(map(str, target.classes))
-    return [
-        f"{place} has {listed(twins[0])}, which differ only in letter case and are kept apart."
-        for place, levels in places.items()
-        if (twins := case_twins(levels))
-    ]
-
-
-def _total_notes(frame: pd.DataFrame) -> list[str]:
-    first = frame.iloc[:, 0]
-    label = spell(first.iloc[-1])
-    if label.lower().rstrip(":") not in ("total", "totals", "grand total", "sum"):
-        return []
-    place = name_row(first, len(first) - 1)
-    return [f"The table ends with {label!r} in {place}. If that sums up the others, remove it."]
+def _spelling_notes(target: Target) -> list[str]:
+    labels = tuple(map(str, target.classes)) if isinstance(target, Labels) else ()
+    return case_twin_notes("The target", labels)
 
 
 def _count(ids: Ints) -> int:

@@ -8,6 +8,7 @@ from typing import final
 
 from dubito.data.cells import TRUTHS
 from dubito.data.dates import read_date
+from dubito.data.names import listed
 from dubito.data.numerals import HALF_WIDTH, read_numeral
 
 _WHOLE = re.compile(r"([-+]?[0-9]+)(?:[.,]0{1,2})?")
@@ -60,6 +61,14 @@ def count_levels(counts: Mapping[str, int]) -> Counter[str]:
     for text, level in merge_spellings(counts).items():
         levels[level] += counts[text]
     return levels
+
+
+def case_twin_notes(place: str, levels: tuple[str, ...]) -> list[str]:
+    """A note on the first levels that differ only in letter case, if there are any."""
+    return [
+        f"{place} has {listed(twins)}, which differ only in letter case and are kept apart."
+        for twins in case_twins(levels)[:1]
+    ]
 
 
 def case_twins(spellings: Iterable[str]) -> list[list[str]]:

@@ -9,7 +9,7 @@ import safetensors.numpy
 
 from dubito.architecture import Architecture
 from dubito.arrays import Array
-from dubito.data.schema import TableSchema
+from dubito.data.inputs import schema_from_json, schema_to_json
 from dubito.data.targets import Labels, target_from_json
 from dubito.predictive.classification import Classification
 from dubito.predictive.novelty.detector import measure
@@ -33,7 +33,7 @@ def save_model(model: Model, path: str | os.PathLike[str]) -> None:
     if isinstance(task, Classification):  # the target has the labels, which may not be numbers
         task = replace(task, classes=np.arange(task.outputs))
     manifest = {
-        "schema": model.schema.to_json(),
+        "schema": schema_to_json(model.schema),
         "target": model.target.to_json(),
         "architecture": model.architecture.to_json(),
         "record": model.record.to_json(),
@@ -84,7 +84,7 @@ def _build(manifest: dict[str, Any], members: dict[str, bytes]) -> Model:
         tuple(manifest["feature_groups"]),
     )
     return Model(
-        schema=TableSchema.from_json(manifest["schema"]),
+        schema=schema_from_json(manifest["schema"]),
         target=target,
         architecture=Architecture.from_json(manifest["architecture"]),
         record=FitRecord.from_json(manifest["record"]),

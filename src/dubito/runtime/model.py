@@ -13,8 +13,7 @@ from dubito.architecture import Architecture
 from dubito.arrays import Array, Floats, Ints
 from dubito.data.encoded import Encoded, EncodedImages
 from dubito.data.frames import as_series
-from dubito.data.images.schema import ImageSchema
-from dubito.data.schema import TableSchema
+from dubito.data.inputs import Schema
 from dubito.data.targets import Labels, Target, missing_targets
 from dubito.data.training import TrainingSet
 from dubito.errors import InputError
@@ -43,7 +42,7 @@ class Model:
     `X` is anything that the schema reads. A `coverage` or `false_alarm` of None is the model's.
     """
 
-    schema: TableSchema | ImageSchema
+    schema: Schema
     target: Target
     architecture: Architecture
     record: FitRecord
@@ -214,7 +213,7 @@ class Model:
         return 1000 * statistics.median(seconds)
 
     def _encode(self, X: Any) -> Encoded:
-        return self.schema.read(X)[0]
+        return X if isinstance(X, Encoded) else self.schema.read(X)[0]
 
     def _with_targets(self, X: Any, y: Any) -> tuple[Encoded, Array]:
         """The rows that have a target."""

@@ -1,12 +1,26 @@
 """What the model knows about its images."""
 
-from dataclasses import dataclass
-from typing import Any
+from collections.abc import Mapping
+from dataclasses import asdict, dataclass
+from numbers import Integral
+from typing import Any, ClassVar, Self, TypeAlias
 
 import numpy as np
 import pandas as pd
 
+from dubito.arrays import Ints
 from dubito.data.encoded import EncodedImages
+from dubito.data.frames import as_frame
+from dubito.data.images.collection import Images, as_images, path_columns
+from dubito.data.images.pictures import Shape
+from dubito.data.names import listed
+from dubito.errors import InputError
+
+DEFAULT_SIDE = 64
+SMALLEST_SIDE, LARGEST_SIDE = 8, 1024
+
+ImageSize: TypeAlias = int | tuple[int, int]
+"""The side of a square, or a height and a width."""
 
 
 @dataclass(frozen=True)
@@ -16,16 +30,107 @@ class ImageSchema:
     height: int
     width: int
     channels: int
+    column: str | None = None  # that held the paths, if a table did
+
+    kind: ClassVar[str] = "images"
+
+    def __post_init__(self) -> None:
+        checked_size((self.height, self.width))
+        if self.channels not in (1, 3):
+            raise InputError(f"Images have 1 or 3 channels, not {self.channels!r}.")
+
+    @classmethod
+    def infer(cls, images: Images, image_size: ImageSize | None = None) -> tuple[Self, list[str]]:
+        """The schema of these training images, and a note if they have to be resized."""
+        shapes = images.shapes()
+        sizes = np.unique(shapes[:, :2], axis=0)
+        height, width = checked_size(image_size) or _default_size(shapes[:, :2])
+        schema = cls(height, width, int(shapes[:, 2].max()), images.column)
+        if sizes.tolist() == [[height, width]]:
+            return schema, []
+        before = f"{len(sizes):,} sizes" if len(sizes) > 1 else "{} x {}".format(*sizes[0])
+        note = f"Resized the images from {before} to {height} x {width} pixels."
+        remedy = " To choose the size, use --image-size (in Python, image_size)."
+        return schema, [note + remedy * (image_size is None)]
+
+    @property
+    def shape(self) -> Shape:
+        """Of every encoded image."""
+        return Shape(self.height, self.width, self.channels)
+
+    @property
+    def summary(self) -> str:
+        """What the network takes, in a few words."""
+        return f"{self.height} x {self.width} {'grey' if self.channels == 1 else 'colour'}"
 
     def read(self, X: Any) -> tuple[EncodedImages, pd.Index]:
-        """The caller's images as pixels, and their index."""
-        pixels = X.reshape(len(X), self.height, self.width, self.channels)
-        return EncodedImages(pixels), pd.RangeIndex(len(X))
+        """The caller's images in the model's shape, and their index."""
+        images = self._images(X)
+        return images.encode(self.shape), images.index
+
+    def passed_through(self, X: Any) -> dict[str, Any]:
+        """What an output should show of each row: the path, if there is one."""
+        paths = self._images(X).paths()
+        if paths is None:
+            return {}
+        # A file's name need not be valid text, and an output must be.
+        return {"path": [path.encode(errors="replace").decode() for path in paths]}
 
     def blank(self) -> EncodedImages:
         """One black image."""
-        return EncodedImages(np.zeros((1, self.height, self.width, self.channels), np.uint8))
+        return EncodedImages(np.zeros((1, *self.shape), np.uint8))
 
     def describe(self) -> list[tuple[str, str, str]]:
-        """As a table's schema describes its columns."""
-        return [("images", "image", f"{self.height} x {self.width}")]
+        """A name, a kind and a remark, as a table's schema gives for each column."""
+        return [(self.column or "images", "image", self.summary)]
+
+    def to_json(self) -> dict[str, Any]:
+        """Plain data, for the model file."""
+        return asdict(self)
+
+    @classmethod
+    def from_json(cls, record: Mapping[str, Any]) -> Self:
+        """The inverse of `to_json`."""
+        return cls(record["height"], record["width"], record["channels"], record["column"])
+
+    def _images(self, X: Any) -> Images:
+        if (images := as_images(X)) is not None:
+            return images
+        if isinstance(X, list | tuple | pd.Series) and not len(X):
+            return Images.of_series(pd.Series(X, dtype=object))
+        frame = as_frame(X)
+        if self.column is not None and self.column in frame:
+            return Images.of_series(frame[self.column])
+        found = path_columns(frame)
+        if len(found) > 1:
+            names = listed([images.column for images in found])
+            raise InputError(f"The columns {names} all hold paths of images. Keep one of them.")
+        if not found:
+            raise InputError(
+                f"This model is for images, and was given a table of shape {frame.shape} with no "
+                "column of their paths. Give image files, or an array (n, height, width) or "
+                "(n, height, width, channels)."
+            )
+        return found[0]
+
+
+def checked_size(image_size: object) -> tuple[int, int] | None:
+    """The height and the width that the parameter asks for."""
+    if image_size is None:
+        return None
+    sides = image_size if isinstance(image_size, list | tuple) else (image_size, image_size)
+    if len(sides) != 2 or not all(
+        isinstance(side, Integral) and SMALLEST_SIDE <= int(side) <= LARGEST_SIDE for side in sides
+    ):
+        raise InputError(
+            f"image_size must be a side, or a height and a width, of {SMALLEST_SIDE} to "
+            f"{LARGEST_SIDE} pixels, not {image_size!r}."
+        )
+    return int(sides[0]), int(sides[1])
+
+
+def _default_size(sizes: Ints) -> tuple[int, int]:
+    """The median of `sizes` [row, 2], shrunk in proportion if it is large."""
+    typical = np.median(sizes, axis=0)
+    height, width = np.rint(typical * min(DEFAULT_SIDE / typical.max(), 1))
+    return max(int(height), SMALLEST_SIDE), max(int(width), SMALLEST_SIDE)

@@ -1,0 +1,165 @@
+"""Whatever holds the caller's images, as one collection that decodes nothing until asked."""
+
+import os
+from collections.abc import Callable, Collection, Iterator
+from dataclasses import dataclass, replace
+from functools import partial
+from pathlib import Path
+from typing import Any, Self, TypeVar
+
+import numpy as np
+import pandas as pd
+from PIL import Image
+
+from dubito.arrays import Array, Ints
+from dubito.data.encoded import EncodedImages
+from dubito.data.frames import as_series
+from dubito.data.images.pictures import (
+    MOST_CHANNELS,
+    Picture,
+    Shape,
+    is_image_name,
+    pixels_of,
+    shape_of,
+)
+from dubito.data.images.storage import store
+from dubito.errors import InputError
+
+FOLDER = "dubito.folder"
+"""The key in a frame's `attrs` of the folder from which its relative paths start."""
+
+_GLANCE = 20  # items that tell what a column or a list holds
+
+Result = TypeVar("Result")
+
+
+@dataclass(frozen=True, eq=False)
+class Images:
+    """Images of any sizes and modes."""
+
+    items: Array  # [image, height, width, ...], or [image] of paths, arrays or Pillow images
+    chosen: Ints  # [row] positions in `items`
+    index: pd.Index
+    column: str | None = None  # of the caller's table
+    folder: Path = Path()
+
+    @classmethod
+    def of_series(cls, series: pd.Series) -> Self:
+        """From a column of paths, arrays or Pillow images."""
+        name = None if series.name is None else str(series.name)
+        folder = Path(series.attrs.get(FOLDER, ""))
+        return cls(series.to_numpy(object), np.arange(len(series)), series.index, name, folder)
+
+    def __len__(self) -> int:
+        return len(self.chosen)
+
+    def take(self, rows: Ints) -> Self:
+        """The images at these positions."""
+        return replace(self, chosen=self.chosen[rows], index=self.index[rows])
+
+    def paths(self) -> list[str] | None:
+        """As the caller spelled them. None unless the images are files."""
+        if self.items.ndim > 1:
+            return None
+        items = self.items[self.chosen]
+        are_paths = all(isinstance(item, str | os.PathLike) for item in items)
+        return [str(item) for item in items] if are_paths else None
+
+    def any_file_exists(self) -> bool:
+        """Going by the first few."""
+        glance = self.items[self.chosen[:_GLANCE]]
+        return any(is_image_name(item) and self._path(item).exists() for item in glance)
+
+    def shapes(self) -> Ints:
+        """[row, 3] each image's own height, width and channels."""
+        return np.array(list(self._each(shape_of)))
+
+    def encode(self, shape: Shape) -> EncodedImages:
+        """Every image in this shape. An array that has it already is not copied."""
+        stack = self.items[..., None] if self.items.ndim == 3 else self.items
+        if stack.dtype == np.uint8 and stack.shape[1:] == shape:
+            return EncodedImages(stack, self.chosen)
+        pieces = (pixels.tobytes() for pixels in self._each(partial(pixels_of, shape=shape)))
+        return EncodedImages(store(pieces, (len(self), *shape), np.dtype(np.uint8)))
+
+    def _each(self, read: Callable[[Picture], Result]) -> Iterator[Result]:
+        for position in self.chosen:
+            picture = self._picture(position)
+            try:
+                yield read(picture)
+            except InputError as error:
+                name = picture if isinstance(picture, Path) else f"image {position + 1:,}"
+                raise InputError(f"Cannot read {name}. {error}") from error
+
+    def _picture(self, position: int) -> Picture:
+        item = self.items[position]
+        if isinstance(item, str | os.PathLike) and str(item).strip():
+            return self._path(item)
+        if isinstance(item, Image.Image):
+            return item
+        if not np.ndim(item):
+            raise InputError(
+                f"Image {position + 1:,} is missing: in its place is {item!r}. "
+                "Give its path, or leave that row out."
+            )
+        return np.asarray(item)
+
+    def _path(self, item: object) -> Path:
+        return self.folder / str(item).strip()
+
+
+def as_images(X: Any) -> Images | None:
+    """An array of images, or a list or series of paths, arrays or Pillow images. Else None."""
+    if isinstance(X, str | os.PathLike | Image.Image):
+        return _lone_image(X)
+    if getattr(X, "ndim", 0) >= 3:
+        return _stack(np.asarray(X))
+    if isinstance(X, list | tuple):
+        holds_images = _holds_images(X[:_GLANCE])
+        series = pd.Series(np.fromiter(X, object), dtype=object) if holds_images else None
+    else:
+        series = as_series(X, "X") if len(getattr(X, "shape", ())) == 1 and len(X) else None
+    if series is None or not _holds_images(series.iloc[:_GLANCE]):
+        return None
+    return Images.of_series(series)
+
+
+def path_columns(frame: pd.DataFrame) -> list[Images]:
+    """The images of each column that holds their paths."""
+    texts = [i for i, dtype in enumerate(frame.dtypes) if dtype.kind in "OU"]
+    glance = frame.iloc[:_GLANCE, texts].to_numpy(object)
+    return [
+        Images.of_series(frame.iloc[:, position])
+        for position, cells in zip(texts, glance.T, strict=True)
+        if 2 * sum(map(is_image_name, cells)) > len(cells)
+    ]
+
+
+def _holds_images(items: Collection[Any]) -> bool:
+    return any(
+        is_image_name(item) or isinstance(item, os.PathLike | Image.Image) or _is_grid(item)
+        for item in items
+    )
+
+
+def _is_grid(item: Any) -> bool:
+    if isinstance(item, list):
+        return bool(item) and all(isinstance(line, list) for line in item)
+    return bool(getattr(item, "ndim", 0) >= 2)
+
+
+def _lone_image(X: str | os.PathLike[str] | Image.Image) -> Images | None:
+    if isinstance(X, Image.Image) or is_image_name(X):
+        return as_images([X])
+    if Path(X).is_dir():
+        raise InputError(f"X is a folder. Read it first: X, y = dubito.read_images({str(X)!r}).")
+    return None
+
+
+def _stack(array: Array) -> Images:
+    if array.ndim > 4 or (array.ndim == 3 and array.shape[2] <= MOST_CHANNELS):
+        raise InputError(
+            f"X has the shape {array.shape}. Images are (n, height, width) or (n, height, width, "
+            "channels), so give a single one as X[None]. A table is (rows, columns)."
+        )
+    return Images(array, np.arange(len(array)), pd.RangeIndex(len(array)))

@@ -1,0 +1,145 @@
+"""One image, from a file, an array or Pillow, as upright 8-bit pixels of a given shape."""
+
+import os
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import NamedTuple, TypeAlias
+
+import numpy as np
+from PIL import ExifTags, Image, ImageOps, UnidentifiedImageError
+
+from dubito.arrays import Array, Pixels
+from dubito.errors import InputError
+
+SUFFIXES = (".png", ".jpg", ".jpeg", ".jfif", ".webp", ".bmp", ".tif", ".tiff")
+UNREAD_SUFFIXES = (".gif", ".heic", ".heif", ".avif", ".jxl")
+KINDS = "PNG, JPEG, WebP, BMP or TIFF"
+MAX_PIXELS = 80_000_000
+MOST_CHANNELS = 4
+
+_FORMATS = ("PNG", "JPEG", "WEBP", "BMP", "TIFF")  # no other decoder ever sees a file
+_SIDEWAYS = (5, 6, 7, 8)  # EXIF orientations
+_DEEP_MODES = ("I", "F")  # and I;16 in its byte orders
+_ROUNDING = 1e-3  # resampling leaves floats a little outside 0 to 1
+
+Picture: TypeAlias = Path | Array | Image.Image
+
+
+class Shape(NamedTuple):
+    """Of an upright image."""
+
+    height: int
+    width: int
+    channels: int  # 1 or 3
+
+
+def is_image_name(name: object) -> bool:
+    """Whether this is a path that ends as an image's does, be it of a kind that is read or not."""
+    is_path = isinstance(name, str | os.PathLike)
+    return is_path and str(name).rstrip().lower().endswith(SUFFIXES + UNREAD_SUFFIXES)
+
+
+def shape_of(picture: Picture) -> Shape:
+    """Of a file, this needs little more than the header."""
+    if isinstance(picture, np.ndarray):
+        height, width, channels = _with_channels(picture).shape
+        return Shape(height, width, 3 if channels >= 3 else 1)
+    with _opened(picture) as image:
+        width, height = image.size
+        # Pillow turns a TIFF by itself.
+        if image.format != "TIFF" and image.getexif().get(ExifTags.Base.Orientation) in _SIDEWAYS:
+            width, height = height, width
+        return Shape(height, width, 1 if _is_grey(image) else 3)
+
+
+def pixels_of(picture: Picture, shape: Shape) -> Pixels:
+    """[height, width, channel]. The whole image is kept, and stretched if need be."""
+    if isinstance(picture, np.ndarray):
+        pixels = _eight_bit(_with_channels(picture))
+        if pixels.shape == shape:
+            return pixels
+        return _fitted(Image.fromarray(pixels[..., 0] if pixels.shape[2] == 1 else pixels), shape)
+    with _opened(picture) as image:
+        if image is not picture:  # a large JPEG decodes much faster at a fraction of its size
+            image.draft(None, (4 * max(shape),) * 2)
+        return _fitted(ImageOps.exif_transpose(image), shape)
+
+
+@contextmanager
+def _opened(picture: Path | Image.Image) -> Iterator[Image.Image]:
+    """A fault in opening or in decoding becomes an InputError."""
+    if isinstance(picture, Image.Image):
+        yield picture
+        return
+    if not picture.is_file():
+        raise InputError("There is no such file. Check the path.")
+    too_large = InputError(f"It has more than {MAX_PIXELS:,} pixels, the limit. Make it smaller.")
+    try:
+        with Image.open(picture, formats=_FORMATS) as image:
+            if image.width * image.height > MAX_PIXELS:
+                raise too_large
+            yield image
+    except (InputError, MemoryError):
+        raise
+    except (Image.DecompressionBombError, Image.DecompressionBombWarning) as error:
+        raise too_large from error
+    except UnidentifiedImageError as error:
+        raise InputError(f"It is not a {KINDS} file. Convert or remove it.") from error
+    except Exception as error:  # the errors of Pillow's decoders share no other base
+        raise InputError(f"It is damaged or closed to you ({error}). Mend or remove it.") from error
+
+
+def _is_grey(image: Image.Image) -> bool:
+    if image.mode in ("P", "PA"):
+        colours = np.reshape(image.getpalette() or [], (-1, 3))
+        return bool((colours == colours[:, :1]).all())
+    return Image.getmodebase(image.mode) == "L"
+
+
+def _fitted(image: Image.Image, shape: Shape) -> Pixels:
+    if image.mode.startswith(_DEEP_MODES):  # Pillow's own conversion would clip at 255
+        image = Image.fromarray(_eight_bit(np.asarray(image), white=65535))
+    if image.has_transparency_data:
+        paper = Image.new("RGBA", image.size, "white")
+        image = Image.alpha_composite(paper, image.convert("RGBA"))
+    image = image.convert("L" if shape.channels == 1 else "RGB")
+    resized = image.resize((shape.width, shape.height), Image.Resampling.BICUBIC)
+    return np.asarray(resized).reshape(shape)
+
+
+def _with_channels(array: Array) -> Array:
+    """[height, width, channel]"""
+    if array.ndim == 2:
+        array = array[..., None]
+    if array.ndim == 3 and array.size and array.shape[2] <= MOST_CHANNELS:
+        return array
+    if array.ndim == 3 and array.size and len(array) <= MOST_CHANNELS:
+        raise InputError(
+            f"Its shape is {array.shape}, with the channels first. Put them last, as "
+            "X.transpose(0, 2, 3, 1) does."
+        )
+    raise InputError(
+        f"Its shape is {array.shape}. An image is (height, width) or (height, width, channels), "
+        f"with at most {MOST_CHANNELS} channels."
+    )
+
+
+def _eight_bit(values: Array, white: int = 255) -> Pixels:
+    """`white` is for whole numbers whose type does not tell it."""
+    if values.dtype == np.uint8:
+        return values
+    if values.dtype.kind not in "biuf":
+        raise InputError(f"Its values are of type {values.dtype}. Give uint8, or floats in 0 to 1.")
+    if values.dtype.kind in "bf":
+        white = 1
+    elif values.dtype.name == "uint16":
+        white = 65535
+    low, high = float(values.min()), float(values.max())
+    if not -_ROUNDING <= low <= high <= white + _ROUNDING:
+        raise InputError(
+            f"Its {values.dtype.name} values run from {low:g} to {high:g}, and must lie in 0 to "
+            f"{white}. Give uint8, or floats in 0 to 1 that are not standardised."
+        )
+    pixels: Pixels = np.rint(values.astype(np.float32) * (255 / white)).astype(np.uint8)
+    return pixels
