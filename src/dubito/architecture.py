@@ -1,6 +1,8 @@
 """The record from which a network is built."""
 
-from dataclasses import asdict, dataclass
+from collections.abc import Iterator, Sequence
+from dataclasses import asdict, dataclass, replace
+from itertools import islice
 from typing import Any, Literal, Self
 
 ACTIVATIONS = ("relu", "elu", "selu", "sigmoid", "relu6", "leaky_relu", "silu")
@@ -10,10 +12,20 @@ Family = Literal["chain", "depth", "joint"]
 
 @dataclass(frozen=True)
 class Layer:
-    """One hidden layer or residual block."""
+    """One hidden layer or dense residual block. With a `kernel` it is a convolution."""
 
     width: int
     activation: str = "relu"
+    kernel: int | None = None
+    stride: int = 1
+
+
+@dataclass(frozen=True)
+class ConvBlock:
+    """Convolutions in a row. A `projection` skip is a 1x1 convolution, for a change of shape."""
+
+    layers: tuple[Layer, ...]
+    skip: Literal["identity", "projection"] | None = None
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -21,13 +33,16 @@ class Architecture:
     """A network's shape. It compares by value and prints as a table.
 
     Attributes:
-        family: `chain` is a stack of layers with one exit. `depth` is a Depth Uncertainty
-            Network, and `joint` is the network of `auto`: both have an exit after every block.
-        layers: The hidden layers of a chain, else the blocks.
-        stream_width: Width of the input block and of the stream that the blocks add to.
+        family: `chain` has one exit. `depth` is a Depth Uncertainty Network, and `joint` is the
+            network of `auto`: both have an exit after every block.
+        layers: The dense hidden layers of a chain, else the dense blocks.
+        stream_width: Width of the dense input block and of the stream that the blocks add to.
+        input_convolutions: On images, the blocks before the first exit.
+        exit_convolutions: On images, the blocks that have an exit after them.
+        pooled: Whether an exit averages its feature maps or flattens them.
         tail: The hidden layer of the output block that all exits share, if it has one.
         bayesian_layers: How many layers, counted back from the output layer, are variational.
-        skips: Whether a block adds to its input or replaces it.
+        skips: Whether a dense block adds to its input or replaces it.
         dropout: Share of hidden units dropped, in training and in each frozen draw.
         bins: Most pieces in the piecewise-linear embedding of a number; 0 for no embedding.
         noise: Whether regression noise depends on the `input` or is `constant`.
@@ -35,8 +50,11 @@ class Architecture:
     """
 
     family: Family = "chain"
-    layers: tuple[Layer, ...]
+    layers: tuple[Layer, ...] = ()
     stream_width: int | None = None
+    input_convolutions: tuple[ConvBlock, ...] = ()
+    exit_convolutions: tuple[ConvBlock, ...] = ()
+    pooled: bool = False
     tail: Layer | None = None
     bayesian_layers: int = 0
     skips: bool = True
@@ -47,8 +65,13 @@ class Architecture:
 
     @property
     def blocks(self) -> tuple[Layer, ...]:
-        """The layers that have an exit after them."""
+        """The dense layers that have an exit after them."""
         return () if self.family == "chain" else self.layers
+
+    @property
+    def convolutions(self) -> tuple[ConvBlock, ...]:
+        """All the convolutional blocks."""
+        return self.input_convolutions + self.exit_convolutions
 
     @property
     def head(self) -> tuple[Layer, ...]:
@@ -57,25 +80,60 @@ class Architecture:
             return self.layers
         return (self.tail,) if self.tail else ()
 
+    @property
+    def hidden(self) -> tuple[Layer, ...]:
+        """Every layer on the deepest path but the dense input block and the output layer."""
+        convolutions = (layer for block in self.convolutions for layer in block.layers)
+        return (*convolutions, *self.blocks, *self.head)
+
+    @property
+    def depth(self) -> int:
+        """Blocks between the first exit and the last."""
+        return len(self.blocks) + len(self.exit_convolutions)
+
+    def with_hidden(self, hidden: Sequence[Layer]) -> Self:
+        """The same wiring, with other layers in place of `self.hidden`."""
+        source = iter(hidden)
+
+        def refill(blocks: tuple[ConvBlock, ...]) -> tuple[ConvBlock, ...]:
+            return tuple(replace(b, layers=tuple(islice(source, len(b.layers)))) for b in blocks)
+
+        return replace(
+            self,
+            input_convolutions=refill(self.input_convolutions),
+            exit_convolutions=refill(self.exit_convolutions),
+            layers=tuple(islice(source, len(self.layers))),
+            tail=next(source, None),
+        )
+
+    def pruned(self, depth: int) -> Self:
+        """Without the blocks past `depth`."""
+        exits = self.exit_convolutions[:depth]
+        return replace(self, layers=self.layers[:depth], exit_convolutions=exits)
+
     def to_json(self) -> dict[str, Any]:
         """Plain values that `json.dumps` takes."""
-        return asdict(self) | {"layers": [asdict(layer) for layer in self.layers]}
+        return asdict(self)
 
     @classmethod
     def from_json(cls, fields: dict[str, Any]) -> Self:
         """The inverse of `to_json`."""
+
+        def layers(records: list[dict[str, Any]]) -> tuple[Layer, ...]:
+            return tuple(Layer(**record) for record in records)
+
         parts: dict[str, Any] = {
-            "layers": tuple(Layer(**layer) for layer in fields["layers"]),
-            "tail": fields["tail"] and Layer(**fields["tail"]),
+            name: tuple(ConvBlock(layers(b["layers"]), b["skip"]) for b in fields[name])
+            for name in ("input_convolutions", "exit_convolutions")
         }
+        parts["layers"] = layers(fields["layers"])
+        parts["tail"] = fields["tail"] and Layer(**fields["tail"])
         return cls(**fields | parts)
 
     def rows(self) -> list[tuple[str, str, str, str]]:
         """Name, width, activation and kind of weights of each layer, input first."""
-        noun = "hidden" if self.family == "chain" else "block"
-        named = [(f"{noun} {i}", layer) for i, layer in enumerate(self.layers, start=1)]
-        named += [("tail", self.tail)] if self.tail else []
         shapes = [("input", str(self.stream_width), "-")] if self.stream_width else []
+        named = zip(self._names(), self.hidden, strict=True)
         shapes += [(name, str(layer.width), layer.activation) for name, layer in named]
         shapes += [("output", "-", "-")]
         first_bayesian = len(shapes) - self.bayesian_layers
@@ -86,7 +144,8 @@ class Architecture:
 
     def __str__(self) -> str:
         rows = [("layer", "width", "activation", "weights"), *self.rows()]
-        lines = ["{:<10}{:>6}  {:<12}{}".format(*row) for row in rows]
+        name_width = max(10, *(len(row[0]) for row in rows))
+        lines = [f"{row[0]:<{name_width}}{row[1]:>6}  {row[2]:<12}{row[3]}" for row in rows]
         if self.bins:
             lines.append(f"numbers embedded in up to {self.bins} pieces")
         if self.dropout:
@@ -94,3 +153,14 @@ class Architecture:
         if self.members > 1:
             lines.append(f"{self.members} such networks, mixed")
         return "\n".join(lines)
+
+    def _names(self) -> Iterator[str]:
+        for noun, blocks in (("conv", self.input_convolutions), ("block", self.exit_convolutions)):
+            for i, block in enumerate(blocks, start=1):
+                for layer in block.layers:
+                    stride = f"/{layer.stride}" if layer.stride > 1 else ""
+                    yield f"{noun} {i} {layer.kernel}x{layer.kernel}{stride}"
+        noun = "hidden" if self.family == "chain" else "block"
+        yield from (f"{noun} {i}" for i in range(1, len(self.layers) + 1))
+        if self.tail:
+            yield "tail"

@@ -1,6 +1,7 @@
 """The settings of a fit, checked before any work starts."""
 
 import math
+import re
 import tomllib
 from collections.abc import Callable, Collection, Sequence
 from dataclasses import asdict, dataclass, field, fields
@@ -13,6 +14,9 @@ from dubito.errors import InputError
 
 METHODS = ("auto", "nas", "dun", "ensemble", "dropout", "bayes", "plain")
 EFFORTS = ("quick", "standard", "thorough", "paper")
+
+AUGMENTATIONS = ("shift", "rotate", "zoom", "flip", "blur", "brightness", "noise")
+TEMPLATES = ("mlp", "lenet", "resnet", "resnet50")
 
 DepthPrior = Literal["uniform", "decaying"]
 PruningRule = Literal["mode", "mean", "near_max"]
@@ -64,7 +68,17 @@ def _setting(rule: _Rule) -> Any:
 _POSITIVE = _number("a number above 0", lambda v: v > 0)
 _NOT_NEGATIVE = _number("a number of at least 0", lambda v: v >= 0)
 _SHARE = _number("a number between 0 and 1, both excluded", lambda v: 0 < v < 1)
+_RATE = _number("at least 0 and below 1", lambda v: 0 <= v < 1)
+_ODD = _number("an odd whole number", lambda v: v > 0 and v % 2 == 1, Integral)
 _BOOLEAN = _Rule("true or false", lambda v: isinstance(v, bool))
+_AUGMENT = _Rule(
+    f"auto, none, or a list of names from {', '.join(AUGMENTATIONS)}",
+    lambda v: _one_of(["auto", "none"]).holds(v) or _list_of(_one_of(AUGMENTATIONS)).holds(v),
+)
+_DEVICE = _Rule(
+    "auto, cpu, cuda, or a numbered device such as cuda:1",
+    lambda v: isinstance(v, str) and bool(re.fullmatch(r"auto|cpu|cuda(:\d+)?", v)),
+)
 
 
 @dataclass(frozen=True, kw_only=True, repr=False)
@@ -74,10 +88,12 @@ class Config:
     A setting that the chosen method has no use for gives a warning.
 
     Attributes:
-        template: The shape that the widths apply to. Tables have one: `mlp`.
+        template: The shape that the widths apply to: `mlp` on tables; `lenet`, `resnet` or,
+            for methods that do not search, `resnet50` on images.
         widths: Multiples of the template's base width. A search chooses among them for each
             layer; the other methods take exactly one.
         activations: Names of activation functions, chosen likewise.
+        kernels: Odd kernel sizes, chosen likewise.
         bayesian_layers: How many layers, counted back from the output, are variational.
         max_depth: Residual blocks before pruning.
         draws: Frozen weight draws or dropout masks of each network.
@@ -99,14 +115,15 @@ class Config:
         learning_rate: Adam's peak rate for the weights.
     """
 
-    template: Literal["mlp"] | None = _setting(_one_of(["mlp"]))
+    template: str | None = _setting(_one_of(TEMPLATES))
     widths: Sequence[float] | None = _setting(_list_of(_POSITIVE))
     activations: Sequence[str] | None = _setting(_list_of(_one_of(ACTIVATIONS)))
+    kernels: Sequence[int] | None = _setting(_list_of(_ODD))
     bayesian_layers: int | None = _setting(_whole(0))
     max_depth: int | None = _setting(_whole(1))
     draws: int | None = _setting(_whole(1))
     members: int | None = _setting(_whole(1))
-    dropout: float | None = _setting(_number("at least 0 and below 1", lambda v: 0 <= v < 1))
+    dropout: float | None = _setting(_RATE)
     noise: Literal["input", "constant"] | None = _setting(_one_of(["input", "constant"]))
     alpha: float | None = _setting(_NOT_NEGATIVE)
     gamma: float | None = _setting(_NOT_NEGATIVE)
@@ -169,6 +186,8 @@ class FitOptions:
     coverage: float = 0.9
     false_alarm: float = 0.05
     config: Config = field(default_factory=Config)
+    augment: str | Sequence[str] = "auto"
+    device: str = "auto"
     n_jobs: int | None = None
     checkpoint_dir: str | Path | None = None
     seed: int | None = None  # None takes the checkpoint's seed, or else a fresh one
@@ -177,8 +196,11 @@ class FitOptions:
         _check("method", self.method, _one_of(METHODS))
         _check("effort", self.effort, _one_of(EFFORTS))
         _check("coverage", self.coverage, _SHARE)
-        _check("false_alarm", self.false_alarm, _SHARE)
+        _check("false_alarm", self.false_alarm, _RATE)
         _check("config", self.config, _Rule("a dubito.Config", lambda v: isinstance(v, Config)))
+        _check("augment", self.augment, _AUGMENT)
+        _check("device", self.device, _DEVICE)
+        object.__setattr__(self, "augment", _plain(self.augment))
         optional = {
             "time_limit": _number("a number of seconds above 0", lambda v: v > 0),
             "n_jobs": _number("a number of threads, or -1 for all", lambda v: v != 0, Integral),

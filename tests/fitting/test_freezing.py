@@ -9,10 +9,11 @@ import pytest
 import torch
 
 from dubito.architecture import ACTIVATIONS, Architecture, Layer
-from dubito.fitting.freezing import draw_head, freeze
-from dubito.nn.embedding import TableEmbedding, TableTensors
+from dubito.fitting.freezing.network import draw_head, freeze
+from dubito.nn.embedding import TableEmbedding
+from dubito.nn.inputs import TableTensors
 from dubito.nn.likelihoods import LOG_STD_RANGE, Categorical, Gaussian
-from dubito.nn.networks import build_network
+from dubito.nn.table_networks import build_table_network
 
 CHAIN = Architecture(layers=(Layer(8), Layer(12), Layer(6)))
 DEPTH = Architecture(family="depth", layers=(Layer(8),) * 3, stream_width=8)
@@ -43,7 +44,9 @@ def seeded():
 
 def random_network(architecture, table, likelihood):
     generator, embedding = seeded(), TableEmbedding(table, architecture.bins)
-    network = build_network(architecture, embedding, likelihood, generator).requires_grad_(False)
+    network = build_table_network(architecture, embedding, likelihood, generator).requires_grad_(
+        False
+    )
     for parameter in network.parameters():
         parameter += 0.1 * torch.randn(parameter.shape, generator=generator)
     network(TableTensors.of(table))  # moves the batch norm's statistics
@@ -72,13 +75,13 @@ def naive_passes(network, table, draws):
     ("name", "likelihood"), list(itertools.product(ARCHITECTURES, [Categorical(3), Gaussian()]))
 )
 def test_the_graph_equals_ten_whole_pytorch_passes(values, name, likelihood):
-    network = random_network(ARCHITECTURES[name], values.table, likelihood)
+    network = random_network(ARCHITECTURES[name], values.inputs, likelihood)
     frozen = freeze(network, 10, seeded())
     onnx.checker.check_model(onnx.load_from_string(frozen.graph), full_check=True)
-    expected = naive_passes(network, values.table, 10)
+    expected = naive_passes(network, values.inputs, 10)
     if likelihood.n_noise_outputs:
         expected[..., 1].clamp_(*LOG_STD_RANGE)
-    outputs = run_graph(frozen, values.table)
+    outputs = run_graph(frozen, values.inputs)
     np.testing.assert_allclose(outputs, expected.flatten(0, 2), atol=1e-5, rtol=0)
     by_depth = frozen.component_weights.reshape(expected.shape[:3]).sum(axis=(0, 2))
     np.testing.assert_allclose(by_depth, network.posterior.probs, rtol=1e-5)
@@ -86,9 +89,9 @@ def test_the_graph_equals_ten_whole_pytorch_passes(values, name, likelihood):
 
 @pytest.mark.parametrize("name", ["dropout", "last layers"])
 def test_the_draws_differ_and_the_trunk_is_stored_once(values, name):
-    network = random_network(ARCHITECTURES[name], values.table, Categorical(3))
+    network = random_network(ARCHITECTURES[name], values.inputs, Categorical(3))
     frozen = freeze(network, 10, seeded())
-    assert len(np.unique(run_graph(frozen, values.table)[:, 0, 0])) > 5
+    assert len(np.unique(run_graph(frozen, values.inputs)[:, 0, 0])) > 5
     graph = onnx.load_from_string(frozen.graph).graph
     shapes = {constant.name: constant.dims for constant in graph.initializer}
     draws = [shapes[node.input[1]][2] for node in graph.node if node.op_type == "MatMul"]
@@ -97,10 +100,10 @@ def test_the_draws_differ_and_the_trunk_is_stored_once(values, name):
 
 @pytest.mark.parametrize("depth", [0, 1])
 def test_pruning_drops_blocks_from_the_graph(values, depth):
-    network = random_network(DEPTH, values.table, Gaussian())
-    whole = run_graph(freeze(network, 1, seeded()), values.table)
+    network = random_network(DEPTH, values.inputs, Gaussian())
+    whole = run_graph(freeze(network, 1, seeded()), values.inputs)
     network.prune(depth)
     frozen = freeze(network, 1, seeded())
     operators = [node.op_type for node in onnx.load_from_string(frozen.graph).graph.node]
     assert operators.count("MatMul") == depth + 2
-    np.testing.assert_allclose(run_graph(frozen, values.table), whole[: depth + 1], atol=1e-6)
+    np.testing.assert_allclose(run_graph(frozen, values.inputs), whole[: depth + 1], atol=1e-6)

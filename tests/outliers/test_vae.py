@@ -5,6 +5,9 @@ import torch
 from scipy.spatial import KDTree
 
 from dubito.data.schema import TableSchema
+from dubito.nn.inputs import TableTensors
+from dubito.nn.jobs import Batches
+from dubito.outliers.table_vae import TableVAE
 from dubito.outliers.vae import VAETraining
 
 
@@ -15,17 +18,19 @@ def trained():
     curve = np.column_stack([t, t**2, np.sin(2 * t), t]) + 0.05 * rng.normal(size=(600, 4))
     frame = pd.DataFrame(curve, columns=list("abcd")).assign(side=np.where(t > 0, "up", "down"))
     table = TableSchema.infer(frame).encode(frame)
-    job = VAETraining(table, 2e-3, 128, torch.Generator().manual_seed(0))
+    generator = torch.Generator().manual_seed(0)
+    vae, rows = TableVAE(table, 128, generator), TableTensors.of(table)
+    job = VAETraining(vae, rows, Batches(600, 128), 2e-3, generator)
     for index in range(400):
         job.step(index, (index + 1) / 400)
     return job
 
 
 def test_the_outliers_distance_from_the_data_rises_with_beta(trained):
-    tree = KDTree(trained.rows.numbers)
+    tree = KDTree(trained.source.numbers)
     distances = []
     for beta in (0.0, 0.5, 1.0, 2.0, 4.0):
-        outliers = trained.vae.outliers(trained.rows, beta, torch.Generator().manual_seed(1))
+        outliers = trained.vae.outliers(trained.source, beta, torch.Generator().manual_seed(1))
         distances.append(tree.query(outliers.numbers)[0].mean())
     assert distances == sorted(distances)
     assert distances[-1] > 5 * distances[0]
@@ -33,6 +38,6 @@ def test_the_outliers_distance_from_the_data_rises_with_beta(trained):
 
 def test_categories_decode_to_valid_levels(trained):
     generator = torch.Generator().manual_seed(1)
-    near, far = (trained.vae.outliers(trained.rows, beta, generator).codes for beta in (0.0, 5.0))
-    assert (near == trained.rows.codes).float().mean() > 0.85
-    assert far.unique().tolist() == trained.rows.codes.unique().tolist()
+    near, far = (trained.vae.outliers(trained.source, beta, generator).codes for beta in (0.0, 5.0))
+    assert (near == trained.source.codes).float().mean() > 0.85
+    assert far.unique().tolist() == trained.source.codes.unique().tolist()

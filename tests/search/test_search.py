@@ -8,8 +8,7 @@ from dubito.architecture import Architecture, Layer
 from dubito.data.targets import Quantity
 from dubito.data.training import TrainingSet
 from dubito.fitting.problem import Problem
-from dubito.nn.embedding import TableEmbedding, TableTensors
-from dubito.nn.networks import build_network
+from dubito.nn.inputs import TableTensors
 from dubito.nn.objectives import TrainingLoss
 from dubito.nn.stack import Sampling
 from dubito.search.controller import Controller, HalfNormalNoise, UniformMixture
@@ -29,9 +28,7 @@ def run_search(space, seed, **settings):
     trains = np.arange(1200)[None] < 900
     rows = problem.training_and_validation(trains, ~trains)
     outliers = TableTensors(3 * rows[1].inputs.numbers, rows[1].inputs.codes)
-    network = build_network(
-        space.widest, TableEmbedding(data.table, 0), problem.likelihood, generator
-    )
+    network = problem.inputs.network(space.widest, problem.likelihood, generator)
     settings = SearchSettings(
         steps=300, learning_rate=0.02, loss=TrainingLoss(kl_weight=0.1), **settings
     )
@@ -74,9 +71,9 @@ def test_the_controller_rests_in_the_warm_up_and_then_makes_up_its_mind(controll
 def test_the_score_function_is_unbiased_for_the_distribution_that_it_samples():
     logits = torch.tensor([[0.3, -0.2, 1.0]], requires_grad=True)
     losses, uniform = torch.tensor([1.0, -2.0, 0.5]), torch.full((1, 3), 1 / 3)
-    choices, log_probs = UniformMixture(0.4, 0.4).sample(
-        logits.softmax(1), uniform, 0.5, 200_000, torch.Generator().manual_seed(0)
-    )
+    exploration, state = UniformMixture(0.4, 0.4), (logits.softmax(1), uniform, 0.5)
+    choices = exploration.sample(*state, 200_000, torch.Generator().manual_seed(0))
+    log_probs = exploration.score(*state, choices)
     (estimate,) = torch.autograd.grad((losses[choices[:, 0]] * log_probs).mean(), logits)
     (exact,) = torch.autograd.grad((0.6 * logits.softmax(1) + 0.4 * uniform)[0] @ losses, logits)
     torch.testing.assert_close(estimate, exact, atol=0.004, rtol=0)
@@ -87,7 +84,7 @@ def test_exploration_fades_and_stays_inside_the_space(exploration):
     generator = torch.Generator().manual_seed(0)
     uniform = Controller([2, 4], generator).uniform
     sure = torch.tensor([[0.0, 1, 0, 0], [0, 0, 1, 0]])
-    early, late = (exploration.sample(sure, uniform, left, 500, generator)[0] for left in (1, 0))
+    early, late = (exploration.sample(sure, uniform, left, 500, generator) for left in (1, 0))
     assert [column.unique().tolist() for column in early.T] == [[0, 1], [0, 1, 2, 3]]
     assert late.unique(dim=0).tolist() == [[1, 2]]
 

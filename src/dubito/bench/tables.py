@@ -27,6 +27,11 @@ def _answers(runs: pd.DataFrame) -> str:
     return _markdown(means.drop(columns=_NOT_FIGURES), 3)
 
 
+def _images(runs: pd.DataFrame) -> str:
+    figures = runs.drop(columns=["table", "method", "seconds", "commit"])
+    return _markdown(figures.set_index(runs["table"] + " " + runs["method"]).T, 4)
+
+
 def _cost(runs: pd.DataFrame) -> str:
     return _markdown(runs.set_index("run").drop(columns="commit"), 0)
 
@@ -34,13 +39,17 @@ def _cost(runs: pd.DataFrame) -> str:
 def _markdown(frame: pd.DataFrame, decimals: int) -> str:
     header = ["", *(str(name).replace("_", " ") for name in frame.columns)]
     rows = [header, ["---", *["--:"] * len(frame.columns)]]
-    rows += [[str(name), *(f"{x:,.{decimals}f}" for x in row)] for name, row in frame.iterrows()]
+    rows += [
+        [str(name).replace("_", " "), *(f"{x:,.{decimals}f}" for x in row)]
+        for name, row in frame.iterrows()
+    ]
     return "\n".join(f"| {' | '.join(row)} |" for row in rows)
 
 
 TABLES: dict[str, Callable[[pd.DataFrame], str]] = {
     "uci": lambda runs: f"{_markdown(_nll(runs).join(_PUBLISHED), 3)}\n\n{_answers(runs)}",
     "classification": lambda runs: f"{_markdown(_nll(runs), 4)}\n\n{_answers(runs)}",
+    "images": _images,
     "fits": _cost,
     "scaling": _cost,
 }

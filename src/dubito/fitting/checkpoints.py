@@ -3,15 +3,20 @@
 import hashlib
 import json
 import secrets
+from collections.abc import Iterator
+from itertools import chain
 from pathlib import Path
 from typing import Any, Self
 
 import numpy as np
 import safetensors.torch
+import torch
 from torch import Tensor
 
+from dubito.arrays import Array
 from dubito.atomic import check_writable, write_atomically
 from dubito.config import FitOptions
+from dubito.data.encoded import Encoded, EncodedTable
 from dubito.data.training import TrainingSet
 from dubito.errors import InputError
 
@@ -75,16 +80,25 @@ def fresh_seed() -> int:
 def _identity(data: TrainingSet, options: FitOptions) -> dict[str, Any]:
     """All that the trained weights depend on, as it reads back from JSON."""
     digest = hashlib.sha256(json.dumps([data.schema.to_json(), data.target.to_json()]).encode())
-    for array in (data.table.numbers, data.table.codes, data.targets, data.weights, data.groups):
+    for array in chain(_arrays(data.inputs), (data.targets, data.weights, data.groups)):
         digest.update(np.ascontiguousarray(array).tobytes())
     identity = {
         "data": digest.hexdigest(),
         "method": options.method,
         "effort": options.effort,
         "time_limit": options.time_limit and float(options.time_limit),
+        "augment": json.loads(json.dumps(options.augment)),
+        "device": torch.get_default_device().type,  # each kind has its own random generator
         "config": json.loads(json.dumps(options.config.to_json())),
     }
     return identity if options.seed is None else identity | {"seed": int(options.seed)}
+
+
+def _arrays(inputs: Encoded) -> Iterator[Array]:
+    if isinstance(inputs, EncodedTable):
+        yield from (inputs.numbers, inputs.codes)
+    else:
+        yield from (inputs.take(slice(i, i + 1000)).load() for i in range(0, len(inputs), 1000))
 
 
 def _matching_seed(manifest: Path, identity: dict[str, Any]) -> int:

@@ -13,7 +13,7 @@ ROWS_TO_CALIBRATE_APART = 10_000
 """From here on, a table can spare rows that nothing sees before calibration."""
 
 _CALIBRATION_FOLDS = 10  # one of them is set apart
-_VALIDATION_FOLDS = 7
+_VALIDATION_FOLDS, _VALIDATION_FOLDS_OF_MANY = 7, 25  # the second where it need not calibrate
 _MOST_HELD_OUT = 5_000
 
 
@@ -27,9 +27,18 @@ class Partition:
 
 
 def partition(
-    groups: Ints, strata: Ints | None, members: int, by_folds: bool, rng: np.random.Generator
+    groups: Ints,
+    strata: Ints | None,
+    members: int,
+    by_folds: bool,
+    rng: np.random.Generator,
+    *,
+    costly_rows: bool = False,
 ) -> Partition:
-    """Members leave out one fold each, or else all leave out the same rows."""
+    """Members leave out one fold each, or else all leave out the same rows.
+
+    With `costly_rows`, as images are, a large set gives fewer of them to validation.
+    """
     n_groups = len(np.unique(groups))
     if n_groups < max(2, members * by_folds):
         raise InputError(
@@ -46,7 +55,8 @@ def partition(
         validates = fold == np.arange(members)[:, None]
         held_out = HeldOut(np.arange(len(groups)), fold[:, None])
     else:
-        validation = hold_out(~apart, groups, strata, _VALIDATION_FOLDS, rng)
+        folds = _VALIDATION_FOLDS_OF_MANY if apart.any() and costly_rows else _VALIDATION_FOLDS
+        validation = hold_out(~apart, groups, strata, folds, rng)
         validates = np.tile(validation, (members, 1))
         held_out = HeldOut(np.flatnonzero(validation), None)
     if apart.any():

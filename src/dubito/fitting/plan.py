@@ -26,8 +26,11 @@ class SearchPlan:
     space: SearchSpace
     settings: SearchSettings
     vae_steps: int
+    vae_width: int
     vae_rate: float
     beta: float
+    train_against_outliers: bool = False  # else they only choose the architecture
+    time_share: float = 0.3  # of what a time limit leaves
 
     def paced_for(self, useful_steps: float) -> "SearchPlan":
         """Slow the shared weights down, so that paths are not compared on how they overfit."""

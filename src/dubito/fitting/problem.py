@@ -12,11 +12,15 @@ from dubito.arrays import Array, Bools, Floats, Ints
 from dubito.data.encoded import EncodedTable
 from dubito.data.targets import Labels
 from dubito.data.training import TrainingSet
-from dubito.nn.embedding import TableEmbedding, TableTensors
+from dubito.errors import InputError
+from dubito.fitting.modalities import Modality, modality_of
+from dubito.nn.embedding import TableEmbedding
+from dubito.nn.inputs import Source, TableTensors
 from dubito.nn.jobs import Examples
 from dubito.nn.likelihoods import Categorical, Gaussian, Likelihood
 from dubito.predictive.transform import TargetTransform
 
+_LEAST_WEIGHT = 1e-9  # of the mean; smaller ones would vanish in float32
 _LEAST_SKEW = 1.0  # below this, input-dependent noise does as well as a transform
 _LEAST_GAIN = 0.1  # nats per row, under a linear model
 _ROWS_TO_CHOOSE_TRANSFORM = 2_000
@@ -38,26 +42,38 @@ class Problem:
         if isinstance(data.target, Labels):
             classes = data.targets.astype(np.int64)
             return cls(data, Categorical(len(data.target.classes)), classes, classes, None)
+        if np.ptp(data.targets) == 0:
+            raise InputError(
+                f"Every target is {data.targets[0]:g}, so there is nothing to learn. "
+                "Check that the right column is the target."
+            )
         transform = _standardising(data.targets, knee=None)
         if may_bend_target and abs(stats.skew(transform.forward(data.targets))) > _LEAST_SKEW:
-            transform = _better_transform(data.table, data.targets, transform)
+            assert isinstance(data.inputs, EncodedTable)
+            transform = _better_transform(data.inputs, data.targets, transform)
         standardised = transform.forward(data.targets).astype(np.float32)
         return cls(data, Gaussian(), standardised, None, transform)
 
-    def examples(self, visible: Bools, most: int | None = None) -> Examples:
+    @property
+    def inputs(self) -> Modality:
+        return modality_of(self.data.inputs)
+
+    def examples(self, visible: Bools, most: int | None = None) -> Examples[Source]:
         """The rows that some member may see, as `visible` [member, row] says."""
         rows = np.flatnonzero(visible.any(axis=0))
         if most is not None and len(rows) > most:
             rows = np.sort(np.random.default_rng(0).choice(rows, most, replace=False))
-        weights = visible[:, rows] * self.data.weights[rows]
+        weights = visible[:, rows] * np.maximum(self.data.weights[rows], _LEAST_WEIGHT)
         weights = weights / np.maximum(weights.mean(axis=1, keepdims=True), 1e-12)
         return Examples(
-            TableTensors.of(self.data.table.take(rows)),
-            torch.from_numpy(self.targets[rows]),
-            torch.from_numpy(weights).float(),
+            self.inputs.take(rows).source(),
+            torch.as_tensor(self.targets[rows]),
+            torch.as_tensor(weights, dtype=torch.float32),
         )
 
-    def training_and_validation(self, trains: Bools, validates: Bools) -> tuple[Examples, Examples]:
+    def training_and_validation(
+        self, trains: Bools, validates: Bools
+    ) -> tuple[Examples[Source], Examples[Source]]:
         return self.examples(trains), self.examples(validates, _MOST_VALIDATION_ROWS)
 
 

@@ -36,7 +36,7 @@ class Runner:
         return int.from_bytes(hashlib.sha256(f"{self.seed} {purpose}".encode()).digest()[:7])
 
     def generator(self, purpose: str) -> torch.Generator:
-        return torch.Generator().manual_seed(self.seed_for(purpose))
+        return torch.Generator(torch.get_default_device()).manual_seed(self.seed_for(purpose))
 
     def note(self, message: str) -> None:
         """Tell the user now, and keep it for the model's record."""
@@ -100,5 +100,5 @@ class Runner:
 
     def _save(self, stage: str, job: Job, index: int, done: float) -> None:
         if self.checkpoints:
-            position = torch.tensor([index, done], dtype=torch.float64)
+            position = torch.tensor([index, done], dtype=torch.float64, device="cpu")
             self.checkpoints.save(stage, job.snapshot() | {"position": position})

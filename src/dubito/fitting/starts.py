@@ -15,11 +15,13 @@ from sklearn.linear_model import LogisticRegression, RidgeCV
 from torch import Tensor
 
 from dubito.arrays import Array, Floats
+from dubito.nn.inputs import Source
 from dubito.nn.jobs import Examples
 from dubito.nn.likelihoods import Categorical
-from dubito.nn.networks import JointNetwork, Network
+from dubito.nn.networks import Network
+from dubito.nn.table_networks import JointNetwork
 
-Start = Callable[[Network, Examples, torch.Generator], None]
+Start = Callable[[Network, Examples[Source], torch.Generator], None]
 """Changes a fresh network in place."""
 
 START_ROWS = 6_000
@@ -41,12 +43,12 @@ class _Rows(NamedTuple):
         return _Rows(*(part[rows] for part in self))
 
 
-def cold(network: Network, rows: Examples, generator: torch.Generator) -> None:
+def cold(network: Network, rows: Examples[Source], generator: torch.Generator) -> None:
     """Leave the random weights as they are."""
 
 
 @torch.no_grad()
-def screened(network: Network, rows: Examples, generator: torch.Generator) -> None:
+def screened(network: Network, rows: Examples[Source], generator: torch.Generator) -> None:
     """Turn down the columns that randomised trees find no use for.
 
     Among many useless columns, a network memorises them before it finds the few that matter.
@@ -67,7 +69,7 @@ def screened(network: Network, rows: Examples, generator: torch.Generator) -> No
 
 
 @torch.no_grad()
-def linear(network: Network, rows: Examples, generator: torch.Generator) -> None:
+def linear(network: Network, rows: Examples[Source], generator: torch.Generator) -> None:
     """Start as a tuned ridge or logistic regression, so that the blocks only add to it."""
     assert isinstance(network, JointNetwork)
     members = _by_member(network, rows, generator)
@@ -86,7 +88,9 @@ def linear(network: Network, rows: Examples, generator: torch.Generator) -> None
         network.set_noise(i, max(float(-ridge.best_score_) ** 0.5, 1e-3))  # leave-one-out
 
 
-def _by_member(network: Network, rows: Examples, generator: torch.Generator) -> Iterator[_Rows]:
+def _by_member(
+    network: JointNetwork, rows: Examples[Source], generator: torch.Generator
+) -> Iterator[_Rows]:
     rows = rows.take(torch.randperm(len(rows), generator=generator)[:START_ROWS])
     plain = network.embedding(rows.inputs)[:, : network.embedding.plain_width]
     for weights in rows.weights.double().numpy():

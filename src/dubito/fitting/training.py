@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 
 from dubito.config import DepthPrior
+from dubito.nn.inputs import Source
 from dubito.nn.jobs import Batches, DivergedError, Examples, Job, descend
 from dubito.nn.networks import Network
 from dubito.nn.objectives import TrainingLoss, mixture_nll
@@ -32,6 +33,7 @@ class Schedule:
     loss: TrainingLoss = field(default_factory=TrainingLoss)
     depth_prior: DepthPrior = "uniform"
     depth_travel: float = 2.0  # about how far a depth's logit can move in the whole run
+    check_growth: float = 1.08  # the gap between validations grows by this factor
     patience: int | None = 150  # steps without a better network, beyond twice the best one's
 
 
@@ -48,7 +50,7 @@ class Training(Job):
     def __init__(
         self,
         network: Network,
-        rows: tuple[Examples, Examples],
+        rows: tuple[Examples[Source], Examples[Source]],
         schedule: Schedule,
         generator: torch.Generator,
     ) -> None:
@@ -82,7 +84,7 @@ class Training(Job):
         with torch.no_grad():
             share = min(1.0, max(done / steps / _AVERAGING_WINDOW, 5 / (index + 5)))
             torch._foreach_lerp_(self._averaged, self._live, share)
-        if done == 1 or steps >= 10 + 1.08 * int(self.last_check):
+        if done == 1 or steps >= 10 + self.schedule.check_growth * int(self.last_check):
             self._check(steps)
 
     @property
@@ -107,11 +109,14 @@ class Training(Job):
     @torch.no_grad()
     def _validate(self) -> float:
         # The same noise every time, so that checks differ only by the weights.
-        sampling = Sampling(torch.Generator().manual_seed(0), _VALIDATION_DRAWS)
+        sampling = Sampling(
+            torch.Generator(self.generator.device).manual_seed(0), _VALIDATION_DRAWS
+        )
         network, rows = self.averaged, self.validation_rows
-        chunks = torch.arange(len(rows)).split(self.schedule.batch_size)
-        outputs = torch.cat([network(rows.inputs.take(c), sampling) for c in chunks], dim=-2)
-        return min(float(mixture_nll(network, outputs, rows, spread)) for spread in _SPREADS)
+        totals = torch.zeros(len(_SPREADS))
+        for chunk in map(rows.take, torch.arange(len(rows)).split(self.schedule.batch_size)):
+            totals += mixture_nll(network, network(chunk.inputs, sampling), chunk, _SPREADS)
+        return float(totals.min() / rows.weights.sum())
 
 
 def _optimiser(network: Network, schedule: Schedule) -> torch.optim.Optimizer:
@@ -138,5 +143,5 @@ def _optimiser(network: Network, schedule: Schedule) -> torch.optim.Optimizer:
 
 def _trained_tensors(network: Network) -> list[Tensor]:
     """The parameters, and the running statistics of any batch norm."""
-    statistics = (buffer for buffer in network.blocks.buffers() if buffer.is_floating_point())
+    statistics = (buffer for name, buffer in network.named_buffers() if ".running_" in name)
     return [*network.parameters(), *statistics]

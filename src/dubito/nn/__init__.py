@@ -1,6 +1,14 @@
 """Variational layers and depth uncertainty, for people who write their own PyTorch."""
 
+from dubito.nn.convolution import VariationalConv2d
 from dubito.nn.depth import DepthPosterior, DepthUncertainty
-from dubito.nn.variational import VariationalLinear, total_kl
+from dubito.nn.kl import total_kl
+from dubito.nn.variational import VariationalLinear
 
-__all__ = ["DepthPosterior", "DepthUncertainty", "VariationalLinear", "total_kl"]
+__all__ = [
+    "DepthPosterior",
+    "DepthUncertainty",
+    "VariationalConv2d",
+    "VariationalLinear",
+    "total_kl",
+]

@@ -1,6 +1,6 @@
 """The fixed features that a network sees of a table."""
 
-from typing import NamedTuple, Self, final
+from typing import final
 
 import numpy as np
 import torch
@@ -8,26 +8,13 @@ from torch import Tensor, nn
 
 from dubito.arrays import Floats
 from dubito.data.encoded import UNSEEN, EncodedTable
+from dubito.nn.inputs import TableTensors
 
 SOFTENING = 5.0
 """Scaled numbers pass almost unchanged up to here, and grow as a logarithm beyond."""
 
 _MOST_PIECES = 2048  # over all columns, which bounds the first layer of a wide table
 _ROWS_FOR_STATISTICS = 20_000
-
-
-class TableTensors(NamedTuple):
-    """An `EncodedTable` as tensors."""
-
-    numbers: Tensor  # [row, number]
-    codes: Tensor  # [row, category]
-
-    @classmethod
-    def of(cls, table: EncodedTable) -> Self:
-        return cls(torch.from_numpy(table.numbers), torch.from_numpy(table.codes))
-
-    def take(self, rows: Tensor) -> Self:
-        return type(self)(self.numbers[rows], self.codes[rows])
 
 
 @final
@@ -104,6 +91,8 @@ def soften(numbers: Tensor) -> Tensor:
 
 def _knots(column: Floats, bins: int) -> Floats:
     """Half follow the rows and half the distinct values, so a mostly-zero column keeps some."""
+    if bins < 2:
+        return column[:1]
     knots = np.unique(column.round(4))  # rounding bounds the slopes
     if len(knots) > bins + 1:
         shares = np.linspace(0, 1, bins + 1)

@@ -3,12 +3,14 @@
 from abc import ABC, abstractmethod
 from collections import defaultdict
 from dataclasses import dataclass
-from typing import Self, final
+from typing import Generic, TypeVar, final
 
 import torch
 from torch import Tensor, nn
 
-from dubito.nn.embedding import TableTensors
+from dubito.nn.inputs import Batch, Source
+
+SourceT = TypeVar("SourceT", bound=Source, covariant=True)
 
 
 class DivergedError(ArithmeticError):
@@ -42,7 +44,7 @@ class Job(nn.Module, ABC):
         for i, optimiser in enumerate(self.optimisers):
             for parameter, moments in optimiser.state_dict()["state"].items():
                 state |= {f"optimiser{i}/{parameter}/{k}": v for k, v in moments.items()}
-        return {name: tensor.detach().clone().contiguous() for name, tensor in state.items()}
+        return {name: tensor.detach().cpu().clone().contiguous() for name, tensor in state.items()}
 
     def restore(self, snapshot: dict[str, Tensor]) -> None:
         """Carry on exactly where `snapshot` was taken."""
@@ -91,15 +93,15 @@ class Batches(nn.Module):
 
 
 @dataclass(frozen=True)
-class Examples:
+class Examples(Generic[SourceT]):
     """Rows, their targets, and how much each counts for each member."""
 
-    inputs: TableTensors
+    inputs: SourceT
     targets: Tensor  # [row]
     weights: Tensor  # [member, row] of mean 1 for each member; 0 hides a row from a member
 
     def __len__(self) -> int:
         return len(self.targets)
 
-    def take(self, rows: Tensor) -> Self:
-        return type(self)(self.inputs.take(rows), self.targets[rows], self.weights[:, rows])
+    def take(self, rows: Tensor) -> "Examples[Batch]":
+        return Examples(self.inputs.take(rows), self.targets[rows], self.weights[:, rows])

@@ -30,6 +30,9 @@ class Likelihood(Protocol):
     def emphasis(self, outputs: Tensor, power: float) -> Tensor | float:
         """[..., row] weights, of mean 1, that stop hard rows from being written off as noise."""
 
+    def ignorance(self, outputs: Tensor) -> Tensor:
+        """[..., row] the expected log-probability of a target about which nothing is known."""
+
 
 @final
 @dataclass(frozen=True)
@@ -49,6 +52,9 @@ class Categorical:
 
     def emphasis(self, outputs: Tensor, power: float) -> float:
         return 1.0
+
+    def ignorance(self, outputs: Tensor) -> Tensor:
+        return outputs.log_softmax(-1).mean(-1)
 
 
 @final
@@ -72,3 +78,10 @@ class Gaussian:
         # Beta-NLL: Seitzer, Tavakoli, Antic and Martius (2022). Each row counts variance ** power.
         weights = torch.exp(2 * power * outputs[..., 1].detach().clamp(*LOG_STD_RANGE))
         return weights / weights.mean(-1, keepdim=True)
+
+    def ignorance(self, outputs: Tensor) -> Tensor:
+        # Targets are standardised, and -1 and 1 give the same expectation as N(0, 1).
+        ones = torch.ones(outputs.shape[-2])
+        expected = (self.log_prob(outputs, ones) + self.log_prob(outputs, -ones)) / 2
+        # A sharp answer is unboundedly wrong here, and must not drown the labelled rows.
+        return -torch.log1p(-expected)

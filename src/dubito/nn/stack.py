@@ -95,10 +95,12 @@ class Stack(nn.Module):
         outputs: Tensor = self.layers[-1](x, None, sampling if bayesian_layers else None)
         return outputs
 
-    def kl(self, hidden: Sequence[Layer], bayesian_layers: int) -> Tensor:
+    def kl(self, fan_in: int, hidden: Sequence[Layer], bayesian_layers: int) -> Tensor:
         """KL(posterior || prior) of the Bayesian weights on one path."""
-        corners = pairwise([None, *(layer.width for layer in hidden), None])
-        on_path = list(zip(self.layers, corners, strict=True))[len(self.layers) - bayesian_layers :]
+        corners = pairwise([fan_in, *(layer.width for layer in hidden), None])
+        on_path = list(zip(self.layers, corners, strict=True))[
+            max(0, len(self.layers) - bayesian_layers) :
+        ]
         terms = (d.layer.kl(*c) for d, c in on_path if isinstance(d.layer, VariationalLinear))
         return sum(terms, start=torch.zeros(()))
 

@@ -37,15 +37,10 @@ class VariationalLinear(nn.Module):
         generator: torch.Generator | None = None,
     ) -> None:
         super().__init__()
-        self.prior_std = math.sqrt(2 / in_features) if prior_std is None else prior_std
-        if self.prior_std <= 0 or initial_std <= 0:
-            raise ValueError(
-                f"prior_std and initial_std must be above 0, but are {prior_std} and {initial_std}."
-            )
+        self.prior_std, log_std = prior_and_initial_log_std(in_features, prior_std, initial_std)
         self.mean = Linear(
             in_features, out_features, members=members, gain=gain, generator=generator
         )
-        log_std = math.log(initial_std * self.prior_std)
         self.weight_log_std = nn.Parameter(torch.full_like(self.mean.weight, log_std))
         self.bias_log_std = nn.Parameter(torch.full_like(self.mean.bias, log_std))
 
@@ -86,15 +81,27 @@ class VariationalLinear(nn.Module):
     def kl(self, fan_in: int | None = None, width: int | None = None) -> Tensor:
         """KL(posterior || prior), summed over all parameters or over a corner of them."""
         weights, biases = (..., slice(fan_in), slice(width)), (..., slice(width))
-        of_weights = self._kl(self.mean.weight[weights], self.weight_log_std[weights])
-        return of_weights + self._kl(self.mean.bias[biases], self.bias_log_std[biases])
+        of_weights = gaussian_kl(
+            self.mean.weight[weights], self.weight_log_std[weights], self.prior_std
+        )
+        return of_weights + gaussian_kl(
+            self.mean.bias[biases], self.bias_log_std[biases], self.prior_std
+        )
 
-    def _kl(self, mean: Tensor, log_std: Tensor) -> Tensor:
-        log_ratio = 2 * (log_std - math.log(self.prior_std))  # of the variances
-        return 0.5 * (log_ratio.exp() + (mean / self.prior_std).square() - 1 - log_ratio).sum()
+
+def gaussian_kl(mean: Tensor, log_std: Tensor, prior_std: float) -> Tensor:
+    """KL(N(mean, std) || N(0, prior_std)), summed."""
+    log_ratio = 2 * (log_std - math.log(prior_std))  # of the variances
+    return 0.5 * (log_ratio.exp() + (mean / prior_std).square() - 1 - log_ratio).sum()
 
 
-def total_kl(module: nn.Module) -> Tensor:
-    """The sum of KL(posterior || prior) over every variational layer in `module`."""
-    layers = (layer for layer in module.modules() if isinstance(layer, VariationalLinear))
-    return sum((layer.kl() for layer in layers), start=torch.zeros(()))
+def prior_and_initial_log_std(
+    fan_in: int, prior_std: float | None, initial_std: float
+) -> tuple[float, float]:
+    """The prior's standard deviation, and the log of the posterior's at the start."""
+    prior_std = math.sqrt(2 / fan_in) if prior_std is None else prior_std
+    if prior_std <= 0 or initial_std <= 0:
+        raise ValueError(
+            f"prior_std and initial_std must be above 0, but are {prior_std} and {initial_std}."
+        )
+    return prior_std, math.log(initial_std * prior_std)

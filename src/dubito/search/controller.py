@@ -45,8 +45,11 @@ class Exploration(Protocol):
 
     def sample(
         self, probs: Tensor, uniform: Tensor, left: float, n: int, generator: torch.Generator
-    ) -> tuple[Tensor, Tensor]:
-        """Choices [path, decision], and the log-probabilities [path] to differentiate."""
+    ) -> Tensor:
+        """Choices: [path, decision]."""
+
+    def score(self, probs: Tensor, uniform: Tensor, left: float, choices: Tensor) -> Tensor:
+        """[path] whose gradient, times each path's loss, estimates that of the expected loss."""
 
 
 @final
@@ -59,10 +62,14 @@ class UniformMixture:
 
     def sample(
         self, probs: Tensor, uniform: Tensor, left: float, n: int, generator: torch.Generator
-    ) -> tuple[Tensor, Tensor]:
-        mixed = probs.lerp(uniform, self.last + (self.first - self.last) * left)
-        choices = mixed.multinomial(n, replacement=True, generator=generator)  # [decision, path]
-        return choices.T, mixed.gather(1, choices).log().sum(0)
+    ) -> Tensor:
+        return self._mixed(probs, uniform, left).multinomial(n, True, generator=generator).T
+
+    def score(self, probs: Tensor, uniform: Tensor, left: float, choices: Tensor) -> Tensor:
+        return self._mixed(probs, uniform, left).gather(1, choices.T).log().sum(0)
+
+    def _mixed(self, probs: Tensor, uniform: Tensor, left: float) -> Tensor:
+        return probs.lerp(uniform, self.last + (self.first - self.last) * left)
 
 
 @final
@@ -75,9 +82,10 @@ class HalfNormalNoise:
 
     def sample(
         self, probs: Tensor, uniform: Tensor, left: float, n: int, generator: torch.Generator
-    ) -> tuple[Tensor, Tensor]:
+    ) -> Tensor:
         noise = torch.randn(*probs.shape, n, generator=generator).abs() * (uniform > 0)[..., None]
-        choices = (probs[..., None] + self.slope * self.epochs * left * noise).argmax(1)
-        # The noise hides p from the choice, so the gradient is that of p's expected loss under
-        # near-uniform sampling, which weights each option's log-probability by its probability.
-        return choices.T, probs.gather(1, choices).sum(0)
+        return (probs[..., None] + self.slope * self.epochs * left * noise).argmax(1).T
+
+    def score(self, probs: Tensor, uniform: Tensor, left: float, choices: Tensor) -> Tensor:
+        # The noise makes sampling near uniform, so each log-probability is weighted by p.
+        return probs.gather(1, choices.T).sum(0)

@@ -2,11 +2,10 @@
 
 from typing import NamedTuple
 
-import torch
 from torch import Tensor
 
 from dubito.architecture import Architecture
-from dubito.nn.embedding import TableTensors
+from dubito.nn.inputs import Batch, joined
 from dubito.nn.jobs import Examples
 from dubito.nn.networks import Network
 from dubito.nn.objectives import draw_variance, mixture_nll
@@ -36,16 +35,15 @@ class Terms(NamedTuple):
 def measure(
     network: Network,
     path: Architecture,
-    validation: Examples,
-    outliers: TableTensors,
+    validation: Examples[Batch],
+    outliers: Batch,
     sampling: Sampling,
 ) -> Terms:
     """Run one path on ordinary rows and on outliers, in one batch."""
-    both = TableTensors(*map(torch.cat, zip(validation.inputs, outliers, strict=True)))
-    outputs = network(both, sampling, path)
+    outputs = network(joined(validation.inputs, outliers), sampling, path)
     ordinary, foreign = outputs.tensor_split([len(validation)], dim=-2)
     return Terms(
-        nll=mixture_nll(network, ordinary, validation),
+        nll=mixture_nll(network, ordinary, validation)[0] / validation.weights.sum(),
         ordinary_variance=draw_variance(network, ordinary),
         outlier_variance=draw_variance(network, foreign),
     )

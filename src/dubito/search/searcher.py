@@ -1,15 +1,16 @@
 """The bi-level loop: shared weights learn on training rows, the controller on validation rows."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, field
+from itertools import chain, islice, repeat
 from typing import Literal, final
 
 import torch
 from torch import Tensor
 
 from dubito.architecture import Architecture
-from dubito.nn.embedding import TableTensors
+from dubito.nn.inputs import Batch, Source
 from dubito.nn.jobs import Batches, Examples, Job, descend
 from dubito.nn.networks import Network
 from dubito.nn.objectives import TrainingLoss
@@ -20,8 +21,9 @@ from dubito.search.objective import Terms, measure
 from dubito.search.space import SearchSpace
 
 WARM_UP = 0.2  # share of the search in which paths are uniform and the controller rests
-_PATHS = 4  # compared on one batch in each update of the controller
+PATHS = 4  # compared on one batch in each update of the controller
 _PATHS_TO_BALANCE = 16
+_TRIES_PER_PATH = 50
 _HISTORY_POINTS = 50
 
 
@@ -53,8 +55,8 @@ class Search(Job):
         self,
         space: SearchSpace,
         network: Network,
-        rows: tuple[Examples, Examples],
-        outliers: TableTensors,
+        rows: tuple[Examples[Source], Examples[Source]],
+        outliers: Batch,
         settings: SearchSettings,
         generator: torch.Generator,
     ) -> None:
@@ -64,7 +66,7 @@ class Search(Job):
         self.controller = Controller(space.option_counts, generator)
         self.training_batches = Batches(len(self.training_rows), settings.batch_size)
         self.validation_batches = Batches(len(self.validation_rows), settings.batch_size)
-        self.outlier_batches = Batches(len(outliers.numbers), settings.batch_size // 2)
+        self.outlier_batches = Batches(len(outliers[0]), settings.batch_size // 2)
         self.register_buffer("balance", torch.tensor(torch.nan))
         self.register_buffer("history", torch.zeros(_HISTORY_POINTS, 5))
         # Every exit must stay trained while paths are compared, so the depth posterior rests.
@@ -82,8 +84,16 @@ class Search(Job):
             self._train_controller(done)
 
     def best(self) -> Architecture:
-        """The controller's most probable path, with no noise."""
-        return self.space.architecture(self.controller().argmax(1).tolist())
+        """The controller's most probable affordable path, with no noise."""
+        probs = self.controller()
+        mode = probs.argmax(1).tolist()
+        if self.space.allows(mode):
+            return self.space.architecture(mode)
+        generator = torch.Generator(probs.device).manual_seed(0)
+        draws = self._affordable(lambda n: probs.multinomial(n, True, generator=generator).T, 64)
+        return self.space.architecture(
+            draws[probs.gather(1, draws.T).log().sum(0).argmax()].tolist()
+        )
 
     def course(self) -> tuple[SearchPoint, ...]:
         """The terms of the objective and the controller's entropy, as the search went on."""
@@ -117,7 +127,7 @@ class Search(Job):
 
     def _score_function(self, done: float) -> tuple[Terms, Tensor]:
         """REINFORCE (Williams, 1992), with losses standardised over paths that share a batch."""
-        choices, log_probs = self._sample(done, _PATHS)
+        choices, log_probs = self._sample(done, PATHS)
         terms = self._compare(choices)
         losses = self._objective(terms)
         regret = (losses - losses.mean()) / (losses.std() + 1e-9)
@@ -141,10 +151,25 @@ class Search(Job):
     def _sample(self, done: float, n: int) -> tuple[Tensor, Tensor]:
         left = (1 - done) / (1 - WARM_UP)
         probs, uniform = self.controller(), self.controller.uniform
-        return self.settings.exploration.sample(probs, uniform, left, n, self.generator)
+        exploration = self.settings.exploration
+        choices = self._affordable(
+            lambda n: exploration.sample(probs, uniform, left, n, self.generator), n
+        )
+        # Refusing paths divides each probability by one number, which centred losses cancel.
+        return choices, exploration.score(probs, uniform, left, choices)
 
     def _uniform_paths(self, n: int) -> Tensor:
-        return self.controller.uniform.multinomial(n, True, generator=self.generator).T
+        uniform = self.controller.uniform
+        return self._affordable(
+            lambda n: uniform.multinomial(n, True, generator=self.generator).T, n
+        )
+
+    def _affordable(self, sample: Callable[[int], Tensor], n: int) -> Tensor:
+        """`n` paths from `sample` that the space allows, or its cheapest if those are too rare."""
+        if self.space.affordable is None:
+            return sample(n)
+        allowed = filter(self.space.allows, sample(_TRIES_PER_PATH * n).tolist())
+        return torch.tensor(list(islice(chain(allowed, repeat(self.space.cheapest)), n)))
 
     @torch.no_grad()
     def _compare(self, choices: Tensor) -> Terms:
@@ -163,9 +188,10 @@ class Search(Job):
 @contextmanager
 def _gated(network: Network, gates: Tensor) -> Iterator[None]:
     """Multiply each layer's output by the gates [decision] of the decisions that shape it."""
-    by_layer = [*gates[:-1].view(-1, 2).prod(1), gates[-1]]
+    hidden = network.hidden_modules()
+    by_layer = [*gates[:-1].view(len(hidden), -1).prod(1), gates[-1]]
     with ExitStack() as hooks:
-        for layer, gate in zip([*network.blocks, *network.head.layers], by_layer, strict=True):
+        for layer, gate in zip([*hidden, network.head.layers[-1]], by_layer, strict=True):
             hook = layer.register_forward_hook(lambda _, __, output, gate=gate: output * gate)
             hooks.enter_context(hook)
         yield

@@ -1,7 +1,9 @@
 """The architectures that a search chooses among."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
+from itertools import islice
+from typing import Any
 
 from dubito.architecture import Architecture, Layer
 
@@ -13,43 +15,61 @@ Choices = Sequence[int]
 class SearchSpace:
     """A template, and the options for each of its hidden layers.
 
-    The decisions are a width and an activation for each hidden layer in turn, then the number of
-    Bayesian layers.
+    The decisions are a width, an activation and, on images, a kernel size for each hidden layer
+    in turn, then the number of Bayesian layers.
     """
 
     template: Architecture
     widths: tuple[float, ...]  # multiples of the template's
     activations: tuple[str, ...]
     bayesian_layers: tuple[int, ...]
+    kernels: tuple[int, ...] = ()
+    affordable: Callable[[Architecture], bool] | None = None  # other paths are never run
 
     @property
     def option_counts(self) -> list[int]:
         """For each decision."""
-        per_layer = [len(self.widths), len(self.activations)]
-        return [*per_layer * len(self._hidden), len(self.bayesian_layers)]
+        return [len(options) for options in self._options]
 
     @property
     def widest(self) -> Architecture:
         """The architecture that holds the weights of all the others."""
-        per_layer = [self.widths.index(max(self.widths)), 0]
-        most_bayesian = self.bayesian_layers.index(max(self.bayesian_layers))
-        return self.architecture([*per_layer * len(self._hidden), most_bayesian])
+        return self.architecture([options.index(max(options)) for options in self._options])
+
+    @property
+    def cheapest(self) -> Choices:
+        """The fewest channels, the smallest kernels and the fewest Bayesian layers."""
+        return [options.index(min(options)) for options in self._options]
+
+    def allows(self, choices: Choices) -> bool:
+        return self.affordable is None or self.affordable(self.architecture(choices))
 
     def architecture(self, choices: Choices) -> Architecture:
         """The architecture that these choices spell."""
-        hidden = tuple(
-            Layer(max(1, round(base.width * self.widths[width])), self.activations[activation])
-            for base, width, activation in zip(
-                self._hidden, choices[:-1:2], choices[1::2], strict=True
-            )
-        )
-        return replace(
-            self.template,
-            layers=hidden[: len(self.template.layers)],
-            tail=self.template.tail and hidden[-1],
-            bayesian_layers=self.bayesian_layers[choices[-1]],
-        )
+        values = (options[i] for options, i in zip(self._options, choices, strict=True))
+        hidden = []
+        for base in self.template.hidden:
+            factor, activation, *kernel = islice(values, 3 if self.kernels else 2)
+            width = max(1, round(base.width * factor))
+            hidden.append(Layer(width, activation, base.kernel and kernel[0], base.stride))
+        return replace(self.template.with_hidden(hidden), bayesian_layers=next(values))
 
     @property
-    def _hidden(self) -> tuple[Layer, ...]:
-        return self.template.blocks + self.template.head
+    def _options(self) -> list[tuple[Any, ...]]:
+        options: list[tuple[Any, ...]] = []
+        pinned = self._pinned
+        for i, layer in enumerate(self.template.hidden):
+            options += [(1.0,) if i in pinned else self.widths, self.activations]
+            if self.kernels:
+                options.append(self.kernels if layer.kernel else (1,))
+        return [*options, self.bayesian_layers]
+
+    @property
+    def _pinned(self) -> set[int]:
+        """Where several exits feed one head, the layers that end at an exit keep their width."""
+        ends, passed = [], 0
+        for block in self.template.convolutions:
+            passed += len(block.layers)
+            ends.append(passed - 1)
+        exits = len(self.template.exit_convolutions)
+        return set(ends[-exits - 1 :]) if exits else set()

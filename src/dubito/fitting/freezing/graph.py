@@ -23,16 +23,16 @@ class Graph:
         self._nodes: list[onnx.NodeProto] = []
         self._constants: list[onnx.TensorProto] = []
 
-    def input(self, name: str, dtype: int, width: int) -> str:
-        """Declare an input of shape [row, width]."""
-        self._inputs.append(helper.make_tensor_value_info(name, dtype, ["row", width]))
+    def input(self, name: str, dtype: int, *shape: int) -> str:
+        """Declare an input of shape [row, *shape]."""
+        self._inputs.append(helper.make_tensor_value_info(name, dtype, ["row", *shape]))
         return name
 
     def output(self, name: str, value: str, shape: list[int | str]) -> None:
         self._nodes.append(helper.make_node("Identity", [value], [name]))
         self._outputs.append(helper.make_tensor_value_info(name, onnx.TensorProto.FLOAT, shape))
 
-    def op(self, operator: str, *operands: Operand, **attributes: int | float) -> str:
+    def op(self, operator: str, *operands: Operand, **attributes: int | list[int]) -> str:
         """Add a node, and return the name of its result."""
         result = f"{operator.lower()}_{len(self._nodes)}"
         node = helper.make_node(operator, [self._name(operand) for operand in operands], [result])

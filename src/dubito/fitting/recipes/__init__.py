@@ -1,0 +1,1 @@
+"""A recipe for each method turns the settings and the size of the data into a plan."""

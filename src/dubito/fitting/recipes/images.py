@@ -1,0 +1,128 @@
+"""Templates, schedules, augmentation and the plan of `auto` for images."""
+
+from dataclasses import replace
+from functools import cached_property
+from typing import final
+
+from dubito.architecture import Architecture
+from dubito.config import AUGMENTATIONS
+from dubito.data.encoded import EncodedImages
+from dubito.data.targets import Labels
+from dubito.fitting.plan import Candidate, Plan, SearchPlan
+from dubito.fitting.recipes import templates
+from dubito.fitting.recipes.defaults import DRAWS, PUBLISHED_ACTIVATIONS, PUBLISHED_WIDTHS, Defaults
+from dubito.fitting.recipes.order import Order
+from dubito.fitting.symmetry import is_mirror_symmetric
+from dubito.fitting.training import Schedule
+from dubito.nn.augmentation import Augmentation
+from dubito.nn.objectives import TrainingLoss
+from dubito.search.cost import multiply_adds
+from dubito.search.searcher import SearchSettings
+from dubito.search.space import SearchSpace
+
+_PUBLISHED_RESNET_WIDTHS = (0.5, 1.0, 1.5, 2.0, 2.5, 3.0, 3.5)
+_KERNELS = (1, 3, 5)
+_LENET_SIDE = 40  # small grey images get LeNet
+_EPOCHS, _FEWEST_STEPS, _MOST_STEPS = 40, 500, 3600  # at the standard effort
+_SEARCH_SHARE, _VAE_SHARE = 0.12, 0.15  # of those steps, at half the batch size
+_COST_BOUNDS = {"nas": 1.5, "auto": 1.15}  # times the template's multiply-adds
+_SEARCHED = ("lenet", "resnet")
+
+
+@final
+class ImageDefaults(Defaults):
+    def __init__(self, order: Order, images: EncodedImages) -> None:
+        super().__init__(order)
+        self.images = images
+        height, width, self.colours = images.shape
+        self.side = max(height, width)
+        default = "lenet" if self.colours == 1 and self.side <= _LENET_SIDE else "resnet"
+        searches = order.options.method in _COST_BOUNDS
+        self.name = order.template(default, _SEARCHED if searches else (*_SEARCHED, "resnet50"))
+
+    @property
+    def batch_size(self) -> int:
+        return 128 if self.rows >= 5_000 else 64
+
+    def chain(self) -> Architecture:
+        return templates.chain_template(self.name, self.side)
+
+    def depth(self) -> Architecture:
+        return templates.depth_template(self.name, self.side, self.order.get("max_depth", None))
+
+    def schedule(self, template: Architecture, loss: TrainingLoss) -> Schedule:
+        return Schedule(
+            steps=self.steps(self._standard_steps),
+            batch_size=self.batch_size,
+            learning_rate=4e-3,
+            weight_decay=0.1,
+            loss=replace(loss, augmentation=self._augmentation),
+            patience=500,
+            check_growth=1.25,
+        )
+
+    def search(self, template: Architecture, bayesian_layers: tuple[int, ...]) -> SearchPlan:
+        widths = PUBLISHED_WIDTHS if self.name == "lenet" else _PUBLISHED_RESNET_WIDTHS
+        if not self.order.as_published:  # wider layers would be stored but hardly ever affordable
+            widths = widths[:4]
+        return self._search(template, widths, PUBLISHED_ACTIVATIONS, _KERNELS, bayesian_layers)
+
+    def auto(self) -> Plan:
+        order = self.order
+        template = templates.joint_template(self.name, self.side, order.get("max_depth", 2))
+        template = replace(template, noise=order.get("noise", "input"))
+        loss = TrainingLoss(kl_weight=order.get("kl_weight", 0.05), emphasis=0.5)
+        schedule = self.as_ordered(self.schedule(template, loss))
+        schedule = replace(schedule, depth_prior=order.get("depth_prior", "uniform"))
+        tail = order.bayesian_layers(range(1, 3))
+        search = self._search(template, (0.75, 1.0, 1.5), ("relu", "silu"), (3, 5), tail)
+        return Plan(
+            candidates=(Candidate(template, schedule),),
+            search=replace(search, beta=order.get("beta", 2.0), train_against_outliers=True),
+            prune=order.get("prune", "mode"),
+            draws=order.get("draws", DRAWS),
+        )
+
+    @property
+    def _standard_steps(self) -> float:
+        return min(max(_EPOCHS * self.rows / self.batch_size, _FEWEST_STEPS), _MOST_STEPS)
+
+    @cached_property
+    def _augmentation(self) -> Augmentation:
+        asked, data = self.order.options.augment, self.order.data
+        if not isinstance(asked, str):
+            return Augmentation(tuple(asked))
+        # A measured quantity may well be a position, a size or a brightness.
+        if asked == "none" or not isinstance(data.target, Labels):
+            return Augmentation()
+        # Where mirroring is safe it gives more than warping, which blurs fine texture.
+        mirror = is_mirror_symmetric(self.images, data.targets)
+        left_out = ("rotate", "zoom") if mirror else ("flip",)
+        return Augmentation(tuple(name for name in AUGMENTATIONS if name not in left_out))
+
+    def _search(
+        self,
+        template: Architecture,
+        widths: tuple[float, ...],
+        activations: tuple[str, ...],
+        kernels: tuple[int, ...],
+        bayesian_layers: tuple[int, ...],
+    ) -> SearchPlan:
+        order, shape = self.order, self.images.shape
+        space = SearchSpace(
+            template,
+            order.get("widths", widths),
+            order.get("activations", activations),
+            bayesian_layers,
+            order.get("kernels", kernels),
+        )
+        batch_size, vae_width = self.batch_size, 32 if self.colours == 1 else 64
+        if not order.as_published:
+            batch_size, vae_width = batch_size // 2, vae_width // 2
+            least = multiply_adds(space.architecture(space.cheapest), shape)
+            bound = _COST_BOUNDS[order.options.method] * max(multiply_adds(template, shape), least)
+            space = replace(space, affordable=lambda path: multiply_adds(path, shape) <= bound)
+        steps = self.steps(_SEARCH_SHARE * max(self._standard_steps, _MOST_STEPS / 2))
+        settings = SearchSettings(steps=steps, batch_size=batch_size, draws=3)
+        plan = self.search_plan(space, settings, _VAE_SHARE * self._standard_steps, vae_width)
+        return replace(plan, time_share=0.15)

@@ -1,0 +1,123 @@
+"""Templates, schedules and the plan of `auto` for tables."""
+
+import math
+from dataclasses import replace
+from typing import final
+
+from dubito.architecture import Architecture, Layer
+from dubito.data.encoded import EncodedTable
+from dubito.errors import InputError
+from dubito.fitting.plan import Candidate, Plan, SearchPlan
+from dubito.fitting.recipes.defaults import DRAWS, PUBLISHED_ACTIVATIONS, PUBLISHED_WIDTHS, Defaults
+from dubito.fitting.recipes.order import Order
+from dubito.fitting.starts import START_ROWS, Start, cold, linear, screened
+from dubito.fitting.training import Schedule
+from dubito.nn.objectives import TrainingLoss
+from dubito.search.searcher import SearchSettings
+from dubito.search.space import SearchSpace
+
+_SMALL_TABLE = 2_000  # rows; from here on the steps grow, more slowly than the rows
+_STEPS_AND_RATES = {"chain": (3000, 4e-3), "depth": (2000, 2e-3), "joint": (1500, 4e-3)}
+_VAE_WIDTH = 128
+
+
+@final
+class TableDefaults(Defaults):
+    def __init__(self, order: Order, table: EncodedTable) -> None:
+        super().__init__(order)
+        order.template("mlp", ("mlp",))
+        if order.options.augment not in ("auto", "none"):
+            raise InputError("augment changes images, and this is a table. Leave it at 'auto'.")
+        self.columns = table.numbers.shape[1] + table.codes.shape[1]
+        self.is_large = self.rows >= 3 * _SMALL_TABLE
+
+    @property
+    def batch_size(self) -> int:
+        if self.order.as_published:  # the published rates are low, and need the steps
+            return 128 if self.is_large else 32
+        return 256 if self.is_large else 128
+
+    def chain(self) -> Architecture:
+        return Architecture(layers=(Layer(32),) * 3)  # Wang et al., table 8
+
+    def depth(self) -> Architecture:
+        blocks = (Layer(100),) * self.order.get("max_depth", 10)
+        skips = self.order.get("skips", True)
+        return Architecture(family="depth", layers=blocks, stream_width=100, skips=skips)
+
+    def schedule(self, template: Architecture, loss: TrainingLoss) -> Schedule:
+        steps, rate = _STEPS_AND_RATES[template.family]
+        return Schedule(
+            steps=self.steps(steps * self._growth(0.4)),
+            batch_size=self.batch_size,
+            learning_rate=rate,
+            loss=loss,
+        )
+
+    def search(self, template: Architecture, bayesian_layers: tuple[int, ...]) -> SearchPlan:
+        widths = self.order.get("widths", PUBLISHED_WIDTHS)
+        activations = self.order.get("activations", PUBLISHED_ACTIVATIONS)
+        return self._search(SearchSpace(template, widths, activations, bayesian_layers), 1200)
+
+    def auto(self) -> Plan:
+        order, width = self.order, 96 if self.is_large else 64
+        template = Architecture(
+            family="joint",
+            layers=(Layer(width, "silu"),) * order.get("max_depth", 2),
+            stream_width=width,
+            tail=Layer(width // 2, "silu"),
+            bayesian_layers=1,
+            noise=order.get("noise", "input"),
+            members=order.get("members", min(5 if self.is_large else 8, order.groups)),
+        )
+        space = SearchSpace(
+            template,
+            order.get("widths", (0.5, 1.0, 1.5)),
+            order.get("activations", ("silu", "relu", "elu")),
+            order.bayesian_layers(range(1, 3)),
+        )
+        return Plan(
+            candidates=self._candidates(template),
+            trial_share=0.2,
+            search=self._search(space, 400),
+            by_folds=True,
+            prune=order.get("prune", "mode"),
+            draws=order.get("draws", 2 if template.members > 1 else DRAWS),
+            may_bend_target=True,
+        )
+
+    def _candidates(self, template: Architecture) -> tuple[Candidate, ...]:
+        """For a table with steps, a smooth one, one of many useless columns, and a linear one."""
+        loss = TrainingLoss(kl_weight=self.order.get("kl_weight", 0.05), emphasis=0.5)
+        schedule = self.as_ordered(self.schedule(template, loss))
+        schedule = replace(schedule, depth_prior=self.order.get("depth_prior", "uniform"))
+
+        def candidate(
+            bins: int, sparsity: float, dropout: float, start: Start = cold, pace: float = 1.0
+        ) -> Candidate:
+            penalised = replace(loss, sparsity=sparsity, block_dropout=dropout)
+            paced = replace(schedule, loss=penalised, learning_rate=pace * schedule.learning_rate)
+            return Candidate(replace(template, bins=bins), paced, start)
+
+        candidates = [
+            candidate(bins=128 if self.is_large else 48, sparsity=3.0, dropout=0.1),
+            candidate(bins=0, sparsity=0.0, dropout=0.0),
+        ]
+        # A head start cannot be cut short, so a tight time limit goes without.
+        start_seconds = 15 + min(self.rows, START_ROWS) * self.columns / 10_000
+        if (self.order.options.time_limit or math.inf) > start_seconds:
+            if not self.is_large or self.columns > 20:
+                candidates.append(candidate(bins=32, sparsity=10.0, dropout=0.2, start=screened))
+            if self.rows < 300 * self.columns:
+                candidates.append(
+                    candidate(bins=32, sparsity=0.0, dropout=0.3, start=linear, pace=0.25)
+                )
+        return tuple(candidates)
+
+    def _search(self, space: SearchSpace, steps: int) -> SearchPlan:
+        growth = self._growth(0.2)
+        settings = SearchSettings(steps=self.steps(steps * growth), batch_size=self.batch_size)
+        return self.search_plan(space, settings, 400 * growth, _VAE_WIDTH)
+
+    def _growth(self, power: float) -> float:
+        return math.pow(max(1.0, self.rows / _SMALL_TABLE), power)

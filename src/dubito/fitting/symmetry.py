@@ -1,0 +1,47 @@
+"""Whether mirroring an image keeps its label, judged from the images themselves."""
+
+import numpy as np
+import torch
+from torch import Tensor
+from torch.nn import functional
+
+from dubito.arrays import Ints
+from dubito.data.encoded import EncodedImages
+from dubito.nn.inputs import ImageStore
+
+_MOST_IMAGES, _FEWEST_IMAGES = 2_000, 40
+_CELLS = 4
+_TELLS_APART = 0.65  # share of images known from their mirror; 0.5 is chance
+_STANDARD_ERRORS = 3
+
+
+def is_mirror_symmetric(images: EncodedImages, classes: Ints) -> bool:
+    """False if some class, or all together, can be told from its mirror image.
+
+    Digits, text and arrows can. Photographs of animals, which face either way, cannot.
+    """
+    rows = np.random.default_rng(0).permutation(len(images))[:_MOST_IMAGES]
+    if len(rows) < _FEWEST_IMAGES:
+        return False
+    store = ImageStore(images.take(rows))
+    chunks = (store.take(chunk).pixels for chunk in torch.arange(len(rows)).split(250))
+    handedness = torch.cat([_edges(x) - _edges(x.flip(3)) for x in chunks]).cpu()
+    by_class = [handedness[classes[rows] == label] for label in np.unique(classes[rows])]
+    known = [_known_from_mirror(part) for part in by_class if len(part) > 1]
+    if not known or torch.cat(known).mean() > _TELLS_APART:
+        return False
+    return all(k.mean() < _TELLS_APART + _STANDARD_ERRORS * 0.5 / len(k) ** 0.5 for k in known)
+
+
+def _edges(pixels: Tensor) -> Tensor:
+    """[row, feature] edge strength in four directions, and brightness, in each cell of a grid."""
+    grey = functional.pad(pixels.mean(1, keepdim=True), (1, 1, 1, 1), mode="replicate")
+    dx, dy = grey[..., 1:-1, 2:] - grey[..., 1:-1, :-2], grey[..., 2:, 1:-1] - grey[..., :-2, 1:-1]
+    maps = torch.cat([dx, dy, dx + dy, dx - dy, grey[..., 1:-1, 1:-1]], dim=1).abs()
+    return functional.adaptive_avg_pool2d(maps, _CELLS).flatten(1)
+
+
+def _known_from_mirror(handedness: Tensor) -> Tensor:
+    """[row] 1 where a row leans the way that the others do on average."""
+    scaled = handedness / (handedness.square().mean(0).sqrt() + 1e-4)
+    return ((scaled * (scaled.sum(0) - scaled)).sum(1) > 0).float()

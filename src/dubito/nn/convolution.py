@@ -1,0 +1,142 @@
+"""Convolutions, fixed and variational, that can stand for several networks or narrower ones."""
+
+import math
+from typing import final
+
+import torch
+from torch import Tensor, nn
+from torch.nn import functional
+
+from dubito.nn.variational import gaussian_kl, prior_and_initial_log_std
+
+
+@final
+class Conv(nn.Module):
+    """`members` convolutions side by side along the channels, padded to keep the size.
+
+    A narrower input, a `width` or a smaller `kernel` selects a corner of the weights.
+    """
+
+    def __init__(
+        self,
+        in_channels: int,
+        out_channels: int,
+        kernel: int,
+        *,
+        stride: int = 1,
+        members: int = 1,
+        generator: torch.Generator | None = None,
+    ) -> None:
+        super().__init__()
+        if kernel % 2 == 0:
+            raise ValueError(f"The kernel size must be odd, but is {kernel}.")
+        self.stride, self.members = stride, members
+        noise = torch.randn(members, out_channels, in_channels, kernel, kernel, generator=generator)
+        self.weight = nn.Parameter(noise / math.sqrt(in_channels * kernel**2))
+
+    def forward(self, x: Tensor, width: int | None = None, kernel: int | None = None) -> Tensor:
+        """[row, member * in, h, w] -> [row, member * out, h / stride, w / stride]"""
+        return self.apply_weight(x, self.weight, width, kernel)
+
+    def apply_weight(
+        self, x: Tensor, weight: Tensor, width: int | None, kernel: int | None
+    ) -> Tensor:
+        """`forward`, with another tensor in place of the weights."""
+        weight = corner(weight, x.shape[1] // self.members, width, kernel).flatten(0, 1)
+        padding = weight.shape[-1] // 2
+        return functional.conv2d(x, weight, None, self.stride, padding, groups=self.members)
+
+
+@final
+class VariationalConv2d(nn.Module):
+    """A convolution with an independent Gaussian posterior over each weight.
+
+    It pads to keep the size, has no bias since batch norm usually follows, and samples in
+    evaluation mode too. The other arguments are those of `VariationalLinear`.
+    """
+
+    def __init__(
+        self,
+        in_channels: int,
+        out_channels: int,
+        kernel_size: int,
+        *,
+        stride: int = 1,
+        prior_std: float | None = None,
+        initial_std: float = 0.05,
+        generator: torch.Generator | None = None,
+    ) -> None:
+        super().__init__()
+        fan_in = in_channels * kernel_size**2
+        self.prior_std, log_std = prior_and_initial_log_std(fan_in, prior_std, initial_std)
+        self.mean = Conv(in_channels, out_channels, kernel_size, stride=stride, generator=generator)
+        self.weight_log_std = nn.Parameter(torch.full_like(self.mean.weight, log_std))
+
+    def forward(self, x: Tensor, *, generator: torch.Generator | None = None) -> Tensor:
+        """[row, in, h, w] -> [row, out, h / stride, w / stride]"""
+        if x.ndim != 4 or x.shape[1] != self.mean.weight.shape[2]:
+            raise ValueError(
+                f"The input must be [row, {self.mean.weight.shape[2]}, h, w], "
+                f"but its shape is {tuple(x.shape)}."
+            )
+        return self.sample_outputs(x, None, None, generator)
+
+    def sample_outputs(
+        self, x: Tensor, width: int | None, kernel: int | None, generator: torch.Generator | None
+    ) -> Tensor:
+        """Local reparameterisation. Each position gets its own noise, as if from its own draw."""
+        variances = torch.exp(2 * self.weight_log_std)
+        variance = self.mean.apply_weight(x.square(), variances, width, kernel)
+        noise = torch.empty_like(variance).normal_(generator=generator)
+        # A patch of zeros has no variance, where the square root has no slope.
+        return self.mean.forward(x, width, kernel) + (variance + 1e-10).sqrt() * noise
+
+    def sample_weights(self, draws: int, *, generator: torch.Generator | None = None) -> Tensor:
+        """[draw, out, in, kernel, kernel]"""
+        mean = self.mean.weight
+        noise = mean.new_empty(draws, *mean.shape[1:]).normal_(generator=generator)
+        return mean + self.weight_log_std.exp() * noise
+
+    def kl(
+        self, fan_in: int | None = None, width: int | None = None, kernel: int | None = None
+    ) -> Tensor:
+        """KL(posterior || prior), summed over all weights or over a corner of them."""
+        mean, log_std = (
+            corner(part, fan_in, width, kernel) for part in (self.mean.weight, self.weight_log_std)
+        )
+        return gaussian_kl(mean, log_std, self.prior_std)
+
+
+@final
+class Norm(nn.Module):
+    """Batch norm over as many of its channels as the input has."""
+
+    running_mean: Tensor
+    running_var: Tensor
+
+    EPSILON = 1e-5
+
+    def __init__(self, channels: int) -> None:
+        super().__init__()
+        self.scale = nn.Parameter(torch.ones(channels))
+        self.shift = nn.Parameter(torch.zeros(channels))
+        self.register_buffer("running_mean", torch.zeros(channels))
+        self.register_buffer("running_var", torch.ones(channels))
+
+    def forward(self, x: Tensor) -> Tensor:
+        parts = (self.running_mean, self.running_var, self.scale, self.shift)
+        mean, variance, scale, shift = (part[: x.shape[1]] for part in parts)
+        training = self.training and x.numel() > x.shape[1]  # one value has no statistics
+        return functional.batch_norm(x, mean, variance, scale, shift, training, eps=self.EPSILON)
+
+    def folded(self) -> tuple[Tensor, Tensor]:
+        """The scale and shift [channel] that it amounts to after training."""
+        scale = self.scale / torch.sqrt(self.running_var + self.EPSILON)
+        return scale, self.shift - scale * self.running_mean
+
+
+def corner(weight: Tensor, fan_in: int | None, width: int | None, kernel: int | None) -> Tensor:
+    """The first channels, and the middle of the kernel, of [member, out, in, kernel, kernel]."""
+    margin = (weight.shape[-1] - kernel) // 2 if kernel else 0
+    middle = slice(margin, weight.shape[-1] - margin)
+    return weight[:, :width, :fan_in, middle, middle]

@@ -1,0 +1,71 @@
+"""Tables and images as tensors, behind one interface."""
+
+from typing import NamedTuple, Protocol, Self, TypeAlias, final
+
+import torch
+from torch import Tensor
+
+from dubito.data.encoded import EncodedImages, EncodedTable
+
+_MOST_RESIDENT_BYTES = 1 << 30
+
+
+class TableTensors(NamedTuple):
+    """An `EncodedTable` as tensors."""
+
+    numbers: Tensor  # [row, number]
+    codes: Tensor  # [row, category]
+
+    @classmethod
+    def of(cls, table: EncodedTable) -> Self:
+        return cls(torch.from_numpy(table.numbers), torch.from_numpy(table.codes))
+
+    def take(self, rows: Tensor) -> Self:
+        return type(self)(self.numbers[rows], self.codes[rows])
+
+
+class ImageTensors(NamedTuple):
+    """A batch of images."""
+
+    pixels: Tensor  # [row, channel, h, w] from 0 to 1
+
+    def take(self, rows: Tensor) -> Self:
+        return type(self)(self.pixels[rows])
+
+
+Batch: TypeAlias = TableTensors | ImageTensors
+
+
+class Source(Protocol):
+    """Rows from which batches are taken."""
+
+    def take(self, rows: Tensor) -> Batch: ...
+
+
+@final
+class ImageStore:
+    """Images that stay uint8 until they are batched: on the device if they fit, else on disk."""
+
+    def __init__(self, images: EncodedImages) -> None:
+        self.images, self.device = images, torch.get_default_device()
+        height, width, channels = images.shape
+        fits = len(images) * height * width * channels <= _MOST_RESIDENT_BYTES
+        self.resident = torch.from_numpy(images.load()).to(self.device) if fits else None
+
+    def take(self, rows: Tensor) -> ImageTensors:
+        if self.resident is None:
+            stored = torch.from_numpy(self.images.take(rows.cpu().numpy()).load()).to(self.device)
+        else:
+            stored = self.resident[rows]
+        return ImageTensors(stored.permute(0, 3, 1, 2) / 255)
+
+
+def joined(*batches: Batch) -> Batch:
+    """The rows of all of them, in order."""
+    return type(batches[0])(*map(torch.cat, zip(*batches, strict=True)))
+
+
+def as_images(batch: ImageTensors) -> EncodedImages:
+    """Back to stored pixels."""
+    pixels = (255 * batch.pixels).round().clamp(0, 255).to(torch.uint8)
+    return EncodedImages(pixels.permute(0, 2, 3, 1).contiguous().cpu().numpy())

@@ -1,0 +1,208 @@
+import copy
+from dataclasses import replace
+
+import numpy as np
+import onnxruntime
+import pytest
+import torch
+from sklearn.datasets import load_digits, load_sample_images
+from sklearn.feature_extraction.image import extract_patches_2d
+
+from dubito.architecture import Architecture, ConvBlock, Layer
+from dubito.config import METHODS, Config, FitOptions
+from dubito.data.encoded import EncodedImages
+from dubito.data.targets import Labels, Quantity
+from dubito.data.training import TrainingSet
+from dubito.errors import InputError
+from dubito.fitting.freezing.network import draw_head, freeze
+from dubito.fitting.modalities import Images
+from dubito.fitting.recipes import templates
+from dubito.fitting.recipes.methods import make_plan
+from dubito.fitting.symmetry import is_mirror_symmetric
+from dubito.nn import VariationalConv2d, inputs
+from dubito.nn.likelihoods import Categorical
+from dubito.progress import Silent
+from dubito.search.cost import multiply_adds
+
+
+@pytest.fixture(scope="module")
+def digits():
+    bunch = load_digits()
+    return bunch.images / 16, bunch.target
+
+
+@pytest.fixture(scope="module")
+def few_digits(digits):
+    return TrainingSet.prepare(digits[0][:500], digits[1][:500], target_type=Labels)
+
+
+def narrow(architecture, **changes):
+    hidden = [replace(layer, width=max(2, layer.width // 16)) for layer in architecture.hidden]
+    return replace(architecture.with_hidden(hidden), **changes)
+
+
+LENET, RESNET = (narrow(templates.chain_template(name, 28)) for name in ("lenet", "resnet"))
+ARCHITECTURES = {
+    "lenet ensemble": replace(LENET, members=3),
+    "lenet, all Bayesian": replace(LENET, bayesian_layers=5),
+    "resnet ensemble": replace(RESNET, members=2),
+    "resnet, Bayesian from inside a block": replace(RESNET, bayesian_layers=6),
+    "depth": narrow(templates.depth_template("resnet", 64, 4)),
+    "resnet50": narrow(templates.depth_template("resnet50", 32, None)),
+    "joint": narrow(templates.joint_template("lenet", 28, 2), bayesian_layers=2),
+}
+
+
+def seeded():
+    return torch.Generator().manual_seed(0)
+
+
+def random_network(architecture):
+    pixels = np.random.default_rng(0).integers(256, size=(20, 13, 18, 3), dtype=np.uint8)
+    images, generator = Images(EncodedImages(pixels)), seeded()
+    network = images.network(architecture, Categorical(3), generator).requires_grad_(False)
+    for parameter in network.parameters():
+        parameter += 0.02 * torch.randn(parameter.shape, generator=generator)
+    batch = images.source().take(torch.arange(20))
+    network(batch)  # moves the batch norms' statistics
+    return network.eval(), pixels, batch
+
+
+def run_graph(network, pixels, draws):
+    frozen = freeze(network, draws, seeded())
+    outputs, features = onnxruntime.InferenceSession(frozen.graph).run(None, {"images": pixels})
+    assert features.shape == (len(pixels), sum(frozen.feature_groups))
+    return outputs
+
+
+@pytest.mark.parametrize("name", ARCHITECTURES)
+def test_the_graph_equals_a_whole_pytorch_pass_for_each_draw(name):
+    network, pixels, batch = random_network(ARCHITECTURES[name])
+    draws, generator = 4 if network.architecture.bayesian_layers else 1, seeded()
+    head = draw_head(network.head, draws, generator)
+
+    def variational(module):
+        return [layer for layer in module.modules() if isinstance(layer, VariationalConv2d)]
+
+    kernels = [layer.sample_weights(draws, generator=generator) for layer in variational(network)]
+    passes = []
+    for draw in range(draws):
+        fixed = copy.deepcopy(network)
+        for layer, drawn in zip(variational(fixed), kernels, strict=True):
+            layer.mean.weight.copy_(drawn[draw])
+        for dense, layer in zip(fixed.head.layers, head, strict=True):
+            for target, drawn in zip((dense.mean.weight, dense.mean.bias), layer, strict=True):
+                target.copy_(drawn[:, draw % drawn.shape[1]])
+        passes.append(fixed(batch))
+    expected = torch.cat(passes, dim=2).flatten(0, 2)
+    assert expected.std(1).min() > 1e-5
+    np.testing.assert_allclose(run_graph(network, pixels, draws), expected, atol=1e-5, rtol=0)
+
+
+def test_a_pruned_network_keeps_its_adaption_layers():
+    network, pixels, _ = random_network(ARCHITECTURES["depth"])
+    whole = run_graph(network, pixels, 1)
+    network.prune(1)
+    np.testing.assert_allclose(run_graph(network, pixels, 1), whole[:2], atol=1e-6)
+
+
+def test_resnet50_has_its_known_size():
+    images = Images(EncodedImages(np.zeros((2, 32, 32, 3), np.uint8)))
+    network = images.network(templates.chain_template("resnet50", 32), Categorical(10), seeded())
+    assert sum(p.numel() for p in network.parameters()) == pytest.approx(23.52e6, rel=1e-3)
+
+
+def test_multiply_adds_are_counted_as_by_hand():
+    block = ConvBlock((Layer(4, kernel=3, stride=2), Layer(6, kernel=1)), "projection")
+    architecture = Architecture(input_convolutions=(block,), layers=(Layer(5),))
+    assert multiply_adds(architecture, (7, 8, 3)) == 16 * (3 * 4 * 9 + 4 * 6 + 3 * 6 + 6 * 5)
+
+
+@pytest.mark.parametrize("method", METHODS)
+def test_every_method_reads_digits(fit, few_digits, digits, method):
+    config = {"widths": [0.5]} | ({"members": 2} if method == "ensemble" else {})
+    model = fit(few_digits, method, options={"augment": "none"}, epochs=12, **config)
+    assert (model.predict(digits[0][500:800]) == digits[1][500:800]).mean() > 0.7
+
+
+def test_regression_on_images(fit, digits):
+    ink = digits[0].sum(axis=(1, 2))
+    data = TrainingSet.prepare(digits[0][:500], ink[:500], target_type=Quantity)
+    model = fit(data, "auto", epochs=20)
+    assert np.corrcoef(model.predict(digits[0][500:]), ink[500:])[0, 1] > 0.8
+    assert model.record.augmentations == ()
+
+
+def test_images_on_disk_train_the_same_weights(fit, few_digits, monkeypatch):
+    resident = fit(few_digits, "plain", epochs=1, widths=[0.25])
+    monkeypatch.setattr(inputs, "_MOST_RESIDENT_BYTES", 0)
+    assert fit(few_digits, "plain", epochs=1, widths=[0.25]).network.graph == resident.network.graph
+
+
+def test_a_broken_fit_on_images_resumes_exactly(fit, few_digits, tmp_path, monkeypatch):
+    monkeypatch.setattr("dubito.fitting.runner.SAVE_INTERVAL", 0)
+
+    class Interrupting(Silent):
+        def update(self, stage, done):
+            if stage == "training" and done > 0.5:
+                raise KeyboardInterrupt
+
+    options = {"checkpoint_dir": tmp_path}
+    with pytest.raises(KeyboardInterrupt):
+        fit(few_digits, "auto", progress=Interrupting(), options=options, epochs=1)
+    resumed = fit(few_digits, "auto", options=options, epochs=1)
+    assert resumed.network.graph == fit(few_digits, "auto", epochs=1).network.graph
+
+
+def test_only_the_published_search_may_sample_the_widest_path(few_digits):
+    def space(effort):
+        return make_plan(FitOptions(method="nas", effort=effort), few_digits).search.space
+
+    published, bounded = space("paper"), space("standard")
+    shape, template = few_digits.inputs.shape, published.template
+    assert multiply_adds(published.widest, shape) > 100 * multiply_adds(template, shape)
+    assert published.affordable is None
+    assert bounded.affordable(template)
+    assert not bounded.affordable(bounded.widest)
+
+
+def test_the_published_effort_says_how_long_it_will_take(fit, few_digits):
+    class Listener(Silent):
+        def note(self, message):
+            if "hours" in message:
+                raise KeyboardInterrupt
+
+        def update(self, stage, done):
+            raise AssertionError("the work began before the forecast")
+
+    with pytest.raises(KeyboardInterrupt):
+        fit(few_digits, "nas", progress=Listener(), options={"effort": "paper"})
+
+
+def test_the_gate_controller_searches_convolutions(fit, few_digits):
+    model = fit(
+        few_digits, "nas", epochs=2, controller="gate", widths=[0.25, 0.5], template="resnet"
+    )
+    assert model.record.search[-1].entropy < 1
+
+
+def test_digits_are_not_mirrored_and_scenery_is(few_digits):
+    assert not is_mirror_symmetric(few_digits.inputs, few_digits.targets)
+    photos = load_sample_images().images
+    patches = [extract_patches_2d(p, (24, 24), max_patches=200, random_state=0) for p in photos]
+    assert is_mirror_symmetric(EncodedImages(np.concatenate(patches)), np.arange(400) // 200)
+
+
+def test_classes_that_are_each_others_mirror_are_not_mirrored(few_digits):
+    threes = few_digits.inputs.take(few_digits.targets == 3).load()
+    both = EncodedImages(np.concatenate([threes, threes[:, :, ::-1]]))
+    assert not is_mirror_symmetric(both, np.arange(len(both)) // len(threes))
+
+
+def test_options_for_the_wrong_kind_of_data_are_refused(fit, few_digits, labels):
+    with pytest.raises(InputError, match="lenet, resnet"):
+        make_plan(FitOptions(config=Config(template="mlp")), few_digits)
+    with pytest.raises(InputError, match="this is a table"):
+        make_plan(FitOptions(augment=["flip"]), labels)
+    with pytest.raises(InputError, match="CUDA devices"):
+        fit(few_digits, "plain", options={"device": "cuda:99"})
