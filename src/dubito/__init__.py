@@ -12,6 +12,7 @@ if TYPE_CHECKING:
     from dubito import metrics, nn
     from dubito.architecture import Architecture
     from dubito.config import Config
+    from dubito.data.datasets import read_images
     from dubito.estimators import Classifier, Regressor, load
 
     __version__: str
@@ -28,6 +29,7 @@ __all__ = [
     "load",
     "metrics",
     "nn",
+    "read_images",
 ]
 
 _HOMES = {
@@ -36,6 +38,7 @@ _HOMES = {
     "Config": "config",
     "Regressor": "estimators",
     "load": "estimators",
+    "read_images": "data.datasets",
 }
 
 

@@ -2,7 +2,7 @@
 
 import os
 import time
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from pathlib import Path
 from typing import Any, ClassVar, Literal, Self, TypeAlias, final, overload
@@ -15,7 +15,8 @@ from sklearn.utils.validation import check_is_fitted, column_or_1d
 
 from dubito.arrays import Array, Floats
 from dubito.config import Config
-from dubito.data.frames import as_frame
+from dubito.data.images.schema import ImageSize
+from dubito.data.schema import TableSchema, as_table
 from dubito.data.targets import Labels, Quantity
 from dubito.data.training import TrainingSet
 from dubito.display import Verbosity, progress_display
@@ -29,7 +30,7 @@ FilePath: TypeAlias = str | os.PathLike[str]
 
 
 class _Estimator(BaseEstimator):  # type: ignore[misc]
-    """What the two estimators share. `X` is a raw table, or a 2-D array."""
+    """What the two estimators share. `X` is a raw table, a 2-D array, or images."""
 
     _target_type: ClassVar[type[Labels] | type[Quantity]]
 
@@ -42,7 +43,10 @@ class _Estimator(BaseEstimator):  # type: ignore[misc]
         coverage: float = 0.9,
         false_alarm: float = 0.05,
         column_types: Mapping[Any, str] | None = None,
+        image_size: ImageSize | None = None,
+        augment: str | Sequence[str] = "auto",
         config: Config | None = None,
+        device: str = "auto",
         n_jobs: int | None = None,
         checkpoint_dir: str | Path | None = None,
         random_state: int | np.random.RandomState | np.random.Generator | None = None,
@@ -57,7 +61,10 @@ class _Estimator(BaseEstimator):  # type: ignore[misc]
             coverage: Of prediction sets and intervals. It can be changed after the fit.
             false_alarm: Share of ordinary rows that may be called unfamiliar; likewise.
             column_types: Overrules how columns are read, as in `{"zip": "category"}`.
+            image_size: The side, or the height and width, to which images are resized.
+            augment: How images are varied in training: `auto`, `none` or a list of names.
             config: The methods' own settings.
+            device: Where to train: `auto`, `cpu`, `cuda` or `cuda:N`. Prediction uses the CPU.
             n_jobs: Threads for training.
             checkpoint_dir: A folder from which a broken fit carries on.
             random_state: One seed gives one model. Global random state is never used.
@@ -69,7 +76,10 @@ class _Estimator(BaseEstimator):  # type: ignore[misc]
         self.coverage = coverage
         self.false_alarm = false_alarm
         self.column_types = column_types
+        self.image_size = image_size
+        self.augment = augment
         self.config = config
+        self.device = device
         self.n_jobs = n_jobs
         self.checkpoint_dir = checkpoint_dir
         self.random_state = random_state
@@ -87,6 +97,7 @@ class _Estimator(BaseEstimator):  # type: ignore[misc]
                 y,
                 target_type=self._target_type,
                 column_types=self.column_types,
+                image_size=self.image_size,
                 sample_weight=sample_weight,
                 groups=groups,
             )
@@ -95,11 +106,11 @@ class _Estimator(BaseEstimator):  # type: ignore[misc]
 
     def calibrate(self, X: Any, y: Any) -> Self:
         """Set calibration, coverage and novelty again from fresh rows. The weights stay."""
-        return self._adopt(self._current().recalibrated(self._frame(X), y))
+        return self._adopt(self._current().recalibrated(self._rows(X), y))
 
     def log_likelihood(self, X: Any, y: Any) -> Floats:
         """[row] natural log of the probability of `y`, or of its density in its own units."""
-        return self._current().log_likelihood(self._frame(X), y)
+        return self._current().log_likelihood(self._rows(X), y)
 
     def assess(
         self,
@@ -122,7 +133,7 @@ class _Estimator(BaseEstimator):  # type: ignore[misc]
             max_width: Refer rows whose interval is wider than this.
         """
         return self._current().assess(
-            self._frame(X),
+            self._rows(X),
             coverage=coverage,
             false_alarm=false_alarm,
             per_class=per_class,
@@ -136,7 +147,7 @@ class _Estimator(BaseEstimator):  # type: ignore[misc]
         from dubito.report.page import write_report  # Matplotlib is slow to import
 
         model = self._current()
-        evidence = Evidence.of_new_rows(model, self._frame(X), y, positive_label=positive_label)
+        evidence = Evidence.of_new_rows(model, self._rows(X), y, positive_label=positive_label)
         write_report(path, model, evidence)
 
     def save(self, path: FilePath) -> None:
@@ -155,17 +166,23 @@ class _Estimator(BaseEstimator):  # type: ignore[misc]
         self._model = model
         self.architecture_ = model.architecture
         self.held_out_scores_ = dict(model.held_out_scores)
-        self.n_features_in_ = len(model.schema.names)
-        self.__dict__.pop("feature_names_in_", None)
-        if not model.schema.integer_labels:
-            self.feature_names_in_ = np.array(model.schema.names, dtype=object)
+        for name in ("n_features_in_", "feature_names_in_", "image_shape_"):
+            self.__dict__.pop(name, None)
+        if isinstance(model.schema, TableSchema):
+            self.n_features_in_ = len(model.schema.names)
+            if not model.schema.integer_labels:
+                self.feature_names_in_ = np.array(model.schema.names, dtype=object)
+        else:
+            self.image_shape_ = tuple(model.schema.shape)
         if isinstance(model.target, Labels):
             self.classes_ = model.target.classes
         return self
 
-    def _frame(self, X: Any) -> pd.DataFrame:
+    def _rows(self, X: Any) -> Any:
         """Named columns may be more, or in another order. An array's have only their places."""
-        frame = as_frame(X)
+        if not isinstance(self._model.schema, TableSchema):
+            return X
+        frame = as_table(X)
         is_array = frame is not X and isinstance(frame.columns, pd.RangeIndex)
         if is_array and frame.shape[1] != self.n_features_in_:
             raise InputError(
@@ -191,11 +208,11 @@ class Classifier(ClassifierMixin, _Estimator):  # type: ignore[misc]
 
     def predict(self, X: Any) -> Array:
         """[row] the likeliest label, spelled as in training."""
-        return self._current().predict(self._frame(X))
+        return self._current().predict(self._rows(X))
 
     def predict_proba(self, X: Any) -> Floats:
         """[row, class] calibrated probabilities, in the order of `classes_`."""
-        return self._current().probabilities(self._frame(X))
+        return self._current().probabilities(self._rows(X))
 
 
 @final
@@ -210,12 +227,12 @@ class Regressor(RegressorMixin, _Estimator):  # type: ignore[misc]
     def predict(self, X: Any, return_std: Literal[True]) -> tuple[Floats, Floats]: ...
     def predict(self, X: Any, return_std: bool = False) -> Floats | tuple[Floats, Floats]:
         """[row] the mean and, if asked, the standard deviation."""
-        mean, std = self._current().mean_and_std(self._frame(X))
+        mean, std = self._current().mean_and_std(self._rows(X))
         return (mean, std) if return_std else mean
 
     def predict_interval(self, X: Any, coverage: float | None = None) -> Floats:
         """[row, 2] the lower and upper ends of a conformal interval."""
-        return self._current().interval(self._frame(X), coverage)
+        return self._current().interval(self._rows(X), coverage)
 
 
 def load(path: FilePath) -> Classifier | Regressor:

@@ -8,6 +8,7 @@ from typing import Any, Self
 import numpy as np
 
 from dubito.config import Config, FitOptions
+from dubito.data.images.schema import ImageSize, checked_size
 from dubito.data.training import TrainingSet
 from dubito.display import Verbosity, column_table
 from dubito.errors import InputError
@@ -27,12 +28,17 @@ class Parameters:
     options: FitOptions
     column_types: Mapping[Any, str] | None
     verbose: Verbosity
+    image_size: ImageSize | None = None
+
+    def __post_init__(self) -> None:
+        checked_size(self.image_size)
 
     @classmethod
     def checked(
         cls,
         *,
         column_types: Mapping[Any, str] | None,
+        image_size: ImageSize | None,
         config: Config | None,
         random_state: object,
         verbose: Verbosity,
@@ -41,10 +47,10 @@ class Parameters:
         """From the keywords of an estimator."""
         config = Config() if config is None else config
         options = FitOptions(config=config, seed=_seed(random_state), **others)
-        return cls(options, column_types, verbose)
+        return cls(options, column_types, verbose, image_size)
 
     def attached_to(self, model: Model) -> Model:
-        """The model, remembering these. A file is shared, so the checkpoint's path stays out."""
+        """The model, remembering these. A file is shared, so checkpoint and device stay out."""
         options = self.options
         stored = {
             "method": options.method,
@@ -52,6 +58,8 @@ class Parameters:
             "time_limit": _plain(options.time_limit),
             # Pairs, since JSON would turn an array's column numbers into text.
             "column_types": [[_plain(k), v] for k, v in (self.column_types or {}).items()],
+            "image_size": np.asarray(self.image_size).tolist(),
+            "augment": options.augment,
             "config": options.config.to_json(),
             "n_jobs": _plain(options.n_jobs),
             "random_state": options.seed,
@@ -64,7 +72,10 @@ class Parameters:
         """The keywords of the estimator that made the model."""
         stored = model.settings.get(_KEY, {})
         config = stored.get("config")
-        return dict(stored) | {
+        tuples = {name: tuple(value) for name, value in stored.items() if isinstance(value, list)}
+        return {
+            **stored,
+            **tuples,
             "column_types": dict(stored.get("column_types", ())) or None,
             "config": Config.from_json(config) if config else None,
             "coverage": model.coverage,
@@ -77,7 +88,7 @@ def train(
 ) -> tuple[Model, HeldOut]:
     """Say how the data was read, fit, and add what the report needs of the training rows."""
     leaks = find_leaks(data)
-    progress.note(f"{len(data):,} rows. The columns were read as:")
+    progress.note(f"{len(data):,} rows. The inputs were read as:")
     progress.note(column_table(data.schema.describe(), most=_MOST_COLUMNS_SHOWN))
     for note in (*data.notes, *leak_warnings(leaks)):
         progress.note(note)

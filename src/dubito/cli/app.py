@@ -39,7 +39,7 @@ def _introduction(
         typer.Option("--version", callback=_print_version, is_eager=True, help="Show the version."),
     ] = False,
 ) -> None:
-    """Find a small neural network for a table, one that knows when it doesn't know."""
+    """Find a small neural network for tables or images that knows when it doesn't know."""
 
 
 def run(arguments: Sequence[str] | None, started: float) -> int:
@@ -56,6 +56,6 @@ def run(arguments: Sequence[str] | None, started: float) -> int:
         tell(f"Error: {error}")
         return 1
     except MemoryError:
-        tell("Error: out of memory. Try fewer rows or columns.")
+        tell("Error: out of memory. Try fewer rows or columns, or a smaller --image-size.")
         return 1
     return 0

@@ -36,7 +36,7 @@ def demo(
     train, test = _write_tables(out)
     model_file, report = out / "tumours.dubito", out / "report.html"
     tell(f"$ dubito fit {train} --target {_TARGET} -o {model_file} --effort {effort} --seed 0\n")
-    fit(context, str(train), _TARGET, model_file, effort=effort, time_limit=time_limit, seed=0)
+    fit(context, str(train), model_file, _TARGET, effort=effort, time_limit=time_limit, seed=0)
 
     model, rows = load_model(model_file), read_table(test)
     evidence = Evidence.of_new_rows(model, rows, rows[_TARGET], positive_label=_POSITIVE)

@@ -1,13 +1,15 @@
 """`dubito evaluate`"""
 
-from typing import Annotated
+from typing import Annotated, Any
 
 from typer import Option
 
 from dubito.cli import options as shared
 from dubito.cli.files import check_outputs, read_with_targets
 from dubito.cli.messages import answer, answer_in_json, score_table, tell
-from dubito.data.files import ReadOptions, read_table
+from dubito.data.datasets import holds_images, read_dataset
+from dubito.data.files import ReadOptions
+from dubito.data.inputs import Schema
 from dubito.errors import InputError
 from dubito.predictive.policy import Policy
 from dubito.report.evidence import Evidence
@@ -20,7 +22,9 @@ def evaluate(
     target: shared.KnownTarget = None,
     ood: Annotated[
         str | None,
-        Option(metavar="DATA", help="Foreign rows, which the model should call unfamiliar."),
+        Option(
+            metavar="DATA", help="Foreign rows or images, which the model should call unfamiliar."
+        ),
     ] = None,
     as_json: shared.Json = False,
     report: shared.Report = None,
@@ -59,7 +63,7 @@ def evaluate(
         max_width=max_width,
     )
     X, y = read_with_targets(data, reading, model, target)
-    foreign = None if ood is None else read_table(ood, reading, schema=model.schema)
+    foreign = None if ood is None else _read_foreign(ood, reading, model.schema)
     evidence = Evidence.of_new_rows(
         model, X, y, policy=policy, positive_label=positive_label, ood=foreign
     )
@@ -74,3 +78,9 @@ def evaluate(
         answer_in_json({"rows": evidence.rows} | scores)
     else:
         answer(f"Scores on {evidence.rows:,} rows:\n{score_table(scores)}")
+
+
+def _read_foreign(source: str, reading: ReadOptions, schema: Schema) -> Any:
+    """The options for reading may be meant for the other source alone."""
+    options = ReadOptions() if holds_images(source) else reading
+    return read_dataset(source, options, schema=schema, labelled=False).X

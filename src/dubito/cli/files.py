@@ -2,11 +2,13 @@
 
 from collections.abc import Sequence
 from pathlib import Path
+from typing import Any
 
 import pandas as pd
 
 from dubito.atomic import check_writable
-from dubito.data.files import ReadOptions, find_column, read_table
+from dubito.data.datasets import read_dataset
+from dubito.data.files import ReadOptions, find_column
 from dubito.data.targets import missing_targets
 from dubito.errors import InputError
 from dubito.predictive.policy import warn
@@ -30,20 +32,20 @@ def check_outputs(outputs: Sequence[Path | None], inputs: Sequence[str | Path | 
 
 def read_with_targets(
     source: str, reading: ReadOptions, model: Model, target: str | None
-) -> tuple[pd.DataFrame, pd.Series]:
-    """A table for a fitted model, and its column of true answers."""
-    name = model.target.name if target is None else target
+) -> tuple[Any, pd.Series]:
+    """Inputs for a fitted model, and their true answers."""
+    dataset = read_dataset(source, reading, schema=model.schema)
+    name = (dataset.target or model.target.name) if target is None else target
     if name is None:
         raise InputError("The model does not know its target's name. Give it with --target.")
-    frame = read_table(source, reading, schema=model.schema)
     try:
-        targets = frame[find_column(frame, name)]
+        targets = dataset.columns[find_column(dataset.columns, name)]
     except InputError as error:
         raise InputError(f"{error} Name the column of true answers with --target.") from error
     unknown = int(missing_targets(targets).sum())
-    if 0 < unknown < len(frame):
-        warn(f"{unknown:,} of the {len(frame):,} rows have no target, and are left out.")
-    return frame, targets
+    if 0 < unknown < len(dataset):
+        warn(f"{unknown:,} of the {len(dataset):,} rows have no target, and are left out.")
+    return dataset.X, targets
 
 
 def _same_file(first: Path, second: Path) -> bool:

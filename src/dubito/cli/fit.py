@@ -1,5 +1,6 @@
 """`dubito fit`"""
 
+import re
 import shlex
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -13,9 +14,12 @@ from dubito.cli import options as shared
 from dubito.cli.files import check_outputs
 from dubito.cli.messages import score_table, tell
 from dubito.cli.roles import Roles
-from dubito.config import METHODS, Config, FitOptions
-from dubito.data.files import ReadOptions, read_table
+from dubito.config import AUGMENTATIONS, METHODS, Config, FitOptions
+from dubito.data.datasets import read_dataset
+from dubito.data.files import ReadOptions
+from dubito.data.images.schema import ImageSize, checked_size
 from dubito.display import progress_display
+from dubito.errors import InputError
 from dubito.job import Parameters, train
 from dubito.report.evidence import Evidence, positive_class
 from dubito.report.findings import Findings
@@ -28,8 +32,11 @@ _REPORT_SECONDS = 3.0  # kept back from --time-limit
 def fit(
     context: typer.Context,
     data: shared.Data,
-    target: Annotated[str, Option(metavar="COL", help="The column to predict.")],
     output: shared.ModelOutput,
+    target: Annotated[
+        str | None,
+        Option(metavar="COL", help="The column to predict. Labelled images need none."),
+    ] = None,
     task: Annotated[
         str, Option(metavar="NAME", help="classification, regression, or auto to go by the target.")
     ] = "auto",
@@ -55,6 +62,20 @@ def fit(
         Option(metavar="COL", help="Rows that share this, such as a patient, are never split up."),
     ] = None,
     weight: Annotated[str | None, Option(metavar="COL", help="The weight of each row.")] = None,
+    image_size: Annotated[
+        str | None,
+        Option(metavar="SIZE", help="Resize images to this side, or to HEIGHTxWIDTH as in 48x64."),
+    ] = None,
+    augment: Annotated[
+        str,
+        Option(
+            metavar="NAMES",
+            help=f"How to vary training images: auto, none, or some of {','.join(AUGMENTATIONS)}.",
+        ),
+    ] = "auto",
+    device: Annotated[
+        str, Option(metavar="NAME", help="Where to train: auto, cpu, cuda or cuda:N.")
+    ] = _DEFAULTS.device,
     config: Annotated[
         Path | None, Option(metavar="FILE.toml", help="The methods' own settings.")
     ] = None,
@@ -73,7 +94,7 @@ def fit(
     date_order: shared.DateOrder = None,
     sheet: shared.Sheet = None,
 ) -> None:
-    """Find, train and calibrate a network for a table."""
+    """Find, train and calibrate a network for a table or for images."""
     check_outputs([output, report], inputs=[data, config])
     options = FitOptions(
         method=method,
@@ -82,6 +103,8 @@ def fit(
         coverage=_DEFAULTS.coverage if coverage is None else coverage,
         false_alarm=_DEFAULTS.false_alarm if false_alarm is None else false_alarm,
         config=Config() if config is None else Config.from_toml(config),
+        augment=augment if augment in ("auto", "none") else augment.replace(",", " ").split(),
+        device=device,
         n_jobs=n_jobs,
         checkpoint_dir=checkpoint_dir,
         seed=seed,
@@ -95,10 +118,11 @@ def fit(
         sheet=sheet,
     )
     roles = Roles(target, task, group, weight, ignore or [], column_types or [])
+    size = None if image_size is None else _parse_size(image_size)
     with _saying_how_to_resume(checkpoint_dir), progress_display(not quiet) as progress:
-        rows, kinds = roles.apply(read_table(data, reading), progress)
+        rows, kinds = roles.apply(read_dataset(data, reading), size, progress)
         positive = positive_class(rows.target, positive_label)
-        parameters = Parameters(options, kinds, verbose="auto")
+        parameters = Parameters(options, kinds, verbose="auto", image_size=size)
         started = context.obj - (0 if report is None else _REPORT_SECONDS)
         model, held_out = train(rows, parameters, progress, started=started)
         save_model(model, output)
@@ -117,6 +141,15 @@ def fit(
         write_report(report, model, evidence)
         if not quiet:
             tell(f"Wrote the report to {report}.")
+
+
+def _parse_size(text: str) -> ImageSize:
+    match = re.fullmatch(r"(\d{1,9})(?:\s*[xX,]\s*(\d{1,9}))?", text.strip())
+    if match is None:
+        raise InputError(f"--image-size takes a side or HEIGHTxWIDTH, as in 48x64, not {text!r}.")
+    size = (int(match[1]), int(match[2])) if match[2] else int(match[1])
+    checked_size(size)
+    return size
 
 
 @contextmanager

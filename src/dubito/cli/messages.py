@@ -35,6 +35,7 @@ def plain_warnings() -> Iterator[None]:
 
     with warnings.catch_warnings():
         warnings.simplefilter("always", DubitoWarning)
+        warnings.filterwarnings("ignore", "Image size .* exceeds limit")  # an error follows
         warnings.showwarning = show  # type: ignore[assignment]
         yield
 

@@ -10,7 +10,8 @@ Data = Annotated[
     str,
     Argument(
         metavar="DATA",
-        help="A table: CSV, TSV, .gz, Parquet, xlsx or JSON Lines. Give - for standard input.",
+        help="A table: CSV, TSV, .gz, Parquet, xlsx or JSON Lines, or - for standard input. "
+        "Or images: a folder, a table of paths, .npz or idx.",
     ),
 ]
 ModelOutput = Annotated[

@@ -4,7 +4,7 @@ from collections import Counter
 from collections.abc import Iterable
 from dataclasses import asdict
 from pathlib import Path
-from typing import Annotated, BinaryIO
+from typing import Annotated, Any, BinaryIO
 
 import pandas as pd
 from typer import Option
@@ -14,7 +14,8 @@ from dubito.cli import options as shared
 from dubito.cli.csv_output import write_header, write_rows
 from dubito.cli.files import check_outputs
 from dubito.cli.messages import standard_output, tell
-from dubito.data.files import ReadOptions, stream_table
+from dubito.data.datasets import Dataset, stream_dataset
+from dubito.data.files import ReadOptions
 from dubito.errors import InputError
 from dubito.predictive.policy import Policy, warn
 from dubito.runtime.file import load_model
@@ -44,7 +45,7 @@ def predict(
     date_order: shared.DateOrder = None,
     sheet: shared.Sheet = None,
 ) -> None:
-    """Give each row a prediction and a decision, as CSV."""
+    """Give each row or image a prediction and a decision, as CSV."""
     output = None if str(output) == "-" else output
     if output is not None and output.suffix.lower() in _NOT_CSV:
         raise InputError(f"The answers are CSV, which {output.name} would hide. End it in .csv.")
@@ -67,7 +68,7 @@ def predict(
     )
     if max_error is not None or max_width is not None:
         _say_what_is_left(model, policy, quiet)
-    chunks = stream_table(data, reading, schema=model.schema)
+    chunks = stream_dataset(data, reading, model.schema)
     with standard_output() if output is None else replacing(output) as file:
         decisions = write_answers(model, chunks, policy, file)
     if not quiet:
@@ -76,12 +77,12 @@ def predict(
 
 
 def write_answers(
-    model: Model, chunks: Iterable[pd.DataFrame], policy: Policy, file: BinaryIO
+    model: Model, chunks: Iterable[Dataset], policy: Policy, file: BinaryIO
 ) -> Counter[str]:
     """Write the CSV a piece at a time, and count the decisions."""
     decisions = Counter(accept=0, refer=0, unfamiliar=0)
-    step = _MOST_CELLS // model.task.outputs
-    pieces = (c.iloc[i : i + step] for c in chunks for i in range(0, max(len(c), 1), step))
+    step = min(_MOST_CELLS // model.task.outputs, model.schema.blank().batch_size)
+    pieces = (c.take(slice(i, i + step)).X for c in chunks for i in range(0, max(len(c), 1), step))
     for number, rows in enumerate(pieces):
         answers = model.assess(rows, **asdict(policy), probabilities=True)
         decisions.update(answers["decision"].tolist())
@@ -92,13 +93,11 @@ def write_answers(
     return decisions
 
 
-def _add_identifiers(answers: pd.DataFrame, rows: pd.DataFrame, model: Model) -> None:
-    for identifier in model.schema.identifiers:
-        if identifier in rows:
-            name = identifier
-            while name in answers:
-                name = f"input_{name}"
-            answers[name] = rows[identifier]
+def _add_identifiers(answers: pd.DataFrame, rows: Any, model: Model) -> None:
+    for name, values in model.schema.passed_through(rows).items():
+        while name in answers:
+            name = f"input_{name}"
+        answers[name] = values
 
 
 def _say_what_is_left(model: Model, policy: Policy, quiet: bool) -> None:

@@ -2,10 +2,15 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
+from typing import Any
 
 import pandas as pd
 
+from dubito.data.datasets import Dataset
 from dubito.data.files import find_column
+from dubito.data.images.schema import ImageSize
+from dubito.data.inputs import types_on_images
+from dubito.data.names import listed
 from dubito.data.targets import Labels, Quantity, infer_task
 from dubito.data.training import TrainingSet
 from dubito.errors import InputError
@@ -21,7 +26,7 @@ _TARGET_TYPES: dict[str, type[Labels] | type[Quantity]] = {
 class Roles:
     """What each column is for, with the names as the user typed them."""
 
-    target: str
+    target: str | None  # None where the source itself marks one
     task: str = "auto"
     group: str | None = None
     weight: str | None = None
@@ -39,26 +44,53 @@ class Roles:
                     f"--column-types takes NAME=KIND, as in zip=category, not {setting!r}."
                 )
 
-    def apply(self, frame: pd.DataFrame, progress: Progress) -> tuple[TrainingSet, dict[str, str]]:
+    def apply(
+        self, dataset: Dataset, image_size: ImageSize | None, progress: Progress
+    ) -> tuple[TrainingSet, dict[str, str]]:
         """The training set, and the kinds of column that were asked for."""
-        target, kinds = find_column(frame, self.target), self._kinds(frame)
+        columns, target = dataset.columns, self._target(dataset)
+        X, kinds = self._inputs(dataset, target)
+        task, reason = self._task(dataset, target)
+        data = TrainingSet.prepare(
+            X,
+            columns[target],
+            target_type=_TARGET_TYPES[task],
+            column_types=kinds,
+            image_size=image_size,
+            sample_weight=_column(columns, self.weight),
+            groups=_column(columns, self.group),
+        )
+        overrule = " Use --task to overrule this." if self.task == "auto" else ""
+        progress.note(f"Task: {task} of {target!r} ({reason}).{overrule}")
+        return data, kinds
+
+    def _target(self, dataset: Dataset) -> str:
+        name = dataset.target if self.target is None else self.target
+        if name is None:
+            choices = listed(list(dataset.columns), 30)
+            raise InputError(f"Name the column to predict with --target. Choose from {choices}.")
+        return find_column(dataset.columns, name)
+
+    def _task(self, dataset: Dataset, target: str) -> tuple[str, str]:
+        if self.task != "auto":
+            return self.task, "as asked"
+        if target == dataset.target and dataset.has_classes:
+            return "classification", f"the images have {dataset.columns[target].nunique():,} labels"
+        return infer_task(dataset.columns[target])
+
+    def _inputs(self, dataset: Dataset, target: str) -> tuple[Any, dict[str, str]]:
+        """X, and the kinds of its columns."""
+        if not isinstance(dataset.X, pd.DataFrame):
+            if self.column_types or self.ignored:
+                raise types_on_images()
+            return dataset.X, {}
+        kinds = self._kinds(dataset.X)
         if target in kinds:
             raise InputError(
                 f"{target!r} is the target, so it cannot have another role or a column type. "
                 "To say how to read it, use --task."
             )
-        task, reason = (self.task, "as asked") if self.task != "auto" else infer_task(frame[target])
-        data = TrainingSet.prepare(
-            frame.drop(columns=target),
-            frame[target],
-            target_type=_TARGET_TYPES[task],
-            column_types=kinds,
-            sample_weight=None if self.weight is None else frame[find_column(frame, self.weight)],
-            groups=None if self.group is None else frame[find_column(frame, self.group)],
-        )
-        overrule = " Use --task to overrule this." if self.task == "auto" else ""
-        progress.note(f"Task: {task} of {target!r} ({reason}).{overrule}")
-        return data, kinds
+        return dataset.X.drop(columns=target), kinds
 
     def _kinds(self, frame: pd.DataFrame) -> dict[str, str]:
         """A group goes through to the output and a weight is left out, unless told otherwise."""
@@ -66,3 +98,7 @@ class Roles:
         stated = [setting.rpartition("=")[::2] for setting in self.column_types]
         named = [*implied, *stated, *((name, "ignore") for name in self.ignored)]
         return {find_column(frame, name): kind.strip() for name, kind in named if name is not None}
+
+
+def _column(frame: pd.DataFrame, name: str | None) -> pd.Series | None:
+    return None if name is None else frame[find_column(frame, name)]

@@ -15,7 +15,7 @@ from dubito.runtime.model import Model
 
 
 def show(model_file: shared.ModelFile, as_json: shared.Json = False) -> None:
-    """Describe a model's columns, network, scores and latency."""
+    """Describe a model's inputs, network, scores and latency."""
     model = load_model(model_file)
     if as_json:
         answer_in_json(_record(model))
@@ -35,10 +35,12 @@ def _record(model: Model) -> dict[str, Any]:
         "rows": record.rows,
         "coverage": model.coverage,
         "false_alarm": model.false_alarm,
+        "inputs": model.schema.kind,
         "columns": [
             {"name": name, "kind": kind, "remark": remark}
             for name, kind, remark in model.schema.describe()
         ],
+        "augmentations": list(record.augmentations),
         "architecture": model.architecture.to_json(),
         "depth_posterior": list(record.depth_posterior),
         "held_out_scores": model.held_out_scores,
@@ -51,18 +53,20 @@ def _record(model: Model) -> dict[str, Any]:
 def _description(model: Model) -> str:
     facts, record = _record(model), model.record
     classes = f": {listed(facts['classes'], 20)}" if facts["classes"] else ""
+    varied = ", ".join(record.augmentations)
     parts = [
         f"{facts['task'].capitalize()} of {facts['target'] or 'y'!r}{classes}\n"
         f"{record.rows:,} rows, method {record.method}, effort {record.effort}, "
         f"seed {record.seed}, "
         f"coverage {model.coverage:g}, false alarms {model.false_alarm:g}",
-        f"Columns:\n{column_table(model.schema.describe())}",
+        f"Inputs:\n{column_table(model.schema.describe())}",
+        varied and f"Augmentation: {varied}",
         f"Architecture:\n{indent(str(model.architecture), '  ')}",
         f"Held-out scores:\n{score_table(model.held_out_scores, facts['baseline_scores'])}",
         *facts["notes"],
         f"Latency: {facts['latency_ms']:.2g} ms for one encoded row on this machine",
     ]
-    return "\n\n".join(parts)
+    return "\n\n".join(filter(None, parts))
 
 
 def _comparable_baseline(model: Model) -> dict[str, float]:

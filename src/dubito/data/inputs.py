@@ -102,7 +102,7 @@ def as_raw(
     """Training inputs. An option that is for the other kind is refused."""
     if (images := as_images(X)) is not None:
         if column_types:
-            raise _types_on_images()
+            raise types_on_images()
         return RawImages(images, image_size)
     frame = as_frame(X)
     if not frame.shape[1]:
@@ -151,11 +151,12 @@ def _images_in_table(
     for name, kind in kinds.items():
         find_name(str(name), names)
         if kind not in _UNUSED_KINDS:
-            raise _types_on_images()
+            raise types_on_images()
     return RawImages(found[0], image_size, tuple(name for name in free if name != found[0].column))
 
 
-def _types_on_images() -> InputError:
+def types_on_images() -> InputError:
+    """The refusal of an option that only a table can have."""
     return InputError(
         "--column-types and --ignore (column_types) are for tables, and these are images. "
         "Leave them out."

@@ -69,10 +69,9 @@ class TableSchema:
         return tuple(column.name for column in self.columns if column.kind == "id")
 
     @property
-    def summary(self) -> str:
-        """What the network takes, in a few words."""
-        count = len({*self.layout.number_sources, *self.layout.category_sources})
-        return f"{count:,} column{'s' * (count != 1)}"
+    def entrance(self) -> tuple[str, int]:
+        """What enters the network, and how many of them."""
+        return "columns", len({*self.layout.number_sources, *self.layout.category_sources})
 
     @cached_property
     def layout(self) -> TableLayout:

@@ -87,7 +87,7 @@ def check_unpacked_size(name: str, packed: int, unpacked: int, limit: int) -> No
     if unpacked > allowed:
         raise InputError(
             f"{name} unpacks to more than {allowed / 2**20:,.0f} MB, the limit for a packed file "
-            "of its size. If it is a real table, give it as a plain CSV file."
+            "of its size. If it is real data, give it uncompressed, as plain CSV for a table."
         )
 
 

@@ -15,6 +15,7 @@ from dubito.data.encoded import EncodedTable
 from dubito.data.targets import Labels
 from dubito.data.training import TrainingSet
 from dubito.predictive.classification import Classification
+from dubito.report.thumbnails import thumbnail_table
 from dubito.runtime.model import HeldOut, Model
 
 _MOST_CELLS = 1_000_000  # in the training rows of all folds together: about a second
@@ -27,6 +28,7 @@ _FARTHEST = 10.0  # in robust scales; one wild cell must not ruin a linear fit
 class _Fold:
     """The baseline trains on `train`, and answers for `test`: positions in the training set."""
 
+    table: EncodedTable  # of all the rows
     train: Ints
     test: Ints
 
@@ -45,7 +47,9 @@ def baseline_scores(
     data: TrainingSet, held_out: HeldOut, rng: np.random.Generator
 ) -> dict[str, float]:
     """Scores of a logistic or a ridge regression, named as the model's own are."""
-    folds = list(_folds(data, held_out, rng))
+    inputs = data.inputs
+    table = inputs if isinstance(inputs, EncodedTable) else thumbnail_table(inputs)
+    folds = list(_folds(data, table, held_out, rng))
     score = _logistic_scores if isinstance(data.target, Labels) else _ridge_scores
     with warnings.catch_warnings():
         warnings.simplefilter("ignore", ConvergenceWarning)  # the user cannot act on it
@@ -65,16 +69,18 @@ def _scores_by_class(labels: Ints, probabilities: Floats) -> dict[str, float]:
     return {name: value for name, value in scores.items() if np.isfinite(value)}
 
 
-def _folds(data: TrainingSet, held_out: HeldOut, rng: np.random.Generator) -> Iterator[_Fold]:
+def _folds(
+    data: TrainingSet, table: EncodedTable, held_out: HeldOut, rng: np.random.Generator
+) -> Iterator[_Fold]:
     members = held_out.members
     fold_of = np.zeros(len(held_out.rows), int) if members is None else members[:, 0]
     tests = [held_out.rows[fold_of == fold] for fold in np.unique(fold_of)]
     outputs = len(data.target.classes) if isinstance(data.target, Labels) else 1
-    width = data.inputs.numbers.shape[1] + data.inputs.codes.shape[1] + outputs
+    width = table.columns + outputs
     most_rows = max(_MOST_CELLS // (width * len(tests)), _FEWEST_ROWS)
     for test in tests:
         train = np.setdiff1d(np.arange(len(data)), test)
-        yield _Fold(rng.permutation(train)[:most_rows], test)
+        yield _Fold(table, rng.permutation(train)[:most_rows], test)
 
 
 def _logistic_scores(data: TrainingSet, folds: list[_Fold]) -> dict[str, float]:
@@ -98,7 +104,7 @@ def _probabilities(data: TrainingSet, fold: _Fold) -> Floats:
     if len(seen) == 1:
         probabilities[:, seen] = 1.0
     else:
-        train, test = _designs(data.inputs, fold)
+        train, test = _designs(fold)
         linear = LogisticRegression().fit(train, labels, data.weights[fold.train])
         probabilities[:, seen] = linear.predict_proba(test)
     normalised: Floats = probabilities / probabilities.sum(axis=1, keepdims=True)
@@ -114,7 +120,7 @@ def _ridge_scores(data: TrainingSet, folds: list[_Fold]) -> dict[str, float]:
 
 
 def _means(data: TrainingSet, fold: _Fold) -> Floats:
-    train, test = _designs(data.inputs, fold)
+    train, test = _designs(fold)
     y = data.targets[fold.train]
     center, scale = y.mean(), y.std() or 1.0
     linear = Ridge(solver="sparse_cg", max_iter=200)
@@ -123,9 +129,9 @@ def _means(data: TrainingSet, fold: _Fold) -> Floats:
     return means
 
 
-def _designs(table: EncodedTable, fold: _Fold) -> tuple[sparse.csr_matrix, sparse.csr_matrix]:
+def _designs(fold: _Fold) -> tuple[sparse.csr_matrix, sparse.csr_matrix]:
     """Standardised numbers, a flag for each gap and one-hot codes, to train and to test."""
-    table, split = table.take(np.concatenate([fold.train, fold.test])), len(fold.train)
+    table, split = fold.table.take(np.concatenate([fold.train, fold.test])), len(fold.train)
     numbers = np.nan_to_num(np.clip(table.numbers, -_FARTHEST, _FARTHEST).astype(np.float64))
     spread = numbers[:split].std(axis=0)
     one_hot = [

@@ -6,8 +6,8 @@ from typing import Any, Self
 import numpy as np
 
 from dubito.arrays import Floats
-from dubito.data.encoded import EncodedTable
-from dubito.data.frames import as_frame, as_series
+from dubito.data.encoded import Encoded
+from dubito.data.frames import as_series
 from dubito.data.names import listed
 from dubito.data.targets import Labels, Target, missing_targets
 from dubito.data.training import TrainingSet
@@ -30,7 +30,7 @@ class Evidence:
     policy: Policy
     positive: int | None  # the class that F1 and the reliability plot are about
     new_scores: dict[str, float] | None = None  # None if the rows are the fit's held-out ones
-    foreign: EncodedTable | None = None
+    foreign: Encoded | None = None
 
     @classmethod
     def of_held_out(
@@ -61,17 +61,20 @@ class Evidence:
     ) -> Self:
         """Rows that the caller kept out of the fit, and perhaps foreign rows, `ood`."""
         policy = policy or Policy(coverage=model.coverage, false_alarm=model.false_alarm)
-        scores = model.evaluate(X, y, ood=ood, positive_label=positive_label, **asdict(policy))
+        inputs = model.schema.read(X)[0]
+        foreign = None if ood is None else model.schema.read(ood)[0]
+        scores = model.evaluate(
+            inputs, y, ood=foreign, positive_label=positive_label, **asdict(policy)
+        )
         known = ~missing_targets(y)
-        table = model.schema.encode(as_frame(X)).take(known)
         targets = model.target.encode(as_series(y)[known])
         return cls(
-            sample=_shuffled(Sample(table, targets, np.ones(len(table)))),
-            rows=len(table),
+            sample=_shuffled(Sample(inputs.take(known), targets, np.ones(len(targets)))),
+            rows=len(targets),
             policy=policy,
             positive=positive_class(model.target, positive_label),
             new_scores=scores,
-            foreign=None if ood is None else model.schema.encode(as_frame(ood)),
+            foreign=foreign,
         )
 
 
@@ -94,9 +97,9 @@ def summarise(model: Model, sample: Sample) -> Any:
     return joined_records([chunk.mixture.summary() for chunk in chunks])
 
 
-def novelty_scores(model: Model, table: EncodedTable) -> Floats:
+def novelty_scores(model: Model, inputs: Encoded) -> Floats:
     """[row] of the first rows, as `assess` gives them."""
-    chunks = passes(model.network, model.task, table.take(slice(_MOST_ROWS)))
+    chunks = passes(model.network, model.task, inputs.take(slice(_MOST_ROWS)))
     measures = [measure(model.detector.signals, chunk.evidence()) for chunk in chunks]
     return model.detector.scores(np.vstack(measures))
 

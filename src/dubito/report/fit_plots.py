@@ -1,6 +1,8 @@
 """Plots of what the fit found, and of how it got there."""
 
+import re
 from collections.abc import Sequence
+from itertools import accumulate
 
 import numpy as np
 from matplotlib.axes import Axes
@@ -8,18 +10,21 @@ from matplotlib.patches import Rectangle
 from matplotlib.ticker import MaxNLocator, PercentFormatter
 
 from dubito.architecture import Architecture
+from dubito.data.inputs import Schema
 from dubito.report.style import BLUE, GREY, INK, MUTED, ORANGE, Plot, embedded, new_axes
 from dubito.runtime.record import OutlierHistogram, SearchPoint
 
 _HALF_BOX = 0.17
 _RAIL = 1.35  # the tallest layer reaches 1
+_KERNEL = re.compile(r" \d+x\d+\S*$")  # no room for it under a layer
 _MOST_LABELS = 12
 _SMALL = (3.3, 2.7)  # inches: three fit across the page
 
 
-def network_plot(architecture: Architecture, inputs: int, outputs: int) -> Plot:
+def network_plot(architecture: Architecture, schema: Schema, outputs: int) -> Plot:
     """The layers from left to right, each as tall as the root of its width."""
-    rows = [("columns", str(inputs), "-", "data"), *architecture.rows()]
+    name, width = schema.entrance
+    rows = [(name, str(width), "-", "data"), *architecture.rows()]
     widths = np.array([int(width) for _, width, _, _ in rows[:-1]] + [outputs])
     halves = 0.12 + 0.88 * np.sqrt(widths / widths.max())
     axes = new_axes(9.4, 2.4)
@@ -29,24 +34,31 @@ def network_plot(architecture: Architecture, inputs: int, outputs: int) -> Plot:
         axes.add_patch(Rectangle((x - _HALF_BOX, -half), 2 * _HALF_BOX, 2 * half, color=color))
         if (len(rows) - 1 - x) % every == 0:
             detail = f"{widths[x]}" if activation == "-" else f"{widths[x]} {activation}"
-            axes.text(x, -1.25, name, ha="center", va="top", color=INK)
+            axes.text(x, -1.25, _KERNEL.sub("", name), ha="center", va="top", color=INK)
             axes.text(x, -1.58, detail, ha="center", va="top", color=MUTED, fontsize=8.5)
         if x:
             ends = [x - 1 + _HALF_BOX, x - _HALF_BOX]
             between = halves[x - 1 : x + 1]
             axes.fill_between(ends, -between, between, color=GREY, alpha=0.2, linewidth=0)
-    if architecture.blocks:
-        _draw_exits(axes, len(architecture.blocks), halves.tolist())
+    if architecture.depth:
+        _draw_exits(axes, _exits(architecture), halves.tolist())
     axes.set(xlim=(-0.6, len(rows) - 0.4), ylim=(-1.9, _RAIL + 0.1))
     axes.set_axis_off()
     return Plot("The network", _network_reading(architecture), embedded(axes))
 
 
-def _draw_exits(axes: Axes, blocks: int, halves: Sequence[float]) -> None:
+def _exits(architecture: Architecture) -> list[int]:
+    """The places in the plot of the layers that have an exit after them."""
+    first = sum(len(block.layers) for block in architecture.input_convolutions) or 1
+    lengths = [len(block.layers) for block in architecture.exit_convolutions]
+    return list(accumulate([first, *(lengths or [1] * len(architecture.blocks))]))
+
+
+def _draw_exits(axes: Axes, places: Sequence[int], halves: Sequence[float]) -> None:
     """A rail above the layers, from the input block and the early blocks to the shared head."""
-    head, exits = blocks + 2, range(1, blocks + 1)
+    head, exits = places[-1] + 1, places[:-1]
     axes.vlines(exits, [halves[x] for x in exits], _RAIL, color=MUTED, linewidth=1)
-    axes.hlines(_RAIL, 1, head, color=MUTED, linewidth=1)
+    axes.hlines(_RAIL, exits[0], head, color=MUTED, linewidth=1)
     arrow = {"arrowstyle": "-|>", "color": MUTED, "shrinkA": 0, "shrinkB": 0}
     axes.annotate("", (head, halves[head]), (head, _RAIL), arrowprops=arrow)
 
@@ -56,7 +68,7 @@ def _network_reading(architecture: Architecture) -> str:
         "Rows pass from left to right, and taller layers are wider. Blue layers have fixed "
         "weights; orange ones are Bayesian, and answer with several frozen draws."
     ]
-    if architecture.blocks:
+    if architecture.depth:
         sentences.append(
             "The line above joins the early exits: one pass gives an answer at every depth."
         )

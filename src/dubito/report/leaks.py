@@ -20,13 +20,15 @@ def find_leaks(data: TrainingSet) -> dict[str, float]:
     Sort the rows by a column. If neighbours then agree on the target, the target is a function of
     that column, whatever its form: a threshold, a code, or a cell that is merely filled in.
     """
+    if (table := data.inputs.table) is None:
+        return {}
     # One row of each group, since copies of a row would agree by any column.
     rows = np.unique(data.groups, return_index=True)[1]
     # Shuffled, since ties would otherwise keep the order of a file that is sorted by its target.
     rows = np.random.default_rng(0).permutation(rows)[:_MOST_ROWS]
     if len(rows) < _FEWEST_ROWS:
         return {}
-    table, layout = data.inputs.take(rows), data.inputs.layout
+    table, layout = table.take(rows), table.layout
     explained = _explained_labels if isinstance(data.target, Labels) else _explained_ranks
     leaks: dict[str, float] = {}
     for name, column in zip(

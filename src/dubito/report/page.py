@@ -10,7 +10,7 @@ import numpy as np
 
 import dubito
 from dubito.atomic import write_atomically
-from dubito.data.encoded import EncodedTable
+from dubito.data.encoded import Encoded, EncodedTable
 from dubito.data.targets import Labels
 from dubito.display import format_score
 from dubito.report import fit_plots, quality_plots
@@ -20,6 +20,7 @@ from dubito.report.glossary import SCORES, explain
 from dubito.report.importance import each_column_shuffled, permutation_importance
 from dubito.report.leaks import leak_warnings
 from dubito.report.style import Plot, house_style
+from dubito.report.thumbnails import tiles_shuffled
 from dubito.report.views import View, view_of
 from dubito.runtime.model import Model
 
@@ -27,6 +28,7 @@ _IMPORTANCE_CELLS = 60_000  # rows times columns times shuffles
 _FEWEST_ROWS, _MOST_SHUFFLES = 200, 5
 _MOST_BARS = 10
 _MOST_HISTOGRAMS = 6
+_SHUFFLED_IMAGES = 300
 _HEADLINES = ("accuracy", "rmse", "nll", "coverage", "accepted")
 
 
@@ -79,7 +81,7 @@ def _contents(model: Model, evidence: Evidence) -> dict[str, Any]:
         "quality_plots": _quality_plots(model, evidence, view),
         "importance": list(importance.items())[:_MOST_BARS],
         "loss_name": view.loss_name,
-        "network": _network_plot(model),
+        "network": fit_plots.network_plot(model.architecture, model.schema, model.task.outputs),
         "fit_plots": _fit_plots(model),
         "outlier_plots": [fit_plots.outlier_plot(h) for h in histograms[:_MOST_HISTOGRAMS]],
     }
@@ -87,13 +89,14 @@ def _contents(model: Model, evidence: Evidence) -> dict[str, Any]:
 
 def _warnings(model: Model, findings: Findings, importance: Mapping[str, float]) -> list[str]:
     warnings = [*model.record.notes, *leak_warnings(findings.leaks)]
-    first, *others = importance
-    outweighs = importance[first] > sum(max(importance[name], 0) for name in others)
-    if outweighs and len(others) >= _MOST_BARS and first not in findings.leaks:
-        warnings.append(
-            f"Column {first!r} matters more than all the others together. Check that it is known "
-            "at the time when a prediction is needed."
-        )
+    if len(importance) > _MOST_BARS:
+        first, *others = importance
+        outweighs = importance[first] > sum(max(importance[name], 0) for name in others)
+        if outweighs and first not in findings.leaks:
+            warnings.append(
+                f"Column {first!r} matters more than all the others together. Check that it is "
+                "known at the time when a prediction is needed."
+            )
     if findings.baseline.get("nll", np.inf) < findings.network.get("nll", -np.inf):
         warnings.append("On the held-out rows, a linear model has a lower NLL than the network.")
     return warnings
@@ -112,12 +115,12 @@ def _quality_plots(model: Model, evidence: Evidence, view: View) -> list[Plot]:
     sample = evidence.sample
     summary = summarise(model, sample)
     # The detector has seen the fit's rows, so for those it keeps cross-fitted scores of its own.
-    tables = {
-        "Columns shuffled": each_column_shuffled(sample.inputs, np.random.default_rng(0)),
+    kinds = {
+        **_shuffled(sample.inputs),
         "These rows": None if evidence.new_scores is None else sample.inputs,
         "Foreign rows": evidence.foreign,
     }
-    novelty = {name: novelty_scores(model, table) for name, table in tables.items() if table}
+    novelty = {name: novelty_scores(model, rows) for name, rows in kinds.items() if rows}
     return [
         quality_plots.reliability_plot(view.reliability(summary, sample.targets)),
         quality_plots.risk_coverage_plot(*view.risks(summary, sample.targets), view.risk_name),
@@ -126,26 +129,30 @@ def _quality_plots(model: Model, evidence: Evidence, view: View) -> list[Plot]:
 
 
 def _importance(model: Model, evidence: Evidence, view: View) -> dict[str, float]:
-    affordable = max(_IMPORTANCE_CELLS // evidence.sample.inputs.columns, _FEWEST_ROWS)
-    rows = min(len(evidence.sample.inputs), affordable)
+    if (table := evidence.sample.inputs.table) is None:
+        return {}
+    affordable = max(_IMPORTANCE_CELLS // table.columns, _FEWEST_ROWS)
+    rows = min(len(table), affordable)
     sample, rng = evidence.sample.take(np.arange(rows)), np.random.default_rng(0)
     orders = [rng.permutation(rows) for _ in range(min(affordable // rows, _MOST_SHUFFLES))]
 
-    def loss(table: EncodedTable) -> float:
-        return view.loss(summarise(model, replace(sample, inputs=table)), sample.targets)
+    def loss(shuffled: EncodedTable) -> float:
+        return view.loss(summarise(model, replace(sample, inputs=shuffled)), sample.targets)
 
-    return permutation_importance(sample.inputs, loss, orders)
+    return permutation_importance(table.take(slice(rows)), loss, orders)
 
 
-def _network_plot(model: Model) -> Plot:
-    layout = model.schema.layout
-    inputs = len({*layout.number_sources, *layout.category_sources})
-    return fit_plots.network_plot(model.architecture, inputs, model.task.outputs)
+def _shuffled(inputs: Encoded) -> dict[str, Encoded]:
+    """Strange rows made of ordinary parts, under their name in the legend."""
+    rng = np.random.default_rng(0)
+    if isinstance(inputs, EncodedTable):
+        return {"Columns shuffled": each_column_shuffled(inputs, rng)}
+    return {"Tiles shuffled": tiles_shuffled(inputs.take(slice(_SHUFFLED_IMAGES)), rng)}
 
 
 def _fit_plots(model: Model) -> list[Plot]:
     record = model.record
     plots = fit_plots.search_plots(record.search) if record.search else []
     if record.depth_posterior:
-        plots.append(fit_plots.depth_plot(record.depth_posterior, len(model.architecture.blocks)))
+        plots.append(fit_plots.depth_plot(record.depth_posterior, model.architecture.depth))
     return plots

@@ -63,8 +63,8 @@ def novelty_plot(ordinary: Floats, others: Mapping[str, Floats], false_alarm: fl
     return Plot(
         "Novelty",
         "Rows to the right of the dashed line are called unfamiliar, and the legend gives their "
-        f"share; for ordinary rows it should be near {100 * false_alarm:g}%. Shuffling each column "
-        "on its own makes odd combinations of ordinary values, as far as the columns are related.",
+        f"share; for ordinary rows it should be near {100 * false_alarm:g}%. Shuffling makes odd "
+        "combinations of ordinary parts, as far as those parts are related.",
         embedded(axes),
     )
 

@@ -76,7 +76,8 @@ def _opened(picture: Path | Image.Image) -> Iterator[Image.Image]:
         raise InputError("There is no such file. Check the path.")
     too_large = InputError(f"It has more than {MAX_PIXELS:,} pixels, the limit. Make it smaller.")
     try:
-        with Image.open(picture, formats=_FORMATS) as image:
+        # Given a path, Pillow maps the file, which garbles a TIFF that lies on its side.
+        with picture.open("rb") as file, Image.open(file, formats=_FORMATS) as image:
             if image.width * image.height > MAX_PIXELS:
                 raise too_large
             yield image

@@ -59,9 +59,9 @@ class ImageSchema:
         return Shape(self.height, self.width, self.channels)
 
     @property
-    def summary(self) -> str:
-        """What the network takes, in a few words."""
-        return f"{self.height} x {self.width} {'grey' if self.channels == 1 else 'colour'}"
+    def entrance(self) -> tuple[str, int]:
+        """What enters the network, and how many of them."""
+        return "channels", self.channels
 
     def read(self, X: Any) -> tuple[EncodedImages, pd.Index]:
         """The caller's images in the model's shape, and their index."""
@@ -82,7 +82,8 @@ class ImageSchema:
 
     def describe(self) -> list[tuple[str, str, str]]:
         """A name, a kind and a remark, as a table's schema gives for each column."""
-        return [(self.column or "images", "image", self.summary)]
+        colours = "grey" if self.channels == 1 else "colour"
+        return [(self.column or "images", "image", f"{self.height} x {self.width}, {colours}")]
 
     def to_json(self) -> dict[str, Any]:
         """Plain data, for the model file."""
@@ -101,6 +102,8 @@ class ImageSchema:
         frame = as_frame(X)
         if self.column is not None and self.column in frame:
             return Images.of_series(frame[self.column])
+        if not len(frame):
+            return self._images([])
         found = path_columns(frame)
         if len(found) > 1:
             names = listed([images.column for images in found])

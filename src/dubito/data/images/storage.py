@@ -10,6 +10,7 @@ import numpy as np
 from dubito.arrays import Array
 from dubito.errors import InputError
 
+BLOCK = 2**20
 MOST_IN_MEMORY = 512 * 2**20
 MAX_STORED_BYTES = 64 * 2**30
 

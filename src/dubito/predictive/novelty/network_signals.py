@@ -55,7 +55,8 @@ class Uncertainty:
     """The mixture's whole uncertainty. Most rows have almost none, hence the logarithm."""
 
     def measure(self, evidence: Evidence) -> Floats:
-        return np.log(evidence.uncertainty[:, None] + _LEAST_UNCERTAINTY)
+        logged: Floats = np.log(evidence.uncertainty[:, None] + _LEAST_UNCERTAINTY)
+        return logged
 
 
 @dataclass(frozen=True)

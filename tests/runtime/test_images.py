@@ -1,0 +1,95 @@
+"""Novelty on images, around a stand-in network whose two layers are the image's first two lines."""
+
+import numpy as np
+import pandas as pd
+import pytest
+from onnx import TensorProto, helper, numpy_helper
+
+from dubito.architecture import Architecture
+from dubito.data.encoded import EncodedImages
+from dubito.data.targets import Labels
+from dubito.data.training import TrainingSet
+from dubito.runtime.file import load_model, save_model
+from dubito.runtime.model import HeldOut, Model
+from dubito.runtime.network import FrozenNetwork
+from dubito.runtime.record import FitRecord
+
+
+def stand_in():
+    node, port = helper.make_node, helper.make_tensor_value_info
+    lines, head = np.eye(64, 16, dtype=np.float32), np.zeros((1, 16, 2), np.float32)
+    head[0, -1, 1] = 0.1
+    constants = {"flat": np.array([-1, 64]), "mid": np.float32(128), "lines": lines, "head": head}
+    nodes = [
+        node("Cast", ["images"], ["floats"], to=TensorProto.FLOAT),
+        node("Sub", ["floats", "mid"], ["centered"]),
+        node("Reshape", ["centered", "flat"], ["pixels"]),
+        node("MatMul", ["pixels", "lines"], ["features"]),
+        node("MatMul", ["features", "head"], ["outputs"]),
+    ]
+    graph = helper.make_graph(
+        nodes,
+        "stand-in",
+        [port("images", TensorProto.UINT8, ["row", 8, 8, 1])],
+        [port(name, TensorProto.FLOAT, None) for name in ("outputs", "features")],
+        [numpy_helper.from_array(np.asarray(value), name) for name, value in constants.items()],
+    )
+    model = helper.make_model(graph, ir_version=9, opset_imports=[helper.make_opsetid("", 18)])
+    return FrozenNetwork(model.SerializeToString(), np.ones(1), 1, {"head": head}, (8, 8))
+
+
+def draw(rows, seed, *, wild_line=None):
+    spread = np.where(np.arange(8) == wild_line, 30, 10)[:, None, None]
+    noise = np.random.default_rng(seed).normal(size=(rows, 8, 8, 1))
+    images = np.clip(128 + spread * noise, 0, 255).astype(np.uint8)
+    return images, images[:, 1, 7, 0] > 128
+
+
+def assemble(harmless):
+    return Model.assemble(
+        TrainingSet.prepare(*draw(2000, seed=0), target_type=Labels),
+        stand_in(),
+        architecture=Architecture(),
+        transform=None,
+        held_out=HeldOut(np.arange(1000), None),
+        record=FitRecord(method="auto", effort="quick", seed=0, rows=2000, repeated_rows=0),
+        coverage=0.9,
+        false_alarm=0.05,
+        harmless=harmless,
+    )
+
+
+def unfamiliar(model, wild_line):
+    answers = model.assess(draw(1000, seed=2, wild_line=wild_line)[0])
+    return (answers["decision"] == "unfamiliar").mean()
+
+
+@pytest.fixture(scope="module")
+def tolerant():
+    return assemble(EncodedImages(draw(1000, seed=1, wild_line=0)[0]))
+
+
+def test_every_layer_can_raise_the_alarm():
+    strict = assemble(None)
+    assert 0.03 < unfamiliar(strict, None) < 0.07
+    assert min(unfamiliar(strict, 0), unfamiliar(strict, 1)) > 0.9
+
+
+def test_harmless_changes_alarm_less_and_the_false_alarm_rate_holds(tolerant):
+    assert 0.03 < unfamiliar(tolerant, None) < 0.07
+    assert unfamiliar(tolerant, 0) < 0.2
+    assert unfamiliar(tolerant, 1) > 0.9
+
+
+def test_the_tolerance_outlasts_a_file_and_calibration(tolerant, tmp_path):
+    save_model(tolerant, tmp_path / "model.dubito")
+    loaded, images = load_model(tmp_path / "model.dubito"), draw(50, seed=3)[0]
+    assert loaded.assess(images).equals(tolerant.assess(images))
+    again = loaded.recalibrated(*draw(1000, seed=4))
+    assert 0.03 < unfamiliar(again, None) < 0.07
+    assert unfamiliar(again, 0) < 0.2
+
+
+def test_no_images_give_no_answers(tolerant):
+    for nothing in ([], np.zeros((0, 20, 20)), pd.DataFrame({"path": []})):
+        assert tolerant.assess(nothing).empty
