@@ -1,4 +1,4 @@
-"""`python -m dubito.bench SUITE`: run what is missing from a suite's records, and print its table."""
+"""`python -m dubito.bench SUITE`: run what a suite's records lack, and print its tables."""
 
 import argparse
 import os

@@ -1,4 +1,4 @@
-"""Head starts for the network of `auto`, on the two kinds of table where networks do worst.
+"""Head starts for the network of `auto`, on the kinds of table where networks do worst.
 
 Each member's start is fitted on that member's own training rows, so its fold stays unseen.
 """
@@ -45,6 +45,13 @@ class _Rows(NamedTuple):
 
 def cold(network: Network, rows: Examples[Source], generator: torch.Generator) -> None:
     """Leave the random weights as they are."""
+
+
+@torch.no_grad()
+def loud_ramps(network: Network, rows: Examples[Source], generator: torch.Generator) -> None:
+    """Open the ramps' gates, which a noisy table would not open before its training stops."""
+    assert isinstance(network, JointNetwork)
+    network.gates.fill_(1.0)
 
 
 @torch.no_grad()

@@ -27,6 +27,7 @@ class TrainingLoss:
     sparsity: float = 0.0  # rate of a Laplace prior on the column gates
     emphasis: float = 0.0  # see `Likelihood.emphasis`
     block_dropout: float = 0.0
+    column_dropout: float = 0.0
     augmentation: Augmentation = field(default_factory=Augmentation)
     # Makes outliers from a batch, on which the network should claim to know nothing.
     strangers: Callable[[Batch, torch.Generator], Batch] | None = None
@@ -39,7 +40,7 @@ class TrainingLoss:
         n_rows: int,
         generator: torch.Generator,
     ) -> Tensor:
-        sampling = Sampling(generator, block_dropout=self.block_dropout)
+        sampling = Sampling(generator, 1, self.block_dropout, self.column_dropout)
         inputs = batch.inputs
         if self.strangers:
             inputs = joined(inputs, self.strangers(inputs, generator))

@@ -23,7 +23,9 @@ class Sampling:
 
     generator: torch.Generator
     draws: int = 1
-    block_dropout: float = 0.0  # a regulariser for training; it is not part of the model
+    # Regularisers for training. They are not part of the model.
+    block_dropout: float = 0.0
+    column_dropout: float = 0.0
 
 
 def activation(name: str) -> Callable[[Tensor], Tensor]:

@@ -141,6 +141,10 @@ class JointNetwork(TableNetwork):
         return linear.weight * (self.gates * self.relevance).index_select(1, groups)[..., None]
 
     def exits(self, features: Tensor, path: Architecture, sampling: Sampling | None) -> Tensor:
+        if sampling and sampling.column_dropout:
+            shape = (len(features), self.embedding.n_groups)
+            kept = dropout_mask(shape, sampling.column_dropout, sampling.generator)
+            features = features * kept.index_select(1, self.embedding.groups)
         stream = [self._from_columns(self.stem, features)]
         for block, layer in zip(self.blocks, path.layers, strict=True):
             mask = None

@@ -62,7 +62,9 @@ class ImageDefaults(Defaults):
         )
 
     def search(self, template: Architecture, bayesian_layers: tuple[int, ...]) -> SearchPlan:
-        widths = PUBLISHED_WIDTHS if self.name == "lenet" else _PUBLISHED_RESNET_WIDTHS
+        widths: tuple[float, ...] = (
+            PUBLISHED_WIDTHS if self.name == "lenet" else _PUBLISHED_RESNET_WIDTHS
+        )
         if not self.order.as_published:  # wider layers would be stored but hardly ever affordable
             widths = widths[:4]
         return self._search(template, widths, PUBLISHED_ACTIVATIONS, _KERNELS, bayesian_layers)

@@ -2,7 +2,7 @@
 
 import math
 from dataclasses import replace
-from typing import final
+from typing import Any, final
 
 from dubito.architecture import Architecture, Layer
 from dubito.data.encoded import EncodedTable
@@ -10,7 +10,7 @@ from dubito.errors import InputError
 from dubito.fitting.plan import Candidate, Plan, SearchPlan
 from dubito.fitting.recipes.defaults import DRAWS, PUBLISHED_ACTIVATIONS, PUBLISHED_WIDTHS, Defaults
 from dubito.fitting.recipes.order import Order
-from dubito.fitting.starts import START_ROWS, Start, cold, linear, screened
+from dubito.fitting.starts import START_ROWS, linear, loud_ramps, screened
 from dubito.fitting.training import Schedule
 from dubito.nn.objectives import TrainingLoss
 from dubito.search.searcher import SearchSettings
@@ -48,7 +48,7 @@ class TableDefaults(Defaults):
     def schedule(self, template: Architecture, loss: TrainingLoss) -> Schedule:
         steps, rate = _STEPS_AND_RATES[template.family]
         return Schedule(
-            steps=self.steps(steps * self._growth(0.4)),
+            steps=self.steps(steps * self._growth(0.3)),
             batch_size=self.batch_size,
             learning_rate=rate,
             loss=loss,
@@ -87,31 +87,37 @@ class TableDefaults(Defaults):
         )
 
     def _candidates(self, template: Architecture) -> tuple[Candidate, ...]:
-        """For a table with steps, a smooth one, one of many useless columns, and a linear one."""
+        """One for each kind of table that this one might be."""
         loss = TrainingLoss(kl_weight=self.order.get("kl_weight", 0.05), emphasis=0.5)
-        schedule = self.as_ordered(self.schedule(template, loss))
-        schedule = replace(schedule, depth_prior=self.order.get("depth_prior", "uniform"))
+        plain = self.as_ordered(self.schedule(template, loss))
+        plain = replace(plain, depth_prior=self.order.get("depth_prior", "uniform"))
 
-        def candidate(
-            bins: int, sparsity: float, dropout: float, start: Start = cold, pace: float = 1.0
-        ) -> Candidate:
-            penalised = replace(loss, sparsity=sparsity, block_dropout=dropout)
-            paced = replace(schedule, loss=penalised, learning_rate=pace * schedule.learning_rate)
-            return Candidate(replace(template, bins=bins), paced, start)
+        def penalised(**penalties: Any) -> Schedule:
+            return replace(plain, loss=replace(loss, **penalties))
+
+        def embedded(bins: int) -> Architecture:
+            return replace(template, bins=bins)
+
+        stepped = penalised(sparsity=3.0, block_dropout=0.1)
+        noisy = replace(
+            penalised(sparsity=3.0, block_dropout=0.1, column_dropout=0.1), weight_decay=2.0
+        )
+        sparse = penalised(sparsity=10.0, block_dropout=0.2)
+        gentle = replace(penalised(block_dropout=0.3), learning_rate=plain.learning_rate / 4)
 
         candidates = [
-            candidate(bins=128 if self.is_large else 48, sparsity=3.0, dropout=0.1),
-            candidate(bins=0, sparsity=0.0, dropout=0.0),
+            Candidate(embedded(128 if self.is_large else 48), stepped),
+            Candidate(template, plain),
         ]
-        # A head start cannot be cut short, so a tight time limit goes without.
+        if not self.is_large:
+            candidates.append(Candidate(embedded(48), noisy, loud_ramps))
+        # These two starts cannot be cut short, so a tight time limit goes without them.
         start_seconds = 15 + min(self.rows, START_ROWS) * self.columns / 10_000
         if (self.order.options.time_limit or math.inf) > start_seconds:
             if not self.is_large or self.columns > 20:
-                candidates.append(candidate(bins=32, sparsity=10.0, dropout=0.2, start=screened))
-            if self.rows < 300 * self.columns:
-                candidates.append(
-                    candidate(bins=32, sparsity=0.0, dropout=0.3, start=linear, pace=0.25)
-                )
+                candidates.append(Candidate(embedded(32), sparse, screened))
+            if self.rows < 200 * self.columns:
+                candidates.append(Candidate(embedded(32), gentle, linear))
         return tuple(candidates)
 
     def _search(self, space: SearchSpace, steps: int) -> SearchPlan:
