@@ -36,6 +36,18 @@ def test_a_table_of_few_patterns_is_split_by_row_and_says_so():
     assert "Too few differ" in data.notes[0]
 
 
+def test_repeats_by_chance_are_split_by_row_but_copies_and_replicates_are_not():
+    rng = np.random.default_rng(0)
+    trial, noise = rng.integers(0, 4, size=(200, 2)), rng.normal(size=200)
+
+    def groups(inputs, y):
+        return len(set(TrainingSet.prepare(inputs, y, target_type=Quantity).groups))
+
+    assert groups(trial, noise) == 200
+    assert groups(trial, trial.sum(axis=1)) == 16  # the targets repeat too
+    assert groups(rng.normal(size=(20, 4)).repeat(10, axis=0), noise) == 20
+
+
 def test_ten_rows_and_a_class_of_one_are_enough():
     data = TrainingSet.prepare(X[:10], [0] * 9 + [1], target_type=Labels)
     assert np.bincount(data.targets).tolist() == [9, 1]

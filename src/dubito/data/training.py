@@ -67,14 +67,15 @@ class TrainingSet:
         schema = TableSchema.infer(frame, column_types)
         target = target_type.infer(answers)
         table = schema.encode(frame)
-        patterns = _row_patterns(table)
-        joined, group_notes = _join_groups(patterns, owners)
+        targets, patterns = target.encode(answers), _row_patterns(table)
+        by_chance = _repeat_by_chance(table, patterns, targets)
+        joined, group_notes = _join_groups(patterns, owners, by_chance)
         weights = weights / weights.max()  # so that the sum cannot overflow
         return cls(
             schema=schema,
             target=target,
             table=table,
-            targets=target.encode(answers),
+            targets=targets,
             weights=weights / weights.mean(),
             groups=joined,
             kept=kept,
@@ -129,7 +130,24 @@ def _row_patterns(table: EncodedTable) -> Ints:
     return pd.factorize(np.unique(rows, return_inverse=True)[1])[0]
 
 
-def _join_groups(patterns: Ints, owners: pd.Series | None) -> tuple[Ints, list[str]]:
+def _repeat_by_chance(table: EncodedTable, patterns: Ints, targets: Array) -> bool:
+    """Whether most rows repeat only because the columns take few values, as in a factorial trial.
+
+    Copies would share their target, and would stop repeating once each column was shuffled.
+    """
+    repeats = len(patterns) - _count(patterns)
+    if 2 * repeats <= len(patterns):
+        return False
+    is_disputed = pd.Series(targets).groupby(patterns).transform("nunique") > 1
+    rng = np.random.default_rng(0)
+    numbers, codes = (rng.permuted(part, axis=0) for part in (table.numbers, table.codes))
+    shuffled = _row_patterns(EncodedTable(numbers, codes, table.layout))
+    return bool(is_disputed.mean() > 0.5) and 2 * (len(patterns) - _count(shuffled)) > repeats
+
+
+def _join_groups(
+    patterns: Ints, owners: pd.Series | None, by_chance: bool
+) -> tuple[Ints, list[str]]:
     stated = np.arange(len(patterns)) if owners is None else _group_ids(owners)
     if _count(stated) < MIN_ROWS:
         raise InputError(
@@ -141,9 +159,10 @@ def _join_groups(patterns: Ints, owners: pd.Series | None) -> tuple[Ints, list[s
         return stated, []
     joined = patterns if owners is None else _connect(patterns, stated)
     found = f"Found {_rows(repeats)} with the same inputs as an earlier row"
-    if _count(joined) >= MIN_ROWS:
+    if _count(joined) >= MIN_ROWS and not by_chance:
         return joined, [f"{found}; repeats stay on one side of every split."]
-    # A few yes-or-no columns allow only a few patterns, however many people answered.
+    # A few yes-or-no columns allow only a few patterns, however many people answered. Holding
+    # whole patterns out would judge the model on unseen inputs, which new rows will not have.
     return stated, [
         f"{found}. Too few differ to keep repeats on one side of a split, so if they are copies, "
         "the held-out scores are too good."
