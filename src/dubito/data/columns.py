@@ -69,7 +69,18 @@ class NumberColumn:
                 f"Column {self.name!r} has per cent signs, but in training it held small plain "
                 "numbers, so 5% could mean 5 or 0.05. Write it as it was in training."
             )
+        if self.has_percent and not (parsed.has_percent or could_be_shares):
+            self._refuse_shares(parsed.values)
         return self.scaling.apply(parsed.values)[:, None]
+
+    def _refuse_shares(self, values: Floats) -> None:
+        """A spreadsheet shows 5% and exports that as text, but stores 0.05."""
+        sizes = np.abs(values[np.isfinite(values)])
+        if (sizes <= 1).all() and (sizes % 1).any():
+            raise InputError(
+                f"Column {self.name!r} had per cent signs in training, but now holds only plain "
+                "numbers up to 1, so 0.05 could mean 5% or 0.05%. Write it with per cent signs."
+            )
 
 
 @dataclass(frozen=True)
