@@ -265,3 +265,11 @@ def test_the_adult_test_file_matches_its_training_file(data_dir):
     test = read_table(data_dir / "tables/adult.test", schema=schema)
     assert schema.encode(test).codes.min() > 0
     assert np.bincount(Labels.infer(train["15"]).encode(test["15"])).tolist() == [12435, 3846]
+
+
+def test_extra_columns_without_a_header_come_with_a_warning(tmp_path):
+    schema = TableSchema.infer(pd.DataFrame({"1": [1.5, 2.5], "2": [3.5, 4.5]}))
+    path = tmp_path / "wider.csv"
+    path.write_text("7,1.5,3.5,9\n8,2.5,4.5,9\n")
+    with pytest.warns(DubitoWarning, match="only if the extra ones come last"):
+        read_table(path, schema=schema)

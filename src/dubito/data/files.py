@@ -4,6 +4,7 @@ Cells of text files stay text: what a column is gets decided in one place, for f
 """
 
 import re
+import warnings
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import closing, contextmanager
 from dataclasses import replace
@@ -26,7 +27,7 @@ from dubito.data.numerals import read_numerals
 from dubito.data.options import ReadOptions
 from dubito.data.schema import TableSchema
 from dubito.data.sources import Source, open_source
-from dubito.errors import InputError
+from dubito.errors import DubitoWarning, InputError
 
 __all__ = ["ReadOptions", "find_column", "read_table", "stream_table"]
 
@@ -117,6 +118,13 @@ def _name_by_position(
         raise InputError(
             f"{source.name} has no header, and the model knows its columns by name. Add a header, "
             f"or give just its {len(schema.names)} columns in the training order with --no-header."
+        )
+    if len(numbers) > len(schema.names) + 1:  # one more is the target
+        warnings.warn(
+            f"{source.name} has no header and {len(numbers)} columns, more than in training. They "
+            "go by position, so the answers are right only if the extra ones come last.",
+            DubitoWarning,
+            stacklevel=2,
         )
     return [str(int(number) - schema.integer_labels) for number in numbers]
 
