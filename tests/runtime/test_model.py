@@ -105,6 +105,8 @@ def test_max_width_refers_wide_intervals(skewed_regressor, fresh):
     sentence = skewed_regressor.acceptance(max_width=limit, false_alarm=0)
     assert 45 < float(sentence.split()[2].rstrip("%")) < 55
     assert "cannot be met" in skewed_regressor.acceptance(max_width=1e-3)
+    with pytest.warns(DubitoWarning, match="cannot be met"):
+        skewed_regressor.assess(fresh[0], max_width=1e-3)
 
 
 def test_about_false_alarm_of_ordinary_rows_are_unfamiliar(model, fresh):

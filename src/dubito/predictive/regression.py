@@ -75,6 +75,8 @@ class Regression:
 
     def answers(self, summary: ValueSummary, policy: Policy) -> Answers:
         intervals = self.intervals(summary, policy)
+        if policy.max_width is not None and "cannot be met" in (left := self.acceptance(policy)):
+            warn(left)
         columns = {
             "prediction": summary.mean,
             "std": summary.std,
