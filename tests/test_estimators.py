@@ -192,3 +192,17 @@ def test_only_a_verbose_fit_writes_to_a_log(capfd, wine, verbose, speaks):
     Classifier(**FAST, verbose=verbose).fit(*wine)
     output = capfd.readouterr()
     assert (output.out, bool(output.err), "malic_acid" in output.err) == ("", speaks, speaks)
+
+
+def test_score_reads_the_targets_as_fit_does(wine):
+    X, y = wine
+    classifier = Classifier(**FAST).fit(X, y)
+    right = (classifier.predict(X) == y).to_numpy()
+    untidy = [None, "merlot", *y[2:].str.upper()]
+    assert classifier.score(X, untidy) == pytest.approx(right[2:].sum() / (len(y) - 1))
+
+    X, y = X.drop(columns="proline"), X["proline"]
+    prices = ["?", *y[1:].map("${:,.2f}".format)]
+    regressor = Regressor(**FAST).fit(X, prices)
+    errors = regressor.predict(X[1:]) - y[1:]
+    assert regressor.score(X, prices) == pytest.approx(1 - (errors**2).mean() / y[1:].var(ddof=0))

@@ -10,13 +10,14 @@ from typing import Any, ClassVar, Literal, Self, TypeAlias, final, overload
 import numpy as np
 import pandas as pd
 from sklearn.base import BaseEstimator, ClassifierMixin, RegressorMixin
+from sklearn.metrics import accuracy_score, r2_score
 from sklearn.utils import Tags
-from sklearn.utils.validation import check_is_fitted, column_or_1d
+from sklearn.utils.validation import check_consistent_length, check_is_fitted, column_or_1d
 
 from dubito.arrays import Array, Floats
 from dubito.config import Config
-from dubito.data.frames import as_frame
-from dubito.data.targets import Labels, Quantity
+from dubito.data.frames import as_frame, as_series
+from dubito.data.targets import Labels, Quantity, missing_targets
 from dubito.data.training import TrainingSet
 from dubito.display import Verbosity, progress_display
 from dubito.errors import InputError
@@ -197,6 +198,11 @@ class Classifier(ClassifierMixin, _Estimator):  # type: ignore[misc]
         """[row, class] calibrated probabilities, in the order of `classes_`."""
         return self._current().probabilities(self._frame(X))
 
+    def score(self, X: Any, y: Any, sample_weight: Any = None) -> float:
+        """Accuracy on the rows that have a target. `y` is read as `fit` reads it."""
+        guesses, y, weights = _answered(self.predict_proba(X).argmax(axis=1), y, sample_weight)
+        return float(accuracy_score(Labels(self.classes_).find(y), guesses, sample_weight=weights))
+
 
 @final
 class Regressor(RegressorMixin, _Estimator):  # type: ignore[misc]
@@ -217,9 +223,22 @@ class Regressor(RegressorMixin, _Estimator):  # type: ignore[misc]
         """[row, 2] the lower and upper ends of a conformal interval."""
         return self._current().interval(self._frame(X), coverage)
 
+    def score(self, X: Any, y: Any, sample_weight: Any = None) -> float:
+        """R² on the rows that have a target. `y` is read as `fit` reads it."""
+        means, y, weights = _answered(self.predict(X), y, sample_weight)
+        return float(r2_score(self._model.target.encode(y), means, sample_weight=weights))
+
 
 def load(path: FilePath) -> Classifier | Regressor:
     """The estimator that `save` or `dubito fit` wrote. Loading runs no code from the file."""
     model = load_model(path)
     kind = Classifier if isinstance(model.target, Labels) else Regressor
     return kind(**Parameters.stored_in(model))._adopt(model)
+
+
+def _answered(predictions: Array, y: Any, weights: Any) -> tuple[Array, pd.Series, Array | None]:
+    """The predictions, targets and weights of the rows that have a target."""
+    targets = as_series(y)
+    check_consistent_length(predictions, targets, weights)
+    kept = ~missing_targets(targets)
+    return predictions[kept], targets[kept], None if weights is None else np.asarray(weights)[kept]

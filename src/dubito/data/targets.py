@@ -61,15 +61,23 @@ class Labels:
         """[row] positions in `classes`."""
         column = _as_target(y)
         cells = Cells.of(column)
-        vocabulary = Vocabulary([spell(label) for label in self.classes.astype(object)])
-        found = [vocabulary.find(text) for text in cells.spellings]
-        codes = np.array([-1 if code is None else code for code in found], dtype=np.int64)
+        codes = self._codes(cells)
         if (codes[cells.index] < 0).any():
             raise InputError(
                 f"The target has {cells.quote(column, codes < 0)}, which is none of the model's "
                 f"classes: {listed(self.classes.tolist(), 20)}. Correct or remove such rows."
             )
         return codes[cells.index]
+
+    def find(self, y: Any) -> Ints:
+        """[row] positions in `classes`, or -1 for a label that is none of them."""
+        cells = Cells.of(_as_target(y))
+        return self._codes(cells)[cells.index]
+
+    def _codes(self, cells: Cells) -> Ints:
+        vocabulary = Vocabulary([spell(label) for label in self.classes.astype(object)])
+        found = [vocabulary.find(text) for text in cells.spellings]
+        return np.array([-1 if code is None else code for code in found], dtype=np.int64)
 
     def to_json(self) -> dict[str, Any]:
         """Plain data, for the model file."""
