@@ -131,6 +131,10 @@ def test_it_never_overwrites_its_input(fit, loans, tmp_path):
     assert loans.read_bytes() == before
 
 
+def test_the_checkpoint_cannot_take_the_path_of_the_model(fit, tmp_path):
+    fit("--checkpoint-dir", tmp_path / "run", output=tmp_path / "run").assert_refused("overwrite")
+
+
 def test_ctrl_c_without_a_checkpoint_says_how_to_get_one(fit, training_raises):
     training_raises(KeyboardInterrupt())
     outcome = fit()

@@ -74,7 +74,7 @@ def fit(
     sheet: shared.Sheet = None,
 ) -> None:
     """Find, train and calibrate a network for a table."""
-    check_outputs([output, report], inputs=[data, config])
+    check_outputs([output, report], inputs=[data, config, checkpoint_dir])
     options = FitOptions(
         method=method,
         effort=effort,
