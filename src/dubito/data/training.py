@@ -9,7 +9,7 @@ import pandas as pd
 
 from dubito.arrays import Array, Floats, Ints
 from dubito.data.cells import Cells, category_gaps, name_row
-from dubito.data.encoded import Encoded
+from dubito.data.encoded import Encoded, EncodedTable
 from dubito.data.frames import as_series
 from dubito.data.images.schema import ImageSize
 from dubito.data.inputs import Schema, as_raw
@@ -65,14 +65,15 @@ class TrainingSet:
         _check_enough_rows(len(kept), notes)
         target = target_type.infer(answers)
         learned = raw.learn()
-        patterns = learned.inputs.patterns()
-        joined, group_notes = _join_groups(patterns, owners)
+        targets, patterns = target.encode(answers), learned.inputs.patterns()
+        by_chance = _repeat_by_chance(learned.inputs, patterns, targets)
+        joined, group_notes = _join_groups(patterns, owners, by_chance)
         weights = weights / weights.max()  # so that the sum cannot overflow
         return cls(
             schema=learned.schema,
             target=target,
             inputs=learned.inputs,
-            targets=target.encode(answers),
+            targets=targets,
             weights=weights / weights.mean(),
             groups=joined,
             kept=kept,
@@ -118,7 +119,24 @@ def _check_enough_rows(rows: int, notes: list[str]) -> None:
         raise InputError(" ".join([f"{fault}, and at least {MIN_ROWS} are needed.", *notes]))
 
 
-def _join_groups(patterns: Ints, owners: pd.Series | None) -> tuple[Ints, list[str]]:
+def _repeat_by_chance(table: Encoded, patterns: Ints, targets: Array) -> bool:
+    """Whether most rows repeat only because the columns take few values, as in a factorial trial.
+
+    Copies would share their target, and would stop repeating once each column was shuffled.
+    """
+    repeats = len(patterns) - _count(patterns)
+    if 2 * repeats <= len(patterns) or not isinstance(table, EncodedTable):
+        return False
+    is_disputed = pd.Series(targets).groupby(patterns).transform("nunique") > 1
+    rng = np.random.default_rng(0)
+    numbers, codes = (rng.permuted(part, axis=0) for part in (table.numbers, table.codes))
+    shuffled = EncodedTable(numbers, codes, table.layout).patterns()
+    return bool(is_disputed.mean() > 0.5) and 2 * (len(patterns) - _count(shuffled)) > repeats
+
+
+def _join_groups(
+    patterns: Ints, owners: pd.Series | None, by_chance: bool
+) -> tuple[Ints, list[str]]:
     stated = np.arange(len(patterns)) if owners is None else _group_ids(owners)
     if _count(stated) < MIN_ROWS:
         raise InputError(
@@ -130,9 +148,10 @@ def _join_groups(patterns: Ints, owners: pd.Series | None) -> tuple[Ints, list[s
         return stated, []
     joined = patterns if owners is None else _connect(patterns, stated)
     found = f"Found {_rows(repeats)} with the same inputs as an earlier row"
-    if _count(joined) >= MIN_ROWS:
+    if _count(joined) >= MIN_ROWS and not by_chance:
         return joined, [f"{found}; repeats stay on one side of every split."]
-    # A few yes-or-no columns allow only a few patterns, however many people answered.
+    # A few yes-or-no columns allow only a few patterns, however many people answered. Holding
+    # whole patterns out would judge the model on unseen inputs, which new rows will not have.
     return stated, [
         f"{found}. Too few differ to keep repeats on one side of a split, so if they are copies, "
         "the held-out scores are too good."
