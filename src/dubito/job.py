@@ -97,7 +97,13 @@ def train(
     from dubito.fitting.pipeline import fit_model
     from dubito.report.baseline import compare_with_baseline
 
-    fit = fit_model(data, parameters.options, progress, started=started)
+    try:
+        fit = fit_model(data, parameters.options, progress, started=started)
+    except KeyboardInterrupt as interrupt:
+        kept = parameters.options.checkpoint_dir is not None
+        advice = "call fit again with the same" if kept else "next time give a"
+        interrupt.add_note(f"To resume, {advice} checkpoint_dir.")
+        raise
     findings = Findings(*compare_with_baseline(fit.model, data, fit.held_out), leaks)
     return parameters.attached_to(findings.attached_to(fit.model)), fit.held_out
 

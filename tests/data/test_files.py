@@ -273,3 +273,10 @@ def test_extra_columns_without_a_header_come_with_a_warning(tmp_path):
     path.write_text("7,1.5,3.5,9\n8,2.5,4.5,9\n")
     with pytest.warns(DubitoWarning, match="only if the extra ones come last"):
         read_table(path, schema=schema)
+
+
+def test_a_sheet_named_for_a_text_file_is_not_ignored_in_silence(tmp_path):
+    path = tmp_path / "plain.csv"
+    path.write_text("a,b\n1,2\n")
+    with pytest.warns(DubitoWarning, match="not a workbook"):
+        read_table(path, ReadOptions(sheet="1"))

@@ -7,6 +7,8 @@ import time
 import numpy as np
 import pytest
 
+from dubito.data.targets import Quantity
+from dubito.data.training import TrainingSet
 from dubito.errors import InputError, TrainingError
 from dubito.fitting import runner
 from dubito.progress import Silent
@@ -93,7 +95,7 @@ def test_a_foreign_or_damaged_checkpoint_is_refused(fit, values, labels, tmp_pat
 
 
 def test_a_diverging_loss_is_retried_at_a_lower_rate(fit, values):
-    model = fit(values, "plain", epochs=40, learning_rate=5.0)
+    model = fit(values, "plain", epochs=40, learning_rate=3.0)
     assert any("diverged" in note for note in model.record.notes)
     assert model.held_out_scores["nll"] < 1.5
 
@@ -114,3 +116,24 @@ def test_a_time_limit_shortens_every_stage(fit, values, make_table, monkeypatch,
     lower, upper = model.interval(X).T
     assert np.mean((lower < y) & (y < upper)) > 0.8
     assert -model.log_likelihood(X, y).mean() < 1.5
+
+
+def test_a_very_tight_limit_skips_the_search_and_says_so(fit, values, monkeypatch):
+    clock = itertools.count(step=0.1)
+    monkeypatch.setattr(runner.time, "monotonic", lambda: next(clock))
+    model = fit(values, "nas", options={"time_limit": 3})
+    assert not model.record.search
+    assert model.architecture.bayesian_layers == 1
+    assert any("no time to search" in note for note in model.record.notes)
+
+
+def test_a_constant_target_is_refused(fit, make_table):
+    data = TrainingSet.prepare(make_table(50, 0)[0], np.full(50, 7.0), target_type=Quantity)
+    with pytest.raises(InputError, match="Every target is 7"):
+        fit(data, "plain")
+
+
+def test_weights_of_any_size_train(fit, make_table):
+    weights = np.r_[1.0, np.full(99, 1e-60)]
+    data = TrainingSet.prepare(*make_table(100, 0), target_type=Quantity, sample_weight=weights)
+    assert not fit(data, "auto", epochs=1).record.notes

@@ -88,7 +88,7 @@ def test_a_skewed_target_is_transformed_only_where_that_helps():
 
 def test_a_fit_leaves_pytorch_as_it_was(fit, labels):
     state, threads = torch.get_rng_state(), torch.get_num_threads()
-    with torch.no_grad():
+    with torch.no_grad(), torch.autocast("cpu"):
         fit(labels, "auto", options={"n_jobs": threads + 1}, epochs=1)
         assert not torch.is_grad_enabled()
     assert torch.equal(torch.get_rng_state(), state)

@@ -86,6 +86,9 @@ def _read(
     head = source.head(1024)
     if head.startswith(_WORKBOOK_SIGNATURES):
         return read_workbook(source, options, expected), None
+    if options.sheet is not None:
+        message = f"{source.name} is not a workbook, so --sheet does not apply to it."
+        warnings.warn(message, DubitoWarning, stacklevel=2)
     if head.startswith(b"PAR1\x15") or (head.startswith(b"PAR1") and b"\0" in head):
         return read_parquet(source), None
     encoding = detect_encoding(source, options.encoding)
