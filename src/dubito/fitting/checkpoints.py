@@ -10,7 +10,6 @@ from typing import Any, Self
 
 import numpy as np
 import safetensors.torch
-import torch
 from torch import Tensor
 
 from dubito.arrays import Array
@@ -19,6 +18,7 @@ from dubito.config import FitOptions
 from dubito.data.encoded import Encoded, EncodedTable
 from dubito.data.training import TrainingSet
 from dubito.errors import InputError
+from dubito.nn.inputs import default_device
 
 FORMAT = 1
 
@@ -88,7 +88,7 @@ def _identity(data: TrainingSet, options: FitOptions) -> dict[str, Any]:
         "effort": options.effort,
         "time_limit": options.time_limit and float(options.time_limit),
         "augment": json.loads(json.dumps(options.augment)),
-        "device": torch.get_default_device().type,  # each kind has its own random generator
+        "device": default_device().type,  # each kind has its own random generator
         "config": json.loads(json.dumps(options.config.to_json())),
     }
     return identity if options.seed is None else identity | {"seed": int(options.seed)}

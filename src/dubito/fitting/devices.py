@@ -5,8 +5,10 @@ from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 
 import torch
+from torch.backends import cudnn
 
 from dubito.errors import InputError
+from dubito.nn.inputs import default_device
 
 
 def choose_device(name: str, *, for_images: bool) -> torch.device:
@@ -36,7 +38,11 @@ def torch_settings(device: torch.device, n_jobs: int | None) -> Iterator[None]:
         torch.set_default_dtype(torch.float32)
         stack.enter_context(torch.inference_mode(False))
         stack.enter_context(torch.enable_grad())
-        stack.enter_context(torch.autocast("cpu", enabled=False))
-        if device != torch.get_default_device():  # the context slows every call a little
+        stack.enter_context(torch.autocast(device.type, enabled=False))
+        if device.type == "cuda":  # else cuDNN may sum in any order, and a seed would not repeat
+            for flag, value in (("deterministic", True), ("benchmark", False)):
+                stack.callback(setattr, cudnn, flag, getattr(cudnn, flag))
+                setattr(cudnn, flag, value)
+        if device != default_device():  # the context slows every call a little
             stack.enter_context(device)
         yield

@@ -11,6 +11,7 @@ import torch
 
 from dubito.errors import TrainingError
 from dubito.fitting.checkpoints import Checkpoints
+from dubito.nn.inputs import default_device
 from dubito.nn.jobs import DivergedError, Job
 from dubito.progress import Progress
 
@@ -36,7 +37,7 @@ class Runner:
         return int.from_bytes(hashlib.sha256(f"{self.seed} {purpose}".encode()).digest()[:7])
 
     def generator(self, purpose: str) -> torch.Generator:
-        return torch.Generator(torch.get_default_device()).manual_seed(self.seed_for(purpose))
+        return torch.Generator(default_device()).manual_seed(self.seed_for(purpose))
 
     def note(self, message: str) -> None:
         """Tell the user now, and keep it for the model's record."""

@@ -2,12 +2,18 @@
 
 from typing import NamedTuple, Protocol, Self, TypeAlias, final
 
+import numpy as np
 import torch
 from torch import Tensor
 
 from dubito.data.encoded import EncodedImages, EncodedTable
 
 _MOST_RESIDENT_BYTES = 1 << 30
+
+
+def default_device() -> torch.device:
+    """Where new tensors go. An older `torch.get_default_device` overlooks `with device:`."""
+    return torch.empty(0).device
 
 
 class TableTensors(NamedTuple):
@@ -44,12 +50,14 @@ class Source(Protocol):
 
 @final
 class ImageStore:
-    """Images that stay uint8 until they are batched: on the device if they fit, else on disk."""
+    """Images that stay uint8 until they are batched: on the device if they fit, else in place."""
 
     def __init__(self, images: EncodedImages) -> None:
-        self.images, self.device = images, torch.get_default_device()
+        self.images, self.device = images, default_device()
         height, width, channels = images.shape
         fits = len(images) * height * width * channels <= _MOST_RESIDENT_BYTES
+        if self.device.type == "cpu" and isinstance(images.pixels, np.memmap):
+            fits = False  # they were put on disk to spare the memory
         self.resident = torch.from_numpy(images.load()).to(self.device) if fits else None
 
     def take(self, rows: Tensor) -> ImageTensors:
