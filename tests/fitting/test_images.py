@@ -166,6 +166,24 @@ def test_only_the_published_search_may_sample_the_widest_path(few_digits):
     assert not bounded.affordable(bounded.widest)
 
 
+def test_a_fit_with_no_time_to_search_keeps_kernels_that_see_every_pixel(fit, few_digits):
+    model = fit(few_digits, "nas", options={"time_limit": 0.1}, widths=[0.25])
+    assert [layer.kernel for layer in model.architecture.hidden] == [3, 3, None, None]
+
+
+def test_the_cost_bound_leaves_wide_layers_their_kernels(few_digits):
+    space = make_plan(FitOptions(method="nas", config=Config(widths=[4])), few_digits).search.space
+    wide = [replace(layer, width=4 * layer.width) for layer in space.template.hidden]
+    assert space.affordable(space.template.with_hidden(wide))
+
+
+def test_mapped_images_are_not_read_into_memory(tmp_path):
+    pixels = np.memmap(tmp_path / "pixels", np.uint8, "w+", shape=(4, 8, 8, 1))
+    store = Images(EncodedImages(pixels)).source()
+    pixels[2] = 255
+    assert store.take(torch.tensor([2])).pixels.min() == 1
+
+
 def test_the_published_effort_says_how_long_it_will_take(fit, few_digits):
     class Listener(Silent):
         def note(self, message):

@@ -33,5 +33,5 @@ def trimmed(plan: Plan, data: TrainingSet, time_limit: float, runner: Runner) ->
     if plan.search:
         runner.note("time_limit left no time to search, so the narrowest network was trained.")
         space = replace(plan.search.space, template=first.architecture)
-        first = replace(first, architecture=space.architecture(space.cheapest))
+        first = replace(first, architecture=space.narrowest)
     return replace(plan, candidates=(first,), search=None)

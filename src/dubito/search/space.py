@@ -41,6 +41,13 @@ class SearchSpace:
         """The fewest channels, the smallest kernels and the fewest Bayesian layers."""
         return [options.index(min(options)) for options in self._options]
 
+    @property
+    def narrowest(self) -> Architecture:
+        """The cheapest path whose kernels are nearest to 3: strided 1x1 ones miss most pixels."""
+        kernels = sorted(self.kernels, key=lambda kernel: (abs(kernel - 3), -kernel))[:1]
+        space = replace(self, kernels=tuple(kernels))
+        return space.architecture(space.cheapest)
+
     def allows(self, choices: Choices) -> bool:
         return self.affordable is None or self.affordable(self.architecture(choices))
 

@@ -121,7 +121,7 @@ class ImageDefaults(Defaults):
         batch_size, vae_width = self.batch_size, 32 if self.colours == 1 else 64
         if not order.as_published:
             batch_size, vae_width = batch_size // 2, vae_width // 2
-            least = multiply_adds(space.architecture(space.cheapest), shape)
+            least = multiply_adds(space.narrowest, shape)
             bound = _COST_BOUNDS[order.options.method] * max(multiply_adds(template, shape), least)
             space = replace(space, affordable=lambda path: multiply_adds(path, shape) <= bound)
         steps = self.steps(_SEARCH_SHARE * max(self._standard_steps, _MOST_STEPS / 2))
