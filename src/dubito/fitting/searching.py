@@ -12,14 +12,15 @@ from dubito.fitting.partition import hold_out
 from dubito.fitting.plan import Candidate, SearchPlan
 from dubito.fitting.problem import Problem
 from dubito.fitting.runner import Runner
-from dubito.nn.inputs import Batch, joined
+from dubito.nn.inputs import Batch, Source, joined
 from dubito.nn.jobs import Batches
 from dubito.outliers.strangers import Strangers
 from dubito.outliers.vae import VAETraining
 from dubito.search.searcher import Search
 
 _CONTROLLER_FOLDS = 4  # the controller gets one of them
-_OUTLIERS, _CHUNK = 2_000, 500
+_FEWEST_OUTLIERS, _MOST_OUTLIERS, _CHUNKS = 100, 2_000, 4
+_OUTLIER_VALUES = 60_000_000  # they are kept as floats, so large images get fewer
 
 
 @dataclass(frozen=True)
@@ -39,7 +40,7 @@ def search_around(
     trains = usable & ~validates
     rows = problem.training_and_validation(trains[None], validates[None])
     inputs = problem.inputs.take(trains)
-    outliers = _make_outliers(inputs, plan, runner)
+    outliers = _make_outliers(inputs, rows[0].inputs, plan, runner)
     space = replace(plan.space, template=replace(origin.architecture, members=1))
 
     def make_search(slowdown: float, generator: torch.Generator) -> Search:
@@ -59,9 +60,7 @@ def search_around(
     return Finding(found, {"search": search.course(), **inputs.portray(outliers)})
 
 
-def _make_outliers(inputs: Modality, plan: SearchPlan, runner: Runner) -> Batch:
-    source = inputs.source()
-
+def _make_outliers(inputs: Modality, source: Source, plan: SearchPlan, runner: Runner) -> Batch:
     def make_job(slowdown: float, generator: torch.Generator) -> VAETraining:
         vae, batches = (
             inputs.vae(plan.vae_width, generator),
@@ -71,5 +70,7 @@ def _make_outliers(inputs: Modality, plan: SearchPlan, runner: Runner) -> Batch:
 
     vae = runner.run("outlier model", make_job, plan.vae_steps, time_share=0.07).vae
     generator = runner.generator("outliers")
-    chunks = torch.randint(len(inputs), (_OUTLIERS,), generator=generator).split(_CHUNK)
+    values = sum(part.numel() for part in source.take(torch.arange(1)))
+    count = min(max(_OUTLIER_VALUES // values, _FEWEST_OUTLIERS), _MOST_OUTLIERS)
+    chunks = torch.randint(len(inputs), (count,), generator=generator).chunk(_CHUNKS)
     return joined(*(vae.outliers(source.take(chunk), plan.beta, generator) for chunk in chunks))
