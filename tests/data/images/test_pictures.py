@@ -115,3 +115,8 @@ def test_too_many_pixels_are_refused_from_the_header(tmp_path, side):
     path.write_bytes(content[:12] + header + struct.pack(">I", zlib.crc32(header)) + content[33:])
     with pytest.raises(InputError, match="80,000,000 pixels"):
         shape_of(path)
+
+
+def test_a_lab_tiff_can_be_read_as_grey(tmp_path):
+    Image.new("RGB", (8, 8), (120, 120, 120)).convert("LAB").save(tmp_path / "lab.tif")
+    np.testing.assert_allclose(pixels_of(tmp_path / "lab.tif", Shape(8, 8, 1)), 120, atol=2)

@@ -101,6 +101,8 @@ def _is_grey(image: Image.Image) -> bool:
 def _fitted(image: Image.Image, shape: Shape) -> Pixels:
     if image.mode.startswith(_DEEP_MODES):  # Pillow's own conversion would clip at 255
         image = Image.fromarray(_eight_bit(np.asarray(image), white=65535))
+    if image.mode == "LAB":  # Pillow has no direct way from there to grey
+        image = image.convert("RGB")
     if image.has_transparency_data:
         paper = Image.new("RGBA", image.size, "white")
         image = Image.alpha_composite(paper, image.convert("RGBA"))
