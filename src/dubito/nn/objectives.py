@@ -45,9 +45,8 @@ class TrainingLoss:
         if self.strangers:
             inputs = joined(inputs, self.strangers(inputs, generator))
         everything = network(self.augmentation(inputs, generator), sampling, path)[:, :, 0]
-        outputs, foreign = everything.tensor_split(
-            [len(batch)], dim=2
-        )  # [member, depth, row, output]
+        # Each is [member, depth, row, output].
+        outputs, foreign = everything.tensor_split([len(batch)], dim=2)
         log_likelihood = network.likelihood.log_prob(outputs, batch.targets)
         if self.emphasis:
             log_likelihood = log_likelihood * network.likelihood.emphasis(outputs, self.emphasis)

@@ -26,7 +26,7 @@ class TableVAE(VAE):
         super().__init__()
         self.embedding = TableEmbedding(table, bins=0)
         self.sizes = [table.numbers.shape[1], *(n - 1 for n in table.layout.cardinalities)]
-        latents = min(table.numbers.shape[1] + table.codes.shape[1], _MOST_LATENTS)
+        latents = min(table.columns, _MOST_LATENTS)
         self.encoder = _mlp(self.embedding.width, width, 2 * latents, generator)
         self.decoder = _mlp(latents, width, sum(self.sizes), generator)
 

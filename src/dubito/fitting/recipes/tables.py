@@ -28,7 +28,7 @@ class TableDefaults(Defaults):
         order.template("mlp", ("mlp",))
         if order.options.augment not in ("auto", "none"):
             raise InputError("augment changes images, and this is a table. Leave it at 'auto'.")
-        self.columns = table.numbers.shape[1] + table.codes.shape[1]
+        self.columns = table.columns
         self.is_large = self.rows >= 3 * _SMALL_TABLE
 
     @property

@@ -85,7 +85,7 @@ class Detector:
         scaled = (np.hstack(parts) - self.typical) / self.unit
         starts = np.cumsum([0] + [part.shape[1] for part in parts[:-1]])
         alarms = np.maximum.reduceat(scaled, starts, axis=1)  # [row, signal]
-        total = np.zeros((len(table), table.numbers.shape[1] + table.codes.shape[1]))
+        total = np.zeros((len(table), table.columns))
         for signal, alarm in zip(self.signals, alarms.T, strict=True):
             if isinstance(signal, ColumnSignal):
                 blame = signal.blame(table)
