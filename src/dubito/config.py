@@ -111,7 +111,8 @@ class Config:
         depth_posterior: Predict with the `variational` posterior or the `exact` one.
         prune: Drop the blocks past the posterior's `mode`, its `mean`, or the first depth
             that is `near_max`, within 95% of the mode's probability.
-        epochs: Passes over the training rows in each stage.
+        epochs: Passes over the training rows in each stage. On images the search and its VAE
+            take as many steps at half the batch size, unless the effort is `paper`.
         learning_rate: Adam's peak rate for the weights.
     """
 
