@@ -5,6 +5,7 @@ import numpy as np
 import onnxruntime
 import pytest
 import torch
+from PIL import Image, ImageDraw
 from sklearn.datasets import load_digits, load_sample_images
 from sklearn.feature_extraction.image import extract_patches_2d
 
@@ -208,7 +209,19 @@ def test_digits_are_not_mirrored_and_scenery_is(few_digits):
     assert not is_mirror_symmetric(few_digits.inputs, few_digits.targets)
     photos = load_sample_images().images
     patches = [extract_patches_2d(p, (24, 24), max_patches=200, random_state=0) for p in photos]
-    assert is_mirror_symmetric(EncodedImages(np.concatenate(patches)), np.arange(400) // 200)
+    scenery = np.concatenate(patches)
+    scenery[::2] = scenery[::2, :, ::-1]  # two photographs alone do lean one way
+    assert is_mirror_symmetric(EncodedImages(scenery), np.arange(400) // 200)
+
+
+def test_text_is_not_mirrored_wherever_it_stands():
+    rng, pages = np.random.default_rng(0), []
+    for _ in range(100):
+        page = Image.new("L", (64, 32), 255)
+        word = "".join(rng.choice(list("abcdefghijklmnopqrstuvwxyz"), 4))
+        ImageDraw.Draw(page).text(tuple(rng.integers([36, 18]).tolist()), word, fill=0)
+        pages.append(np.asarray(page)[..., None])
+    assert not is_mirror_symmetric(EncodedImages(np.stack(pages)), np.arange(100) % 2)
 
 
 def test_classes_that_are_each_others_mirror_are_not_mirrored(few_digits):

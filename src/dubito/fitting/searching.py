@@ -55,7 +55,9 @@ def search_around(
         origin, architecture=replace(search.best(), members=origin.architecture.members)
     )
     if plan.train_against_outliers:
-        loss = replace(origin.schedule.loss, strangers=Strangers(outliers[0]))
+        loss = origin.schedule.loss
+        pool = outliers[0] if "blur" in loss.augmentation.names else None
+        loss = replace(loss, strangers=Strangers(pool))
         found = replace(found, schedule=replace(origin.schedule, loss=loss))
     return Finding(found, {"search": search.course(), **inputs.portray(outliers)})
 

@@ -1,5 +1,7 @@
 """Whether mirroring an image keeps its label, judged from the images themselves."""
 
+from collections.abc import Callable
+
 import numpy as np
 import torch
 from torch import Tensor
@@ -10,6 +12,7 @@ from dubito.data.encoded import EncodedImages
 from dubito.nn.inputs import ImageStore
 
 _MOST_IMAGES, _FEWEST_IMAGES = 2_000, 40
+_CHUNK = 50
 _CELLS = 4
 _TELLS_APART = 0.65  # share of images known from their mirror; 0.5 is chance
 _STANDARD_ERRORS = 3
@@ -24,13 +27,30 @@ def is_mirror_symmetric(images: EncodedImages, classes: Ints) -> bool:
     if len(rows) < _FEWEST_IMAGES:
         return False
     store = ImageStore(images.take(rows))
-    chunks = (store.take(chunk).pixels for chunk in torch.arange(len(rows)).split(250))
-    handedness = torch.cat([_edges(x) - _edges(x.flip(3)) for x in chunks]).cpu()
-    by_class = [handedness[classes[rows] == label] for label in np.unique(classes[rows])]
+
+    def is_one_handed(describe: Callable[[Tensor], Tensor]) -> bool:
+        chunks = (store.take(chunk).pixels for chunk in torch.arange(len(rows)).split(_CHUNK))
+        handedness = torch.cat([describe(x) - describe(x.flip(3)) for x in chunks]).cpu()
+        return _tells_apart(handedness, classes[rows])
+
+    return not (is_one_handed(_edges) or is_one_handed(_corners))
+
+
+def _tells_apart(handedness: Tensor, classes: Ints) -> bool:
+    by_class = [handedness[classes == label] for label in np.unique(classes)]
     known = [_known_from_mirror(part) for part in by_class if len(part) > 1]
     if not known or torch.cat(known).mean() > _TELLS_APART:
-        return False
-    return all(k.mean() < _TELLS_APART + _STANDARD_ERRORS * 0.5 / len(k) ** 0.5 for k in known)
+        return True
+    return any(k.mean() > _TELLS_APART + _STANDARD_ERRORS * 0.5 / len(k) ** 0.5 for k in known)
+
+
+def _corners(pixels: Tensor) -> Tensor:
+    """[row, pattern] how much of each 3x3 pattern of light and dark there is, wherever it lies."""
+    patches = functional.unfold(pixels.mean(1, keepdim=True), 3)  # [row, 9, position]
+    gaps = patches - patches.mean(1, keepdim=True)
+    patterns = ((gaps > 1e-4) * 2 ** torch.arange(9)[:, None]).sum(1)
+    amounts = torch.zeros(len(pixels), 2**9).scatter_add_(1, patterns, gaps.abs().mean(1))
+    return amounts + amounts.flip(1)  # light on dark counts as dark on light
 
 
 def _edges(pixels: Tensor) -> Tensor:

@@ -2,6 +2,7 @@
 
 A VAE's samples alone are all blurred, and would teach that blur means unknown. So two makers of
 sharp outliers stand beside it, and the augmentation shows blurred images with their true labels.
+Without that augmentation, the VAE's samples are left out.
 """
 
 from dataclasses import dataclass
@@ -21,7 +22,7 @@ _OVERLAID = 4
 class Strangers:
     """Makes a few outliers for each batch: from the VAE's `pool`, and from the batch itself."""
 
-    pool: Tensor  # [image, channel, h, w]
+    pool: Tensor | None  # [image, channel, h, w]
 
     def __call__(self, batch: Batch, generator: torch.Generator) -> ImageTensors:
         pixels = batch[0]
@@ -30,12 +31,12 @@ class Strangers:
         def some(images: Tensor, *shape: int) -> Tensor:
             return images[torch.randint(len(images), (*shape, n), generator=generator)]
 
+        decoded = [] if self.pool is None else [some(self.pool)]
         made = [
-            some(self.pool),
             shuffled_patches(some(pixels), generator),
             overlaid(some(pixels, _OVERLAID)),
         ]
-        return ImageTensors(torch.cat(made))
+        return ImageTensors(torch.cat([*decoded, *made]))
 
 
 def shuffled_patches(pixels: Tensor, generator: torch.Generator) -> Tensor:

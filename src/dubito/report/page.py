@@ -147,7 +147,11 @@ def _shuffled(inputs: Encoded) -> dict[str, Encoded]:
     rng = np.random.default_rng(0)
     if isinstance(inputs, EncodedTable):
         return {"Columns shuffled": each_column_shuffled(inputs, rng)}
-    return {"Tiles shuffled": tiles_shuffled(inputs.take(slice(_SHUFFLED_IMAGES)), rng)}
+    return {
+        "Tiles shuffled (auto trains on such)": tiles_shuffled(
+            inputs.take(slice(_SHUFFLED_IMAGES)), rng
+        )
+    }
 
 
 def _fit_plots(model: Model) -> list[Plot]:
