@@ -77,7 +77,7 @@ def test_idx_labels_are_found_beside_the_images(tmp_path, images_packed, labels_
         (idx(PIXELS)[:-1], "cut short"),
         (idx(PIXELS) + b"more", "damaged"),
         (struct.pack(">HBB3I", 0, 8, 3, 10**9, 28, 28), "the limit is 64 GB"),
-        (gzip.compress(struct.pack(">HBB3I", 0, 8, 3, 10**6, 28, 28)), "unpacks to more"),
+        (gzip.compress(struct.pack(">HBB3I", 0, 8, 3, 10**6, 28, 28), mtime=0), "unpacks to more"),
     ],
     ids=range(5),
 )

@@ -89,7 +89,7 @@ def test_every_row_and_cell_is_kept_as_written(save, text, expected):
         ("2024,kind\n5,x\n6,x\n", "--header or --no-header"),
         ('{"a": 1}\n{"a": \n', "Line 2 .* not valid JSON"),
         ("a\né\n".encode() + b"\xff\n", "line 3.*--encoding"),
-        (gzip.compress(b"a,b\n1,2\n" * 99)[:-9], "cut short"),
+        (gzip.compress(b"a,b\n1,2\n" * 99, mtime=0)[:-9], "cut short"),
         (b"PAR1\x15\x00 and no more", "Parquet"),
         (b"PK\x03\x04 and no more", "not a workbook"),
         (b"\x89PNG\r\n\x1a\n\x00\x00\x00\rIHDR", "not a table"),
