@@ -7,7 +7,10 @@ from contextlib import ExitStack, contextmanager
 import torch
 from torch.backends import cudnn
 
+from dubito.data.encoded import Encoded, EncodedTable
 from dubito.errors import InputError
+
+_SMALL_CELLS = 30_000
 from dubito.nn.inputs import default_device
 
 
@@ -24,6 +27,12 @@ def choose_device(name: str, *, for_images: bool) -> torch.device:
             "Use 'auto' or 'cpu', or install a CUDA build of PyTorch."
         )
     return device
+
+
+def choose_threads(n_jobs: int | None, inputs: Encoded) -> int | None:
+    """One for a small table, where more gain a fifth on a quiet machine and crawl on a busy one."""
+    is_small = isinstance(inputs, EncodedTable) and len(inputs) * inputs.columns < _SMALL_CELLS
+    return 1 if n_jobs is None and is_small else n_jobs
 
 
 @contextmanager

@@ -11,7 +11,7 @@ from dubito.config import FitOptions
 from dubito.data.encoded import EncodedImages
 from dubito.data.training import TrainingSet
 from dubito.fitting.checkpoints import Checkpoints, fresh_seed
-from dubito.fitting.devices import choose_device, torch_settings
+from dubito.fitting.devices import choose_device, choose_threads, torch_settings
 from dubito.fitting.forecast import forecast_hours
 from dubito.fitting.freezing.network import freeze
 from dubito.fitting.partition import partition
@@ -42,10 +42,9 @@ def fit_model(
 ) -> Fit:
     """Fit a model. `options.time_limit` counts from `started`, a reading of `time.monotonic`."""
     started = time.monotonic() if started is None else started
+    threads = choose_threads(options.n_jobs, data.inputs)
     images = data.inputs if isinstance(data.inputs, EncodedImages) else None
-    with torch_settings(
-        choose_device(options.device, for_images=images is not None), options.n_jobs
-    ):
+    with torch_settings(choose_device(options.device, for_images=images is not None), threads):
         plan = make_plan(options, data)
         runner = _make_runner(data, options, progress, started)
         if options.time_limit is not None:
@@ -67,7 +66,7 @@ def fit_model(
         training = trainer.train("training", finding.candidate, time_share=1)
         network, depth_posterior = _settle_depth(training, plan)
         harmless = trainer.inputs.harmless(augmentation, runner.generator("harmless"))
-    with torch_settings(torch.device("cpu"), options.n_jobs):
+    with torch_settings(torch.device("cpu"), threads):
         frozen = freeze(network.cpu(), plan.draws, runner.generator("draws"))
 
     progress.update("calibration", 0.0)
