@@ -61,6 +61,7 @@ class TableDefaults(Defaults):
 
     def auto(self) -> Plan:
         order, width = self.order, 96 if self.is_large else 64
+        folds = 5 if self.is_large else 4 if order.options.effort == "quick" else 8
         template = Architecture(
             family="joint",
             layers=(Layer(width, "silu"),) * order.get("max_depth", 2),
@@ -68,7 +69,7 @@ class TableDefaults(Defaults):
             tail=Layer(width // 2, "silu"),
             bayesian_layers=1,
             noise=order.get("noise", "input"),
-            members=order.get("members", min(5 if self.is_large else 8, order.groups)),
+            members=order.get("members", min(folds, order.groups)),
         )
         space = SearchSpace(
             template,
