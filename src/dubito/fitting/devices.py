@@ -9,9 +9,9 @@ from torch.backends import cudnn
 
 from dubito.data.encoded import Encoded, EncodedTable
 from dubito.errors import InputError
+from dubito.nn.inputs import default_device
 
 _SMALL_CELLS = 30_000
-from dubito.nn.inputs import default_device
 
 
 def choose_device(name: str, *, for_images: bool) -> torch.device:
