@@ -11,7 +11,6 @@ from dubito.data.datasets import holds_images, read_dataset
 from dubito.data.files import ReadOptions
 from dubito.data.inputs import Schema
 from dubito.errors import InputError
-from dubito.predictive.policy import Policy
 from dubito.report.evidence import Evidence
 from dubito.runtime.file import load_model
 
@@ -55,13 +54,7 @@ def evaluate(
         sheet=sheet,
     )
     model = load_model(model_file)
-    policy = Policy(
-        coverage=model.coverage if coverage is None else coverage,
-        false_alarm=model.false_alarm if false_alarm is None else false_alarm,
-        per_class=per_class,
-        max_error=max_error,
-        max_width=max_width,
-    )
+    policy = model.policy(coverage, false_alarm, per_class, max_error, max_width)
     X, y = read_with_targets(data, reading, model, target)
     foreign = None if ood is None else _read_foreign(ood, reading, model.schema)
     evidence = Evidence.of_new_rows(

@@ -59,13 +59,7 @@ def predict(
         sheet=sheet,
     )
     model = load_model(model_file)
-    policy = Policy(
-        coverage=model.coverage if coverage is None else coverage,
-        false_alarm=model.false_alarm if false_alarm is None else false_alarm,
-        per_class=per_class,
-        max_error=max_error,
-        max_width=max_width,
-    )
+    policy = model.policy(coverage, false_alarm, per_class, max_error, max_width)
     if max_error is not None or max_width is not None:
         _say_what_is_left(model, policy, quiet)
     chunks = stream_dataset(data, reading, model.schema)

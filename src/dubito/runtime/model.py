@@ -103,7 +103,7 @@ class Model:
         sample = Sample(inputs, targets, np.ones(len(inputs)))
         rng = np.random.default_rng(self.record.seed)
         fresh = calibrate_on_fresh(
-            self.network, self.task, self.detector, sample, self._policy(), rng
+            self.network, self.task, self.detector, sample, self.policy(), rng
         )
         return replace(self, task=fresh.task, detector=fresh.detector, held_out_scores=fresh.scores)
 
@@ -126,7 +126,7 @@ class Model:
 
     def interval(self, X: Any, coverage: float | None = None) -> Floats:
         """[row, 2] lower and upper ends of the conformal interval."""
-        return self._regression().intervals(self._summary(X), self._policy(coverage))
+        return self._regression().intervals(self._summary(X), self.policy(coverage))
 
     def log_likelihood(self, X: Any, y: Any) -> Floats:
         """[row] natural log of the probability of `y`, or of its density in its own units."""
@@ -151,7 +151,7 @@ class Model:
 
         `probabilities` appends a column `p_<label>` for each label; a regressor has none.
         """
-        policy = self._policy(coverage, false_alarm, per_class, max_error, max_width)
+        policy = self.policy(coverage, false_alarm, per_class, max_error, max_width)
         inputs, index = self.schema.read(X)
         chunks = self._passes(inputs)
         answers, by_label = assess_table(chunks, self.task, self.detector, policy)
@@ -167,7 +167,7 @@ class Model:
         max_width: float | None = None,
     ) -> str:
         """A sentence: the share of held-out rows that is accepted, or that a limit is unmet."""
-        policy = self._policy(coverage, false_alarm, per_class, max_error, max_width)
+        policy = self.policy(coverage, false_alarm, per_class, max_error, max_width)
         return self.task.acceptance(policy)
 
     def evaluate(
@@ -184,7 +184,7 @@ class Model:
         max_width: float | None = None,
     ) -> dict[str, float]:
         """Scores on the rows that have a target and, given `ood`, against those foreign rows."""
-        policy = self._policy(coverage, false_alarm, per_class, max_error, max_width)
+        policy = self.policy(coverage, false_alarm, per_class, max_error, max_width)
         inputs, targets = self._with_targets(X, y)
         foreign = None if ood is None else self._encode(ood)
         if foreign is not None and not len(foreign):
@@ -212,6 +212,23 @@ class Model:
             seconds.append(time.perf_counter() - start)
         return 1000 * statistics.median(seconds)
 
+    def policy(
+        self,
+        coverage: float | None = None,
+        false_alarm: float | None = None,
+        per_class: bool = False,
+        max_error: float | None = None,
+        max_width: float | None = None,
+    ) -> Policy:
+        """These options, with the model's own coverage and false alarms in place of None."""
+        return Policy(
+            coverage=self.coverage if coverage is None else coverage,
+            false_alarm=self.false_alarm if false_alarm is None else false_alarm,
+            per_class=per_class,
+            max_error=max_error,
+            max_width=max_width,
+        )
+
     def _encode(self, X: Any) -> Encoded:
         return X if isinstance(X, Encoded) else self.schema.read(X)[0]
 
@@ -234,22 +251,6 @@ class Model:
         if not isinstance(self.task, Regression):
             raise InputError("A classifier has no mean or interval. Ask for probabilities.")
         return self.task
-
-    def _policy(
-        self,
-        coverage: float | None = None,
-        false_alarm: float | None = None,
-        per_class: bool = False,
-        max_error: float | None = None,
-        max_width: float | None = None,
-    ) -> Policy:
-        return Policy(
-            coverage=self.coverage if coverage is None else coverage,
-            false_alarm=self.false_alarm if false_alarm is None else false_alarm,
-            per_class=per_class,
-            max_error=max_error,
-            max_width=max_width,
-        )
 
 
 def _task_for(target: Target, transform: TargetTransform | None) -> Task[Any]:
