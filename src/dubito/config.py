@@ -184,6 +184,7 @@ class FitOptions:
     method: str = "auto"
     effort: str = "standard"
     time_limit: float | None = None
+    max_latency_ms: float | None = None
     coverage: float = 0.9
     false_alarm: float = 0.05
     config: Config = field(default_factory=Config)
@@ -204,6 +205,7 @@ class FitOptions:
         object.__setattr__(self, "augment", _plain(self.augment))
         optional = {
             "time_limit": _number("a number of seconds above 0", lambda v: v > 0),
+            "max_latency_ms": _number("a number of milliseconds above 0", lambda v: v > 0),
             "n_jobs": _number("a number of threads, or -1 for all", lambda v: v != 0, Integral),
             "checkpoint_dir": _Rule("a path", lambda v: isinstance(v, str | Path)),
             "seed": _whole(0),

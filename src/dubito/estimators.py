@@ -42,11 +42,13 @@ class _Estimator(BaseEstimator):  # type: ignore[misc]
         method: str = "auto",
         effort: str = "standard",
         time_limit: float | None = None,
+        max_latency_ms: float | None = None,
         coverage: float = 0.9,
         false_alarm: float = 0.05,
         column_types: Mapping[Any, str] | None = None,
         image_size: ImageSize | None = None,
         augment: str | Sequence[str] = "auto",
+        backbone: Any = None,
         config: Config | None = None,
         device: str = "auto",
         n_jobs: int | None = None,
@@ -60,11 +62,14 @@ class _Estimator(BaseEstimator):  # type: ignore[misc]
             method: `auto`, `nas`, `dun`, `ensemble`, `dropout`, `bayes` or `plain`.
             effort: `quick`, `standard`, `thorough` or `paper`; counted in steps, so repeatable.
             time_limit: Seconds from the start of `fit`. It shortens the plan.
+            max_latency_ms: The most that one row may take, as timed on this machine.
             coverage: Of prediction sets and intervals. It can be changed after the fit.
             false_alarm: Share of ordinary rows that may be called unfamiliar; likewise.
             column_types: Overrules how columns are read, as in `{"zip": "category"}`.
             image_size: The side, or the height and width, to which images are resized.
             augment: How images are varied in training: `auto`, `none` or a list of names.
+            backbone: A pretrained network under the head: a Hugging Face name, a folder of
+                such a model, or a `torch.nn.Module` from images to features.
             config: The methods' own settings.
             device: Where to train: `auto`, `cpu`, `cuda` or `cuda:N`. Prediction uses the CPU.
             n_jobs: Threads for training.
@@ -75,11 +80,13 @@ class _Estimator(BaseEstimator):  # type: ignore[misc]
         self.method = method
         self.effort = effort
         self.time_limit = time_limit
+        self.max_latency_ms = max_latency_ms
         self.coverage = coverage
         self.false_alarm = false_alarm
         self.column_types = column_types
         self.image_size = image_size
         self.augment = augment
+        self.backbone = backbone
         self.config = config
         self.device = device
         self.n_jobs = n_jobs

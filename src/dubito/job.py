@@ -29,6 +29,7 @@ class Parameters:
     column_types: Mapping[Any, str] | None
     verbose: Verbosity
     image_size: ImageSize | None = None
+    backbone: Any = None
 
     def __post_init__(self) -> None:
         checked_size(self.image_size)
@@ -39,6 +40,7 @@ class Parameters:
         *,
         column_types: Mapping[Any, str] | None,
         image_size: ImageSize | None,
+        backbone: Any,
         config: Config | None,
         random_state: object,
         verbose: Verbosity,
@@ -47,7 +49,7 @@ class Parameters:
         """From the keywords of an estimator."""
         config = Config() if config is None else config
         options = FitOptions(config=config, seed=_seed(random_state), **others)
-        return cls(options, column_types, verbose, image_size)
+        return cls(options, column_types, verbose, image_size, backbone)
 
     def attached_to(self, model: Model) -> Model:
         """The model, remembering these. A file is shared, so checkpoint and device stay out."""
@@ -56,6 +58,7 @@ class Parameters:
             "method": options.method,
             "effort": options.effort,
             "time_limit": _plain(options.time_limit),
+            "max_latency_ms": _plain(options.max_latency_ms),
             # Pairs, since JSON would turn an array's column numbers into text.
             "column_types": [[_plain(k), v] for k, v in (self.column_types or {}).items()],
             "image_size": np.asarray(self.image_size).tolist(),

@@ -45,6 +45,10 @@ def fit(
     ] = _DEFAULTS.method,
     effort: shared.Effort = _DEFAULTS.effort,
     time_limit: shared.TimeLimit = None,
+    max_latency_ms: Annotated[
+        float | None,
+        Option(metavar="MS", help="The most that one row may take, as timed on this machine."),
+    ] = None,
     coverage: shared.Coverage = _DEFAULTS.coverage,
     false_alarm: shared.FalseAlarm = _DEFAULTS.false_alarm,
     column_types: Annotated[
@@ -100,6 +104,7 @@ def fit(
         method=method,
         effort=effort,
         time_limit=time_limit,
+        max_latency_ms=max_latency_ms,
         coverage=_DEFAULTS.coverage if coverage is None else coverage,
         false_alarm=_DEFAULTS.false_alarm if false_alarm is None else false_alarm,
         config=Config() if config is None else Config.from_toml(config),
