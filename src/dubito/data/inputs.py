@@ -12,13 +12,14 @@ from dubito.data.columns import CategoryColumn
 from dubito.data.encoded import Encoded
 from dubito.data.frames import as_frame
 from dubito.data.images.collection import Images, as_images, path_columns
+from dubito.data.images.features import FeatureSchema
 from dubito.data.images.schema import ImageSchema, ImageSize
 from dubito.data.names import find_name, listed, match_names
 from dubito.data.schema import TableSchema
 from dubito.data.vocabulary import case_twin_notes
 from dubito.errors import InputError
 
-Schema: TypeAlias = TableSchema | ImageSchema
+Schema: TypeAlias = TableSchema | ImageSchema | FeatureSchema
 
 _SCHEMAS: dict[str, type[TableSchema] | type[ImageSchema]] = {
     TableSchema.kind: TableSchema,
@@ -122,8 +123,12 @@ def schema_to_json(schema: Schema) -> dict[str, Any]:
     return {"kind": schema.kind, **schema.to_json()}
 
 
-def schema_from_json(record: Mapping[str, Any]) -> Schema:
-    """The inverse of `schema_to_json`."""
+def schema_from_json(record: Mapping[str, Any], backbone: bytes | None = None) -> Schema:
+    """The inverse of `schema_to_json`. `backbone` is the graph that the record leaves out."""
+    if (record["kind"] == FeatureSchema.kind) != (backbone is not None):
+        raise ValueError("its schema and its members disagree on whether it has a backbone")
+    if backbone is not None:
+        return FeatureSchema.from_json(record, backbone)
     return _SCHEMAS[record["kind"]].from_json(record)
 
 

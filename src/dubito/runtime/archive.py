@@ -43,16 +43,16 @@ def write_archive(
 
 
 def read_archive(
-    path: str | os.PathLike[str], names: tuple[str, ...]
+    path: str | os.PathLike[str], names: tuple[str, ...], optional: tuple[str, ...] = ()
 ) -> tuple[dict[str, Any], dict[str, bytes]]:
-    """The manifest and the members `names`, if the file is whole and holds just those."""
+    """The manifest and the members, if the file is whole and holds just `names` and `optional`."""
     try:
         file = Path(path).open("rb")  # noqa: SIM115 (closed below; only this OSError is not damage)
     except OSError as error:
         raise InputError(f"Cannot read {path}: {error.strerror}. Check the path.") from error
     with file:
         try:
-            return _read(path, file, names)
+            return _read(path, file, names, optional)
         except InputError:
             raise
         except _DAMAGE as error:
@@ -68,7 +68,7 @@ def damaged(path: str | os.PathLike[str], fault: str) -> InputError:
 
 
 def _read(
-    path: str | os.PathLike[str], file: BinaryIO, names: tuple[str, ...]
+    path: str | os.PathLike[str], file: BinaryIO, names: tuple[str, ...], optional: tuple[str, ...]
 ) -> tuple[dict[str, Any], dict[str, bytes]]:
     if file.read(len(_ZIP_START)) != _ZIP_START:
         raise _foreign(path)
@@ -80,6 +80,7 @@ def _read(
         _check_sizes(path, {entry.filename: entry.file_size for entry in archive.infolist()})
         members = {MANIFEST: _member(archive, MANIFEST)}
         manifest = _parse_manifest(path, members[MANIFEST])  # first: a newer format may differ
+        names += tuple(name for name in optional if name in archive.namelist())
         if sorted(archive.namelist()) != sorted([MANIFEST, _DIGESTS, *names]):
             raise damaged(path, f"it should hold just {', '.join([MANIFEST, *names, _DIGESTS])}")
         members |= {name: _member(archive, name) for name in names}

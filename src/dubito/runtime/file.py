@@ -9,6 +9,7 @@ import safetensors.numpy
 
 from dubito.architecture import Architecture
 from dubito.arrays import Array
+from dubito.data.images.features import FeatureSchema
 from dubito.data.inputs import schema_from_json, schema_to_json
 from dubito.data.targets import Labels, target_from_json
 from dubito.predictive.classification import Classification
@@ -23,6 +24,7 @@ from dubito.runtime.passes import passes
 from dubito.runtime.record import FitRecord
 
 _GRAPH = "network.onnx"
+_BACKBONE = "backbone.onnx"
 _WEIGHTS = "weights.safetensors"
 _CALIBRATION = "calibration.safetensors"
 
@@ -52,14 +54,17 @@ def save_model(model: Model, path: str | os.PathLike[str]) -> None:
         _WEIGHTS: _tensor_bytes(model.network.parameters),
         _CALIBRATION: _tensor_bytes(arrays),
     }
+    if isinstance(model.schema, FeatureSchema):
+        members[_BACKBONE] = model.schema.backbone.graph
     write_archive(path, manifest, members)
 
 
 def load_model(path: str | os.PathLike[str]) -> Model:
     """The model at `path`. A damaged, foreign or newer file raises InputError."""
-    manifest, members = read_archive(path, (_GRAPH, _WEIGHTS, _CALIBRATION))
+    manifest, members = read_archive(path, (_GRAPH, _WEIGHTS, _CALIBRATION), (_BACKBONE,))
     try:
-        check_graph(members[_GRAPH])
+        for name in members.keys() & {_GRAPH, _BACKBONE}:
+            check_graph(members[name])
         model = _build(manifest, members)
         _try_out(model)
     except KeyError as error:
@@ -84,7 +89,7 @@ def _build(manifest: dict[str, Any], members: dict[str, bytes]) -> Model:
         tuple(manifest["feature_groups"]),
     )
     return Model(
-        schema=schema_from_json(manifest["schema"]),
+        schema=schema_from_json(manifest["schema"], members.get(_BACKBONE)),
         target=target,
         architecture=Architecture.from_json(manifest["architecture"]),
         record=FitRecord.from_json(manifest["record"]),

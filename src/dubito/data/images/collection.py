@@ -11,18 +11,21 @@ import numpy as np
 import pandas as pd
 from PIL import Image
 
-from dubito.arrays import Array, Ints
+from dubito.arrays import Array, Ints, Pixels
 from dubito.data.encoded import EncodedImages
-from dubito.data.frames import as_series
+from dubito.data.frames import as_frame, as_series
+from dubito.data.images.framing import Framing
 from dubito.data.images.pictures import (
     MOST_CHANNELS,
     Picture,
     Shape,
+    framed_pixels,
     is_image_name,
     pixels_of,
     shape_of,
 )
 from dubito.data.images.storage import store
+from dubito.data.names import listed
 from dubito.errors import InputError
 
 FOLDER = "dubito.folder"
@@ -65,6 +68,14 @@ class Images:
         are_paths = all(isinstance(item, str | os.PathLike) for item in items)
         return [str(item) for item in items] if are_paths else None
 
+    def shown(self) -> dict[str, Any]:
+        """What an output should show of each row: the path, if there is one."""
+        paths = self.paths()
+        if paths is None:
+            return {}
+        # A file's name need not be valid text, and an output must be.
+        return {"path": [path.encode(errors="replace").decode() for path in paths]}
+
     def any_file_exists(self) -> bool:
         """Going by the first few."""
         glance = self.items[self.chosen[:_GLANCE]]
@@ -81,6 +92,10 @@ class Images:
             return EncodedImages(stack, self.chosen)
         pieces = (pixels.tobytes() for pixels in self._each(partial(pixels_of, shape=shape)))
         return EncodedImages(store(pieces, (len(self), *shape), np.dtype(np.uint8)))
+
+    def framed(self, framing: Framing) -> Iterator[Pixels]:
+        """Each [height, width, 3], decoded only when it is asked for."""
+        return self._each(partial(framed_pixels, framing=framing))
 
     def _each(self, read: Callable[[Picture], Result]) -> Iterator[Result]:
         for position in self.chosen:
@@ -122,6 +137,30 @@ def as_images(X: Any) -> Images | None:
     if series is None or not _holds_images(series.iloc[:_GLANCE]):
         return None
     return Images.of_series(series)
+
+
+def find_images(X: Any, column: str | None) -> Images:
+    """The rows for a model of images. In a table, their paths are looked for first in `column`."""
+    if (images := as_images(X)) is not None:
+        return images
+    if isinstance(X, list | tuple | pd.Series) and not len(X):
+        return Images.of_series(pd.Series(X, dtype=object))
+    frame = as_frame(X)
+    if column is not None and column in frame:
+        return Images.of_series(frame[column])
+    if not len(frame):
+        return find_images([], column)
+    found = path_columns(frame)
+    if len(found) > 1:
+        names = listed([images.column for images in found])
+        raise InputError(f"The columns {names} all hold paths of images. Keep one of them.")
+    if not found:
+        raise InputError(
+            f"This model is for images, and was given a table of shape {frame.shape} with no "
+            "column of their paths. Give image files, or an array (n, height, width) or "
+            "(n, height, width, channels)."
+        )
+    return found[0]
 
 
 def path_columns(frame: pd.DataFrame) -> list[Images]:

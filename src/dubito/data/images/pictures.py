@@ -10,6 +10,7 @@ import numpy as np
 from PIL import ExifTags, Image, ImageOps, UnidentifiedImageError
 
 from dubito.arrays import Array, Pixels
+from dubito.data.images.framing import Framing
 from dubito.errors import InputError
 
 SUFFIXES = (".png", ".jpg", ".jpeg", ".jfif", ".webp", ".bmp", ".tif", ".tiff")
@@ -59,11 +60,23 @@ def pixels_of(picture: Picture, shape: Shape) -> Pixels:
         pixels = _eight_bit(_with_channels(picture))
         if pixels.shape == shape:
             return pixels
-        return _fitted(Image.fromarray(pixels[..., 0] if pixels.shape[2] == 1 else pixels), shape)
+        return _fitted(_from_pixels(pixels), shape)
     with _opened(picture) as image:
         if image is not picture:  # a large JPEG decodes much faster at a fraction of its size
             image.draft(None, (4 * max(shape),) * 2)
         return _fitted(ImageOps.exif_transpose(image), shape)
+
+
+def framed_pixels(picture: Picture, framing: Framing) -> Pixels:
+    """[height, width, 3]. A file is decoded whole, as it was when the backbone was trained."""
+    if isinstance(picture, np.ndarray):
+        picture = _from_pixels(_eight_bit(_with_channels(picture)))
+    with _opened(picture) as image:
+        return np.asarray(framing.applied_to(_plain(ImageOps.exif_transpose(image), "RGB")))
+
+
+def _from_pixels(pixels: Pixels) -> Image.Image:
+    return Image.fromarray(pixels[..., 0] if pixels.shape[2] == 1 else pixels)
 
 
 @contextmanager
@@ -99,6 +112,13 @@ def _is_grey(image: Image.Image) -> bool:
 
 
 def _fitted(image: Image.Image, shape: Shape) -> Pixels:
+    image = _plain(image, "L" if shape.channels == 1 else "RGB")
+    resized = image.resize((shape.width, shape.height), Image.Resampling.BICUBIC)
+    return np.asarray(resized).reshape(shape)
+
+
+def _plain(image: Image.Image, mode: str) -> Image.Image:
+    """Opaque, with 8 bits a channel."""
     if image.mode.startswith(_DEEP_MODES):  # Pillow's own conversion would clip at 255
         image = Image.fromarray(_eight_bit(np.asarray(image), white=65535))
     if image.mode == "LAB":  # Pillow has no direct way from there to grey
@@ -106,9 +126,7 @@ def _fitted(image: Image.Image, shape: Shape) -> Pixels:
     if image.has_transparency_data:
         paper = Image.new("RGBA", image.size, "white")
         image = Image.alpha_composite(paper, image.convert("RGBA"))
-    image = image.convert("L" if shape.channels == 1 else "RGB")
-    resized = image.resize((shape.width, shape.height), Image.Resampling.BICUBIC)
-    return np.asarray(resized).reshape(shape)
+    return image.convert(mode)
 
 
 def _with_channels(array: Array) -> Array:

@@ -10,10 +10,8 @@ import pandas as pd
 
 from dubito.arrays import Ints
 from dubito.data.encoded import EncodedImages
-from dubito.data.frames import as_frame
-from dubito.data.images.collection import Images, as_images, path_columns
+from dubito.data.images.collection import Images, find_images
 from dubito.data.images.pictures import Shape
-from dubito.data.names import listed
 from dubito.errors import InputError
 
 DEFAULT_SIDE = 64
@@ -65,16 +63,12 @@ class ImageSchema:
 
     def read(self, X: Any) -> tuple[EncodedImages, pd.Index]:
         """The caller's images in the model's shape, and their index."""
-        images = self._images(X)
+        images = find_images(X, self.column)
         return images.encode(self.shape), images.index
 
     def passed_through(self, X: Any) -> dict[str, Any]:
         """What an output should show of each row: the path, if there is one."""
-        paths = self._images(X).paths()
-        if paths is None:
-            return {}
-        # A file's name need not be valid text, and an output must be.
-        return {"path": [path.encode(errors="replace").decode() for path in paths]}
+        return find_images(X, self.column).shown()
 
     def blank(self) -> EncodedImages:
         """One black image."""
@@ -93,28 +87,6 @@ class ImageSchema:
     def from_json(cls, record: Mapping[str, Any]) -> Self:
         """The inverse of `to_json`."""
         return cls(record["height"], record["width"], record["channels"], record["column"])
-
-    def _images(self, X: Any) -> Images:
-        if (images := as_images(X)) is not None:
-            return images
-        if isinstance(X, list | tuple | pd.Series) and not len(X):
-            return Images.of_series(pd.Series(X, dtype=object))
-        frame = as_frame(X)
-        if self.column is not None and self.column in frame:
-            return Images.of_series(frame[self.column])
-        if not len(frame):
-            return self._images([])
-        found = path_columns(frame)
-        if len(found) > 1:
-            names = listed([images.column for images in found])
-            raise InputError(f"The columns {names} all hold paths of images. Keep one of them.")
-        if not found:
-            raise InputError(
-                f"This model is for images, and was given a table of shape {frame.shape} with no "
-                "column of their paths. Give image files, or an array (n, height, width) or "
-                "(n, height, width, channels)."
-            )
-        return found[0]
 
 
 def checked_size(image_size: object) -> tuple[int, int] | None:
