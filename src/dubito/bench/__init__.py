@@ -1,1 +1,1 @@
-"""Benchmarks on public data. `python -m dubito.bench --help` lists them."""
+"""The papers' experiments, and our own. `dubito bench --help` says how to run them."""

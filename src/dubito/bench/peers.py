@@ -11,7 +11,7 @@ from sklearn.model_selection import GridSearchCV, train_test_split
 from sklearn.pipeline import Pipeline, make_pipeline
 from sklearn.preprocessing import OneHotEncoder, StandardScaler
 
-from dubito.bench.datasets import Split
+from dubito.bench.public.tables import Split
 
 _STOPPING_SHARE = 0.15
 _NGBOOST_BATCH = 4_000  # rows for each tree; its exact trees are too slow on all of a large table

@@ -6,6 +6,7 @@ from typing import Annotated
 import typer
 
 import dubito
+from dubito.cli.bench import bench
 from dubito.cli.calibrate import calibrate
 from dubito.cli.demo import demo
 from dubito.cli.evaluate import evaluate
@@ -22,7 +23,7 @@ app = typer.Typer(
     rich_markup_mode=None,
     context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 100},
 )
-for command in (demo, fit, calibrate, predict, evaluate, show):
+for command in (demo, fit, calibrate, predict, evaluate, show, bench):
     app.command()(command)
 
 

@@ -1,0 +1,57 @@
+"""Where runs are done. Workers import this before NumPy, so it must import nothing heavy."""
+
+import multiprocessing
+import os
+from collections.abc import Callable, Iterator
+from concurrent.futures import Executor, Future, ProcessPoolExecutor
+from contextlib import contextmanager
+from typing import ParamSpec, TypeVar
+
+from dubito.errors import InputError
+
+P = ParamSpec("P")
+T = TypeVar("T")
+
+_THREAD_LIMITS = ("OMP_NUM_THREADS", "MKL_NUM_THREADS", "OPENBLAS_NUM_THREADS", "NUMBA_NUM_THREADS")
+_CONNECT_SECONDS = 10
+
+
+class SerialExecutor(Executor):
+    """Does each task in the caller's thread, as it is submitted."""
+
+    def submit(self, fn: Callable[P, T], /, *args: P.args, **kwargs: P.kwargs) -> Future[T]:
+        future: Future[T] = Future()
+        try:
+            future.set_result(fn(*args, **kwargs))
+        except Exception as error:
+            future.set_exception(error)
+        return future
+
+
+def local_processes(workers: int | None = None) -> Executor:
+    """Processes of one thread each: one for each core, unless told."""
+    if workers is None and hasattr(os, "sched_getaffinity"):
+        workers = len(os.sched_getaffinity(0))
+    # Forking is not safe once PyTorch or ONNX Runtime has started threads.
+    return ProcessPoolExecutor(workers, multiprocessing.get_context("spawn"), _limit_threads)
+
+
+@contextmanager
+def cluster(address: str) -> Iterator[Executor]:
+    """The workers of a running Dask scheduler. It hands a lost worker's tasks to another."""
+    try:
+        from distributed import Client
+    except ImportError as error:
+        raise InputError("A scheduler needs Dask: pip install 'dubito[cluster]'.") from error
+    try:
+        client = Client(address, timeout=_CONNECT_SECONDS, set_as_default=False)
+    except (OSError, ValueError) as error:
+        raise InputError(
+            f"No Dask scheduler answers at {address}: {error}. Start one with `dask scheduler`."
+        ) from error
+    with client:
+        yield client.get_executor(pure=False)
+
+
+def _limit_threads() -> None:
+    os.environ.update(dict.fromkeys(_THREAD_LIMITS, "1"))

@@ -1,0 +1,17 @@
+"""The suites, in the order of the figures page. Each is the `SUITE` of the module of its name."""
+
+from importlib import import_module
+
+from dubito.bench.harness.suite import Suite
+from dubito.errors import InputError
+
+NAMES: list[str] = [
+    "cost",
+]
+
+
+def load_suite(name: str) -> Suite:
+    if name not in NAMES:
+        raise InputError(f"There is no suite {name!r}. Choose from {', '.join(NAMES)}.")
+    suite: Suite = import_module(f"dubito.bench.{name}").SUITE
+    return suite

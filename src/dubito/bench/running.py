@@ -1,0 +1,82 @@
+"""Running a suite by its name: what `dubito bench` does, for use from Python too."""
+
+import os
+from collections.abc import Callable, Sequence
+from concurrent.futures import Executor
+from contextlib import nullcontext
+from pathlib import Path
+
+from dubito.atomic import check_writable
+from dubito.bench.harness.executors import local_processes
+from dubito.bench.harness.page import records_path, write_suite
+from dubito.bench.harness.results import Results
+from dubito.bench.harness.runner import Runner, select
+from dubito.bench.harness.suite import SCHEDULES, Run, Schedule, Workspace
+from dubito.bench.public.folder import cache_folder, provide
+from dubito.bench.registry import load_suite
+from dubito.errors import InputError, TrainingError
+
+FilePath = str | os.PathLike[str]
+
+
+def chosen_runs(
+    name: str, schedule: Schedule, only: Sequence[str] = (), seeds: int | None = None
+) -> list[Run]:
+    """The suite's runs that match any pattern of `only`, among its first `seeds`."""
+    if schedule not in SCHEDULES:
+        raise InputError(f"The schedule is {schedule!r}. Choose from {', '.join(SCHEDULES)}.")
+    runs = list(load_suite(name).runs(schedule))
+    for pattern in only:
+        if not select(runs, [pattern]):
+            raise InputError(
+                f"No run of {name} matches {pattern!r}. See them with: dubito bench {name} --list"
+            )
+    return select(runs, only, seeds)
+
+
+def run_suite(
+    name: str,
+    *,
+    out: FilePath = "results",
+    data: FilePath | None = None,
+    work: FilePath | None = None,
+    schedule: Schedule = "reduced",
+    executor: Executor | None = None,
+    only: Sequence[str] = (),
+    seeds: int | None = None,
+    again: bool = False,
+    tell: Callable[[str], None] = lambda message: None,
+) -> str:
+    """Do the runs that `out` lacks, write the tables and plots there, and return the tables.
+
+    The options are those of `dubito bench`. Without an `executor`, runs go to local processes.
+    """
+    runs, path = chosen_runs(name, schedule, only, seeds), records_path(_made(out), name)
+    check_writable(path)
+    if not again:
+        runs = Results.read(path, schedule).unfinished(runs)
+    tell(f"{name}, {schedule} schedule: {len(runs)} runs to do.")
+    failed = []
+    if runs:
+        workspace = Workspace(
+            data=provide({need for run in runs for need in run.needs}, data, tell),
+            work=_made(work or os.environ.get("DUBITO_WORK") or cache_folder() / "work"),
+        )
+        with nullcontext(executor) if executor else local_processes() as workers:
+            failed = Runner(workers, workspace, schedule, path, tell).run(runs)
+    tables = write_suite(path.parent, name, load_suite(name), schedule)
+    if failed:
+        raise TrainingError(
+            f"These runs of {name} failed: {', '.join(failed)}. The others are kept in {path}, "
+            "so the same command tries only these again."
+        )
+    return tables
+
+
+def _made(folder: FilePath) -> Path:
+    path = Path(folder).expanduser().resolve()
+    try:
+        path.mkdir(parents=True, exist_ok=True)
+    except OSError as error:
+        raise InputError(f"Cannot make {folder}: {error.strerror}. Name another.") from error
+    return path

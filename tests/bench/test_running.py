@@ -1,0 +1,158 @@
+import json
+import os
+import sys
+import types
+from dataclasses import replace
+
+import numpy as np
+import pytest
+
+from dubito.bench import registry
+from dubito.bench.harness.executors import SerialExecutor
+from dubito.bench.harness.markdown import means
+from dubito.bench.harness.page import figures_page
+from dubito.bench.harness.results import Results
+from dubito.bench.harness.suite import Claim, Run, Suite, Verdict
+from dubito.bench.running import chosen_runs, run_suite
+from dubito.cli import main
+from dubito.errors import DubitoWarning, InputError
+from dubito.report.style import new_axes
+
+
+def power(workspace, seed, exponent):
+    with (workspace.work / "calls").open("a") as calls:
+        calls.write(f"{seed}^{exponent} ")
+    if (workspace.work / f"break-{seed}").exists():
+        raise ZeroDivisionError("made to fail")
+    return {"value": np.float32(seed**exponent), "curve": np.array([seed, np.nan])}
+
+
+def runs(schedule):
+    yield Run(power, {"kind": "timed"}, 0, {"exponent": 1}, alone=True)
+    for kind, exponent in (("square", 2), ("cube", 3)):
+        for seed in range(3 if schedule == "reduced" else 4):
+            yield Run(power, {"kind": kind}, seed, {"exponent": exponent}, minutes=1)
+
+
+def cubes_are_under_five(results):
+    return Verdict((mean := results.mean("value", kind="cube")) < 5, f"{mean:g}")
+
+
+def plot(results):
+    axes = new_axes()
+    axes.plot(results.values("value", kind="cube"))
+    return axes.figure
+
+
+POWERS = Suite(
+    title="Powers",
+    runs=runs,
+    report=lambda results: means({k: results.where(kind=k) for k in ("square", "cube")}, ["value"]),
+    plots={"cubes": plot},
+    claims=[Claim("Nobody", "Cubes are small", cubes_are_under_five)],
+)
+
+
+@pytest.fixture(autouse=True)
+def module(monkeypatch, tmp_path):
+    module = types.SimpleNamespace(SUITE=POWERS)
+    monkeypatch.setitem(sys.modules, "dubito.bench.powers", module)
+    monkeypatch.setattr(registry, "NAMES", ["powers"])
+    monkeypatch.setenv("DUBITO_WORK", str(tmp_path))
+    monkeypatch.chdir(tmp_path)
+    return module
+
+
+def run(**options):
+    return run_suite("powers", executor=SerialExecutor(), **options)
+
+
+def calls(folder):
+    return (folder / "calls").read_text().split()
+
+
+def test_a_suite_resumes_and_times_last(tmp_path):
+    assert "| cube | not run |" in run(only=["square"], seeds=2)
+    assert "| square | 1.667 |\n| cube | 3.000 |" in run()
+    assert calls(tmp_path) == ["0^2", "1^2", "0^3", "1^3", "2^2", "2^3", "0^1"]
+    assert (
+        "**Reduced schedule**: 7 of its 7" in (tmp_path / "results/powers-reduced.md").read_text()
+    )
+    assert (tmp_path / "results/plots/powers-reduced-cubes.png").read_bytes()[1:4] == b"PNG"
+
+
+def test_a_record_says_where_it_comes_from(tmp_path):
+    run(only=["cube/2"], schedule="paper")
+    record = json.loads((tmp_path / "results/powers.jsonl").read_text())
+    assert (record["schedule"], record["seed"], record["settings"]) == ("paper", 2, {"exponent": 3})
+    assert record["figures"] == {"value": 8, "curve": [2, None]}
+    assert "cores" in record["hardware"]
+    assert "commit" in record
+
+
+def test_other_settings_another_schedule_or_again_run_afresh(tmp_path, module):
+    run(only=["cube/2"])
+    run(only=["cube/2"], again=True)
+    run(only=["cube/2"], schedule="paper")
+    module.SUITE = replace(
+        POWERS, runs=lambda _: [Run(power, {"kind": "cube"}, 2, {"exponent": 4})]
+    )
+    assert "| cube | 16.000 |" in run()
+    assert calls(tmp_path) == ["2^3", "2^3", "2^3", "2^4"]
+
+
+def test_a_failed_run_loses_no_other(tmp_path, capsys):
+    (tmp_path / "break-1").touch()
+    assert main(["bench", "powers", "--workers", "0"]) == 1
+    assert "made to fail" in capsys.readouterr().err
+    (tmp_path / "break-1").unlink()
+    assert main(["bench", "powers", "--list"]) == 0
+    assert "2 of 7 runs to do, roughly 2 minutes" in capsys.readouterr().out
+    assert main(["bench", "powers", "--workers", "0"]) == 0
+    assert calls(tmp_path)[7:] == ["1^2", "1^3"]
+
+
+def test_a_torn_line_costs_only_its_run(tmp_path):
+    run(only=["cube"])
+    path = tmp_path / "results/powers.jsonl"
+    os.truncate(path, path.stat().st_size - 20)
+    with pytest.warns(DubitoWarning, match="Line 3"):
+        assert "| cube | 3.000 |" in run(only=["cube"])
+    assert calls(tmp_path)[3:] == ["2^3"]
+
+
+def test_claims_are_decided_by_the_results(tmp_path):
+    def page():
+        return figures_page(tmp_path / "results", {"powers": POWERS}, tmp_path / "docs")
+
+    assert "| Cubes are small | not run |" in page()
+    run()
+    assert "| Cubes are small | held | 3 (reduced) |" in page()
+    assert "![cubes](../results/plots/powers-reduced-cubes.png)" in page()
+    run(schedule="paper")
+    assert "| Cubes are small | **failed** | 9 (paper) |" in page()
+    assert len(Results.read(tmp_path / "results/powers.jsonl", "reduced")) == 7
+
+
+def test_patterns_match_whole_labels():
+    assert [r.name for r in chosen_runs("powers", "reduced", ["c*/1", "timed"])] == [
+        "timed/0",
+        "cube/1",
+    ]
+    with pytest.raises(InputError, match="No run of powers matches 'cub'"):
+        chosen_runs("powers", "reduced", ["cub"])
+
+
+@pytest.mark.parametrize(
+    ("arguments", "message"),
+    [
+        (["nothing"], "no suite 'nothing'. Choose from powers"),
+        (["powers", "--schedule", "full"], "Choose from reduced, paper"),
+        (["powers", "--workers", "2", "--scheduler", "x"], "Leave it out"),
+        (["all", "--only", "cube"], "Name that suite"),
+        (["figures"], "There is no folder results"),
+    ],
+)
+def test_a_fault_in_the_options_names_its_remedy(arguments, message, capsys):
+    assert main(["bench", *arguments]) == 2
+    assert message in capsys.readouterr().err
