@@ -18,6 +18,7 @@ EFFORTS = ("quick", "standard", "thorough", "paper")
 AUGMENTATIONS = ("shift", "rotate", "zoom", "flip", "blur", "brightness", "noise")
 TEMPLATES = ("mlp", "lenet", "resnet", "resnet50")
 
+ControllerKind = Literal["score", "gate", "random"]
 DepthPrior = Literal["uniform", "decaying"]
 PruningRule = Literal["mode", "mean", "near_max"]
 
@@ -103,7 +104,14 @@ class Config:
         alpha: The search's penalty on variance over draws at ordinary rows.
         gamma: The search's reward for variance over draws at outliers.
         beta: What is added to the VAE's latent standard deviation to make outliers.
+        cost_weight: The search's penalty on the logarithm of a network's multiply-adds.
+        outlier_weight: How strongly `auto` trains its weights against outliers, on images.
         controller: The controller's gradient: `score` function, or straight-through `gate`.
+            Or no controller, but `random` search at the same cost.
+        controller_rate: Adam's rate for the controller.
+        warm_up: Share of the search before the controller starts to learn.
+        exploration_noise: The factor in the paper's fading noise on the controller's choices,
+            which then replaces our own way to explore; 0 for no exploration.
         kl_weight: Tempers the weights' KL term; 1 is the true bound.
         skips: Whether a block adds to its input or replaces it.
         depth_prior: `uniform`, or `decaying` in proportion to 0.85 ** depth.
@@ -113,7 +121,7 @@ class Config:
             that is `near_max`, within 95% of the mode's probability.
         epochs: Passes over the training rows in each stage. On images the search and its VAE
             take as many steps at half the batch size, unless the effort is `paper`.
-        learning_rate: Adam's peak rate for the weights.
+        learning_rate: Adam's peak rate for the weights. Muon's, for convolutions, is in proportion.
     """
 
     template: str | None = _setting(_one_of(TEMPLATES))
@@ -121,7 +129,7 @@ class Config:
     activations: Sequence[str] | None = _setting(_list_of(_one_of(ACTIVATIONS)))
     kernels: Sequence[int] | None = _setting(_list_of(_ODD))
     bayesian_layers: int | None = _setting(_whole(0))
-    max_depth: int | None = _setting(_whole(1))
+    max_depth: int | None = _setting(_whole(0))
     draws: int | None = _setting(_whole(1))
     members: int | None = _setting(_whole(1))
     dropout: float | None = _setting(_RATE)
@@ -129,7 +137,12 @@ class Config:
     alpha: float | None = _setting(_NOT_NEGATIVE)
     gamma: float | None = _setting(_NOT_NEGATIVE)
     beta: float | None = _setting(_NOT_NEGATIVE)
-    controller: Literal["score", "gate"] | None = _setting(_one_of(["score", "gate"]))
+    cost_weight: float | None = _setting(_NOT_NEGATIVE)
+    outlier_weight: float | None = _setting(_NOT_NEGATIVE)
+    controller: ControllerKind | None = _setting(_one_of(["score", "gate", "random"]))
+    controller_rate: float | None = _setting(_POSITIVE)
+    warm_up: float | None = _setting(_RATE)
+    exploration_noise: float | None = _setting(_NOT_NEGATIVE)
     kl_weight: float | None = _setting(_NOT_NEGATIVE)
     skips: bool | None = _setting(_BOOLEAN)
     depth_prior: DepthPrior | None = _setting(_one_of(["uniform", "decaying"]))

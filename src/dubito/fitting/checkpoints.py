@@ -87,6 +87,7 @@ def _identity(data: TrainingSet, options: FitOptions) -> dict[str, Any]:
         "method": options.method,
         "effort": options.effort,
         "time_limit": options.time_limit and float(options.time_limit),
+        "max_latency_ms": options.max_latency_ms and float(options.max_latency_ms),
         "augment": json.loads(json.dumps(options.augment)),
         "device": default_device().type,  # each kind has its own random generator
         "config": json.loads(json.dumps(options.config.to_json())),

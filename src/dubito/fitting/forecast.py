@@ -8,7 +8,7 @@ import torch
 from dubito.fitting.plan import Plan
 from dubito.nn.convolution import Conv
 from dubito.search.cost import multiply_adds
-from dubito.search.searcher import PATHS, WARM_UP
+from dubito.search.searcher import PATHS
 
 _FORWARD_SHARE = 1 / 3  # of a training step
 _PATHS_SAMPLED = 200
@@ -28,7 +28,7 @@ def forecast_hours(plan: Plan, shape: tuple[int, int, int]) -> float:
         cost = float(np.mean([multiply_adds(space.architecture(p), shape) for p in paths.tolist()]))
         # Each path runs on a batch and a half; about half of the paths repeat it for every draw.
         judging = PATHS * 1.5 * _FORWARD_SHARE * settings.draws / 2 / settings.steps_per_update
-        work += cost * settings.steps * settings.batch_size * (1 + (1 - WARM_UP) * judging)
+        work += cost * settings.steps * settings.batch_size * (1 + (1 - settings.warm_up) * judging)
     return (work + cost * images) * _seconds_per_multiply_add() / 3600
 
 

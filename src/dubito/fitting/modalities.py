@@ -24,6 +24,7 @@ from dubito.outliers.image_vae import ImageVAE
 from dubito.outliers.table_vae import TableVAE
 from dubito.outliers.vae import VAE
 from dubito.runtime.record import OutlierHistogram
+from dubito.search.cost import Shape
 
 _HISTOGRAMS = 6
 _EDGES = np.linspace(-4, 4, 17)  # fixed, so that no edge is a row's value
@@ -39,6 +40,9 @@ class Modality(Protocol):
     def take(self, rows: Array) -> Self: ...
 
     def source(self) -> Source: ...
+
+    def shape(self, bins: int) -> Shape:
+        """Of one row as it leaves the embedding."""
 
     def network(
         self, architecture: Architecture, likelihood: Likelihood, generator: torch.Generator
@@ -73,6 +77,9 @@ class Tables:
 
     def source(self) -> TableTensors:
         return TableTensors.of(self.table)
+
+    def shape(self, bins: int) -> Shape:
+        return 1, 1, TableEmbedding(self.table, bins).width
 
     def network(
         self, architecture: Architecture, likelihood: Likelihood, generator: torch.Generator
@@ -115,6 +122,9 @@ class Images:
 
     def source(self) -> ImageStore:
         return ImageStore(self.images)
+
+    def shape(self, bins: int) -> Shape:
+        return self.images.shape
 
     def network(
         self, architecture: Architecture, likelihood: Likelihood, generator: torch.Generator

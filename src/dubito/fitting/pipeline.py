@@ -1,32 +1,36 @@
-"""The one way through a fit: trials, search, training, pruning, freezing and calibration."""
+"""The one way through a fit: plan, divide the rows, find a network, and finish it."""
 
 import time
-from dataclasses import dataclass
+import warnings
+from concurrent.futures import Executor
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 import numpy as np
-import torch
 
 from dubito.config import FitOptions
 from dubito.data.encoded import EncodedImages
 from dubito.data.training import TrainingSet
+from dubito.errors import DubitoWarning
 from dubito.fitting.checkpoints import Checkpoints, fresh_seed
 from dubito.fitting.devices import choose_device, choose_threads, torch_settings
+from dubito.fitting.finishing import finish
 from dubito.fitting.forecast import forecast_hours
-from dubito.fitting.freezing.network import freeze
+from dubito.fitting.latency import LatencyBudget
 from dubito.fitting.partition import partition
 from dubito.fitting.plan import Plan
 from dubito.fitting.problem import Problem
 from dubito.fitting.recipes.methods import make_plan
 from dubito.fitting.runner import Runner
+from dubito.fitting.searching import Finding, find
+from dubito.fitting.stopwatch import measure_budget, measured_ms
 from dubito.fitting.time_limit import finishing_seconds, trimmed
 from dubito.fitting.trainer import Trainer
-from dubito.fitting.training import Training
-from dubito.nn.augmentation import Augmentation
-from dubito.nn.networks import Network
 from dubito.progress import Progress
 from dubito.runtime.model import HeldOut, Model
-from dubito.runtime.record import FitRecord
+
+_FALLBACKS = 3
+_TIME_BEFORE_FALLBACK = 0.7  # of what a time limit leaves
 
 
 @dataclass(frozen=True)
@@ -38,9 +42,17 @@ class Fit:
 
 
 def fit_model(
-    data: TrainingSet, options: FitOptions, progress: Progress, *, started: float | None = None
+    data: TrainingSet,
+    options: FitOptions,
+    progress: Progress,
+    *,
+    started: float | None = None,
+    executor: Executor | None = None,
 ) -> Fit:
-    """Fit a model. `options.time_limit` counts from `started`, a reading of `time.monotonic`."""
+    """Fit a model. `options.time_limit` counts from `started`, a reading of `time.monotonic`.
+
+    Trials, and the members of an ensemble on images, run through `executor` if there is one.
+    """
     started = time.monotonic() if started is None else started
     threads = choose_threads(options.n_jobs, data.inputs)
     images = data.inputs if isinstance(data.inputs, EncodedImages) else None
@@ -49,10 +61,13 @@ def fit_model(
         runner = _make_runner(data, options, progress, started)
         if options.time_limit is not None:
             plan = trimmed(plan, data, options.time_limit, runner)
-        augmentation = plan.candidates[0].schedule.loss.augmentation
-        if images is not None:
-            _announce(plan, images, augmentation, options, progress)
         problem = Problem.of(data, may_bend_target=plan.may_bend_target)
+        budget = None
+        if options.max_latency_ms is not None:
+            budget = measure_budget(options.max_latency_ms, plan, problem, runner)
+            plan = budget.restrained(plan)
+        if images is not None:
+            _announce(plan, images, options, progress)
         rows = partition(
             data.groups,
             problem.strata,
@@ -61,70 +76,47 @@ def fit_model(
             np.random.default_rng(runner.seed_for("partition")),
             costly_rows=images is not None,
         )
-        trainer = Trainer(problem, rows, runner)
-        finding = trainer.find(plan)
-        training = trainer.train("training", finding.candidate, time_share=1)
-        network, depth_posterior = _settle_depth(training, plan)
-        harmless = trainer.inputs.harmless(augmentation, runner.generator("harmless"))
-    with torch_settings(torch.device("cpu"), threads):
-        frozen = freeze(network.cpu(), plan.draws, runner.generator("draws"))
-
-    progress.update("calibration", 0.0)
-    model = Model.assemble(
-        data,
-        frozen,
-        architecture=network.architecture,
-        transform=problem.transform,
-        held_out=rows.held_out,
-        harmless=harmless,
-        record=FitRecord(
-            method=options.method,
-            effort=options.effort,
-            seed=runner.seed,
-            rows=len(data),
-            repeated_rows=data.repeated_rows,
-            depth_posterior=depth_posterior,
-            augmentations=augmentation.names,
-            notes=(*data.notes, *runner.notes),
-            **finding.record,
-        ),
-        coverage=float(options.coverage),
-        false_alarm=float(options.false_alarm),
-        calibrate_spread=plan.calibrate_spread,
-    )
-    progress.update("calibration", 1.0)
+        trainer = Trainer(problem, rows, runner, executor)
+        finding = find(plan, trainer, budget)
+        if budget is None:
+            model = finish("training", finding, plan, trainer, options, time_share=1.0)
+        else:
+            model = _finish_within(budget, finding, plan, trainer, options)
     return Fit(model, rows.held_out)
 
 
-def _announce(
-    plan: Plan,
-    images: EncodedImages,
-    augmentation: Augmentation,
-    options: FitOptions,
-    progress: Progress,
-) -> None:
-    progress.note(f"Augmentation: {', '.join(augmentation.names) or 'none'}.")
+def _finish_within(
+    budget: LatencyBudget, finding: Finding, plan: Plan, trainer: Trainer, options: FitOptions
+) -> Model:
+    """Time the finished model and, while it is too slow, train a cheaper one."""
+    runner = trainer.runner
+    for attempt in range(_FALLBACKS + 1):
+        stage = f"training of fallback {attempt}" if attempt else "training"
+        model = finish(stage, finding, plan, trainer, options, _TIME_BEFORE_FALLBACK)
+        took = measured_ms(model, stage, runner)
+        if took <= budget.limit_ms:
+            return model
+        slow = finding.candidate.architecture
+        budget = budget.corrected(model.architecture, took)
+        cheaper = budget.largest_allowed(slow, keep_members=True)
+        if cheaper == slow or attempt == _FALLBACKS:
+            break
+        runner.note(f"A network took {took:.3g} ms for one row, so a cheaper one was trained.")
+        finding = replace(finding, candidate=replace(finding.candidate, architecture=cheaper))
+    message = (
+        f"The model took {took:.3g} ms for one row, over max_latency_ms={budget.limit_ms:g}, even "
+        "at its cheapest. If the machine was busy, fit again; else allow more time."
+    )
+    warnings.warn(message, DubitoWarning, stacklevel=2)
+    return replace(model, record=replace(model.record, notes=(*model.record.notes, message)))
+
+
+def _announce(plan: Plan, images: EncodedImages, options: FitOptions, progress: Progress) -> None:
+    augmentations = plan.candidates[0].schedule.loss.augmentation.names
+    progress.note(f"Augmentation: {', '.join(augmentations) or 'none'}.")
     if options.effort == "paper" and options.time_limit is None:
         hours = forecast_hours(plan, images.shape)
         progress.note(f"The published schedule will take roughly {hours:,.1f} hours here.")
-
-
-@torch.no_grad()
-def _settle_depth(training: Training, plan: Plan) -> tuple[Network, tuple[float, ...]]:
-    """The trained network, pruned as planned, and its posterior before the pruning."""
-    network, rows = training.best, training.training_rows
-    if plan.exact_posterior:
-        chunks = map(rows.take, torch.arange(len(rows)).split(512))
-        log_likelihood = [
-            network.likelihood.log_prob(network(chunk.inputs)[0, :, 0], chunk.targets)
-            * chunk.weights
-            for chunk in chunks
-        ]
-        network.posterior.set_exact(torch.cat(log_likelihood, dim=1))
-    posterior = tuple(network.posterior.probs.tolist()) if network.blocks else ()
-    if plan.prune:
-        network.prune(network.posterior.choose_depth(plan.prune))
-    return network, posterior
 
 
 def _make_runner(

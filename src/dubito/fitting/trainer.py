@@ -1,25 +1,42 @@
-"""Trials, the search and the training, on one division of the rows."""
+"""Trains networks on one division of the rows, here or through an executor."""
 
 import math
-from dataclasses import replace
+import time
+from collections.abc import Mapping
+from concurrent.futures import Executor
+from dataclasses import dataclass, replace
 
 import torch
 
+from dubito.architecture import Architecture
+from dubito.arrays import Array
+from dubito.fitting.devices import torch_settings
 from dubito.fitting.partition import Partition
-from dubito.fitting.plan import Candidate, Plan
+from dubito.fitting.plan import Candidate
 from dubito.fitting.problem import Problem
 from dubito.fitting.runner import Runner
-from dubito.fitting.searching import Finding, search_around
 from dubito.fitting.training import Training
+from dubito.nn.inputs import default_device
+from dubito.nn.networks import Network
+from dubito.progress import Silent
 
-_TRIALS_TIME_SHARE = 0.3
+
+@dataclass(frozen=True)
+class Outcome:
+    """What is left of a training, in a form that can cross to another process."""
+
+    weights: dict[str, Array]
+    nll: float  # on the validation rows
+    useful_steps: float  # before it overfitted; infinite if it never did
 
 
 class Trainer:
-    """Trains candidates on one division of the rows."""
+    """A stage's result depends on its name and the seed, and not on where it runs."""
 
-    def __init__(self, problem: Problem, rows: Partition, runner: Runner) -> None:
-        self.problem, self.runner = problem, runner
+    def __init__(
+        self, problem: Problem, rows: Partition, runner: Runner, executor: Executor | None = None
+    ) -> None:
+        self.problem, self.rows, self.runner, self.executor = problem, rows, runner, executor
         self.usable = (rows.trains | rows.validates).sum(axis=0) > 0
         self.inputs = problem.inputs.take(rows.trains.sum(axis=0) > 0)
         self.examples = problem.training_and_validation(rows.trains, rows.validates)
@@ -35,25 +52,74 @@ class Trainer:
 
         return self.runner.run(stage, make_job, schedule.steps, time_share)
 
-    def find(self, plan: Plan) -> Finding:
-        """Hold the plan's trials and its search."""
-        chosen, useful_steps = self._best_of(plan)
-        if plan.search is None:
-            return Finding(chosen)
-        search = plan.search.paced_for(useful_steps)
-        return search_around(chosen, search, self.problem, self.usable, self.runner)
+    def train_each(self, candidates: Mapping[str, Candidate], time_share: float) -> list[Outcome]:
+        """Independent stages, which share `time_share` of the time left equally."""
+        share = time_share / len(candidates)
+        if self.executor is None:
+            return [
+                _outcome(self.train(stage, candidate, share / (1 - i * share)))
+                for i, (stage, candidate) in enumerate(candidates.items())
+            ]
+        runner = self.runner
+        errand = _Errand(
+            self.problem,
+            self.rows,
+            replace(runner, progress=Silent(), notes=[]),
+            share * (runner.deadline - time.monotonic()),
+            default_device(),
+            torch.get_num_threads(),
+        )
+        futures = [self.executor.submit(errand.run, *item) for item in candidates.items()]
+        outcomes = []
+        for stage, future in zip(candidates, futures, strict=True):
+            outcome, notes = future.result()
+            outcomes.append(outcome)
+            for note in notes:
+                runner.note(note)
+            runner.progress.update(stage, 1.0)
+        return outcomes
 
-    def _best_of(self, plan: Plan) -> tuple[Candidate, float]:
-        """The candidate that validates best in a trial, and the steps before it overfitted."""
-        if len(plan.candidates) == 1:
-            return plan.candidates[0], math.inf
-        trials = []
-        for i, candidate in enumerate(plan.candidates):
-            steps = math.ceil(plan.trial_share * candidate.schedule.steps)
-            trial = replace(candidate, schedule=replace(candidate.schedule, steps=steps))
-            share = _TRIALS_TIME_SHARE / (len(plan.candidates) - i * _TRIALS_TIME_SHARE)
-            job = self.train(f"trial {i + 1}", trial, share)
-            useful_steps = int(job.best_step) if job.best_step < steps / 2 else math.inf
-            trials.append((float(job.best_nll), i, useful_steps))
-        _, best, useful_steps = min(trials)
-        return plan.candidates[best], useful_steps
+    def train_apart(self, stage: str, candidate: Candidate, time_share: float) -> Network:
+        """Each member as a stage of its own, on batches of its own; then all as one network."""
+        whole = candidate.architecture
+        member = replace(candidate, architecture=replace(whole, members=1))
+        stages = {f"{stage} of member {i + 1}": member for i in range(whole.members)}
+        lone = Partition(self.rows.trains[:1], self.rows.validates[:1], self.rows.held_out)
+        trainer = Trainer(self.problem, lone, self.runner, self.executor)
+        return self._side_by_side(whole, trainer.train_each(stages, time_share))
+
+    def _side_by_side(self, architecture: Architecture, members: list[Outcome]) -> Network:
+        generator = self.runner.generator("members")
+        network = self.inputs.network(architecture, self.problem.likelihood, generator)
+        for name, tensor in network.state_dict().items():
+            parts = [torch.as_tensor(member.weights[name]) for member in members]
+            # Members lie along the first axis of whatever they do not share.
+            tensor.copy_(parts[0] if parts[0].shape == tensor.shape else torch.cat(parts))
+        return network.eval().requires_grad_(False)
+
+
+@dataclass(frozen=True)
+class _Errand:
+    """All that another process needs to train a stage as this one would."""
+
+    problem: Problem
+    rows: Partition
+    runner: Runner
+    seconds: float  # not a deadline, since clocks differ between machines
+    device: torch.device
+    threads: int
+
+    def run(self, stage: str, candidate: Candidate) -> tuple[Outcome, list[str]]:
+        runner = replace(self.runner, deadline=time.monotonic() + self.seconds, notes=[])
+        with torch_settings(self.device, self.threads):
+            training = Trainer(self.problem, self.rows, runner).train(stage, candidate, 1.0)
+        return _outcome(training), runner.notes
+
+
+def _outcome(training: Training) -> Outcome:
+    best_step = int(training.best_step)
+    return Outcome(
+        {name: tensor.cpu().numpy() for name, tensor in training.best.state_dict().items()},
+        float(training.best_nll),
+        best_step if best_step < training.schedule.steps / 2 else math.inf,
+    )

@@ -10,6 +10,7 @@ from torch import Tensor
 from dubito.config import DepthPrior
 from dubito.nn.inputs import Source
 from dubito.nn.jobs import Batches, DivergedError, Examples, Job, descend
+from dubito.nn.muon import Muon
 from dubito.nn.networks import Network
 from dubito.nn.objectives import TrainingLoss, mixture_nll
 from dubito.nn.stack import Sampling
@@ -19,6 +20,7 @@ _AVERAGING_WINDOW = 0.02  # share of the steps over which weights are averaged
 _GATE_BOOST = 5.0  # gates must move faster than the weights that they scale
 _SPREADS = (0.8, 1.0, 1.25, 1.6)  # calibration will mend the spread, so it need not stop training
 _VALIDATION_DRAWS = 3
+_KERNEL_AXES = 5  # [member, out, in, kernel, kernel]
 _WORSE_THAN_UNTRAINED = 1.0  # nats
 
 
@@ -30,6 +32,7 @@ class Schedule:
     batch_size: int
     learning_rate: float
     weight_decay: float = 0.02
+    muon_boost: float = 0.0  # if above 0, convolutions follow Muon at this multiple of the rate
     loss: TrainingLoss = field(default_factory=TrainingLoss)
     depth_prior: DepthPrior = "uniform"
     depth_travel: float = 2.0  # about how far a depth's logit can move in the whole run
@@ -39,7 +42,7 @@ class Schedule:
 
 @final
 class Training(Job):
-    """AdamW on the loss. Keeps the running average of the weights that validates best."""
+    """Descends the loss. Keeps the running average of the weights that validates best."""
 
     first_nll: Tensor
     least_nll: Tensor  # after some training; `best_nll` may be the first
@@ -61,7 +64,7 @@ class Training(Job):
         self.averaged = copy.deepcopy(network).eval().requires_grad_(False)
         self.best = copy.deepcopy(self.averaged)
         self.batches = Batches(len(self.training_rows), schedule.batch_size)
-        self.optimisers = [_optimiser(network, schedule)]
+        self.optimisers = _optimisers(network, schedule)
         self._live, self._averaged = _trained_tensors(network), _trained_tensors(self.averaged)
         self.register_buffer("best_nll", torch.tensor(self._validate()))
         self.register_buffer("least_nll", torch.tensor(torch.inf))
@@ -73,13 +76,14 @@ class Training(Job):
         steps = index + 1
         # Up, level for the first half, then down to almost nothing at the last step.
         pace = min(1.0, steps / _WARM_UP_STEPS, 2 * (1 - done * index / steps))
-        for group in self.optimisers[0].param_groups:
-            group["lr"] = pace * group["peak_lr"]
+        for optimiser in self.optimisers:
+            for group in optimiser.param_groups:
+                group["lr"] = pace * group.setdefault("peak_lr", group["lr"])
 
         network, rows = self.network, self.training_rows
         batch = rows.take(self.batches.draw(self.generator))
         loss = self.schedule.loss(network, network.architecture, batch, len(rows), self.generator)
-        descend(self.optimisers[0], loss)
+        descend(loss, *self.optimisers)
 
         with torch.no_grad():
             share = min(1.0, max(done / steps / _AVERAGING_WINDOW, 5 / (index + 5)))
@@ -119,7 +123,7 @@ class Training(Job):
         return float(totals.min() / rows.weights.sum())
 
 
-def _optimiser(network: Network, schedule: Schedule) -> torch.optim.Optimizer:
+def _optimisers(network: Network, schedule: Schedule) -> list[torch.optim.Optimizer]:
     rate = schedule.learning_rate
 
     def rate_and_decay(name: str, parameter: Tensor) -> tuple[float, float]:
@@ -132,13 +136,20 @@ def _optimiser(network: Network, schedule: Schedule) -> torch.optim.Optimizer:
         return rate, schedule.weight_decay if is_matrix else 0.0
 
     groups: dict[tuple[float, float], list[Tensor]] = {}
+    kernels = []
     for name, parameter in network.named_parameters():
-        groups.setdefault(rate_and_decay(name, parameter), []).append(parameter)
-    return torch.optim.AdamW(
-        [{"params": p, "peak_lr": lr, "weight_decay": decay} for (lr, decay), p in groups.items()],
+        if schedule.muon_boost and name.endswith(".weight") and parameter.ndim == _KERNEL_AXES:
+            kernels.append(parameter)
+        else:
+            groups.setdefault(rate_and_decay(name, parameter), []).append(parameter)
+    adam = torch.optim.AdamW(
+        [{"params": p, "lr": lr, "weight_decay": decay} for (lr, decay), p in groups.items()],
         betas=(0.9, 0.95),
         fused=True,
     )
+    if not kernels:
+        return [adam]
+    return [adam, Muon(kernels, schedule.muon_boost * rate, schedule.weight_decay)]
 
 
 def _trained_tensors(network: Network) -> list[Tensor]:

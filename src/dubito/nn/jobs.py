@@ -62,13 +62,15 @@ class Job(nn.Module, ABC):
             optimiser.load_state_dict(optimiser.state_dict() | {"state": state})
 
 
-def descend(optimiser: torch.optim.Optimizer, loss: Tensor) -> None:
+def descend(loss: Tensor, *optimisers: torch.optim.Optimizer) -> None:
     """One step down `loss`."""
     if not loss.isfinite():
         raise DivergedError
-    optimiser.zero_grad()
+    for optimiser in optimisers:
+        optimiser.zero_grad()
     loss.backward()
-    optimiser.step()
+    for optimiser in optimisers:
+        optimiser.step()
 
 
 @final

@@ -15,8 +15,6 @@ from dubito.nn.jobs import Examples
 from dubito.nn.networks import Network
 from dubito.nn.stack import Sampling
 
-_EXPOSURE = 0.2
-
 
 @dataclass(frozen=True, kw_only=True)
 class TrainingLoss:
@@ -31,6 +29,7 @@ class TrainingLoss:
     augmentation: Augmentation = field(default_factory=Augmentation)
     # Makes outliers from a batch, on which the network should claim to know nothing.
     strangers: Callable[[Batch, torch.Generator], Batch] | None = None
+    outlier_weight: float = 0.2
 
     def __call__(
         self,
@@ -57,7 +56,7 @@ class TrainingLoss:
         penalty = self.kl_weight * network.weights_kl(path) + self.sparsity * network.gate_mass()
         loss = penalty / n_rows - bound(by_depth, n_rows)
         if self.strangers:  # outlier exposure: Hendrycks, Mazeika and Dietterich (2019)
-            return loss - _EXPOSURE * network.likelihood.ignorance(foreign).mean()
+            return loss - self.outlier_weight * network.likelihood.ignorance(foreign).mean()
         return loss
 
 

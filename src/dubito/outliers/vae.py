@@ -58,4 +58,4 @@ class VAETraining(Job):
 
     def step(self, index: int, done: float) -> None:
         batch = self.source.take(self.batches.draw(self.generator))
-        descend(self.optimisers[0], self.vae.negative_elbo(batch, self.generator))
+        descend(self.vae.negative_elbo(batch, self.generator), *self.optimisers)

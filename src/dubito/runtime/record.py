@@ -16,6 +16,15 @@ class SearchPoint:
 
 
 @dataclass(frozen=True)
+class Finalist:
+    """A network that the search could have chosen, judged under the shared weights."""
+
+    nll: float  # on validation rows, in the network's units
+    multiply_adds: int  # for one row
+    latency_ms: float | None  # as expected for one row; only under `max_latency_ms`
+
+
+@dataclass(frozen=True)
 class OutlierHistogram:
     """One encoded number in the training rows and in the VAE's outliers."""
 
@@ -35,6 +44,7 @@ class FitRecord:
     rows: int
     repeated_rows: int
     search: tuple[SearchPoint, ...] = ()
+    finalists: tuple[Finalist, ...] = ()  # the chosen one first
     depth_posterior: tuple[float, ...] = ()  # q(depth) from depth 0, before pruning
     outliers: tuple[OutlierHistogram, ...] = ()
     outlier_pictures: tuple[str, ...] = ()  # the VAE's outliers among images, as base64 PNGs
@@ -50,6 +60,7 @@ class FitRecord:
         """The inverse of `to_json`."""
         parts: dict[str, Any] = {
             "search": tuple(SearchPoint(**point) for point in fields["search"]),
+            "finalists": tuple(Finalist(**finalist) for finalist in fields.get("finalists", ())),
             "depth_posterior": tuple(fields["depth_posterior"]),
             "outliers": tuple(OutlierHistogram(**column) for column in fields["outliers"]),
             "outlier_pictures": tuple(fields["outlier_pictures"]),

@@ -1,15 +1,17 @@
 """The bi-level loop: shared weights learn on training rows, the controller on validation rows."""
 
-from collections.abc import Callable, Iterator
+import math
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, field
 from itertools import chain, islice, repeat
-from typing import Literal, final
+from typing import final
 
 import torch
 from torch import Tensor
 
 from dubito.architecture import Architecture
+from dubito.config import ControllerKind
 from dubito.nn.inputs import Batch, Source
 from dubito.nn.jobs import Batches, Examples, Job, descend
 from dubito.nn.networks import Network
@@ -20,9 +22,9 @@ from dubito.search.controller import Controller, Exploration, UniformMixture
 from dubito.search.objective import Terms, measure
 from dubito.search.space import SearchSpace
 
-WARM_UP = 0.2  # share of the search in which paths are uniform and the controller rests
 PATHS = 4  # compared on one batch in each update of the controller
 _PATHS_TO_BALANCE = 16
+_BATCHES_PER_RANDOM_PATH = 8
 _TRIES_PER_PATH = 50
 _HISTORY_POINTS = 50
 
@@ -35,13 +37,15 @@ class SearchSettings:
     batch_size: int = 128
     learning_rate: float = 3e-3
     loss: TrainingLoss = field(default_factory=TrainingLoss)
-    controller: Literal["score", "gate"] = "score"
+    controller: ControllerKind = "score"
+    warm_up: float = 0.2  # share of the search in which paths are uniform and the controller rests
     controller_rate: float = 2e-4
     steps_per_update: int = 4  # of the weights, for each one of the controller
     exploration: Exploration = field(default_factory=UniformMixture)
     draws: int = 4
     alpha: float | None = None
     gamma: float | None = None
+    cost_weight: float = 0.0  # nats that a path may lose for each factor of e that it saves
 
 
 @final
@@ -78,13 +82,14 @@ class Search(Job):
 
     def step(self, index: int, done: float) -> None:
         self._train_weights(done)
-        if done > WARM_UP and index % self.settings.steps_per_update == 0:
-            if self.balance.isnan():
-                self.balance.fill_(self._compare(self._uniform_paths(_PATHS_TO_BALANCE)).balance())
+        if self._is_steered(done) and index % self.settings.steps_per_update == 0:
+            self._settle_balance()
             self._train_controller(done)
 
     def best(self) -> Architecture:
         """The controller's most probable affordable path, with no noise."""
+        if self.settings.controller == "random":
+            return self._best_of_random()
         probs = self.controller()
         mode = probs.argmax(1).tolist()
         if self.space.allows(mode):
@@ -95,6 +100,16 @@ class Search(Job):
             draws[probs.gather(1, draws.T).log().sum(0).argmax()].tolist()
         )
 
+    def rivals(self, n: int) -> list[Architecture]:
+        """Affordable paths, drawn uniformly."""
+        return self._paths(self._uniform_paths(n))
+
+    @torch.no_grad()
+    def judge(self, paths: Sequence[Architecture], batches: int = 1) -> Terms:
+        """The terms of each path under the shared weights, all on the same batches."""
+        by_batch = [torch.stack(self._measure(paths)) for _ in range(batches)]
+        return Terms(*torch.stack(by_batch).mean(0))
+
     def course(self) -> tuple[SearchPoint, ...]:
         """The terms of the objective and the controller's entropy, as the search went on."""
         return tuple(
@@ -103,20 +118,35 @@ class Search(Job):
             if count
         )
 
+    def _is_steered(self, done: float) -> bool:
+        return done > self.settings.warm_up and self.settings.controller != "random"
+
+    def _settle_balance(self) -> None:
+        if self.balance.isnan():
+            self.balance.fill_(self.judge(self.rivals(_PATHS_TO_BALANCE)).balance())
+
+    def _best_of_random(self) -> Architecture:
+        """Random search (Li and Talwalkar, 2019), with as many passes as a controller would get."""
+        settings = self.settings
+        passes = PATHS * (1 - settings.warm_up) * settings.steps / settings.steps_per_update
+        paths = self.rivals(math.ceil(passes / _BATCHES_PER_RANDOM_PATH))
+        self._settle_balance()
+        losses = self._objective(self.judge(paths, _BATCHES_PER_RANDOM_PATH), paths)
+        return paths[int(losses.argmin())]
+
     def _train_weights(self, done: float) -> None:
         with torch.no_grad():
-            warming = done <= WARM_UP
-            choices = self._uniform_paths(1) if warming else self._sample(done, 1)[0]
+            choices = self._sample(done, 1)[0] if self._is_steered(done) else self._uniform_paths(1)
         rows = self.training_rows
         batch = rows.take(self.training_batches.draw(self.generator))
-        path = self.space.architecture(choices[0].tolist())
+        (path,) = self._paths(choices)
         loss = self.settings.loss(self.network, path, batch, len(rows), self.generator)
-        descend(self.optimisers[0], loss)
+        descend(loss, self.optimisers[0])
 
     def _train_controller(self, done: float) -> None:
         estimate = self._score_function if self.settings.controller == "score" else self._gate
         terms, surrogate = estimate(done)
-        descend(self.optimisers[1], surrogate)
+        descend(surrogate, self.optimisers[1])
         with torch.no_grad():
             entropy = torch.special.entr(self.controller()).sum()
             most = torch.special.entr(self.controller.uniform).sum().clamp(min=1e-9)
@@ -128,8 +158,9 @@ class Search(Job):
     def _score_function(self, done: float) -> tuple[Terms, Tensor]:
         """REINFORCE (Williams, 1992), with losses standardised over paths that share a batch."""
         choices, log_probs = self._sample(done, PATHS)
-        terms = self._compare(choices)
-        losses = self._objective(terms)
+        paths = self._paths(choices)
+        terms = self.judge(paths)
+        losses = self._objective(terms, paths)
         regret = (losses - losses.mean()) / (losses.std() + 1e-9)
         return terms, (regret * log_probs).mean()
 
@@ -137,19 +168,24 @@ class Search(Job):
         """The straight-through estimator: one path, whose layers are multiplied by gates of 1."""
         choices = self._sample(done, 1)[0]
         chosen = self.controller().gather(1, choices.T)[:, 0]  # [decision]
+        paths = self._paths(choices)
         with _gated(self.network, 1 + chosen - chosen.detach()):
-            terms = self._measure(choices)
-        return terms, self._objective(terms).sum()
+            terms = self._measure(paths)
+        return terms, self._objective(terms, paths).sum()
 
-    def _objective(self, terms: Terms) -> Tensor:
+    def _objective(self, terms: Terms, paths: Sequence[Architecture]) -> Tensor:
         alpha, gamma = (
             float(self.balance) if weight is None else weight
             for weight in (self.settings.alpha, self.settings.gamma)
         )
-        return terms.loss(alpha, gamma)
+        log_costs = torch.tensor([math.log(self.space.cost(path)) for path in paths])
+        return terms.loss(alpha, gamma) + self.settings.cost_weight * log_costs
+
+    def _paths(self, choices: Tensor) -> list[Architecture]:
+        return [self.space.architecture(path) for path in choices.tolist()]
 
     def _sample(self, done: float, n: int) -> tuple[Tensor, Tensor]:
-        left = (1 - done) / (1 - WARM_UP)
+        left = (1 - done) / (1 - self.settings.warm_up)
         probs, uniform = self.controller(), self.controller.uniform
         exploration = self.settings.exploration
         choices = self._affordable(
@@ -166,21 +202,16 @@ class Search(Job):
 
     def _affordable(self, sample: Callable[[int], Tensor], n: int) -> Tensor:
         """`n` paths from `sample` that the space allows, or its cheapest if those are too rare."""
-        if self.space.affordable is None:
+        if not self.space.is_bounded:
             return sample(n)
         allowed = filter(self.space.allows, sample(_TRIES_PER_PATH * n).tolist())
         return torch.tensor(list(islice(chain(allowed, repeat(self.space.cheapest)), n)))
 
-    @torch.no_grad()
-    def _compare(self, choices: Tensor) -> Terms:
-        return self._measure(choices)
-
-    def _measure(self, choices: Tensor) -> Terms:
-        """The terms of each of `choices` [path, decision], on one batch."""
+    def _measure(self, paths: Sequence[Architecture]) -> Terms:
+        """The terms of each path, on one batch."""
         validation = self.validation_rows.take(self.validation_batches.draw(self.generator))
         outliers = self.outliers.take(self.outlier_batches.draw(self.generator))
         sampling = Sampling(self.generator, self.settings.draws)
-        paths = map(self.space.architecture, choices.tolist())
         terms = [measure(self.network, path, validation, outliers, sampling) for path in paths]
         return Terms(*map(torch.stack, zip(*terms, strict=True)))
 

@@ -7,6 +7,8 @@ from typing import Any
 
 from dubito.architecture import Architecture, Layer
 
+_LANES = 8  # ONNX Runtime's fast convolutions take channels in whole vectors
+
 Choices = Sequence[int]
 """For each decision of a space, the number of the option taken."""
 
@@ -25,6 +27,9 @@ class SearchSpace:
     bayesian_layers: tuple[int, ...]
     kernels: tuple[int, ...] = ()
     affordable: Callable[[Architecture], bool] | None = None  # other paths are never run
+    cost: Callable[[Architecture], int] = lambda path: 1  # multiply-adds at prediction
+    # Narrow paths learn fastest, so a short search would always choose them if it were let.
+    least_cost: float = 0.0  # as a share of the template's
 
     @property
     def option_counts(self) -> list[int]:
@@ -48,8 +53,14 @@ class SearchSpace:
         space = replace(self, kernels=tuple(kernels))
         return space.architecture(space.cheapest)
 
+    @property
+    def is_bounded(self) -> bool:
+        return self.affordable is not None or self.least_cost > 0
+
     def allows(self, choices: Choices) -> bool:
-        return self.affordable is None or self.affordable(self.architecture(choices))
+        path = self.architecture(choices)
+        is_affordable = self.affordable is None or self.affordable(path)
+        return is_affordable and self.cost(path) >= self.least_cost * self.cost(self.template)
 
     def architecture(self, choices: Choices) -> Architecture:
         """The architecture that these choices spell."""
@@ -58,6 +69,8 @@ class SearchSpace:
         for base in self.template.hidden:
             factor, activation, *kernel = islice(values, 3 if self.kernels else 2)
             width = max(1, round(base.width * factor))
+            if base.kernel and width > _LANES:
+                width = _LANES * round(width / _LANES)
             hidden.append(Layer(width, activation, base.kernel and kernel[0], base.stride))
         return replace(self.template.with_hidden(hidden), bayesian_layers=next(values))
 

@@ -9,7 +9,7 @@ from dubito.fitting.recipes.order import Order
 from dubito.fitting.training import Schedule
 from dubito.nn.objectives import TrainingLoss
 from dubito.search.controller import HalfNormalNoise
-from dubito.search.searcher import WARM_UP, SearchSettings
+from dubito.search.searcher import SearchSettings
 from dubito.search.space import SearchSpace
 
 # Wang et al., table 1 and section 4.
@@ -17,6 +17,9 @@ PUBLISHED_WIDTHS = (0.5, 1.0, 1.5, 2.0, 4.0, 6.0, 8.0)
 PUBLISHED_ACTIVATIONS = tuple(name for name in ACTIVATIONS if name != "silu")
 PUBLISHED_EPOCHS = 100
 DRAWS = 10
+
+_PUBLISHED_NOISE = 0.1
+_COST_WEIGHT = 0.005  # a network twice as dear must win by 0.0035 nats
 
 EFFORT_FACTORS = {"quick": 0.25, "standard": 1.0, "thorough": 3.0}
 
@@ -72,13 +75,11 @@ class Defaults(ABC):
         """With the paper's settings over `settings` if they are asked for, and then the user's."""
         order = self.order
         if order.as_published:
-            epochs = order.options.config.epochs or PUBLISHED_EPOCHS
             settings = replace(
                 settings,
                 learning_rate=1e-4,
                 controller_rate=1e-3,
                 steps_per_update=1,
-                exploration=HalfNormalNoise(epochs=epochs * (1 - WARM_UP)),
                 draws=DRAWS,
                 alpha=0.01,
                 gamma=0.01,
@@ -89,7 +90,14 @@ class Defaults(ABC):
             controller=order.get("controller", settings.controller),
             alpha=order.get("alpha", settings.alpha),
             gamma=order.get("gamma", settings.gamma),
+            cost_weight=order.get("cost_weight", 0.0 if order.as_published else _COST_WEIGHT),
+            controller_rate=order.get("controller_rate", settings.controller_rate),
+            warm_up=order.get("warm_up", settings.warm_up),
         )
+        noise = order.get("exploration_noise", _PUBLISHED_NOISE if order.as_published else None)
+        if noise is not None:
+            epochs = (order.options.config.epochs or PUBLISHED_EPOCHS) * (1 - settings.warm_up)
+            settings = replace(settings, exploration=HalfNormalNoise(epochs, noise))
         return SearchPlan(
             space=space,
             settings=settings,

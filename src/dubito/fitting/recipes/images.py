@@ -74,13 +74,17 @@ class ImageDefaults(Defaults):
         template = templates.joint_template(self.name, self.side, order.get("max_depth", 2))
         template = replace(template, noise=order.get("noise", "input"))
         loss = TrainingLoss(kl_weight=order.get("kl_weight", 0.05), emphasis=0.5)
+        loss = replace(loss, outlier_weight=order.get("outlier_weight", loss.outlier_weight))
         schedule = self.as_ordered(self.schedule(template, loss))
         schedule = replace(schedule, depth_prior=order.get("depth_prior", "uniform"))
         tail = order.bayesian_layers(range(1, 3))
         search = self._search(template, (0.75, 1.0, 1.5), ("relu", "silu"), (3, 5), tail)
+        search = replace(
+            search, beta=order.get("beta", 2.0), train_against_outliers=loss.outlier_weight > 0
+        )
         return Plan(
             candidates=(Candidate(template, schedule),),
-            search=replace(search, beta=order.get("beta", 2.0), train_against_outliers=True),
+            search=search,
             prune=order.get("prune", "mode"),
             draws=order.get("draws", DRAWS),
         )

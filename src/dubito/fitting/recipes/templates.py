@@ -30,7 +30,7 @@ def depth_template(name: str, side: int, depth: int | None) -> Architecture:
     else:
         stem = _block(24, stride=2) if name == "lenet" else _block(32, stride=2)
         stages = (48, 96) if name == "lenet" else (64, 128)
-        depth = depth or 4
+        depth = 4 if depth is None else depth
         blocks = []
         for i in range(depth):
             stage = i * len(stages) // depth
