@@ -6,6 +6,7 @@ import pytest
 # Test processes run side by side, and the networks here are too small to gain from threads.
 for variable in ("OMP_NUM_THREADS", "OPENBLAS_NUM_THREADS", "MKL_NUM_THREADS"):
     os.environ.setdefault(variable, "1")
+os.environ["DUBITO_CACHE"] = "off"  # a test leaves no features in the home folder
 
 
 @pytest.fixture(scope="session")

@@ -107,6 +107,7 @@ class _Estimator(BaseEstimator):  # type: ignore[misc]
                 target_type=self._target_type,
                 column_types=self.column_types,
                 image_size=self.image_size,
+                extractor=parameters.extractor(progress, started),
                 sample_weight=sample_weight,
                 groups=groups,
             )

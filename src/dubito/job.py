@@ -1,14 +1,19 @@
 """The main job, which the estimators and the `fit` command share: rows in, a whole model out."""
 
+import time
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
 from numbers import Integral
+from pathlib import Path
 from typing import Any, Self
 
 import numpy as np
 
 from dubito.config import Config, FitOptions
+from dubito.data.images.advice import backbone_advice
+from dubito.data.images.features import FeatureSchema
 from dubito.data.images.schema import ImageSize, checked_size
+from dubito.data.inputs import Extractor
 from dubito.data.training import TrainingSet
 from dubito.display import Verbosity, column_table
 from dubito.errors import InputError
@@ -51,6 +56,14 @@ class Parameters:
         options = FitOptions(config=config, seed=_seed(random_state), **others)
         return cls(options, column_types, verbose, image_size, backbone)
 
+    def extractor(self, progress: Progress, started: float) -> Extractor | None:
+        """What runs the training images through the backbone, if there is one."""
+        if self.backbone is None:
+            return None
+        from dubito.backbones.extraction import Extraction  # needs torch
+
+        return Extraction(self.backbone, self.options, progress, started)
+
     def attached_to(self, model: Model) -> Model:
         """The model, remembering these. A file is shared, so checkpoint and device stay out."""
         options = self.options
@@ -63,6 +76,7 @@ class Parameters:
             "column_types": [[_plain(k), v] for k, v in (self.column_types or {}).items()],
             "image_size": np.asarray(self.image_size).tolist(),
             "augment": options.augment,
+            "backbone": _hub_name(self.backbone),
             "config": options.config.to_json(),
             "n_jobs": _plain(options.n_jobs),
             "random_state": options.seed,
@@ -76,9 +90,12 @@ class Parameters:
         stored = model.settings.get(_KEY, {})
         config = stored.get("config")
         tuples = {name: tuple(value) for name, value in stored.items() if isinstance(value, list)}
+        # A folder or a module is not at hand, but the model has its graph.
+        frozen = model.schema.backbone if isinstance(model.schema, FeatureSchema) else None
         return {
             **stored,
             **tuples,
+            "backbone": stored.get("backbone") or frozen,
             "column_types": dict(stored.get("column_types", ())) or None,
             "config": Config.from_json(config) if config else None,
             "coverage": model.coverage,
@@ -93,13 +110,18 @@ def train(
     leaks = find_leaks(data)
     progress.note(f"{len(data):,} rows. The inputs were read as:")
     progress.note(column_table(data.schema.describe(), most=_MOST_COLUMNS_SHOWN))
-    for note in (*data.notes, *leak_warnings(leaks)):
+    for note in (*data.notes, *leak_warnings(leaks), *backbone_advice(data.inputs)):
         progress.note(note)
 
     # Only a fit needs torch and scikit-learn. Both load now, where a time limit allows for it.
     from dubito.fitting.pipeline import fit_model
     from dubito.report.baseline import compare_with_baseline
 
+    if isinstance(data.schema, FeatureSchema) and parameters.options.time_limit is not None:
+        from dubito.backbones.extraction import LEAST_TIME_SHARE
+
+        most_spent = (1 - LEAST_TIME_SHARE) * parameters.options.time_limit
+        started = max(started, time.monotonic() - most_spent)
     try:
         fit = fit_model(data, parameters.options, progress, started=started)
     except KeyboardInterrupt as interrupt:
@@ -122,6 +144,11 @@ def _seed(random_state: object) -> int | None:
     raise InputError(
         f"The seed (random_state) is {random_state!r}. Give a whole number of at least 0."
     )
+
+
+def _hub_name(backbone: object) -> str | None:
+    is_name = isinstance(backbone, str) and not Path(backbone).expanduser().is_dir()
+    return str(backbone) if is_name else None
 
 
 def _plain(value: object) -> object:

@@ -4,6 +4,7 @@ import re
 import shlex
 from collections.abc import Iterator
 from contextlib import contextmanager
+from dataclasses import replace
 from pathlib import Path
 from typing import Annotated
 
@@ -77,6 +78,13 @@ def fit(
             help=f"How to vary training images: auto, none, or some of {','.join(AUGMENTATIONS)}.",
         ),
     ] = "auto",
+    backbone: Annotated[
+        str | None,
+        Option(
+            metavar="NAME",
+            help="A pretrained network for images: a Hugging Face name, or a folder of one.",
+        ),
+    ] = None,
     device: Annotated[
         str, Option(metavar="NAME", help="Where to train: auto, cpu, cuda or cuda:N.")
     ] = _DEFAULTS.device,
@@ -124,11 +132,13 @@ def fit(
     )
     roles = Roles(target, task, group, weight, ignore or [], column_types or [])
     size = None if image_size is None else _parse_size(image_size)
+    parameters = Parameters(options, None, verbose="auto", image_size=size, backbone=backbone)
+    started = context.obj - (0 if report is None else _REPORT_SECONDS)
     with _saying_how_to_resume(checkpoint_dir), progress_display(not quiet) as progress:
-        rows, kinds = roles.apply(read_dataset(data, reading), size, progress)
+        extractor = parameters.extractor(progress, started)
+        rows, kinds = roles.apply(read_dataset(data, reading), size, progress, extractor)
         positive = positive_class(rows.target, positive_label)
-        parameters = Parameters(options, kinds, verbose="auto", image_size=size)
-        started = context.obj - (0 if report is None else _REPORT_SECONDS)
+        parameters = replace(parameters, column_types=kinds)
         model, held_out = train(rows, parameters, progress, started=started)
         save_model(model, output)
     findings = Findings.of(model).about(positive)

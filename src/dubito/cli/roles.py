@@ -9,7 +9,7 @@ import pandas as pd
 from dubito.data.datasets import Dataset
 from dubito.data.files import find_column
 from dubito.data.images.schema import ImageSize
-from dubito.data.inputs import types_on_images
+from dubito.data.inputs import Extractor, types_on_images
 from dubito.data.names import listed
 from dubito.data.targets import Labels, Quantity, infer_task
 from dubito.data.training import TrainingSet
@@ -45,7 +45,11 @@ class Roles:
                 )
 
     def apply(
-        self, dataset: Dataset, image_size: ImageSize | None, progress: Progress
+        self,
+        dataset: Dataset,
+        image_size: ImageSize | None,
+        progress: Progress,
+        extractor: Extractor | None = None,
     ) -> tuple[TrainingSet, dict[str, str]]:
         """The training set, and the kinds of column that were asked for."""
         columns, target = dataset.columns, self._target(dataset)
@@ -57,6 +61,7 @@ class Roles:
             target_type=_TARGET_TYPES[task],
             column_types=kinds,
             image_size=image_size,
+            extractor=extractor,
             sample_weight=_column(columns, self.weight),
             groups=_column(columns, self.group),
         )

@@ -2,18 +2,20 @@
 
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
-from typing import Any, Self, TypeAlias
+from typing import Any, Protocol, Self, TypeAlias
 
+import numpy as np
 import pandas as pd
 
-from dubito.arrays import Ints
+from dubito.arrays import Floats, Ints
 from dubito.data.cells import name_row, spell
 from dubito.data.columns import CategoryColumn
 from dubito.data.encoded import Encoded
 from dubito.data.frames import as_frame
+from dubito.data.images.backbone import Backbone
 from dubito.data.images.collection import Images, as_images, path_columns
 from dubito.data.images.features import FeatureSchema
-from dubito.data.images.schema import ImageSchema, ImageSize
+from dubito.data.images.schema import ImageSchema, ImageSize, checked_size
 from dubito.data.names import find_name, listed, match_names
 from dubito.data.schema import TableSchema
 from dubito.data.vocabulary import case_twin_notes
@@ -26,6 +28,15 @@ _SCHEMAS: dict[str, type[TableSchema] | type[ImageSchema]] = {
     ImageSchema.kind: ImageSchema,
 }
 _UNUSED_KINDS = ("id", "ignore")
+
+
+class Extractor(Protocol):
+    """Runs images through a backbone."""
+
+    def __call__(
+        self, images: Images, size: tuple[int, int] | None, fewest: int
+    ) -> tuple[Backbone, Floats]:
+        """The backbone, and [row, feature] of the first images: `fewest`, and as time allows."""
 
 
 @dataclass(frozen=True)
@@ -89,12 +100,30 @@ class RawImages:
     def learn(self) -> Learned:
         """Choose one shape, and convert every image to it."""
         schema, notes = ImageSchema.infer(self.images, self.image_size)
-        if self.unused:
+        return Learned(schema, self.images.encode(schema.shape), notes + self._unused_notes())
+
+    def learn_through(self, extractor: Extractor, order: Ints, fewest: int) -> tuple[Learned, Ints]:
+        """Features, and the positions that they are of: as many of `order` as time allowed."""
+        size = checked_size(self.image_size)
+        backbone, features = extractor(self.images.take(order), size, fewest)
+        reached = order[: len(features)]
+        features = features[np.argsort(reached)]
+        schema = FeatureSchema.infer(backbone, features, self.images.column)
+        notes = self._unused_notes()
+        if len(reached) < len(self):
             notes.append(
-                f"The model sees only the images, and not {listed(self.unused)}. To learn from the "
-                f"table instead, leave out {schema.column!r} with --ignore (column_types)."
+                f"time_limit let only {len(reached):,} of the {len(self):,} images through the "
+                "backbone, and the model learned from those. To use them all, raise it."
             )
-        return Learned(schema, self.images.encode(schema.shape), notes)
+        return Learned(schema, schema.encode(features), notes), np.sort(reached)
+
+    def _unused_notes(self) -> list[str]:
+        if not self.unused:
+            return []
+        return [
+            f"The model sees only the images, and not {listed(self.unused)}. To learn from the "
+            f"table instead, leave out {self.images.column!r} with --ignore (column_types)."
+        ]
 
 
 def as_raw(
@@ -111,10 +140,7 @@ def as_raw(
     if (raw := _images_in_table(frame, column_types, image_size)) is not None:
         return raw
     if image_size is not None:
-        raise InputError(
-            "--image-size (image_size) is for images, and this is a table with no column of "
-            "paths to existing images. Leave it out."
-        )
+        raise only_for_images("--image-size (image_size)")
     return RawTable(frame, column_types)
 
 
@@ -158,6 +184,14 @@ def _images_in_table(
         if kind not in _UNUSED_KINDS:
             raise types_on_images()
     return RawImages(found[0], image_size, tuple(name for name in free if name != found[0].column))
+
+
+def only_for_images(option: str) -> InputError:
+    """The refusal of an option that a table cannot have."""
+    return InputError(
+        f"{option} is for images, and this is a table with no column of paths to existing "
+        "images. Leave it out."
+    )
 
 
 def types_on_images() -> InputError:

@@ -12,7 +12,7 @@ from dubito.data.cells import Cells, category_gaps, name_row
 from dubito.data.encoded import Encoded, EncodedTable
 from dubito.data.frames import as_series
 from dubito.data.images.schema import ImageSize
-from dubito.data.inputs import Schema, as_raw
+from dubito.data.inputs import Extractor, RawImages, Schema, as_raw, only_for_images
 from dubito.data.parsing import parse_numbers
 from dubito.data.targets import Labels, Quantity, Target, missing_targets
 from dubito.data.vocabulary import case_twin_notes
@@ -20,6 +20,8 @@ from dubito.errors import InputError
 
 MIN_ROWS = 8
 """The fewest rows, and groups of rows, that can be split for training and for calibration."""
+
+_FEWEST_EXTRACTED = 32  # images, whatever the time limit
 
 
 @dataclass(frozen=True)
@@ -48,6 +50,7 @@ class TrainingSet:
         target_type: type[Labels] | type[Quantity],
         column_types: Mapping[Any, str] | None = None,
         image_size: ImageSize | None = None,
+        extractor: Extractor | None = None,
         sample_weight: Any = None,
         groups: Any = None,
     ) -> Self:
@@ -59,12 +62,19 @@ class TrainingSet:
         weightless = (weights == 0) & ~unanswered
         kept = np.flatnonzero(~(unanswered | weightless))
         notes = _left_out_notes(int(unanswered.sum()), int(weightless.sum()))
-        owners = None if groups is None else _one_per_row(groups, "groups", len(raw)).iloc[kept]
+        owners = None if groups is None else _one_per_row(groups, "groups", len(raw))
         if len(kept) < len(raw):
             raw, answers, weights = raw.take(kept), answers.iloc[kept], weights[kept]
         _check_enough_rows(len(kept), notes)
         target = target_type.infer(answers)
-        learned = raw.learn()
+        if extractor is None:
+            learned = raw.learn()
+        elif isinstance(raw, RawImages):
+            learned, reached = raw.learn_through(extractor, *_fair_order(target, answers))
+            kept, answers, weights = kept[reached], answers.iloc[reached], weights[reached]
+        else:
+            raise only_for_images("--backbone (backbone)")
+        owners = None if owners is None else owners.iloc[kept]
         targets, patterns = target.encode(answers), learned.inputs.patterns()
         by_chance = _repeat_by_chance(learned.inputs, patterns, targets)
         joined, group_notes = _join_groups(patterns, owners, by_chance)
@@ -117,6 +127,18 @@ def _check_enough_rows(rows: int, notes: list[str]) -> None:
     if rows < MIN_ROWS:
         fault = f"The data has {_rows(rows)} to learn from (n_samples={rows})"
         raise InputError(" ".join([f"{fault}, and at least {MIN_ROWS} are needed.", *notes]))
+
+
+def _fair_order(target: Target, answers: pd.Series) -> tuple[Ints, int]:
+    """The rows so that any start is a fair sample, and the shortest start to learn from."""
+    order = np.random.default_rng(0).permutation(len(answers))
+    if not isinstance(target, Labels):
+        return order, _FEWEST_EXTRACTED
+    labels = pd.Series(target.encode(answers)[order])
+    by_class = labels.groupby(labels)
+    # Two rows of every class come first, and then each class in proportion.
+    place = (by_class.cumcount() - 1).clip(lower=0) / by_class.transform("size")
+    return order[np.argsort(place, kind="stable")], max(2 * by_class.ngroups, _FEWEST_EXTRACTED)
 
 
 def _repeat_by_chance(table: Encoded, patterns: Ints, targets: Array) -> bool:

@@ -85,6 +85,10 @@ class Images:
         """[row, 3] each image's own height, width and channels."""
         return np.array(list(self._each(shape_of)))
 
+    def check_headers(self) -> None:
+        """Refuse now an image that is missing, or is none. Nothing is decoded."""
+        self.shapes()
+
     def encode(self, shape: Shape) -> EncodedImages:
         """Every image in this shape. An array that has it already is not copied."""
         stack = self.items[..., None] if self.items.ndim == 3 else self.items

@@ -12,6 +12,7 @@ from dubito.data.encoded import FARTHEST, EncodedTable, TableLayout
 from dubito.data.images.backbone import Backbone
 from dubito.data.images.collection import find_images
 from dubito.data.images.pictures import Shape
+from dubito.errors import InputError
 
 
 @dataclass(frozen=True, eq=False)
@@ -24,6 +25,24 @@ class FeatureSchema:
     column: str | None = None  # that held the paths, if a table did
 
     kind: ClassVar[str] = "features"
+
+    @classmethod
+    def infer(cls, backbone: Backbone, features: Floats, column: str | None) -> Self:
+        """From the training images' `features` [row, feature].
+
+        All share one scale: a backbone's quiet features are noise, which standardising amplifies.
+        """
+        if not np.isfinite(features).all():
+            raise InputError(
+                f"The backbone {backbone.name} gives features that are not finite. Choose another."
+            )
+        if (features == features[0]).all():
+            raise InputError(
+                f"The backbone {backbone.name} gives every image the same features. Check that "
+                "the images differ, or choose another."
+            )
+        centre = features.mean(axis=0, dtype=np.float64)
+        return cls(backbone, centre.astype(np.float32), float((features - centre).std()), column)
 
     @property
     def shape(self) -> Shape:

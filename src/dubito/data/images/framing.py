@@ -1,6 +1,7 @@
 """How an image is resized and cropped for a pretrained network."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from typing import Self
 
 from PIL import Image
 
@@ -33,6 +34,16 @@ class Framing:
                 f"Images cannot be resized to {height} x {width} pixels and then cropped to "
                 f"{self.height} x {self.width}. Choose another backbone."
             )
+
+    def scaled_to(self, height: int, width: int) -> Self:
+        """A frame of another size, around the same share of the image."""
+        down, across = height / self.height, width / self.width
+        resized: int | tuple[int, int]
+        if isinstance(self.resized, int):
+            resized = round(self.resized * max(down, across))
+        else:
+            resized = round(self.resized[0] * down), round(self.resized[1] * across)
+        return replace(self, height=height, width=width, resized=resized)
 
     def applied_to(self, image: Image.Image) -> Image.Image:
         """Pixel for pixel what the Pillow processors of transformers give."""

@@ -1,0 +1,148 @@
+"""Models in Hugging Face's format. Only JSON and safetensors are read, so no code comes along."""
+
+import json
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+import torch
+import transformers
+from huggingface_hub import errors, snapshot_download
+
+from dubito.backbones.faults import gist
+from dubito.backbones.preprocessing import as_preprocessed
+from dubito.backbones.pretrained import Pretrained
+from dubito.errors import InputError
+
+_EXAMPLE = "facebook/dinov2-small"
+_CONFIG, _WEIGHTS, _INDEX = "config.json", "model.safetensors", "model.safetensors.index.json"
+_FILES = [_CONFIG, "*processor_config.json", _WEIGHTS, _INDEX, "model-*.safetensors"]
+_AS_MODULE = "If you trust it, load it yourself and pass the torch.nn.Module as backbone."
+
+
+def from_hub(source: str) -> Pretrained:
+    """The model in the folder `source`, or else the one of that name on the hub."""
+    folder = Path(source).expanduser()
+    if folder.is_dir():
+        name = folder.resolve().name  # a model file is shared, so the path stays out
+    else:
+        name, folder = source, _download(source)
+    _check_files(source, folder)
+    try:
+        with _quietly():
+            model = _vision_model(source, folder)
+            processor = transformers.AutoImageProcessor.from_pretrained(
+                folder, trust_remote_code=False, local_files_only=True
+            )
+            return as_preprocessed(name, model, processor)
+    except InputError:
+        raise
+    except Exception as error:  # a foreign folder can make transformers raise anything
+        raise InputError(
+            f"Cannot load the backbone {source}: {gist(error)}. Choose a vision model that "
+            f"transformers {transformers.__version__} loads by itself, such as {_EXAMPLE}."
+        ) from error
+
+
+def _download(name: str) -> Path:
+    """Not through transformers, which may ask the hub to convert a pickled model."""
+    if name.startswith((".", "/", "~")) or Path(name).exists():
+        raise InputError(
+            f"The backbone {name} is not a folder. Give the folder that holds {_CONFIG}, or a "
+            f"name such as {_EXAMPLE}."
+        )
+    try:
+        return Path(snapshot_download(name, allow_patterns=_FILES))
+    except errors.GatedRepoError as error:
+        raise InputError(
+            f"The backbone {name} is gated. Accept its terms on its Hugging Face page, and run "
+            "`hf auth login`."
+        ) from error
+    except (errors.RepositoryNotFoundError, errors.HFValidationError) as error:
+        raise InputError(
+            f"The backbone {name!r} is neither a folder nor a model on Hugging Face. Check the "
+            f"spelling, as in {_EXAMPLE}. For a private model, run `hf auth login`."
+        ) from error
+    except Exception as error:  # the hub's HTTP client differs between its versions
+        raise InputError(
+            f"Cannot download the backbone {name}: {gist(error)}. Check the name and the "
+            f"connection. Or run `hf download {name} --local-dir DIR` on a machine that is "
+            "online, and give that folder."
+        ) from error
+
+
+def _check_files(source: str, folder: Path) -> None:
+    if not (folder / _CONFIG).is_file():
+        raise InputError(
+            f"The backbone {source} has no {_CONFIG}. Give a model that `save_pretrained` wrote."
+        )
+    if not any(folder.glob("*processor_config.json")):
+        raise InputError(
+            f"The backbone {source} has no preprocessor_config.json to say how it takes images. "
+            f"Save its image processor beside it, or choose a vision model such as {_EXAMPLE}."
+        )
+    config, index = _json(folder / _CONFIG), _json(folder / _INDEX)
+    if "auto_map" in config and config.get("model_type") not in transformers.CONFIG_MAPPING:
+        raise InputError(
+            f"The backbone {source} comes with code of its own, which dubito never runs. "
+            + _AS_MODULE
+        )
+    weights = set(index.get("weight_map", {}).values()) or {_WEIGHTS}
+    weights.add(config.get("transformers_weights") or min(weights))
+    if not all(file.endswith(".safetensors") and (folder / file).is_file() for file in weights):
+        raise InputError(
+            f"The backbone {source} lacks its weights as safetensors, and dubito does not open "
+            f"pickled weights, which can run code. {_AS_MODULE}"
+        )
+
+
+def _json(path: Path) -> dict[str, Any]:
+    try:
+        return dict(json.loads(path.read_bytes())) if path.exists() else {}
+    except (OSError, ValueError, TypeError) as error:
+        raise InputError(f"Cannot read {path}: {gist(error)}. Fetch the model again.") from error
+
+
+def _vision_model(source: str, folder: Path) -> torch.nn.Module:
+    with torch.random.fork_rng(devices=[]):  # weights that the file lacks are drawn at random
+        model, loading = transformers.AutoModel.from_pretrained(
+            folder,
+            trust_remote_code=False,
+            use_safetensors=True,
+            local_files_only=True,
+            attn_implementation="eager",  # the leanest graph, and no kernel fetched from the hub
+            dtype=torch.float32,
+            output_loading_info=True,
+        )
+    missing = sorted(loading["missing_keys"])
+    if untrained := [key for key in missing if not key.startswith("pooler.")]:
+        raise InputError(
+            f"The backbone {source} has no weights for {untrained[0]}, so its features would be "
+            "partly random. Choose another."
+        )
+    if missing:  # a ViT that was trained to classify has no pooler, and reads its first token
+        model.pooler = _FirstToken()
+    vision: torch.nn.Module = getattr(model, "vision_model", model)  # CLIP also reads text
+    return vision
+
+
+class _FirstToken(torch.nn.Module):
+    def forward(self, tokens: torch.Tensor) -> torch.Tensor:
+        """[row, token, feature] -> [row, feature]"""
+        return tokens[:, 0]
+
+
+@contextmanager
+def _quietly() -> Iterator[None]:
+    """Without a bar for the weights, or a report on the classifier that is left out."""
+    logging: Any = transformers.logging
+    verbosity, had_bars = logging.get_verbosity(), logging.is_progress_bar_enabled()
+    logging.set_verbosity_error()
+    logging.disable_progress_bar()
+    try:
+        yield
+    finally:
+        logging.set_verbosity(verbosity)
+        if had_bars:
+            logging.enable_progress_bar()
