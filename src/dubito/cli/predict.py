@@ -95,8 +95,8 @@ def _add_identifiers(answers: pd.DataFrame, rows: Any, model: Model) -> None:
 
 
 def _say_what_is_left(model: Model, policy: Policy, quiet: bool) -> None:
-    sentence = model.acceptance(**asdict(policy))
-    if "cannot be met" in sentence:
-        warn(sentence)  # shown once, though `assess` may warn of the same
+    left = model.task.acceptance(policy)
+    if not left.is_reachable:
+        warn(left.sentence)  # shown once, though `assess` may warn of the same
     elif not quiet:
-        tell(sentence)
+        tell(left.sentence)

@@ -42,9 +42,14 @@ class Scaling:
         return cls(center, float(np.median(distances)) if len(distances) else abs(center) or 1.0)
 
     def apply(self, values: Floats) -> Floats:
-        """Scaled in float64, where large and close values still differ."""
-        with np.errstate(over="ignore"):
-            return np.clip((values - self.center) / self.scale, -FARTHEST, FARTHEST)
+        """[row] in the units that a network sees."""
+        return scaled(values, self.center, self.scale)
+
+
+def scaled(values: Floats, center: float | Floats, scale: float | Floats) -> Floats:
+    """In float64, where large and close values still differ."""
+    with np.errstate(over="ignore"):
+        return np.minimum(np.maximum((values - center) / scale, -FARTHEST), FARTHEST)
 
 
 @dataclass(frozen=True)
@@ -108,7 +113,10 @@ class DateColumn:
 
     def encode(self, column: pd.Series) -> Floats:
         """[row, width]"""
-        seconds = parse_dates(column, self.habit).values
+        return self.encode_seconds(parse_dates(column, self.habit).values)
+
+    def encode_seconds(self, seconds: Floats) -> Floats:
+        """[row, width] from moments [row] in seconds since 1970."""
         angles = [2 * np.pi * phase(seconds, cycle) for cycle in self.cycles]
         waves = [wave(angle) for angle in angles for wave in (np.sin, np.cos)]
         return np.column_stack([self.scaling.apply(seconds), *waves])
@@ -153,9 +161,10 @@ class CategoryColumn:
     def encode(self, column: pd.Series) -> Ints:
         """[row]"""
         cells = Cells.of(column)
-        return np.array([self._code(text) for text in cells.spellings], dtype=np.int64)[cells.index]
+        return np.array([self.code(text) for text in cells.spellings], dtype=np.int64)[cells.index]
 
-    def _code(self, text: str) -> int:
+    def code(self, text: str) -> int:
+        """Of one cell, as `spell` gives it."""
         if text.lower() in GAPS:
             return self._missing_code
         if (position := self._vocabulary.find(text)) is not None:

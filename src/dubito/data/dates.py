@@ -13,7 +13,10 @@ from dubito.data.notation import Readings
 DATE_ORDERS = ("dmy", "mdy")
 CYCLES = ("month", "weekday", "hour")
 
-_DAY = 86_400
+DAY = 86_400
+MONTH_STARTS = np.arange(400 * 12 + 1).astype("M8[M]").astype("M8[D]").astype(np.float64)
+"""In days from 1970, for the 400 years after which the calendar repeats."""
+
 _EPOCH = date(1970, 1, 1).toordinal()
 _MONTH_NAMES = (
     "january february march april may june july august september october november december"
@@ -64,12 +67,12 @@ def read_dates(spellings: Sequence[str]) -> Readings:
 def phase(seconds: Floats, cycle: str) -> Floats:
     """[row] how far through the year, the week or the day each moment is, in 0..1."""
     if cycle == "hour":
-        return seconds % _DAY / _DAY
-    days = np.floor(seconds / _DAY)
+        return seconds % DAY / DAY
+    days = np.floor(seconds / DAY)
     if cycle == "weekday":
-        return np.asarray(days % 7 / 7)
-    months = np.nan_to_num(days).astype("datetime64[D]").astype("datetime64[M]").astype(np.int64)
-    return np.where(np.isnan(days), np.nan, months % 12 / 12)
+        return days % 7 / 7
+    month = np.searchsorted(MONTH_STARTS, days % MONTH_STARTS[-1], side="right") - 1.0
+    return np.where(np.isnan(days), np.nan, month % 12 / 12)
 
 
 def _read_day(text: str) -> tuple[float, float]:
@@ -94,7 +97,7 @@ def _midnight(year: str, month: str, day: str) -> float:
         moment = date(century + int(year), _MONTHS.get(month) or int(month), int(day))
     except ValueError:
         return math.nan
-    return float((moment.toordinal() - _EPOCH) * _DAY)
+    return float((moment.toordinal() - _EPOCH) * DAY)
 
 
 def _seconds(clock: re.Match[str]) -> float:

@@ -77,9 +77,9 @@ class TableSchema:
     def layout(self) -> TableLayout:
         """What each encoded column is."""
         return TableLayout(
-            tuple(column.name for column in self._measured for _ in range(column.width)),
-            tuple(column.name for column in self._categories),
-            tuple(column.cardinality for column in self._categories),
+            tuple(column.name for column in self.measured for _ in range(column.width)),
+            tuple(column.name for column in self.categories),
+            tuple(column.cardinality for column in self.categories),
         )
 
     def read(self, X: Any) -> tuple[EncodedTable, pd.Index]:
@@ -95,12 +95,12 @@ class TableSchema:
     def blank(self) -> EncodedTable:
         """One row of median numbers and unseen categories."""
         numbers = np.zeros((1, len(self.layout.number_sources)), np.float32)
-        return EncodedTable(numbers, np.zeros((1, len(self._categories)), np.int64), self.layout)
+        return EncodedTable(numbers, np.zeros((1, len(self.categories)), np.int64), self.layout)
 
     def encode(self, frame: pd.DataFrame) -> EncodedTable:
         """The rows as arrays. The order of the columns, and any further ones, do not matter."""
         positions = self.locate(frame)
-        absent = [c.name for c in (*self._measured, *self._categories) if c.name not in positions]
+        absent = [c.name for c in (*self.measured, *self.categories) if c.name not in positions]
         if absent:
             raise InputError(
                 f"The table lacks the column{'s' * (len(absent) > 1)} {listed(absent)}, which "
@@ -109,11 +109,11 @@ class TableSchema:
         series = [column for _, column in frame.items()]
         numbers = np.empty((len(frame), len(self.layout.number_sources)), dtype=np.float32)
         start = 0
-        for column in self._measured:
+        for column in self.measured:
             numbers[:, start : start + column.width] = column.encode(series[positions[column.name]])
             start += column.width
-        codes = np.empty((len(frame), len(self._categories)), dtype=np.int64)
-        for slot, category in enumerate(self._categories):
+        codes = np.empty((len(frame), len(self.categories)), dtype=np.int64)
+        for slot, category in enumerate(self.categories):
             codes[:, slot] = category.encode(series[positions[category.name]])
         return EncodedTable(numbers, codes, self.layout)
 
@@ -140,11 +140,13 @@ class TableSchema:
         return cls(tuple(map(column_from_json, record["columns"])), record["integer_labels"])
 
     @cached_property
-    def _measured(self) -> list[NumberColumn | DateColumn]:
+    def measured(self) -> list[NumberColumn | DateColumn]:
+        """The columns that become numbers."""
         return [column for column in self.columns if isinstance(column, NumberColumn | DateColumn)]
 
     @cached_property
-    def _categories(self) -> list[CategoryColumn]:
+    def categories(self) -> list[CategoryColumn]:
+        """The columns that become codes."""
         return [column for column in self.columns if isinstance(column, CategoryColumn)]
 
     def _locate_unnamed(self, frame: pd.DataFrame) -> dict[str, int]:

@@ -3,12 +3,22 @@
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
-from typing import Self
+from typing import NamedTuple, Self
 
 import numpy as np
 
 from dubito.arrays import Array, Floats
 from dubito.predictive.mixture import log_weighted_sum
+
+_TINY = 1e-300  # has a logarithm, where a probability underflows
+
+
+class _Softmax(NamedTuple):
+    """Each class against the likeliest of its component."""
+
+    log_odds: Floats  # [class, component, row]
+    odds: Floats  # [class, component, row]
+    totals: Floats  # [component, row] of the odds
 
 
 @dataclass(frozen=True)
@@ -26,23 +36,25 @@ class ClassMixture:
 
     logits: Floats  # [component, row, class]
     weights: Floats  # [component]
+    temperature: float = 1.0
 
     @cached_property
     def probabilities(self) -> Floats:
         """[row, class]"""
-        return np.minimum(self._average(np.exp(self._log_probabilities)), 1.0)
+        return self._mixed.T.copy()
 
     def followed_by(self, others: Sequence[Self]) -> Self:
         """These rows, then those of the `others`."""
         return replace(self, logits=np.hstack([part.logits for part in (self, *others)]))
 
     def widened(self, factor: float) -> Self:
-        """Every component at the temperature `factor`."""
-        return replace(self, logits=self.logits / factor)
+        """Every component at `factor` times its temperature."""
+        return replace(self, temperature=self.temperature * factor)
 
     def log_likelihood(self, targets: Array) -> Floats:
         """Log probability of each row's class number."""
-        of_target = self._log_probabilities[:, np.arange(len(targets)), targets]
+        log_odds, _, totals = self._softmax
+        of_target = log_odds[targets, :, np.arange(len(targets))].T - np.log(totals)
         return np.minimum(log_weighted_sum(of_target, self.weights), 0.0)
 
     def losses(self, targets: Array) -> dict[str, Floats]:
@@ -64,20 +76,30 @@ class ClassMixture:
 
     @cached_property
     def _summary(self) -> ClassSummary:
-        mixed, each = self.probabilities, self._log_probabilities
-        total = -(mixed * np.log(np.where(mixed > 0, mixed, 1.0))).sum(axis=1)
-        aleatoric = np.abs(self._average(np.exp(each) * each).sum(axis=1))
-        return ClassSummary(mixed, aleatoric, np.maximum(total - aleatoric, 0.0))
+        log_odds, odds, totals = self._softmax
+        each = np.log(totals) - _summed(odds * log_odds, axis=0) / totals  # [component, row]
+        aleatoric = _summed(self.weights[:, None] * each, axis=0)
+        whole = -_summed(self._mixed * np.log(np.maximum(self._mixed, _TINY)), axis=0)
+        return ClassSummary(self.probabilities, aleatoric, np.maximum(whole - aleatoric, 0.0))
 
     @cached_property
-    def _log_probabilities(self) -> Floats:
-        # NumPy reduces a short last axis slowly, so the classes go first for the sums.
-        by_class = np.moveaxis(self.logits, 2, 0).astype(np.float64, order="C")
-        by_class -= by_class.max(axis=0)
-        by_class -= np.log(np.exp(by_class).sum(axis=0))
-        return np.ascontiguousarray(np.moveaxis(by_class, 0, 2))
+    def _mixed(self) -> Floats:
+        """[class, row]"""
+        _, odds, totals = self._softmax
+        return np.minimum(_summed(odds * (self.weights[:, None] / totals), axis=1), 1.0)
 
-    def _average(self, values: Floats) -> Floats:
-        # Not a matrix product, whose rounding would depend on the number of rows.
-        average: Floats = (self.weights[:, None, None] * values).sum(axis=0)
-        return average
+    @cached_property
+    def _softmax(self) -> _Softmax:
+        # NumPy reduces a short last axis slowly, so the classes go first.
+        log_odds = self.logits.transpose(2, 0, 1).astype(np.float64, order="C")
+        log_odds -= log_odds.max(axis=0)
+        log_odds *= 1 / self.temperature
+        odds = np.exp(log_odds)
+        return _Softmax(log_odds, odds, _summed(odds, axis=0))
+
+
+def _summed(values: Floats, axis: int) -> Floats:
+    """Of `values` [..., row], in order, so that a row's rounding is the same in any batch."""
+    is_lone = values.shape[-1] == 1  # `sum` would then add in pairs
+    total: Floats = values.cumsum(axis).take(-1, axis) if is_lone else values.sum(axis=axis)
+    return total

@@ -2,18 +2,19 @@
 
 import math
 from dataclasses import dataclass, field, replace
+from functools import cached_property
 from typing import Self
 
 import numpy as np
 
-from dubito.arrays import Array, Bools, Floats, Ints
+from dubito.arrays import Array, Bools, Floats, Ints, looked_up
 from dubito.errors import InputError
 from dubito.predictive.class_mixture import ClassMixture, ClassSummary
 from dubito.predictive.conformal import allowed_misses, least_plausibility, plausibility
 from dubito.predictive.mixture import Components
 from dubito.predictive.policy import Policy, rows_needed, warn
 from dubito.predictive.risk import least_confidence
-from dubito.predictive.task import Answers
+from dubito.predictive.task import Acceptance, Answers
 
 
 @dataclass(frozen=True)
@@ -39,8 +40,7 @@ class Classification:
         return len(self.classes)
 
     def mixture(self, components: Components) -> ClassMixture:
-        logits = components.outputs.astype(np.float64)
-        return ClassMixture(logits, components.weights).widened(self.temperature)
+        return ClassMixture(components.outputs, components.weights, self.temperature)
 
     def with_widening(self, widening: float) -> Self:
         return replace(self, temperature=widening)
@@ -53,8 +53,7 @@ class Classification:
         return replace(self, held_out=held_out)
 
     def predictions(self, summary: ClassSummary) -> Array:
-        labels: Array = self.classes[summary.probabilities.argmax(axis=1)]
-        return labels
+        return looked_up(summary.probabilities.argmax(axis=1), self.classes)
 
     def answers(self, summary: ClassSummary, policy: Policy) -> Answers:
         sets, doubtful = self._judge(summary.probabilities, policy)
@@ -63,19 +62,27 @@ class Classification:
             "confidence": summary.probabilities.max(axis=1),
             "aleatoric": summary.aleatoric,
             "epistemic": summary.epistemic,
-            "prediction_set": _spelled_out(sets, self.classes),
+            "prediction_set": sets,
         }
         return Answers(columns, doubtful)
+
+    def spelled_out(self, columns: dict[str, Array]) -> dict[str, Array]:
+        sets = columns["prediction_set"]
+        tuples = self._lone_labels[sets.argmax(axis=1)]
+        if np.count_nonzero(sets) > len(sets):
+            several = sets.sum(axis=1) > 1
+            tuples[several] = _as_tuples(sets[several], self.classes)
+        return columns | {"prediction_set": tuples}
 
     def probability_columns(self, summary: ClassSummary) -> dict[str, Array]:
         return {f"p_{label}": summary.probabilities[:, i] for i, label in enumerate(self.classes)}
 
-    def acceptance(self, policy: Policy) -> str:
+    def acceptance(self, policy: Policy) -> Acceptance:
         rows = self.held_out
         bars = self._set_thresholds(policy)
         least = self._least_confidence(bars, policy)
         if math.isinf(least):
-            return self._unreachable(policy)
+            return Acceptance(self._unreachable(policy), is_reachable=False)
         accepted = self._candidates(bars, policy) & (rows.probabilities.max(axis=1) >= least)
         sentence = f"This accepts {accepted.mean():.1%} of the {len(accepted):,} held-out rows"
         if least:
@@ -83,7 +90,7 @@ class Classification:
         if accepted.any():
             wrong = rows.probabilities.argmax(axis=1) != rows.labels
             sentence += f", with {wrong[accepted].mean():.1%} errors among them"
-        return sentence + "."
+        return Acceptance(sentence + ".")
 
     def scores(
         self,
@@ -130,14 +137,27 @@ class Classification:
         if math.isinf(least):
             warn(self._unreachable(policy))
         sets = plausibility(probabilities) >= bars
-        return sets, (sets.sum(axis=1) > 1) | (probabilities.max(axis=1) < least)
+        several = sets.sum(axis=1) > 1
+        return sets, several | (probabilities.max(axis=1) < least) if least else several
+
+    @cached_property
+    def _lone_labels(self) -> Array:
+        """[class] each label as a set of its own."""
+        return np.fromiter(zip(self.classes.tolist()), dtype=object)
+
+    @cached_property
+    def _conformity(self) -> list[Floats]:
+        """The held-out scores, rising: those of each class, and last all of them."""
+        order = np.argsort(self.held_out.conformity)
+        scores, labels = self.held_out.conformity[order], self.held_out.labels[order]
+        return [*(scores[labels == i] for i in range(self.outputs)), scores]
 
     def _set_thresholds(self, policy: Policy) -> Floats:
-        """[class] the plausibility that puts each label in a set."""
+        """[class], or [1] for all: the plausibility that puts a label in a set."""
         if policy.max_width is not None:
             raise InputError("max_width limits a regressor's intervals. Use max_error instead.")
-        scores, labels = self.held_out.conformity, self.held_out.labels
-        pools = [scores[labels == i] for i in range(self.outputs)] if policy.per_class else [scores]
+        *by_class, scores = self._conformity
+        pools = by_class if policy.per_class else [scores]
         if short := [i for i, p in enumerate(pools) if not allowed_misses(len(p), policy.coverage)]:
             whose = f" of each class; {self.classes[short].tolist()} have fewer"
             warn(
@@ -146,7 +166,7 @@ class Classification:
                 + f", so every set holds {'those' if policy.per_class else 'all'} labels. "
                 "Lower the coverage, or calibrate on more rows."
             )
-        return np.resize([least_plausibility(p, policy.coverage) for p in pools], self.outputs)
+        return np.array([least_plausibility(pool, policy.coverage) for pool in pools])
 
     def _candidates(self, bars: Floats, policy: Policy) -> Bools:
         """The held-out rows that would be accepted without `max_error`."""
@@ -178,7 +198,7 @@ class Classification:
         raise InputError(f"The positive label {label!r} is not a class. Choose from {labels}.")
 
 
-def _spelled_out(sets: Bools, classes: Array) -> Array:
+def _as_tuples(sets: Bools, classes: Array) -> Array:
     """[row] a tuple of labels. Rows share few distinct sets, so each is built once."""
     packed = np.ascontiguousarray(np.packbits(sets, axis=1))
     keys = packed.view(f"V{packed.shape[1]}").ravel()

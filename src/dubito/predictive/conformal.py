@@ -22,15 +22,14 @@ def plausibility(probabilities: Floats) -> Floats:
     The likeliest label is in every set, so no set is empty. Scoring it 1 lets the threshold know
     that, where adding it to the sets afterwards would cover more than was asked.
     """
-    scores = probabilities.copy()
-    scores[np.arange(len(scores)), probabilities.argmax(axis=1)] = 1.0
-    return scores
+    is_likeliest = probabilities.argmax(axis=1)[:, None] == np.arange(probabilities.shape[1])
+    return np.where(is_likeliest, 1.0, probabilities)
 
 
-def least_plausibility(of_true_labels: Floats, coverage: float) -> float:
+def least_plausibility(sorted_scores: Floats, coverage: float) -> float:
     """The plausibility that a label needs to be in the set; 0 if the rows are too few to say."""
-    misses = allowed_misses(len(of_true_labels), coverage)
-    return float(np.partition(of_true_labels, misses - 1)[misses - 1]) if misses else 0.0
+    misses = allowed_misses(len(sorted_scores), coverage)
+    return float(sorted_scores[misses - 1]) if misses else 0.0
 
 
 def largest_residual(sorted_residuals: Floats, coverage: float) -> float:

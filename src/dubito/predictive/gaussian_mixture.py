@@ -48,7 +48,7 @@ class GaussianMixture:
     @classmethod
     def of(cls, components: Components, transform: TargetTransform) -> Self:
         """From outputs that are a mean and a log standard deviation."""
-        means, log_stds = np.moveaxis(components.outputs, 2, 0).astype(np.float64, order="C")
+        means, log_stds = components.outputs.transpose(2, 0, 1).astype(np.float64, order="C")
         stds = np.exp(np.clip(log_stds, -_LARGEST_LOG_STD, _LARGEST_LOG_STD))
         return cls(means, stds, components.weights, transform, components.members)
 

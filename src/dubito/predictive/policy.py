@@ -7,7 +7,7 @@ from numbers import Real
 
 import numpy as np
 
-from dubito.arrays import Array, Bools, Floats
+from dubito.arrays import Array, Bools, Floats, looked_up
 from dubito.errors import DubitoWarning, InputError
 
 _DECISIONS = np.array(["accept", "refer", "unfamiliar"], dtype=object)
@@ -38,8 +38,7 @@ class Policy:
 
     def decide(self, novelty: Floats, doubtful: Bools) -> Array:
         """`unfamiliar`, else `refer` where the answer is doubtful, else `accept`."""
-        decisions: Array = _DECISIONS[np.where(self.unfamiliar(novelty), 2, doubtful)]
-        return decisions
+        return looked_up(np.where(self.unfamiliar(novelty), 2, doubtful), _DECISIONS)
 
 
 def rows_needed(share: float) -> int:

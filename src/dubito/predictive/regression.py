@@ -11,7 +11,7 @@ from dubito.predictive.conformal import allowed_misses, largest_residual
 from dubito.predictive.gaussian_mixture import GaussianMixture, ValueSummary
 from dubito.predictive.mixture import Components
 from dubito.predictive.policy import Policy, rows_needed, warn
-from dubito.predictive.task import Answers
+from dubito.predictive.task import Acceptance, Answers
 from dubito.predictive.transform import TargetTransform
 
 _LARGEST_GAP = 1e100
@@ -75,8 +75,8 @@ class Regression:
 
     def answers(self, summary: ValueSummary, policy: Policy) -> Answers:
         intervals = self.intervals(summary, policy)
-        if policy.max_width is not None and "cannot be met" in (left := self.acceptance(policy)):
-            warn(left)
+        if policy.max_width is not None and not (left := self.acceptance(policy)).is_reachable:
+            warn(left.sentence)
         columns = {
             "prediction": summary.mean,
             "std": summary.std,
@@ -87,20 +87,25 @@ class Regression:
         }
         return Answers(columns, _too_wide(intervals, policy))
 
+    def spelled_out(self, columns: dict[str, Array]) -> dict[str, Array]:
+        return columns
+
     def probability_columns(self, summary: ValueSummary) -> dict[str, Array]:
         return {}
 
-    def acceptance(self, policy: Policy) -> str:
+    def acceptance(self, policy: Policy) -> Acceptance:
         intervals = self.intervals(self.held_out, policy)
         too_wide = _too_wide(intervals, policy)
         if too_wide.all():
-            return (
+            return Acceptance(
                 f"max_width={policy.max_width} cannot be met: the narrowest interval of the "
                 f"{len(intervals):,} held-out rows is {np.diff(intervals).min():.4g} wide. "
-                "Allow wider intervals, or lower the coverage."
+                "Allow wider intervals, or lower the coverage.",
+                is_reachable=False,
             )
         accepted = ~too_wide & ~policy.unfamiliar(self.held_out.novelty)
-        return f"This accepts {accepted.mean():.1%} of the {len(accepted):,} held-out rows."
+        share = accepted.mean()
+        return Acceptance(f"This accepts {share:.1%} of the {len(accepted):,} held-out rows.")
 
     def scores(
         self,

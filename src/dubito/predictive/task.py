@@ -18,6 +18,14 @@ class Answers:
     doubtful: Bools  # [row] whether a person should look
 
 
+@dataclass(frozen=True)
+class Acceptance:
+    """What a policy does to the held-out rows."""
+
+    sentence: str
+    is_reachable: bool = True  # whether its limit on errors or on width can be met
+
+
 class Task(Protocol[Summary]):
     """Reads a network's outputs, and remembers how held-out rows fared."""
 
@@ -38,13 +46,16 @@ class Task(Protocol[Summary]):
         """One label or value for each row."""
 
     def answers(self, summary: Summary, policy: Policy) -> Answers:
-        """The prediction, its spread, and its set or interval."""
+        """The prediction, its spread, and its set, as a mask [row, class], or its interval."""
+
+    def spelled_out(self, columns: dict[str, Array]) -> dict[str, Array]:
+        """The columns of `answers` with one value for each row: a set becomes a tuple."""
 
     def probability_columns(self, summary: Summary) -> dict[str, Array]:
         """A column `p_<label>` for each label that the task has."""
 
-    def acceptance(self, policy: Policy) -> str:
-        """A sentence on the share of held-out rows that the policy accepts."""
+    def acceptance(self, policy: Policy) -> Acceptance:
+        """The share of held-out rows that the policy accepts."""
 
     def scores(
         self, summary: Summary, targets: Array, policy: Policy, novelty: Floats, positive: object

@@ -34,7 +34,7 @@ class TargetTransform:
     def inverse(self, z: Floats) -> Floats:
         """From z to the target's units."""
         with np.errstate(over="ignore"):
-            bent = self.center + self.scale * np.asarray(z, dtype=np.float64)
+            bent = self.center + self.scale * z.astype(np.float64)
             return _bounded(bent if self.knee is None else self.knee * np.sinh(bent))
 
     def log_jacobian(self, y: Floats) -> Floats:

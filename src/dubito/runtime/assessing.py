@@ -14,17 +14,24 @@ from dubito.runtime.passes import Pass, joined_columns, joined_records
 
 def assess_table(
     chunks: Iterable[Pass], task: Task[Any], detector: Detector, policy: Policy
-) -> tuple[dict[str, Array], dict[str, Array]]:
-    """The columns of `assess`, and those of the labels' probabilities."""
+) -> tuple[dict[str, Array], Any]:
+    """The columns of `assess`, and the summary of the mixture behind them."""
     detector.check_rows(policy.false_alarm)
     summaries, novelties = [], []
     for chunk in chunks:
         summaries.append(chunk.mixture.summary())
         novelties.append(_novelty_columns(chunk, detector, policy))
-    summary, novelty = joined_records(summaries), joined_columns(novelties)
+    summary = joined_records(summaries)
+    return task.spelled_out(decided(task, summary, joined_columns(novelties), policy)), summary
+
+
+def decided(
+    task: Task[Any], summary: Any, novelty: dict[str, Array], policy: Policy
+) -> dict[str, Array]:
+    """The task's answers, the columns on novelty, and the decision that follows from both."""
     answers = task.answers(summary, policy)
     decision = policy.decide(novelty["novelty"], answers.doubtful)
-    return answers.columns | novelty | {"decision": decision}, task.probability_columns(summary)
+    return answers.columns | novelty | {"decision": decision}
 
 
 def evaluate_table(
@@ -74,5 +81,6 @@ def _novelty_columns(chunk: Pass, detector: Detector, policy: Policy) -> dict[st
     unfamiliar = policy.unfamiliar(ranks)
     names = np.empty(len(scores), dtype=object)
     names.fill(())
-    names[unfamiliar] = detector.columns(evidence.take(unfamiliar))
+    if evidence.table is not None and unfamiliar.any():
+        names[unfamiliar] = detector.columns(evidence.take(unfamiliar))
     return {"novelty_score": scores, "novelty": ranks, "novelty_columns": names}

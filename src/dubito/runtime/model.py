@@ -115,8 +115,8 @@ class Model:
         """[row, class] in the order of `target.classes`."""
         if not isinstance(self.task, Classification):
             raise InputError("A regressor has no class probabilities. Ask for an interval.")
-        probabilities: Floats = self._summary(X).probabilities
-        return probabilities
+        mixtures: Iterator[Any] = (chunk.mixture for chunk in self._passes(self._encode(X)))
+        return np.concatenate([mixture.probabilities for mixture in mixtures])
 
     def mean_and_std(self, X: Any) -> tuple[Floats, Floats]:
         """Each [row], in the target's units."""
@@ -154,8 +154,10 @@ class Model:
         policy = self.policy(coverage, false_alarm, per_class, max_error, max_width)
         inputs, index = self.schema.read(X)
         chunks = self._passes(inputs)
-        answers, by_label = assess_table(chunks, self.task, self.detector, policy)
-        return pd.DataFrame(answers | by_label if probabilities else answers, index=index)
+        answers, summary = assess_table(chunks, self.task, self.detector, policy)
+        if probabilities:
+            answers |= self.task.probability_columns(summary)
+        return pd.DataFrame(answers, index=index, copy=False)
 
     def acceptance(
         self,
@@ -168,7 +170,7 @@ class Model:
     ) -> str:
         """A sentence: the share of held-out rows that is accepted, or that a limit is unmet."""
         policy = self.policy(coverage, false_alarm, per_class, max_error, max_width)
-        return self.task.acceptance(policy)
+        return self.task.acceptance(policy).sentence
 
     def evaluate(
         self,

@@ -1,6 +1,5 @@
 """A trained network with its draws frozen, run by ONNX Runtime."""
 
-import os
 from dataclasses import dataclass, field, fields
 from functools import cached_property
 from typing import Any
@@ -11,6 +10,7 @@ import onnxruntime
 from dubito.arrays import Array, Floats
 from dubito.data.encoded import Encoded
 from dubito.predictive.mixture import Components
+from dubito.sessions import open_session
 
 _LARGEST_OUTPUT = 1e12
 
@@ -42,20 +42,20 @@ class FrozenNetwork:
         given = inputs.feeds()
         feeds = {name: _padded(given[name], inputs.row_block) for name in self._inputs}
         outputs, features = self._session.run(["outputs", "features"], feeds)
+        return self.components(_tamed(outputs[:, :rows])), _tamed(features[:rows])
+
+    def components(self, outputs: Floats) -> Components:
+        """The graph's `outputs`, with their weights."""
+        return Components(outputs, self._shares, self.members)
+
+    @cached_property
+    def _shares(self) -> Floats:
         weights = np.asarray(self.component_weights, dtype=np.float64)
-        components = Components(_finite(outputs[:, :rows]), weights / weights.sum(), self.members)
-        return components, _finite(features[:rows])
+        return weights / np.sum(weights)
 
     @cached_property
     def _session(self) -> onnxruntime.InferenceSession:
-        options = onnxruntime.SessionOptions()
-        options.log_severity_level = 4  # faults arrive as exceptions; do not print them too
-        options.intra_op_num_threads = _threads()
-        options.add_session_config_entry("session.intra_op.allow_spinning", "0")
-        options.add_session_config_entry("session.load_model_format", "ONNX")
-        return onnxruntime.InferenceSession(
-            self.graph, options, providers=["CPUExecutionProvider"], enable_fallback=False
-        )
+        return open_session(self.graph)
 
     @cached_property
     def _inputs(self) -> list[str]:
@@ -66,23 +66,20 @@ class FrozenNetwork:
         return {part.name: getattr(self, part.name) for part in fields(self)}
 
 
-def _threads() -> int:
-    """ONNX Runtime's default counts the host's cores and ignores the usual limits."""
-    asked = os.environ.get("OMP_NUM_THREADS", "")
-    if asked.isdecimal():
-        return int(asked)
-    return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else 0
+def finite(values: Floats) -> Floats:
+    """Wild inputs may overflow a network. What follows it needs numbers."""
+    return np.where(np.isnan(values), 0, np.clip(values, -_LARGEST_OUTPUT, _LARGEST_OUTPUT))
+
+
+def _tamed(values: Floats) -> Floats:
+    return values if np.abs(values).max(initial=0) <= _LARGEST_OUTPUT else finite(values)
 
 
 def _padded(values: Array, block: int) -> Array:
     """Whole blocks of rows, and at least one."""
-    blocks = max(-(-len(values) // block), 1)
-    padded = np.zeros((blocks * block, *values.shape[1:]), values.dtype)
+    rows = max(-(-len(values) // block), 1) * block
+    if rows == len(values):
+        return np.ascontiguousarray(values)
+    padded = np.zeros((rows, *values.shape[1:]), values.dtype)
     padded[: len(values)] = values
     return padded
-
-
-def _finite(values: Floats) -> Floats:
-    bounded: Floats = np.clip(values, -_LARGEST_OUTPUT, _LARGEST_OUTPUT)
-    bounded[np.isnan(bounded)] = 0.0
-    return bounded

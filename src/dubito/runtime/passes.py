@@ -69,6 +69,8 @@ def whole_mixture(
 
 def joined_records(records: Sequence[Record]) -> Record:
     """Dataclasses of [row, ...] arrays, end to end."""
+    if len(records) == 1:
+        return records[0]
     first: Any = records[0]
     parts = [
         {part.name: getattr(record, part.name) for part in fields(first)} for record in records
@@ -79,4 +81,6 @@ def joined_records(records: Sequence[Record]) -> Record:
 
 def joined_columns(parts: Sequence[dict[str, Array]]) -> dict[str, Array]:
     """Named [row, ...] arrays, end to end."""
+    if len(parts) == 1:
+        return parts[0]
     return {name: np.concatenate([part[name] for part in parts]) for name in parts[0]}

@@ -2,11 +2,13 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
+from functools import reduce
 from typing import Self
 
 import numpy as np
+import pandas as pd
 
-from dubito.arrays import Array, Floats
+from dubito.arrays import Array, Floats, group_maxima, looked_up
 from dubito.data.encoded import EncodedTable
 from dubito.predictive.novelty.signal import ColumnSignal, Evidence, Signal
 from dubito.predictive.policy import rows_needed, warn
@@ -66,38 +68,45 @@ class Detector:
 
     def columns(self, evidence: Evidence) -> Array:
         """[row] a tuple of the user's columns that make each row strange, the worst first."""
-        names: list[tuple[str, ...]] = [()] * len(evidence)
-        if evidence.table is not None and len(evidence):
-            layout = evidence.table.layout
-            sources = layout.number_sources + layout.category_sources
-            blame = self._blame(evidence, evidence.table)
-            worst = np.argsort(-blame, axis=1, kind="stable")[:, :_MOST_NAMED]
-            named = np.take_along_axis(blame, worst, 1) > blame.max(axis=1, keepdims=True) / 2
-            names = [
-                tuple(dict.fromkeys(sources[column] for column in columns[kept]))
-                for columns, kept in zip(worst, named, strict=True)
-            ]
-        return np.fromiter(names, dtype=object, count=len(names))
+        worst = self.worst_columns(evidence).tolist()
+        return np.fromiter((tuple(filter(_is_name, names)) for names in worst), dtype=object)
+
+    def worst_columns(self, evidence: Evidence) -> Array:
+        """[row, place] the same names, with None in the places left over."""
+        if evidence.table is None:
+            return looked_up(np.zeros_like(evidence.uncertainty[:, None], int), np.array([None]))
+        layout = evidence.table.layout
+        groups, names = pd.factorize(np.array(layout.number_sources + layout.category_sources, "O"))
+        blame = group_maxima(self._blame(evidence, evidence.table), groups)
+        worst = np.argsort(-blame, axis=1, kind="stable")[:, :_MOST_NAMED]
+        named = np.take_along_axis(blame, worst, 1) > blame.max(axis=1, keepdims=True) / 2
+        return looked_up(np.where(named, worst, len(names)), np.array([*names.tolist(), None]))
 
     def _blame(self, evidence: Evidence, table: EncodedTable) -> Floats:
         """[row, encoded column] each signal's blame, weighted by how alarmed that signal is."""
-        parts = [signal.measure(evidence) for signal in self.signals]
-        scaled = (np.hstack(parts) - self.typical) / self.unit
-        starts = np.cumsum([0] + [part.shape[1] for part in parts[:-1]])
-        alarms = np.maximum.reduceat(scaled, starts, axis=1)  # [row, signal]
-        total = np.zeros((len(table), table.columns))
-        for signal, alarm in zip(self.signals, alarms.T, strict=True):
+        start, weighted = 0, []
+        for signal in self.signals:
+            measures = signal.measure(evidence)
+            own = slice(start, start := start + measures.shape[1])
             if isinstance(signal, ColumnSignal):
+                alarm = ((measures - self.typical[own]) / self.unit[own]).max(axis=1)
                 blame = signal.blame(table)
                 # Below half way to the ordinary tail, a signal has nothing to point at.
                 strength = np.maximum(alarm - 0.5, 0) / (blame.max(axis=1) + 1e-12)
-                total += strength[:, None] * blame
+                weighted.append(strength[:, None] * blame)
+        total: Floats = reduce(np.add, weighted)
         return total
+
+
+def _is_name(name: str | None) -> bool:
+    return name is not None
 
 
 def _combined(scaled: Floats) -> Floats:
     """A soft maximum: one alarmed signal is enough, and the others break ties."""
-    scores = np.logaddexp.reduce(_SHARPNESS * scaled, axis=1) / _SHARPNESS
+    sharpened = _SHARPNESS * scaled.T.copy()  # [measure, row], which NumPy reduces faster
+    largest = sharpened.max(axis=0)
+    scores = (largest + np.log(np.exp(sharpened - largest).sum(axis=0))) / _SHARPNESS
     # Rounded, so that the last bits of a matrix product cannot change a rank between batches.
     rounded: Floats = scores.astype(np.float32).astype(np.float64)
     return rounded

@@ -1,6 +1,7 @@
 """Distances from a cloud of points, kept as statistics and never as the points."""
 
 from dataclasses import dataclass
+from functools import cached_property
 from typing import Self
 
 import numpy as np
@@ -67,12 +68,20 @@ class Prototypes:
 
     def distances(self, points: Floats) -> Floats:
         """[row, prototype] squared local Mahalanobis distance plus the prototype's cost."""
-        count, local, axes = self.slack.shape
-        along = (points @ self.slack.reshape(-1, axes).T).reshape(len(points), count, local)
-        along -= np.einsum("pla,pa->pl", self.slack, self.centers)
+        axes, offsets, owners = self._local_axes
+        along = points @ axes
+        along -= offsets
+        along *= along
         sphere = self.precisions * _squared_distances(points, self.centers)
-        squared: Floats = np.maximum(sphere - np.einsum("rpl,rpl->rp", along, along), 0)
+        squared: Floats = np.maximum(sphere - along @ owners, 0)
         return squared + self.costs
+
+    @cached_property
+    def _local_axes(self) -> tuple[Floats, Floats, Floats]:
+        """Every local axis, its prototype's center along it, and which prototype that is."""
+        count, local, axes = self.slack.shape
+        offsets = np.einsum("pla,pa->pl", self.slack, self.centers).ravel()
+        return self.slack.reshape(-1, axes).T.copy(), offsets, np.eye(count).repeat(local, axis=0)
 
 
 def _distinct(points: Floats, rng: np.random.Generator) -> Floats:

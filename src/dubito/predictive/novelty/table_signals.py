@@ -5,7 +5,7 @@ from typing import Self
 
 import numpy as np
 
-from dubito.arrays import Floats, Ints
+from dubito.arrays import Floats, Ints, group_maxima, looked_up
 from dubito.data.encoded import EncodedTable
 from dubito.predictive.novelty.geometry import SMALLEST_CLUSTER, Prototypes, Whitening
 from dubito.predictive.novelty.signal import Evidence, Signal
@@ -46,8 +46,9 @@ class OutOfRange:
 
     def blame(self, table: EncodedTable) -> Floats:
         beyond = np.maximum(self.low - table.numbers, table.numbers - self.high) / self.span
-        # A tenth of the range is already far; fmax makes a missing cell count as inside.
-        return np.hstack([np.log1p(10 * np.fmax(beyond, 0)), np.zeros(table.codes.shape)])
+        beyond = np.where(np.isnan(table.numbers), 0, np.maximum(beyond, 0))
+        # A tenth of the range is already far.
+        return np.hstack([np.log1p(10 * beyond), np.zeros_like(table.codes, float)])
 
 
 @dataclass(frozen=True)
@@ -74,7 +75,7 @@ class Unseen:
     def blame(self, table: EncodedTable) -> Floats:
         starts = np.cumsum([0, *table.layout.cardinalities])[:-1]
         gaps = np.isnan(table.numbers) * self.gap_surprise
-        return np.hstack([gaps, self.level_surprise[table.codes + starts]])
+        return np.hstack([gaps, looked_up(table.codes + starts, self.level_surprise)])
 
 
 @dataclass(frozen=True)
@@ -126,12 +127,11 @@ class Combination:
 
     def blame(self, table: EncodedTable) -> Floats:
         points = self.whitening(self.coordinates(table))
-        nearest = self.prototypes.centers[self.prototypes.distances(points).argmin(axis=1)]
+        nearest = looked_up(self.prototypes.distances(points).argmin(1), self.prototypes.centers)
         pulls = self.whitening.pull(points) + self.whitening.pull(points - nearest)
         numbers = table.numbers.shape[1]
-        by_category = np.zeros(table.codes.shape[::-1])
-        np.maximum.at(by_category, self.coordinates.categories, pulls[:, numbers:].T)
-        return np.hstack([pulls[:, :numbers], by_category.T])
+        by_category = group_maxima(pulls[:, numbers:], self.coordinates.categories)
+        return np.hstack([pulls[:, :numbers], by_category])
 
 
 def _filled(numbers: Floats) -> Floats:
