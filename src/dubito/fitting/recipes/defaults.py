@@ -66,7 +66,7 @@ class Defaults(ABC):
             schedule, learning_rate=self.order.get("learning_rate", schedule.learning_rate)
         )
         if self.order.as_published:
-            return replace(schedule, weight_decay=0.0, patience=None)
+            return replace(schedule, weight_decay=0.0, muon_boost=0.0, patience=None)
         return schedule
 
     def search_plan(

@@ -56,6 +56,7 @@ class ImageDefaults(Defaults):
             batch_size=self.batch_size,
             learning_rate=4e-3,
             weight_decay=0.1,
+            muon_boost=6.0,
             loss=replace(loss, augmentation=self._augmentation),
             patience=500,
             check_growth=1.25,
