@@ -7,7 +7,7 @@ import pytest
 import typer
 
 import dubito
-from dubito.cli.app import app
+from dubito.cli.app import build_app
 
 ROOT = Path(__file__).parent.parent
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
@@ -36,7 +36,7 @@ def test_links_lead_somewhere(page):
 
 
 def test_every_option_of_every_command_is_documented():
-    commands = typer.main.get_command(app).commands.values()
+    commands = typer.main.get_command(build_app()).commands.values()
     options = {name for c in commands for p in c.params for name in p.opts if name[0] == "-"}
     assert options <= set(re.findall(r"-[-\w]+", text_of(ROOT / "docs/commands.md")))
 

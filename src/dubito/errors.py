@@ -9,5 +9,9 @@ class TrainingError(RuntimeError):
     """Training could not produce a usable model."""
 
 
+class ExportError(RuntimeError):
+    """An exported graph did not give the answers of its model."""
+
+
 class DubitoWarning(UserWarning):
     """The answer stands, but is weaker than what was asked for."""

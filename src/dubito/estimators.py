@@ -182,6 +182,23 @@ class _Estimator(BaseEstimator):  # type: ignore[misc]
         """Write one file that `dubito.load` and the commands read. It holds no training row."""
         save_model(self._current(), path)
 
+    def export_onnx(
+        self,
+        path: FilePath,
+        *,
+        coverage: float | None = None,
+        false_alarm: float | None = None,
+        per_class: bool = False,
+        max_error: float | None = None,
+        max_width: float | None = None,
+    ) -> None:
+        """Write `assess` with these options as one ONNX file, which needs only ONNX Runtime."""
+        from dubito.export.file import export_model  # onnx is slow to import
+
+        model = self._current()
+        policy = model.policy(coverage, false_alarm, per_class, max_error, max_width)
+        export_model(model, path, policy)
+
     def __sklearn_is_fitted__(self) -> bool:
         return hasattr(self, "_model")
 
@@ -221,8 +238,11 @@ class _Estimator(BaseEstimator):  # type: ignore[misc]
 
     def _current(self) -> Model:
         """The fitted model, with the two parameters that may have been set since."""
-        check_is_fitted(self)
+        if not self.__sklearn_is_fitted__():  # much quicker than the call that words the error
+            check_is_fitted(self)
         asked = Policy(coverage=self.coverage, false_alarm=self.false_alarm)
+        if (asked.coverage, asked.false_alarm) == (self._model.coverage, self._model.false_alarm):
+            return self._model
         return replace(
             self._model, coverage=float(asked.coverage), false_alarm=float(asked.false_alarm)
         )

@@ -1,30 +1,33 @@
 """The commands put together, and how each kind of ending reaches the user."""
 
+import sys
 from collections.abc import Sequence
+from importlib import import_module
 from typing import Annotated
 
 import typer
 
 import dubito
-from dubito.cli.bench import bench
-from dubito.cli.calibrate import calibrate
-from dubito.cli.demo import demo
-from dubito.cli.evaluate import evaluate
-from dubito.cli.fit import fit
 from dubito.cli.messages import plain_warnings, tell
-from dubito.cli.predict import predict
-from dubito.cli.show import show
-from dubito.errors import InputError, TrainingError
+from dubito.errors import ExportError, InputError, TrainingError
 
-app = typer.Typer(
-    add_completion=False,
-    no_args_is_help=True,
-    pretty_exceptions_enable=False,
-    rich_markup_mode=None,
-    context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 100},
-)
-for command in (demo, fit, calibrate, predict, evaluate, show, bench):
-    app.command()(command)
+COMMANDS = ("demo", "fit", "calibrate", "predict", "evaluate", "show", "export", "bench")
+"""Each is the function of that name in the module of that name."""
+
+
+def build_app(commands: Sequence[str] = COMMANDS) -> typer.Typer:
+    """The program with these commands. The others are not imported."""
+    app = typer.Typer(
+        add_completion=False,
+        no_args_is_help=True,
+        pretty_exceptions_enable=False,
+        rich_markup_mode=None,
+        context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 100},
+    )
+    app.callback()(_introduction)
+    for name in commands:
+        app.command()(getattr(import_module(f"dubito.cli.{name}"), name))
+    return app
 
 
 def _print_version(asked: bool) -> None:
@@ -33,7 +36,6 @@ def _print_version(asked: bool) -> None:
         raise typer.Exit
 
 
-@app.callback()
 def _introduction(
     version: Annotated[
         bool,
@@ -45,6 +47,8 @@ def _introduction(
 
 def run(arguments: Sequence[str] | None, started: float) -> int:
     """The exit status of one command. An unforeseen error keeps its traceback."""
+    first = (sys.argv[1:] if arguments is None else arguments)[:1]
+    app = build_app([name for name in first if name in COMMANDS] or COMMANDS)
     try:
         with plain_warnings():
             app(arguments, prog_name="dubito", obj=started)
@@ -53,7 +57,7 @@ def run(arguments: Sequence[str] | None, started: float) -> int:
     except InputError as error:
         tell(f"Error: {error}")
         return 2
-    except (TrainingError, OSError) as error:
+    except (TrainingError, ExportError, OSError) as error:
         tell(f"Error: {error}")
         return 1
     except MemoryError:

@@ -9,6 +9,7 @@ from dubito.data.files import ReadOptions
 from dubito.runtime.file import load_model, save_model
 
 
+@shared.grouping(reading=shared.reading)
 def calibrate(
     model_file: shared.ModelFile,
     data: shared.Data,
@@ -17,23 +18,11 @@ def calibrate(
     coverage: shared.Coverage = None,
     false_alarm: shared.FalseAlarm = None,
     quiet: shared.Quiet = False,
-    separator: shared.Separator = None,
-    encoding: shared.Encoding = None,
-    header: shared.Header = None,
-    decimal: shared.Decimal = None,
-    date_order: shared.DateOrder = None,
-    sheet: shared.Sheet = None,
+    *,
+    reading: ReadOptions,
 ) -> None:
     """Set calibration, coverage and novelty again from fresh rows. The weights stay."""
     check_outputs([output], inputs=[data])  # the model may be replaced: the write is atomic
-    reading = ReadOptions(
-        separator=separator,
-        encoding=encoding,
-        header=header,
-        decimal=decimal,
-        date_order=date_order,
-        sheet=sheet,
-    )
     model = load_model(model_file)
     model = replace(
         model,

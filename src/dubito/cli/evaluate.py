@@ -15,6 +15,7 @@ from dubito.report.evidence import Evidence
 from dubito.runtime.file import load_model
 
 
+@shared.grouping(reading=shared.reading, asked=shared.decisions)
 def evaluate(
     model_file: shared.ModelFile,
     data: shared.Data,
@@ -28,33 +29,17 @@ def evaluate(
     as_json: shared.Json = False,
     report: shared.Report = None,
     positive_label: shared.PositiveLabel = None,
-    coverage: shared.Coverage = None,
-    false_alarm: shared.FalseAlarm = None,
-    per_class: shared.PerClass = False,
-    max_error: shared.MaxError = None,
-    max_width: shared.MaxWidth = None,
     quiet: shared.Quiet = False,
-    separator: shared.Separator = None,
-    encoding: shared.Encoding = None,
-    header: shared.Header = None,
-    decimal: shared.Decimal = None,
-    date_order: shared.DateOrder = None,
-    sheet: shared.Sheet = None,
+    *,
+    reading: ReadOptions,
+    asked: dict[str, Any],
 ) -> None:
     """Score a model on rows that it did not train on."""
     if data == ood == "-":
         raise InputError("Standard input can be read only once. Give --ood a file.")
     check_outputs([report], inputs=[model_file, data, ood])
-    reading = ReadOptions(
-        separator=separator,
-        encoding=encoding,
-        header=header,
-        decimal=decimal,
-        date_order=date_order,
-        sheet=sheet,
-    )
     model = load_model(model_file)
-    policy = model.policy(coverage, false_alarm, per_class, max_error, max_width)
+    policy = model.policy(**asked)
     X, y = read_with_targets(data, reading, model, target)
     foreign = None if ood is None else _read_foreign(ood, reading, model.schema)
     evidence = Evidence.of_new_rows(

@@ -30,6 +30,7 @@ _DEFAULTS = FitOptions()
 _REPORT_SECONDS = 3.0  # kept back from --time-limit
 
 
+@shared.grouping(reading=shared.reading)
 def fit(
     context: typer.Context,
     data: shared.Data,
@@ -99,12 +100,8 @@ def fit(
     report: shared.Report = None,
     positive_label: shared.PositiveLabel = None,
     quiet: shared.Quiet = False,
-    separator: shared.Separator = None,
-    encoding: shared.Encoding = None,
-    header: shared.Header = None,
-    decimal: shared.Decimal = None,
-    date_order: shared.DateOrder = None,
-    sheet: shared.Sheet = None,
+    *,
+    reading: ReadOptions,
 ) -> None:
     """Find, train and calibrate a network for a table or for images."""
     check_outputs([output, report], inputs=[data, config, checkpoint_dir])
@@ -121,14 +118,6 @@ def fit(
         n_jobs=n_jobs,
         checkpoint_dir=checkpoint_dir,
         seed=seed,
-    )
-    reading = ReadOptions(
-        separator=separator,
-        encoding=encoding,
-        header=header,
-        decimal=decimal,
-        date_order=date_order,
-        sheet=sheet,
     )
     roles = Roles(target, task, group, weight, ignore or [], column_types or [])
     size = None if image_size is None else _parse_size(image_size)

@@ -13,11 +13,24 @@ import typer
 
 from dubito.display import aligned, format_score, printable
 from dubito.errors import DubitoWarning
+from dubito.predictive.policy import Policy, warn
+from dubito.runtime.model import Model
 
 
 def tell(message: str) -> None:
     """Say something to the person, outside the results."""
     print(printable(message), file=sys.stderr, flush=True)
+
+
+def say_what_is_left(model: Model, policy: Policy, quiet: bool) -> None:
+    """Under a limit on errors or width: how many rows it accepts, or that it cannot be met."""
+    if policy.max_error is None and policy.max_width is None:
+        return
+    left = model.task.acceptance(policy)
+    if not left.is_reachable:
+        warn(left.sentence)  # shown once, though `assess` may warn of the same
+    elif not quiet:
+        tell(left.sentence)
 
 
 @contextmanager

@@ -1,9 +1,16 @@
 """Arguments and options that several commands share."""
 
+from collections.abc import Callable
+from functools import wraps
+from inspect import Parameter, Signature, signature
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, Any
 
 from typer import Argument, Option
+
+from dubito.data.files import ReadOptions
+
+Command = Callable[..., None]
 
 ModelFile = Annotated[Path, Argument(metavar="MODEL", help="A file that `dubito fit` wrote.")]
 Data = Annotated[
@@ -42,28 +49,84 @@ FalseAlarm = Annotated[
     float | None,
     Option(metavar="SHARE", help="Share of ordinary rows that may be called unfamiliar."),
 ]
-PerClass = Annotated[bool, Option("--per-class", help="Keep the coverage for each class.")]
-MaxError = Annotated[
-    float | None,
-    Option(metavar="SHARE", help="Most errors allowed among accepted rows (classification)."),
-]
-MaxWidth = Annotated[
-    float | None,
-    Option(metavar="WIDTH", help="Refer rows whose interval is wider than this (regression)."),
-]
 
-# How to read a table. None means that it is worked out from the file.
-Separator = Annotated[
-    str | None, Option(metavar="CHAR", help="What separates cells, such as ';' or tab.")
-]
-Encoding = Annotated[
-    str | None, Option(metavar="NAME", help="The text encoding, such as utf-8 or cp1252.")
-]
-Header = Annotated[
-    bool | None, Option("--header/--no-header", help="Whether the first row names the columns.")
-]
-Decimal = Annotated[str | None, Option(metavar="CHAR", help="The decimal mark: '.' or ','.")]
-DateOrder = Annotated[
-    str | None, Option(metavar="ORDER", help="How to read 01/02/2024: dmy or mdy.")
-]
-Sheet = Annotated[str | None, Option(metavar="NAME", help="Which sheet of a workbook to read.")]
+
+def decisions(
+    coverage: Coverage = None,
+    false_alarm: FalseAlarm = None,
+    per_class: Annotated[
+        bool, Option("--per-class", help="Keep the coverage for each class.")
+    ] = False,
+    max_error: Annotated[
+        float | None,
+        Option(metavar="SHARE", help="Most errors allowed among accepted rows (classification)."),
+    ] = None,
+    max_width: Annotated[
+        float | None,
+        Option(metavar="WIDTH", help="Refer rows whose interval is wider than this (regression)."),
+    ] = None,
+) -> dict[str, Any]:
+    """The arguments of `Model.policy`."""
+    return {
+        "coverage": coverage,
+        "false_alarm": false_alarm,
+        "per_class": per_class,
+        "max_error": max_error,
+        "max_width": max_width,
+    }
+
+
+def reading(
+    separator: Annotated[
+        str | None, Option(metavar="CHAR", help="What separates cells, such as ';' or tab.")
+    ] = None,
+    encoding: Annotated[
+        str | None, Option(metavar="NAME", help="The text encoding, such as utf-8 or cp1252.")
+    ] = None,
+    header: Annotated[
+        bool | None, Option("--header/--no-header", help="Whether the first row names the columns.")
+    ] = None,
+    decimal: Annotated[
+        str | None, Option(metavar="CHAR", help="The decimal mark: '.' or ','.")
+    ] = None,
+    date_order: Annotated[
+        str | None, Option(metavar="ORDER", help="How to read 01/02/2024: dmy or mdy.")
+    ] = None,
+    sheet: Annotated[
+        str | None, Option(metavar="NAME", help="Which sheet of a workbook to read.")
+    ] = None,
+) -> ReadOptions:
+    """How to read a table. None means that it is worked out from the file."""
+    return ReadOptions(
+        separator=separator,
+        encoding=encoding,
+        header=header,
+        decimal=decimal,
+        date_order=date_order,
+        sheet=sheet,
+    )
+
+
+def grouping(**groups: Callable[..., object]) -> Callable[[Command], Command]:
+    """In place of each named parameter, give a command the flags of the function that makes it."""
+    flags = {name: signature(group).parameters for name, group in groups.items()}
+
+    def with_flags(command: Command) -> Command:
+        @wraps(command)
+        def run(*arguments: Any, **given: Any) -> None:
+            for name, group in groups.items():
+                given[name] = group(
+                    **{flag: given.pop(flag) for flag in given.keys() & flags[name]}
+                )
+            command(*arguments, **given)
+
+        parameters = [
+            flag.replace(kind=Parameter.KEYWORD_ONLY)
+            for name, own in signature(command).parameters.items()
+            for flag in (flags[name].values() if name in flags else [own])
+        ]
+        run.__signature__ = Signature(parameters)  # type: ignore[attr-defined]
+        run.__annotations__ = {flag.name: flag.annotation for flag in parameters}
+        return run
+
+    return with_flags

@@ -13,11 +13,11 @@ from dubito.atomic import replacing
 from dubito.cli import options as shared
 from dubito.cli.csv_output import write_header, write_rows
 from dubito.cli.files import check_outputs
-from dubito.cli.messages import standard_output, tell
+from dubito.cli.messages import say_what_is_left, standard_output, tell
 from dubito.data.datasets import Dataset, stream_dataset
 from dubito.data.files import ReadOptions
 from dubito.errors import InputError
-from dubito.predictive.policy import Policy, warn
+from dubito.predictive.policy import Policy
 from dubito.runtime.file import load_model
 from dubito.runtime.model import Model
 
@@ -25,6 +25,7 @@ _NOT_CSV = (".parquet", ".xlsx", ".xls", ".json", ".jsonl", ".tsv", ".gz", ".zip
 _MOST_CELLS = 2_000_000  # of output at a time: a model of many labels has many columns
 
 
+@shared.grouping(reading=shared.reading, asked=shared.decisions)
 def predict(
     model_file: shared.ModelFile,
     data: shared.Data,
@@ -32,36 +33,19 @@ def predict(
         Path | None,
         Option("--output", "-o", metavar="FILE", help="Write here, not to standard output."),
     ] = None,
-    coverage: shared.Coverage = None,
-    false_alarm: shared.FalseAlarm = None,
-    per_class: shared.PerClass = False,
-    max_error: shared.MaxError = None,
-    max_width: shared.MaxWidth = None,
     quiet: shared.Quiet = False,
-    separator: shared.Separator = None,
-    encoding: shared.Encoding = None,
-    header: shared.Header = None,
-    decimal: shared.Decimal = None,
-    date_order: shared.DateOrder = None,
-    sheet: shared.Sheet = None,
+    *,
+    reading: ReadOptions,
+    asked: dict[str, Any],
 ) -> None:
     """Give each row or image a prediction and a decision, as CSV."""
     output = None if str(output) == "-" else output
     if output is not None and output.suffix.lower() in _NOT_CSV:
         raise InputError(f"The answers are CSV, which {output.name} would hide. End it in .csv.")
     check_outputs([output], inputs=[model_file, data])
-    reading = ReadOptions(
-        separator=separator,
-        encoding=encoding,
-        header=header,
-        decimal=decimal,
-        date_order=date_order,
-        sheet=sheet,
-    )
     model = load_model(model_file)
-    policy = model.policy(coverage, false_alarm, per_class, max_error, max_width)
-    if max_error is not None or max_width is not None:
-        _say_what_is_left(model, policy, quiet)
+    policy = model.policy(**asked)
+    say_what_is_left(model, policy, quiet)
     chunks = stream_dataset(data, reading, model.schema)
     with standard_output() if output is None else replacing(output) as file:
         decisions = write_answers(model, chunks, policy, file)
@@ -92,11 +76,3 @@ def _add_identifiers(answers: pd.DataFrame, rows: Any, model: Model) -> None:
         while name in answers:
             name = f"input_{name}"
         answers[name] = values
-
-
-def _say_what_is_left(model: Model, policy: Policy, quiet: bool) -> None:
-    left = model.task.acceptance(policy)
-    if not left.is_reachable:
-        warn(left.sentence)  # shown once, though `assess` may warn of the same
-    elif not quiet:
-        tell(left.sentence)

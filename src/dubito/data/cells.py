@@ -4,7 +4,7 @@ import unicodedata
 from collections.abc import Iterable
 from dataclasses import dataclass
 from decimal import Decimal
-from typing import Self
+from typing import Any, Self
 
 import numpy as np
 import pandas as pd
@@ -71,6 +71,16 @@ def spell(value: object) -> str:
     if isinstance(value, float | np.floating | Decimal):
         return unmistakable(repr(float(value)).removesuffix(".0"))
     return "" if value is None or value is pd.NA or value is pd.NaT else str(value)
+
+
+def is_plain(cell: object) -> bool:
+    """Whether this is text, a number or nothing, as one of Python's own types."""
+    return type(cell) is str or is_plain_number(cell)
+
+
+def is_plain_number(cell: Any) -> bool:
+    """Whether `numpy.float64` reads this as a column of numbers would. None is NaN."""
+    return type(cell) in (float, bool) or cell is None or (type(cell) is int and abs(cell) < 2**63)
 
 
 def may_be_gap(text: str) -> bool:

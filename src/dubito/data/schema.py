@@ -8,6 +8,8 @@ from typing import Any, ClassVar, Self
 import numpy as np
 import pandas as pd
 
+from dubito.arrays import Floats
+from dubito.data.cells import is_plain, is_plain_number, spell
 from dubito.data.columns import (
     CategoryColumn,
     Column,
@@ -15,6 +17,7 @@ from dubito.data.columns import (
     NumberColumn,
     UnusedColumn,
     column_from_json,
+    scaled,
 )
 from dubito.data.encoded import EncodedTable, TableLayout
 from dubito.data.frames import as_frame
@@ -22,6 +25,8 @@ from dubito.data.images.collection import as_images
 from dubito.data.kinds import KINDS, infer_column
 from dubito.data.names import check_distinct, find_name, listed, match_names
 from dubito.errors import InputError
+
+_FEW_ROWS = 32
 
 
 @dataclass(frozen=True)
@@ -106,6 +111,8 @@ class TableSchema:
                 f"The table lacks the column{'s' * (len(absent) > 1)} {listed(absent)}, which "
                 f"the model needs. It has {listed([str(label) for label in frame.columns], 30)}."
             )
+        if len(frame) <= _FEW_ROWS and (table := self._encode_cells(frame, positions)) is not None:
+            return table
         series = [column for _, column in frame.items()]
         numbers = np.empty((len(frame), len(self.layout.number_sources)), dtype=np.float32)
         start = 0
@@ -148,6 +155,34 @@ class TableSchema:
     def categories(self) -> list[CategoryColumn]:
         """The columns that become codes."""
         return [column for column in self.columns if isinstance(column, CategoryColumn)]
+
+    def _encode_cells(self, frame: pd.DataFrame, positions: dict[str, int]) -> EncodedTable | None:
+        """The fast road for a few rows, where making a series costs more than reading its cells.
+
+        None if any cell needs its column's care: a date, a number as text, a rare type.
+        """
+        if self._scalings is None:
+            return None
+        rows = frame.to_numpy(object).tolist()
+        numbers = [row[positions[column.name]] for row in rows for column in self.measured]
+        levels = [(c, row[positions[c.name]]) for row in rows for c in self.categories]
+        if not all(map(is_plain_number, numbers)) or not all(is_plain(cell) for _, cell in levels):
+            return None
+        values = np.array(numbers, np.float64).reshape(len(rows), len(self.measured))
+        codes = np.array([column.code(spell(cell)) for column, cell in levels], np.int64)
+        return EncodedTable(
+            scaled(values, *self._scalings).astype(np.float32),
+            codes.reshape(len(rows), len(self.categories)),
+            self.layout,
+        )
+
+    @cached_property
+    def _scalings(self) -> tuple[Floats, Floats] | None:
+        """Centers and scales [number], if that is all there is to encoding the numbers."""
+        if not all(isinstance(c, NumberColumn) and not c.has_percent for c in self.measured):
+            return None
+        scalings = [column.scaling for column in self.measured]
+        return np.array([s.center for s in scalings]), np.array([s.scale for s in scalings])
 
     def _locate_unnamed(self, frame: pd.DataFrame) -> dict[str, int]:
         width = frame.shape[1]

@@ -64,7 +64,7 @@ class FeatureSchema:
         """From what the backbone gave: [row, feature]."""
         numbers = (features.astype(np.float32) - self.centre) / np.float32(self.scale)
         layout = TableLayout((self.column or "images",) * len(self.centre), (), ())
-        codes = np.zeros((len(numbers), 0), np.int64)
+        codes = numbers[:, :0].astype(np.int64)
         return EncodedTable(numbers.clip(-FARTHEST, FARTHEST), codes, layout)
 
     def passed_through(self, X: Any) -> dict[str, Any]:

@@ -1,0 +1,109 @@
+"""Reading dates from text, in ONNX."""
+
+from typing import Any
+
+import numpy as np
+
+from dubito.arrays import looked_up
+from dubito.data.cells import DOUBTFUL_GAPS, GAPS
+from dubito.data.columns import DateColumn
+from dubito.data.dates import DAY, MONTH_STARTS
+from dubito.export.graph import Graph
+from dubito.export.traced import ROWS, Traced, tensor_type
+
+_MARKS = "-/."
+_YEAR_FIRST = "|".join(rf"[1-9]\d{{3}}[{mark}]\d\d?[{mark}]\d\d?" for mark in _MARKS)
+_YEAR_LAST = {
+    order: "|".join(rf"\d\d?[{mark}]\d\d?[{mark}][1-9]\d{{3}}" for mark in marks)
+    for order, marks in (("dmy", _MARKS), ("mdy", "-/"))  # dots go with the day first
+}
+_CLOCK = r"([01]?\d|2[0-3]):[0-5]\d(:[0-5]\d(\.\d+)?)?"
+_ZONE = r"Z|[-+]\d\d(:\d\d)?"
+_LONE_CLOCK_DAY = "1970-01-01T"
+_MONTHS = len(MONTH_STARTS) - 1
+
+
+def read_seconds(graph: Graph, text: str, column: DateColumn) -> Any:
+    """[row] seconds since 1970, or NaN for a gap. Any other text makes the graph fail.
+
+    It reads ISO 8601, and dates with the year last if the training rows showed their order.
+    """
+    order = column.habit.convention
+    days = "|".join(filter(None, (_YEAR_FIRST, _YEAR_LAST.get(order or ""))))
+    gaps = "|".join(rf"\Q{gap}\E" for gap in sorted({*GAPS, *DOUBTFUL_GAPS, *column.habit.gaps}))
+    is_gap = _matches(graph, text, rf"\s*(?i:{gaps})\s*")
+    is_clock = _matches(graph, text, _CLOCK)
+    text = graph.op("Where", is_clock.name, _joined(graph, _text(_LONE_CLOCK_DAY), text), text)
+    is_date = _matches(graph, text, rf" *({days})([T ]{_CLOCK}({_ZONE})?)? *")
+    text = graph.op("Where", is_date.name, text, _text(_LONE_CLOCK_DAY))
+
+    before_space, after_space = _pieces(graph, text, None, 2)
+    calendar, after_t = _pieces(graph, before_space, "T", 2)
+    day, exists = _day(graph, calendar, order)
+    seconds = DAY * day + _time_of_day(graph, _joined(graph, after_space, after_t))
+    fault = f"Column {column.name!r} has a cell that is not a date such as 2024-12-31"
+    return np.where(is_gap, np.nan, seconds + _zero_if(is_gap | (is_date & exists), fault))
+
+
+def _day(graph: Graph, calendar: str, order: str | None) -> tuple[Any, Any]:
+    """Days since 1970, and whether the calendar has such a day."""
+    fields: Any = 0.0
+    for mark in _MARKS:
+        has_mark = _matches(graph, calendar, f".*[{mark}].*")
+        own = graph.op("Where", has_mark.name, calendar, _text(""))
+        fields += np.column_stack([_number(graph, part) for part in _pieces(graph, own, mark, 3)])
+    year_last = fields[:, np.array([2, 0, 1] if order == "mdy" else [2, 1, 0])]
+    year, month, day = np.where(fields[:, :1] >= 1000, fields, year_last).T
+    months = 12 * (year - 1970) + month - 1
+    within = months % _MONTHS
+    start, end = looked_up(within, MONTH_STARTS), looked_up(within + 1, MONTH_STARTS)
+    exists = (month >= 1) & (month <= 12) & (day >= 1) & (day <= end - start)
+    return (months - within) / _MONTHS * MONTH_STARTS[-1] + start + day - 1, exists
+
+
+def _time_of_day(graph: Graph, clock: str) -> Any:
+    """Seconds since midnight in UTC."""
+    clock, _ = _pieces(graph, clock, "Z", 2)
+    clock, east = _pieces(graph, clock, "+", 2)
+    clock, west = _pieces(graph, clock, "-", 2)
+    return _duration(graph, clock) - _duration(graph, east) + _duration(graph, west)
+
+
+def _duration(graph: Graph, text: str) -> Any:
+    hours, minutes, seconds = (_number(graph, part) for part in _pieces(graph, text, ":", 3))
+    return (60 * hours + minutes) * 60 + seconds
+
+
+def _pieces(graph: Graph, text: str, mark: str | None, count: int) -> list[str]:
+    """The `count` parts between marks, or between spaces. Absent ones are empty."""
+    # The result is as wide as the row with most parts, so a further row brings enough.
+    full_row = _text([(mark or " ").join("0" * count)])
+    rows = graph.op("Concat", full_row, text, axis=0)
+    split = graph.ops("StringSplit", 2, rows, **({"delimiter": mark} if mark else {}))[0]
+    split = graph.op("Slice", split, [1], [np.iinfo(np.int64).max], [0])
+    return [graph.op("Gather", split, np.array(i, np.int64), axis=1) for i in range(count)]
+
+
+def _number(graph: Graph, digits: str) -> Any:
+    """No digits are 0."""
+    name = graph.op("Cast", _joined(graph, _text("0"), digits), to=tensor_type(np.float64))
+    return Traced.of(graph, name, np.float64, [ROWS])
+
+
+def _matches(graph: Graph, text: str, pattern: str) -> Any:
+    return Traced.of(graph, graph.op("RegexFullMatch", text, pattern=pattern), bool, [ROWS])
+
+
+def _zero_if(is_sound: Any, fault: str) -> Any:
+    """ONNX cannot raise, but an index out of range is an error that shows the node's name."""
+    position = (~is_sound).astype(np.int64).name
+    name = is_sound.graph.op("Gather", np.zeros(1), position, name=fault)
+    return Traced.of(is_sound.graph, name, np.float64, [ROWS])
+
+
+def _joined(graph: Graph, first: Any, second: Any) -> str:
+    return graph.op("StringConcat", first, second)
+
+
+def _text(constant: str | list[str]) -> Any:
+    return np.array(constant, object)

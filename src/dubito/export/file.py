@@ -1,0 +1,44 @@
+"""Exporting a model, and replacing the target only once the export has passed its check."""
+
+import os
+import warnings
+
+import numpy as np
+
+from dubito.arrays import Array
+from dubito.atomic import check_writable, write_atomically
+from dubito.data.encoded import Encoded, EncodedImages
+from dubito.data.images.features import FeatureSchema
+from dubito.data.inputs import Schema
+from dubito.data.schema import TableSchema
+from dubito.errors import DubitoWarning
+from dubito.export.checking import check_export, expected_outputs
+from dubito.export.probes import made_up_images, made_up_rows
+from dubito.export.writing import IMAGES, write_graph
+from dubito.predictive.policy import Policy
+from dubito.runtime.model import Model
+
+
+def export_model(model: Model, path: str | os.PathLike[str], policy: Policy) -> None:
+    """Write `assess` under `policy` as one ONNX file. If that fails, an older file stays whole."""
+    check_writable(path)
+    raw, encoded = _probes(model.schema, np.random.default_rng(0))
+    expected = expected_outputs(model, encoded, policy)
+    with warnings.catch_warnings():
+        warnings.simplefilter("ignore", DubitoWarning)  # the model has just given the same ones
+        exported = write_graph(model, policy, list(expected))
+    feeds = {exported.inputs.get(column, column): cells for column, cells in raw.items()}
+    check_export(exported.content, feeds, expected)
+    write_atomically(path, exported.content)
+
+
+def _probes(schema: Schema, rng: np.random.Generator) -> tuple[dict[str, Array], Encoded]:
+    """The same made-up rows as a service would give them, and as the model reads them."""
+    if isinstance(schema, TableSchema):
+        frame = made_up_rows(schema, rng)
+        return {str(name): cells.to_numpy() for name, cells in frame.items()}, schema.encode(frame)
+    images = made_up_images(schema.shape, rng)
+    if isinstance(schema, FeatureSchema):
+        features = np.stack([schema.backbone.features(image) for image in images])
+        return {IMAGES: images}, schema.encode(features)
+    return {IMAGES: images}, EncodedImages(images)

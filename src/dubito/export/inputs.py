@@ -1,0 +1,92 @@
+"""The inputs of an exported graph, and their encoding."""
+
+from collections.abc import Collection
+from typing import Any
+
+import numpy as np
+
+from dubito.data.cells import DOUBTFUL_GAPS, GAPS, TRUTHS, spell
+from dubito.data.columns import CategoryColumn, DateColumn, NumberColumn, scaled
+from dubito.data.encoded import EncodedTable
+from dubito.data.schema import TableSchema
+from dubito.export.dates import read_seconds
+from dubito.export.graph import INNER, Graph
+from dubito.export.traced import ROWS, Traced, tensor_type
+
+_PYTHON_GAPS = ("NaN", "NaT")  # those that no change of letter case gives
+_NOT_A_LEVEL = "\0"
+
+
+def input_names(schema: TableSchema, outputs: Collection[str]) -> dict[str, str]:
+    """The input for each column that the model uses: its own name, unless ONNX has that taken."""
+    names: dict[str, str] = {}
+    for column in schema.columns:
+        if isinstance(column, NumberColumn | DateColumn | CategoryColumn):
+            name = column.name
+            if not name or name.startswith(INNER) or name in outputs:
+                while name in (*schema.names, *names.values()):
+                    name = f"input_{name}"
+            names[column.name] = name
+    return names
+
+
+def declared(graph: Graph, name: str, dtype: Any, *shape: int) -> Any:
+    """A new input [row, *shape]."""
+    return Traced.of(graph, graph.input(name, tensor_type(dtype), *shape), dtype, [ROWS, *shape])
+
+
+def encoded_table(graph: Graph, schema: TableSchema, names: dict[str, str]) -> EncodedTable:
+    """`schema.encode` of new inputs: float64 for a number, and text for a category or a date."""
+    numeric = {column.name for column in schema.columns if isinstance(column, NumberColumn)}
+    cells = {
+        column: declared(graph, name, np.float64 if column in numeric else object)
+        for column, name in names.items()
+    }
+    nothing = next(iter(cells.values()))[:, None][:, :0]
+    numbers = [_numbers(column, cells[column.name]) for column in schema.measured]
+    codes = [_codes(column, cells[column.name]) for column in schema.categories]
+    return EncodedTable(
+        np.hstack([np.zeros_like(nothing, np.float32), *numbers]).astype(np.float32),
+        np.column_stack([np.zeros_like(nothing, np.int64), *codes]),
+        schema.layout,
+    )
+
+
+def spellings(column: CategoryColumn) -> list[str]:
+    """The cells that the graph looks up. ONNX has no portable way to change case or trim."""
+    words = {*column.levels, *GAPS, *DOUBTFUL_GAPS, *_PYTHON_GAPS, *TRUTHS, "0", "1"}
+    cased = {
+        form(word)
+        for word in words
+        for form in (str, str.lower, str.upper, str.title, str.capitalize)
+    }
+    whole = {word.lstrip("0") or "0" for word in words if word.isdecimal()}
+    ended = {word + end for word in cased | whole for end in ("", ".", ".0")}
+    return sorted({form.format(word) for word in ended for form in ("{}", " {}", "{} ", " {} ")})
+
+
+def _numbers(column: NumberColumn | DateColumn, cells: Any) -> Any:
+    """[row, width]"""
+    values = read_seconds(cells.graph, cells.name, column) if cells.dtype == object else cells
+    is_gap = np.isnan(values)  # runtimes differ in what a maximum makes of NaN
+    values = np.where(is_gap, 0, values)
+    if isinstance(column, DateColumn):
+        numbers = column.encode_seconds(values)
+    else:
+        numbers = scaled(values, column.scaling.center, column.scaling.scale)[:, None]
+    return np.where(is_gap[:, None], np.nan, numbers)
+
+
+def _codes(column: CategoryColumn, cells: Any) -> Any:
+    """[row]"""
+    unknown = column.code(_NOT_A_LEVEL)
+    codes = {text: column.code(spell(text)) for text in spellings(column)}
+    codes = {text: code for text, code in codes.items() if code != unknown or not text}
+    name = cells.graph.op(
+        "LabelEncoder",
+        cells.name,
+        keys_strings=list(codes),
+        values_int64s=list(codes.values()),
+        default_int64=unknown,
+    )
+    return Traced.of(cells.graph, name, np.int64, [ROWS])

@@ -1,0 +1,53 @@
+"""Made-up inputs on which an export is checked. A model holds no rows of its own."""
+
+import numpy as np
+import pandas as pd
+
+from dubito.arrays import Array, Pixels
+from dubito.data.columns import CategoryColumn, DateColumn, NumberColumn
+from dubito.data.images.pictures import Shape
+from dubito.data.schema import TableSchema
+
+_ROWS = 203
+_ODD_SHARE = 0.3  # of rows, each with about two odd cells
+_ODD_NUMBERS = (np.nan, np.nan, 30.0, -1e4, np.inf)  # in units of the column's scale
+_MOMENTS = (-2e9, 7e9)  # seconds: the years 1906 to 2191
+_IMAGE_PIXELS, _FEWEST_IMAGES, _MOST_IMAGES = 64 * 32 * 32, 3, 64
+
+
+def made_up_rows(schema: TableSchema, rng: np.random.Generator) -> pd.DataFrame:
+    """Mostly ordinary cells, with some gaps, wild numbers and new categories."""
+    used: list[NumberColumn | DateColumn | CategoryColumn] = [*schema.measured, *schema.categories]
+    is_odd = rng.random((len(used), _ROWS)) < min(2 / len(used), 0.5)
+    is_odd &= rng.random(_ROWS) < _ODD_SHARE
+    return pd.DataFrame(
+        {column.name: _cells(column, odd, rng) for column, odd in zip(used, is_odd, strict=True)}
+    )
+
+
+def made_up_images(shape: Shape, rng: np.random.Generator) -> Pixels:
+    """Patches, from as large as the image to as small as a pixel."""
+    height, width, _ = shape
+    count = int(np.clip(_IMAGE_PIXELS // (height * width), _FEWEST_IMAGES, _MOST_IMAGES))
+    noise = rng.integers(256, size=(count, *shape), dtype=np.uint8)
+    sides = np.geomspace(max(height, width), 1, count).astype(int)
+    return np.stack(
+        [
+            image[np.arange(height) // side][:, np.arange(width) // side]
+            for image, side in zip(noise, sides, strict=True)
+        ]
+    )
+
+
+def _cells(
+    column: NumberColumn | DateColumn | CategoryColumn, is_odd: Array, rng: np.random.Generator
+) -> Array:
+    if isinstance(column, CategoryColumn):
+        usual = rng.choice(np.array(column.levels or ("",), object), _ROWS)
+        return np.where(is_odd, rng.choice(np.array(["", "?", "never seen"], object), _ROWS), usual)
+    units = np.where(is_odd, rng.choice(_ODD_NUMBERS, _ROWS), rng.normal(0, 0.5, _ROWS))
+    with np.errstate(over="ignore"):
+        values: Array = column.scaling.center + column.scaling.scale * units
+    if isinstance(column, NumberColumn):
+        return values
+    return values.clip(*_MOMENTS).astype("M8[s]").astype(str).astype(object)

@@ -1,0 +1,113 @@
+"""The graph of `assess`: the model's own code, run on traced arrays."""
+
+import json
+from dataclasses import asdict, dataclass
+from typing import Any
+
+import numpy as np
+
+from dubito.data.encoded import EncodedImages, EncodedTable
+from dubito.data.images.features import FeatureSchema
+from dubito.data.schema import TableSchema
+from dubito.data.targets import Labels
+from dubito.export.graph import Graph
+from dubito.export.inputs import declared, encoded_table, input_names
+from dubito.export.traced import ROWS, Traced, tensor_type
+from dubito.predictive.novelty.detector import measure
+from dubito.predictive.policy import Policy
+from dubito.runtime.assessing import decided
+from dubito.runtime.model import Model
+from dubito.runtime.network import finite
+from dubito.runtime.passes import Pass
+
+IMAGES = "images"
+
+
+@dataclass(frozen=True)
+class Exported:
+    """An ONNX model, and the input that takes each of a table's columns."""
+
+    content: bytes
+    inputs: dict[str, str]
+
+
+def write_graph(model: Model, policy: Policy, outputs: list[str]) -> Exported:
+    """The graph whose `outputs` are the columns of `assess`, and any `probabilities`."""
+    graph, schema, names = Graph(), model.schema, dict[str, str]()
+    inputs: Any
+    if isinstance(schema, TableSchema):
+        names = input_names(schema, outputs)
+        inputs = encoded_table(graph, schema, names)
+        rows = graph.op("Shape", next(iter(names.values())), end=1)
+    else:
+        inputs = EncodedImages(declared(graph, IMAGES, np.uint8, *schema.shape))
+        rows = graph.op("Shape", IMAGES, end=1)
+    if isinstance(schema, FeatureSchema):
+        feeds = {IMAGES: _padded(inputs.pixels, inputs.row_block).name}
+        features = graph.include(schema.backbone.graph, feeds)["features"]
+        inputs = schema.encode(Traced.of(graph, features, np.float32, [ROWS, len(schema.centre)]))
+    answers = _answers(model, _through_network(graph, model, inputs), policy)
+    for name in outputs:
+        value = answers[name]
+        unpadded = graph.op("Slice", value.name, [0], rows, [0])
+        graph.output(name, unpadded, ["row", *value.shape[1:]], tensor_type(value.dtype))
+    return Exported(graph.serialise(_metadata(model, policy, names)), names)
+
+
+def _through_network(graph: Graph, model: Model, inputs: Any) -> Pass:
+    network, block = model.network, inputs.row_block
+    if isinstance(inputs, EncodedTable):
+        numbers, codes = _padded(inputs.numbers, block), _padded(inputs.codes, block)
+        inputs = EncodedTable(numbers, codes, inputs.layout)
+        feeds = {"numbers": numbers.name, "codes": codes.name}
+    else:
+        feeds = {IMAGES: _padded(inputs.pixels, block).name}
+    names = graph.include(network.graph, feeds)
+    components, features = network.run(model.schema.blank())  # for their shapes
+    shape = [len(components.outputs), ROWS, model.task.outputs]
+    outputs = finite(Traced.of(graph, names["outputs"], np.float32, shape))
+    features = finite(Traced.of(graph, names["features"], np.float32, [ROWS, features.shape[1]]))
+    mixture = model.task.mixture(network.components(outputs))
+    return Pass(slice(None), inputs, mixture, features, network.feature_groups)
+
+
+def _answers(model: Model, rows: Pass, policy: Policy) -> dict[str, Any]:
+    detector, evidence, summary = model.detector, rows.evidence(), rows.mixture.summary()
+    scores = detector.scores(measure(detector.signals, evidence))
+    ranks = detector.ranks(scores)
+    named = np.where(
+        policy.unfamiliar(ranks)[:, None], detector.worst_columns(evidence), np.array("", object)
+    )
+    novelty = {"novelty_score": scores, "novelty": ranks, "novelty_columns": named}
+    answers = decided(model.task, summary, novelty, policy)
+    if isinstance(model.target, Labels):
+        answers["probabilities"] = summary.probabilities
+    return answers
+
+
+def _padded(values: Any, block: int) -> Any:
+    """Whole blocks of rows and at least one, as in the runtime, so that both round alike."""
+    graph = values.graph
+    rows = graph.op("Shape", values.name, end=1)
+    blocks = graph.op("Max", graph.op("Div", graph.op("Add", rows, [block - 1]), [block]), [1])
+    lacking = graph.op("Sub", graph.op("Mul", blocks, [block]), rows)
+    shape = graph.op("Concat", lacking, list(values.shape[1:]), axis=0)
+    zeros = graph.op("Expand", np.zeros((), values.dtype), shape)
+    name = graph.op("Concat", values.name, zeros, axis=0)
+    return Traced.of(graph, name, values.dtype, values.shape)
+
+
+def _metadata(model: Model, policy: Policy, names: dict[str, str]) -> dict[str, str]:
+    """What a service must know beside the graph, each as JSON."""
+    facts: dict[str, Any] = {"policy": asdict(policy)}
+    if isinstance(model.target, Labels):
+        facts["classes"] = model.target.classes.tolist()
+    if names:
+        facts["columns"] = {name: column for column, name in names.items()}
+    if isinstance(model.schema, FeatureSchema):
+        facts["framing"] = asdict(model.schema.backbone.framing)
+    return {key: json.dumps(fact, default=_plain) for key, fact in facts.items()}
+
+
+def _plain(value: object) -> object:
+    return value.item() if isinstance(value, np.generic) else str(value)

@@ -1,0 +1,121 @@
+import subprocess
+import sys
+
+import numpy as np
+import onnx
+import pandas as pd
+import pytest
+
+import dubito
+from dubito.errors import ExportError
+from dubito.export import composites
+
+
+@pytest.fixture(scope="module")
+def fresh(visits):
+    table = visits(150, seed=1)[0]
+    table.loc[0:2, "size"] = [np.nan, 1e300, -np.inf]
+    table.loc[3:6, "city"] = ["Quito", " Graz", "LYON", "?"]
+    table.loc[7, "plan"] = None
+    table.loc[8:9, "when"] = [pd.NaT, pd.Timestamp("1931-03-01")]
+    table.loc[10, ["size", "plan", "when"]] = [500, "gold", pd.Timestamp("2099-01-01")]
+    return table
+
+
+@pytest.mark.parametrize("target", [1, 2], ids=["labels", "values"])
+@pytest.mark.parametrize("method", ["plain", "ensemble", "dropout", "bayes", "dun", "nas", "auto"])
+def test_raw_columns_get_the_answers_of_assess(fit, visits, served, fresh, method, target):
+    train = visits(300, seed=0)
+    model = fit(train[0], train[target], method)
+    answers = served(model).assert_answers_as(model, fresh)
+    assert "size" in answers.novelty_columns[1]
+
+
+def test_a_long_tailed_target_keeps_its_units(fit, visits, served, fresh):
+    table, _, signal = visits(300, seed=0)
+    model = fit(table, np.exp(2 * signal), "auto", epochs=10)
+    assert model._model.task.transform.knee
+    widest = np.median(np.diff(model.predict_interval(fresh)))
+    answers = served(model, max_width=1.01 * widest).assert_answers_as(
+        model, fresh, max_width=1.01 * widest
+    )
+    assert set(answers.decision) == {"accept", "refer", "unfamiliar"}
+
+
+@pytest.mark.parametrize(
+    "options", [{"coverage": 0.8, "per_class": True}, {"max_error": 0.25, "false_alarm": 0.2}]
+)
+def test_the_options_of_assess_are_built_in(classifier, served, fresh, options):
+    service = served(classifier, **options)
+    answers = service.assert_answers_as(classifier, fresh, **options)
+    assert (answers.decision != classifier.assess(fresh).decision).any()
+    assert options.items() <= service.facts["policy"].items()
+
+
+def test_any_batch_size_gives_the_same_answers(classifier, served, fresh):
+    service = served(classifier)
+    whole = service(fresh)
+    for rows in (slice(0), slice(1), slice(20, 33)):
+        for name, found in service(fresh[rows]).items():
+            if found.dtype.kind == "f":
+                np.testing.assert_allclose(found, whole[name][rows], rtol=1e-9, atol=1e-12)
+            else:
+                np.testing.assert_array_equal(found, whole[name][rows])
+
+
+def test_the_file_is_standard_and_deterministic(classifier, tmp_path):
+    for name in ("first.onnx", "second.onnx"):
+        classifier.export_onnx(tmp_path / name)
+    assert (tmp_path / "first.onnx").read_bytes() == (tmp_path / "second.onnx").read_bytes()
+    onnx.checker.check_model(tmp_path / "first.onnx", full_check=True)
+    graph = onnx.load(tmp_path / "first.onnx").graph
+    assert {node.domain for node in graph.node} == {"", "ai.onnx.ml"}
+    assert not [n for n in graph.node if n.op_type.startswith(("Random", "Bernoulli", "Dropout"))]
+    assert [port.name for port in graph.input] == ["size", "age", "city", "plan", "member", "when"]
+
+
+@pytest.mark.parametrize("columns", [["size"], ["city"], ["when"]])
+def test_one_kind_of_column_is_enough(fit, visits, served, fresh, columns):
+    table, labels, _ = visits(200, seed=0)
+    model = fit(table[columns], labels == "low")
+    served(model).assert_answers_as(model, fresh[columns])
+
+
+def test_a_column_may_have_the_name_of_an_answer(fit, visits, served, fresh):
+    names = {"size": "confidence", "age": "input_confidence", "city": "/add_1"}
+    table, labels, _ = visits(200, seed=0)
+    model = fit(table.rename(columns=names), np.unique(labels, return_inverse=True)[1])
+    service = served(model)
+    service.assert_answers_as(model, fresh.rename(columns=names))
+    assert service.facts["columns"]["input_input_confidence"] == "confidence"
+
+
+def test_a_faulty_export_leaves_the_old_file(classifier, tmp_path, monkeypatch):
+    (tmp_path / "model.onnx").write_bytes(b"old")
+    monkeypatch.setitem(composites.COMPOSITES, np.cos, np.sin)
+    with pytest.raises(ExportError, match="differs from the model"):
+        classifier.export_onnx(tmp_path / "model.onnx")
+    assert [path.read_bytes() for path in tmp_path.iterdir()] == [b"old"]
+
+
+def test_misuse_is_refused(classifier, tmp_path):
+    with pytest.raises(dubito.InputError, match="max_width"):
+        classifier.export_onnx(tmp_path / "model.onnx", max_width=1)
+    with pytest.raises(dubito.InputError, match="no folder"):
+        classifier.export_onnx(tmp_path / "absent" / "model.onnx")
+
+
+@pytest.mark.parametrize(
+    ("command", "unwanted"),
+    [
+        ("export model.dubito -o model.onnx", ""),
+        ("predict model.dubito rows.csv -o answers.csv", "onnx rich dubito.job dubito.report"),
+    ],
+)
+def test_serving_imports_nothing_heavy(classifier, fresh, tmp_path, command, unwanted):
+    classifier.save(tmp_path / "model.dubito")
+    fresh.to_csv(tmp_path / "rows.csv", index=False)
+    script = "import sys, dubito.cli; assert not dubito.cli.main(); print(*sys.modules)"
+    arguments = [sys.executable, "-c", script, *command.split()]
+    imported = subprocess.check_output(arguments, cwd=tmp_path, text=True).split()
+    assert {"torch", "sklearn", "scipy", "matplotlib", *unwanted.split()}.isdisjoint(imported)
