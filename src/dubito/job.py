@@ -2,6 +2,7 @@
 
 import time
 from collections.abc import Mapping
+from concurrent.futures import Executor
 from dataclasses import dataclass, replace
 from numbers import Integral
 from pathlib import Path
@@ -104,7 +105,12 @@ class Parameters:
 
 
 def train(
-    data: TrainingSet, parameters: Parameters, progress: Progress, *, started: float
+    data: TrainingSet,
+    parameters: Parameters,
+    progress: Progress,
+    *,
+    started: float,
+    executor: Executor | None = None,
 ) -> tuple[Model, HeldOut]:
     """Say how the data was read, fit, and add what the report needs of the training rows."""
     leaks = find_leaks(data)
@@ -123,7 +129,7 @@ def train(
         most_spent = (1 - LEAST_TIME_SHARE) * parameters.options.time_limit
         started = max(started, time.monotonic() - most_spent)
     try:
-        fit = fit_model(data, parameters.options, progress, started=started)
+        fit = fit_model(data, parameters.options, progress, started=started, executor=executor)
     except KeyboardInterrupt as interrupt:
         kept = parameters.options.checkpoint_dir is not None
         advice = "call fit again with the same" if kept else "next time give a"
