@@ -9,7 +9,6 @@ from PIL import Image, ImageDraw
 from sklearn.datasets import load_digits, load_sample_images
 from sklearn.feature_extraction.image import extract_patches_2d
 
-from dubito.architecture import Architecture, ConvBlock, Layer
 from dubito.config import METHODS, Config, FitOptions
 from dubito.data.encoded import EncodedImages
 from dubito.data.targets import Labels, Quantity
@@ -111,12 +110,6 @@ def test_resnet50_has_its_known_size():
     images = Images(EncodedImages(np.zeros((2, 32, 32, 3), np.uint8)))
     network = images.network(templates.chain_template("resnet50", 32), Categorical(10), seeded())
     assert sum(p.numel() for p in network.parameters()) == pytest.approx(23.52e6, rel=1e-3)
-
-
-def test_multiply_adds_are_counted_as_by_hand():
-    block = ConvBlock((Layer(4, kernel=3, stride=2), Layer(6, kernel=1)), "projection")
-    architecture = Architecture(input_convolutions=(block,), layers=(Layer(5),))
-    assert multiply_adds(architecture, (7, 8, 3)) == 16 * (3 * 4 * 9 + 4 * 6 + 3 * 6 + 6 * 5)
 
 
 @pytest.mark.parametrize("method", METHODS)

@@ -45,6 +45,26 @@ def test_the_search_finds_a_planted_choice():
     assert found.count((Layer(32, "relu"),)) >= 9
 
 
+def test_random_search_finds_a_planted_choice_with_no_controller():
+    space = SearchSpace(TEMPLATE, (0.125, 2.0, 0.25), ("sigmoid", "relu"), (0,))
+    search = run_search(space, 0, controller="random")
+    assert search.best().layers == (Layer(32, "relu"),)
+    torch.testing.assert_close(search.controller(), search.controller.uniform)
+
+
+@pytest.mark.parametrize("dearer", ["relu", "relu6"])
+def test_of_two_equally_good_paths_the_search_takes_the_cheaper(dearer):
+    # No unit here reaches 6, so the two are one function.
+    space = SearchSpace(
+        TEMPLATE,
+        (1.0,),
+        ("relu", "relu6"),
+        (0,),
+        cost=lambda path: 1 + (path.layers[0].activation == dearer),
+    )
+    assert run_search(space, 0, cost_weight=0.005).best().layers[0].activation != dearer
+
+
 def test_the_default_gamma_buys_uncertainty_on_outliers():
     space = SearchSpace(TEMPLATE, (1.0, 2.0), ("relu",), (0, 1, 2))
 

@@ -7,12 +7,12 @@ from itertools import accumulate
 import numpy as np
 from matplotlib.axes import Axes
 from matplotlib.patches import Rectangle
-from matplotlib.ticker import MaxNLocator, PercentFormatter
+from matplotlib.ticker import EngFormatter, MaxNLocator, PercentFormatter
 
 from dubito.architecture import Architecture
 from dubito.data.inputs import Schema
 from dubito.report.style import BLUE, GREY, INK, MUTED, ORANGE, Plot, embedded, new_axes
-from dubito.runtime.record import OutlierHistogram, SearchPoint
+from dubito.runtime.record import Finalist, OutlierHistogram, SearchPoint
 
 _HALF_BOX = 0.17
 _RAIL = 1.35  # the tallest layer reaches 1
@@ -113,6 +113,29 @@ def search_plots(points: Sequence[SearchPoint]) -> list[Plot]:
             embedded(spread),
         ),
     ]
+
+
+def finalists_plot(finalists: Sequence[Finalist]) -> Plot:
+    """Quality against latency, or against multiply-adds where no latency was measured."""
+    is_timed = finalists[0].latency_ms is not None
+    costs = [finalist.latency_ms or finalist.multiply_adds for finalist in finalists]
+    nlls = [finalist.nll for finalist in finalists]
+    axes = new_axes(*_SMALL)
+    axes.scatter(costs[1:], nlls[1:], color=GREY, label="Others")
+    axes.scatter(costs[:1], nlls[:1], color=ORANGE, label="Chosen")
+    axes.set_xlabel("Expected ms for one row" if is_timed else "Multiply-adds for one row")
+    axes.set_ylabel("Validation NLL")
+    axes.xaxis.set_major_locator(MaxNLocator(4))
+    if not is_timed:
+        axes.xaxis.set_major_formatter(EngFormatter())
+    axes.legend()
+    return Plot(
+        "Quality against latency" if is_timed else "Quality against cost",
+        "The chosen network and others that the search could have chosen, judged on the same rows "
+        "before the final training. Lower and further left is better. The search also weighs "
+        "doubt about outliers, which is not shown.",
+        embedded(axes),
+    )
 
 
 def depth_plot(posterior: Sequence[float], kept: int) -> Plot:

@@ -157,6 +157,8 @@ def _shuffled(inputs: Encoded) -> dict[str, Encoded]:
 def _fit_plots(model: Model) -> list[Plot]:
     record = model.record
     plots = fit_plots.search_plots(record.search) if record.search else []
+    if record.finalists:
+        plots.append(fit_plots.finalists_plot(record.finalists))
     if record.depth_posterior:
         plots.append(fit_plots.depth_plot(record.depth_posterior, model.architecture.depth))
     return plots

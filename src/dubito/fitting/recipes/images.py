@@ -25,7 +25,8 @@ _KERNELS = (1, 3, 5)
 _LENET_SIDE = 40  # small grey images get LeNet
 _EPOCHS, _FEWEST_STEPS, _MOST_STEPS = 40, 500, 3600  # at the standard effort
 _SEARCH_SHARE, _VAE_SHARE = 0.12, 0.15  # of those steps, at half the batch size
-_COST_BOUNDS = {"nas": 1.5, "auto": 1.15}  # times the template's multiply-adds
+_COST_BOUNDS = {"nas": 1.5, "auto": 1.1}  # times the template's multiply-adds
+_LEAST_COST = 0.85  # in `auto`, likewise
 _SEARCHED = ("lenet", "resnet")
 
 
@@ -71,8 +72,8 @@ class ImageDefaults(Defaults):
         return self._search(template, widths, PUBLISHED_ACTIVATIONS, _KERNELS, bayesian_layers)
 
     def auto(self) -> Plan:
-        order = self.order
-        template = templates.joint_template(self.name, self.side, order.get("max_depth", 2))
+        order, depth = self.order, 1 if self.name == "lenet" else 2
+        template = templates.joint_template(self.name, self.side, order.get("max_depth", depth))
         template = replace(template, noise=order.get("noise", "input"))
         loss = TrainingLoss(kl_weight=order.get("kl_weight", 0.05), emphasis=0.5)
         loss = replace(loss, outlier_weight=order.get("outlier_weight", loss.outlier_weight))
@@ -80,6 +81,8 @@ class ImageDefaults(Defaults):
         schedule = replace(schedule, depth_prior=order.get("depth_prior", "uniform"))
         tail = order.bayesian_layers(range(1, 3))
         search = self._search(template, (0.75, 1.0, 1.5), ("relu", "silu"), (3, 5), tail)
+        if order.options.config.widths is None and not order.as_published:
+            search = replace(search, space=replace(search.space, least_cost=_LEAST_COST))
         search = replace(
             search, beta=order.get("beta", 2.0), train_against_outliers=loss.outlier_weight > 0
         )

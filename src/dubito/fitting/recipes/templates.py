@@ -48,16 +48,18 @@ def depth_template(name: str, side: int, depth: int | None) -> Architecture:
 def joint_template(name: str, side: int, depth: int) -> Architecture:
     """The network of `auto`: a narrow trunk, then residual blocks at its last resolution."""
     if name == "lenet":
-        trunk = [_block(16, stride=2), _block(40, stride=2)]
+        first = ConvBlock((Layer(16, kernel=5, stride=2),))
+        trunk, tail = [first, _block(32, stride=2), _block(48, stride=2)], Layer(64)
     else:
-        trunk = [_block(24), _block(48, stride=2), _block(96, stride=2), _block(128, stride=2)]
+        trunk = [_block(16), _block(40, stride=2), _block(40), _block(80, stride=2), _block(80)]
+        trunk, tail = [*trunk, _block(128, stride=2)], Layer(96)
     residual = ConvBlock((_conv(trunk[-1].layers[0].width),), "identity")
     return Architecture(
         family="joint",
         input_convolutions=(*_reducers(side, trunk[0].layers[0].width), *trunk),
         exit_convolutions=(residual,) * depth,
         pooled=name != "lenet",
-        tail=Layer(96),
+        tail=tail,
         bayesian_layers=1,
     )
 

@@ -1,0 +1,111 @@
+"""A made-up clock stands in for the machine: no test here depends on real time."""
+
+import numpy as np
+import pytest
+
+from dubito.architecture import Architecture, Layer
+from dubito.config import METHODS, FitOptions
+from dubito.data.targets import Labels
+from dubito.data.training import TrainingSet
+from dubito.errors import DubitoWarning, InputError
+from dubito.fitting.latency import LatencyBudget
+from dubito.fitting.problem import Problem
+from dubito.fitting.recipes.methods import make_plan
+from dubito.fitting.shrinking import ladder
+from dubito.fitting.stopwatch import _untrained
+from dubito.progress import Silent
+from dubito.runtime.model import Model
+from dubito.search.cost import multiply_adds, work
+
+
+def made_up_ms(model):
+    return 1 + multiply_adds(model.architecture, (1, 1, 6), outputs=3) / 1000
+
+
+@pytest.fixture
+def clock(monkeypatch):
+    """Sets how many times slower a trained model is than the cost model could know."""
+
+    def set_to(surprise=1.0):
+        def latency_ms(model):
+            return made_up_ms(model) * (surprise if model.record.method else 1)
+
+        monkeypatch.setattr(Model, "latency_ms", latency_ms)
+
+    set_to()
+    return set_to
+
+
+def test_the_cost_model_recovers_planted_rates():
+    def work_of(architecture):
+        return work(architecture, (1, 1, 10))
+
+    def truth(architecture):
+        return 0.3 + 1e-4 * work_of(architecture).dense + 0.02 * work_of(architecture).layers
+
+    shapes = [(8,), (64,), (16, 16), (128, 64, 32)]
+    seen = [Architecture(layers=tuple(map(Layer, widths))) for widths in shapes]
+    budget = LatencyBudget.fitted(1.0, work_of, {shape: truth(shape) for shape in seen})
+    unseen = Architecture(layers=(Layer(200), Layer(100)))
+    assert budget.expected_ms(unseen) == pytest.approx(truth(unseen))
+
+
+@pytest.mark.parametrize("method", METHODS)
+@pytest.mark.parametrize("kind", ["table", "images"])
+def test_the_ladder_only_descends_and_its_last_rung_still_answers(labels, method, kind):
+    pixels = np.random.default_rng(0).integers(256, size=(30, 12, 12, 3), dtype=np.uint8)
+    images = TrainingSet.prepare(pixels, np.arange(30) % 3, target_type=Labels)
+    data, shape = (labels, (1, 1, 6)) if kind == "table" else (images, (12, 12, 3))
+    plan = make_plan(FitOptions(method=method), data)
+    rungs = list(ladder(plan.candidates[0].architecture))
+    costs = [multiply_adds(rung, shape) for rung in rungs]
+    assert costs == sorted(costs, reverse=True)
+    assert costs[-1] < costs[0] / 5
+
+    least = _untrained(rungs[-1], plan.draws, Problem.of(data, may_bend_target=False))
+    if method in ("auto", "dun", "ensemble", "bayes", "dropout"):
+        assert len(least.network.component_weights) > 1
+
+
+def test_an_impossible_budget_is_refused_before_any_training(fit, labels, clock):
+    class NoWork(Silent):
+        def update(self, stage, done):
+            raise AssertionError(stage)
+
+    with pytest.raises(InputError, match=r"takes 1\.2 ms for one row\. Allow 1\.41"):
+        fit(labels, "plain", progress=NoWork(), options={"max_latency_ms": 0.5})
+
+
+def test_a_loose_budget_changes_nothing(fit, labels, clock):
+    loose = fit(labels, "plain", options={"max_latency_ms": 100}, epochs=2)
+    assert loose.network.graph == fit(labels, "plain", epochs=2).network.graph
+
+
+@pytest.mark.parametrize("method", ["auto", "nas", "ensemble"])
+def test_a_tight_budget_is_met_at_the_first_attempt(fit, labels, clock, method):
+    assert made_up_ms(fit(labels, method, epochs=1, widths=[1.0])) > 3
+    model = fit(labels, method, options={"max_latency_ms": 3}, epochs=2)
+    assert made_up_ms(model) <= 3
+    assert not any("cheaper" in note for note in model.record.notes)
+    assert all(finalist.latency_ms > 1 for finalist in model.record.finalists)
+    assert bool(model.record.finalists) == (method != "ensemble")
+
+
+def test_a_model_that_proves_slow_is_replaced_and_a_resumed_fit_decides_alike(
+    fit, labels, clock, tmp_path
+):
+    clock(surprise=2)
+    options = {"max_latency_ms": 5, "checkpoint_dir": tmp_path}
+    model = fit(labels, "plain", options=options, epochs=2)
+    assert model.latency_ms() <= 5
+    assert any("so a cheaper one was trained" in note for note in model.record.notes)
+    clock(surprise=1)
+    assert fit(labels, "plain", options=options, epochs=2).network.graph == model.network.graph
+
+
+def test_a_budget_that_stays_unmet_gives_a_warning_and_still_a_model(fit, labels, clock):
+    clock(surprise=100)
+    with pytest.warns(DubitoWarning, match="over max_latency_ms=5"):
+        model = fit(labels, "plain", options={"max_latency_ms": 5}, epochs=2)
+    assert {layer.width for layer in model.architecture.hidden} == {8}
+    assert "over max_latency_ms" in model.record.notes[-1]
