@@ -113,7 +113,7 @@ def train(
     executor: Executor | None = None,
 ) -> tuple[Model, HeldOut]:
     """Say how the data was read, fit, and add what the report needs of the training rows."""
-    leaks = find_leaks(data)
+    leaks = {} if isinstance(data.schema, FeatureSchema) else find_leaks(data)
     progress.note(f"{len(data):,} rows. The inputs were read as:")
     progress.note(column_table(data.schema.describe(), most=_MOST_COLUMNS_SHOWN))
     for note in (*data.notes, *leak_warnings(leaks), *backbone_advice(data.inputs)):

@@ -93,7 +93,7 @@ def test_a_real_model_gives_what_transformers_gives(photo):
 
 
 def test_preparation_that_cannot_be_reproduced_is_refused(folder):
-    swaps_channels = {"image_processor_type": "MobileViTImageProcessor"}
+    swaps_channels = {"image_processor_type": "MobileViTImageProcessor", "size": 288}
     (folder / "preprocessor_config.json").write_text(json.dumps(swaps_channels))
     with pytest.raises(InputError, match="cannot reproduce"):
         hub.from_hub(str(folder))

@@ -8,6 +8,7 @@ import numpy as np
 from dubito.arrays import Array
 from dubito.predictive.classification import Classification, HeldOutLabels
 from dubito.predictive.novelty.detector import Detector
+from dubito.predictive.novelty.feature_signals import Direction
 from dubito.predictive.novelty.geometry import Prototypes, Whitening
 from dubito.predictive.novelty.network_signals import (
     Disagreement,
@@ -34,6 +35,7 @@ _RECORDS: dict[str, type[Any]] = {
     "out_of_range": OutOfRange,
     "unseen": Unseen,
     "combination": Combination,
+    "direction": Direction,
     "coordinates": Coordinates,
     "whitening": Whitening,
     "prototypes": Prototypes,

@@ -15,6 +15,10 @@ from dubito.data.images.pictures import Shape
 from dubito.errors import InputError
 
 
+class EncodedFeatures(EncodedTable):
+    """A table whose columns mean nothing one by one."""
+
+
 @dataclass(frozen=True, eq=False)
 class FeatureSchema:
     """Each image becomes a row of numbers: (backbone's features - `centre`) / `scale`."""
@@ -54,24 +58,24 @@ class FeatureSchema:
         """What enters the network, and how many of them."""
         return "features", len(self.centre)
 
-    def read(self, X: Any) -> tuple[EncodedTable, pd.Index]:
+    def read(self, X: Any) -> tuple[EncodedFeatures, pd.Index]:
         """The features of the caller's images, and their index."""
         images = find_images(X, self.column)
         rows = [self.backbone.features(pixels) for pixels in images.framed(self.backbone.framing)]
         return self.encode(np.reshape(rows, (len(images), len(self.centre)))), images.index
 
-    def encode(self, features: Floats) -> EncodedTable:
+    def encode(self, features: Floats) -> EncodedFeatures:
         """From what the backbone gave: [row, feature]."""
         numbers = (features.astype(np.float32) - self.centre) / np.float32(self.scale)
         layout = TableLayout((self.column or "images",) * len(self.centre), (), ())
         codes = numbers[:, :0].astype(np.int64)
-        return EncodedTable(numbers.clip(-FARTHEST, FARTHEST), codes, layout)
+        return EncodedFeatures(numbers.clip(-FARTHEST, FARTHEST), codes, layout)
 
     def passed_through(self, X: Any) -> dict[str, Any]:
         """What an output should show of each row: the path, if there is one."""
         return find_images(X, self.column).shown()
 
-    def blank(self) -> EncodedTable:
+    def blank(self) -> EncodedFeatures:
         """One black image. Each call runs the backbone, so timing it gives that latency."""
         return self.encode(self.backbone.features(np.zeros(self.shape, np.uint8))[None])
 

@@ -3,8 +3,10 @@
 import numpy as np
 
 from dubito.arrays import Floats, Ints
+from dubito.data.images.features import EncodedFeatures
 from dubito.data.splits import assign_folds
 from dubito.predictive.novelty.detector import measure
+from dubito.predictive.novelty.feature_signals import Direction
 from dubito.predictive.novelty.network_signals import (
     Disagreement,
     FeatureDistance,
@@ -29,6 +31,8 @@ def fit_signals(
     signals: list[Signal]
     if reference.table is None:  # without cells to look at, look deeper into the network
         signals = [*LayerDistance.fit_each(reference), Uncertainty()]
+    elif isinstance(reference.table, EncodedFeatures):
+        signals = [Direction.fit(reference.table, rng)]
     else:
         table_signals = fit_table_signals(reference.table, rng)
         signals = [FeatureDistance.fit(reference.features), *table_signals]
