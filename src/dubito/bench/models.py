@@ -2,7 +2,8 @@
 
 import json
 import shutil
-from collections.abc import Mapping
+import time
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -11,19 +12,25 @@ from filelock import FileLock
 
 from dubito.atomic import write_atomically
 from dubito.bench.harness import provenance
+from dubito.bench.harness.executors import surrounding_cluster
 from dubito.bench.harness.meter import metered
 from dubito.bench.harness.suite import Figures, Workspace
 from dubito.bench.public.images import load_images
 from dubito.config import Config
+from dubito.data.targets import Labels
+from dubito.data.training import TrainingSet
 from dubito.errors import InputError
 from dubito.estimators import Classifier, load
+from dubito.job import Parameters, train
+from dubito.progress import Silent
+from dubito.runtime.file import save_model
 
 _DECISIVE = ("method", "effort", "random_state", "config", "augment", "time_limit", "backbone")
 
 
 @dataclass(frozen=True)
 class KeptModel:
-    """A model, its file, and what its fit took as far as that is known."""
+    """A model, its file, and what its fit took, unless that was resumed or spread over workers."""
 
     model: Classifier
     path: Path
@@ -37,6 +44,7 @@ def fitted_image_model(
     seed: int = 0,
     effort: str = "standard",
     config: Mapping[str, Any] | None = None,
+    augment: str | Sequence[str] = "auto",
 ) -> KeptModel:
     """The kept model, fitted first if it is absent. A broken fit carries on from its checkpoint.
 
@@ -45,9 +53,12 @@ def fitted_image_model(
     parameters may be saved there, and its cost in a `.json` file of the same name.
     """
     settings = Config.from_json(dict(config)) if config else None
-    wanted = Classifier(method=method, effort=effort, config=settings, random_state=seed)
-    changes = (f"{name}={value}".replace(" ", "") for name, value in sorted((config or {}).items()))
-    stem = "-".join([dataset, method, effort, str(seed), *changes])
+    augment = augment if isinstance(augment, str) else tuple(augment)
+    wanted = Classifier(
+        method=method, effort=effort, config=settings, augment=augment, random_state=seed
+    )
+    changes = {**(config or {})} | ({} if augment == "auto" else {"augment": augment})
+    stem = "-".join([dataset, method, effort, str(seed), *map(_spelled, sorted(changes.items()))])
     path = workspace.work / "models" / f"{stem}.dubito"
     path.parent.mkdir(parents=True, exist_ok=True)
     with FileLock(path.with_suffix(".lock")):  # a second run waits, and does not fit it again
@@ -64,15 +75,24 @@ def fitted_image_model(
     return KeptModel(model, path, json.loads(beside.read_bytes()) if beside.exists() else {})
 
 
-def _fit(model: Classifier, workspace: Workspace, dataset: str, path: Path) -> None:
-    checkpoint = path.with_suffix(".checkpoint")
-    is_resumed = any(checkpoint.glob("*.stage"))
+def _spelled(setting: tuple[str, Any]) -> str:
+    name, value = setting
+    return f"{name}={'+'.join(map(str, value)) if isinstance(value, list | tuple) else value}"
+
+
+def _fit(wanted: Classifier, workspace: Workspace, dataset: str, path: Path) -> None:
+    """As `Classifier.fit`. On a cluster, trials and members go to the other workers."""
+    checkpoint, cluster = path.with_suffix(".checkpoint"), surrounding_cluster()
+    is_all_here = cluster is None and not any(checkpoint.glob("*.stage"))
+    keywords = wanted.get_params(deep=False) | {"checkpoint_dir": checkpoint, "n_jobs": 1}
     origin = {"fit_commit": provenance.commit()}
     with metered() as cost:
-        X, y = load_images(workspace.data, dataset, "train", whole=model.effort == "paper")
-        model.set_params(checkpoint_dir=checkpoint, n_jobs=1, verbose=False).fit(X, y)
+        X, y = load_images(workspace.data, dataset, "train", whole=wanted.effort == "paper")
+        data = TrainingSet.prepare(X, y, target_type=Labels)
+        parameters = Parameters.checked(**keywords)
+        model, _ = train(data, parameters, Silent(), started=time.monotonic(), executor=cluster)
     origin["fit_hardware"] = provenance.hardware()
-    known = origin if is_resumed else origin | cost  # the earlier part of a fit was not timed
+    known = origin | cost if is_all_here else origin
     write_atomically(path.with_suffix(".json"), json.dumps(known).encode())
-    model.save(path)
+    save_model(model, path)
     shutil.rmtree(checkpoint)

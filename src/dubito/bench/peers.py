@@ -1,23 +1,27 @@
-"""The usual choices on tables. Each takes a split and a seed, and gives its test NLL."""
+"""The usual choices on tables. Each takes a split and a seed, and gives its test scores."""
 
 import numpy as np
 import pandas as pd
 from scipy import stats
 from sklearn.compose import make_column_transformer
 from sklearn.impute import SimpleImputer
-from sklearn.linear_model import BayesianRidge, LogisticRegression
+from sklearn.linear_model import LogisticRegression
 from sklearn.metrics import log_loss
 from sklearn.model_selection import GridSearchCV, train_test_split
 from sklearn.pipeline import Pipeline, make_pipeline
 from sklearn.preprocessing import OneHotEncoder, StandardScaler
 
-from dubito.bench.public.tables import Split
+from dubito.arrays import Floats
+from dubito.bench.harness.suite import Figures, Workspace
+from dubito.bench.public.tables import UCI, Split, load_split
+from dubito.bench.table_scores import regression_errors
+from dubito.errors import InputError
 
 _STOPPING_SHARE = 0.15
 _NGBOOST_BATCH = 4_000  # rows for each tree; its exact trees are too slow on all of a large table
 
 
-def catboost_regression(split: Split, seed: int) -> float:
+def catboost_regression(split: Split, seed: int) -> Figures:
     from catboost import CatBoostRegressor
 
     X, X_stop, y, y_stop = _with_stopping_rows(split, seed)
@@ -32,10 +36,10 @@ def catboost_regression(split: Split, seed: int) -> float:
         allow_writing_files=False,
     ).fit(X, (y - centre) / scale, eval_set=(X_stop, (y_stop - centre) / scale))
     mean, variance = model.predict(split.X_test).T
-    return _gaussian_nll(split.y_test, centre + scale * mean, scale * np.sqrt(variance))
+    return _gaussian(split.y_test, centre + scale * mean, scale * np.sqrt(variance))
 
 
-def ngboost_regression(split: Split, seed: int) -> float:
+def ngboost_regression(split: Split, seed: int) -> Figures:
     from ngboost import NGBRegressor
 
     X, X_stop, y, y_stop = (part.to_numpy() for part in _with_stopping_rows(split, seed))
@@ -47,15 +51,10 @@ def ngboost_regression(split: Split, seed: int) -> float:
         verbose=False,
     ).fit(X, y, X_val=X_stop, Y_val=y_stop, early_stopping_rounds=50)
     predicted = model.pred_dist(split.X_test.to_numpy(), max_iter=model.best_val_loss_itr + 1)
-    return _gaussian_nll(split.y_test, predicted.loc, predicted.scale)
+    return _gaussian(split.y_test, predicted.loc, predicted.scale)
 
 
-def linear_regression(split: Split, seed: int) -> float:
-    model = _linear(split.X_train, BayesianRidge()).fit(split.X_train, split.y_train)
-    return _gaussian_nll(split.y_test, *model.predict(split.X_test, return_std=True))
-
-
-def catboost_classification(split: Split, seed: int) -> float:
+def catboost_classification(split: Split, seed: int) -> Figures:
     from catboost import CatBoostClassifier
 
     text = _categories(split.X_train)
@@ -66,15 +65,15 @@ def catboost_classification(split: Split, seed: int) -> float:
     model = CatBoostClassifier(
         random_seed=seed, thread_count=1, verbose=False, allow_writing_files=False
     ).fit(X, split.y_train.astype(str), cat_features=text)
-    return float(log_loss(split.y_test.astype(str), model.predict_proba(X_test)))
+    return {"nll": log_loss(split.y_test.astype(str), model.predict_proba(X_test))}
 
 
-def logistic_regression(split: Split, seed: int) -> float:
+def logistic_regression(split: Split, seed: int) -> Figures:
     tuned = GridSearchCV(
         LogisticRegression(max_iter=2000), {"C": np.logspace(-3, 2, 11)}, scoring="neg_log_loss"
     )
     model = _linear(split.X_train, tuned).fit(split.X_train, split.y_train)
-    return float(log_loss(split.y_test, model.predict_proba(split.X_test)))
+    return {"nll": log_loss(split.y_test, model.predict_proba(split.X_test))}
 
 
 def _linear(X: pd.DataFrame, model: object) -> Pipeline:
@@ -100,5 +99,24 @@ def _with_stopping_rows(
     return X, X_stop, y, y_stop
 
 
-def _gaussian_nll(y: pd.Series, mean: object, std: object) -> float:
-    return -float(stats.norm.logpdf(y, mean, std).mean())
+def _gaussian(y: pd.Series, mean: Floats, std: Floats) -> Figures:
+    return {"nll": -stats.norm.logpdf(y, mean, std).mean()} | regression_errors(y, mean, std)
+
+
+_PEERS = {
+    ("catboost", False): catboost_classification,
+    ("linear", False): logistic_regression,
+    ("catboost", True): catboost_regression,
+    ("ngboost", True): ngboost_regression,
+}
+
+
+def peer_scores(
+    workspace: Workspace, seed: int, table: str, peer: str, gap: bool = False
+) -> Figures:
+    """A run. The seed is also the number of the split."""
+    split = load_split(workspace.data, table, seed, gap=gap)
+    try:
+        return _PEERS[peer, table in UCI](split, seed)
+    except ImportError as error:
+        raise InputError(f"{peer} needs: pip install 'dubito[bench]'.") from error

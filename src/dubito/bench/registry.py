@@ -6,6 +6,12 @@ from dubito.bench.harness.suite import Suite
 from dubito.errors import InputError
 
 NAMES: list[str] = [
+    "mnist",
+    "cifar10",
+    "tables",
+    "uci",
+    "toy",
+    "ablations",
     "cost",
 ]
 

@@ -2,9 +2,12 @@
 
 import multiprocessing
 import os
+import signal
+import sys
 from collections.abc import Callable, Iterator
 from concurrent.futures import Executor, Future, ProcessPoolExecutor
 from contextlib import contextmanager
+from functools import cache
 from typing import ParamSpec, TypeVar
 
 from dubito.errors import InputError
@@ -33,7 +36,7 @@ def local_processes(workers: int | None = None) -> Executor:
     if workers is None and hasattr(os, "sched_getaffinity"):
         workers = len(os.sched_getaffinity(0))
     # Forking is not safe once PyTorch or ONNX Runtime has started threads.
-    return ProcessPoolExecutor(workers, multiprocessing.get_context("spawn"), _limit_threads)
+    return ProcessPoolExecutor(workers, multiprocessing.get_context("spawn"), _start_worker)
 
 
 @contextmanager
@@ -53,5 +56,28 @@ def cluster(address: str) -> Iterator[Executor]:
         yield client.get_executor(pure=False)
 
 
-def _limit_threads() -> None:
+def surrounding_cluster() -> Executor | None:
+    """Within a Dask task, an executor for the parts of that task. Elsewhere, None."""
+    if (distributed := sys.modules.get("distributed")) is None:
+        return None
+    try:
+        distributed.get_worker()
+    except ValueError:
+        return None
+    return _PartsExecutor(distributed.get_client().get_executor(pure=False), distributed.secede)
+
+
+class _PartsExecutor(Executor):
+    """Gives up the task's place on its worker at the first part, or parts could wait for ever."""
+
+    def __init__(self, workers: Executor, give_up_place: Callable[[], None]) -> None:
+        self._workers, self._give_up_place = workers, cache(give_up_place)
+
+    def submit(self, fn: Callable[P, T], /, *args: P.args, **kwargs: P.kwargs) -> Future[T]:
+        self._give_up_place()
+        return self._workers.submit(fn, *args, **kwargs)
+
+
+def _start_worker() -> None:
     os.environ.update(dict.fromkeys(_THREAD_LIMITS, "1"))
+    signal.signal(signal.SIGINT, signal.SIG_DFL)  # else after Ctrl-C it would take the next task

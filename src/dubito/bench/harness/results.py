@@ -71,12 +71,19 @@ class Results:
         chosen = (record for record in self.records if labels.items() <= record.labels.items())
         return type(self)(self.schedule, tuple(chosen))
 
+    def by(self, label: str, values: Iterable[str]) -> dict[str, Self]:
+        """The records under each of these values of a label. A group may be empty."""
+        return {value: self.where(**{label: value}) for value in values}
+
+    def has(self, figure: str) -> bool:
+        return any(record.figures.get(figure) is not None for record in self.records)
+
     def values(self, figure: str, /, **labels: str) -> list[Any]:
         """The figure in each record that has it, by seed. Raises `NotRun` if none does."""
-        found = [record.figures.get(figure) for record in self.where(**labels).records]
-        if all(value is None for value in found):
+        chosen = self.where(**labels)
+        if not chosen.has(figure):
             raise NotRun(f"{figure} of {'/'.join(labels.values()) or 'any run'}")
-        return [value for value in found if value is not None]
+        return [r.figures[figure] for r in chosen.records if r.figures.get(figure) is not None]
 
     def mean(self, figure: str, /, **labels: str) -> float:
         return float(np.mean(self.values(figure, **labels)))

@@ -6,12 +6,22 @@ from pathlib import Path
 
 import numpy as np
 import pandas as pd
-from sklearn.model_selection import StratifiedKFold
+from sklearn.model_selection import StratifiedGroupKFold, StratifiedKFold
 
 from dubito.arrays import Ints
 
-UCI = ("boston", "concrete", "energy", "kin8nm", "naval", "power", "protein", "wine", "yacht")
-CLASSIFICATION = ("loan", "heart-cleveland", "bank", "adult")
+# The number of input columns, which is also that of the gap splits.
+UCI = {
+    "boston": 13,
+    "concrete": 8,
+    "energy": 8,
+    "kin8nm": 8,
+    "naval": 16,
+    "power": 4,
+    "protein": 9,
+    "wine": 11,
+    "yacht": 6,
+}
 
 FOLDS = 5
 
@@ -33,23 +43,38 @@ class Split:
         return cls(X[~is_test], y[~is_test], X[is_test], y[is_test])
 
 
-def count_splits(name: str) -> int:
-    """Adult has its own test file; the others are scored on five splits."""
+def count_splits(name: str, *, gap: bool = False) -> int:
+    if name in UCI:
+        return UCI[name] if gap else 5 if name == "protein" else 20
     return 1 if name == "adult" else FOLDS
 
 
-def load_split(folder: Path, name: str, index: int) -> Split:
-    """A standard UCI split, a stratified fold, or adult's own test file."""
+def load_split(folder: Path, name: str, index: int, *, gap: bool = False) -> Split:
+    """A standard or gap split of a UCI set, adult's own test file, or else a stratified fold.
+
+    `heart` keeps each row with its repeats, and `heart-leaky` is the same table without that care.
+    """
     if name in UCI:
-        splits = json.loads((folder / "uci" / f"{name}.splits.json").read_text())
+        splits = json.loads((folder / "uci" / f"{name}.{'gap-' * gap}splits.json").read_text())
         return Split.of(pd.read_csv(folder / "uci" / f"{name}.csv"), np.array(splits[index]))
     if name == "adult":
         training, test = (_adult(folder / "tables" / f"adult.{part}") for part in ("data", "test"))
         both = pd.concat([training, test], ignore_index=True)
         return Split.of(both, np.arange(len(training), len(both)))
-    table = _classification_table(folder / "tables" / f"{name}.csv")
-    folds = StratifiedKFold(FOLDS, shuffle=True, random_state=0).split(table, table.iloc[:, -1])
+    table = _classification_table(folder / "tables" / f"{source_of(name)}.csv")
+    kind = StratifiedGroupKFold if name == "heart" else StratifiedKFold
+    groups = row_hashes(table) if name == "heart" else None
+    folds = kind(FOLDS, shuffle=True, random_state=0).split(table, table.iloc[:, -1], groups)
     return Split.of(table, list(folds)[index][1])
+
+
+def source_of(name: str) -> str:
+    """The public set that a table is read from."""
+    return name.removesuffix("-leaky")
+
+
+def row_hashes(table: pd.DataFrame) -> pd.Series:
+    return pd.util.hash_pandas_object(table, index=False)
 
 
 def _classification_table(path: Path) -> pd.DataFrame:

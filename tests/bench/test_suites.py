@@ -1,0 +1,178 @@
+"""Each suite on made-up data: every kind of run works, and its results decide every claim."""
+
+import warnings
+from dataclasses import replace
+
+import numpy as np
+import pandas as pd
+import pytest
+
+from dubito import Classifier
+from dubito.bench import image_scores, shifts, toy_sets
+from dubito.bench.depths import depth_figures
+from dubito.bench.harness.page import figures_page, records_path, write_suite
+from dubito.bench.harness.results import NotRun, Record, Results, plain
+from dubito.bench.harness.runner import perform
+from dubito.bench.harness.suite import SCHEDULES
+from dubito.bench.harness.verdicts import among_highest, among_lowest
+from dubito.bench.public.images import load_images
+from dubito.bench.public.tables import UCI
+from dubito.bench.registry import load_suite
+from dubito.bench.table_scores import white_noise
+from dubito.bench.uci import mean_ranks
+from dubito.config import Config
+from dubito.data.targets import Labels
+from dubito.data.training import TrainingSet
+from dubito.fitting.recipes.methods import make_plan
+from dubito.job import Parameters
+from dubito.predictive.class_mixture import ClassMixture
+
+# The runs that are really done, in miniature. Each stands for all that measure as it does.
+SAMPLES = {
+    "mnist": ["scores/plain/0", "latency/plain/0", "scores/depth-search/0"],
+    "cifar10": ["scores/dun/0", "latency/dun/0", "scores/depth-search/0"],
+    "tables": ["noise/heart/plain/0", "peers/loan/auto/0", "peers/loan/linear/0"],
+    "uci": ["gap/yacht/plain/0", "standard/yacht/catboost/0", "latency/0"],
+    "toy": [
+        *("curves/clusters/dun/0", "curves/matern/gp/0", "objectives/marginal/0"),
+        *("spirals/dun/10-blocks/0", "spirals/fixed/1-blocks/0"),
+    ],
+    "ablations": [
+        *("last-n/mnist/last-1/0", "last-n/mnist/last-1/latency/0"),
+        *("controllers/energy/random/0", "auto/loan/no-folds/0"),
+    ],
+}
+
+
+def miniature(settings):
+    def brief(fit):
+        return fit | {"config": {**fit.get("config", {}), "epochs": 1}}
+
+    changes = {"steps": 3, "rotated": 4, "corrupted": 1}
+    if "fit" in settings:
+        changes["fit"] = brief(settings["fit"])
+    if "fits" in settings:
+        changes["fits"] = {method: brief(fit) for method, fit in settings["fits"].items()}
+    return {name: changes.get(name, value) for name, value in settings.items()}
+
+
+@pytest.mark.filterwarnings("ignore::dubito.errors.DubitoWarning")  # of the few rows
+@pytest.mark.parametrize("name", SAMPLES)
+def test_a_suite_fills_its_tables_plots_and_claims(name, workspace, tmp_path):
+    suite = load_suite(name)
+    runs = {run.name: run for run in suite.runs("reduced")}
+    done = {
+        run.measure: perform(replace(run, settings=miniature(run.settings)), "reduced", workspace)
+        for run in map(runs.get, SAMPLES[name])
+    }
+    for schedule in SCHEDULES:
+        for run in suite.runs(schedule):
+            own = {"name": run.name, "labels": dict(run.labels), "seed": run.seed}
+            record = replace(
+                done[run.measure], schedule=schedule, settings=plain(run.settings), **own
+            )
+            if run.seed == 0:
+                record.append_to(records_path(tmp_path, name))
+    write_suite(tmp_path, name, suite, "reduced")
+    assert len(list(tmp_path.glob("plots/*.png"))) == len(suite.plots)
+    page = figures_page(tmp_path, {name: suite}, tmp_path)
+    assert "not run" not in page.lower()
+    assert page.count("| held |") + page.count("| **failed** |") == len(suite.claims)
+
+
+@pytest.mark.parametrize("name", SAMPLES)
+def test_without_results_nothing_is_decided_or_drawn(name, tmp_path):
+    suite, nothing = load_suite(name), Results("reduced", ())
+    assert "not run" in suite.report(nothing).lower()
+    for ask in (*(claim.decide for claim in suite.claims), *suite.plots.values()):
+        with pytest.raises(NotRun):
+            ask(nothing)
+
+
+@pytest.mark.parametrize("schedule", SCHEDULES)
+@pytest.mark.parametrize("name", SAMPLES)
+def test_runs_have_their_own_names_and_settings_that_their_method_uses(
+    name, schedule, made_up_data
+):
+    runs = list(load_suite(name).runs(schedule))
+    assert len({run.name for run in runs}) == len(runs)
+    rows = np.random.default_rng(0).normal(size=(40, 2))
+    inputs = {None: (rows, rows[:, 0] > 0)} | {
+        images: load_images(made_up_data, images, "train") for images in ("mnist", "cifar10")
+    }
+    data = {key: TrainingSet.prepare(*Xy, target_type=Labels) for key, Xy in inputs.items()}
+    for fit in {
+        str(r.settings["fit"]): dict(r.settings["fit"]) for r in runs if "fit" in r.settings
+    }.values():
+        dataset, config = fit.pop("dataset", None), Config(**fit.pop("config", {}))
+        parameters = Parameters.checked(**Classifier(**fit, config=config).get_params(deep=False))
+        with warnings.catch_warnings(action="error"):
+            make_plan(parameters.options, data[dataset])
+
+
+def test_rejection_drops_the_most_uncertain_rows_first():
+    is_right = np.array([True] * 8 + [False] * 2)
+    curve = image_scores.rejection_curve(is_right, np.arange(10.0), np.arange(10.0, 20.0))
+    at = dict(zip(image_scores.REJECTED_SHARES, curve, strict=True))
+    assert [at[0.0], at[0.5], at[0.6], at[0.95]] == pytest.approx([0.4, 0.8, 1.0, 1.0])
+
+
+def test_pruning_gives_the_deeper_mass_to_the_last_depth_kept():
+    of_truth = np.array([0.2, 0.6, 0.9])
+    logits = np.log(np.c_[of_truth, 1 - of_truth])[:, None]
+    figures = depth_figures(ClassMixture(logits, np.array([0.1, 0.44, 0.46])), np.array([0]))
+    assert (figures["chosen_depth"], figures["accuracy_by_depth"]) == (1, [0, 1, 1])
+    assert figures["pruned_nll"] == pytest.approx(-np.log(0.1 * 0.2 + 0.9 * 0.6))
+
+
+def test_ranks_use_only_the_splits_that_all_methods_have():
+    def record(table, method, seed, nll):
+        labels, blank = {"table": table, "method": method}, {"commit": None, "hardware": ""}
+        return Record(
+            name="",
+            schedule="reduced",
+            labels=labels,
+            seed=seed,
+            settings={},
+            seconds=0,
+            figures={"nll": nll},
+            **blank,
+        )
+
+    records = [record(table, "a", 0, 3 if table == "yacht" else 1) for table in UCI]
+    records += [record(table, "a", 1, 100) for table in UCI]
+    records += [record(table, "b", 0, 2) for table in UCI]
+    ranks = mean_ranks(Results("reduced", tuple(records)), "nll", ["a", "b"])
+    assert ranks == pytest.approx({"a": 10 / 9, "b": 17 / 9})
+    with pytest.raises(NotRun):
+        mean_ranks(Results("reduced", tuple(records[:-1])), "nll", ["a", "b"])
+
+
+def test_a_tie_wins_no_claim():
+    scores = {"a": 1.0, "b": 1.0, "c": 2.0}
+    assert among_highest(scores, "c") == (True, "c 2, a 1, b 1")
+    assert [among_highest(scores, "a", n).held for n in (1, 2, 3)] == [False, False, True]
+    assert [among_lowest(scores, "a", n).held for n in (1, 2)] == [False, True]
+
+
+def test_corruptions_repeat_and_grow_with_their_level(made_up_data):
+    images = load_images(made_up_data, "mnist", "test")[0]
+    (mild, rows), again, (severe, _) = (shifts.corrupted(images, level, 2) for level in (1, 1, 5))
+    assert mild.shape == (30, 28, 28)
+    np.testing.assert_array_equal(mild, again[0])
+    assert 0 < abs(mild - 1.0 * images[rows]).mean() < abs(severe - 1.0 * images[rows]).mean()
+
+
+def test_white_noise_keeps_scales_and_loses_dependence():
+    x = np.random.default_rng(0).normal(50, 10, 500)
+    noise = white_noise(pd.DataFrame({"x": x, "y": x, "c": x > 70}), np.random.default_rng(1))
+    assert [noise["x"].mean(), noise["x"].std(), noise["c"].mean()] == pytest.approx(
+        [50, 10, 0.5], rel=0.1
+    )
+    assert abs(noise["x"].corr(noise["y"])) < 0.1
+
+
+def test_the_toy_clusters_leave_gaps():
+    points = toy_sets.curve("matern", 0)
+    assert not ((points.x > -1) & (points.x < 0.5)).any()
+    assert points.is_away[np.abs(points.grid + 0.25).argmin()]
