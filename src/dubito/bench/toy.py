@@ -26,7 +26,7 @@ _WITH_GAPS = ("clusters", "matern")
 _OBJECTIVES = ("elbo", "marginal")
 _STEPS = {"reduced": 2_000, "paper": 6_000}
 _SEARCHED_BLOCKS = {"reduced": (10, 20), "paper": (10, 20, 35, 50)}
-_FIXED_BLOCKS = {"reduced": (1, 2, 3, 5, 7, 10, 20), "paper": (*range(1, 16), 20, 35, 50)}
+_FIXED_BLOCKS = {"reduced": (1, 2, 3, 5, 10), "paper": (*range(1, 16), 20, 35, 50)}
 
 _ABOUT_CURVES = """
 300 training points. Each cell is the test NLL, then the epistemic standard deviation at the test
@@ -66,7 +66,7 @@ def _runs(schedule: Schedule) -> Iterator[Run]:
         for objective in _OBJECTIVES:
             labels = {"part": "objectives", "objective": objective}
             course = {"objective": objective, "steps": steps}
-            yield Run(toy_depths.objective_course, labels, seed, course, (), factor * 0.1)
+            yield Run(toy_depths.objective_course, labels, seed, course, (), factor * 0.22)
         for model, measure, depths in (
             ("dun", toy_depths.spiral_search, _SEARCHED_BLOCKS[schedule]),
             ("fixed", toy_depths.spiral_baseline, _FIXED_BLOCKS[schedule]),
@@ -74,7 +74,7 @@ def _runs(schedule: Schedule) -> Iterator[Run]:
             for blocks in depths:
                 labels = {"part": "spirals", "model": model, "blocks": f"{blocks}-blocks"}
                 sizes = {"blocks": blocks, "steps": steps}
-                yield Run(measure, labels, seed, sizes, (), factor * (0.02 + 0.006 * blocks))
+                yield Run(measure, labels, seed, sizes, (), factor * (0.03 + 0.016 * blocks))
 
 
 def _spirals(results: Results, model: str) -> dict[int, Results]:
