@@ -9,7 +9,7 @@ def open_session(graph: bytes) -> onnxruntime.InferenceSession:
     """A session on the processor, whose threads sleep when they are idle."""
     options = onnxruntime.SessionOptions()
     options.log_severity_level = 4  # faults arrive as exceptions; do not print them too
-    options.intra_op_num_threads = _threads()
+    options.intra_op_num_threads = threads()
     options.add_session_config_entry("session.intra_op.allow_spinning", "0")
     options.add_session_config_entry("session.load_model_format", "ONNX")
     return onnxruntime.InferenceSession(
@@ -17,8 +17,8 @@ def open_session(graph: bytes) -> onnxruntime.InferenceSession:
     )
 
 
-def _threads() -> int:
-    """ONNX Runtime's default counts the host's cores and ignores the usual limits."""
+def threads() -> int:
+    """How many a session uses. The default counts the host's cores and ignores the usual limits."""
     asked = os.environ.get("OMP_NUM_THREADS", "")
     if asked.isdecimal():
         return int(asked)

@@ -9,6 +9,7 @@ import pytest
 import torch
 
 from dubito.architecture import ACTIVATIONS, Architecture, Layer
+from dubito.data.encoded import EncodedTable, TableLayout
 from dubito.fitting.freezing.network import draw_head, freeze
 from dubito.nn.embedding import TableEmbedding
 from dubito.nn.inputs import TableTensors
@@ -35,6 +36,7 @@ ARCHITECTURES = {
     "depth": DEPTH,
     "no skips": replace(DEPTH, skips=False, noise="constant"),
     "joint": JOINT,
+    "one member": replace(JOINT, members=1, bayesian_layers=1),
 }
 
 
@@ -87,6 +89,23 @@ def test_the_graph_equals_ten_whole_pytorch_passes(values, name, likelihood):
     np.testing.assert_allclose(by_depth, network.posterior.probs, rtol=1e-5)
 
 
+@pytest.mark.parametrize("kinds", ["numbers", "categories", "both"])
+def test_columns_of_many_features_are_looked_up_to_the_same_effect(kinds):
+    rng = np.random.default_rng(0)
+    numbers = np.column_stack([rng.normal(size=(300, 2)), rng.integers(5, size=300)])
+    numbers[rng.random(numbers.shape) < 0.1] = np.nan
+    codes = rng.integers([30, 3, 12], size=(300, 3))
+    n, c = 3 * (kinds != "categories"), 3 * (kinds != "numbers")
+    layout = TableLayout(("a", "b", "c")[:n], ("d", "e", "f")[:c], (30, 3, 12)[:c])
+    table = EncodedTable(numbers[:, :n].astype(np.float32), codes[:, :c], layout)
+    network = random_network(replace(JOINT, bins=40), table.take(slice(100)), Categorical(3))
+    frozen = freeze(network, 2, seeded())  # the later rows lie between the knots, and beyond
+    expected = naive_passes(network, table, 2).flatten(0, 2)
+    np.testing.assert_allclose(run_graph(frozen, table), expected, atol=1e-5, rtol=0)
+    graph = onnx.load_from_string(frozen.graph).graph
+    assert "Squeeze" in {node.op_type for node in graph.node}  # only a lookup has one
+
+
 @pytest.mark.parametrize("name", ["dropout", "last layers"])
 def test_the_draws_differ_and_the_trunk_is_stored_once(values, name):
     network = random_network(ARCHITECTURES[name], values.inputs, Categorical(3))
@@ -94,7 +113,11 @@ def test_the_draws_differ_and_the_trunk_is_stored_once(values, name):
     assert len(np.unique(run_graph(frozen, values.inputs)[:, 0, 0])) > 5
     graph = onnx.load_from_string(frozen.graph).graph
     shapes = {constant.name: constant.dims for constant in graph.initializer}
-    draws = [shapes[node.input[1]][2] for node in graph.node if node.op_type == "MatMul"]
+    stored = [np.prod(shapes[node.input[1]]) for node in graph.node if node.op_type == "MatMul"]
+    draws = [
+        size / dense.mean.weight.numel()
+        for size, dense in zip(stored, network.head.layers, strict=True)
+    ]
     assert draws == ([1, 10, 10, 10] if name == "dropout" else [1, 1, 10, 10])
 
 
@@ -105,5 +128,5 @@ def test_pruning_drops_blocks_from_the_graph(values, depth):
     network.prune(depth)
     frozen = freeze(network, 1, seeded())
     operators = [node.op_type for node in onnx.load_from_string(frozen.graph).graph.node]
-    assert operators.count("MatMul") == depth + 2
+    assert operators.count("Relu") == depth
     np.testing.assert_allclose(run_graph(frozen, values.inputs), whole[: depth + 1], atol=1e-6)

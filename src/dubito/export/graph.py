@@ -46,7 +46,7 @@ class Graph:
         stem = f"{INNER}{operator.lower()}_{len(self._nodes)}"
         names = [stem + "'" * number for number in range(results)]
         domain = _ML_DOMAIN if operator in _ML_OPERATORS else None
-        inputs = [self._name(operand) for operand in operands]
+        inputs = [self.constant(operand) for operand in operands]
         self._nodes.append(helper.make_node(operator, inputs, names, domain=domain, **attributes))
         self._opset = max(self._opset, _FIRST_OPSETS.get(operator, 0))
         return names
@@ -82,7 +82,8 @@ class Graph:
         content: bytes = model.SerializeToString()
         return content
 
-    def _name(self, operand: Any) -> str:
+    def constant(self, operand: Any) -> str:
+        """The name of an operand. Several nodes can share a constant through it."""
         if isinstance(operand, str):
             return operand
         if not isinstance(operand, np.ndarray):

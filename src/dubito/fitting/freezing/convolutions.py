@@ -107,6 +107,8 @@ class TrunkWriter:
             x = x._replace(name=graph.op("Relu", x.name))
         flat = graph.op("GlobalAveragePool", x.name) if network.architecture.pooled else x.name
         width = network.head_inputs(network.architecture)
+        if x.copies == 1:  # ONNX Runtime would fuse an idle transpose into a slower product
+            return graph.op("Reshape", flat, [1, 1, 1, -1, width])
         split = graph.op("Reshape", flat, [-1, self.members, 1, x.copies // self.members, width])
         return graph.op("Transpose", split, perm=[1, 2, 3, 0, 4])
 

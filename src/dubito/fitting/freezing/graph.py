@@ -11,7 +11,7 @@ class Graph(graph.Graph):
     """Networks here have a few kinds of layer, and writing them directly takes milliseconds,
     where `torch.onnx.export` takes seconds."""
 
-    def affine(self, x: str, weight: Tensor, bias: Tensor) -> str:
+    def affine(self, x: str, weight: Tensor | str, bias: Tensor | str) -> str:
         """x @ weight + bias. Leading axes broadcast, so a lone `x` serves every draw."""
         return self.op("Add", self.op("MatMul", x, weight), bias)
 
@@ -23,5 +23,7 @@ class Graph(graph.Graph):
             return self.op("Clip", x, 0.0, 6.0)
         return self.op(name.title().replace("_", ""), x)
 
-    def _name(self, operand: Any) -> str:
-        return super()._name(operand.detach().numpy() if isinstance(operand, Tensor) else operand)
+    def constant(self, operand: Any) -> str:
+        return super().constant(
+            operand.detach().numpy() if isinstance(operand, Tensor) else operand
+        )

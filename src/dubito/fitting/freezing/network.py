@@ -1,5 +1,6 @@
 """Fixes a trained network's draws, and writes the deterministic function that results as ONNX."""
 
+from itertools import zip_longest
 from typing import NamedTuple
 
 import torch
@@ -7,7 +8,7 @@ from torch import Tensor
 
 from dubito.fitting.freezing.convolutions import Tap, TrunkWriter
 from dubito.fitting.freezing.graph import Graph
-from dubito.fitting.freezing.tables import embed, write_exits, write_shortcut
+from dubito.fitting.freezing.tables import write_table_trunk
 from dubito.nn.conv_network import ConvNetwork
 from dubito.nn.likelihoods import LOG_STD_RANGE
 from dubito.nn.networks import Network
@@ -51,6 +52,17 @@ def freeze(network: Network, draws: int, generator: torch.Generator) -> FrozenNe
 
 
 @torch.no_grad()
+def bare_graph(network: Network, generator: torch.Generator) -> bytes:
+    """One draw at the last depth, with no features: what the uncertainty's cost is measured by."""
+    graph, head = Graph(), draw_head(network.head, 1, generator)
+    trunk = _write_trunk(graph, network, 1, generator)
+    outputs, _ = _write_outputs(graph, network, trunk._replace(exits=trunk.exits[-1:]), head)
+    shape = [network.architecture.members, -1, network.likelihood.n_outputs]
+    graph.output("outputs", graph.op("Reshape", outputs, shape), [shape[0], "row", shape[2]])
+    return graph.serialise()
+
+
+@torch.no_grad()
 def draw_head(head: Stack, draws: int, generator: torch.Generator) -> list[FrozenLayer]:
     """Sample each variational layer. A dropout mask becomes part of the next layer's weights."""
     frozen = []
@@ -69,26 +81,54 @@ def _write_trunk(graph: Graph, network: Network, draws: int, generator: torch.Ge
     if isinstance(network, ConvNetwork):
         return _Trunk(*TrunkWriter(graph, network, draws, generator).write(), shortcut=None)
     assert isinstance(network, TableNetwork)
-    features = embed(graph, network.embedding)
-    exits = write_exits(graph, network, features)
-    return _Trunk(exits, [], 1, write_shortcut(graph, network, features))
+    exits, shortcut = write_table_trunk(graph, network)
+    return _Trunk(exits, [], 1, shortcut)
+
+
+def _write_outputs(
+    graph: Graph, network: Network, trunk: _Trunk, head: list[FrozenLayer]
+) -> tuple[str, str]:
+    """The outputs, and what the last layer reads: [member, depth, draw, row, width] each."""
+    # The draw axis stays 1 until a layer has several, so everything before that layer runs once.
+    parts, draws = trunk.exits, trunk.draws
+    for layer, frozen in zip_longest(network.architecture.head, head):
+        hidden = parts
+        # Exits are joined only after a layer has narrowed them, which spares a wide copy.
+        joined = graph.op("Concat", *_write_layer(graph, parts, draws, frozen), axis=1)
+        parts = [graph.activation(layer.activation, joined) if layer else joined]
+        draws = max(draws, frozen.weight.shape[1])
+    outputs = parts[0]
+    if trunk.shortcut:
+        outputs = graph.op("Add", outputs, trunk.shortcut)
+    return _with_noise(graph, network, outputs), hidden[-1]
+
+
+def _write_layer(graph: Graph, parts: list[str], draws: int, layer: FrozenLayer) -> list[str]:
+    """The layer on each of `parts` [member, depth, `draws`, row, in]."""
+    members, own_draws, _, width = layer.weight.shape
+    if draws > 1 or members > 1 or own_draws == 1:
+        weight, bias = (graph.constant(_without_lone_axes(part[:, None])) for part in layer)
+        return [graph.affine(x, weight, bias) for x in parts]
+    # One wide product serves all the draws.
+    each_draw = (part[0].expand(own_draws, -1, -1) for part in layer)
+    weight, bias = (graph.constant(part.transpose(0, 1).flatten(1)) for part in each_draw)
+    split = (
+        graph.op("Reshape", graph.affine(x, weight, bias), [0, 0, -1, own_draws, width])
+        for x in parts
+    )
+    return [graph.op("Transpose", x, perm=[0, 1, 3, 2, 4]) for x in split]
+
+
+def _without_lone_axes(weight: Tensor) -> Tensor:
+    """A plain matrix where that will do: ONNX Runtime lays those out once, not at every call."""
+    return weight[0, 0, 0] if weight.shape[:3].numel() == 1 else weight
 
 
 def _write_head(
     graph: Graph, network: Network, trunk: _Trunk, head: list[FrozenLayer], components: int
 ) -> tuple[int, ...]:
     """Write the graph's outputs, and return the widths of the parts of `features`."""
-    # [member, depth, draw, row, width]. The draw axis stays 1 until a layer has several draws,
-    # so everything before that layer runs once.
-    hidden = graph.op("Concat", *trunk.exits, axis=1)
-    for layer, (weight, bias) in zip(network.architecture.head, head, strict=False):
-        hidden = graph.affine(hidden, weight[:, None], bias[:, None])
-        hidden = graph.activation(layer.activation, hidden)
-    outputs = graph.affine(hidden, head[-1].weight[:, None], head[-1].bias[:, None])
-    if trunk.shortcut:
-        outputs = graph.op("Add", outputs, trunk.shortcut)
-    outputs = _with_noise(graph, network, outputs)
-
+    outputs, hidden = _write_outputs(graph, network, trunk, head)
     n_outputs = network.likelihood.n_outputs
     flat = graph.op("Reshape", outputs, [components, -1, n_outputs])
     graph.output("outputs", flat, [components, "row", n_outputs])
