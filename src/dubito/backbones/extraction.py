@@ -2,6 +2,7 @@
 
 import math
 import time
+import timeit
 from contextlib import closing, suppress
 from dataclasses import dataclass
 from pathlib import Path
@@ -22,6 +23,7 @@ LEAST_TIME_SHARE = 0.3
 """Of a time limit: the features and the head each get this much, however long loading took."""
 
 _COUNT = "images-reached.txt"  # in the checkpoint directory
+_TIMINGS = 5
 
 
 @dataclass(frozen=True)
@@ -47,6 +49,8 @@ class Extraction:
         self.progress.update("backbone", 0.0)
         backbone = load_backbone(self.source, size)
         self.progress.update("backbone", 1.0)
+        if self.options.max_latency_ms is not None:
+            _check_latency(backbone, self.options.max_latency_ms)
         if (earlier := self._reached_before()) is not None:
             images, fewest = images.take(np.arange(len(images))[:earlier]), earlier
         features = self._features(backbone, images, fewest)
@@ -90,3 +94,15 @@ class Extraction:
             with suppress(OSError):  # then the write says what is wrong
                 self._count_file.parent.mkdir(parents=True, exist_ok=True)
             write_atomically(self._count_file, str(count).encode())
+
+
+def _check_latency(backbone: Backbone, limit_ms: float) -> None:
+    """The search can make the head cheaper, but not the backbone."""
+    image = np.zeros(backbone.shape, np.uint8)
+    took = 1000 * min(timeit.repeat(lambda: backbone.features(image), number=1, repeat=_TIMINGS))
+    if took > limit_ms:
+        raise InputError(
+            f"max_latency_ms is {limit_ms:g}, but on this machine the backbone {backbone.name} "
+            f"alone takes {took:.3g} ms for one image. Allow more, or choose a smaller backbone "
+            "or --image-size (image_size)."
+        )

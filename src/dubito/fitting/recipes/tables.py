@@ -1,4 +1,4 @@
-"""Templates, schedules and the plan of `auto` for tables."""
+"""Templates, schedules and the plan of `auto` for tables, and for a backbone's features."""
 
 import math
 from dataclasses import replace
@@ -6,6 +6,7 @@ from typing import Any, final
 
 from dubito.architecture import Architecture, Layer
 from dubito.data.encoded import EncodedTable
+from dubito.data.images.features import EncodedFeatures
 from dubito.errors import InputError
 from dubito.fitting.plan import Candidate, Plan, SearchPlan
 from dubito.fitting.recipes.defaults import DRAWS, PUBLISHED_ACTIVATIONS, PUBLISHED_WIDTHS, Defaults
@@ -29,6 +30,7 @@ class TableDefaults(Defaults):
         if order.options.augment not in ("auto", "none"):
             raise InputError("augment changes images, and this is a table. Leave it at 'auto'.")
         self.columns = table.columns
+        self.of_backbone = isinstance(table, EncodedFeatures)
         self.is_large = self.rows >= 3 * _SMALL_TABLE
 
     @property
@@ -106,6 +108,9 @@ class TableDefaults(Defaults):
         sparse = penalised(sparsity=10.0, block_dropout=0.2)
         gentle = replace(penalised(block_dropout=0.3), learning_rate=plain.learning_rate / 4)
 
+        if self.of_backbone:  # its features are smooth, all of some use, and nearly linear
+            bent = penalised(block_dropout=0.1, column_dropout=0.4)
+            return Candidate(template, gentle, linear), Candidate(template, bent)
         candidates = [
             Candidate(embedded(128 if self.is_large else 48), stepped),
             Candidate(template, plain),
