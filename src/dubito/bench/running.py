@@ -12,7 +12,7 @@ from dubito.bench.harness.page import records_path, write_suite
 from dubito.bench.harness.results import Results
 from dubito.bench.harness.runner import Runner, select
 from dubito.bench.harness.suite import SCHEDULES, Run, Schedule, Workspace
-from dubito.bench.public.folder import cache_folder, provide
+from dubito.bench.public.folder import DataFolder, cache_folder
 from dubito.bench.registry import load_suite
 from dubito.errors import InputError, TrainingError
 
@@ -56,19 +56,24 @@ def run_suite(
     if not again:
         runs = Results.read(path, schedule).unfinished(runs)
     tell(f"{name}, {schedule} schedule: {len(runs)} runs to do.")
-    failed = []
-    if runs:
-        workspace = Workspace(
-            data=provide({need for run in runs for need in run.needs}, data, tell),
-            work=_made(work or os.environ.get("DUBITO_WORK") or cache_folder() / "work"),
-        )
+    folder = DataFolder.of(data)
+    lacking = folder.provide({need for run in runs for need in run.needs}, tell)
+    for reason in lacking.values():
+        tell(reason)
+    possible, failed = [run for run in runs if lacking.keys().isdisjoint(run.needs)], []
+    if possible:
+        kept_in = _made(work or os.environ.get("DUBITO_WORK") or cache_folder() / "work")
+        workspace = Workspace(folder.path, kept_in)
         with nullcontext(executor) if executor else local_processes() as workers:
-            failed = Runner(workers, workspace, schedule, path, tell).run(runs)
+            failed = Runner(workers, workspace, schedule, path, tell).run(possible)
     tables = write_suite(path.parent, name, load_suite(name), schedule)
+    resume = f"Finished runs are kept in {path}, so the same command tries only the others."
     if failed:
-        raise TrainingError(
-            f"These runs of {name} failed: {', '.join(failed)}. The others are kept in {path}, "
-            "so the same command tries only these again."
+        raise TrainingError(f"These runs of {name} failed: {', '.join(failed)}. {resume}")
+    if lacking:
+        raise InputError(
+            f"{len(runs) - len(possible)} runs of {name} lack {', '.join(lacking)}. "
+            f"{next(iter(lacking.values()))} {resume}"
         )
     return tables
 

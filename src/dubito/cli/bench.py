@@ -94,10 +94,10 @@ def bench(
                     tell=tell,
                 )
             answer(tables)
-        except TrainingError as failure:
-            failures.append(str(failure))
+        except (InputError, TrainingError) as failure:  # the other suites may yet work
+            failures.append(failure)
     if failures:
-        raise TrainingError("\n".join(failures))
+        raise type(failures[0])("\n".join(dict.fromkeys(map(str, failures))))
 
 
 def _executor(workers: int | None, scheduler: str | None) -> "AbstractContextManager[Executor]":

@@ -1,0 +1,45 @@
+import numpy as np
+import pytest
+
+from dubito import Classifier, Config
+from dubito.bench import models
+from dubito.bench.models import fitted_image_model
+from dubito.bench.public.images import load_images
+from dubito.errors import InputError
+
+pytestmark = pytest.mark.filterwarnings("ignore::dubito.errors.DubitoWarning")  # of the few rows
+
+
+def kept(workspace, seed=3):
+    return fitted_image_model(workspace, "mnist", "plain", seed, "quick", {"epochs": 1})
+
+
+def test_a_model_is_fitted_once_and_is_that_of_the_public_call(workspace, monkeypatch):
+    first = kept(workspace)
+    assert min(first.cost[name] for name in ("fit_minutes", "cpu_minutes", "peak_mb")) > 0
+    assert not first.path.with_suffix(".checkpoint").exists()
+    monkeypatch.delattr(models, "train")
+    assert kept(workspace).cost == first.cost
+
+    X, y = load_images(workspace.data, "mnist", "train")
+    public = Classifier(method="plain", effort="quick", config=Config(epochs=1), random_state=3)
+    np.testing.assert_array_equal(public.fit(X, y).predict_proba(X), first.model.predict_proba(X))
+
+
+def test_a_model_from_elsewhere_is_taken_only_under_its_own_name(workspace):
+    model = Classifier(method="plain", effort="quick", config=Config(epochs=1), random_state=3)
+    model.fit(*load_images(workspace.data, "mnist", "train"))
+    (workspace.work / "models").mkdir()
+    for seed in (3, 4):
+        model.save(workspace.work / f"models/mnist-plain-quick-{seed}-epochs=1.dubito")
+    assert kept(workspace).cost == {}
+    with pytest.raises(InputError, match="random_state=3, not 4"):
+        kept(workspace, seed=4)
+
+
+def test_a_resumed_fit_claims_no_cost(workspace, monkeypatch):
+    with monkeypatch.context() as patch:
+        patch.delattr(models, "save_model")
+        with pytest.raises(NameError):
+            kept(workspace)
+    assert set(kept(workspace).cost) == {"fit_commit", "fit_hardware"}
