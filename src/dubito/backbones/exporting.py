@@ -4,6 +4,7 @@ import logging
 import warnings
 from collections.abc import Iterator
 from contextlib import contextmanager
+from typing import Any
 
 import numpy as np
 import onnx
@@ -96,7 +97,8 @@ def _without_remarks(model: onnx.ModelProto) -> onnx.ModelProto:
     """The exporter's stack traces hold the user's paths, and a model file gets shared."""
     graph = model.graph
     values = (*graph.input, *graph.output, *graph.value_info, *graph.initializer)
-    for part in (model, graph, *graph.node, *values):
+    parts: list[Any] = [model, graph, *graph.node, *values]
+    for part in parts:
         part.ClearField("doc_string")
         part.ClearField("metadata_props")
     return model

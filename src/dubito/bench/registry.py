@@ -12,6 +12,7 @@ NAMES: list[str] = [
     "uci",
     "toy",
     "ablations",
+    "backbone",
     "cost",
 ]
 

@@ -1,0 +1,29 @@
+from dataclasses import replace
+
+import numpy as np
+
+from dubito.bench.harness.results import Results
+from dubito.bench.harness.runner import perform
+from dubito.bench.harness.suite import Workspace
+from dubito.bench.registry import load_suite
+
+
+def test_the_benchmark_scores_both_sides_on_images_that_neither_saw(backbone, photos, tmp_path):
+    def save(name, images, labels):
+        (tmp_path / name).parent.mkdir(exist_ok=True)
+        np.savez(tmp_path / name, images=images, labels=np.unique(labels, return_inverse=True)[1])
+
+    X, y = photos(90)
+    save("cifar10/train.npz", X[:60], y[:60])
+    save("cifar10/test.npz", X[60:], np.r_[y[60:84], y[83:89]])  # the last six labels are wrong
+    save("svhn/test.npz", np.maximum(X[0::3], X[1::3]), y[::3])
+    suite = load_suite("backbone")
+    run = next(iter(suite.runs("reduced")))
+    tiny = replace(
+        run,
+        measure=lambda *given, **settings: run.measure(*given, **settings | {"backbone": backbone}),
+    )
+    record = perform(tiny, "reduced", Workspace(data=tmp_path, work=tmp_path))
+    assert record.figures["accuracy"] == record.figures["linear_accuracy"] == 0.8
+    assert record.figures["ood_auroc"] > 0.9
+    assert "| dubito | 0.8000 |" in suite.report(Results("reduced", (record,)))
