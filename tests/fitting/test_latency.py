@@ -12,7 +12,7 @@ from dubito.fitting.latency import LatencyBudget
 from dubito.fitting.problem import Problem
 from dubito.fitting.recipes.methods import make_plan
 from dubito.fitting.shrinking import ladder
-from dubito.fitting.stopwatch import _untrained
+from dubito.fitting.stopwatch import untrained_model
 from dubito.progress import Silent
 from dubito.runtime.model import Model
 from dubito.search.cost import multiply_adds, work
@@ -62,7 +62,7 @@ def test_the_ladder_only_descends_and_its_last_rung_still_answers(labels, method
     assert costs == sorted(costs, reverse=True)
     assert costs[-1] < costs[0] / 5
 
-    least = _untrained(rungs[-1], plan.draws, Problem.of(data, may_bend_target=False))
+    least = untrained_model(rungs[-1], plan.draws, Problem.of(data, may_bend_target=False))
     if method in ("auto", "dun", "ensemble", "bayes", "dropout"):
         assert len(least.network.component_weights) > 1
 

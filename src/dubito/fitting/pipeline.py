@@ -68,21 +68,28 @@ def fit_model(
             plan = budget.restrained(plan)
         if images is not None:
             _announce(plan, images, options, progress)
-        rows = partition(
-            data.groups,
-            problem.strata,
-            plan.candidates[0].architecture.members,
-            plan.by_folds,
-            np.random.default_rng(runner.seed_for("partition")),
-            costly_rows=images is not None,
-        )
-        trainer = Trainer(problem, rows, runner, executor)
+        trainer = make_trainer(plan, problem, runner, executor)
         finding = find(plan, trainer, budget)
         if budget is None:
             model = finish("training", finding, plan, trainer, options, time_share=1.0)
         else:
             model = _finish_within(budget, finding, plan, trainer, options)
-    return Fit(model, rows.held_out)
+    return Fit(model, trainer.rows.held_out)
+
+
+def make_trainer(
+    plan: Plan, problem: Problem, runner: Runner, executor: Executor | None = None
+) -> Trainer:
+    """A trainer on the division of the rows that the plan and the seed call for."""
+    rows = partition(
+        problem.data.groups,
+        problem.strata,
+        plan.candidates[0].architecture.members,
+        plan.by_folds,
+        np.random.default_rng(runner.seed_for("partition")),
+        costly_rows=isinstance(problem.data.inputs, EncodedImages),
+    )
+    return Trainer(problem, rows, runner, executor)
 
 
 def _finish_within(

@@ -35,7 +35,7 @@ def measure_budget(limit_ms: float, plan: Plan, problem: Problem, runner: Runner
     probes = list(dict.fromkeys([*(rungs[i] for i in spread), *others]))  # the least comes first
 
     def measure() -> list[float]:
-        models = [_untrained(probe, plan.draws, problem) for probe in probes]
+        models = [untrained_model(probe, plan.draws, problem) for probe in probes]
         # Turns spread any disturbance over them all.
         turns = [[model.latency_ms() for model in models] for _ in range(_ROUNDS)]
         timings = [statistics.median(own) for own in zip(*turns, strict=True)]
@@ -61,7 +61,7 @@ def measured_ms(model: Model, stage: str, runner: Runner) -> float:
     return _remembered(f"timing after {stage}", measure, runner)[0]
 
 
-def _untrained(architecture: Architecture, draws: int, problem: Problem) -> Model:
+def untrained_model(architecture: Architecture, draws: int, problem: Problem) -> Model:
     """A whole model that takes as long as a trained one. It is thrown away after its timing."""
     data = problem.data
     rows = np.arange(0, len(data), 1 + len(data) // _MOCK_ROWS)

@@ -64,7 +64,7 @@ class Training(Job):
         self.averaged = copy.deepcopy(network).eval().requires_grad_(False)
         self.best = copy.deepcopy(self.averaged)
         self.batches = Batches(len(self.training_rows), schedule.batch_size)
-        self.optimisers = _optimisers(network, schedule)
+        self.optimisers = optimisers_for(network, schedule)
         self._live, self._averaged = _trained_tensors(network), _trained_tensors(self.averaged)
         self.register_buffer("best_nll", torch.tensor(self._validate()))
         self.register_buffer("least_nll", torch.tensor(torch.inf))
@@ -123,7 +123,7 @@ class Training(Job):
         return float(totals.min() / rows.weights.sum())
 
 
-def _optimisers(network: Network, schedule: Schedule) -> list[torch.optim.Optimizer]:
+def optimisers_for(network: Network, schedule: Schedule) -> list[torch.optim.Optimizer]:
     rate = schedule.learning_rate
 
     def rate_and_decay(name: str, parameter: Tensor) -> tuple[float, float]:

@@ -1,0 +1,102 @@
+"""`auto` against a deep ensemble on images, with the ensemble run in each of three ways."""
+
+from dataclasses import replace
+
+import numpy as np
+import torch
+from scipy.special import softmax
+
+from dubito import metrics
+from dubito.arrays import Array
+from dubito.bench.harness.suite import Figures, Workspace
+from dubito.bench.image_scores import Answers
+from dubito.bench.models import fitted_image_model
+from dubito.bench.public.images import FOREIGN, load_images
+from dubito.bench.serving import assess_over_bare
+from dubito.bench.timing import Contender, Spread, interleaved
+from dubito.data.encoded import EncodedImages
+from dubito.fitting.devices import torch_settings
+from dubito.fitting.freezing.network import bare_graph
+from dubito.fitting.modalities import Images
+from dubito.nn.likelihoods import Categorical
+from dubito.nn.networks import Network
+from dubito.runtime.file import load_model
+from dubito.runtime.model import Model
+from dubito.sessions import open_session, threads
+
+_ROUNDS = 31
+
+
+def against_ensemble(
+    workspace: Workspace, seed: int, dataset: str, effort: str, batches: list[int]
+) -> Figures:
+    """Quality on the test set, then times. A ratio is of the ensemble's faster way in ONNX."""
+    kept = {
+        method: fitted_image_model(workspace, dataset, method, seed, effort)
+        for method in ("auto", "ensemble")
+    }
+    auto, ensemble = (load_model(model.path) for model in kept.values())
+    images, labels = load_images(workspace.data, dataset, "test")
+    foreign = load_images(workspace.data, FOREIGN[dataset], "test")[0]
+    figures: Figures = {}
+    for name, model in (("auto", auto), ("ensemble", ensemble)):
+        scores = quality(model, images, labels, foreign)
+        scores["cpu_minutes"] = kept[name].cost.get("cpu_minutes", np.nan)
+        figures |= {f"{name}_{score}": value for score, value in scores.items()}
+
+    members = _members(ensemble)
+    for batch in batches:
+        with torch_settings(torch.device("cpu"), threads() or None), torch.inference_mode():
+            contenders = _contenders(auto, ensemble, members, images[:batch])
+            timings = interleaved(contenders, rounds=_ROUNDS)
+        for name in contenders:
+            figures |= timings.milliseconds(name).figures(f"{name}_{batch}_ms")
+        fastest = np.minimum(timings.seconds["grouped"], timings.seconds["separate"])
+        for name in ("assess", "proba"):
+            figures |= Spread.of(fastest / timings.seconds[name]).figures(f"{name}_{batch}_ratio")
+    return figures
+
+
+def overhead(workspace: Workspace, seed: int, dataset: str, effort: str, batch: int) -> Figures:
+    """What draws, depths, novelty and the frame add to the bare network of `auto`."""
+    model = fitted_image_model(workspace, dataset, "auto", seed, effort).model
+    return assess_over_bare(model, load_images(workspace.data, dataset, "test")[0], batch)
+
+
+def quality(model: Model, images: Array, labels: Array, foreign: Array) -> dict[str, float]:
+    ordinary, strange = Answers.of(model, images), Answers.of(model, foreign)
+    return {
+        "accuracy": metrics.accuracy(labels, ordinary.probabilities),
+        "nll": metrics.nll(labels, ordinary.probabilities),
+        "auroc": metrics.ood_auroc(ordinary.novelty, strange.novelty),
+        "entropy_auroc": metrics.ood_auroc(ordinary.entropy, strange.entropy),
+    }
+
+
+def _contenders(
+    auto: Model, ensemble: Model, members: list[Network], images: Array
+) -> dict[str, Contender]:
+    pixels = ensemble.schema.read(images)[0]
+    assert isinstance(pixels, EncodedImages)
+    feeds, tensors = pixels.feeds(), Images(pixels).source().take(torch.arange(len(images)))
+    sessions = [open_session(bare_graph(member, torch.Generator())) for member in members]
+    return {
+        "assess": lambda: auto.assess(images),
+        "proba": lambda: auto.probabilities(images),
+        "grouped": lambda: ensemble.probabilities(images),
+        "separate": lambda: softmax([s.run(None, feeds)[0] for s in sessions], axis=-1).mean(0),
+        "eager": lambda: torch.stack([member(tensors) for member in members]).softmax(-1).mean(0),
+    }
+
+
+def _members(ensemble: Model) -> list[Network]:
+    """Each trained member as a network of its own."""
+    blank, count = ensemble.schema.blank(), ensemble.architecture.members
+    assert isinstance(blank, EncodedImages)
+    lone, likelihood = replace(ensemble.architecture, members=1), Categorical(ensemble.task.outputs)
+    networks = [Images(blank).network(lone, likelihood, torch.Generator()) for _ in range(count)]
+    for i, network in enumerate(networks):
+        for name, tensor in network.state_dict().items():
+            whole = torch.tensor(ensemble.network.parameters[name])
+            tensor.copy_(whole if whole.shape == tensor.shape else whole.chunk(count)[i])
+    return [network.eval() for network in networks]

@@ -1,0 +1,203 @@
+"""The `speed` suite's section of the figures page."""
+
+from collections.abc import Callable, Iterator
+
+from dubito.bench.harness.markdown import NOT_RUN, cell, means, paragraphs, table
+from dubito.bench.harness.results import NotRun, Results
+from dubito.bench.speed.runs import BATCHES, BUDGETED, PACED, effort_for
+
+_SPEED_UPS = {"mnist": 20, "cifar10": 9}
+_ACCURACY_GAPS = {"mnist": 0.002, "cifar10": 0.02}
+_SCORES = ("accuracy", "nll", "auroc", "entropy_auroc")
+_CONTENDERS = {
+    "assess": ("auto", "`assess`"),
+    "proba": ("auto", "`predict_proba`"),
+    "grouped": ("ensemble", "as one grouped graph"),
+    "separate": ("ensemble", "as ten graphs"),
+    "eager": ("ensemble", "in eager PyTorch"),
+}
+
+_METHOD = """
+Contenders take turns in one process, on one thread, and a ratio is taken within each round. A time
+is the median, with its quartiles in brackets.
+"""
+_ENSEMBLE = """
+The ensemble is ten networks of the paper's template, each with the steps, optimiser, augmentation
+and calibration of `auto`. A speed-up is the time of its probabilities alone, in the faster of its
+two forms in ONNX Runtime, over that of `auto`; the aim takes the whole `assess`. AUROC is against
+the foreign set, of `novelty_score` and of entropy; the aim takes the ensemble's better one.
+"""
+_DISTILLED = """
+The student has the `quick` effort, as has the `auto` beside it. Its teacher is the ensemble above.
+"""
+_PACE = """
+Milliseconds of processor time for a step in the final training of `auto`'s template, validation
+included. `same` is a bare loop with our loss, augmentation and optimisers, so it shows what the
+fit's machinery costs. `least` has only cross-entropy and AdamW. A ratio is of steps a second.
+"""
+_BUDGET = """
+Milliseconds for `assess` on one real row, after a short fit on 1,000 rows. Each budget lies half
+way, on a log scale, between the least possible and the template, and at least a fifth above the
+least.
+"""
+
+
+def report(results: Results) -> str:
+    return paragraphs(
+        _METHOD,
+        table(["Figure", "Aim", "Outcome", "Here"], _aims(results), text_columns=3),
+        "### Against a deep ensemble",
+        _ENSEMBLE,
+        *(_against_ensemble(results, name) for name in BATCHES),
+        "### Static int8, and distilling",
+        _compression(results),
+        "### Against CatBoost, on adult",
+        _against_catboost(results.where(part="catboost")),
+        "### `assess` over the bare network",
+        _overheads(results.where(part="overhead")),
+        "### Training",
+        _PACE,
+        means(
+            results.where(part="pace").by("case", PACED),
+            ("ours_ms", "same_ms", "least_ms", "same_ratio", "least_ratio"),
+            2,
+        ),
+        "### Under `max_latency_ms`",
+        _BUDGET,
+        means(
+            results.where(part="budget").by("case", map("-".join, BUDGETED)),
+            ("template_ms", "least_ms", "budget_ms", "took_ms"),
+            2,
+        ),
+    )
+
+
+def _aims(results: Results) -> Iterator[list[str]]:
+    def of(part: str, case: str, figure: str) -> Callable[[], float]:
+        return lambda: results.mean(figure, part=part, case=case)
+
+    for name, batch in BATCHES.items():
+        yield from _ensemble_aims(results.where(part="ensemble", case=name), name)
+        overhead = of("overhead", f"{name}-{batch}", "ratio")
+        yield _aim(f"{name}: `assess` over the bare network, batch {batch}", overhead, most=1.2)
+    for size, rows in (("one", "one row"), ("all", "all test rows")):
+        over_catboost = of("catboost", "adult", f"{size}_ratio")
+        yield _aim(f"adult: `predict_proba` over CatBoost's, {rows}", over_catboost, most=1)
+    process = of("process", "adult", "ratio")
+    yield _aim(
+        "`dubito predict` on ten rows over importing pandas and onnxruntime", process, most=1.6
+    )
+    for name in PACED:
+        pace = of("pace", name, "same_ratio")
+        yield _aim(f"{name}: training steps a second over a bare loop's", pace, least=0.9)
+
+    def within_budget() -> float:
+        took, budget = (results.values(ms, part="budget") for ms in ("took_ms", "budget_ms"))
+        return float(sum(ms <= limit for ms, limit in zip(took, budget, strict=True)))
+
+    yield _aim(f"Fits within `max_latency_ms`, of {len(BUDGETED)}", within_budget, least=9)
+
+
+def _ensemble_aims(results: Results, name: str) -> Iterator[list[str]]:
+    mean, batch = results.mean, BATCHES[name]
+    yield _aim(
+        f"{name}: speed-up over the ensemble, batch {batch}",
+        lambda: mean(f"assess_{batch}_ratio"),
+        least=_SPEED_UPS[name],
+    )
+    yield _aim(
+        f"{name}: accuracy behind the ensemble's",
+        lambda: round(mean("ensemble_accuracy") - mean("auto_accuracy"), 6),
+        most=_ACCURACY_GAPS[name],
+    )
+    if name == "mnist":
+        yield _aim(
+            f"{name}: NLL over the ensemble's",
+            lambda: mean("auto_nll") / mean("ensemble_nll"),
+            most=1.15,
+        )
+        yield _aim(
+            f"{name}: AUROC ahead of the ensemble's",
+            lambda: (
+                mean("auto_auroc") - max(mean("ensemble_auroc"), mean("ensemble_entropy_auroc"))
+            ),
+            least=0,
+        )
+
+
+def _aim(
+    name: str, measure: Callable[[], float], least: float | None = None, most: float | None = None
+) -> list[str]:
+    bar = f"at most {most:g}" if least is None else f"at least {least:g}"
+    try:
+        value = measure()
+    except NotRun:
+        return [name, bar, NOT_RUN, NOT_RUN]
+    is_met = (least is None or value >= least) and (most is None or value <= most)
+    return [name, bar, "met" if is_met else "**missed**", f"{value:.3g}"]
+
+
+def _against_ensemble(results: Results, name: str) -> str:
+    own, batches = results.where(part="ensemble", case=name), (1, BATCHES[name])
+    rows = [
+        [
+            f"{model}, {way}",
+            *(_spread(own, f"{contender}_{batch}_ms") for batch in batches),
+            *(cell(own, f"{model}_{score}", 4) for score in _SCORES),
+        ]
+        for contender, (model, way) in _CONTENDERS.items()
+    ]
+    speed_ups = [
+        [f"speed-up of {_CONTENDERS[way][1]}"]
+        + [_spread(own, f"{way}_{batch}_ratio") for batch in batches]
+        + [""] * len(_SCORES)
+        for way in ("assess", "proba")
+    ]
+    title = f"{name}, effort {effort_for(name, results.schedule)}"
+    header = [title, *(f"ms, batch {n}" for n in batches), *(s.replace("_", " ") for s in _SCORES)]
+    return table(header, [*rows, *speed_ups])
+
+
+def _compression(results: Results) -> str:
+    cases = [*(("int8", name) for name in BATCHES), ("distilled", "mnist")]
+    rows = []
+    for part, case in cases:
+        own = results.where(part=part, case=case)
+        scores = (
+            f"{cell(own, f'changed_{s}', 4)} ({cell(own, f'usual_{s}', 4)})" for s in _SCORES[:3]
+        )
+        rows.append([f"{case}, {part}", _spread(own, "ratio") if part == "int8" else "", *scores])
+    header = ["In brackets, `auto` as it is", "time over `auto`'s", *_SCORES[:3]]
+    return paragraphs(table(header, rows), _DISTILLED)
+
+
+def _against_catboost(results: Results) -> str:
+    scores = ("nll", "accuracy", "auroc")
+    rows = (
+        [
+            name,
+            *(_spread(results, f"{size}_{name}_ms") for size in ("one", "all")),
+            *(cell(results, f"all_{name}_{score}", 4) for score in scores),
+        ]
+        for name in ("dubito", "catboost")
+    )
+    return table(["", "ms, one row", "ms, all test rows", *scores], rows)
+
+
+def _overheads(results: Results) -> str:
+    cases = sorted(record.labels["case"] for record in results.records)
+    rows = (
+        [
+            case.replace("-", ", batch "),
+            *(_spread(own, f) for f in ("assess_ms", "bare_ms", "ratio")),
+        ]
+        for case, own in results.by("case", cases).items()
+    )
+    return table(["", "`assess`, ms", "bare, ms", "ratio"], rows)
+
+
+def _spread(results: Results, figure: str) -> str:
+    if not results.has(figure):
+        return NOT_RUN
+    median, lower, upper = (results.mean(figure + end) for end in ("", "_q1", "_q3"))
+    return f"{median:.3g} ({lower:.3g} to {upper:.3g})"

@@ -1,0 +1,39 @@
+"""Answering from a raw table: against CatBoost, and as a whole process."""
+
+from pathlib import Path
+
+from dubito.bench import serving
+from dubito.bench.harness.suite import Figures, Workspace
+from dubito.bench.public.tables import Split, load_split
+from dubito.estimators import Classifier, load
+
+
+def against_catboost(workspace: Workspace, seed: int, dataset: str) -> Figures:
+    """For one row, and for all the test rows."""
+    split = load_split(workspace.data, dataset, 0)
+    model, peer = load(_kept(workspace, seed, dataset, split)), serving.fit_catboost(split, seed)
+    assert isinstance(model, Classifier)
+    figures: Figures = {"rows": len(split.X_test)}
+    for name, batch in (("one", 1), ("all", len(split.X_test))):
+        timed = serving.proba_over_catboost(model, peer, split, batch)
+        figures |= {f"{name}_{figure}": value for figure, value in timed.items()}
+    return figures
+
+
+def whole_process(workspace: Workspace, seed: int, dataset: str) -> Figures:
+    split = load_split(workspace.data, dataset, 0)
+    return serving.command_over_imports(_kept(workspace, seed, dataset, split), split.X_test)
+
+
+def overhead(workspace: Workspace, seed: int, dataset: str, batch: int) -> Figures:
+    split = load_split(workspace.data, dataset, 0)
+    model = load(_kept(workspace, seed, dataset, split))
+    return serving.assess_over_bare(model, split.X_test, batch)
+
+
+def _kept(workspace: Workspace, seed: int, dataset: str, split: Split) -> Path:
+    path = workspace.work / "models" / f"{dataset}-auto-standard-{seed}.dubito"
+    if not path.exists():
+        path.parent.mkdir(parents=True, exist_ok=True)
+        Classifier(random_state=seed, verbose=False).fit(split.X_train, split.y_train).save(path)
+    return path
