@@ -3,6 +3,7 @@
 Each function times its two contenders by turns, and gives `ratio`, their times, and quartiles.
 """
 
+import os
 import subprocess
 import sys
 import tempfile
@@ -35,6 +36,7 @@ from dubito.sessions import open_session, threads
 
 _MOST_BATCHES = 1000  # different ones in turn, since pandas caches the columns of a frame
 _COMMAND_ROWS = 10
+_NO_BYTECODE = "PYTHONDONTWRITEBYTECODE"
 
 
 def assess_over_bare(
@@ -108,7 +110,9 @@ def command_over_imports(
     model_file: Path, table: pd.DataFrame, *, rounds: int = 15, clock: Clock = time.perf_counter
 ) -> dict[str, float]:
     """A process of `dubito predict` on ten rows, over one that imports pandas and onnxruntime."""
-    run = partial(subprocess.run, check=True, capture_output=True)
+    # An installed package has its bytecode. In a checkout, the untimed first call writes it.
+    environment = {name: value for name, value in os.environ.items() if name != _NO_BYTECODE}
+    run = partial(subprocess.run, check=True, capture_output=True, env=environment)
     with tempfile.TemporaryDirectory() as folder:
         table.head(_COMMAND_ROWS).to_csv(rows := Path(folder, "rows.csv"), index=False)
         contenders = {

@@ -1,15 +1,30 @@
 """The `dubito` command. Results go to standard output and all else to standard error."""
 
+import gc
 import time
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager, nullcontext
 
 
 def main(arguments: Sequence[str] | None = None) -> int:
     """Run one command. Returns 0, 2 for a fault in the input, 130 for Ctrl-C, and else 1."""
     started = time.monotonic()  # before the imports, since --time-limit counts them too
     try:
-        from dubito.cli.app import run
+        with _long_lived() if arguments is None else nullcontext():
+            from dubito.cli.app import build_app, needed_commands, run
 
-        return run(arguments, started)
+            app = build_app(needed_commands(arguments))
+        return run(app, arguments, started)
     except KeyboardInterrupt:
         return 130
+
+
+@contextmanager
+def _long_lived() -> Iterator[None]:
+    """Modules last as long as the process, so the collector need not walk them, now or at exit."""
+    gc.disable()
+    try:
+        yield
+    finally:
+        gc.freeze()
+        gc.enable()

@@ -15,6 +15,12 @@ COMMANDS = ("demo", "fit", "calibrate", "predict", "evaluate", "show", "export",
 """Each is the function of that name in the module of that name."""
 
 
+def needed_commands(arguments: Sequence[str] | None) -> Sequence[str]:
+    """The command that is called, or all of them for help or a correction."""
+    first = (sys.argv[1:] if arguments is None else arguments)[:1]
+    return first if first and first[0] in COMMANDS else COMMANDS
+
+
 def build_app(commands: Sequence[str] = COMMANDS) -> typer.Typer:
     """The program with these commands. The others are not imported."""
     app = typer.Typer(
@@ -45,10 +51,8 @@ def _introduction(
     """Find a small neural network for tables or images that knows when it doesn't know."""
 
 
-def run(arguments: Sequence[str] | None, started: float) -> int:
+def run(app: typer.Typer, arguments: Sequence[str] | None, started: float) -> int:
     """The exit status of one command. An unforeseen error keeps its traceback."""
-    first = (sys.argv[1:] if arguments is None else arguments)[:1]
-    app = build_app([name for name in first if name in COMMANDS] or COMMANDS)
     try:
         with plain_warnings():
             app(arguments, prog_name="dubito", obj=started)

@@ -1,7 +1,7 @@
 """The graph of `assess`: the model's own code, run on traced arrays."""
 
 import json
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, replace
 from typing import Any
 
 import numpy as np
@@ -58,7 +58,7 @@ def _through_network(graph: Graph, model: Model, inputs: Any) -> Pass:
     network, block = model.network, inputs.row_block
     if isinstance(inputs, EncodedTable):
         numbers, codes = _padded(inputs.numbers, block), _padded(inputs.codes, block)
-        inputs = EncodedTable(numbers, codes, inputs.layout)
+        inputs = replace(inputs, numbers=numbers, codes=codes)
         feeds = {"numbers": numbers.name, "codes": codes.name}
     else:
         feeds = {IMAGES: _padded(inputs.pixels, block).name}

@@ -176,10 +176,19 @@ class Classification:
     def _least_confidence(self, bars: Floats, policy: Policy) -> float:
         if policy.max_error is None:
             return 0.0
-        candidates = self._candidates(bars, policy)
-        probabilities = self.held_out.probabilities[candidates]
-        wrong = probabilities.argmax(axis=1) != self.held_out.labels[candidates]
-        return least_confidence(probabilities.max(axis=1), wrong, policy.max_error)
+        if (least := self._last_limit.get(policy)) is None:
+            candidates = self._candidates(bars, policy)
+            probabilities = self.held_out.probabilities[candidates]
+            wrong = probabilities.argmax(axis=1) != self.held_out.labels[candidates]
+            least = least_confidence(probabilities.max(axis=1), wrong, policy.max_error)
+            self._last_limit.clear()
+            self._last_limit[policy] = least
+        return least
+
+    @cached_property
+    def _last_limit(self) -> dict[Policy, float]:
+        """A service asks row after row under one policy, and the answer takes milliseconds."""
+        return {}
 
     def _unreachable(self, policy: Policy) -> str:
         return (

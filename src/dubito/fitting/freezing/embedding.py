@@ -1,7 +1,7 @@
 """A table's embedding, and the affine layers that read it, as ONNX.
 
-Of a category's levels, one is set. Of a number's ramps, those below it are 1, those above are 0, and
-one lies between. So the product with a layer's weights is one row of a table, or a point between
+Of a category's levels, one is set. Of a number's ramps, those below it are 1, those above are 0,
+and one lies between. So the product with a layer's weights is a row of a table, or a point between
 two rows. For a column of many features, looking those up is much cheaper than multiplying.
 """
 
@@ -19,6 +19,7 @@ from dubito.nn.embedding import SOFTENING, TableEmbedding
 
 # Looking up a row of weights costs about as much as multiplying by eight.
 _FEWEST_LEVELS, _FEWEST_RAMPS = 8, 16
+_MOST_COLUMNS = 24  # of each kind, since a lookup copies a row of weights for each row of input
 
 
 class _Lookups(NamedTuple):
@@ -69,12 +70,12 @@ class EmbeddingWriter:
         ]
 
     def _product(self, weight: Tensor, bias: Tensor) -> str:
-        """[row, out] features @ `weight` + `bias`, with the features' centre and scale folded in."""
+        """[row, out] features @ `weight` + `bias`, with their centre and scale folded in."""
         graph, embedding = self.graph, self.embedding
         weight = embedding.scale[:, None] * weight.double()
         bias = (bias - embedding.centre.double() @ weight).float()
-        few_levels = _in_small_column(embedding.level_columns, _FEWEST_LEVELS)
-        few_ramps = _in_small_column(embedding.ramp_columns, _FEWEST_RAMPS)
+        few_levels = _multiplied(embedding.level_columns, _FEWEST_LEVELS)
+        few_ramps = _multiplied(embedding.ramp_columns, _FEWEST_RAMPS)
         first = embedding.plain_width - len(few_levels)
         of_numbers, of_levels, of_ramps = weight.split([first, len(few_levels), len(few_ramps)])
         lookups = [
@@ -156,9 +157,11 @@ class EmbeddingWriter:
         return self.graph.op("Clip", rise, 0.0, 1.0)
 
 
-def _in_small_column(columns: Tensor, fewest: int) -> Tensor:
-    """[feature] whether its column has too few features for a lookup to pay."""
-    return columns.bincount()[columns] < fewest
+def _multiplied(columns: Tensor, fewest: int) -> Tensor:
+    """[feature] whether its column is not among those for which a lookup pays most."""
+    sizes = columns.bincount()
+    sizes[sizes.argsort(descending=True, stable=True)[_MOST_COLUMNS:]] = 0
+    return sizes[columns] < fewest
 
 
 def _under_zeros(parts: Sequence[Tensor]) -> tuple[Tensor, Tensor]:
