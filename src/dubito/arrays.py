@@ -14,7 +14,7 @@ Array: TypeAlias = NDArray[Any]
 
 
 @singledispatch
-def looked_up(positions: Ints, table: Array) -> Array:
+def looked_up(positions: Any, table: Array) -> Array:
     """`table[positions]`, as a function, which an export can follow where it cannot an index."""
     entries: Array = table[positions]
     return entries

@@ -1,6 +1,6 @@
 """What answering costs: beside a bare network, beside CatBoost, and beside Python's own start.
 
-Each function times its two contenders by turns, and gives `ratio`, their times, and quartiles.
+Each function times its contenders by turns, and gives `ratio` and their times, with quartiles.
 """
 
 import os
@@ -32,6 +32,7 @@ from dubito.nn.likelihoods import Categorical, Gaussian
 from dubito.nn.networks import Network
 from dubito.nn.table_networks import build_table_network
 from dubito.runtime.model import Model
+from dubito.runtime.passes import passes
 from dubito.sessions import open_session, threads
 
 _MOST_BATCHES = 1000  # different ones in turn, since pandas caches the columns of a frame
@@ -50,7 +51,8 @@ def assess_over_bare(
     """`assess`, over the same network with one draw, one depth and no novelty.
 
     The bare network is a session of ONNX Runtime that gives raw outputs, with no softmax and no
-    frame. It too has to read the rows, and it keeps a table's folds.
+    frame. It too has to read the rows, and it keeps a table's folds. The steps between the two
+    are timed as a profile: `graph` adds draws, depths and features, and `predict` their mixture.
     """
     model = estimator._current()
     session = open_session(bare_graph(_network_like(model), torch.Generator().manual_seed(0)))
@@ -60,10 +62,13 @@ def assess_over_bare(
         feeds = model.schema.read(rows)[0].feeds()
         return session.run(None, {port: feeds[port] for port in ports})
 
-    contenders = {
-        "assess": _on_batches(estimator.assess, X, batch),
-        "bare": _on_batches(bare, X, batch),
+    answers: dict[str, Callable[[Any], object]] = {
+        "bare": bare,
+        "graph": partial(_graph_outputs, model),
+        "predict": estimator.predict,
+        "assess": estimator.assess,
     }
+    contenders = {name: _on_batches(answer, X, batch) for name, answer in answers.items()}
     return interleaved(contenders, rounds=rounds, clock=clock).figures("assess", over="bare")
 
 
@@ -88,9 +93,10 @@ def proba_over_catboost(
 ) -> dict[str, float]:
     """`predict_proba` on a raw frame, over CatBoost's, and the quality of both on all test rows.
 
-    CatBoost refuses a gap in a category. Those are filled for it before the clock starts.
+    CatBoost refuses a gap in a category. Those are filled for it before the clock starts. As a
+    profile, `encoding` stops once the rows are read, and `graph` once the network has run.
     """
-    sides = {
+    sides: dict[str, tuple[Callable[[Any], Floats], pd.DataFrame, Array]] = {
         "dubito": (estimator.predict_proba, split.X_test, estimator.classes_),
         "catboost": (
             partial(peer.predict_proba, thread_count=threads() or -1),
@@ -99,6 +105,9 @@ def proba_over_catboost(
         ),
     }
     contenders = {name: _on_batches(proba, X, batch) for name, (proba, X, _) in sides.items()}
+    model = estimator._current()
+    contenders["encoding"] = _on_batches(model.schema.read, split.X_test, batch)
+    contenders["graph"] = _on_batches(partial(_graph_outputs, model), split.X_test, batch)
     figures = interleaved(contenders, rounds=rounds, clock=clock).figures("dubito", over="catboost")
     for name, (proba, X, classes) in sides.items():
         scores = _quality(split.y_test, proba(X), classes)
@@ -129,6 +138,12 @@ def _on_batches(answer: Callable[[Any], object], X: Any, batch: int) -> Contende
     starts = range(0, len(X) - batch + 1, batch)[:_MOST_BATCHES]
     batches = cycle([X[start : start + batch].copy() for start in starts])
     return lambda: answer(next(batches))
+
+
+def _graph_outputs(model: Model, rows: Any) -> None:
+    """A chunk's mixture is worked out only when it is asked for."""
+    for _ in passes(model.network, model.task, model.schema.read(rows)[0]):
+        pass
 
 
 def _network_like(model: Model) -> Network:

@@ -64,7 +64,7 @@ def interleaved(
     names = list(contenders)
     for contender in contenders.values():
         contender()  # sessions open and caches fill on the first call
-    seconds = {name: np.empty(rounds) for name in names}
+    seconds: dict[str, Floats] = {name: np.empty(rounds) for name in names}
     for number in range(rounds):
         first = number % len(names)
         for name in names[first:] + names[:first]:

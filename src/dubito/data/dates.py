@@ -70,7 +70,8 @@ def phase(seconds: Floats, cycle: str) -> Floats:
         return seconds % DAY / DAY
     days = np.floor(seconds / DAY)
     if cycle == "weekday":
-        return days % 7 / 7
+        weekday: Floats = days % 7
+        return weekday / 7
     month = np.searchsorted(MONTH_STARTS, days % MONTH_STARTS[-1], side="right") - 1.0
     return np.where(np.isnan(days), np.nan, month % 12 / 12)
 

@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 
 from dubito.data.cells import DOUBTFUL_GAPS, GAPS, TRUTHS, spell
-from dubito.data.columns import CategoryColumn, DateColumn, NumberColumn, scaled
+from dubito.data.columns import CategoryColumn, DateColumn, NumberColumn
 from dubito.data.encoded import EncodedTable
 from dubito.data.schema import TableSchema
 from dubito.export.dates import read_seconds
@@ -67,13 +67,15 @@ def spellings(column: CategoryColumn) -> list[str]:
 
 def _numbers(column: NumberColumn | DateColumn, cells: Any) -> Any:
     """[row, width]"""
-    values = read_seconds(cells.graph, cells.name, column) if cells.dtype == object else cells
+    values = (
+        read_seconds(cells.graph, cells.name, column) if isinstance(column, DateColumn) else cells
+    )
     is_gap = np.isnan(values)  # runtimes differ in what a maximum makes of NaN
     values = np.where(is_gap, 0, values)
     if isinstance(column, DateColumn):
         numbers = column.encode_seconds(values)
     else:
-        numbers = scaled(values, column.scaling.center, column.scaling.scale)[:, None]
+        numbers = column.scaling.apply(values)[:, None]
     return np.where(is_gap[:, None], np.nan, numbers)
 
 

@@ -113,7 +113,8 @@ class Traced(NDArrayOperatorsMixin):
         return self._result(name, lambda sample: sample[index], self)
 
     def astype(self, dtype: Any, order: str = "K", copy: bool = True) -> Self:
-        return self._result(self._operand(self, dtype), lambda x: x.astype(dtype), self)
+        name = self.graph.constant(self._operand(self, dtype))
+        return self._result(name, lambda sample: sample.astype(dtype), self)
 
     def copy(self) -> Self:
         return self

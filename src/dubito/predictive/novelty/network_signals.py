@@ -33,7 +33,7 @@ class FeatureDistance:
 class LayerDistance:
     """Mahalanobis distance on one layer's features. Early layers see texture, late ones shape."""
 
-    features: Ints  # the layer's positions among all the features
+    features: Ints  # the layer's consecutive positions among all the features
     whitening: Whitening
 
     @classmethod
@@ -45,7 +45,7 @@ class LayerDistance:
         return [cls(layer, Whitening.fit(points[:, layer], _MOST_LAYER_AXES)) for layer in layers]
 
     def measure(self, evidence: Evidence) -> Floats:
-        points = self.whitening(evidence.features[:, self.features])
+        points = self.whitening(evidence.features[:, self.features[0] : self.features[-1] + 1])
         squared: Floats = (points**2).sum(axis=1, keepdims=True)
         return np.log1p(squared)
 
