@@ -70,9 +70,9 @@ _TIMED = ("score", *AUTO_ON_IMAGES, *BY_LAST_N.values())
 
 _IMAGE_SEEDS, _TABLE_SEEDS = {"reduced": 1, "paper": 3}, {"reduced": 3, "paper": 5}
 _SHIFTED_IMAGES = {"reduced": 1_000, "paper": 10_000}
-_IMAGE_MINUTES = {
+_IMAGE_MINUTES: dict[Schedule, dict[str, float]] = {
     "reduced": {"nas": 1.8, "auto": 2.0, "bayes": 1.3},
-    "paper": {"nas": 12_000, "auto": 700, "bayes": 250},
+    "paper": {"nas": 5_000, "auto": 300, "bayes": 250},
 }
 _MNIST = ("mnist", "fashion-mnist")
 

@@ -28,20 +28,20 @@ _REDUCED = {
 
 _AS_PUBLISHED = {"effort": "paper", "augment": ("rotate", "shift", "flip")}
 _PAPER = {
-    "auto": Entrant({"method": "auto", "effort": "paper"}, 3, 2_500),
-    "nas": Entrant({"method": "nas", **_AS_PUBLISHED}, 3, 15_000),
-    "dun": Entrant({"method": "dun", **_AS_PUBLISHED}, 3, 150),
+    "auto": Entrant({"method": "auto", "effort": "paper"}, 3, 3_700),
+    "nas": Entrant({"method": "nas", **_AS_PUBLISHED}, 3, 12_000),
+    "dun": Entrant({"method": "dun", **_AS_PUBLISHED}, 3, 90),
     "ensemble": Entrant({"method": "ensemble", **_AS_PUBLISHED}, 3, 9_000),
     "dropout": Entrant({"method": "dropout", **_AS_PUBLISHED}, 3, 1_000),
     "bayes": Entrant({"method": "bayes", **_AS_PUBLISHED}, 3, 2_000),
     "plain": Entrant({"method": "plain", **_AS_PUBLISHED}, 3, 900),
     "dun-resnet50": Entrant(
-        {"method": "dun", **_AS_PUBLISHED, "config": {"template": "resnet50"}}, 3, 20_000
+        {"method": "dun", **_AS_PUBLISHED, "config": {"template": "resnet50"}}, 3, 13_000
     ),
     DEPTH_SEARCH: Entrant(
         {"method": "dun", **_AS_PUBLISHED, "config": {"max_depth": 50, "depth_prior": "decaying"}},
         3,
-        1_500,
+        1_100,
     ),
 }
 

@@ -57,8 +57,8 @@ corruptions cost a few points. Our probabilities are calibrated, except those of
 published schedule. `dun` and `auto` have templates of their own.
 """
 _ABOUT_NOVELTY = """
-`foreign` is {foreign}, which takes no part in any fit, and `noise` is uniform noise. `auroc` is of
-`novelty_score`. Each fit had one thread, while other runs used the other cores.
+`foreign` is `{foreign}`, which takes no part in any fit, and `noise` is uniform noise. `auroc` is
+of `novelty_score`. Each fit had one thread, while other runs used the other cores.
 """
 
 

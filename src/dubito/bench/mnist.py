@@ -26,20 +26,20 @@ _REDUCED = {
 
 _AS_PUBLISHED = {"effort": "paper", "augment": "none"}
 _PAPER = {
-    "auto": Entrant({"method": "auto", "effort": "paper"}, 3, 700),
-    "nas": Entrant({"method": "nas", **_AS_PUBLISHED}, 3, 12_000),
-    "dun": Entrant({"method": "dun", **_AS_PUBLISHED}, 3, 90),
+    "auto": Entrant({"method": "auto", "effort": "paper"}, 3, 300),
+    "nas": Entrant({"method": "nas", **_AS_PUBLISHED}, 3, 5_000),
+    "dun": Entrant({"method": "dun", **_AS_PUBLISHED}, 3, 70),
     "ensemble": Entrant({"method": "ensemble", **_AS_PUBLISHED}, 3, 1_600),
     "dropout": Entrant({"method": "dropout", **_AS_PUBLISHED}, 3, 180),
     "bayes": Entrant({"method": "bayes", **_AS_PUBLISHED}, 3, 350),
     "plain": Entrant({"method": "plain", **_AS_PUBLISHED}, 3, 160),
     "dun-resnet50": Entrant(
-        {"method": "dun", **_AS_PUBLISHED, "config": {"template": "resnet50"}}, 3, 20_000
+        {"method": "dun", **_AS_PUBLISHED, "config": {"template": "resnet50"}}, 3, 17_500
     ),
     DEPTH_SEARCH: Entrant(
         {"method": "dun", **_AS_PUBLISHED, "config": {"max_depth": 50, "depth_prior": "decaying"}},
         3,
-        900,
+        1_000,
     ),
 }
 

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 import numpy as np
 from sklearn.gaussian_process.kernels import Matern
 
-from dubito.arrays import Floats, Ints
+from dubito.arrays import Array, Floats, Ints
 
 _TEST_ROWS = 500
 _GRID_POINTS = 100
@@ -29,9 +29,9 @@ class Curve:
         return np.linspace(self.x.min() - margin, self.x.max() + margin, _GRID_POINTS)
 
     @property
-    def is_away(self) -> Floats:
+    def is_away(self) -> Array:
         """Which points of the grid lie far from the training points."""
-        away: Floats = np.abs(self.grid[:, None] - self.x).min(axis=1) > _AWAY
+        away: Array = np.abs(self.grid[:, None] - self.x).min(axis=1) > _AWAY
         return away
 
 

@@ -110,7 +110,7 @@ def mean_ranks(results: Results, figure: str, methods: Sequence[str]) -> dict[st
     if not results.has(figure):
         raise NotRun(figure)
     by_split = results.frame().pivot_table(figure, ["table", "seed"], "method")
-    by_table = by_split.reindex(columns=methods).dropna().groupby("table").mean()
+    by_table = by_split.reindex(columns=list(methods)).dropna().groupby("table").mean()
     if len(by_table) < len(UCI):
         raise NotRun(f"{figure} of every method on every table")
     ranks: pd.Series = by_table.rank(axis=1).mean()

@@ -94,11 +94,11 @@ def _origin(suite: Suite, results: Results) -> Iterator[str]:
     finished = len(runs) - len(results.unfinished(runs))
     yield f"**{_SCHEDULE_NAMES[results.schedule]}**: {finished} of its {len(runs)} runs are done."
     if others := len(results) - finished:
-        yield f"{others} more were recorded with other settings."
+        yield f"Records with other settings, shown until their runs are done: {others}."
     for hardware in sorted({record.hardware for record in results.records}):
         there = [record for record in results.records if record.hardware == hardware]
         commits = ", ".join(sorted({record.commit or "no commit" for record in there}))
-        yield f"{len(there)} on {hardware}, at {commits}."
+        yield f"Measured on {hardware}: {len(there)}, at {commits}."
 
 
 def _plot_path(out: Path, name: str, schedule: Schedule, plot: str) -> Path:

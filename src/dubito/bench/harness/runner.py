@@ -3,7 +3,7 @@
 import time
 import traceback
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from concurrent.futures import Executor, Future, as_completed
+from concurrent.futures import BrokenExecutor, CancelledError, Executor, Future, as_completed
 from dataclasses import dataclass
 from fnmatch import fnmatchcase
 from pathlib import Path
@@ -62,7 +62,8 @@ class Runner:
         failed = []
         for done, (run, future) in enumerate(self._outcomes(runs), start=1):
             heading = f"[{done}/{len(runs)}] {run.name}"
-            if (error := future.exception()) is None:
+            error = CancelledError() if future.cancelled() else future.exception()
+            if error is None:
                 future.result().append_to(self.path)
                 self.tell(f"{heading}: {future.result().seconds:,.0f} s")
             else:
@@ -102,4 +103,6 @@ def _matches(run: Run, pattern: str) -> bool:
 def _explained(error: BaseException) -> str:
     if isinstance(error, InputError):
         return str(error)
+    if isinstance(error, BrokenExecutor | CancelledError):
+        return "the workers were lost. If memory ran out, use fewer of them."
     return "\n" + "".join(traceback.format_exception(error)).rstrip()
