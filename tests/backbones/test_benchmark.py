@@ -6,6 +6,7 @@ from dubito.bench.harness.results import Results
 from dubito.bench.harness.runner import perform
 from dubito.bench.harness.suite import Workspace
 from dubito.bench.registry import load_suite
+from dubito.config import Config
 
 
 def test_the_benchmark_scores_both_sides_on_images_that_neither_saw(backbone, photos, tmp_path):
@@ -19,10 +20,8 @@ def test_the_benchmark_scores_both_sides_on_images_that_neither_saw(backbone, ph
     save("svhn/test.npz", np.maximum(X[0::3], X[1::3]), y[::3])
     suite = load_suite("backbone")
     run = next(iter(suite.runs("reduced")))
-    tiny = replace(
-        run,
-        measure=lambda *given, **settings: run.measure(*given, **settings | {"backbone": backbone}),
-    )
+    short = {"fit": {"backbone": backbone, "effort": "quick", "config": Config(epochs=10)}}
+    tiny = replace(run, measure=lambda *given, **usual: run.measure(*given, **usual | short))
     record = perform(tiny, "reduced", Workspace(data=tmp_path, work=tmp_path))
     assert record.figures["accuracy"] == record.figures["linear_accuracy"] == 0.8
     assert record.figures["ood_auroc"] > 0.9

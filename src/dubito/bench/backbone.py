@@ -6,9 +6,10 @@ import subprocess
 import sys
 import tempfile
 import time
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from contextlib import closing
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 from scipy.special import entr, logsumexp
@@ -42,11 +43,11 @@ _SCORES = ("accuracy", "nll", "ece", "ood_auroc")
 
 
 def quality(
-    workspace: Workspace, seed: int, backbone: str, train: int, test: int, foreign: int
+    workspace: Workspace, seed: int, fit: Mapping[str, Any], train: int, test: int, foreign: int
 ) -> Figures:
     """The fit may find its features in the cache, so its time is only a lower bound."""
     X, y = _first(workspace, "cifar10", "train", train)
-    estimator = Classifier(backbone=backbone, random_state=seed, verbose=False)
+    estimator = Classifier(**fit, random_state=seed, verbose=False)
     with metered() as cost:
         estimator.fit(X, y)
     model = estimator._model
@@ -141,11 +142,12 @@ def _seconds_of_children() -> float:
 
 def _runs(schedule: Schedule) -> Iterator[Run]:
     test, foreign = _TESTED[schedule]
-    fit = {"backbone": _BACKBONE, "train": _TRAINING_IMAGES}
+    timed = {"backbone": _BACKBONE, "train": _TRAINING_IMAGES}
     minutes = 2 + (_TRAINING_IMAGES + test + foreign) / 320
-    tested = fit | {"test": test, "foreign": foreign}
+    sizes = {"train": _TRAINING_IMAGES, "test": test, "foreign": foreign}
+    tested = {"fit": {"backbone": _BACKBONE}} | sizes
     yield Run(quality, {"part": "quality"}, 0, tested, ("cifar10", "svhn"), minutes, alone=True)
-    yield Run(whole_fit, {"part": "time"}, 0, fit, ("cifar10",), minutes=8, alone=True)
+    yield Run(whole_fit, {"part": "time"}, 0, timed, ("cifar10",), minutes=8, alone=True)
 
 
 def _report(results: Results) -> str:
