@@ -11,6 +11,7 @@ from dubito.bench.harness.results import Results
 from dubito.bench.harness.suite import Claim, Run, Schedule, Suite, Verdict
 from dubito.bench.harness.verdicts import among_highest, listed
 from dubito.bench.peers import peer_scores
+from dubito.bench.promises import promises
 from dubito.bench.public.tables import count_splits, source_of
 from dubito.bench.table_scores import classification_scores, scores_against_noise
 from dubito.config import METHODS
@@ -128,15 +129,18 @@ def _beside_peers(results: Results) -> list[str]:
     for name, group in tables.items():
         by_method = group.by("method", methods)
         nll = {m: runs.mean("nll") for m, runs in by_method.items() if runs}
-        lowest = min(nll, key=nll.__getitem__) if len(nll) == len(methods) else ""
-        rows.append([name, lowest, *(cell(runs, "nll", 4) for runs in by_method.values())])
+        is_whole = len(nll) == len(methods)
+        lead = f"{nll['auto'] / min(nll[peer] for peer in _PEERS) - 1:+.1%}" if is_whole else ""
+        rows.append([name, *(cell(runs, "nll", 4) for runs in by_method.values()), lead])
+    auto = results.where(method="auto").by("table", _BESIDE_PEERS)
     return [
         "### Beside CatBoost and logistic regression",
         _ABOUT_PEERS,
-        table(["", "lowest", *methods], rows, text_columns=2),
+        table(["", *methods, "auto against the better peer"], rows),
         "### Answers",
         "Of `auto`, on the same folds.",
-        means({name: group.where(method="auto") for name, group in tables.items()}, _ANSWERS),
+        means(auto, _ANSWERS),
+        promises(auto),
         _ABOUT_ANSWERS,
     ]
 

@@ -135,8 +135,8 @@ def _functions(results: Results) -> Figure:
     figure, row = plots.panels(1, len(models))
     for axes, (model, group) in zip(row, models.items(), strict=True):
         points, weights = _draw_points(axes, "clusters"), group.curve("weights")
-        for function, weight in zip(group.curve("functions"), weights, strict=True):
-            axes.plot(points.grid, function, linewidth=1, alpha=0.2 + 0.8 * weight / weights.max())
+        for function, weight in zip(group.curve("functions"), weights / weights.max(), strict=True):
+            axes.plot(points.grid, function, linewidth=1, alpha=max(0.2, weight))
         axes.set_title(f"{model}: each {'member' if model == 'ensemble' else 'depth'}")
     return figure
 

@@ -17,6 +17,7 @@ from dubito.bench.harness.results import NotRun, Results
 from dubito.bench.harness.suite import Claim, Figures, Run, Schedule, Suite, Verdict, Workspace
 from dubito.bench.harness.verdicts import among_lowest
 from dubito.bench.peers import peer_scores
+from dubito.bench.promises import promises
 from dubito.bench.public.tables import UCI, count_splits, load_split
 from dubito.bench.table_scores import fitted, regression_scores
 from dubito.bench.timing import interleaved
@@ -52,11 +53,13 @@ another. Those of `dun`, `ensemble` (of five), `dropout` and `bayes` (MFVI) are 
 authors' repository, with settings tuned for each split; ours are not tuned for a split. Those of
 NGBoost and the deep ensemble are as quoted in Matsubara's "Wasserstein Gradient Boosting".
 
-The baselines have three layers of the DUN's width, 100. Noise depends on the input at the reduced
-schedule, and is one level, as in the paper, at the published one. CatBoost (`RMSEWithUncertainty`)
-and NGBoost stop early on 15% of the training rows, and are not tuned further. Our settings were
-chosen on other random splits of the same tables, so the figures may flatter them a little. Several
-sets hold repeated rows, which the standard splits put on both sides for every method.
+The baselines have three layers and `dun` has ten blocks, all of width 100. Noise depends on the
+input at the reduced schedule, and is one level, as in the paper, at the published one. CatBoost
+(`RMSEWithUncertainty`) and NGBoost stop early on 15% of the training rows, and are not tuned
+further. Our settings were chosen on other random splits of the same tables, so the figures may
+flatter them a little. Several sets hold repeated rows, which the standard splits put on both sides
+for every method. Wine's target is an integer and naval's has 51 values, so a density that spikes on
+them could get any NLL.
 """
 _ABOUT_RANKS = f"""
 Mean rank over the nine sets among the talk's five methods, on the splits that all five have
@@ -132,6 +135,7 @@ def _report(results: Results) -> str:
         "Of `auto`, on the standard splits. The columns are explained [above](#answers). Five "
         "splits of boston and yacht hold only 255 and 155 test rows.",
         means(auto, _ANSWERS),
+        promises(auto),
     )
 
 
@@ -146,10 +150,14 @@ def _nll_table(results: Results, splits: str) -> str:
     for i, (name, group) in enumerate(runs.by("table", UCI).items()):
         ours = {method: cell(group.where(method=method), "nll") for method in methods}
         theirs = {method: nll[i] for (kind, method), nll in _PUBLISHED.items() if kind == splits}
-        rows.append([name, *(beside(ours.get(c, ""), theirs.get(c), 2).strip() for c in columns)])
-    rows.append(["runs", *(str(len(runs.where(method=c)) or "") for c in columns)])
+        measured = {m: group.mean("nll", method=m) for m in methods if group.where(method=m)}
+        lowest = min(measured, key=measured.__getitem__, default="")
+        cells = (beside(ours.get(column, ""), theirs.get(column), 2).strip() for column in columns)
+        rows.append([name, lowest, *cells])
+    rows.append(["runs", "", *(str(len(runs.where(method=c)) or "") for c in columns)])
     return paragraphs(
-        table(["", *columns], rows), f"Not run: {', '.join(missing)}." * bool(missing)
+        table(["", "lowest here", *columns], rows, text_columns=2),
+        f"Not run: {', '.join(missing)}." * bool(missing),
     )
 
 
