@@ -1,7 +1,7 @@
 """Templates, schedules, augmentation and the plan of `auto` for images."""
 
 from dataclasses import replace
-from functools import cached_property
+from functools import cached_property, partial
 from typing import final
 
 from dubito.architecture import Architecture
@@ -80,7 +80,10 @@ class ImageDefaults(Defaults):
         schedule = self.as_ordered(self.schedule(template, loss))
         schedule = replace(schedule, depth_prior=order.get("depth_prior", "uniform"))
         tail = order.bayesian_layers(range(1, 3))
-        search = self._search(template, (0.75, 1.0, 1.5), ("relu", "silu"), (3, 5), tail)
+        # ONNX Runtime cannot fuse SiLU into a convolution, which slows a tiny network by a seventh.
+        activations = ("relu", "leaky_relu" if self.name == "lenet" else "silu")
+        draws = order.get("draws", DRAWS)
+        search = self._search(template, (0.75, 1.0, 1.5), activations, (3, 5), tail, draws)
         if order.options.config.widths is None and not order.as_published:
             search = replace(search, space=replace(search.space, least_cost=_LEAST_COST))
         search = replace(
@@ -90,7 +93,7 @@ class ImageDefaults(Defaults):
             candidates=(Candidate(template, schedule),),
             search=search,
             prune=order.get("prune", "mode"),
-            draws=order.get("draws", DRAWS),
+            draws=draws,
         )
 
     @property
@@ -117,8 +120,9 @@ class ImageDefaults(Defaults):
         activations: tuple[str, ...],
         kernels: tuple[int, ...],
         bayesian_layers: tuple[int, ...],
+        draws: int = 1,  # that count against the bound on cost
     ) -> SearchPlan:
-        order, shape = self.order, self.images.shape
+        order, cost = self.order, partial(multiply_adds, shape=self.images.shape, draws=draws)
         space = SearchSpace(
             template,
             order.get("widths", widths),
@@ -129,9 +133,8 @@ class ImageDefaults(Defaults):
         batch_size, vae_width = self.batch_size, 32 if self.colours == 1 else 64
         if not order.as_published:
             batch_size, vae_width = batch_size // 2, vae_width // 2
-            least = multiply_adds(space.narrowest, shape)
-            bound = _COST_BOUNDS[order.options.method] * max(multiply_adds(template, shape), least)
-            space = replace(space, affordable=lambda path: multiply_adds(path, shape) <= bound)
+            bound = _COST_BOUNDS[order.options.method] * max(cost(template), cost(space.narrowest))
+            space = replace(space, affordable=lambda path: cost(path) <= bound)
         steps = self.steps(_SEARCH_SHARE * max(self._standard_steps, _MOST_STEPS / 2))
         settings = SearchSettings(steps=steps, batch_size=batch_size, draws=3)
         plan = self.search_plan(space, settings, _VAE_SHARE * self._standard_steps, vae_width)
