@@ -22,7 +22,7 @@ _AGAINST_NOISE = {
     "heart-leaky": "Heart disease, split at random: a demonstration of the leak",
     "loan": "Loan approval",
 }
-_METHOD_MINUTES = {"auto": 0.6, "nas": 0.3, "ensemble": 0.2}
+_METHOD_MINUTES = {"auto": 0.6, "nas": 0.3, "ensemble": 0.2, "bayes": 0.2}
 _BESIDE_PEERS = {"loan": 0.6, "heart-cleveland": 0.6, "bank": 1.6, "adult": 2.3}  # minutes
 _PEERS = ("catboost", "linear")
 

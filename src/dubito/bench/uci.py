@@ -27,9 +27,17 @@ _TALKS_METHODS = ("dun", "ensemble", "dropout", "bayes", "plain")
 _PEERS = ("catboost", "ngboost")
 _METHODS = ("auto", *_TALKS_METHODS, *_PEERS)
 
-_REDUCED_SPLITS = {"standard": 5, "gap": 2}
+_KINDS = ("standard", "gap")
+_BESIDE_PEERS = ("auto", "dun", *_PEERS)
+_PEER_SPLITS, _BASELINE_SPLITS, _GAP_SPLITS = 5, 3, 1  # at the reduced schedule
 _AS_WIDE_AS_THE_DUN = {"widths": (100 / 32,)}
-_MINUTES = {"auto": 0.65, "dun": 0.25, "ensemble": 0.45, "bayes": 0.15}  # on a small table
+_MINUTES = {
+    "auto": 0.65,
+    "dun": 0.25,
+    "ensemble": 0.3,
+    "dropout": 0.3,
+    "bayes": 0.45,
+}  # on a small table
 _LARGE = ("kin8nm", "naval", "power", "protein")
 _TIMED_TABLE, _TIMED_ROWS = "concrete", 1_000
 
@@ -47,11 +55,12 @@ _PUBLISHED = {
 _ANSWERS = ("rmse", "coverage", "false_alarms", "wrong_unit_flagged", "shuffled_flagged")
 
 _ABOUT = """
-The reduced schedule takes standard splits 0 to 4 and gap splits 0 and 1. The published figures are
-over all the splits, so they compare only roughly, and gap splits differ a great deal from one
-another. Those of `dun`, `ensemble` (of five), `dropout` and `bayes` (MFVI) are from the DUN
-authors' repository, with settings tuned for each split; ours are not tuned for a split. Those of
-NGBoost and the deep ensemble are as quoted in Matsubara's "Wasserstein Gradient Boosting".
+The reduced schedule takes standard splits 0 to 4 beside the peers, 0 to 2 beside the talk's
+baselines, and the gap split of the first column. The published figures are over all the splits, so
+they compare only roughly, and gap splits differ a great deal from one another. Those of `dun`,
+`ensemble` (of five), `dropout` and `bayes` (MFVI) are from the DUN authors' repository, with
+settings tuned for each split; ours are not tuned for a split. Those of NGBoost and the deep
+ensemble are as quoted in Matsubara's "Wasserstein Gradient Boosting".
 
 The baselines have three layers and `dun` has ten blocks, all of width 100. Noise depends on the
 input at the reduced schedule, and is one level, as in the paper, at the published one. CatBoost
@@ -91,9 +100,12 @@ def _fit(method: str, schedule: Schedule) -> dict[str, Any]:
 
 
 def _runs(schedule: Schedule) -> Iterator[Run]:
-    for splits, name, method in product(_REDUCED_SPLITS, UCI, _METHODS):
+    for splits, name, method in product(_KINDS, UCI, _METHODS):
         gap = splits == "gap"
-        count = count_splits(name, gap=gap) if schedule == "paper" else _REDUCED_SPLITS[splits]
+        reduced = _PEER_SPLITS if method in _BESIDE_PEERS else _BASELINE_SPLITS
+        count = (
+            count_splits(name, gap=gap) if schedule == "paper" else _GAP_SPLITS if gap else reduced
+        )
         minutes = _MINUTES.get(method, 0.1) * (3 if name in _LARGE else 1)
         labels = {"splits": splits, "table": name, "method": method}
         for seed in range(count):
@@ -121,13 +133,16 @@ def mean_ranks(results: Results, figure: str, methods: Sequence[str]) -> dict[st
 
 
 def _report(results: Results) -> str:
+    shared = results if results.schedule == "paper" else results.first(_BASELINE_SPLITS)
     auto = results.where(splits="standard", method="auto").by("table", UCI)
     return paragraphs(
         _ABOUT,
         "### Test NLL, standard splits",
-        _nll_table(results, "standard"),
+        _nll_table(results, "standard", _BESIDE_PEERS, quoted=("deep ensemble",)),
+        "Beside the talk's baselines:",
+        _nll_table(shared, "standard", ("auto", *_TALKS_METHODS)),
         "### Test NLL, gap splits",
-        _nll_table(results, "gap"),
+        _nll_table(results, "gap", _METHODS),
         "### Ranks and time",
         _ABOUT_RANKS,
         _rank_table(results),
@@ -139,13 +154,15 @@ def _report(results: Results) -> str:
     )
 
 
-def _nll_table(results: Results, splits: str) -> str:
+def _nll_table(
+    results: Results, splits: str, wanted: Sequence[str], quoted: Sequence[str] = ()
+) -> str:
     runs = results.where(splits=splits)
-    methods = [method for method in _METHODS if runs.where(method=method)]
+    methods = [method for method in wanted if runs.where(method=method)]
     if not methods:
         return "Not run."
-    missing = [method for method in _METHODS if method not in methods]
-    columns = [*methods, *(["deep ensemble"] if splits == "standard" else [])]
+    missing = [method for method in wanted if method not in methods]
+    columns = [*methods, *quoted]
     rows = []
     for i, (name, group) in enumerate(runs.by("table", UCI).items()):
         ours = {method: cell(group.where(method=method), "nll") for method in methods}
@@ -163,7 +180,7 @@ def _nll_table(results: Results, splits: str) -> str:
 
 def _rank_table(results: Results) -> str:
     rows = []
-    for splits, figure in product(_REDUCED_SPLITS, ("nll", "rmse", "tce")):
+    for splits, figure in product(_KINDS, ("nll", "rmse", "tce")):
         ranks: dict[str, float] = {}
         with suppress(NotRun):
             ranks = mean_ranks(results.where(splits=splits), figure, _TALKS_METHODS)
@@ -178,7 +195,7 @@ def _rank_table(results: Results) -> str:
 
 def _plot(results: Results) -> Figure:
     figure, pair = plots.panels(1, 2)
-    for axes, splits in zip(pair, _REDUCED_SPLITS, strict=True):
+    for axes, splits in zip(pair, _KINDS, strict=True):
         for method, rank in mean_ranks(results.where(splits=splits), "nll", _TALKS_METHODS).items():
             axes.scatter(results.mean(f"{method}_ms"), rank, c=plots.colour(method), label=method)
         axes.set(title=f"{splits} splits", xlabel="batch ms", ylabel="mean rank of NLL")
@@ -202,7 +219,7 @@ _CLAIMS = (
             f"On the {splits} UCI splits a DUN's mean rank in NLL is the best or second of five",
             partial(_dun_ranks_well, splits=splits),
         )
-        for splits in _REDUCED_SPLITS
+        for splits in _KINDS
     ),
     Claim(
         "Antorán, regression",

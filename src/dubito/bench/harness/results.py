@@ -71,6 +71,9 @@ class Results:
         chosen = (record for record in self.records if labels.items() <= record.labels.items())
         return type(self)(self.schedule, tuple(chosen))
 
+    def first(self, seeds: int) -> Self:
+        return type(self)(self.schedule, tuple(r for r in self.records if r.seed < seeds))
+
     def by(self, label: str, values: Iterable[str]) -> dict[str, Self]:
         """The records under each of these values of a label. A group may be empty."""
         return {value: self.where(**{label: value}) for value in values}
