@@ -109,3 +109,15 @@ def test_a_budget_that_stays_unmet_gives_a_warning_and_still_a_model(fit, labels
         model = fit(labels, "plain", options={"max_latency_ms": 5}, epochs=2)
     assert {layer.width for layer in model.architecture.hidden} == {8}
     assert "over max_latency_ms" in model.record.notes[-1]
+
+
+def test_the_timed_row_passes_through_the_whole_of_assess(fit, make_table, monkeypatch):
+    X, y = make_table(100, 0)
+    X["day"] = np.datetime64("2020-01-01") + np.arange(100) % 40
+    model = fit(TrainingSet.prepare(X, y > 0, target_type=Labels), "plain", epochs=1)
+    answers, assess = [], Model.assess
+    monkeypatch.setattr(Model, "assess", lambda *a, **k: answers.append(assess(*a, **k)))
+    model.latency_ms()
+    assert len(answers) > 3
+    assert answers[-1]["decision"].tolist() != ["unfamiliar"]
+    assert len(answers[-1]) == 1

@@ -64,7 +64,7 @@ def _description(model: Model) -> str:
         f"Architecture:\n{indent(str(model.architecture), '  ')}",
         f"Held-out scores:\n{score_table(model.held_out_scores, facts['baseline_scores'])}",
         *facts["notes"],
-        f"Latency: {facts['latency_ms']:.2g} ms for one encoded row on this machine",
+        f"Latency: {facts['latency_ms']:.2g} ms to assess one row on this machine",
     ]
     return "\n\n".join(filter(None, parts))
 

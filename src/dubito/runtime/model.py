@@ -1,9 +1,8 @@
 """A fitted model: raw rows in, answers out."""
 
-import statistics
-import time
 from collections.abc import Iterator
 from dataclasses import dataclass, field, replace
+from functools import partial
 from typing import Any, Self
 
 import numpy as np
@@ -26,13 +25,12 @@ from dubito.predictive.task import Task
 from dubito.predictive.transform import TargetTransform
 from dubito.runtime.assessing import assess_table, evaluate_table
 from dubito.runtime.calibrating import HeldOut, Sample, calibrate_on_fresh, calibrate_on_held_out
+from dubito.runtime.latency import median_ms
 from dubito.runtime.network import FrozenNetwork
 from dubito.runtime.passes import Pass, joined_records, passes, whole_mixture
 from dubito.runtime.record import FitRecord
 
 __all__ = ["HeldOut", "Model"]
-
-_TIMINGS = 31
 
 
 @dataclass(frozen=True, kw_only=True, eq=False, repr=False)
@@ -206,13 +204,9 @@ class Model:
         return whole_mixture(self.network, self.task, inputs, members)
 
     def latency_ms(self) -> float:
-        """The median time of the network and its mixture on one made-up row, measured now."""
-        row, seconds = self.schema.blank(), []
-        for _ in range(_TIMINGS):
-            start = time.perf_counter()
-            self.task.predictions(self.mixture(row).summary())
-            seconds.append(time.perf_counter() - start)
-        return 1000 * statistics.median(seconds)
+        """The median time of `assess` on one made-up row that is not flagged, measured now."""
+        # These options ask nothing of the held-out rows, so they give no warning.
+        return median_ms(partial(self.assess, coverage=0.5, false_alarm=0.0), self.schema)
 
     def policy(
         self,
