@@ -112,8 +112,8 @@ def test_a_budget_that_stays_unmet_gives_a_warning_and_still_a_model(fit, labels
 
 
 def test_the_timed_row_passes_through_the_whole_of_assess(fit, make_table, monkeypatch):
-    X, y = make_table(100, 0)
-    X["day"] = np.datetime64("2020-01-01") + np.arange(100) % 40
+    X, y = make_table(200, 0)
+    X["day"] = np.datetime64("2020-01-01") + np.arange(200) % 40
     model = fit(TrainingSet.prepare(X, y > 0, target_type=Labels), "plain", epochs=1)
     answers, assess = [], Model.assess
     monkeypatch.setattr(Model, "assess", lambda *a, **k: answers.append(assess(*a, **k)))
