@@ -43,7 +43,8 @@ def _framing(processor: Any) -> Framing | None:
         resized = int(resized / processor.crop_pct) if resized < _UNCROPPED_FROM else frame
     elif getattr(processor, "do_center_crop", False):
         frame = processor.crop_size["height"], processor.crop_size["width"]
-    return Framing(*frame, resized, int(processor.resample))
+    height, width = frame
+    return Framing(height, width, resized, int(processor.resample))
 
 
 def _agrees(pretrained: Pretrained, processor: Any) -> bool:
