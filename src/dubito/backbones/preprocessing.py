@@ -35,10 +35,10 @@ def as_preprocessed(name: str, module: nn.Module, processor: Any) -> Pretrained:
 
 def _framing(processor: Any) -> Framing | None:
     size = getattr(processor, "size", None) or {}
-    resized = size.get("shortest_edge") or (size.get("height"), size.get("width"))
+    resized: Any = size.get("shortest_edge") or (size.get("height"), size.get("width"))
     if resized == (None, None):
         return None
-    frame = (resized, resized) if isinstance(resized, int) else resized
+    frame: Any = (resized, resized) if isinstance(resized, int) else resized
     if getattr(processor, "crop_pct", None) and isinstance(resized, int):
         resized = int(resized / processor.crop_pct) if resized < _UNCROPPED_FROM else frame
     elif getattr(processor, "do_center_crop", False):
