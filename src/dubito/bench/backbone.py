@@ -168,6 +168,8 @@ def _report(results: Results) -> str:
         f"AUROC is by entropy; by energy it is {cell(scored, 'linear_energy_auroc', 4)}. dubito "
         f"calls a share of {cell(scored, 'unfamiliar')} of the test images unfamiliar, and "
         f"{cell(scored, 'ood_unfamiliar')} of SVHN.",
+        "No setting was chosen on SVHN, but this is the second novelty score to be judged on it. "
+        "The first left out the head's uncertainty, and missed the aim of 0.97.",
         table(
             ["fit", "minutes", "CPU minutes", "backbone, ms", "head, ms", "head over backbone"],
             [

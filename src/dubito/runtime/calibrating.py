@@ -88,7 +88,7 @@ def calibrate_on_held_out(
         signals = fit_signals(reference, rng, disagreement=members is None)
         measures = _measures(network, task, signals, sample.inputs)
     else:
-        reference = _evidence(network, task, sample.inputs)
+        reference = _evidence(network, task, sample.inputs, members)
         signals = fit_signals(reference, rng)
         measures = cross_measure(reference, data.groups[rows], rng)
     detector = Detector.ranked_against(signals, measures)
@@ -151,8 +151,10 @@ def _judged(
     return Calibrated(task, detector, scores)
 
 
-def _evidence(network: FrozenNetwork, task: Task[Any], inputs: Encoded) -> Evidence:
-    chunks = [chunk.evidence() for chunk in passes(network, task, inputs)]
+def _evidence(
+    network: FrozenNetwork, task: Task[Any], inputs: Encoded, members: Ints | None = None
+) -> Evidence:
+    chunks = [chunk.evidence() for chunk in passes(network, task, inputs, members)]
     return Evidence(
         np.concatenate([chunk.features for chunk in chunks]),
         np.concatenate([chunk.disagreement for chunk in chunks]),

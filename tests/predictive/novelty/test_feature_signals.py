@@ -14,7 +14,7 @@ def table(points):
 
 
 def measures(reference, points):
-    signal, zeros = Direction.fit(table(reference), np.random.default_rng(0)), np.zeros(len(points))
+    signal, zeros = Direction.fit(table(reference)), np.zeros(len(points))
     return signal.measure(Evidence(zeros[:, None], zeros, zeros, table(points)))
 
 
@@ -33,8 +33,8 @@ def test_rows_between_the_clusters_and_rows_far_beyond_them_stand_out():
     ordinary = rng.normal(size=(5, 200))[np.arange(400) % 5] + rng.normal(size=(400, 200))
     reference, held = ordinary[:300], ordinary[300:]
     central = 0.5 * rng.normal(size=(100, 200))  # nearer to the mean than any ordinary row
-    found = measures(reference, np.vstack([held, central, 3 * held])).reshape(3, 100, 3)
-    for kind, measure in ((1, 0), (1, 1), (2, 2)):
+    found = measures(reference, np.vstack([held, central, 3 * held])).reshape(3, 100, 2)
+    for kind, measure in ((1, 0), (2, 1)):
         assert roc_auc_score(np.arange(200) >= 100, found[[0, kind], :, measure].ravel()) > 0.99
 
 

@@ -7,7 +7,6 @@ import numpy as np
 
 from dubito.arrays import Floats
 from dubito.data.encoded import EncodedTable
-from dubito.predictive.novelty.geometry import Prototypes
 from dubito.predictive.novelty.signal import Evidence
 
 _MOST_AXES = 64
@@ -18,8 +17,7 @@ _TINY = 1e-6
 
 @dataclass(frozen=True)
 class Direction:
-    """Three measures of a row: how odd its direction is among all rows, its angle to the nearest
-    prototype, and how much longer it is than ordinary rows.
+    """Two measures of a row: how odd its direction is, and by how much it is too long.
 
     A foreign image excites few of the features that tell the classes apart, so it lies near the
     centre, where a plain distance would call it ordinary.
@@ -27,11 +25,10 @@ class Direction:
 
     axes: Floats  # [feature, axis] the principal ones
     slack: Floats  # [axis] 1 - (variance off the axes) / (variance along this one)
-    prototypes: Floats  # [axis, prototype] of length 1
     longest: float
 
     @classmethod
-    def fit(cls, table: EncodedTable, rng: np.random.Generator) -> Self:
+    def fit(cls, table: EncodedTable) -> Self:
         """Probabilistic PCA of the reference rows' directions (Tipping and Bishop, 1999)."""
         from sklearn.utils.extmath import randomized_svd  # prediction does without scikit-learn
 
@@ -41,17 +38,15 @@ class Direction:
         _, spreads, axes = randomized_svd(directions, count, n_iter=3, random_state=0)
         variances = spreads**2 / rows + _TINY
         off_axes = max(1 - variances.sum(), _TINY) / max(width - count, 1)
-        prototypes, _ = _directions_and_lengths(Prototypes.fit(directions @ axes.T, rng).centers)
         longest = float(np.quantile(lengths, _LONGEST_QUANTILE))
-        return cls(axes.T, np.maximum(1 - off_axes / variances, 0), prototypes.T, longest)
+        return cls(axes.T, np.maximum(1 - off_axes / variances, 0), longest)
 
     def measure(self, evidence: Evidence) -> Floats:
         directions, lengths = _directions_and_lengths(evidence.cells().numbers)
         along = directions @ self.axes
         mahalanobis = 1 - (along**2 * self.slack).sum(axis=1, keepdims=True)  # squared, scaled
-        angle = 1 - (along @ self.prototypes).max(axis=1, keepdims=True)
         excess = np.maximum(lengths / self.longest, 1)
-        logged: Floats = np.log(np.hstack([mahalanobis, angle, excess]) + _TINY)
+        logged: Floats = np.log(np.hstack([mahalanobis, excess]) + _TINY)
         return logged
 
     def blame(self, table: EncodedTable) -> Floats:

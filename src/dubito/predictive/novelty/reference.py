@@ -32,7 +32,7 @@ def fit_signals(
     if reference.table is None:  # without cells to look at, look deeper into the network
         signals = [*LayerDistance.fit_each(reference), Uncertainty()]
     elif isinstance(reference.table, EncodedFeatures):
-        signals = [Direction.fit(reference.table, rng)]
+        signals = [Direction.fit(reference.table), Uncertainty()]
     else:
         table_signals = fit_table_signals(reference.table, rng)
         signals = [FeatureDistance.fit(reference.features), *table_signals]
