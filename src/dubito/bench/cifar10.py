@@ -73,7 +73,7 @@ _EXPERIMENT = shared.ImageExperiment(
     aims=(
         Aim("auto-standard", "accuracy", least=0.82),
         Aim("auto-standard", "foreign_auroc", least=0.95),
-        Aim("auto-standard", "fit_minutes", most=40),
+        Aim("auto-standard", "cpu_minutes", most=40),
     ),
     notes=_NOTES,
 )

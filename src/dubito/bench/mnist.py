@@ -69,10 +69,10 @@ _AIMS = (
     *(Aim("auto", f"{shift}_accuracy", least=0.98) for shift in HARMLESS),
     *(Aim("auto", f"{shift}_unfamiliar", most=0.2) for shift in HARMLESS),
     Aim("auto", "rotated_nll", most=0.52),
-    Aim("auto", "fit_minutes", most=12),
+    Aim("auto", "cpu_minutes", most=12),
     Aim("auto", "peak_mb", most=3000),
     Aim("auto-quick", "accuracy", least=0.985),
-    Aim("auto-quick", "fit_minutes", most=3),
+    Aim("auto-quick", "cpu_minutes", most=3),
     Aim("nas", "accuracy", least=0.99),
     Aim("dun", "accuracy", least=0.99),
 )

@@ -6,6 +6,7 @@ from dubito.bench.harness.suite import Suite
 from dubito.errors import InputError
 
 NAMES: list[str] = [
+    "speed",
     "mnist",
     "cifar10",
     "tables",

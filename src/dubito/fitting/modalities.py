@@ -12,7 +12,7 @@ from PIL import Image
 
 from dubito.architecture import Architecture
 from dubito.arrays import Array, Floats
-from dubito.data.encoded import Encoded, EncodedImages, EncodedTable
+from dubito.data.encoded import Encoded, EncodedFeatures, EncodedImages, EncodedTable
 from dubito.nn.augmentation import Augmentation
 from dubito.nn.conv_network import ConvNetwork, ImageEmbedding
 from dubito.nn.embedding import TableEmbedding
@@ -57,7 +57,7 @@ class Modality(Protocol):
     def harmless(
         self, augmentation: Augmentation, generator: torch.Generator
     ) -> EncodedImages | None:
-        """Changed rows that should not count as unfamiliar."""
+        """Rows, some of them changed, that should not count as unfamiliar."""
 
 
 def modality_of(inputs: Encoded) -> Modality:
@@ -91,6 +91,8 @@ class Tables:
         return TableVAE(self.table, width, generator)
 
     def portray(self, outliers: Batch) -> dict[str, Any]:
+        if isinstance(self.table, EncodedFeatures):  # they have no names that the user knows
+            return {}
         numbers, names = self.table.numbers, self.table.layout.number_sources
         first_of_column = (i for i, name in enumerate(names) if name not in names[:i])
         varied = (i for i in first_of_column if len(np.unique(numbers[:, i])) > 3)
@@ -146,8 +148,13 @@ class Images:
         rows = torch.randperm(len(self), generator=generator)[:_HARMLESS_IMAGES]
         source = self.take(rows.cpu().numpy()).source()
         chunks = (source.take(chunk) for chunk in torch.arange(len(rows)).split(_CHUNK))
-        changed = (as_images(ImageTensors(augmentation(c, generator)[0])).load() for c in chunks)
-        return EncodedImages(np.concatenate(list(changed)))
+        # Every other one stays as it is. Else an unchanged image would be the odd one out.
+        halves = (
+            half
+            for chunk in chunks
+            for half in (augmentation(ImageTensors(chunk[0][::2]), generator)[0], chunk[0][1::2])
+        )
+        return EncodedImages(np.concatenate([as_images(ImageTensors(h)).load() for h in halves]))
 
 
 def _shares(column: Floats) -> list[float]:

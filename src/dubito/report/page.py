@@ -10,7 +10,7 @@ import numpy as np
 
 import dubito
 from dubito.atomic import write_atomically
-from dubito.data.encoded import Encoded, EncodedTable
+from dubito.data.encoded import Encoded, EncodedFeatures, EncodedTable
 from dubito.data.targets import Labels
 from dubito.display import format_score
 from dubito.report import fit_plots, quality_plots
@@ -129,7 +129,8 @@ def _quality_plots(model: Model, evidence: Evidence, view: View) -> list[Plot]:
 
 
 def _importance(model: Model, evidence: Evidence, view: View) -> dict[str, float]:
-    if (table := evidence.sample.inputs.table) is None:
+    table = evidence.sample.inputs.table
+    if table is None or isinstance(table, EncodedFeatures):  # no columns that the user knows
         return {}
     affordable = max(_IMPORTANCE_CELLS // table.columns, _FEWEST_ROWS)
     rows = min(len(table), affordable)

@@ -11,6 +11,7 @@ from dubito.data.encoded import Encoded
 from dubito.data.training import TrainingSet
 from dubito.predictive.calibration import fit_widening
 from dubito.predictive.novelty.detector import Detector, measure
+from dubito.predictive.novelty.network_signals import Uncertainty
 from dubito.predictive.novelty.reference import cross_measure, fit_signals
 from dubito.predictive.novelty.signal import Evidence, Signal
 from dubito.predictive.policy import Policy
@@ -24,6 +25,10 @@ _MOST_REFERENCE = 20_000
 _TABLE_CELLS = 10_000_000
 _MIXTURE_CELLS = 4_000_000
 _FEWEST_SAMPLED = 200
+
+# On images no one signal is sure, so they pool their evidence more than a table's do. Distances
+# catch what is far out, but with a full say they would spend most of the false alarms.
+_IMAGE_SHARPNESS, _BACKSTOP_SAY = 2.0, 0.5
 
 
 @dataclass(frozen=True)
@@ -115,7 +120,9 @@ def _tolerant_detector(harmless: Evidence, rng: np.random.Generator) -> Detector
     """Signals on a scale set by harmless changes, so that one which they alarm counts for less."""
     signals = fit_signals(harmless, rng, disagreement=True)
     measures = cross_measure(harmless, np.arange(len(harmless)), rng, disagreement=True)
-    return replace(Detector.ranked_against(signals, measures), fixed_scale=True)
+    even = Detector.ranked_against(signals, measures)
+    says = [1.0 if isinstance(signal, Uncertainty) else _BACKSTOP_SAY for signal in signals]
+    return replace(even, unit=even.unit / says, fixed_scale=True, sharpness=_IMAGE_SHARPNESS)
 
 
 def _with_fitted_widening(

@@ -40,9 +40,9 @@ _RANGE_IMAGES, _RANGE_BATCH = 1_000, 100
 _TEMPERATURE = 2.0
 
 
-def static_int8(workspace: Workspace, seed: int, dataset: str, effort: str, batch: int) -> Figures:
+def static_int8(workspace: Workspace, seed: int, dataset: str, batch: int) -> Figures:
     """`auto` with its convolutions in int8, whose ranges come from training images."""
-    auto = load_model(fitted_image_model(workspace, dataset, "auto", seed, effort).path)
+    auto = load_model(fitted_image_model(workspace, dataset, "auto", seed).path)
     training = auto.schema.read(load_images(workspace.data, dataset, "train")[0][:_RANGE_IMAGES])[0]
     small = replace(auto, network=replace(auto.network, graph=_quantised(auto, training)))
     images = load_images(workspace.data, dataset, "test")[0][:batch]

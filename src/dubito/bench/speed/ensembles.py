@@ -28,11 +28,11 @@ _ROUNDS = 31
 
 
 def against_ensemble(
-    workspace: Workspace, seed: int, dataset: str, effort: str, batches: list[int]
+    workspace: Workspace, seed: int, dataset: str, config: dict[str, int] | None, batches: list[int]
 ) -> Figures:
     """Quality on the test set, then times. A ratio is of the ensemble's faster way in ONNX."""
     kept = {
-        method: fitted_image_model(workspace, dataset, method, seed, effort)
+        method: fitted_image_model(workspace, dataset, method, seed, config=config)
         for method in ("auto", "ensemble")
     }
     auto, ensemble = (load_model(model.path) for model in kept.values())
@@ -57,9 +57,9 @@ def against_ensemble(
     return figures
 
 
-def overhead(workspace: Workspace, seed: int, dataset: str, effort: str, batch: int) -> Figures:
+def overhead(workspace: Workspace, seed: int, dataset: str, batch: int) -> Figures:
     """What draws, depths, novelty and the frame add to the bare network of `auto`."""
-    model = fitted_image_model(workspace, dataset, "auto", seed, effort).model
+    model = fitted_image_model(workspace, dataset, "auto", seed).model
     return assess_over_bare(model, load_images(workspace.data, dataset, "test")[0], batch)
 
 

@@ -1,10 +1,11 @@
 """The `speed` suite's section of the figures page."""
 
 from collections.abc import Callable, Iterator
+from functools import partial
 
 from dubito.bench.harness.markdown import NOT_RUN, cell, means, paragraphs, table
 from dubito.bench.harness.results import NotRun, Results
-from dubito.bench.speed.runs import BATCHES, BUDGETED, PACED, effort_for
+from dubito.bench.speed.runs import BATCHES, BUDGETED, PACED, SHORT_EPOCHS
 
 _SPEED_UPS = {"mnist": 20, "cifar10": 9}
 _ACCURACY_GAPS = {"mnist": 0.002, "cifar10": 0.02}
@@ -24,11 +25,20 @@ is the median, with its quartiles in brackets.
 _ENSEMBLE = """
 The ensemble is ten networks of the paper's template, each with the steps, optimiser, augmentation
 and calibration of `auto`. A speed-up is the time of its probabilities alone, in the faster of its
-two forms in ONNX Runtime, over that of `auto`; the aim takes the whole `assess`. AUROC is against
-the foreign set, of `novelty_score` and of entropy; the aim takes the ensemble's better one.
+two forms in ONNX Runtime, over that of `auto`. AUROC is against the foreign set, of `novelty_score`
+and of entropy; the aim takes the ensemble's better one.
+"""
+_SHORT = f"""
+**On CIFAR-10 both sides trained for only {SHORT_EPOCHS} epochs**, since the default ensemble takes five hours
+of a core. The times hold for any schedule. The gap in quality need not: `--schedule paper` fits both
+with their defaults.
 """
 _DISTILLED = """
 The student has the `quick` effort, as has the `auto` beside it. Its teacher is the ensemble above.
+"""
+_OVERHEAD = """
+Milliseconds. `bare` reads the rows and runs one draw at one depth. `graph` adds the other draws and
+depths and the features, `predict` their mixture, and `assess` novelty, decisions and the DataFrame.
 """
 _PACE = """
 Milliseconds of processor time for a step in the final training of `auto`'s template, validation
@@ -48,6 +58,7 @@ def report(results: Results) -> str:
         table(["Figure", "Aim", "Outcome", "Here"], _aims(results), text_columns=3),
         "### Against a deep ensemble",
         _ENSEMBLE,
+        _SHORT if results.schedule == "reduced" else "",
         *(_against_ensemble(results, name) for name in BATCHES),
         "### Static int8, and distilling",
         _compression(results),
@@ -100,11 +111,12 @@ def _aims(results: Results) -> Iterator[list[str]]:
 
 def _ensemble_aims(results: Results, name: str) -> Iterator[list[str]]:
     mean, batch = results.mean, BATCHES[name]
-    yield _aim(
-        f"{name}: speed-up over the ensemble, batch {batch}",
-        lambda: mean(f"assess_{batch}_ratio"),
-        least=_SPEED_UPS[name],
-    )
+    for way in ("proba", "assess"):
+        yield _aim(
+            f"{name}: speed-up of {_CONTENDERS[way][1]} over the ensemble, batch {batch}",
+            partial(mean, f"{way}_{batch}_ratio"),
+            least=_SPEED_UPS[name],
+        )
     yield _aim(
         f"{name}: accuracy behind the ensemble's",
         lambda: round(mean("ensemble_accuracy") - mean("auto_accuracy"), 6),
@@ -153,8 +165,7 @@ def _against_ensemble(results: Results, name: str) -> str:
         + [""] * len(_SCORES)
         for way in ("assess", "proba")
     ]
-    title = f"{name}, effort {effort_for(name, results.schedule)}"
-    header = [title, *(f"ms, batch {n}" for n in batches), *(s.replace("_", " ") for s in _SCORES)]
+    header = [name, *(f"ms, batch {n}" for n in batches), *(s.replace("_", " ") for s in _SCORES)]
     return table(header, [*rows, *speed_ups])
 
 
@@ -172,28 +183,38 @@ def _compression(results: Results) -> str:
 
 
 def _against_catboost(results: Results) -> str:
-    scores = ("nll", "accuracy", "auroc")
+    scores, usual = ("nll", "accuracy", "auroc"), results.where(case="adult")
     rows = (
         [
             name,
-            *(_spread(results, f"{size}_{name}_ms") for size in ("one", "all")),
-            *(cell(results, f"all_{name}_{score}", 4) for score in scores),
+            *(_spread(own, f"{size}_{side}_ms") for size in ("one", "all")),
+            *(cell(own, f"all_{side}_{score}", 4) for score in scores),
         ]
-        for name in ("dubito", "catboost")
+        for name, own, side in (
+            ("`auto`", usual, "dubito"),
+            ("`auto` with `members=1`", results.where(case="adult-lone"), "dubito"),
+            ("CatBoost", usual, "catboost"),
+        )
     )
-    return table(["", "ms, one row", "ms, all test rows", *scores], rows)
+    return paragraphs(
+        table(["", "ms, one row", "ms, all test rows", *scores], rows),
+        f"On all test rows, `auto` has read them after {cell(usual, 'all_encoding_ms', 0)} ms, and "
+        f"has run its five networks after {cell(usual, 'all_graph_ms', 0)} ms.",
+    )
 
 
 def _overheads(results: Results) -> str:
+    steps = ("bare", "graph", "predict", "assess")
     cases = sorted(record.labels["case"] for record in results.records)
     rows = (
         [
             case.replace("-", ", batch "),
-            *(_spread(own, f) for f in ("assess_ms", "bare_ms", "ratio")),
+            *(cell(own, f"{step}_ms", 2) for step in steps),
+            _spread(own, "ratio"),
         ]
         for case, own in results.by("case", cases).items()
     )
-    return table(["", "`assess`, ms", "bare, ms", "ratio"], rows)
+    return paragraphs(_OVERHEAD, table(["", *steps, "ratio"], rows))
 
 
 def _spread(results: Results, figure: str) -> str:

@@ -52,14 +52,15 @@ class ImageDefaults(Defaults):
         return templates.depth_template(self.name, self.side, self.order.get("max_depth", None))
 
     def schedule(self, template: Architecture, loss: TrainingLoss) -> Schedule:
+        steps = self.steps(self._standard_steps)
         return Schedule(
-            steps=self.steps(self._standard_steps),
+            steps=steps,
             batch_size=self.batch_size,
             learning_rate=4e-3,
             weight_decay=0.1,
             muon_boost=6.0,
             loss=replace(loss, augmentation=self._augmentation),
-            patience=500,
+            patience=max(500, steps // 2),  # validation stalls until the rate declines
             check_growth=1.25,
         )
 

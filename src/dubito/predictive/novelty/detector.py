@@ -33,6 +33,7 @@ class Detector:
     unit: Floats  # [measure] from there to the mean of their highest tenth
     ordinary: Floats  # [row] the scores of ordinary held-out rows, rising
     fixed_scale: bool = False  # `typical` and `unit` came from other rows, and are to be kept
+    sharpness: float = _SHARPNESS  # of the soft maximum
 
     @classmethod
     def ranked_against(cls, signals: Sequence[Signal], measures: Floats) -> Self:
@@ -50,7 +51,7 @@ class Detector:
 
     def scores(self, measures: Floats) -> Floats:
         """[row] about 1 for the strangest of ordinary rows, and unbounded above."""
-        return _combined((measures - self.typical) / self.unit)
+        return _combined((measures - self.typical) / self.unit, self.sharpness)
 
     def ranks(self, scores: Floats) -> Floats:
         """[row] the share of ordinary held-out rows with a lower score."""
@@ -102,11 +103,11 @@ def _is_name(name: str | None) -> bool:
     return name is not None
 
 
-def _combined(scaled: Floats) -> Floats:
+def _combined(scaled: Floats, sharpness: float = _SHARPNESS) -> Floats:
     """A soft maximum: one alarmed signal is enough, and the others break ties."""
-    sharpened = _SHARPNESS * scaled.T.copy()  # [measure, row], which NumPy reduces faster
+    sharpened = sharpness * scaled.T.copy()  # [measure, row], which NumPy reduces faster
     largest = sharpened.max(axis=0)
-    scores = (largest + np.log(np.exp(sharpened - largest).sum(axis=0))) / _SHARPNESS
+    scores = (largest + np.log(np.exp(sharpened - largest).sum(axis=0))) / sharpness
     # Rounded, so that the last bits of a matrix product cannot change a rank between batches.
     rounded: Floats = scores.astype(np.float32).astype(np.float64)
     return rounded
