@@ -58,8 +58,8 @@ published schedule. `dun` and `auto` have templates of their own.
 """
 _ABOUT_NOVELTY = """
 `foreign` is `{foreign}`, which takes no part in any fit, and `noise` is uniform noise. `auroc` is
-of `novelty_score`. Each fit had one thread. Other work shared the cores, so its processor time, and not
-`fit minutes`, is what it takes on a quiet machine.
+of `novelty_score`. Each fit had one thread. Other work shared the cores, so its processor
+time, and not `fit minutes`, is what it takes on a quiet machine.
 """
 
 

@@ -12,7 +12,8 @@ from PIL import Image
 
 from dubito.architecture import Architecture
 from dubito.arrays import Array, Floats
-from dubito.data.encoded import Encoded, EncodedFeatures, EncodedImages, EncodedTable
+from dubito.data.encoded import Encoded, EncodedImages, EncodedTable
+from dubito.data.images.features import EncodedFeatures
 from dubito.nn.augmentation import Augmentation
 from dubito.nn.conv_network import ConvNetwork, ImageEmbedding
 from dubito.nn.embedding import TableEmbedding

@@ -10,7 +10,8 @@ import numpy as np
 
 import dubito
 from dubito.atomic import write_atomically
-from dubito.data.encoded import Encoded, EncodedFeatures, EncodedTable
+from dubito.data.encoded import Encoded, EncodedTable
+from dubito.data.images.features import EncodedFeatures
 from dubito.data.targets import Labels
 from dubito.display import format_score
 from dubito.report import fit_plots, quality_plots

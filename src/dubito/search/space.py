@@ -26,6 +26,7 @@ class SearchSpace:
     activations: tuple[str, ...]
     bayesian_layers: tuple[int, ...]
     kernels: tuple[int, ...] = ()
+    kernel_layers: int | None = None  # past so many, a layer keeps the template's kernel
     affordable: Callable[[Architecture], bool] | None = None  # other paths are never run
     cost: Callable[[Architecture], int] = lambda path: 1  # multiply-adds at prediction
     # Narrow paths learn fastest, so a short search would always choose them if it were let.
@@ -81,7 +82,8 @@ class SearchSpace:
         for i, layer in enumerate(self.template.hidden):
             options += [(1.0,) if i in pinned else self.widths, self.activations]
             if self.kernels:
-                options.append(self.kernels if layer.kernel else (1,))
+                is_free = layer.kernel and (self.kernel_layers is None or i < self.kernel_layers)
+                options.append(self.kernels if is_free else (layer.kernel or 1,))
         return [*options, self.bayesian_layers]
 
     @property

@@ -23,15 +23,16 @@ Contenders take turns in one process, on one thread, and a ratio is taken within
 is the median, with its quartiles in brackets.
 """
 _ENSEMBLE = """
-The ensemble is ten networks of the paper's template, each with the steps, optimiser, augmentation
-and calibration of `auto`. A speed-up is the time of its probabilities alone, in the faster of its
-two forms in ONNX Runtime, over that of `auto`. AUROC is against the foreign set, of `novelty_score`
-and of entropy; the aim takes the ensemble's better one.
+The ensemble is ten networks of the paper's template, each with the optimiser, augmentation and
+calibration of `auto`. On MNIST a member takes half as many steps as `auto`, which is about the same
+arithmetic. A speed-up is the time of the ensemble's probabilities alone, in the faster of its two
+forms in ONNX Runtime, over that of `auto`. AUROC is against the foreign set, of `novelty_score` and
+of entropy; the aim takes the ensemble's better one.
 """
 _SHORT = f"""
-**On CIFAR-10 both sides trained for only {SHORT_EPOCHS} epochs**, since the default ensemble takes five hours
-of a core. The times hold for any schedule. The gap in quality need not: `--schedule paper` fits both
-with their defaults.
+**On CIFAR-10 both sides trained for only {SHORT_EPOCHS} epochs**, since the default ensemble
+takes five hours of a core. The times hold for any schedule. The gap in quality need not:
+`--schedule paper` fits both with their defaults.
 """
 _DISTILLED = """
 The student has the `quick` effort, as has the `auto` beside it. Its teacher is the ensemble above.

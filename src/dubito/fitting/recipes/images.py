@@ -2,6 +2,7 @@
 
 from dataclasses import replace
 from functools import cached_property, partial
+from itertools import accumulate
 from typing import final
 
 from dubito.architecture import Architecture
@@ -22,6 +23,7 @@ from dubito.search.space import SearchSpace
 
 _PUBLISHED_RESNET_WIDTHS = (0.5, 1.0, 1.5, 2.0, 2.5, 3.0, 3.5)
 _KERNELS = (1, 3, 5)
+_LARGE_MAP = 24  # pixels a side; on smaller maps a wide kernel is mostly cost
 _LENET_SIDE = 40  # small grey images get LeNet
 _EPOCHS, _FEWEST_STEPS, _MOST_STEPS = 40, 500, 3600  # at the standard effort
 _SEARCH_SHARE, _VAE_SHARE = 0.12, 0.15  # of those steps, at half the batch size
@@ -52,7 +54,9 @@ class ImageDefaults(Defaults):
         return templates.depth_template(self.name, self.side, self.order.get("max_depth", None))
 
     def schedule(self, template: Architecture, loss: TrainingLoss) -> Schedule:
-        steps = self.steps(self._standard_steps)
+        # That template costs under half of the paper's, and spends the rest on more steps.
+        is_tiny = (template.family, self.name) == ("joint", "lenet")
+        steps = self.steps(self._steps_within(2 * _MOST_STEPS if is_tiny else _MOST_STEPS))
         return Schedule(
             steps=steps,
             batch_size=self.batch_size,
@@ -87,6 +91,9 @@ class ImageDefaults(Defaults):
         search = self._search(template, (0.75, 1.0, 1.5), activations, (3, 5), tail, draws)
         if order.options.config.widths is None and not order.as_published:
             search = replace(search, space=replace(search.space, least_cost=_LEAST_COST))
+        if order.options.config.kernels is None:
+            large = self._layers_on_large_maps(template)
+            search = replace(search, space=replace(search.space, kernel_layers=large))
         search = replace(
             search, beta=order.get("beta", 2.0), train_against_outliers=loss.outlier_weight > 0
         )
@@ -97,9 +104,13 @@ class ImageDefaults(Defaults):
             draws=draws,
         )
 
-    @property
-    def _standard_steps(self) -> float:
-        return min(max(_EPOCHS * self.rows / self.batch_size, _FEWEST_STEPS), _MOST_STEPS)
+    def _steps_within(self, most: int) -> float:
+        return min(max(_EPOCHS * self.rows / self.batch_size, _FEWEST_STEPS), most)
+
+    def _layers_on_large_maps(self, template: Architecture) -> int:
+        strides = (layer.stride for layer in template.hidden if layer.kernel)
+        sides = accumulate(strides, lambda side, stride: -(-side // stride), initial=self.side)
+        return sum(side >= _LARGE_MAP for side in sides)
 
     @cached_property
     def _augmentation(self) -> Augmentation:
@@ -136,7 +147,8 @@ class ImageDefaults(Defaults):
             batch_size, vae_width = batch_size // 2, vae_width // 2
             bound = _COST_BOUNDS[order.options.method] * max(cost(template), cost(space.narrowest))
             space = replace(space, affordable=lambda path: cost(path) <= bound)
-        steps = self.steps(_SEARCH_SHARE * max(self._standard_steps, _MOST_STEPS / 2))
+        usual = self._steps_within(_MOST_STEPS)
+        steps = self.steps(_SEARCH_SHARE * max(usual, _MOST_STEPS / 2))
         settings = SearchSettings(steps=steps, batch_size=batch_size, draws=3)
-        plan = self.search_plan(space, settings, _VAE_SHARE * self._standard_steps, vae_width)
+        plan = self.search_plan(space, settings, _VAE_SHARE * usual, vae_width)
         return replace(plan, time_share=0.15)
