@@ -65,6 +65,12 @@ def test_what_cannot_be_a_backbone_is_refused(module, words):
         load_backbone(module, (8, 8))
 
 
+@pytest.mark.filterwarnings("ignore:.*torch.jit.script")
+def test_torchscript_is_refused_by_name(make_module):
+    with pytest.raises(InputError, match="TorchScript"):
+        load_backbone(nn.Sequential(torch.jit.script(make_module())))
+
+
 def test_weights_too_large_for_a_model_file_are_refused_at_once(make_module, monkeypatch):
     monkeypatch.setattr(exporting, "_MOST_BYTES", 1000)
     with pytest.raises(InputError, match="Choose a smaller one"):

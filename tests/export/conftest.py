@@ -7,6 +7,8 @@ import pytest
 
 import dubito
 
+TEXT = {"dtype": object, "na_value": ""}
+
 
 class Service:
     """What a program with only ONNX Runtime can do with an export."""
@@ -20,7 +22,7 @@ class Service:
         if isinstance(X, pd.DataFrame):
             feeds = {
                 port.name: X[self.facts["columns"][port.name]].to_numpy(
-                    object if port.type == "tensor(string)" else float
+                    **TEXT if port.type == "tensor(string)" else {"dtype": float}
                 )
                 for port in self.session.get_inputs()
             }

@@ -81,6 +81,41 @@ def test_one_kind_of_column_is_enough(fit, visits, served, fresh, columns):
     served(model).assert_answers_as(model, fresh[columns])
 
 
+@pytest.mark.parametrize("seed", [1, 3, 7, 12, 14])
+def test_rows_that_lie_on_a_threshold_get_the_models_answers(served, seed):
+    """With few distinct rows, most of them equal a held-out row."""
+    rng = np.random.default_rng(seed)
+    columns = rng.choice([*"abc"], (2 + seed % 2, 400), p=[0.7, 0.2, 0.1])
+    table, settings = pd.DataFrame(columns.T).add_prefix("c"), dubito.Config(epochs=1)
+    model = dubito.Classifier(method="plain", effort="quick", config=settings, random_state=0)
+    model.fit(table, rng.integers(2, size=400))
+    served(model).assert_answers_as(model, table)
+
+
+def test_categories_are_read_as_the_training_rows_spelled_them(fit, served, tmp_path):
+    spellings = {
+        "padded": ["red   ", "green ", "      "],
+        "spaced": ["New  York", "Le\xa0Mans", "Sa\u0303o Paulo"],
+        "cased": ["McDonald", "MCDONALD", "MCDONALD", "Other"],
+        "pain": ["None", "Some", None],
+        "gauge": [1.125, 2.5],
+    }
+    rng = np.random.default_rng(0)
+    table = pd.DataFrame({name: rng.choice(cells, 200) for name, cells in spellings.items()})
+    model = fit(table, rng.integers(2, size=200), column_types={"gauge": "category"})
+    model.save(tmp_path / "model.dubito")
+    served(dubito.load(tmp_path / "model.dubito")).assert_answers_as(model, table)
+
+
+def test_a_pooled_value_is_not_kept_in_any_spelling(fit, tmp_path):
+    names = [f"town {row % 40}  " for row in range(199)] + ["Hermitage  "]
+    model = fit(pd.DataFrame({"home": names}), np.arange(200) % 2)
+    model.export_onnx(tmp_path / "model.onnx")
+    content = (tmp_path / "model.onnx").read_bytes()
+    assert b"town 7  " in content
+    assert "Hermitage" not in str(model._model.schema.to_json())
+
+
 def test_a_column_may_have_the_name_of_an_answer(fit, visits, served, fresh):
     names = {"size": "confidence", "age": "input_confidence", "city": "/add_1"}
     table, labels, _ = visits(200, seed=0)
@@ -101,6 +136,8 @@ def test_a_faulty_export_leaves_the_old_file(classifier, tmp_path, monkeypatch):
 def test_misuse_is_refused(classifier, tmp_path):
     with pytest.raises(dubito.InputError, match="max_width"):
         classifier.export_onnx(tmp_path / "model.onnx", max_width=1)
+    with pytest.raises(dubito.InputError, match=r"End it in \.onnx"):
+        classifier.export_onnx(tmp_path / "model.dubito")
     with pytest.raises(dubito.InputError, match="no folder"):
         classifier.export_onnx(tmp_path / "absent" / "model.onnx")
 

@@ -4,7 +4,7 @@ import copy
 import os
 from dataclasses import replace
 
-from torch import nn
+from torch import jit, nn
 
 from dubito.backbones.exporting import freeze
 from dubito.backbones.faults import gist, require
@@ -46,6 +46,11 @@ def load_backbone(source: object, size: tuple[int, int] | None = None) -> Backbo
 def _from_module(module: nn.Module) -> Pretrained:
     """A copy, so that the caller's keeps its device, its precision and its mode."""
     name = type(module).__name__
+    if any(isinstance(part, jit.ScriptModule) for part in module.modules()):
+        raise InputError(
+            "A backbone cannot hold TorchScript, which torch.onnx.export does not read. Give the "
+            "module as it was before torch.jit.script or torch.jit.trace."
+        )
     try:
         own = copy.deepcopy(module)
     except Exception as error:

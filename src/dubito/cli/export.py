@@ -8,7 +8,6 @@ from typer import Option
 from dubito.cli import options as shared
 from dubito.cli.files import check_outputs
 from dubito.cli.messages import say_what_is_left, tell
-from dubito.errors import InputError
 from dubito.runtime.file import load_model
 
 
@@ -26,8 +25,6 @@ def export(
     from dubito.export.file import export_model  # onnx is slow to import
 
     check_outputs([output], inputs=[model_file])
-    if output.suffix.lower() == ".dubito":
-        raise InputError(f"The export is ONNX, which {output.name} would hide. End it in .onnx.")
     model = load_model(model_file)
     policy = model.policy(**asked)
     say_what_is_left(model, policy, quiet)

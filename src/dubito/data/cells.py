@@ -9,7 +9,7 @@ from typing import Any, Self
 import numpy as np
 import pandas as pd
 
-from dubito.arrays import Bools, Ints
+from dubito.arrays import Array, Bools, Ints
 from dubito.data.notation import Notation
 from dubito.data.numerals import unmistakable
 
@@ -34,6 +34,7 @@ class Cells:
 
     spellings: list[str]  # tidied; the last is "", for cells that hold nothing
     index: Ints  # [row] positions in spellings
+    untidied: Array  # the value behind each spelling but the last
 
     @classmethod
     def of(cls, column: pd.Series) -> Self:
@@ -42,8 +43,8 @@ class Cells:
             index, distinct = column.array.factorize()
         except (TypeError, NotImplementedError):  # lists or records, which cannot be hashed
             index, distinct = pd.factorize(np.array([spell(cell) for cell in column], dtype=object))
-        spellings = [*map(spell, np.asarray(distinct, dtype=object)), ""]
-        return cls(spellings, np.where(index < 0, len(distinct), index))
+        values = np.asarray(distinct, dtype=object)
+        return cls([*map(spell, values), ""], np.where(index < 0, len(values), index), values)
 
     def counts(self) -> Ints:
         """[spelling] how many rows hold it."""

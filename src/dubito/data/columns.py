@@ -1,7 +1,7 @@
 """The kinds of column: what each learns from the training rows, and how it encodes later ones."""
 
 from collections import Counter
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import cached_property
 from typing import Any, Self, TypeAlias
 
@@ -13,7 +13,7 @@ from dubito.data.cells import GAPS, Cells, category_gaps, may_be_gap
 from dubito.data.dates import CYCLES, phase
 from dubito.data.encoded import FARTHEST, UNSEEN
 from dubito.data.parsing import Habit, Parsed, parse_dates, parse_numbers
-from dubito.data.vocabulary import Vocabulary, are_truths, count_levels
+from dubito.data.vocabulary import Vocabulary, are_truths, count_levels, merge_spellings
 from dubito.errors import InputError
 
 MAX_CARDINALITY = 256
@@ -131,6 +131,8 @@ class CategoryColumn:
     levels: tuple[str, ...]
     has_other: bool  # rare values were pooled
     has_missing: bool
+    # The other ways in which training rows wrote a level or a gap. An export cannot tidy text.
+    variants: tuple[str, ...] = field(default=(), compare=False)
 
     @classmethod
     def fit(cls, name: str, cells: Cells) -> Self:
@@ -146,7 +148,8 @@ class CategoryColumn:
             kept = [level for level in kept[: MAX_CARDINALITY - 3] if levels[level] > 1]
         kept.sort(key=lambda level: (level.casefold(), level))
         remark = _describe_levels(kept, pooled=len(levels) - len(kept))
-        return cls(name, remark, tuple(kept), len(kept) < len(levels), has_missing)
+        variants = _variants(cells, merge_spellings(counts), set(kept))
+        return cls(name, remark, tuple(kept), len(kept) < len(levels), has_missing, variants)
 
     @property
     def kind(self) -> str:
@@ -205,12 +208,20 @@ def column_from_json(record: dict[str, Any]) -> Column:
     if kind in ("id", "ignore"):
         return UnusedColumn(name, remark, kind)
     if kind in ("category", "boolean"):
-        levels = tuple(record["levels"])
-        return CategoryColumn(name, remark, levels, record["has_other"], record["has_missing"])
+        levels, variants = tuple(record["levels"]), tuple(record.get("variants", ()))
+        has_other, has_missing = record["has_other"], record["has_missing"]
+        return CategoryColumn(name, remark, levels, has_other, has_missing, variants)
     scaling, habit = Scaling(**record["scaling"]), Habit.from_json(record["habit"])
     if kind == "date":
         return DateColumn(name, remark, scaling, habit, tuple(record["cycles"]))
     return NumberColumn(name, remark, scaling, habit, record["has_percent"])
+
+
+def _variants(cells: Cells, level_of: dict[str, str], kept: set[str]) -> tuple[str, ...]:
+    """`level_of` has every spelling but those of gaps. Pooled values stay out."""
+    written = zip(map(str, cells.untidied), cells.spellings[:-1], strict=True)
+    own = {raw for raw, text in written if text not in level_of or level_of[text] in kept}
+    return tuple(sorted(own - kept))
 
 
 def _describe_levels(levels: list[str], pooled: int) -> str:

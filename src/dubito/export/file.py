@@ -2,6 +2,7 @@
 
 import os
 import warnings
+from pathlib import Path
 
 import numpy as np
 
@@ -11,9 +12,10 @@ from dubito.data.encoded import Encoded, EncodedImages
 from dubito.data.images.features import FeatureSchema
 from dubito.data.inputs import Schema
 from dubito.data.schema import TableSchema
-from dubito.errors import DubitoWarning
+from dubito.errors import DubitoWarning, InputError
 from dubito.export.checking import check_export, expected_outputs
 from dubito.export.probes import made_up_images, made_up_rows
+from dubito.export.ties import with_slack
 from dubito.export.writing import IMAGES, write_graph
 from dubito.predictive.policy import Policy
 from dubito.runtime.model import Model
@@ -21,12 +23,16 @@ from dubito.runtime.model import Model
 
 def export_model(model: Model, path: str | os.PathLike[str], policy: Policy) -> None:
     """Write `assess` under `policy` as one ONNX file. If that fails, an older file stays whole."""
+    if Path(path).suffix.lower() == ".dubito":  # most likely the model's own file
+        raise InputError(
+            f"The export is ONNX, which {Path(path).name} would hide. End it in .onnx."
+        )
     check_writable(path)
     raw, encoded = _probes(model.schema, np.random.default_rng(0))
     expected = expected_outputs(model, encoded, policy)
     with warnings.catch_warnings():
         warnings.simplefilter("ignore", DubitoWarning)  # the model has just given the same ones
-        exported = write_graph(model, policy, list(expected))
+        exported = write_graph(with_slack(model), policy, list(expected))
     feeds = {exported.inputs.get(column, column): cells for column, cells in raw.items()}
     check_export(exported.content, feeds, expected)
     write_atomically(path, exported.content)

@@ -62,7 +62,8 @@ def spellings(column: CategoryColumn) -> list[str]:
     }
     whole = {word.lstrip("0") or "0" for word in words if word.isdecimal()}
     ended = {word + end for word in cased | whole for end in ("", ".", ".0")}
-    return sorted({form.format(word) for word in ended for form in ("{}", " {}", "{} ", " {} ")})
+    spaced = {form.format(word) for word in ended for form in ("{}", " {}", "{} ", " {} ")}
+    return sorted({*spaced, *column.variants})
 
 
 def _numbers(column: NumberColumn | DateColumn, cells: Any) -> Any:
