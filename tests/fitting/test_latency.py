@@ -121,3 +121,31 @@ def test_the_timed_row_passes_through_the_whole_of_assess(fit, make_table, monke
     assert len(answers) > 3
     assert answers[-1]["decision"].tolist() != ["unfamiliar"]
     assert len(answers[-1]) == 1
+
+
+def test_a_column_of_small_percentages_can_be_timed(fit, make_table):
+    X, y = make_table(200, 0)
+    X["rate"] = [f"{value:.1f}%" for value in 0.5 + 4 * np.linspace(-1, 1, 200)]
+    assert (
+        fit(TrainingSet.prepare(X, y > 0, target_type=Labels), "plain", epochs=1).latency_ms() > 0
+    )
+
+
+def test_a_large_fixed_cost_does_not_shrink_a_network_that_fits(fit, labels, monkeypatch):
+    monkeypatch.setattr(Model, "latency_ms", lambda model: 100 + made_up_ms(model))
+    model = fit(labels, "plain", options={"max_latency_ms": 110}, epochs=1)
+    assert {layer.width for layer in model.architecture.hidden} == {32}
+
+
+def test_the_advice_of_a_refusal_can_be_followed_in_the_same_folder(fit, labels, clock, tmp_path):
+    with pytest.raises(InputError, match="Allow"):
+        fit(labels, "plain", options={"max_latency_ms": 0.5, "checkpoint_dir": tmp_path})
+    model = fit(
+        labels, "plain", options={"max_latency_ms": 2, "checkpoint_dir": tmp_path}, epochs=1
+    )
+    assert "made smaller" in model.record.notes[-1]
+
+
+@pytest.mark.parametrize("method", ["auto", "dun"])
+def test_a_network_may_have_no_blocks(fit, labels, method):
+    assert fit(labels, method, max_depth=0, epochs=1).architecture.depth == 0

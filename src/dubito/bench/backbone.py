@@ -158,14 +158,17 @@ def _report(results: Results) -> str:
         f"`{_BACKBONE}` on the first {_TRAINING_IMAGES:,} training images of CIFAR-10, judged on "
         f"its first {test:,} test images and against the first {foreign:,} of SVHN.",
         table(
-            ["", "accuracy", "NLL", "ECE", "AUROC against SVHN"],
+            ["", "accuracy", "NLL", "ECE", "AUROC against SVHN", "by energy"],
             [
-                [name, *(cell(scored, prefix + score, 4) for score in _SCORES)]
-                for name, prefix in (("dubito", ""), ("logistic regression", "linear_"))
+                [name, *(cell(scored, prefix + score, 4) for score in _SCORES), by_energy]
+                for name, prefix, by_energy in (
+                    ("dubito", "", ""),
+                    ("logistic regression", "linear_", cell(scored, "linear_energy_auroc", 4)),
+                )
             ],
         ),
         "The logistic regression sees the same features, and is tuned by cross-validation. Its "
-        f"AUROC is by entropy; by energy it is {cell(scored, 'linear_energy_auroc', 4)}. dubito "
+        "AUROC is by entropy, and is better by the energy of its logits. dubito "
         f"calls a share of {cell(scored, 'unfamiliar')} of the test images unfamiliar, and "
         f"{cell(scored, 'ood_unfamiliar')} of SVHN.",
         "No setting was chosen on SVHN, but this is the second novelty score to be judged on it. "

@@ -39,7 +39,7 @@ class Checkpoints:
         """Start a checkpoint, or take up the one that the same data and settings left."""
         identity = _identity(data, options)
         manifest = folder / _MANIFEST
-        if manifest.exists():
+        if manifest.exists() and not _is_abandoned(manifest):
             return cls(folder, _matching_seed(manifest, identity))
         try:
             folder.mkdir(parents=True, exist_ok=True)
@@ -100,6 +100,15 @@ def _arrays(inputs: Encoded) -> Iterator[Array]:
         yield from (inputs.numbers, inputs.codes)
     else:
         yield from (inputs.take(slice(i, i + 1000)).load() for i in range(0, len(inputs), 1000))
+
+
+def _is_abandoned(manifest: Path) -> bool:
+    """Whether a fit was refused, or broke, before it saved any work here."""
+    try:
+        is_ours = json.loads(manifest.read_bytes())["format"] == FORMAT
+    except (OSError, ValueError, KeyError, TypeError):
+        return False
+    return is_ours and not any(manifest.parent.glob("*.stage"))
 
 
 def _matching_seed(manifest: Path, identity: dict[str, Any]) -> int:

@@ -1,7 +1,9 @@
 """From a candidate to a whole model: training, pruning, freezing and calibration."""
 
+import numpy as np
 import torch
 
+from dubito.arrays import Array
 from dubito.config import FitOptions
 from dubito.data.encoded import EncodedImages
 from dubito.fitting.devices import torch_settings
@@ -9,11 +11,14 @@ from dubito.fitting.freezing.network import freeze
 from dubito.fitting.plan import Plan
 from dubito.fitting.searching import Finding
 from dubito.fitting.trainer import Trainer
-from dubito.nn.inputs import Source
+from dubito.nn.inputs import ImageTensors, Source, as_images
 from dubito.nn.jobs import Examples
 from dubito.nn.networks import Network
+from dubito.nn.objectives import TrainingLoss
 from dubito.runtime.model import Model
 from dubito.runtime.record import FitRecord
+
+_BATCH = 240
 
 
 def finish(
@@ -34,6 +39,10 @@ def finish(
         network = trainer.train(stage, candidate, time_share).best
     depth_posterior = _settle_depth(network, trainer.examples[0], plan)
     harmless = trainer.inputs.harmless(augmentation, runner.generator("harmless"))
+    outliers = None
+    if harmless is not None and candidate.schedule.loss.strangers:
+        generator = runner.generator("strangers")
+        outliers = _outliers(trainer.examples[0], candidate.schedule.loss, len(harmless), generator)
     with torch_settings(torch.device("cpu"), None):
         frozen = freeze(network.cpu(), plan.draws, runner.generator("draws"))
 
@@ -45,6 +54,7 @@ def finish(
         transform=problem.transform,
         held_out=trainer.rows.held_out,
         harmless=harmless,
+        outliers=outliers,
         record=FitRecord(
             method=options.method,
             effort=options.effort,
@@ -62,6 +72,19 @@ def finish(
     )
     runner.progress.update("calibration", 1.0)
     return model
+
+
+def _outliers(
+    rows: Examples[Source], loss: TrainingLoss, ordinary: int, generator: torch.Generator
+) -> EncodedImages:
+    """As training saw them, and about two for every three `ordinary` images."""
+    assert loss.strangers
+    made: list[Array] = []
+    while 3 * sum(map(len, made)) < 2 * ordinary:
+        batch = rows.inputs.take(torch.randint(len(rows), (_BATCH,), generator=generator))
+        changed = loss.augmentation(loss.strangers(batch, generator), generator)
+        made.append(as_images(ImageTensors(changed[0])).load())
+    return EncodedImages(np.concatenate(made))
 
 
 @torch.no_grad()

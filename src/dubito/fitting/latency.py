@@ -13,7 +13,7 @@ from dubito.fitting.plan import Plan
 from dubito.fitting.shrinking import ladder
 from dubito.search.cost import Work
 
-HEADROOM = 0.85  # of the budget that is planned for, since timings vary
+HEADROOM = 0.85  # of the time for the network that is planned for, since timings vary
 
 
 @dataclass(frozen=True)
@@ -41,7 +41,9 @@ class LatencyBudget:
         return float(self.rates @ (1, *self.work(architecture)))
 
     def allows(self, architecture: Architecture) -> bool:
-        return self.expected_ms(architecture) <= HEADROOM * self.limit_ms
+        # No smaller network would save the fixed cost, such as a backbone's.
+        fixed = float(self.rates[0])
+        return self.expected_ms(architecture) - fixed <= HEADROOM * (self.limit_ms - fixed)
 
     def corrected(self, architecture: Architecture, measured_ms: float) -> Self:
         """After `architecture` took longer than was expected of it."""

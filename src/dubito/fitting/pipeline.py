@@ -30,6 +30,7 @@ from dubito.progress import Progress
 from dubito.runtime.model import HeldOut, Model
 
 _FALLBACKS = 3
+_LEAST_FALLBACK = 0.2  # of the last attempt's time; with less, a good model is not given up
 _TIME_BEFORE_FALLBACK = 0.7  # of what a time limit leaves
 
 
@@ -65,7 +66,9 @@ def fit_model(
         budget = None
         if options.max_latency_ms is not None:
             budget = measure_budget(options.max_latency_ms, plan, problem, runner)
-            plan = budget.restrained(plan)
+            whole, plan = plan, budget.restrained(plan)
+            if plan.candidates != whole.candidates:
+                runner.note("The network was made smaller to keep within max_latency_ms.")
         if images is not None:
             _announce(plan, images, options, progress)
         trainer = make_trainer(plan, problem, runner, executor)
@@ -98,6 +101,7 @@ def _finish_within(
     """Time the finished model and, while it is too slow, train a cheaper one."""
     runner = trainer.runner
     for attempt in range(_FALLBACKS + 1):
+        began = time.monotonic()
         stage = f"training of fallback {attempt}" if attempt else "training"
         model = finish(stage, finding, plan, trainer, options, _TIME_BEFORE_FALLBACK)
         took = measured_ms(model, stage, runner)
@@ -106,13 +110,15 @@ def _finish_within(
         slow = finding.candidate.architecture
         budget = budget.corrected(model.architecture, took)
         cheaper = budget.largest_allowed(slow, keep_members=True)
-        if cheaper == slow or attempt == _FALLBACKS:
+        is_late = runner.deadline - time.monotonic() < _LEAST_FALLBACK * (time.monotonic() - began)
+        if cheaper == slow or attempt == _FALLBACKS or is_late:
             break
         runner.note(f"A network took {took:.3g} ms for one row, so a cheaper one was trained.")
-        finding = replace(finding, candidate=replace(finding.candidate, architecture=cheaper))
+        record = finding.record | {"finalists": ()}  # the chosen one is no longer among them
+        finding = Finding(replace(finding.candidate, architecture=cheaper), record)
     message = (
-        f"The model took {took:.3g} ms for one row, over max_latency_ms={budget.limit_ms:g}, even "
-        "at its cheapest. If the machine was busy, fit again; else allow more time."
+        f"The model took {took:.3g} ms for one row, over max_latency_ms={budget.limit_ms:g}. "
+        "If the machine was busy, fit again; else allow more time."
     )
     warnings.warn(message, DubitoWarning, stacklevel=2)
     return replace(model, record=replace(model.record, notes=(*model.record.notes, message)))

@@ -1,10 +1,12 @@
 """The timings behind `max_latency_ms`. A checkpoint keeps them, so a resumed fit decides alike."""
 
 import statistics
+import time
 import warnings
 from collections.abc import Callable
 from dataclasses import replace
 from functools import cache
+from typing import TypeVar
 
 import numpy as np
 import torch
@@ -23,13 +25,18 @@ from dubito.runtime.record import FitRecord
 from dubito.search.cost import Work, work
 
 _RUNGS_TIMED = 6
-_ROUNDS = 5
+_ROUNDS, _ENOUGH_SECONDS = 5, 1.5
 _MOCK_ROWS = 300
+
+T = TypeVar("T")
 
 
 def measure_budget(limit_ms: float, plan: Plan, problem: Problem, runner: Runner) -> LatencyBudget:
     """Fit the cost model to untrained networks, or refuse a limit that none could meet."""
-    rungs = list(ladder(plan.candidates[0].architecture))
+    top = plan.candidates[0].architecture
+    if plan.search:  # whatever it finds will have at least this many
+        top = replace(top, bayesian_layers=min(plan.search.space.bayesian_layers))
+    rungs = list(ladder(top))
     spread = np.linspace(len(rungs) - 1, 0, _RUNGS_TIMED).round().astype(int)
     others = (candidate.architecture for candidate in plan.candidates[1:])
     probes = list(dict.fromkeys([*(rungs[i] for i in spread), *others]))  # the least comes first
@@ -37,7 +44,7 @@ def measure_budget(limit_ms: float, plan: Plan, problem: Problem, runner: Runner
     def measure() -> list[float]:
         models = [untrained_model(probe, plan.draws, problem) for probe in probes]
         # Turns spread any disturbance over them all.
-        turns = [[model.latency_ms() for model in models] for _ in range(_ROUNDS)]
+        turns = _in_rounds(lambda: [model.latency_ms() for model in models])
         timings = [statistics.median(own) for own in zip(*turns, strict=True)]
         _check_possible(limit_ms, min(timings))
         return timings
@@ -56,7 +63,7 @@ def measured_ms(model: Model, stage: str, runner: Runner) -> float:
     """The latency of what `stage` trained."""
 
     def measure() -> list[float]:
-        return [statistics.median(model.latency_ms() for _ in range(_ROUNDS))]
+        return [statistics.median(_in_rounds(model.latency_ms))]
 
     return _remembered(f"timing after {stage}", measure, runner)[0]
 
@@ -89,6 +96,14 @@ def untrained_model(architecture: Architecture, draws: int, problem: Problem) ->
             false_alarm=0.0,
             calibrate_spread=False,
         )
+
+
+def _in_rounds(measure: Callable[[], T]) -> list[T]:
+    """Fewer rounds of a slow model, whose timings also vary less."""
+    began, readings = time.monotonic(), [measure()]
+    while len(readings) < _ROUNDS and time.monotonic() - began < _ENOUGH_SECONDS:
+        readings.append(measure())
+    return readings
 
 
 def _check_possible(limit_ms: float, least_ms: float) -> None:

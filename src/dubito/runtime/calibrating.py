@@ -1,7 +1,7 @@
 """Setting calibration, conformal thresholds and novelty ranks from rows that no weight saw."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from typing import Any, Self
 
 import numpy as np
@@ -11,7 +11,7 @@ from dubito.data.encoded import Encoded
 from dubito.data.training import TrainingSet
 from dubito.predictive.calibration import fit_widening
 from dubito.predictive.novelty.detector import Detector, measure
-from dubito.predictive.novelty.network_signals import Uncertainty
+from dubito.predictive.novelty.images import tolerant_detector
 from dubito.predictive.novelty.reference import cross_measure, fit_signals
 from dubito.predictive.novelty.signal import Evidence, Signal
 from dubito.predictive.policy import Policy
@@ -25,10 +25,6 @@ _MOST_REFERENCE = 20_000
 _TABLE_CELLS = 10_000_000
 _MIXTURE_CELLS = 4_000_000
 _FEWEST_SAMPLED = 200
-
-# On images no one signal is sure, so they pool their evidence more than a table's do. Distances
-# catch what is far out, but with a full say they would spend most of the false alarms.
-_IMAGE_SHARPNESS, _BACKSTOP_SAY = 2.0, 0.5
 
 
 @dataclass(frozen=True)
@@ -72,6 +68,7 @@ def calibrate_on_held_out(
     *,
     calibrate_spread: bool,
     harmless: Encoded | None,
+    outliers: Encoded | None,
     rng: np.random.Generator,
 ) -> Calibrated:
     """Fit the novelty signals too: on `harmless`, on the other rows, or by cross-fitting."""
@@ -84,7 +81,8 @@ def calibrate_on_held_out(
     if calibrate_spread:
         task = _with_fitted_widening(network, task, sample, rng)
     if harmless is not None:
-        detector = _tolerant_detector(_evidence(network, task, harmless), rng)
+        strange = None if outliers is None else _evidence(network, task, outliers)
+        detector = tolerant_detector(_evidence(network, task, harmless), strange, rng)
         measures = _measures(network, task, detector.signals, sample.inputs)
         return _judged(network, task, sample, detector.reranked(measures), measures, policy)
     if len(others):
@@ -114,15 +112,6 @@ def calibrate_on_fresh(
     task = _with_fitted_widening(network, task, sample, rng)
     measures = _measures(network, task, detector.signals, sample.inputs)
     return _judged(network, task, sample, detector.reranked(measures), measures, policy)
-
-
-def _tolerant_detector(harmless: Evidence, rng: np.random.Generator) -> Detector:
-    """Signals on a scale set by harmless changes, so that one which they alarm counts for less."""
-    signals = fit_signals(harmless, rng, disagreement=True)
-    measures = cross_measure(harmless, np.arange(len(harmless)), rng, disagreement=True)
-    even = Detector.ranked_against(signals, measures)
-    says = [1.0 if isinstance(signal, Uncertainty) else _BACKSTOP_SAY for signal in signals]
-    return replace(even, unit=even.unit / says, fixed_scale=True, sharpness=_IMAGE_SHARPNESS)
 
 
 def _with_fitted_widening(

@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
-from dubito.data.columns import NumberColumn
+from dubito.data.columns import DateColumn, NumberColumn
 from dubito.data.inputs import Schema
 from dubito.data.schema import TableSchema
 
@@ -31,9 +31,12 @@ def median_ms(answer: Callable[[Any], object], schema: Schema) -> float:
 def _raw_row(schema: Schema) -> Any:
     if not isinstance(schema, TableSchema):
         return np.zeros((1, *schema.shape), np.uint8)
-    cells: dict[str, object] = {
-        column.name: column.scaling.center if isinstance(column, NumberColumn) else pd.Timestamp(0)
-        for column in schema.measured
-    }
+    cells = {column.name: _typical(column) for column in schema.measured}
     cells |= {column.name: next(iter(column.levels), None) for column in schema.categories}
     return pd.DataFrame([cells])
+
+
+def _typical(column: NumberColumn | DateColumn) -> object:
+    if isinstance(column, DateColumn):
+        return pd.Timestamp(0)
+    return f"{round(column.scaling.center)}%" if column.has_percent else column.scaling.center

@@ -66,11 +66,13 @@ class Model:
         false_alarm: float,
         calibrate_spread: bool = True,
         harmless: EncodedImages | None = None,
+        outliers: EncodedImages | None = None,
     ) -> Self:
         """Calibrate a trained network on its held-out rows.
 
         Without `calibrate_spread`, probabilities and spread stay as the network gave them.
-        `harmless` are training images after changes that should not make them unfamiliar.
+        `harmless` are training images after changes that should not make them unfamiliar, and
+        `outliers` are such as the network was trained against.
         """
         calibrated = calibrate_on_held_out(
             network,
@@ -80,6 +82,7 @@ class Model:
             Policy(coverage=coverage, false_alarm=false_alarm),
             calibrate_spread=calibrate_spread,
             harmless=harmless,
+            outliers=outliers,
             rng=np.random.default_rng(record.seed),
         )
         return cls(

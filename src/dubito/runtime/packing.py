@@ -14,6 +14,7 @@ from dubito.predictive.novelty.network_signals import (
     Disagreement,
     FeatureDistance,
     LayerDistance,
+    Resemblance,
     Uncertainty,
 )
 from dubito.predictive.novelty.table_signals import Combination, Coordinates, OutOfRange, Unseen
@@ -32,6 +33,7 @@ _RECORDS: dict[str, type[Any]] = {
     "layer_distance": LayerDistance,
     "uncertainty": Uncertainty,
     "disagreement": Disagreement,
+    "resemblance": Resemblance,
     "out_of_range": OutOfRange,
     "unseen": Unseen,
     "combination": Combination,

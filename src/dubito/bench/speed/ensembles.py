@@ -41,8 +41,7 @@ def against_ensemble(
     figures: Figures = {}
     for name, model in (("auto", auto), ("ensemble", ensemble)):
         scores = quality(model, images, labels, foreign)
-        scores["cpu_minutes"] = kept[name].cost.get("cpu_minutes", np.nan)
-        figures |= {f"{name}_{score}": value for score, value in scores.items()}
+        figures |= {f"{name}_{key}": value for key, value in (scores | kept[name].cost).items()}
 
     members = _members(ensemble)
     for batch in batches:

@@ -2,6 +2,7 @@
 
 import math
 import time
+from itertools import cycle
 from typing import Any
 
 import numpy as np
@@ -11,10 +12,11 @@ from torch.nn import functional
 from dubito.bench.harness.suite import Figures, Workspace
 from dubito.bench.public.images import FOREIGN, load_images
 from dubito.bench.public.tables import UCI, load_split
-from dubito.bench.timing import Spread, interleaved
+from dubito.bench.timing import interleaved
 from dubito.config import Config, FitOptions
 from dubito.data.targets import Labels, Quantity
 from dubito.data.training import TrainingSet
+from dubito.errors import InputError
 from dubito.estimators import Classifier, Regressor
 from dubito.fitting.devices import torch_settings
 from dubito.fitting.pipeline import make_trainer
@@ -66,16 +68,25 @@ def within_budget(workspace: Workspace, seed: int, dataset: str, method: str) ->
     most, least = (
         untrained_model(shape, plan.draws, problem).latency_ms() for shape in (top, bottom)
     )
-    budget = max(math.sqrt(most * least), 1.2 * least)  # the advice of a refusal, and no less
+    budget = math.sqrt(most * least)
+    figures: Figures = {"template_ms": most, "least_ms": least, "budget_ms": budget}
 
-    config = Config(epochs=_BUDGETED_EPOCHS)
-    model = kind(
-        method=method, max_latency_ms=budget, config=config, random_state=seed, verbose=False
-    )
-    model.fit(X, y)
-    row = X[:1]
-    took: Spread = interleaved({"row": lambda: model.assess(row)}).milliseconds("row")
-    return {"template_ms": most, "least_ms": least, "budget_ms": budget} | took.figures("took_ms")
+    settings: dict[str, Any] = {
+        "config": Config(epochs=_BUDGETED_EPOCHS),
+        "random_state": seed,
+        "verbose": False,
+    }
+    try:
+        model = kind(method=method, max_latency_ms=budget, **settings).fit(X, y)
+    except InputError as refusal:
+        return figures | {"is_within": 0, "refusal": str(refusal)}
+    rows = cycle([X[i : i + 1].copy() for i in range(len(X))])
+    took = interleaved({"row": lambda: model.assess(next(rows))}).milliseconds("row")
+    outcome = {
+        "is_within": int(took.median <= budget),
+        "nll": model._current().held_out_scores["nll"],
+    }
+    return figures | took.figures("took_ms") | outcome
 
 
 def _training_rows(workspace: Workspace, dataset: str) -> tuple[Any, Any]:

@@ -19,8 +19,8 @@ _CONTENDERS = {
 }
 
 _METHOD = """
-Contenders take turns in one process, on one thread, and a ratio is taken within each round. A time
-is the median, with its quartiles in brackets.
+Contenders take turns in one process, with the same threads (one, unless `--workers 0`), and a ratio
+is taken within each round. A time is the median, with its quartiles in brackets.
 """
 _ENSEMBLE = """
 The ensemble is ten networks of the paper's template, each with the optimiser, augmentation and
@@ -31,8 +31,9 @@ of entropy; the aim takes the ensemble's better one.
 """
 _SHORT = f"""
 **On CIFAR-10 both sides trained for only {SHORT_EPOCHS} epochs**, since the default ensemble
-takes five hours of a core. The times hold for any schedule. The gap in quality need not:
-`--schedule paper` fits both with their defaults.
+takes five hours of a core. The search keeps to the same band of cost, but pruning and the gap in
+quality may differ at the default schedule, which `--schedule paper` runs. The later tables time the
+default `auto`.
 """
 _DISTILLED = """
 The student has the `quick` effort, as has the `auto` beside it. Its teacher is the ensemble above.
@@ -48,8 +49,8 @@ fit's machinery costs. `least` has only cross-entropy and AdamW. A ratio is of s
 """
 _BUDGET = """
 Milliseconds for `assess` on one real row, after a short fit on 1,000 rows. Each budget lies half
-way, on a log scale, between the least possible and the template, and at least a fifth above the
-least.
+way, on a log scale, between the least possible and the template, so the template misses it. A
+refusal counts as a miss. NLL is on the fit's held-out rows.
 """
 
 
@@ -78,7 +79,7 @@ def report(results: Results) -> str:
         _BUDGET,
         means(
             results.where(part="budget").by("case", map("-".join, BUDGETED)),
-            ("template_ms", "least_ms", "budget_ms", "took_ms"),
+            ("template_ms", "least_ms", "budget_ms", "took_ms", "nll"),
             2,
         ),
     )
@@ -104,22 +105,23 @@ def _aims(results: Results) -> Iterator[list[str]]:
         yield _aim(f"{name}: training steps a second over a bare loop's", pace, least=0.9)
 
     def within_budget() -> float:
-        took, budget = (results.values(ms, part="budget") for ms in ("took_ms", "budget_ms"))
-        return float(sum(ms <= limit for ms, limit in zip(took, budget, strict=True)))
+        return float(sum(results.values("is_within", part="budget")))
 
     yield _aim(f"Fits within `max_latency_ms`, of {len(BUDGETED)}", within_budget, least=9)
 
 
 def _ensemble_aims(results: Results, name: str) -> Iterator[list[str]]:
     mean, batch = results.mean, BATCHES[name]
+    is_short = (name, results.schedule) == ("cifar10", "reduced")
+    title = f"{name}, {SHORT_EPOCHS} epochs" if is_short else name
     for way in ("proba", "assess"):
         yield _aim(
-            f"{name}: speed-up of {_CONTENDERS[way][1]} over the ensemble, batch {batch}",
+            f"{title}: speed-up of {_CONTENDERS[way][1]} over the ensemble, batch {batch}",
             partial(mean, f"{way}_{batch}_ratio"),
             least=_SPEED_UPS[name],
         )
     yield _aim(
-        f"{name}: accuracy behind the ensemble's",
+        f"{title}: accuracy behind the ensemble's",
         lambda: round(mean("ensemble_accuracy") - mean("auto_accuracy"), 6),
         most=_ACCURACY_GAPS[name],
     )

@@ -50,7 +50,7 @@ class Order:
             )
             for layer in template.hidden
         ]
-        stream_width = template.stream_width and hidden[0].width
+        stream_width = template.stream_width and max(1, round(template.stream_width * width))
         return replace(template.with_hidden(hidden), stream_width=stream_width)
 
     def bayesian_layers(self, options: range) -> tuple[int, ...]:

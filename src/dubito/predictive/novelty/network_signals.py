@@ -10,6 +10,7 @@ from dubito.predictive.novelty.geometry import Whitening
 from dubito.predictive.novelty.signal import Evidence
 
 _MOST_LAYER_AXES = 256
+_PROBE_VARIANCE = 0.02  # of the prior on a standardised feature's weight
 _LEAST_UNCERTAINTY = 1e-6  # below this, an entropy is mostly rounding
 
 
@@ -72,3 +73,30 @@ class Disagreement:
 
     def measure(self, evidence: Evidence) -> Floats:
         return np.log1p((evidence.disagreement[:, None] / self.unit) ** 2)
+
+
+@dataclass(frozen=True)
+class Resemblance:
+    """The log odds that a row is one of the fit's made-up outliers, up to a constant."""
+
+    of_features: Floats  # [feature, 1]
+    of_uncertainty: float
+
+    @classmethod
+    def fit(cls, ordinary: Evidence, outliers: Evidence) -> Self:
+        """A logistic regression on every layer's features, and on `Uncertainty`."""
+        from sklearn.linear_model import LogisticRegression  # prediction does without it
+
+        kinds = (ordinary, outliers)
+        points = np.vstack([np.hstack([k.features, Uncertainty().measure(k)]) for k in kinds])
+        is_outlier, units = np.arange(len(points)) >= len(ordinary), points.std(axis=0) + 1e-6
+        regression = LogisticRegression(C=_PROBE_VARIANCE, solver="newton-cholesky")
+        weights = (
+            regression.fit((points - points.mean(axis=0)) / units, is_outlier).coef_[0] / units
+        )
+        return cls(weights[:-1, None], float(weights[-1]))
+
+    def measure(self, evidence: Evidence) -> Floats:
+        doubt = Uncertainty().measure(evidence)
+        odds: Floats = evidence.features @ self.of_features + self.of_uncertainty * doubt
+        return odds

@@ -1,0 +1,39 @@
+"""The detector for images, on a scale that harmless changes set."""
+
+from dataclasses import replace
+
+import numpy as np
+
+from dubito.predictive.novelty.detector import Detector
+from dubito.predictive.novelty.network_signals import Resemblance, Uncertainty
+from dubito.predictive.novelty.reference import cross_measure, fit_signals
+from dubito.predictive.novelty.signal import Evidence
+
+_SHARPNESS = 1.0  # no one signal is sure here, so they pool their evidence more than a table's do
+_BACKSTOP_SAY = 0.5  # distances catch what is far out, but would spend most of the false alarms
+
+
+def tolerant_detector(
+    harmless: Evidence, outliers: Evidence | None, rng: np.random.Generator
+) -> Detector:
+    """A signal that `harmless` rows alarm counts for less. It is still to be `reranked`.
+
+    `outliers` are such as the network was trained to know nothing about.
+    """
+    # That training draws foreign images to the centre of the head's features, where its draws
+    # agree. So the last distance and the disagreement would point the wrong way.
+    reference = harmless if outliers is None else _without_the_head(harmless)
+    signals = fit_signals(reference, rng, disagreement=outliers is None)
+    rows = np.arange(len(reference))
+    measures = cross_measure(reference, rows, rng, disagreement=outliers is None)
+    if outliers is not None:
+        signals.append(Resemblance.fit(harmless, outliers))
+        measures = np.hstack([measures, signals[-1].measure(harmless)])
+    even = Detector.ranked_against(signals, measures)
+    says = [1.0 if isinstance(s, Uncertainty | Resemblance) else _BACKSTOP_SAY for s in signals]
+    return replace(even, unit=even.unit / says, fixed_scale=True, sharpness=_SHARPNESS)
+
+
+def _without_the_head(evidence: Evidence) -> Evidence:
+    *layers, head = evidence.feature_groups
+    return replace(evidence, features=evidence.features[:, :-head], feature_groups=tuple(layers))

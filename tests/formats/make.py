@@ -1,0 +1,79 @@
+"""Fits small models on made-up data, and keeps them with their answers under the current format."""
+
+import json
+import tempfile
+import zipfile
+from pathlib import Path
+
+import numpy as np
+import pandas as pd
+import torch
+
+import dubito
+
+ROWS, ASKED = 300, 12
+
+
+def table(rng, rows):
+    frame = pd.DataFrame(
+        {
+            "size": rng.lognormal(size=rows).round(3),
+            "score": np.where(rng.random(rows) < 0.1, np.nan, rng.normal(size=rows).round(3)),
+            "kind": rng.choice(["red", "green", "blue"], rows),
+            "day": (np.datetime64("2024-01-01") + rng.integers(365, size=rows)).astype(str),
+        }
+    )
+    amount = frame["size"] * np.exp((frame["kind"] == "red") + 0.2 * rng.normal(size=rows))
+    return frame, amount
+
+
+def bars(rng, rows):
+    """A bright row or a bright column, on dark noise."""
+    pixels = rng.integers(60, size=(rows, 12, 12, 3), dtype=np.uint8)
+    labels = rng.choice(["across", "down"], rows)
+    for image, label, place in zip(pixels, labels, rng.integers(2, 10, size=rows), strict=True):
+        (image if label == "across" else image.swapaxes(0, 1))[place] = 230
+    return pixels, labels
+
+
+def models(rng):
+    """Each name, fitted estimator and rows to ask about. The last of the rows is strange."""
+    settings = {"random_state": 0, "verbose": False}
+    small = settings | {"config": dubito.Config(epochs=20, members=2, max_depth=1, widths=[0.5])}
+    (X, amount), (asked, _) = table(rng, ROWS), table(rng, ASKED)
+    asked.loc[ASKED - 1, ["size", "kind"]] = 1e4, "purple"
+    grade = np.array(["low", "middle", "high"])[np.digitize(amount, [0.8, 2])]
+    yield "table-classifier", dubito.Classifier(**small).fit(X, grade), asked
+    yield "table-regressor", dubito.Regressor(**small).fit(X, amount), asked
+
+    (images, labels), (asked, _) = bars(rng, ROWS), bars(rng, ASKED)
+    asked[-1] = rng.integers(256, size=asked.shape[1:])
+    config = dubito.Config(epochs=10, template="lenet", widths=[0.5])
+    yield "images", dubito.Classifier(config=config, **settings).fit(images, labels), asked
+
+    torch.manual_seed(0)
+    layers = torch.nn.Conv2d(3, 8, 3), torch.nn.ReLU(), torch.nn.AdaptiveAvgPool2d(2)
+    backbone = torch.nn.Sequential(*layers, torch.nn.Flatten())
+    on_features = dubito.Classifier(backbone=backbone, image_size=12, **small)
+    yield "backbone", on_features.fit(images, labels), asked
+
+
+def main():
+    for name, model, asked in models(np.random.default_rng(0)):
+        with tempfile.TemporaryDirectory() as scratch:
+            model.save(saved := Path(scratch, "model"))
+            with zipfile.ZipFile(saved) as archive:
+                version = json.loads(archive.read("manifest.json"))["version"]
+            folder = Path(__file__).parent / str(version)
+            folder.mkdir(exist_ok=True)
+            with (folder / f"{name}.dubito").open("xb") as file:  # never over a kept one
+                file.write(saved.read_bytes())
+        if isinstance(asked, pd.DataFrame):
+            asked.to_csv(folder / f"{name}.rows.csv", index=False)
+        else:
+            np.save(folder / f"{name}.rows.npy", asked)
+        model.assess(asked).to_json(folder / f"{name}.answers.json", orient="records", lines=True)
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,36 @@
+"""Model files that earlier versions saved open here, and answer as they did."""
+
+import json
+from pathlib import Path
+
+import numpy as np
+import pandas as pd
+import pytest
+
+import dubito
+
+KEPT = sorted(Path(__file__).parent.glob("*/*.dubito"))
+
+
+def rows_for(path):
+    table = path.with_suffix(".rows.csv")
+    return pd.read_csv(table) if table.exists() else np.load(path.with_suffix(".rows.npy"))
+
+
+def test_format_1_has_every_kind_of_model():
+    kinds = {path.stem for path in KEPT if path.parent.name == "1"}
+    assert kinds == {"table-classifier", "table-regressor", "images", "backbone"}
+
+
+@pytest.mark.parametrize("path", KEPT, ids=lambda path: f"{path.parent.name}-{path.stem}")
+def test_a_kept_model_answers_as_it_did_even_after_it_is_saved_again(path, tmp_path):
+    lines = path.with_suffix(".answers.json").read_text().splitlines()
+    dubito.load(path).save(again := tmp_path / "again.dubito")
+    for file in (path, again):
+        answers = json.loads(dubito.load(file).assess(rows_for(path)).to_json(orient="records"))
+        for row, expected in zip(answers, map(json.loads, lines), strict=True):
+            for column, value in expected.items():
+                # Processors round differently, which can move a rank by one held-out row.
+                slack = 0.03 if column == "novelty" else 1e-4
+                is_number = isinstance(value, float)
+                assert row[column] == (pytest.approx(value, 1e-3, slack) if is_number else value)
