@@ -230,3 +230,9 @@ def test_options_for_the_wrong_kind_of_data_are_refused(fit, few_digits, labels)
         make_plan(FitOptions(augment=["flip"]), labels)
     with pytest.raises(InputError, match="CUDA devices"):
         fit(few_digits, "plain", options={"device": "cuda:99"})
+
+
+@pytest.mark.parametrize("template", ["lenet", "resnet"])
+def test_the_last_resort_of_auto_is_its_template(few_digits, template):
+    space = make_plan(FitOptions(config=Config(template=template)), few_digits).search.space
+    assert space.architecture(space.last_resort) == space.template

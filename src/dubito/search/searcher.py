@@ -201,11 +201,11 @@ class Search(Job):
         )
 
     def _affordable(self, sample: Callable[[int], Tensor], n: int) -> Tensor:
-        """`n` paths from `sample` that the space allows, or its cheapest if those are too rare."""
+        """`n` paths from `sample` that the space allows, or its last resort if they are rare."""
         if not self.space.is_bounded:
             return sample(n)
         allowed = filter(self.space.allows, sample(_TRIES_PER_PATH * n).tolist())
-        return torch.tensor(list(islice(chain(allowed, repeat(self.space.cheapest)), n)))
+        return torch.tensor(list(islice(chain(allowed, repeat(self.space.last_resort)), n)))
 
     def _measure(self, paths: Sequence[Architecture]) -> Terms:
         """The terms of each path, on one batch."""

@@ -26,7 +26,7 @@ class SearchSpace:
     activations: tuple[str, ...]
     bayesian_layers: tuple[int, ...]
     kernels: tuple[int, ...] = ()
-    kernel_layers: int | None = None  # past so many, a layer keeps the template's kernel
+    kernel_layers: int | None = None  # only so many may change their kernel, and only to widen it
     affordable: Callable[[Architecture], bool] | None = None  # other paths are never run
     cost: Callable[[Architecture], int] = lambda path: 1  # multiply-adds at prediction
     # Narrow paths learn fastest, so a short search would always choose them if it were let.
@@ -46,6 +46,14 @@ class SearchSpace:
     def cheapest(self) -> Choices:
         """The fewest channels, the smallest kernels and the fewest Bayesian layers."""
         return [options.index(min(options)) for options in self._options]
+
+    @property
+    def last_resort(self) -> Choices:
+        """For when allowed paths are too rare to draw: the cheapest, unless that is too cheap."""
+        if not self.least_cost:
+            return self.cheapest
+        # A first option is the template's, but for the widths.
+        return [options.index(1.0) if options is self.widths else 0 for options in self._options]
 
     @property
     def narrowest(self) -> Architecture:
@@ -82,9 +90,14 @@ class SearchSpace:
         for i, layer in enumerate(self.template.hidden):
             options += [(1.0,) if i in pinned else self.widths, self.activations]
             if self.kernels:
-                is_free = layer.kernel and (self.kernel_layers is None or i < self.kernel_layers)
-                options.append(self.kernels if is_free else (layer.kernel or 1,))
+                options.append(self._kernels_for(i, layer))
         return [*options, self.bayesian_layers]
+
+    def _kernels_for(self, position: int, layer: Layer) -> tuple[int, ...]:
+        if not layer.kernel or self.kernel_layers is None:
+            return self.kernels if layer.kernel else (1,)
+        wider = (kernel for kernel in self.kernels if kernel > layer.kernel)
+        return (layer.kernel, *wider) if position < self.kernel_layers else (layer.kernel,)
 
     @property
     def _pinned(self) -> set[int]:

@@ -49,7 +49,7 @@ def joint_template(name: str, side: int, depth: int) -> Architecture:
     """The network of `auto`: a narrow trunk, then residual blocks at its last resolution."""
     if name == "lenet":
         first = ConvBlock((Layer(16, kernel=5, stride=2),))
-        trunk, tail = [first, _block(32, stride=2), _block(40, stride=2)], Layer(64)
+        trunk, tail = [first, _block(32, stride=2), _block(48, stride=2)], Layer(64)
     else:
         trunk = [_block(16), _block(40, stride=2), _block(40), _block(80, stride=2), _block(80)]
         trunk, tail = [*trunk, _block(128, stride=2)], Layer(96)
