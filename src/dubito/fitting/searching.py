@@ -61,7 +61,7 @@ def find(plan: Plan, trainer: Trainer, budget: LatencyBudget | None = None) -> F
         Finalist(
             nll=nll,
             multiply_adds=space.cost(path),
-            latency_ms=budget and budget.expected_ms(replace(path, members=members)),
+            latency_ms=budget.expected_ms(replace(path, members=members)) if budget else None,
         )
         for path, nll in zip(paths, search.judge(paths, batches).nll.tolist(), strict=True)
     )

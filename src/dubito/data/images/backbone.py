@@ -48,7 +48,7 @@ class Backbone:
     @classmethod
     def from_json(cls, record: Mapping[str, Any], graph: bytes) -> Self:
         """The inverse of `to_json`."""
-        framing = {
+        framing: dict[str, Any] = {
             name: tuple(value) if isinstance(value, list) else value
             for name, value in record["framing"].items()
         }
