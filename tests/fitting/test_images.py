@@ -16,8 +16,11 @@ from dubito.data.training import TrainingSet
 from dubito.errors import InputError
 from dubito.fitting.freezing.network import draw_head, freeze
 from dubito.fitting.modalities import Images
+from dubito.fitting.pipeline import make_trainer
+from dubito.fitting.problem import Problem
 from dubito.fitting.recipes import templates
 from dubito.fitting.recipes.methods import make_plan
+from dubito.fitting.runner import Runner
 from dubito.fitting.symmetry import is_mirror_symmetric
 from dubito.nn import VariationalConv2d, inputs
 from dubito.nn.likelihoods import Categorical
@@ -236,3 +239,17 @@ def test_options_for_the_wrong_kind_of_data_are_refused(fit, few_digits, labels)
 def test_the_last_resort_of_auto_is_its_template(few_digits, template):
     space = make_plan(FitOptions(config=Config(template=template)), few_digits).search.space
     assert space.architecture(space.last_resort) == space.template
+
+
+@pytest.mark.parametrize(("damage", "keeps_last"), [(0.0, True), (3.0, False)])
+def test_the_last_weights_are_kept_unless_they_are_clearly_worse(few_digits, damage, keeps_last):
+    plan = make_plan(FitOptions(method="plain", config=Config(widths=[0.25])), few_digits)
+    trainer = make_trainer(plan, Problem.of(few_digits, may_bend_target=False), Runner(0, Silent()))
+    schedule = replace(plan.candidates[0].schedule, steps=60, batch_size=8)
+    job = trainer.train("training", replace(plan.candidates[0], schedule=schedule), 1.0)
+    job.averaged.load_state_dict(job.best.state_dict())
+    bias = job.averaged.head.layers[-1].mean.bias
+    bias += damage * torch.arange(10)
+    job.averaged.posterior.logits += 1  # marks these weights, and changes no answer
+    job.conclude()
+    assert job.best.posterior.logits.equal(job.averaged.posterior.logits) == keeps_last

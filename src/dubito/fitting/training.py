@@ -20,6 +20,7 @@ _AVERAGING_WINDOW = 0.02  # share of the steps over which weights are averaged
 _GATE_BOOST = 5.0  # gates must move faster than the weights that they scale
 _SPREADS = (0.8, 1.0, 1.25, 1.6)  # calibration will mend the spread, so it need not stop training
 _VALIDATION_DRAWS = 3
+_FEWEST_CHUNKS, _STANDARD_ERRORS = 5, 2  # to tell two sets of weights apart
 _KERNEL_AXES = 5  # [member, out, in, kernel, kernel]
 _WORSE_THAN_UNTRAINED = 1.0  # nats
 
@@ -38,6 +39,7 @@ class Schedule:
     depth_travel: float = 2.0  # about how far a depth's logit can move in the whole run
     check_growth: float = 1.08  # the gap between validations grows by this factor
     patience: int | None = 150  # steps without a better network, beyond twice the best one's
+    favours_last: bool = False  # keep the last weights, unless earlier ones are clearly better
 
 
 @final
@@ -100,6 +102,15 @@ class Training(Job):
         # A head start can be nearly exact, and losing some of that is no divergence.
         if not self.least_nll < max(float(self.first_nll), 1.0) + _WORSE_THAN_UNTRAINED:
             raise DivergedError
+        if self.schedule.favours_last and not self.finished and self._last_is_as_good():
+            self.best.load_state_dict(self.averaged.state_dict())
+
+    def _last_is_as_good(self) -> bool:
+        """The best of many checks owes much to luck, and the declining rate gives a real gain."""
+        if len(self.validation_rows) < _FEWEST_CHUNKS * self.schedule.batch_size:
+            return False
+        excess = self._losses(self.averaged) - self._losses(self.best)  # [chunk]
+        return bool(excess.mean() <= _STANDARD_ERRORS * excess.std() / len(excess) ** 0.5)
 
     def _check(self, steps: int) -> None:
         nll = self._validate()
@@ -110,17 +121,22 @@ class Training(Job):
             self.best_step.fill_(steps)
             self.best.load_state_dict(self.averaged.state_dict())
 
-    @torch.no_grad()
     def _validate(self) -> float:
+        return float(self._losses(self.averaged).sum() / self.validation_rows.weights.sum())
+
+    @torch.no_grad()
+    def _losses(self, network: Network) -> Tensor:
+        """[chunk] the NLL summed over each chunk of the validation rows, at the best spread."""
         # The same noise every time, so that checks differ only by the weights.
         sampling = Sampling(
             torch.Generator(self.generator.device).manual_seed(0), _VALIDATION_DRAWS
         )
-        network, rows = self.averaged, self.validation_rows
-        totals = torch.zeros(len(_SPREADS))
-        for chunk in map(rows.take, torch.arange(len(rows)).split(self.schedule.batch_size)):
-            totals += mixture_nll(network, network(chunk.inputs, sampling), chunk, _SPREADS)
-        return float(totals.min() / rows.weights.sum())
+        rows = self.validation_rows
+        chunks = map(rows.take, torch.arange(len(rows)).split(self.schedule.batch_size))
+        losses = torch.stack(
+            [mixture_nll(network, network(c.inputs, sampling), c, _SPREADS) for c in chunks]
+        )
+        return losses[:, losses.sum(0).argmin()]
 
 
 def optimisers_for(network: Network, schedule: Schedule) -> list[torch.optim.Optimizer]:

@@ -66,6 +66,7 @@ class ImageDefaults(Defaults):
             loss=replace(loss, augmentation=self._augmentation),
             patience=max(500, steps // 2),  # validation stalls until the rate declines
             check_growth=1.25,
+            favours_last=True,
         )
 
     def search(self, template: Architecture, bayesian_layers: tuple[int, ...]) -> SearchPlan:
