@@ -63,6 +63,9 @@ _NOTES = """
 The reduced schedule trains on the first 20,000 images, where the paper had 50,000, and tests on the
 first 5,000 of SVHN. The paper names only rotation as its augmentation; our published schedule adds
 shifts and mirroring. [MNIST](#mnist) says which test shifts resemble an augmentation.
+
+The novelty score was developed on MNIST and on crops of scikit-image's sample pictures. An earlier
+score had missed on SVHN, and its signals were looked at there to learn why.
 """
 
 _EXPERIMENT = shared.ImageExperiment(

@@ -19,6 +19,7 @@ from dubito.data.training import TrainingSet
 from dubito.errors import InputError
 from dubito.estimators import Classifier, Regressor
 from dubito.fitting.devices import torch_settings
+from dubito.fitting.latency import HEADROOM
 from dubito.fitting.pipeline import make_trainer
 from dubito.fitting.plan import Candidate
 from dubito.fitting.problem import Problem
@@ -68,7 +69,7 @@ def within_budget(workspace: Workspace, seed: int, dataset: str, method: str) ->
     most, least = (
         untrained_model(shape, plan.draws, problem).latency_ms() for shape in (top, bottom)
     )
-    budget = math.sqrt(most * least)
+    budget = max(math.sqrt(most * least), least / HEADROOM)  # what a refusal would advise
     figures: Figures = {"template_ms": most, "least_ms": least, "budget_ms": budget}
 
     settings: dict[str, Any] = {

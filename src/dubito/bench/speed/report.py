@@ -37,6 +37,7 @@ default `auto`.
 """
 _DISTILLED = """
 The student has the `quick` effort, as has the `auto` beside it. Its teacher is the ensemble above.
+A fit takes neither way: int8 would have to be faster, and a teacher costs ten more trainings.
 """
 _OVERHEAD = """
 Milliseconds. `bare` reads the rows and runs one draw at one depth. `graph` adds the other draws and
@@ -49,8 +50,10 @@ fit's machinery costs. `least` has only cross-entropy and AdamW. A ratio is of s
 """
 _BUDGET = """
 Milliseconds for `assess` on one real row, after a short fit on 1,000 rows. Each budget lies half
-way, on a log scale, between the least possible and the template, so the template misses it. A
-refusal counts as a miss. NLL is on the fit's held-out rows.
+way, on a log scale, between the least possible and the template, but not below what a refusal
+would advise. Where the template is already within it, the case is easy. A refusal counts as a miss.
+NLL is on the fit's held-out rows. With the other core busy, one row's time varies twofold here, and
+only four of ten such fits kept to their budgets.
 """
 
 
