@@ -72,6 +72,7 @@ def page(path):
 def test_every_part_is_there_with_its_reading(page):
     titles = ["Reliability", "Risk and coverage", "Novelty", "Permutation importance"]
     titles += ["The network", "The search", "What the search rewarded", "Depth posterior"]
+    titles += ["Quality against cost"]
     others = ["Outliers that guided the search", "How the data was read", "Linear baseline"]
     assert {*titles, *others, "Latency"} <= set(page.texts)
     assert [tag for tag, _ in page.tags].count("figcaption") == len(titles)

@@ -9,20 +9,26 @@ from dubito.bench.harness.suite import Claim, Suite, Verdict
 from dubito.bench.harness.verdicts import listed
 from dubito.bench.image_suites import DEPTH_SEARCH, Aim, Entrant, wang_row
 
-# The seven are compared at the quick effort: at the standard one the ensemble alone takes hours.
+SHORT_EPOCHS = 3  # for the seven methods, since the default ensemble alone takes five hours
+
+_SHORT = {"effort": "standard", "config": {"epochs": SHORT_EPOCHS}}
 _REDUCED = {
-    "auto-standard": Entrant({"method": "auto", "effort": "standard"}, 1, 22),
-    "auto": Entrant({"method": "auto", "effort": "quick"}, 1, 7),
-    "nas": Entrant({"method": "nas", "effort": "quick"}, 1, 10),
-    "dun": Entrant({"method": "dun", "effort": "quick"}, 1, 4),
-    "ensemble": Entrant({"method": "ensemble", "effort": "quick"}, 1, 58),
-    "dropout": Entrant({"method": "dropout", "effort": "quick"}, 1, 12),
-    "bayes": Entrant({"method": "bayes", "effort": "quick"}, 1, 18),
-    "plain": Entrant({"method": "plain", "effort": "quick"}, 1, 6),
+    "auto-standard": Entrant({"method": "auto", "effort": "standard"}, 1, 35),
+    "auto": Entrant({"method": "auto", **_SHORT}, 1, 7),
+    "nas": Entrant({"method": "nas", **_SHORT}, 1, 10),
+    "dun": Entrant({"method": "dun", **_SHORT}, 1, 3),
+    "ensemble": Entrant({"method": "ensemble", **_SHORT}, 1, 45),
+    "dropout": Entrant({"method": "dropout", **_SHORT}, 1, 9),
+    "bayes": Entrant({"method": "bayes", **_SHORT}, 1, 13),
+    "plain": Entrant({"method": "plain", **_SHORT}, 1, 5),
     DEPTH_SEARCH: Entrant(
-        {"method": "dun", "effort": "quick", "config": {"max_depth": 8, "depth_prior": "decaying"}},
+        {
+            "method": "dun",
+            "effort": "standard",
+            "config": {"epochs": SHORT_EPOCHS, "max_depth": 8, "depth_prior": "decaying"},
+        },
         1,
-        6,
+        4,
     ),
 }
 
@@ -59,10 +65,13 @@ _PUBLISHED = {
     "batch_ms": wang_row(11.0, 188.2, 102.1, 104.0, 35.0),
 }
 
-_NOTES = """
+_NOTES = f"""
 The reduced schedule trains on the first 20,000 images, where the paper had 50,000, and tests on the
-first 5,000 of SVHN. The paper names only rotation as its augmentation; our published schedule adds
-shifts and mirroring. [MNIST](#mnist) says which test shifts resemble an augmentation.
+first 5,000 of SVHN. Only `auto-standard` has the default schedule. **The seven methods train for
+{SHORT_EPOCHS} epochs**, where the paper had 100, which favours those that learn fast.
+
+The paper names only rotation as its augmentation; our published schedule adds shifts and mirroring.
+[MNIST](#mnist) says which test shifts resemble an augmentation.
 
 The novelty score was developed on MNIST and on crops of scikit-image's sample pictures. An earlier
 score had missed on SVHN, and its signals were looked at there to learn why.

@@ -70,6 +70,11 @@ class Entrant(NamedTuple):
     seeds: int
     minutes: float
 
+    @property
+    def effort(self) -> str:
+        epochs = self.fit.get("config", {}).get("epochs")
+        return f"{epochs} epochs" if epochs else str(self.fit["effort"])
+
 
 class Aim(NamedTuple):
     """A bar that we set for one of our models."""
@@ -110,7 +115,7 @@ class ImageExperiment:
     def report(self, results: Results) -> str:
         entrants = self.entrants[results.schedule]
         groups = results.by("model", (model for model in entrants if model != DEPTH_SEARCH))
-        efforts = ["effort", *(entrants[model].fit["effort"] for model in groups)]
+        efforts = ["effort", *(entrants[model].effort for model in groups)]
         seeds = ["seeds", *(str(len(group.where(part="scores"))) for group in groups.values())]
         papers = self._rows(groups, _PAPERS_FIGURES, self.published)
         return paragraphs(

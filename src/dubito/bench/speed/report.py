@@ -3,9 +3,10 @@
 from collections.abc import Callable, Iterator
 from functools import partial
 
+from dubito.bench.cifar10 import SHORT_EPOCHS
 from dubito.bench.harness.markdown import NOT_RUN, cell, means, paragraphs, table
 from dubito.bench.harness.results import NotRun, Results
-from dubito.bench.speed.runs import BATCHES, BUDGETED, PACED, SHORT_EPOCHS
+from dubito.bench.speed.runs import BATCHES, BUDGETED, PACED
 
 _SPEED_UPS = {"mnist": 20, "cifar10": 9}
 _ACCURACY_GAPS = {"mnist": 0.002, "cifar10": 0.02}

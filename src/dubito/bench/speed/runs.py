@@ -3,6 +3,7 @@
 from collections.abc import Callable, Iterator
 from typing import Any
 
+from dubito.bench.cifar10 import SHORT_EPOCHS
 from dubito.bench.harness.suite import Figures, Run, Schedule
 from dubito.bench.public.images import FOREIGN
 from dubito.bench.speed import compression, ensembles, fitting, tables
@@ -14,7 +15,6 @@ BUDGETED = (
     *(("mnist", method) for method in ("auto", "dropout")),
     *((table, "auto") for table in ("adult", "concrete", "loan")),
 )
-SHORT_EPOCHS = 3  # on CIFAR-10, where ten ResNets take five hours of a core by default
 
 _FIT_MINUTES = 50  # of `auto` and the ensemble, unless they are kept
 
