@@ -41,6 +41,9 @@ def made_up_data(tmp_path_factory):
     for name in ("loan", "heart-cleveland", "bank"):
         table.to_csv(folder / "tables" / f"{name}.csv", index=False)
     pd.concat([table] * 3).to_csv(folder / "tables" / "heart.csv", index=False)
+    adult = pd.concat([X] * 6 + [table[["c", "c", "y"]]], axis=1)  # has 15 columns
+    for part in ("data", "test"):
+        adult.to_csv(folder / "tables" / f"adult.{part}", index=False, header=False)
     return folder
 
 

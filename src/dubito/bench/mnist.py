@@ -83,8 +83,8 @@ only `auto` does. The novelty signals are scaled on augmented images too, so a s
 an augmentation is an easy case.
 
 The template and the schedule of `auto` were changed three times after its test accuracy had been
-seen, so that figure may flatter it a little. The novelty score was developed on other foreign images:
-CIFAR-10 in grey, printed letters, upturned digits and the sample pictures of scikit-image.
+seen, so that figure may flatter it a little. The novelty score was developed on other foreign
+images: CIFAR-10 in grey, printed letters, upturned digits and the sample pictures of scikit-image.
 
 | Test shift | Resembles a training augmentation |
 |---|---|

@@ -32,6 +32,8 @@ from dubito.fitting.training import optimisers_for
 from dubito.nn.stack import Sampling
 from dubito.progress import Silent
 
+PROFILE_PARTS = ("convolutions", "matrix_products", "other_operators", "python")
+
 _STEPS_A_TURN = 20
 _BUDGETED_ROWS, _BUDGETED_EPOCHS = 1_000, 3  # latency does not depend on how long it trained
 
@@ -51,11 +53,12 @@ def training_pace(workspace: Workspace, seed: int, dataset: str, effort: str) ->
         began = time.process_time()
         trainer.train("training", candidate, 1.0)
         ours = time.process_time() - began - sum(map(sum, turns.seconds.values()))
+        profile = _profile(turns.loops["same"])
     figures = {"steps": turns.steps, "ours_ms": 1000 * ours / turns.steps}
     for kind, seconds in turns.seconds.items():
         figures[f"{kind}_ms"] = 1000 * float(np.mean(seconds)) / _BareLoop.STEPS
         figures[f"{kind}_ratio"] = figures[f"{kind}_ms"] / figures["ours_ms"]
-    return figures
+    return figures | profile
 
 
 def within_budget(workspace: Workspace, seed: int, dataset: str, method: str) -> Figures:
@@ -88,6 +91,24 @@ def within_budget(workspace: Workspace, seed: int, dataset: str, method: str) ->
         "nll": model._current().held_out_scores["nll"],
     }
     return figures | took.figures("took_ms") | outcome
+
+
+def _profile(loop: "_BareLoop") -> Figures:
+    """Shares of a step. The profiler's own work falls under `python`, which it overstates."""
+    with torch.profiler.profile() as profiler, torch.profiler.record_function("python"):
+        loop()
+    times = dict.fromkeys(PROFILE_PARTS, 0.0)
+    for event in profiler.key_averages():
+        times[_part_of_profile(event.key)] += event.self_cpu_time_total
+    return {part: took / sum(times.values()) for part, took in times.items()}
+
+
+def _part_of_profile(event: str) -> str:
+    if not event.startswith("aten::"):
+        return "python"
+    if "conv" in event:
+        return "convolutions"
+    return "matrix_products" if event.endswith("mm") else "other_operators"
 
 
 def _training_rows(workspace: Workspace, dataset: str) -> tuple[Any, Any]:

@@ -6,6 +6,7 @@ from functools import partial
 from dubito.bench.cifar10 import SHORT_EPOCHS
 from dubito.bench.harness.markdown import NOT_RUN, cell, means, paragraphs, table
 from dubito.bench.harness.results import NotRun, Results
+from dubito.bench.speed.fitting import PROFILE_PARTS
 from dubito.bench.speed.runs import BATCHES, BUDGETED, PACED
 
 _SPEED_UPS = {"mnist": 20, "cifar10": 9}
@@ -79,6 +80,8 @@ def report(results: Results) -> str:
             ("ours_ms", "same_ms", "least_ms", "same_ratio", "least_ratio"),
             2,
         ),
+        "Where a step's time goes, by PyTorch's profiler, whose own work swells `python`:",
+        means(results.where(part="pace").by("case", PACED), PROFILE_PARTS, 2),
         "### Under `max_latency_ms`",
         _BUDGET,
         means(
