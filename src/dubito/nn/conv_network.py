@@ -14,6 +14,7 @@ from dubito.nn.convolution import Conv, Norm, VariationalConv2d
 from dubito.nn.inputs import ImageStore, ImageTensors
 from dubito.nn.likelihoods import Likelihood
 from dubito.nn.networks import Network
+from dubito.nn.precision import mixed_precision
 from dubito.nn.stack import Sampling, activation, dropout_mask
 
 _IMAGES_FOR_STATISTICS = 1_000
@@ -153,7 +154,7 @@ class ConvNetwork(Network):
         rows, flags = len(features), _bayesian_flags(path)
         generators = (sampling.generator if sampling and flag else None for flag in flags)
         x, exits, passed = features.repeat(1, path.members, 1, 1), [], 0
-        with torch.autocast("cuda", torch.bfloat16, enabled=self.training and _has_bfloat16(x)):
+        with mixed_precision(x.device, training=self.training):
             for i, (module, block) in enumerate(self.wired(path), start=1 - len(self.stem)):
                 passed += len(block.layers)
                 if sampling and len(x) == rows and (any(flags[:passed]) or path.dropout):
@@ -198,11 +199,6 @@ class ConvNetwork(Network):
             x = functional.relu(adaption(x))
         flat = x.mean((2, 3)) if self.architecture.pooled else x.flatten(1)
         return flat.reshape(len(x) // rows, rows, self.architecture.members, -1).movedim(2, 0)
-
-
-def _has_bfloat16(x: Tensor) -> bool:
-    """Whether it is on a GPU that computes in bfloat16. An older one would emulate it, slowly."""
-    return x.is_cuda and torch.cuda.get_device_capability(x.device) >= (8, 0)
 
 
 def _bayesian_flags(path: Architecture) -> list[bool]:
