@@ -14,5 +14,6 @@ def mixed_precision(device: torch.device, *, training: bool) -> torch.autocast:
 def has_bfloat16(device: torch.device) -> bool:
     if device.type == "cuda":
         return torch.cuda.get_device_capability(device) >= (8, 0)
-    capabilities = getattr(torch.cpu, "get_capabilities", dict)()  # an older PyTorch cannot say
-    return device.type == "cpu" and bool(capabilities.get("avx512_bf16"))
+    if device.type != "cpu" or not hasattr(torch.cpu, "get_capabilities"):  # an older PyTorch
+        return False
+    return bool(torch.cpu.get_capabilities().get("avx512_bf16"))

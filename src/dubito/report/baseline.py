@@ -115,7 +115,7 @@ def _ridge_scores(data: TrainingSet, folds: list[_Fold]) -> dict[str, float]:
     y = np.concatenate([data.targets[fold.test] for fold in folds])
     rmse = metrics.rmse(y, np.concatenate([_means(data, fold) for fold in folds]))
     # Its noise is Gaussian, and is set on the held-out rows as the network's is.
-    nll = 0.5 * np.log(2 * np.pi * np.e) + np.log(rmse) if rmse else -np.inf
+    nll = 0.5 * (1 + np.log(2 * np.pi)) + np.log(rmse) if rmse else -np.inf
     return {"nll": float(nll), "rmse": rmse}
 
 
