@@ -27,6 +27,7 @@ class SearchSpace:
     bayesian_layers: tuple[int, ...]
     kernels: tuple[int, ...] = ()
     kernel_layers: int | None = None  # only so many may change their kernel, and only to widen it
+    may_skip_pixels: bool = True  # by a kernel that is smaller than its layer's stride
     affordable: Callable[[Architecture], bool] | None = None  # other paths are never run
     cost: Callable[[Architecture], int] = lambda path: 1  # multiply-adds at prediction
     # Narrow paths learn fastest, so a short search would always choose them if it were let.
@@ -94,8 +95,11 @@ class SearchSpace:
         return [*options, self.bayesian_layers]
 
     def _kernels_for(self, position: int, layer: Layer) -> tuple[int, ...]:
-        if not layer.kernel or self.kernel_layers is None:
-            return self.kernels if layer.kernel else (1,)
+        if not layer.kernel:
+            return (1,)
+        if self.kernel_layers is None:
+            least = 1 if self.may_skip_pixels else layer.stride
+            return tuple(kernel for kernel in self.kernels if kernel >= least)
         wider = (kernel for kernel in self.kernels if kernel > layer.kernel)
         return (layer.kernel, *wider) if position < self.kernel_layers else (layer.kernel,)
 

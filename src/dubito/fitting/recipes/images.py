@@ -29,6 +29,7 @@ _EPOCHS, _FEWEST_STEPS, _MOST_STEPS = 40, 500, 3600  # at the standard effort
 _SEARCH_SHARE, _VAE_SHARE = 0.12, 0.15  # of those steps, at half the batch size
 _COST_BOUNDS = {"nas": 1.5, "auto": 1.1}  # times the template's multiply-adds
 _LEAST_COST = 0.85  # in `auto`, likewise
+_TINY_OUTLIER_WEIGHT = 0.02  # more makes so small a network give up on hard images of its own
 _SEARCHED = ("lenet", "resnet")
 
 
@@ -82,7 +83,8 @@ class ImageDefaults(Defaults):
         template = templates.joint_template(self.name, self.side, order.get("max_depth", depth))
         template = replace(template, noise=order.get("noise", "input"))
         loss = TrainingLoss(kl_weight=order.get("kl_weight", 0.05), emphasis=0.5)
-        loss = replace(loss, outlier_weight=order.get("outlier_weight", loss.outlier_weight))
+        against_outliers = _TINY_OUTLIER_WEIGHT if self.name == "lenet" else loss.outlier_weight
+        loss = replace(loss, outlier_weight=order.get("outlier_weight", against_outliers))
         schedule = self.as_ordered(self.schedule(template, loss))
         schedule = replace(schedule, depth_prior=order.get("depth_prior", "uniform"))
         tail = order.bayesian_layers(range(1, 3))
@@ -142,6 +144,8 @@ class ImageDefaults(Defaults):
             order.get("activations", activations),
             bayesian_layers,
             order.get("kernels", kernels),
+            # A kernel's middle is trained by every path, so a short search favours 1x1.
+            may_skip_pixels=order.as_published or order.options.config.kernels is not None,
         )
         batch_size, vae_width = self.batch_size, 32 if self.colours == 1 else 64
         if not order.as_published:
