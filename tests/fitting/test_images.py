@@ -168,6 +168,15 @@ def test_a_fit_with_no_time_to_search_keeps_kernels_that_see_every_pixel(fit, fe
     assert [layer.kernel for layer in model.architecture.hidden] == [3, 3, None, None]
 
 
+@pytest.mark.parametrize(
+    ("options", "kernel"),
+    [({}, 3), ({"effort": "paper"}, 1), ({"config": Config(kernels=[1, 3])}, 1)],
+)
+def test_a_strided_kernel_skips_pixels_only_on_request(few_digits, options, kernel):
+    space = make_plan(FitOptions(method="nas", **options), few_digits).search.space
+    assert space.architecture(space.cheapest).hidden[0].kernel == kernel
+
+
 def test_the_cost_bound_leaves_wide_layers_their_kernels(few_digits):
     space = make_plan(FitOptions(method="nas", config=Config(widths=[4])), few_digits).search.space
     wide = [replace(layer, width=4 * layer.width) for layer in space.template.hidden]
