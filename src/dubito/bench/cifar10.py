@@ -14,10 +14,10 @@ SHORT_EPOCHS = 3  # for the seven methods, since the default ensemble alone take
 _SHORT = {"effort": "standard", "config": {"epochs": SHORT_EPOCHS}}
 _REDUCED = {
     "auto-standard": Entrant({"method": "auto", "effort": "standard"}, 1, 35),
-    "auto": Entrant({"method": "auto", **_SHORT}, 1, 7),
+    "auto": Entrant({"method": "auto", **_SHORT}, 1, 10),
     "nas": Entrant({"method": "nas", **_SHORT}, 1, 10),
     "dun": Entrant({"method": "dun", **_SHORT}, 1, 3),
-    "ensemble": Entrant({"method": "ensemble", **_SHORT}, 1, 45),
+    "ensemble": Entrant({"method": "ensemble", **_SHORT}, 1, 75),
     "dropout": Entrant({"method": "dropout", **_SHORT}, 1, 9),
     "bayes": Entrant({"method": "bayes", **_SHORT}, 1, 13),
     "plain": Entrant({"method": "plain", **_SHORT}, 1, 5),

@@ -9,9 +9,9 @@ from dubito.bench.image_suites import DEPTH_SEARCH, Aim, Entrant, wang_row
 from dubito.bench.shifts import HARMLESS
 
 _REDUCED = {
-    "auto": Entrant({"method": "auto", "effort": "standard"}, 3, 8),
-    "nas": Entrant({"method": "nas", "effort": "standard"}, 3, 18),
-    "dun": Entrant({"method": "dun", "effort": "standard"}, 1, 7),
+    "auto": Entrant({"method": "auto", "effort": "standard"}, 3, 9),
+    "nas": Entrant({"method": "nas", "effort": "standard"}, 3, 9),
+    "dun": Entrant({"method": "dun", "effort": "standard"}, 1, 12),
     "ensemble": Entrant({"method": "ensemble", "effort": "standard"}, 1, 50),
     "dropout": Entrant({"method": "dropout", "effort": "standard"}, 1, 6),
     "bayes": Entrant({"method": "bayes", "effort": "standard"}, 1, 9),
