@@ -4,6 +4,7 @@ import functools
 import hashlib
 import io
 import json
+import shutil
 import tarfile
 import threading
 import zipfile
@@ -137,7 +138,8 @@ def test_a_wrong_broken_or_absent_download_leaves_nothing(site):
 def test_the_users_folder_is_not_added_to_and_its_runs_go_ahead(
     site, made_up_data, tmp_path, capsys
 ):
-    options = ["--data", str(made_up_data), "--out", str(tmp_path), "--workers", "0"]
+    data = shutil.copytree(made_up_data, tmp_path / "own", ignore=shutil.ignore_patterns("adult.*"))
+    options = ["--data", str(data), "--out", str(tmp_path), "--workers", "0"]
     only = ["--only", "adult/linear", "--only", "loan/linear/0"]
     assert main(["bench", "tables", *options, *only]) == 2
     messages = capsys.readouterr().err

@@ -39,7 +39,8 @@ default `auto`.
 """
 _DISTILLED = """
 The student has the `quick` effort, as has the `auto` beside it. Its teacher is the ensemble above.
-A fit takes neither way: int8 would have to be faster, and a teacher costs ten more trainings.
+A fit takes neither way: int8 would have to be faster, and the teacher, though it helps, takes over
+five times as long to train as the default `auto`.
 """
 _OVERHEAD = """
 Milliseconds. `bare` reads the rows and runs one draw at one depth. `graph` adds the other draws and

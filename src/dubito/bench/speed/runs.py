@@ -30,7 +30,7 @@ def runs(schedule: Schedule) -> Iterator[Run]:
         yield _run("int8", name, compression.static_int8, 0.5, batch=batch)
         for size in both:
             yield _run("overhead", f"{name}-{size}", ensembles.overhead, 0.1, batch=size)
-    yield _run("distilled", "mnist", compression.distilled, 3, effort="quick")
+    yield _run("distilled", "mnist", compression.distilled, 7, effort="quick")
     yield _run("catboost", "adult", tables.against_catboost, 4)
     yield _run("catboost", "adult-lone", tables.against_catboost, 1, members=1)
     yield _run("process", "adult", tables.whole_process, 0.5)
