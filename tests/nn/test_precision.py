@@ -1,3 +1,5 @@
+from pathlib import Path
+
 import pytest
 import torch
 from torch.testing import assert_close
@@ -36,3 +38,10 @@ def test_training_in_bfloat16_only_rounds_the_outputs_and_gradients(answer):
 def test_evaluation_keeps_float32(answer):
     with_it, without = (answer(bfloat16=choice, training=False) for choice in (True, False))
     assert_close(with_it, without, atol=0, rtol=0)
+
+
+def test_the_processor_is_judged_as_the_kernel_lists_it():
+    listing = Path("/proc/cpuinfo")
+    if not listing.exists():
+        pytest.skip("needs Linux")
+    assert precision.has_bfloat16(torch.device("cpu")) == ("avx512_bf16" in listing.read_text())

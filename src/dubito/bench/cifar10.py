@@ -9,7 +9,7 @@ from dubito.bench.harness.suite import Claim, Suite, Verdict
 from dubito.bench.harness.verdicts import listed
 from dubito.bench.image_suites import DEPTH_SEARCH, Aim, Entrant, wang_row
 
-SHORT_EPOCHS = 3  # for the seven methods, since the default ensemble alone takes five hours
+SHORT_EPOCHS = 3  # for the seven methods, since the default ensemble alone takes seven hours
 
 _SHORT = {"effort": "standard", "config": {"epochs": SHORT_EPOCHS}}
 _REDUCED = {
@@ -72,6 +72,9 @@ first 5,000 of SVHN. Only `auto-standard` has the default schedule. **The seven 
 
 The paper names only rotation as its augmentation; our published schedule adds shifts and mirroring.
 [MNIST](#mnist) says which test shifts resemble an augmentation.
+
+The template and the schedule of `auto` were changed after an earlier version had missed the aim for
+accuracy, so that figure may flatter it a little.
 
 The novelty score was developed on MNIST and on crops of scikit-image's sample pictures. An earlier
 score had missed on SVHN, and its signals were looked at there to learn why. On those crops

@@ -33,14 +33,14 @@ of entropy; the aim takes the ensemble's better one.
 """
 _SHORT = f"""
 **On CIFAR-10 both sides trained for only {SHORT_EPOCHS} epochs**, since the default ensemble
-takes five hours of a core. The search keeps to the same band of cost, but pruning and the gap in
+takes seven hours of a core. The search keeps to the same band of cost, but pruning and the gap in
 quality may differ at the default schedule, which `--schedule paper` runs. The later tables time the
 default `auto`.
 """
 _DISTILLED = """
 The student has the `quick` effort, as has the `auto` beside it. Its teacher is the ensemble above.
-A fit takes neither way: int8 would have to be faster, and the teacher, though it helps, takes over
-five times as long to train as the default `auto`.
+A fit takes neither way: int8 is slower on one set and only a little faster on the other, and the
+teacher, though it helps, takes over five times as long to train as the default `auto`.
 """
 _OVERHEAD = """
 Milliseconds. `bare` reads the rows and runs one draw at one depth. `graph` adds the other draws and
@@ -55,8 +55,8 @@ _BUDGET = """
 Milliseconds for `assess` on one real row, after a short fit on 1,000 rows. Each budget lies half
 way, on a log scale, between the least possible and the template, but not below what a refusal
 would advise. Where the template is already within it, the case is easy. A refusal counts as a miss.
-NLL is on the fit's held-out rows. With the other core busy, one row's time varies twofold here, and
-only four of ten such fits kept to their budgets.
+NLL is on the fit's held-out rows. One row's time varies twofold on this virtual machine, even with
+the other core idle, and most of it is a fixed cost that no smaller network avoids.
 """
 
 
