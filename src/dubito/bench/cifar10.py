@@ -79,7 +79,7 @@ accuracy, so that figure may flatter it a little.
 The novelty score was developed on MNIST and on crops of scikit-image's sample pictures. An earlier
 score had missed on SVHN, and its signals were looked at there to learn why. On those crops
 the distance in the last layer is no better than chance, yet no other way of pooling the signals,
-of 14 tried, gains as much as 0.01 of AUROC.
+of 13 tried, gains as much as 0.01 of AUROC.
 """
 
 _EXPERIMENT = shared.ImageExperiment(

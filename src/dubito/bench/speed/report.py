@@ -33,9 +33,9 @@ of entropy; the aim takes the ensemble's better one.
 """
 _SHORT = f"""
 **On CIFAR-10 both sides trained for only {SHORT_EPOCHS} epochs**, since the default ensemble
-takes seven hours of a core. The search keeps to the same band of cost, but pruning and the gap in
-quality may differ at the default schedule, which `--schedule paper` runs. The later tables time the
-default `auto`.
+would take about seven hours of a core. The search keeps to the same band of cost, but pruning and
+the gap in quality may differ at the default schedule, which `--schedule paper` runs. The later
+tables time the default `auto`.
 """
 _DISTILLED = """
 The student has the `quick` effort, as has the `auto` beside it. Its teacher is the ensemble above.
