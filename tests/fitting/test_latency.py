@@ -1,5 +1,8 @@
 """A made-up clock stands in for the machine: no test here depends on real time."""
 
+from collections import defaultdict
+from itertools import cycle
+
 import numpy as np
 import pytest
 
@@ -89,6 +92,22 @@ def test_a_tight_budget_is_met_at_the_first_attempt(fit, labels, clock, method):
     assert not any("cheaper" in note for note in model.record.notes)
     assert all(finalist.latency_ms > 1 for finalist in model.record.finalists)
     assert bool(model.record.finalists) == (method != "ensemble")
+
+
+def test_the_margin_is_a_share_of_the_whole_limit_even_where_most_of_it_is_fixed(
+    fit, labels, monkeypatch
+):
+    monkeypatch.setattr(Model, "latency_ms", lambda model: 9 + made_up_ms(model))
+    assert fit(labels, "plain", epochs=1).latency_ms() > 0.85 * 13.5
+    model = fit(labels, "plain", options={"max_latency_ms": 13.5}, epochs=1)
+    assert model.latency_ms() <= 0.85 * 13.5
+
+
+def test_the_limit_holds_in_the_slow_spells_of_a_machine(fit, labels, monkeypatch):
+    paces = defaultdict(lambda: cycle([1, 1, 2]))
+    monkeypatch.setattr(Model, "latency_ms", lambda m: made_up_ms(m) * next(paces[m.architecture]))
+    model = fit(labels, "plain", options={"max_latency_ms": 5}, epochs=1)
+    assert 2 * made_up_ms(model) <= 5
 
 
 def test_a_model_that_proves_slow_is_replaced_and_a_resumed_fit_decides_alike(

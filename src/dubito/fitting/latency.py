@@ -13,7 +13,8 @@ from dubito.fitting.plan import Plan
 from dubito.fitting.shrinking import ladder
 from dubito.search.cost import Work
 
-HEADROOM = 0.85  # of the time for the network that is planned for, since timings vary
+HEADROOM = 0.85  # of the limit is planned for, since timings vary
+_NEGLIGIBLE = 0.05  # of the fixed cost, such as a backbone's, which no smaller network would save
 
 
 @dataclass(frozen=True)
@@ -41,9 +42,9 @@ class LatencyBudget:
         return float(self.rates @ (1, *self.work(architecture)))
 
     def allows(self, architecture: Architecture) -> bool:
-        # No smaller network would save the fixed cost, such as a backbone's.
         fixed = float(self.rates[0])
-        return self.expected_ms(architecture) - fixed <= HEADROOM * (self.limit_ms - fixed)
+        negligible = min(_NEGLIGIBLE * fixed, HEADROOM * (self.limit_ms - fixed))
+        return self.expected_ms(architecture) <= max(HEADROOM * self.limit_ms, fixed + negligible)
 
     def corrected(self, architecture: Architecture, measured_ms: float) -> Self:
         """After `architecture` took longer than was expected of it."""

@@ -1,6 +1,5 @@
 """The timings behind `max_latency_ms`. A checkpoint keeps them, so a resumed fit decides alike."""
 
-import statistics
 import time
 import warnings
 from collections.abc import Callable
@@ -25,7 +24,8 @@ from dubito.runtime.record import FitRecord
 from dubito.search.cost import Work, work
 
 _RUNGS_TIMED = 6
-_ROUNDS, _ENOUGH_SECONDS = 5, 1.5
+_ROUNDS, _ENOUGH_SECONDS = 15, 2.0
+_SLOW_ROUND = 0.75  # a quantile: the limit should also hold in the machine's slower spells
 _MOCK_ROWS = 300
 
 T = TypeVar("T")
@@ -45,9 +45,8 @@ def measure_budget(limit_ms: float, plan: Plan, problem: Problem, runner: Runner
         models = [untrained_model(probe, plan.draws, problem) for probe in probes]
         # Turns spread any disturbance over them all.
         turns = _in_rounds(lambda: [model.latency_ms() for model in models])
-        timings = [statistics.median(own) for own in zip(*turns, strict=True)]
-        _check_possible(limit_ms, min(timings))
-        return timings
+        _check_possible(limit_ms, np.median(turns, axis=0).min())
+        return list(np.quantile(turns, _SLOW_ROUND, axis=0))
 
     shape = cache(problem.inputs.shape)
 
@@ -63,7 +62,7 @@ def measured_ms(model: Model, stage: str, runner: Runner) -> float:
     """The latency of what `stage` trained."""
 
     def measure() -> list[float]:
-        return [statistics.median(_in_rounds(model.latency_ms))]
+        return [float(np.quantile(_in_rounds(model.latency_ms), _SLOW_ROUND))]
 
     return _remembered(f"timing after {stage}", measure, runner)[0]
 
