@@ -49,12 +49,15 @@ class TableDefaults(Defaults):
 
     def schedule(self, template: Architecture, loss: TrainingLoss) -> Schedule:
         steps, rate = _STEPS_AND_RATES[template.family]
-        return Schedule(
+        schedule = Schedule(
             steps=self.steps(steps * self._growth(0.3)),
             batch_size=self.batch_size,
             learning_rate=rate,
             loss=loss,
         )
+        # Every fold answers all the validation rows, so there a check costs as much as many steps.
+        is_dear_to_check = self.is_large and template.family == "joint"
+        return replace(schedule, check_growth=1.25) if is_dear_to_check else schedule
 
     def search(self, template: Architecture, bayesian_layers: tuple[int, ...]) -> SearchPlan:
         widths = self.order.get("widths", PUBLISHED_WIDTHS)
