@@ -7,6 +7,7 @@ import torch
 
 from dubito.fitting.plan import Plan
 from dubito.nn.convolution import Conv
+from dubito.nn.precision import mixed_precision
 from dubito.search.cost import multiply_adds
 from dubito.search.searcher import PATHS
 
@@ -40,6 +41,8 @@ def _seconds_per_multiply_add() -> float:
     seconds = []
     for _ in range(repeats):
         began = time.perf_counter()
-        float(torch.autograd.grad(conv(x).sum(), [x, conv.weight])[1].sum())  # waits for a GPU
+        with mixed_precision(x.device, training=True):
+            loss = conv(x).sum()
+        float(torch.autograd.grad(loss, [x, conv.weight])[1].sum())  # waits for a GPU
         seconds.append(time.perf_counter() - began)
     return min(seconds) / (rows * side**2 * channels**2 * 9)
