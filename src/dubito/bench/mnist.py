@@ -9,13 +9,13 @@ from dubito.bench.image_suites import DEPTH_SEARCH, Aim, Entrant, wang_row
 from dubito.bench.shifts import HARMLESS
 
 _REDUCED = {
-    "auto": Entrant({"method": "auto", "effort": "standard"}, 3, 9),
-    "nas": Entrant({"method": "nas", "effort": "standard"}, 3, 9),
+    "auto": Entrant({"method": "auto", "effort": "standard"}, 1, 9),
+    "nas": Entrant({"method": "nas", "effort": "standard"}, 1, 9),
     "dun": Entrant({"method": "dun", "effort": "standard"}, 1, 12),
     "ensemble": Entrant({"method": "ensemble", "effort": "standard"}, 1, 50),
     "dropout": Entrant({"method": "dropout", "effort": "standard"}, 1, 6),
     "bayes": Entrant({"method": "bayes", "effort": "standard"}, 1, 9),
-    "plain": Entrant({"method": "plain", "effort": "standard"}, 3, 3.5),
+    "plain": Entrant({"method": "plain", "effort": "standard"}, 1, 4.5),
     "auto-quick": Entrant({"method": "auto", "effort": "quick"}, 1, 2.5),
     DEPTH_SEARCH: Entrant(
         {"method": "dun", "effort": "quick", "config": {"max_depth": 8, "depth_prior": "decaying"}},
