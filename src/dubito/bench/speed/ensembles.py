@@ -1,6 +1,7 @@
 """`auto` against a deep ensemble on images, with the ensemble run in each of three ways."""
 
 from dataclasses import replace
+from typing import Any
 
 import numpy as np
 import torch
@@ -28,12 +29,18 @@ _ROUNDS = 31
 
 
 def against_ensemble(
-    workspace: Workspace, seed: int, dataset: str, config: dict[str, int] | None, batches: list[int]
+    workspace: Workspace,
+    seed: int,
+    dataset: str,
+    config: dict[str, int] | None,
+    batches: list[int],
+    for_auto: dict[str, Any] | None = None,
 ) -> Figures:
     """Quality on the test set, then times. A ratio is of the ensemble's faster way in ONNX."""
+    configs = {"auto": (config or {}) | (for_auto or {}), "ensemble": config}
     kept = {
-        method: fitted_image_model(workspace, dataset, method, seed, config=config)
-        for method in ("auto", "ensemble")
+        method: fitted_image_model(workspace, dataset, method, seed, config=own)
+        for method, own in configs.items()
     }
     auto, ensemble = (load_model(model.path) for model in kept.values())
     images, labels = load_images(workspace.data, dataset, "test")

@@ -7,7 +7,7 @@ from dubito.bench.cifar10 import SHORT_EPOCHS
 from dubito.bench.harness.markdown import NOT_RUN, cell, means, paragraphs, table
 from dubito.bench.harness.results import NotRun, Results
 from dubito.bench.speed.fitting import PROFILE_PARTS
-from dubito.bench.speed.runs import BATCHES, BUDGETED, PACED
+from dubito.bench.speed.runs import BATCHES, BUDGETED, PACED, WIDER
 
 _SPEED_UPS = {"mnist": 20, "cifar10": 9}
 _ACCURACY_GAPS = {"mnist": 0.002, "cifar10": 0.02}
@@ -36,6 +36,9 @@ _SHORT = f"""
 would take about seven hours of a core. The search keeps to the same band of cost, but pruning and
 the gap in quality may differ at the default schedule, which `--schedule paper` runs. The later
 tables time the default `auto`.
+"""
+_ABOUT_WIDER = """
+Speed can be traded for accuracy. Below, `auto` has `Config(widths=(1.3,), outlier_weight=0.02)`.
 """
 _DISTILLED = """
 The student has the `quick` effort, as has the `auto` beside it. Its teacher is the ensemble above.
@@ -68,6 +71,11 @@ def report(results: Results) -> str:
         _ENSEMBLE,
         _SHORT if results.schedule == "reduced" else "",
         *(_against_ensemble(results, name) for name in BATCHES),
+        *(
+            (_ABOUT_WIDER, _against_ensemble(results, WIDER))
+            if results.schedule == "reduced"
+            else ()
+        ),
         "### Static int8, and distilling",
         _compression(results),
         "### Against CatBoost, on adult",
@@ -161,7 +169,7 @@ def _aim(
 
 
 def _against_ensemble(results: Results, name: str) -> str:
-    own, batches = results.where(part="ensemble", case=name), (1, BATCHES[name])
+    own, batches = results.where(part="ensemble", case=name), (1, BATCHES[name.partition("-")[0]])
     rows = [
         [
             f"{model}, {way}",

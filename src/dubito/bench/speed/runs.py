@@ -16,6 +16,9 @@ BUDGETED = (
     *((table, "auto") for table in ("adult", "concrete", "loan")),
 )
 
+WIDER = "cifar10-wider"
+
+_WIDER = {"widths": [1.3], "outlier_weight": 0.02}
 _FIT_MINUTES = 50  # of `auto` and the ensemble, unless they are kept
 
 
@@ -24,9 +27,10 @@ def runs(schedule: Schedule) -> Iterator[Run]:
         is_short = (name, schedule) == ("cifar10", "reduced")
         config = {"epochs": SHORT_EPOCHS} if is_short else None
         both = [1, batch]
-        yield _run(
-            "ensemble", name, ensembles.against_ensemble, _FIT_MINUTES, config=config, batches=both
-        )
+        duel = {"config": config, "batches": both}
+        yield _run("ensemble", name, ensembles.against_ensemble, _FIT_MINUTES, **duel)
+        if is_short:
+            yield _run("ensemble", WIDER, ensembles.against_ensemble, 12, **duel, for_auto=_WIDER)
         yield _run("int8", name, compression.static_int8, 0.5, batch=batch)
         for size in both:
             yield _run("overhead", f"{name}-{size}", ensembles.overhead, 0.1, batch=size)
