@@ -36,7 +36,7 @@ _AUTO_ANYWHERE: Cases = {
 }
 AUTO_ON_IMAGES: Cases = {
     **_AUTO_ANYWHERE,
-    "no-search": _ONE_PATH | {"activations": ("relu",), "kernels": (3,)},
+    "no-search": _ONE_PATH | {"activations": ("relu",)},
     "no-outlier-training": {"outlier_weight": 0.0},
     "no-augmentation": {"augment": "none"},
 }
@@ -45,6 +45,12 @@ AUTO_ON_TABLES: Cases = {
     "no-search": _ONE_PATH | {"activations": ("silu",)},
     "no-folds": {"members": 1},
 }
+
+
+def _noisy(noise: float) -> dict[str, Any]:
+    """With `gate`, since `score` learns by comparing paths, and without noise they are all one."""
+    return {"controller": "gate", "exploration_noise": noise}
+
 
 _IMAGE_STUDIES: Mapping[str, tuple[str, Cases]] = {
     "controllers": ("nas", CONTROLLERS),
@@ -56,8 +62,8 @@ _IMAGE_STUDIES: Mapping[str, tuple[str, Cases]] = {
     ),
     "exploration": (
         "nas",
-        {case: {"exploration_noise": 0.1, "warm_up": share} for share, case in BY_WARM_UP.items()}
-        | {case: {"exploration_noise": noise} for noise, case in BY_NOISE.items()},
+        {case: _noisy(0.1) | {"warm_up": share} for share, case in BY_WARM_UP.items()}
+        | {case: _noisy(noise) for noise, case in BY_NOISE.items()},
     ),
     "last-n": ("bayes", {case: {"bayesian_layers": n} for n, case in BY_LAST_N.items()}),
     "rates": (
