@@ -57,6 +57,14 @@ def models(rng):
     on_features = dubito.Classifier(backbone=backbone, image_size=12, **small)
     yield "backbone", on_features.fit(images, labels), asked
 
+    config = dubito.Config(epochs=10, template="lenet", max_depth=1)
+    with_depths = dubito.Classifier(method="dun", config=config, **settings)
+    yield "images-dun", with_depths.fit(images, labels), asked
+
+    config = dubito.Config(epochs=20, widths=[0.5])
+    bayesian = dubito.Regressor(method="bayes", config=config, **settings)
+    yield "table-bayes", bayesian.fit(X, amount), table(rng, ASKED)[0]
+
 
 def main():
     for name, model, asked in models(np.random.default_rng(0)):
@@ -66,8 +74,9 @@ def main():
                 version = json.loads(archive.read("manifest.json"))["version"]
             folder = Path(__file__).parent / str(version)
             folder.mkdir(exist_ok=True)
-            with (folder / f"{name}.dubito").open("xb") as file:  # never over a kept one
-                file.write(saved.read_bytes())
+            if (kept := folder / f"{name}.dubito").exists():
+                continue
+            kept.write_bytes(saved.read_bytes())
         if isinstance(asked, pd.DataFrame):
             asked.to_csv(folder / f"{name}.rows.csv", index=False)
         else:

@@ -19,7 +19,10 @@ def rows_for(path):
 
 def test_format_1_has_every_kind_of_model():
     kinds = {path.stem for path in KEPT if path.parent.name == "1"}
-    assert kinds == {"table-classifier", "table-regressor", "images", "backbone"}
+    assert kinds == {
+        *("table-classifier", "table-regressor", "table-bayes"),
+        *("images", "images-dun", "backbone"),
+    }
 
 
 @pytest.mark.parametrize("path", KEPT, ids=lambda path: f"{path.parent.name}-{path.stem}")

@@ -9,7 +9,7 @@ from typing import TypeVar
 
 import torch
 
-from dubito.errors import TrainingError
+from dubito.errors import InputError, TrainingError
 from dubito.fitting.checkpoints import Checkpoints
 from dubito.nn.inputs import default_device
 from dubito.nn.jobs import DivergedError, Job
@@ -95,7 +95,13 @@ class Runner:
         if not snapshot:
             return 0, 0.0
         index, done = snapshot.pop("position").tolist()
-        job.restore(snapshot)
+        try:
+            job.restore(snapshot)
+        except (KeyError, RuntimeError, ValueError) as error:
+            raise InputError(
+                f"The checkpoint of the {stage} does not fit this plan. Finish the fit with the "
+                "version of dubito that began it, or name an empty checkpoint directory."
+            ) from error
         self.progress.note(f"Resuming the {stage} from its checkpoint, after {index:.0f} steps.")
         return int(index), done
 

@@ -1,0 +1,80 @@
+"""The fits whose checkpoints are kept. Run it to keep those of the current format."""
+
+import json
+import tempfile
+from contextlib import suppress
+from pathlib import Path
+from unittest.mock import patch
+
+import numpy as np
+import pandas as pd
+import safetensors.torch
+
+import dubito
+from dubito.fitting import checkpoints, runner
+from dubito.fitting.training import Training
+
+BROKEN_AFTER = 30
+_DIGEST_BYTES = 32
+_SETTINGS = {"random_state": 0, "false_alarm": 0.2}  # few rows are held out
+
+
+def table():
+    """Whole numbers, so that every machine takes the same digest of them."""
+    count = np.arange(128)
+    X = pd.DataFrame({"a": count % 16, "b": count // 16, "kind": np.where(count % 3, "x", "y")})
+    return X, X["a"] > 7
+
+
+def images():
+    pixels = (np.arange(64 * 12 * 12) ** 2 % 251).astype(np.uint8).reshape(64, 12, 12)
+    return pixels, np.arange(64) % 2
+
+
+def small_fit(folder):
+    config = dubito.Config(epochs=150, widths=[0.25])
+    model = dubito.Classifier(method="bayes", config=config, checkpoint_dir=folder, **_SETTINGS)
+    return model.fit(*table())
+
+
+def layouts(folder):
+    """The shape of each tensor that `auto` saves. A search's checkpoint is too large to keep."""
+    one_path = {"widths": [0.5], "activations": ["relu"], "bayesian_layers": 1, "max_depth": 1}
+    shapes = {}
+    for kind, data, more in (("table", table(), {"members": 2}), ("images", images(), {})):
+        config = dubito.Config(epochs=2, **one_path, **more)
+        dubito.Classifier(config=config, checkpoint_dir=folder / kind, **_SETTINGS).fit(*data)
+        for path in sorted((folder / kind).glob("*.stage")):
+            tensors = safetensors.torch.load(path.read_bytes()[_DIGEST_BYTES:])
+            # On a table the later stages take the shape of whichever trial won.
+            is_fixed = kind == "images" or path.stem not in ("search", "training")
+            shapes[f"{kind}/{path.stem}"] = " ".join(
+                f"{name}{list(tensor.shape) if is_fixed else ''}"
+                for name, tensor in sorted(tensors.items())
+            )
+    return shapes
+
+
+def main():
+    folder, step = Path(__file__).parent / str(checkpoints.FORMAT), Training.step
+
+    def break_off(job, index, done):
+        if index == BROKEN_AFTER:
+            raise KeyboardInterrupt
+        step(job, index, done)
+
+    (folder / "checkpoint").mkdir()  # never over a kept one
+    with (
+        patch.object(Training, "step", break_off),
+        patch.object(runner, "SAVE_INTERVAL", 0.0),
+        suppress(KeyboardInterrupt),
+    ):
+        small_fit(folder / "checkpoint")
+    with tempfile.TemporaryDirectory() as scratch:
+        (folder / "checkpoint-layouts.json").write_text(
+            json.dumps(layouts(Path(scratch)), indent=1)
+        )
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,41 @@
+"""Checkpoints that earlier versions saved still carry a fit on."""
+
+import json
+import runpy
+import shutil
+from pathlib import Path
+
+import pytest
+
+import dubito
+from dubito.fitting.checkpoints import FORMAT, Checkpoints
+from dubito.fitting.training import Training
+
+HERE = Path(__file__).parent
+FITS = runpy.run_path(str(HERE / "checkpoints.py"))
+
+
+@pytest.mark.parametrize("version", range(1, FORMAT + 1))
+def test_a_kept_checkpoint_resumes_where_it_broke_off(version, tmp_path, monkeypatch):
+    folder = shutil.copytree(HERE / str(version) / "checkpoint", tmp_path / "checkpoint")
+    taken, step = [], Training.step
+    monkeypatch.setattr(Training, "step", lambda *a: (taken.append(a[1]), step(*a)))
+    model = FITS["small_fit"](folder)
+    assert taken[0] == FITS["BROKEN_AFTER"]
+    assert model.score(*FITS["table"]()) > 0.9
+
+
+def test_what_auto_saves_changes_only_with_the_format(tmp_path):
+    kept = json.loads((HERE / str(FORMAT) / "checkpoint-layouts.json").read_text())
+    assert FITS["layouts"](tmp_path) == kept
+
+
+def test_a_stage_that_does_not_fit_the_network_is_refused_and_left_alone(tmp_path):
+    folder = shutil.copytree(HERE / str(FORMAT) / "checkpoint", tmp_path / "checkpoint")
+    stages = Checkpoints(folder, seed=0)
+    snapshot = stages.load("training")
+    del snapshot["module/best_nll"]
+    stages.save("training", snapshot)
+    with pytest.raises(dubito.InputError, match="does not fit this plan"):
+        FITS["small_fit"](folder)
+    assert stages.load("training").keys() == snapshot.keys()
