@@ -28,8 +28,14 @@ _TABLE_11 = {
 
 _ABOUT = """
 On MNIST, with Fashion-MNIST as the foreign set, unless a table is named. The reduced schedule gives
-images one seed at the quick effort, so small differences there are noise. `score` is `nas` with its
+images one seed at the quick effort, so small differences there are noise, a controller takes only
+about 20 steps, and a low rate mostly shows too short a training. `score` is `nas` with its
 default controller and beta of 1; like the other cases of `nas` here, it has no cost term.
+"""
+_ABOUT_PARTS = """
+`no-search` leaves the search one path, the template; on tables the trials stay. `no-depth` has no
+blocks, so it loses their capacity as well as their exits. `no-augmentation` also keeps the VAE's
+blurred outliers out of the training. On MNIST:
 """
 
 
@@ -38,7 +44,7 @@ def _on_mnist(results: Results, names: Iterable[str]) -> dict[str, Results]:
 
 
 def _report(results: Results) -> str:
-    exploration = dict.fromkeys(["score", *cases.BY_NOISE.values(), *cases.BY_WARM_UP.values()])
+    exploration = dict.fromkeys(["gate", *cases.BY_NOISE.values(), *cases.BY_WARM_UP.values()])
     on_tables = results.where(study="auto")
     return paragraphs(
         _ABOUT,
@@ -46,8 +52,9 @@ def _report(results: Results) -> str:
         "`no-vae` gives outliers no weight in the search.",
         _outlier_table(results),
         "### Noise and warm-up (figures 5 and 6)",
-        "The paper's noise takes the place of our way to explore, which `score` has. The warm-up "
-        "is 0.2 of the search where it is not named, and the noise 0.1.",
+        "These have the `gate` controller, since `score` needs paths that differ. The warm-up is "
+        "0.2 of the search where it is not named, and the noise 0.1. At the reduced schedule, the "
+        "row `gate` has our own way to explore.",
         means(_on_mnist(results, exploration), _FIGURES, 4),
         "### The last n layers, picked by hand (figures 4 and 7)",
         means(_on_mnist(results, [*cases.BY_LAST_N.values(), "score"]), (*_FIGURES, "batch_ms"), 4),
@@ -55,10 +62,11 @@ def _report(results: Results) -> str:
         "Accuracy. The weights' rate is also that of the retraining.",
         _rate_table(results),
         "### Controllers against random search",
-        "Test NLL of `nas`, with the same number of paths judged.",
+        "Test NLL of `nas`. Random search gets as many passes as `score`, over an eighth as many "
+        "paths; `gate` makes a quarter as many, but with gradients.",
         _by_set(results.where(study="controllers"), cases.CONTROLLERS, _SETS, "nll"),
         "### auto without each of its parts",
-        "`no-search` leaves the search one path, the template. On MNIST:",
+        _ABOUT_PARTS,
         means(_on_mnist(results, cases.AUTO_ON_IMAGES), _AUTO_FIGURES, 4),
         "On tables, test NLL and then the AUROC of `novelty_score` against white noise:",
         _by_set(on_tables, cases.AUTO_ON_TABLES, cases.TABLES, "nll"),

@@ -71,15 +71,13 @@ first 5,000 of SVHN. Only `auto-standard` has the default schedule. **The seven 
 {SHORT_EPOCHS} epochs**, where the paper had 100, which favours those that learn fast.
 
 The paper names only rotation as its augmentation; our published schedule adds shifts and mirroring.
-[MNIST](#mnist) says which test shifts resemble an augmentation.
+The section on MNIST says which test shifts resemble an augmentation.
 
-The template and the schedule of `auto` were changed after an earlier version had missed the aim for
-accuracy, so that figure may flatter it a little.
-
-The novelty score was developed on MNIST and on crops of scikit-image's sample pictures. An earlier
-score had missed on SVHN, and its signals were looked at there to learn why. On those crops
-the distance in the last layer is no better than chance, yet no other way of pooling the signals,
-of 13 tried, gains as much as 0.01 of AUROC.
+The template and schedule of `auto` and the novelty score were settled with figures on these test
+sets in view, those of SVHN too, which may flatter them a little. The score's signals and weights
+were chosen on MNIST and on crops of scikit-image's sample pictures. On those crops the distance in
+the last layer is no better than chance, yet none of 13 other ways to pool the signals gains 0.01 of
+AUROC.
 """
 
 _EXPERIMENT = shared.ImageExperiment(

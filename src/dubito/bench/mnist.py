@@ -82,10 +82,9 @@ At the reduced schedule every method trains with the default augmentation, and a
 only `auto` does. The novelty signals are scaled on augmented images too, so a shift that resembles
 an augmentation is an easy case.
 
-The template, schedule and loss of `auto` were changed four times after its test figures had been
-seen, and the kernels of `nas` once, so the figures may flatter them a little. The novelty score was
-developed on other foreign images: CIFAR-10 in grey, printed letters, upturned digits and the sample
-pictures of scikit-image.
+The template, schedule and loss of `auto`, and the kernels of `nas`, were settled with test figures
+in view, which may flatter them a little. The novelty score was developed on other foreign images:
+CIFAR-10 in grey, printed letters, upturned digits and the sample pictures of scikit-image.
 
 | Test shift | Resembles a training augmentation |
 |---|---|

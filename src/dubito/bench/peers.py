@@ -11,6 +11,7 @@ from sklearn.model_selection import GridSearchCV, train_test_split
 from sklearn.pipeline import Pipeline, make_pipeline
 from sklearn.preprocessing import OneHotEncoder, StandardScaler
 
+from dubito import metrics
 from dubito.arrays import Floats
 from dubito.bench.harness.suite import Figures, Workspace
 from dubito.bench.public.tables import UCI, Split, load_split
@@ -65,7 +66,13 @@ def catboost_classification(split: Split, seed: int) -> Figures:
     model = CatBoostClassifier(
         random_seed=seed, thread_count=1, verbose=False, allow_writing_files=False
     ).fit(X, split.y_train.astype(str), cat_features=text)
-    return {"nll": log_loss(split.y_test.astype(str), model.predict_proba(X_test))}
+    labels = np.searchsorted(model.classes_, split.y_test.astype(str))
+    probabilities = model.predict_proba(X_test)
+    return {
+        "nll": log_loss(labels, probabilities),
+        "f1": metrics.f1(labels, probabilities),
+        "auroc": metrics.auroc(labels, probabilities),
+    }
 
 
 def logistic_regression(split: Split, seed: int) -> Figures:

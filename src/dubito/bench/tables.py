@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator
 from functools import partial
+from itertools import product
 
 from matplotlib.figure import Figure
 
@@ -56,12 +57,16 @@ are drawn evenly. `leaked` is the share of test rows that are also training rows
 has 1,025 rows, of which 302 are distinct, so the paper's figures stand beside the leaky split. Its
 AUROC on loan looks computed from labels and not from probabilities. Four of its delta certainties
 disagree with their own rows, and are recomputed here.
+
+The leak helps our fits little: they keep repeats together when they hold rows out, and so stop
+before they memorise. CatBoost, with its defaults, shows what the leak gives to a model that does
+not stop.
 """
 _ABOUT_PEERS = """
 Test NLL over five stratified folds, and adult's own test file. CatBoost has its defaults. `linear`
 is logistic regression with a tuned penalty and flags for missing numbers. Our settings were chosen
-on other random splits of the same tables, so the figures may flatter them a little, and the damped
-candidate of `auto` was added after bank's first result here.
+on other random splits of the same tables, and one candidate of `auto` with bank's result in
+view, so the figures may flatter them a little.
 """
 _ABOUT_ANSWERS = """
 | Column | Meaning | Aim |
@@ -84,6 +89,9 @@ def _runs(schedule: Schedule) -> Iterator[Run]:
             needs, minutes = (source_of(name),), _METHOD_MINUTES.get(method, 0.1)
             for seed in range(_SEEDS):
                 yield Run(scores_against_noise, labels, seed, settings, needs, minutes)
+    for name, seed in product(("heart", "heart-leaky"), range(_SEEDS)):
+        labels = {"part": "noise", "table": name, "method": "catboost"}
+        yield Run(peer_scores, labels, seed, {"table": name, "peer": "catboost"}, ("heart",), 0.05)
     if schedule == "reduced":
         yield from _runs_beside_peers()
 
@@ -120,6 +128,8 @@ def _papers_table(results: Results, name: str) -> str:
         theirs = dict(zip(_FIGURES, _PUBLISHED.get(name, {}).get(method, ()), strict=False))
         cells = (beside(cell(group, f, spread=f == "f1"), theirs.get(f)) for f in _FIGURES)
         rows.append([method, *cells])
+    if peer := results.where(method="catboost"):
+        rows.append(["catboost", *(cell(peer, f) if peer.has(f) else "" for f in _FIGURES)])
     return table(["", *(figure.replace("_", " ") for figure in _FIGURES)], rows)
 
 

@@ -31,7 +31,8 @@ _FIXED_BLOCKS = {"reduced": (1, 2, 3, 5, 10), "paper": (*range(1, 16), 20, 35, 5
 _ABOUT_CURVES = """
 300 training points. Each cell is the test NLL, then the epistemic standard deviation at the test
 points, and between the clusters. As in the talk, the baselines and `dun` have layers of 100 and one
-level of noise. `dun-mlp` has no skips, and `gp` is a Gaussian process with an RBF kernel.
+level of noise. `dun-mlp` has no skips, and `gp` is a Gaussian process with an RBF kernel. `bayes`
+is MFVI, with its KL term tempered by 0.1 at the reduced schedule.
 """
 _ABOUT_OBJECTIVES = """
 Five blocks on the wiggle, where the talk used Concrete. `final evidence` is the log marginal
@@ -47,6 +48,8 @@ def _fit(model: str, schedule: Schedule) -> dict[str, Any]:
         config["widths"] = (100 / 32,)
     if model == "dun-mlp":
         config["skips"] = False
+    if (model, schedule) == ("bayes", "paper"):
+        config["kl_weight"] = 1.0
     effort = "thorough" if schedule == "paper" else "standard"
     return {"method": method, "effort": effort, "config": config}
 

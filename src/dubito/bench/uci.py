@@ -63,7 +63,8 @@ settings tuned for each split; ours are not tuned for a split. Those of NGBoost 
 ensemble are as quoted in Matsubara's "Wasserstein Gradient Boosting".
 
 The baselines have three layers and `dun` has ten blocks, all of width 100. Noise depends on the
-input at the reduced schedule, and is one level, as in the paper, at the published one. CatBoost
+input at the reduced schedule, and is one level, as in the paper, at the published one. The KL
+term of `bayes` is tempered by 0.1 at the reduced schedule. CatBoost
 (`RMSEWithUncertainty`) and NGBoost stop early on 15% of the training rows, and are not tuned
 further. Our settings were chosen on other random splits of the same tables, so the figures may
 flatter them a little. Several sets hold repeated rows, which the standard splits put on both sides
@@ -94,6 +95,7 @@ def _fit(method: str, schedule: Schedule) -> dict[str, Any]:
     config: dict[str, Any] = {} if method in ("auto", "dun") else dict(_AS_WIDE_AS_THE_DUN)
     if schedule == "paper" and method != "auto":
         config |= {"noise": "constant"} | ({"members": 5} if method == "ensemble" else {})
+        config |= {"kl_weight": 1.0} if method == "bayes" else {}
     # The effort `paper` is the other paper's 100 epochs: too few steps on these small tables.
     effort = "thorough" if schedule == "paper" else "standard"
     return {"method": method, "effort": effort, "config": config}
@@ -147,7 +149,7 @@ def _report(results: Results) -> str:
         _ABOUT_RANKS,
         _rank_table(results),
         "### Answers on UCI",
-        "Of `auto`, on the standard splits. The columns are explained [above](#answers). Five "
+        "Of `auto`, on the standard splits. The `tables` suite explains the columns. Five "
         "splits of boston and yacht hold only 255 and 155 test rows.",
         means(auto, _ANSWERS),
         promises(auto),

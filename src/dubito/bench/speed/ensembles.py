@@ -1,29 +1,26 @@
 """`auto` against a deep ensemble on images, with the ensemble run in each of three ways."""
 
-from dataclasses import replace
 from typing import Any
 
 import numpy as np
 import torch
-from scipy.special import softmax
 
 from dubito import metrics
 from dubito.arrays import Array
 from dubito.bench.harness.suite import Figures, Workspace
 from dubito.bench.image_scores import Answers
+from dubito.bench.members import as_separate_graphs, members_of
 from dubito.bench.models import fitted_image_model
 from dubito.bench.public.images import FOREIGN, load_images
 from dubito.bench.serving import assess_over_bare
 from dubito.bench.timing import Contender, Spread, interleaved
 from dubito.data.encoded import EncodedImages
 from dubito.fitting.devices import torch_settings
-from dubito.fitting.freezing.network import bare_graph
 from dubito.fitting.modalities import Images
-from dubito.nn.likelihoods import Categorical
 from dubito.nn.networks import Network
 from dubito.runtime.file import load_model
 from dubito.runtime.model import Model
-from dubito.sessions import open_session, threads
+from dubito.sessions import threads
 
 _ROUNDS = 31
 
@@ -50,7 +47,7 @@ def against_ensemble(
         scores = quality(model, images, labels, foreign)
         figures |= {f"{name}_{key}": value for key, value in (scores | kept[name].cost).items()}
 
-    members = _members(ensemble)
+    members = members_of(ensemble)
     for batch in batches:
         with torch_settings(torch.device("cpu"), threads() or None), torch.inference_mode():
             contenders = _contenders(auto, ensemble, members, images[:batch])
@@ -84,25 +81,11 @@ def _contenders(
 ) -> dict[str, Contender]:
     pixels = ensemble.schema.read(images)[0]
     assert isinstance(pixels, EncodedImages)
-    feeds, tensors = pixels.feeds(), Images(pixels).source().take(torch.arange(len(images)))
-    sessions = [open_session(bare_graph(member, torch.Generator())) for member in members]
+    tensors = Images(pixels).source().take(torch.arange(len(images)))
     return {
         "assess": lambda: auto.assess(images),
         "proba": lambda: auto.probabilities(images),
         "grouped": lambda: ensemble.probabilities(images),
-        "separate": lambda: softmax([s.run(None, feeds)[0] for s in sessions], axis=-1).mean(0),
+        "separate": as_separate_graphs(ensemble, images),
         "eager": lambda: torch.stack([member(tensors) for member in members]).softmax(-1).mean(0),
     }
-
-
-def _members(ensemble: Model) -> list[Network]:
-    """Each trained member as a network of its own."""
-    blank, count = ensemble.schema.blank(), ensemble.architecture.members
-    assert isinstance(blank, EncodedImages)
-    lone, likelihood = replace(ensemble.architecture, members=1), Categorical(ensemble.task.outputs)
-    networks = [Images(blank).network(lone, likelihood, torch.Generator()) for _ in range(count)]
-    for i, network in enumerate(networks):
-        for name, tensor in network.state_dict().items():
-            whole = torch.tensor(ensemble.network.parameters[name])
-            tensor.copy_(whole if whole.shape == tensor.shape else whole.chunk(count)[i])
-    return [network.eval() for network in networks]
