@@ -3,6 +3,7 @@ import json
 import subprocess
 import sys
 import time
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -11,6 +12,7 @@ from dubito.data.targets import Quantity
 from dubito.data.training import TrainingSet
 from dubito.errors import InputError, TrainingError
 from dubito.fitting import runner
+from dubito.nn.jobs import Job
 from dubito.progress import Silent
 
 
@@ -137,3 +139,24 @@ def test_weights_of_any_size_train(fit, make_table):
     weights = np.r_[1.0, np.full(99, 1e-60)]
     data = TrainingSet.prepare(*make_table(100, 0), target_type=Quantity, sample_weight=weights)
     assert not fit(data, "auto", epochs=1).record.notes
+
+
+@pytest.mark.parametrize(("saving", "steps_between"), [(0.0, 6), (1.0, 21), (100.0, 31)])
+def test_snapshots_that_are_slow_to_write_come_less_often(monkeypatch, saving, steps_between):
+    now, saved_after = [0.0], []
+
+    class SecondLong(Job):
+        def step(self, index, done):
+            now[0] += 1
+
+    class Disk:
+        def load(self, stage):
+            return None
+
+        def save(self, stage, snapshot):
+            now[0] += saving
+            saved_after.append(int(snapshot["position"][0]))
+
+    monkeypatch.setattr(runner, "time", SimpleNamespace(monotonic=lambda: now[0]))
+    runner.Runner(0, Silent(), Disk()).run("a", lambda _, generator: SecondLong(generator), 99, 1)
+    assert saved_after[1] - saved_after[0] == steps_between

@@ -16,7 +16,9 @@ from dubito.nn.jobs import DivergedError, Job
 from dubito.progress import Progress
 
 SAVE_INTERVAL = 5.0
-"""Seconds between snapshots: the most work that a kill can cost."""
+"""Seconds between snapshots: the most work that a kill can cost, unless they are slow to write."""
+
+_QUICK_SAVE, _MOST_STRETCH = 0.25, 6.0  # seconds; the interval stretches for a slower save
 
 _SLOWDOWNS = (1.0, 0.1, 0.01)  # of the learning rate, after each divergence
 
@@ -73,7 +75,7 @@ class Runner:
     def _drive(self, stage: str, job: Job, steps: int, deadline: float) -> None:
         index, done = self._resume(stage, job)
         began = saved = time.monotonic()
-        done_before = done
+        done_before, stretch = done, 1.0
         while done < 1 and not job.finished:
             now = time.monotonic()
             # When the clock runs ahead of the steps, the whole schedule follows the clock.
@@ -82,9 +84,11 @@ class Runner:
             job.step(index, done)
             index += 1
             self.progress.update(stage, min(done, 0.999))
-            if done == 1 or job.finished or now - saved >= SAVE_INTERVAL:
+            if done == 1 or job.finished or now - saved >= stretch * SAVE_INTERVAL:
+                saving = time.monotonic()
                 self._save(stage, job, index, done)
                 saved = time.monotonic()
+                stretch = min(max(1.0, (saved - saving) / _QUICK_SAVE), _MOST_STRETCH)
         job.conclude()
         if index < steps and not job.finished:
             self.note("time_limit shortened the plan, so another run may give another model.")
