@@ -77,9 +77,10 @@ _TIMED = ("score", *AUTO_ON_IMAGES, *BY_LAST_N.values())
 _IMAGE_SEEDS, _TABLE_SEEDS = {"reduced": 1, "paper": 3}, {"reduced": 3, "paper": 5}
 _SHIFTED_IMAGES = {"reduced": 1_000, "paper": 10_000}
 _IMAGE_MINUTES: dict[Schedule, dict[str, float]] = {
-    "reduced": {"nas": 1.8, "auto": 2.0, "bayes": 1.3},
+    "reduced": {"nas": 1.2, "auto": 2.5, "bayes": 0.8},
     "paper": {"nas": 5_000, "auto": 300, "bayes": 250},
 }
+_HALF_WIDTHS = {"nas": (0.25, 0.5, 0.75), "bayes": (0.5,)}  # at the reduced schedule
 _MNIST = ("mnist", "fashion-mnist")
 
 
@@ -115,6 +116,8 @@ def _fit(
         fit["effort"] = "standard" if method == "nas" and not images else "quick"
         if method == "nas":
             config["cost_weight"] = 0.0  # as in the paper, so that cases differ only in quality
+        if images and method in _HALF_WIDTHS:
+            config["widths"] = _HALF_WIDTHS[method]
     if "augment" in config or (images and schedule == "paper" and method != "auto"):
         fit["augment"] = config.pop("augment", "none")
     return fit

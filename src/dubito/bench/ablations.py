@@ -28,9 +28,10 @@ _TABLE_11 = {
 
 _ABOUT = """
 On MNIST, with Fashion-MNIST as the foreign set, unless a table is named. The reduced schedule gives
-images one seed at the quick effort, so small differences there are noise, a controller takes only
-about 20 steps, and a low rate mostly shows too short a training. `score` is `nas` with its
-default controller and beta of 1; like the other cases of `nas` here, it has no cost term.
+images one seed at the quick effort, and `nas` and `bayes` about half the width. So small
+differences there are noise, a controller takes only about 20 steps, and a low rate mostly shows too
+short a training. `score` is `nas` with its default controller and beta of 1; like the other cases
+of `nas` here, it has no cost term.
 """
 _ABOUT_PARTS = """
 `no-search` leaves the search one path, the template; on tables the trials stay. `no-depth` has no

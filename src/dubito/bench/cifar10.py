@@ -15,11 +15,11 @@ _SHORT = {"effort": "standard", "config": {"epochs": SHORT_EPOCHS}}
 _REDUCED = {
     "auto-standard": Entrant({"method": "auto", "effort": "standard"}, 1, 35),
     "auto": Entrant({"method": "auto", **_SHORT}, 1, 10),
-    "nas": Entrant({"method": "nas", **_SHORT}, 1, 10),
+    "nas": Entrant({"method": "nas", **_SHORT}, 1, 22),
     "dun": Entrant({"method": "dun", **_SHORT}, 1, 3),
     "ensemble": Entrant({"method": "ensemble", **_SHORT}, 1, 75),
-    "dropout": Entrant({"method": "dropout", **_SHORT}, 1, 9),
-    "bayes": Entrant({"method": "bayes", **_SHORT}, 1, 13),
+    "dropout": Entrant({"method": "dropout", **_SHORT}, 1, 13, harmless=1_000),
+    "bayes": Entrant({"method": "bayes", **_SHORT}, 1, 18, harmless=1_000),
     "plain": Entrant({"method": "plain", **_SHORT}, 1, 5),
     DEPTH_SEARCH: Entrant(
         {
@@ -69,6 +69,7 @@ _NOTES = f"""
 The reduced schedule trains on the first 20,000 images, where the paper had 50,000, and tests on the
 first 5,000 of SVHN. Only `auto-standard` has the default schedule. **The seven methods train for
 {SHORT_EPOCHS} epochs**, where the paper had 100, which favours those that learn fast.
+`dropout` and `bayes`, which are slow to answer, meet the harmless shifts on 1,000 images.
 
 The paper names only rotation as its augmentation; our published schedule adds shifts and mirroring.
 The section on MNIST says which test shifts resemble an augmentation.

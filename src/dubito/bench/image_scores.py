@@ -151,13 +151,18 @@ class _Examination:
 
 
 def all_scores(
-    workspace: Workspace, seed: int, fit: Mapping[str, Any], rotated: int, corrupted: int
+    workspace: Workspace,
+    seed: int,
+    fit: Mapping[str, Any],
+    rotated: int,
+    corrupted: int,
+    harmless: int | None = None,
 ) -> Figures:
     """With `rotated` images at each angle, and `corrupted` ones for each corruption and level."""
     examination = _Examination(workspace, seed, fit)
     return (
         examination.basics()
-        | examination.harmless(len(examination.images))
+        | examination.harmless(harmless or len(examination.images))
         | examination.rotation(rotated)
         | examination.corruption(corrupted)
     )

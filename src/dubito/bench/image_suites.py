@@ -71,6 +71,7 @@ class Entrant(NamedTuple):
     fit: Mapping[str, Any]
     seeds: int
     minutes: float
+    harmless: int | None = None  # images under each harmless shift, if not all
 
     @property
     def effort(self) -> str:
@@ -102,10 +103,11 @@ class ImageExperiment:
         needs = (self.dataset, FOREIGN[self.dataset])
         for model, entrant in self.entrants[schedule].items():
             fit = {"fit": {"dataset": self.dataset, **entrant.fit}}
+            fewer = {"harmless": entrant.harmless} if entrant.harmless else {}
             measure, settings = (
                 (image_scores.depth_search, fit)
                 if model == DEPTH_SEARCH
-                else (image_scores.all_scores, fit | _SIZES[schedule])
+                else (image_scores.all_scores, fit | _SIZES[schedule] | fewer)
             )
             for seed in range(entrant.seeds):
                 labels = {"part": "scores", "model": model}

@@ -14,7 +14,7 @@ _REDUCED = {
     "dun": Entrant({"method": "dun", "effort": "standard"}, 1, 12),
     "ensemble": Entrant({"method": "ensemble", "effort": "standard"}, 1, 50),
     "dropout": Entrant({"method": "dropout", "effort": "standard"}, 1, 6),
-    "bayes": Entrant({"method": "bayes", "effort": "standard"}, 1, 9),
+    "bayes": Entrant({"method": "bayes", "effort": "standard"}, 1, 13),
     "plain": Entrant({"method": "plain", "effort": "standard"}, 1, 4.5),
     "auto-quick": Entrant({"method": "auto", "effort": "quick"}, 1, 2.5),
     DEPTH_SEARCH: Entrant(
