@@ -3,11 +3,12 @@ import pytest
 import torch
 
 from dubito.architecture import Layer
-from dubito.config import METHODS
+from dubito.config import METHODS, Config, FitOptions
 from dubito.data.targets import Labels, Quantity
 from dubito.data.training import TrainingSet
 from dubito.errors import DubitoWarning, InputError
 from dubito.fitting.problem import Problem
+from dubito.fitting.recipes.methods import make_plan
 
 
 @pytest.mark.parametrize("method", METHODS)
@@ -102,3 +103,15 @@ def test_a_setting_is_never_ignored_in_silence(fit, labels):
         fit(labels, "plain", widths=[1, 2])
     with pytest.raises(InputError, match="at most 4"):
         fit(labels, "bayes", bayesian_layers=5)
+
+
+def test_a_longer_search_slows_its_controller_unless_a_rate_is_given(labels):
+    def settings(effort, **config):
+        options = FitOptions(method="nas", effort=effort, config=Config(**config))
+        return make_plan(options, labels).search.settings
+
+    standard, thorough = settings("standard"), settings("thorough")
+    assert thorough.controller_rate == pytest.approx(standard.controller_rate / 3)
+    assert settings("quick").controller_rate == 2e-4
+    assert settings("paper").controller_rate == 1e-3
+    assert settings("thorough", controller_rate=0.01).controller_rate == 0.01

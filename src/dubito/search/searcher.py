@@ -3,7 +3,7 @@
 import math
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from itertools import chain, islice, repeat
 from typing import final
 
@@ -23,6 +23,7 @@ from dubito.search.objective import Terms, measure
 from dubito.search.space import SearchSpace
 
 PATHS = 4  # compared on one batch in each update of the controller
+_UPDATES_TO_SETTLE = 100  # at the default rate
 _PATHS_TO_BALANCE = 16
 _BATCHES_PER_RANDOM_PATH = 8
 _TRIES_PER_PATH = 50
@@ -46,6 +47,16 @@ class SearchSettings:
     alpha: float | None = None
     gamma: float | None = None
     cost_weight: float = 0.0  # nats that a path may lose for each factor of e that it saves
+
+    @property
+    def updates(self) -> float:
+        """Of the controller, in the whole search."""
+        return (1 - self.warm_up) * self.steps / self.steps_per_update
+
+    def with_paced_controller(self) -> "SearchSettings":
+        """Slower in a long search, or it would settle early, on noise, and waste the rest."""
+        pace = _UPDATES_TO_SETTLE / max(self.updates, _UPDATES_TO_SETTLE)
+        return replace(self, controller_rate=pace * self.controller_rate)
 
 
 @final
@@ -127,8 +138,7 @@ class Search(Job):
 
     def _best_of_random(self) -> Architecture:
         """Random search (Li and Talwalkar, 2019), with as many passes as a controller would get."""
-        settings = self.settings
-        passes = PATHS * (1 - settings.warm_up) * settings.steps / settings.steps_per_update
+        passes = PATHS * self.settings.updates
         paths = self.rivals(math.ceil(passes / _BATCHES_PER_RANDOM_PATH))
         self._settle_balance()
         losses = self._objective(self.judge(paths, _BATCHES_PER_RANDOM_PATH), paths)

@@ -84,6 +84,8 @@ class Defaults(ABC):
                 alpha=0.01,
                 gamma=0.01,
             )
+        else:
+            settings = settings.with_paced_controller()
         settings = replace(
             settings,
             learning_rate=order.get("learning_rate", settings.learning_rate),
