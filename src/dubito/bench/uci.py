@@ -29,7 +29,7 @@ _METHODS = ("auto", *_TALKS_METHODS, *_PEERS)
 
 _KINDS = ("standard", "gap")
 _BESIDE_PEERS = ("auto", "dun", *_PEERS)
-_PEER_SPLITS, _BASELINE_SPLITS, _GAP_SPLITS = 5, 3, 1  # at the reduced schedule
+_PEER_SPLITS, _BASELINE_SPLITS, _GAP_SPLITS = 5, 1, 1  # at the reduced schedule
 _AS_WIDE_AS_THE_DUN = {"widths": (100 / 32,)}
 _MINUTES = {
     "auto": 0.65,
@@ -55,7 +55,7 @@ _PUBLISHED = {
 _ANSWERS = ("rmse", "coverage", "false_alarms", "wrong_unit_flagged", "shuffled_flagged")
 
 _ABOUT = """
-The reduced schedule takes standard splits 0 to 4 beside the peers, 0 to 2 beside the talk's
+The reduced schedule takes standard splits 0 to 4 beside the peers, split 0 beside the talk's
 baselines, and the gap split of the first column. The published figures are over all the splits, so
 they compare only roughly, and gap splits differ a great deal from one another. Those of `dun`,
 `ensemble` (of five), `dropout` and `bayes` (MFVI) are from the DUN authors' repository, with
