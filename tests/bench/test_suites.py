@@ -4,6 +4,7 @@ import warnings
 from dataclasses import replace
 
 import numpy as np
+import onnx
 import pandas as pd
 import pytest
 
@@ -15,6 +16,7 @@ from dubito.bench.harness.results import NotRun, Record, Results, plain
 from dubito.bench.harness.runner import perform
 from dubito.bench.harness.suite import SCHEDULES
 from dubito.bench.harness.verdicts import among_highest, among_lowest
+from dubito.bench.models import fitted_image_model, model_to_time
 from dubito.bench.public.images import load_images
 from dubito.bench.public.tables import UCI
 from dubito.bench.registry import load_suite
@@ -26,6 +28,7 @@ from dubito.data.training import TrainingSet
 from dubito.fitting.recipes.methods import make_plan
 from dubito.job import Parameters
 from dubito.predictive.class_mixture import ClassMixture
+from dubito.runtime.file import load_model
 
 # The runs that are really done, in miniature. Each stands for all that measure as it does.
 SAMPLES = {
@@ -176,3 +179,19 @@ def test_the_toy_clusters_leave_gaps():
     points = toy_sets.curve("matern", 0)
     assert not ((points.x > -1) & (points.x < 0.5)).any()
     assert points.is_away[np.abs(points.grid + 0.25).argmin()]
+
+
+@pytest.mark.filterwarnings("ignore::dubito.errors.DubitoWarning")  # of the few rows
+@pytest.mark.parametrize("method", ["plain", "bayes", "dropout", "ensemble"])
+def test_a_baseline_is_timed_on_a_stand_in_with_the_same_operators(method, workspace):
+    config = {"epochs": 2, "widths": [0.25]} | ({"members": 2} if method == "ensemble" else {})
+    fit = {"dataset": "mnist", "method": method, "effort": "quick", "config": config}
+    stand_in = model_to_time(workspace, 0, fit)
+    assert not (workspace.work / "models").exists()
+    trained = load_model(fitted_image_model(workspace, **fit).path)
+
+    def outline(model):
+        graph = onnx.load_from_string(model.network.graph).graph
+        return [node.op_type for node in graph.node], [list(t.dims) for t in graph.initializer]
+
+    assert outline(stand_in) == outline(trained)

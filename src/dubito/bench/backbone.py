@@ -171,8 +171,8 @@ def _report(results: Results) -> str:
         "AUROC is by entropy, and is better by the energy of its logits. dubito "
         f"calls a share of {cell(scored, 'unfamiliar')} of the test images unfamiliar, and "
         f"{cell(scored, 'ood_unfamiliar')} of SVHN.",
-        "No setting was chosen on SVHN, but this is the second novelty score to be judged on it. "
-        "The first left out the head's uncertainty, and missed the aim of 0.97.",
+        "No setting was tuned on SVHN, but the novelty score is the better there of two designs, "
+        "which may flatter it. Without the head's uncertainty it misses the aim of 0.97.",
         table(
             ["fit", "minutes", "CPU minutes", "backbone, ms", "head, ms", "head over backbone"],
             [

@@ -15,7 +15,7 @@ from dubito.bench import shifts
 from dubito.bench.depths import depth_figures
 from dubito.bench.harness.suite import Figures, Workspace
 from dubito.bench.members import as_separate_graphs
-from dubito.bench.models import fitted_image_model
+from dubito.bench.models import fitted_image_model, model_to_time
 from dubito.bench.public.images import FOREIGN, load_images
 from dubito.bench.timing import Contender, interleaved
 from dubito.predictive.class_mixture import ClassMixture
@@ -186,8 +186,8 @@ def depth_search(workspace: Workspace, seed: int, fit: Mapping[str, Any]) -> Fig
 
 def latency(workspace: Workspace, seed: int, fit: Mapping[str, Any], batch: int) -> Figures:
     """Processor time for the probabilities of one batch, which other work disturbs little."""
-    examination = _Examination(workspace, seed, fit)
-    model, images = examination.model, examination.images[:batch]
+    model = model_to_time(workspace, seed, fit)
+    images = load_images(workspace.data, fit["dataset"], "test")[0][:batch]
     forms: dict[str, Contender] = {"whole": lambda: model.probabilities(images)}
     if model.architecture.members > 1:
         forms["separate"] = as_separate_graphs(model, images)

@@ -23,9 +23,12 @@ from dubito.errors import InputError
 from dubito.estimators import Classifier, load
 from dubito.job import Parameters, train
 from dubito.progress import Silent
-from dubito.runtime.file import save_model
+from dubito.runtime.file import load_model, save_model
+from dubito.runtime.model import Model
 
 _DECISIVE = ("method", "effort", "random_state", "config", "augment", "time_limit", "backbone")
+_FIXED_GRAPHS = ("plain", "bayes", "dropout", "ensemble")  # training changes only their weights
+_STAND_IN_IMAGES = 128
 
 
 @dataclass(frozen=True)
@@ -73,6 +76,18 @@ def fitted_image_model(
             )
     assert isinstance(model, Classifier)
     return KeptModel(model, path, json.loads(beside.read_bytes()) if beside.exists() else {})
+
+
+def model_to_time(workspace: Workspace, seed: int, fit: Mapping[str, Any]) -> Model:
+    """The kept model, or a briefly trained one where the graph is known before training."""
+    if fit["method"] not in _FIXED_GRAPHS:
+        return load_model(fitted_image_model(workspace, seed=seed, **fit).path)
+    config = Config.from_json({**fit.get("config", {}), "epochs": 1})
+    stand_in = Classifier(
+        method=fit["method"], effort=fit["effort"], config=config, random_state=seed, verbose=False
+    )
+    X, y = load_images(workspace.data, fit["dataset"], "train")
+    return stand_in.fit(X[:_STAND_IN_IMAGES], y[:_STAND_IN_IMAGES])._model
 
 
 def _spelled(setting: tuple[str, Any]) -> str:
