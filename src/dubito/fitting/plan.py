@@ -30,6 +30,8 @@ class SearchPlan:
     vae_rate: float
     beta: float
     train_against_outliers: bool = False  # else they only choose the architecture
+    needs_trial: bool = False  # even of a lone candidate, for `paced_for`
+    retrain_finalists: bool = False  # the path found, and that path with the shortest tail
     time_share: float = 0.3  # of what a time limit leaves
 
     def paced_for(self, useful_steps: float) -> "SearchPlan":

@@ -28,6 +28,7 @@ _CONTROLLER_FOLDS = 4  # the controller gets one of them
 _FEWEST_OUTLIERS, _MOST_OUTLIERS, _CHUNKS = 100, 2_000, 4
 _OUTLIER_VALUES = 60_000_000  # they are kept as floats, so large images get fewer
 _FINALISTS, _FINAL_BATCHES = 8, 4
+_CLEAR_GAIN = 0.05  # nats a row; for less, the search's own objective decides
 
 
 @dataclass(frozen=True)
@@ -48,6 +49,8 @@ def find(plan: Plan, trainer: Trainer, budget: LatencyBudget | None = None) -> F
     search, outliers = _search(origin, replace(search_plan, space=space), trainer)
 
     best, members = search.best(), origin.architecture.members
+    if search_plan.retrain_finalists:
+        best = _with_a_tail_that_learns(best, space, origin, trainer)
     found = replace(origin, architecture=replace(best, members=members))
     if search_plan.train_against_outliers:
         loss = origin.schedule.loss
@@ -71,7 +74,7 @@ def find(plan: Plan, trainer: Trainer, budget: LatencyBudget | None = None) -> F
 
 def _best_of_trials(plan: Plan, trainer: Trainer) -> tuple[Candidate, float]:
     """The candidate that validates best in a trial, and the steps before it overfitted."""
-    if len(plan.candidates) == 1:
+    if len(plan.candidates) == 1 and not (plan.search and plan.search.needs_trial):
         return plan.candidates[0], math.inf
     trials = {}
     for i, candidate in enumerate(plan.candidates, start=1):
@@ -80,6 +83,21 @@ def _best_of_trials(plan: Plan, trainer: Trainer) -> tuple[Candidate, float]:
     outcomes = trainer.train_each(trials, _TRIALS_TIME_SHARE)
     best = int(np.argmin([outcome.nll for outcome in outcomes]))
     return plan.candidates[best], outcomes[best].useful_steps
+
+
+def _with_a_tail_that_learns(
+    best: Architecture, space: SearchSpace, origin: Candidate, trainer: Trainer
+) -> Architecture:
+    """The objective rewards variance, of which a long tail that stays near its prior has most."""
+    shortest = replace(best, bayesian_layers=min(space.bayesian_layers))
+    if shortest == best:
+        return best
+    finalists = {
+        f"finalist {i}": replace(origin, architecture=path)
+        for i, path in enumerate((best, shortest), start=1)
+    }
+    as_found, shortened = trainer.train_each(finalists, _TRIALS_TIME_SHARE)
+    return shortest if shortened.nll < as_found.nll - _CLEAR_GAIN else best
 
 
 def _space_around(

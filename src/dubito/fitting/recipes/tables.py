@@ -62,7 +62,9 @@ class TableDefaults(Defaults):
     def search(self, template: Architecture, bayesian_layers: tuple[int, ...]) -> SearchPlan:
         widths = self.order.get("widths", PUBLISHED_WIDTHS)
         activations = self.order.get("activations", PUBLISHED_ACTIVATIONS)
-        return self._search(SearchSpace(template, widths, activations, bayesian_layers), 1200)
+        plan = self._search(SearchSpace(template, widths, activations, bayesian_layers), 1200)
+        is_ours = not self.order.as_published
+        return replace(plan, needs_trial=is_ours, retrain_finalists=is_ours)
 
     def auto(self) -> Plan:
         order, width = self.order, 96 if self.is_large else 64
