@@ -53,6 +53,7 @@ _PUBLISHED = {
     ("standard", "deep ensemble"): (2.41, 3.06, 1.38, -1.20, -5.63, 2.79, 2.83, 0.94, 1.18),
 }
 _ANSWERS = ("rmse", "coverage", "false_alarms", "wrong_unit_flagged", "shuffled_flagged")
+_ON_GAPS = ("nll", "coverage", "false_alarms")
 
 _ABOUT = """
 The reduced schedule takes standard splits 0 to 4 beside the peers, split 0 beside the talk's
@@ -147,12 +148,15 @@ def _report(results: Results) -> str:
         _nll_table(results, "gap", _METHODS),
         "### Ranks and time",
         _ABOUT_RANKS,
-        _rank_table(results),
+        _rank_table(shared),
         "### Answers on UCI",
         "Of `auto`, on the standard splits. The `tables` suite explains the columns. Five "
         "splits of boston and yacht hold only 255 and 155 test rows.",
         means(auto, _ANSWERS),
         promises(auto),
+        "On the gap splits the test rows lie in a range that training never saw, so no coverage is "
+        "promised, and `false alarms` is the share that it rightly or wrongly calls unfamiliar.",
+        means(results.where(splits="gap", method="auto").by("table", UCI), _ON_GAPS),
     )
 
 
