@@ -1,3 +1,5 @@
+from dataclasses import replace
+
 import numpy as np
 import pytest
 import torch
@@ -9,6 +11,7 @@ from dubito.data.training import TrainingSet
 from dubito.errors import DubitoWarning, InputError
 from dubito.fitting.problem import Problem
 from dubito.fitting.recipes.methods import make_plan
+from dubito.search.searcher import Search
 
 
 @pytest.mark.parametrize("method", METHODS)
@@ -48,6 +51,17 @@ def test_a_search_keeps_to_the_space_that_it_is_given(fit, labels, method):
     found = fit(labels, method, epochs=2, **space).architecture
     assert set(found.layers) <= {Layer({"auto": 16, "nas": 8}[method], "selu")}
     assert found.bayesian_layers == 2
+
+
+@pytest.mark.parametrize(("effort", "tail"), [("standard", 1), ("paper", 4)])
+def test_a_found_tail_that_learns_little_is_shortened(fit, values, monkeypatch, effort, tail):
+    def all_bayesian(search):
+        return replace(search.space.template, bayesian_layers=4)
+
+    monkeypatch.setattr(Search, "best", all_bayesian)
+    settings = {"epochs": 30, "kl_weight": 3.0, "widths": [1.0]}
+    model = fit(values, "nas", options={"effort": effort}, **settings)
+    assert model.architecture.bayesian_layers == tail
 
 
 def test_the_published_search_is_left_uncalibrated(fit, labels):

@@ -64,7 +64,8 @@ def _report(results: Results) -> str:
         _rate_table(results),
         "### Controllers against random search",
         "Test NLL of `nas`. Random search gets as many passes as `score`, over an eighth as many "
-        "paths; `gate` makes a quarter as many, but with gradients.",
+        "paths; `gate` makes a quarter as many, but with gradients. The departures of `nas` on "
+        "tables were chosen with these tables in view.",
         _by_set(results.where(study="controllers"), cases.CONTROLLERS, _SETS, "nll"),
         "### auto without each of its parts",
         _ABOUT_PARTS,

@@ -27,8 +27,8 @@ _ABOUT_CLAIMS = """
 
 Wang is Wang, Zhao, Shumailov and Mullins (2022), and Antorán is the talk on Antorán, Allingham and
 Hernández-Lobato (2020). Code decides each claim from the means below, by the rule in its row, with
-no test of significance. The published schedule decides where it has been run. A claim that fails at
-the reduced schedule may yet hold at the published one.
+no test of significance; a tie counts against the claim. The published schedule decides where it has
+been run. A claim that fails at the reduced schedule may yet hold at the published one.
 """
 
 

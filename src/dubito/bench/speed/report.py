@@ -39,6 +39,7 @@ tables time the default `auto`.
 """
 _ABOUT_WIDER = """
 Speed can be traded for accuracy. Below, `auto` has `Config(widths=(1.3,), outlier_weight=0.02)`.
+This table was timed while other work shared the cores.
 """
 _DISTILLED = """
 The student has the `quick` effort, as has the `auto` beside it. Its teacher is the ensemble above.
