@@ -52,12 +52,14 @@ _HOW_TO_READ = """
 `bayes` is the paper's LRT; at the reduced schedule its KL term, like that of `nas`, is tempered by
 0.1. `rotated` is by 30 degrees. A `level` pools the 15 common corruptions of
 Michaelis et al. Delta certainty is the drop in the mixture's mean top probability from the test
-set. `batch ms` is processor time in ONNX Runtime on one thread, each model in a run of its own, and
-the ensemble in the faster of its two forms; the paper's is on an RTX 2080 Ti. The four baselines
-are timed after a token training, since their graphs do not depend on it.
-The paper's accuracy of 0.10 at level 1, for every method, suggests a fault in its scaling: mild
-corruptions cost a few points. Our probabilities are calibrated, except those of `nas` at the
+set. The paper's accuracy of 0.10 at level 1, for every method, suggests a fault in its scaling:
+mild corruptions cost a few points. Our probabilities are calibrated, except those of `nas` at the
 published schedule. `dun` and `auto` have templates of their own.
+
+`batch ms` is processor time in ONNX Runtime on one thread, with the ensemble in the faster of its
+two forms; the paper's is on an RTX 2080 Ti. The four baselines are timed after a token training,
+since their graphs do not depend on it. Each model has a run of its own, and a virtual machine's
+speed drifts up to 1.7 times between runs. The `speed` suite has ratios from one run.
 """
 _ABOUT_NOVELTY = """
 `foreign` is `{foreign}`, which takes no part in any fit, and `noise` is uniform noise. `auroc` is
