@@ -34,9 +34,10 @@ def beside(ours: str, published: float | None, decimals: int = 3) -> str:
 
 def means(rows: Mapping[str, Results], figures: Sequence[str], decimals: int = 3) -> str:
     """A table with a row for each group of records, and a column for each figure."""
+    places = {f: min(decimals, 2) if f.endswith("_ms") else decimals for f in figures}
     return table(
         ["", *(figure.replace("_", " ") for figure in figures)],
-        ([name, *(cell(group, f, decimals) for f in figures)] for name, group in rows.items()),
+        ([name, *(cell(group, f, places[f]) for f in figures)] for name, group in rows.items()),
     )
 
 
