@@ -2,6 +2,8 @@
 
 import os
 import signal
+import subprocess
+import sys
 import time
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
@@ -103,6 +105,19 @@ def test_local_processes_have_one_thread_and_give_the_serial_results(
     with local_processes(1) as executor:
         assert executor.submit(os.getenv, "OMP_NUM_THREADS").result() == "1"
         assert figures(executor, [*TABLE_RUNS, IMAGE_RUN], made_up_data, tmp_path) == serial
+
+
+def test_local_processes_end_when_their_command_is_killed():
+    script = """
+import os
+from dubito.bench.harness.executors import local_processes
+workers = local_processes(1)
+print(workers.submit(os.getpid).result(), flush=True)
+os._exit(0)
+"""
+    # The worker holds the same pipe, so this returns only once the worker has gone too.
+    ended = subprocess.run([sys.executable, "-c", script], capture_output=True, timeout=120)
+    assert ended.stdout.strip().isdigit()
 
 
 def test_an_address_that_is_none_is_refused():

@@ -4,6 +4,7 @@ import multiprocessing
 import os
 import signal
 import sys
+import threading
 from collections.abc import Callable, Iterator
 from concurrent.futures import Executor, Future, ProcessPoolExecutor
 from contextlib import contextmanager
@@ -81,3 +82,11 @@ class _PartsExecutor(Executor):
 def _start_worker() -> None:
     os.environ.update(dict.fromkeys(_THREAD_LIMITS, "1"))
     signal.signal(signal.SIGINT, signal.SIG_DFL)  # else after Ctrl-C it would take the next task
+    threading.Thread(target=_end_with_parent, daemon=True).start()
+
+
+def _end_with_parent() -> None:
+    """A command that is killed cannot stop its workers, and nobody would read their results."""
+    if parent := multiprocessing.parent_process():
+        parent.join()
+        os._exit(1)
