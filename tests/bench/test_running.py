@@ -112,6 +112,20 @@ def test_a_failed_run_loses_no_other(tmp_path, capsys):
     assert calls(tmp_path)[7:] == ["1^2", "1^3"]
 
 
+def test_figures_that_were_not_measured_now_are_called_so():
+    first, second = [], []
+    run(tell=first.append)
+    run(tell=second.append)
+    assert "--again" not in "".join(first)
+    assert "--again" in second[-1]
+
+
+def test_remarks_on_the_committed_results_stay_on_the_page(tmp_path, module):
+    module.SUITE = replace(POWERS, remarks="The cores were busy.")
+    assert "busy" not in run()
+    assert "busy" in figures_page(tmp_path / "results", {"powers": module.SUITE}, tmp_path)
+
+
 def test_a_torn_line_costs_only_its_run(tmp_path):
     run(only=["cube"])
     path = tmp_path / "results/powers.jsonl"
@@ -150,7 +164,9 @@ def test_patterns_match_whole_labels():
         (["powers", "--schedule", "full"], "Choose from reduced, paper"),
         (["powers", "--workers", "2", "--scheduler", "x"], "Leave it out"),
         (["all", "--only", "cube"], "Name that suite"),
-        (["figures"], "There is no folder results"),
+        (["figures"], "There are no results in results"),
+        (["figures", "--out", "."], "There are no results in ."),
+        (["figures", "--list"], "no runs to list"),
     ],
 )
 def test_a_fault_in_the_options_names_its_remedy(arguments, message, capsys):

@@ -93,13 +93,12 @@ def _report(results: Results) -> str:
     figures = ("wall_seconds", "peak_mb")
     fits = {case.replace("-", " "): results.where(case=case) for case in _FITS}
     scaling = {f"{c}, {rows:,} rows": results.where(case=f"{c}-{rows}") for c, rows in _MADE_UP}
-    notes = sorted({r.figures["note"] for r in results.records if "note" in r.figures})
     return paragraphs(
         "The whole `dubito fit` process, on public tables.",
         means(fits, figures, 0),
-        "On a made-up table of ten columns. `predict` streams a CSV file to another.",
+        "On a made-up table of ten columns. `predict` streams a CSV file to another, with a model "
+        "of 50,000 rows.",
         means(scaling, figures, 0),
-        " ".join(notes),
     )
 
 

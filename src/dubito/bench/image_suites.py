@@ -59,12 +59,12 @@ published schedule. `dun` and `auto` have templates of their own.
 `batch ms` is processor time in ONNX Runtime on one thread, with the ensemble in the faster of its
 two forms; the paper's is on an RTX 2080 Ti. The four baselines are timed after a token training,
 since their graphs do not depend on it. Each model has a run of its own, and a virtual machine's
-speed drifts up to 1.7 times between runs. The `speed` suite has ratios from one run.
+speed can drift 1.7 times between runs. The `speed` suite has ratios from one run.
 """
 _ABOUT_NOVELTY = """
 `foreign` is `{foreign}`, which takes no part in any fit, and `noise` is uniform noise. `auroc` is
-of `novelty_score`. Each fit had one thread. Other work shared the cores, so its processor
-time, and not `fit minutes`, is what it takes on a quiet machine.
+of `novelty_score`. Each fit has one thread. Runs share the cores, so its processor time, and not
+`fit minutes`, is what it takes on a quiet machine.
 """
 
 

@@ -6,13 +6,13 @@ from dubito.bench.harness.suite import Suite
 from dubito.errors import InputError
 
 NAMES: list[str] = [
-    "speed",
     "mnist",
     "cifar10",
     "tables",
     "uci",
     "toy",
     "ablations",
+    "speed",  # after the suites whose fits it shares, since its own runs go one at a time
     "backbone",
     "cost",
 ]

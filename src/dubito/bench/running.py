@@ -56,6 +56,8 @@ def run_suite(
     if not again:
         runs = Results.read(path, schedule).unfinished(runs)
     tell(f"{name}, {schedule} schedule: {len(runs)} runs to do.")
+    if not runs:
+        tell(f"These figures are from {path}. To measure afresh, add --again or another --out.")
     folder = DataFolder.of(data)
     lacking = folder.provide({need for run in runs for need in run.needs}, tell)
     for reason in lacking.values():
@@ -67,7 +69,9 @@ def run_suite(
         with nullcontext(executor) if executor else local_processes() as workers:
             failed = Runner(workers, workspace, schedule, path, tell).run(possible)
     tables = write_suite(path.parent, name, load_suite(name), schedule)
-    resume = f"Finished runs are kept in {path}, so the same command tries only the others."
+    resume = f"Finished runs are kept in {path}" + (
+        "; choose the others with --only." if again else ", so the same command tries the others."
+    )
     if failed:
         raise TrainingError(f"These runs of {name} failed: {', '.join(failed)}. {resume}")
     if lacking:

@@ -21,7 +21,7 @@ from dubito.config import METHODS
 _SEEDS = 3
 _MODELS = (*METHODS, "dun-mlp", "gp")
 _WITH_FUNCTIONS = ("dun", "dun-mlp", "ensemble")
-_MINUTES = {"auto": 0.45, "dropout": 0.3, "bayes": 0.45, "plain": 0.1, "gp": 0.02}
+_MINUTES = {"auto": 1.1, "nas": 0.7, "bayes": 0.65, "plain": 0.3, "gp": 0.02}
 _WITH_GAPS = ("clusters", "matern")
 _OBJECTIVES = ("elbo", "marginal")
 _STEPS = {"reduced": 2_000, "paper": 6_000}
@@ -59,7 +59,7 @@ def _runs(schedule: Schedule) -> Iterator[Run]:
     for seed in range(_SEEDS):
         for curve, model in product(toy_sets.CURVES, _MODELS):
             labels = {"part": "curves", "curve": curve, "model": model}
-            minutes = factor * _MINUTES.get(model, 0.2)
+            minutes = factor * _MINUTES.get(model, 0.5)
             if model == "gp":
                 yield Run(toy_curves.process_on_curve, labels, seed, {"curve": curve}, (), minutes)
                 continue

@@ -63,6 +63,8 @@ def bench(
     from dubito.bench.running import chosen_runs, run_suite
 
     if suite == "figures":
+        if listing or again or only or seeds:
+            raise InputError("`figures` has no runs to list or choose. Name a suite, or `all`.")
         _write_page(out, page)
         return
     if suite == "all" and only:
@@ -130,8 +132,8 @@ def _write_page(out: Path, page: Path) -> None:
     from dubito.bench.harness.suite import SCHEDULES
     from dubito.bench.registry import NAMES, load_suite
 
-    if not out.is_dir():
-        raise InputError(f"There is no folder {out}. Give that of the results as --out.")
+    if not any(records_path(out, name).is_file() for name in NAMES):
+        raise InputError(f"There are no results in {out}. Give their folder as --out.")
     suites = {name: load_suite(name) for name in NAMES}
     for name, suite in suites.items():
         for schedule in SCHEDULES:

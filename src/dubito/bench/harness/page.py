@@ -62,6 +62,7 @@ def figures_page(out: Path, suites: Mapping[str, Suite], folder: Path) -> str:
         claims += [[c.source, c.statement, *_decided(c, paper, reduced)] for c in suite.claims]
         shown = [results for results in (paper, reduced) if results] or [reduced]
         sections += [f"## {suite.title}", *(_section(out, name, suite, r, folder) for r in shown)]
+        sections.append(suite.remarks if reduced else "")
     claim_table = table(["Source", "Claim", "Here", "Evidence"], claims, text_columns=4)
     return paragraphs(_INTRODUCTION, _ABOUT_CLAIMS, claim_table, *sections) + "\n"
 

@@ -77,6 +77,7 @@ class Suite:
         report: Markdown from the results so far, with headings from `###` down.
         plots: Figures by file name, from the results so far.
         claims: What the papers say of these experiments.
+        remarks: On the committed results. Only the figures page has them.
     """
 
     title: str
@@ -84,3 +85,4 @@ class Suite:
     report: Callable[["Results"], str]
     plots: Mapping[str, Callable[["Results"], "Figure"]] = field(default_factory=dict)
     claims: Sequence[Claim] = ()
+    remarks: str = ""

@@ -4,4 +4,12 @@ from dubito.bench.harness.suite import Suite
 from dubito.bench.speed.report import report
 from dubito.bench.speed.runs import runs
 
-SUITE = Suite(title="Speed", runs=runs, report=report)
+_REMARKS = """
+### Remarks
+
+- A fit neither quantises nor distils. Int8 is slower on one set and only a little faster on the
+  other. The teacher helps, but takes over five times as long to train as the default `auto`.
+- `cifar10-wider` was timed while other work shared the cores.
+"""
+
+SUITE = Suite(title="Speed", runs=runs, report=report, remarks=_REMARKS)

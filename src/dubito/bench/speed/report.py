@@ -12,6 +12,7 @@ from dubito.bench.speed.runs import BATCHES, BUDGETED, PACED, WIDER
 _SPEED_UPS = {"mnist": 20, "cifar10": 9}
 _ACCURACY_GAPS = {"mnist": 0.002, "cifar10": 0.02}
 _SCORES = ("accuracy", "nll", "auroc", "entropy_auroc")
+_BUDGET_CASES = tuple(map("-".join, BUDGETED))
 _CONTENDERS = {
     "assess": ("auto", "`assess`"),
     "proba": ("auto", "`predict_proba`"),
@@ -39,12 +40,9 @@ tables time the default `auto`.
 """
 _ABOUT_WIDER = """
 Speed can be traded for accuracy. Below, `auto` has `Config(widths=(1.3,), outlier_weight=0.02)`.
-This table was timed while other work shared the cores.
 """
 _DISTILLED = """
 The student has the `quick` effort, as has the `auto` beside it. Its teacher is the ensemble above.
-A fit takes neither way: int8 is slower on one set and only a little faster on the other, and the
-teacher, though it helps, takes over five times as long to train as the default `auto`.
 """
 _OVERHEAD = """
 Milliseconds. `bare` reads the rows and runs one draw at one depth. `graph` adds the other draws and
@@ -59,8 +57,8 @@ _BUDGET = """
 Milliseconds for `assess` on one real row, after a short fit on 1,000 rows. Each budget lies half
 way, on a log scale, between the least possible and the template, but not below what a refusal
 would advise. Where the template is already within it, the case is easy. A refusal counts as a miss.
-NLL is on the fit's held-out rows. One row's time varies twofold on this virtual machine, even with
-the other core idle, and most of it is a fixed cost that no smaller network avoids.
+NLL is on the fit's held-out rows. One row's time can vary twofold on a virtual machine, even with
+the other cores idle, and most of it is a fixed cost that no smaller network avoids.
 """
 
 
@@ -94,11 +92,7 @@ def report(results: Results) -> str:
         means(results.where(part="pace").by("case", PACED), PROFILE_PARTS, 2),
         "### Under `max_latency_ms`",
         _BUDGET,
-        means(
-            results.where(part="budget").by("case", map("-".join, BUDGETED)),
-            ("template_ms", "least_ms", "budget_ms", "took_ms", "nll"),
-            2,
-        ),
+        _budgets(results),
     )
 
 
@@ -122,7 +116,7 @@ def _aims(results: Results) -> Iterator[list[str]]:
         yield _aim(f"{name}: training steps a second over a bare loop's", pace, least=0.9)
 
     def within_budget() -> float:
-        return float(sum(results.values("is_within", part="budget")))
+        return sum(results.mean("is_within", part="budget", case=case) for case in _BUDGET_CASES)
 
     yield _aim(f"Fits within `max_latency_ms`, of {len(BUDGETED)}", within_budget, least=9)
 
@@ -235,6 +229,19 @@ def _overheads(results: Results) -> str:
         for case, own in results.by("case", cases).items()
     )
     return paragraphs(_OVERHEAD, table(["", *steps, "ratio"], rows))
+
+
+def _budgets(results: Results) -> str:
+    before, after = ("template_ms", "least_ms", "budget_ms"), ("took_ms", "nll")
+    rows = (
+        [
+            case,
+            *(cell(own, figure, 2) for figure in before),
+            *("refused" if own.has("refusal") else cell(own, figure, 2) for figure in after),
+        ]
+        for case, own in results.where(part="budget").by("case", _BUDGET_CASES).items()
+    )
+    return table(["", *(figure.replace("_", " ") for figure in (*before, *after))], rows)
 
 
 def _spread(results: Results, figure: str) -> str:

@@ -19,7 +19,8 @@ BUDGETED = (
 WIDER = "cifar10-wider"
 
 _WIDER = {"widths": [1.3], "outlier_weight": 0.02}
-_FIT_MINUTES = 50  # of `auto` and the ensemble, unless they are kept
+_FIT_MINUTES = {"mnist": 55, "cifar10": 450}  # of the default `auto` and ensemble, unless kept
+_SHORT_FIT_MINUTES = 85
 
 
 def runs(schedule: Schedule) -> Iterator[Run]:
@@ -28,7 +29,8 @@ def runs(schedule: Schedule) -> Iterator[Run]:
         config = {"epochs": SHORT_EPOCHS} if is_short else None
         both = [1, batch]
         duel = {"config": config, "batches": both}
-        yield _run("ensemble", name, ensembles.against_ensemble, _FIT_MINUTES, **duel)
+        minutes = _SHORT_FIT_MINUTES if is_short else _FIT_MINUTES[name]
+        yield _run("ensemble", name, ensembles.against_ensemble, minutes, **duel)
         if is_short:
             yield _run("ensemble", WIDER, ensembles.against_ensemble, 12, **duel, for_auto=_WIDER)
         yield _run("int8", name, compression.static_int8, 0.5, batch=batch)
