@@ -94,7 +94,7 @@ def _report(results: Results) -> str:
     fits = {case.replace("-", " "): results.where(case=case) for case in _FITS}
     scaling = {f"{c}, {rows:,} rows": results.where(case=f"{c}-{rows}") for c, rows in _MADE_UP}
     return paragraphs(
-        "The whole `dubito fit` process, on public tables.",
+        "The whole `dubito fit` process, on public tables, with one thread unless `--workers 0`.",
         means(fits, figures, 0),
         "On a made-up table of ten columns. `predict` streams a CSV file to another, with a model "
         "of 50,000 rows.",
