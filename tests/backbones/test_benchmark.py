@@ -2,11 +2,11 @@ from dataclasses import replace
 
 import numpy as np
 
-from dubito.bench.harness.results import Results
-from dubito.bench.harness.runner import perform
-from dubito.bench.harness.suite import Workspace
-from dubito.bench.registry import load_suite
 from dubito.config import Config
+from dubito_bench.harness.results import Results
+from dubito_bench.harness.runner import perform
+from dubito_bench.harness.suite import Workspace
+from dubito_bench.registry import load_suite
 
 
 def test_the_benchmark_scores_both_sides_on_images_that_neither_saw(backbone, photos, tmp_path):

@@ -5,8 +5,8 @@ import numpy as np
 import pandas as pd
 import pytest
 
-from dubito.bench.harness.suite import Workspace
-from dubito.bench.public.tables import UCI
+from dubito_bench.harness.suite import Workspace
+from dubito_bench.public.tables import UCI
 
 
 def _images(rng, count, *shape):

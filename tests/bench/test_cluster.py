@@ -11,13 +11,13 @@ from contextlib import suppress
 import pytest
 from distributed import Client, LocalCluster
 
-from dubito.bench import image_scores
-from dubito.bench.harness.executors import SerialExecutor, cluster, local_processes
-from dubito.bench.harness.results import Results
-from dubito.bench.harness.runner import Runner
-from dubito.bench.harness.suite import Run, Workspace
-from dubito.bench.table_scores import regression_scores
 from dubito.errors import InputError
+from dubito_bench import image_scores
+from dubito_bench.harness.executors import SerialExecutor, cluster, local_processes
+from dubito_bench.harness.results import Results
+from dubito_bench.harness.runner import Runner
+from dubito_bench.harness.suite import Run, Workspace
+from dubito_bench.table_scores import regression_scores
 
 pytestmark = pytest.mark.filterwarnings("ignore::dubito.errors.DubitoWarning")  # of the few rows
 
@@ -110,7 +110,7 @@ def test_local_processes_have_one_thread_and_give_the_serial_results(
 def test_local_processes_end_when_their_command_is_killed():
     script = """
 import os
-from dubito.bench.harness.executors import local_processes
+from dubito_bench.harness.executors import local_processes
 workers = local_processes(1)
 print(workers.submit(os.getpid).result(), flush=True)
 os._exit(0)

@@ -16,11 +16,11 @@ import pandas as pd
 import pytest
 from scipy.io import savemat
 
-from dubito.bench.public.folder import DataFolder
-from dubito.bench.public.images import load_images
-from dubito.bench.public.sources import SOURCES
-from dubito.bench.public.tables import load_split
 from dubito.cli import main
+from dubito_bench.public.folder import DataFolder
+from dubito_bench.public.images import load_images
+from dubito_bench.public.sources import SOURCES
+from dubito_bench.public.tables import load_split
 
 
 @pytest.fixture

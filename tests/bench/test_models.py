@@ -2,10 +2,10 @@ import numpy as np
 import pytest
 
 from dubito import Classifier, Config
-from dubito.bench import models
-from dubito.bench.models import fitted_image_model
-from dubito.bench.public.images import load_images
 from dubito.errors import InputError
+from dubito_bench import models
+from dubito_bench.models import fitted_image_model
+from dubito_bench.public.images import load_images
 
 pytestmark = pytest.mark.filterwarnings("ignore::dubito.errors.DubitoWarning")  # of the few rows
 

@@ -1,9 +1,9 @@
 import pytest
 
-from dubito.bench import peers
-from dubito.bench.public.images import load_images
-from dubito.bench.public.tables import count_splits, load_split, row_hashes
-from dubito.bench.shifts import HARMLESS
+from dubito_bench import peers
+from dubito_bench.public.images import load_images
+from dubito_bench.public.tables import count_splits, load_split, row_hashes
+from dubito_bench.shifts import HARMLESS
 
 
 @pytest.mark.parametrize(

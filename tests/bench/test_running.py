@@ -7,16 +7,16 @@ from dataclasses import replace
 import numpy as np
 import pytest
 
-from dubito.bench import registry
-from dubito.bench.harness.executors import SerialExecutor
-from dubito.bench.harness.markdown import means
-from dubito.bench.harness.page import figures_page
-from dubito.bench.harness.results import Results
-from dubito.bench.harness.suite import Claim, Run, Suite, Verdict
-from dubito.bench.running import chosen_runs, run_suite
 from dubito.cli import main
 from dubito.errors import DubitoWarning, InputError
 from dubito.report.style import new_axes
+from dubito_bench import registry
+from dubito_bench.harness.executors import SerialExecutor
+from dubito_bench.harness.markdown import means
+from dubito_bench.harness.page import figures_page
+from dubito_bench.harness.results import Results
+from dubito_bench.harness.suite import Claim, Run, Suite, Verdict
+from dubito_bench.running import chosen_runs, run_suite
 
 
 def power(workspace, seed, exponent):
@@ -56,7 +56,7 @@ POWERS = Suite(
 @pytest.fixture(autouse=True)
 def module(monkeypatch, tmp_path):
     module = types.SimpleNamespace(SUITE=POWERS)
-    monkeypatch.setitem(sys.modules, "dubito.bench.powers", module)
+    monkeypatch.setitem(sys.modules, "dubito_bench.powers", module)
     monkeypatch.setattr(registry, "NAMES", ["powers"])
     monkeypatch.setenv("DUBITO_WORK", str(tmp_path))
     monkeypatch.chdir(tmp_path)

@@ -6,9 +6,9 @@ import torch
 from sklearn.metrics import log_loss
 
 import dubito
-from dubito.bench import serving
-from dubito.bench.public.tables import Split
 from dubito.fitting.freezing.network import bare_graph
+from dubito_bench import serving
+from dubito_bench.public.tables import Split
 
 BRIEF = {"effort": "quick", "random_state": 0, "config": dubito.Config(epochs=2)}
 

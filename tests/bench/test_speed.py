@@ -6,17 +6,17 @@ from functools import partial
 import numpy as np
 import pytest
 
-from dubito.bench import serving, timing
-from dubito.bench.harness.results import Record, Results
-from dubito.bench.harness.runner import perform
-from dubito.bench.members import members_of
-from dubito.bench.models import fitted_image_model
-from dubito.bench.public.images import load_images
-from dubito.bench.registry import load_suite
-from dubito.bench.speed import ensembles, fitting
-from dubito.bench.speed.runs import WIDER
 from dubito.fitting.recipes.defaults import EFFORT_FACTORS
 from dubito.runtime.file import load_model
+from dubito_bench import serving, timing
+from dubito_bench.harness.results import Record, Results
+from dubito_bench.harness.runner import perform
+from dubito_bench.members import members_of
+from dubito_bench.models import fitted_image_model
+from dubito_bench.public.images import load_images
+from dubito_bench.registry import load_suite
+from dubito_bench.speed import ensembles, fitting
+from dubito_bench.speed.runs import WIDER
 
 pytestmark = pytest.mark.filterwarnings("ignore::dubito.errors.DubitoWarning")  # of the few rows
 

@@ -9,19 +9,6 @@ import pandas as pd
 import pytest
 
 from dubito import Classifier
-from dubito.bench import image_scores, shifts, toy_sets
-from dubito.bench.depths import depth_figures
-from dubito.bench.harness.page import figures_page, records_path, write_suite
-from dubito.bench.harness.results import NotRun, Record, Results, plain
-from dubito.bench.harness.runner import perform
-from dubito.bench.harness.suite import SCHEDULES
-from dubito.bench.harness.verdicts import among_highest, among_lowest
-from dubito.bench.models import fitted_image_model, model_to_time
-from dubito.bench.public.images import load_images
-from dubito.bench.public.tables import UCI
-from dubito.bench.registry import load_suite
-from dubito.bench.table_scores import white_noise
-from dubito.bench.uci import mean_ranks
 from dubito.config import Config
 from dubito.data.targets import Labels
 from dubito.data.training import TrainingSet
@@ -29,6 +16,19 @@ from dubito.fitting.recipes.methods import make_plan
 from dubito.job import Parameters
 from dubito.predictive.class_mixture import ClassMixture
 from dubito.runtime.file import load_model
+from dubito_bench import image_scores, shifts, toy_sets
+from dubito_bench.depths import depth_figures
+from dubito_bench.harness.page import figures_page, records_path, write_suite
+from dubito_bench.harness.results import NotRun, Record, Results, plain
+from dubito_bench.harness.runner import perform
+from dubito_bench.harness.suite import SCHEDULES
+from dubito_bench.harness.verdicts import among_highest, among_lowest
+from dubito_bench.models import fitted_image_model, model_to_time
+from dubito_bench.public.images import load_images
+from dubito_bench.public.tables import UCI
+from dubito_bench.registry import load_suite
+from dubito_bench.table_scores import white_noise
+from dubito_bench.uci import mean_ranks
 
 # The runs that are really done, in miniature. Each stands for all that measure as it does.
 SAMPLES = {

@@ -1,6 +1,6 @@
 import pytest
 
-from dubito.bench.timing import interleaved
+from dubito_bench.timing import interleaved
 
 
 def test_contenders_take_turns_and_a_drift_cancels_in_their_ratio():

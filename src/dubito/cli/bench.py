@@ -14,7 +14,7 @@ from dubito.errors import InputError, TrainingError
 if TYPE_CHECKING:
     from concurrent.futures import Executor
 
-    from dubito.bench.harness.suite import Run, Schedule
+    from dubito_bench.harness.suite import Run, Schedule
 
 
 def bench(
@@ -59,8 +59,8 @@ def bench(
     ),
 ) -> None:
     """Run the papers' experiments, and write tables and plots. Finished runs are kept."""
-    from dubito.bench.registry import NAMES
-    from dubito.bench.running import chosen_runs, run_suite
+    from dubito_bench.registry import NAMES
+    from dubito_bench.running import chosen_runs, run_suite
 
     if suite == "figures":
         if listing or again or only or seeds:
@@ -103,7 +103,7 @@ def bench(
 
 
 def _executor(workers: int | None, scheduler: str | None) -> "AbstractContextManager[Executor]":
-    from dubito.bench.harness.executors import SerialExecutor, cluster, local_processes
+    from dubito_bench.harness.executors import SerialExecutor, cluster, local_processes
 
     if scheduler is not None:
         return cluster(scheduler)
@@ -111,8 +111,8 @@ def _executor(workers: int | None, scheduler: str | None) -> "AbstractContextMan
 
 
 def _listed(out: Path, name: str, schedule: "Schedule", runs: "list[Run]") -> str:
-    from dubito.bench.harness.page import records_path
-    from dubito.bench.harness.results import Results
+    from dubito_bench.harness.page import records_path
+    from dubito_bench.harness.results import Results
 
     to_do = Results.read(records_path(out, name), schedule).unfinished(runs)
     names = {run.name for run in to_do}
@@ -127,10 +127,10 @@ def _listed(out: Path, name: str, schedule: "Schedule", runs: "list[Run]") -> st
 
 
 def _write_page(out: Path, page: Path) -> None:
-    from dubito.bench.harness.page import figures_page, records_path, write_suite
-    from dubito.bench.harness.results import Results
-    from dubito.bench.harness.suite import SCHEDULES
-    from dubito.bench.registry import NAMES, load_suite
+    from dubito_bench.harness.page import figures_page, records_path, write_suite
+    from dubito_bench.harness.results import Results
+    from dubito_bench.harness.suite import SCHEDULES
+    from dubito_bench.registry import NAMES, load_suite
 
     if not any(records_path(out, name).is_file() for name in NAMES):
         raise InputError(f"There are no results in {out}. Give their folder as --out.")

@@ -1,0 +1,248 @@
+"""What the `mnist` and `cifar10` suites share: their runs, tables, plots and kinds of claim."""
+
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+from matplotlib.figure import Figure
+
+from dubito.config import METHODS
+from dubito_bench import image_scores
+from dubito_bench.depths import draw_depths
+from dubito_bench.harness import plots
+from dubito_bench.harness.markdown import NOT_RUN, beside, cell, means, paragraphs, table
+from dubito_bench.harness.results import Results
+from dubito_bench.harness.suite import Run, Schedule, Verdict
+from dubito_bench.harness.verdicts import among_highest, listed
+from dubito_bench.public.images import FOREIGN
+from dubito_bench.shifts import HARMLESS, LEVELS
+
+WANG_METHODS = ("plain", "bayes", "dropout", "ensemble", "nas")  # the columns of their tables
+DEPTH_SEARCH = "depth-search"
+
+_SIZES = {
+    "reduced": {"rotated": 1_000, "corrupted": 100},
+    "paper": {"rotated": 10_000, "corrupted": 10_000},
+}
+_PAPERS_FIGURES = (
+    *("accuracy", "certainty", "nll"),
+    *("rotated_accuracy", "rotated_nll", "rotated_delta_certainty"),
+    *("level_1_accuracy", "level_1_nll", "level_1_delta_certainty"),
+    *("level_3_accuracy", "level_3_nll", "level_3_delta_certainty"),
+    *("foreign_delta_certainty", "batch_ms"),
+)
+_OUR_FIGURES = (
+    *("accuracy", "nll", "ece", "false_alarms", "rotated_nll"),
+    *(
+        f"{kind}_{figure}"
+        for kind in ("foreign", "noise")
+        for figure in ("auroc", "entropy_auroc", "unfamiliar", "delta_certainty")
+    ),
+    *(f"{shift}_{figure}" for shift in HARMLESS for figure in ("accuracy", "unfamiliar")),
+    *("mean_rejection_accuracy", "mean_rotation_nll", "mean_corruption_nll"),
+    *("training_images", "fit_minutes", "cpu_minutes", "peak_mb"),
+)
+_DECIMALS = {"batch_ms": 1, "fit_minutes": 1, "cpu_minutes": 1, "peak_mb": 0, "training_images": 0}
+_DEPTH_FIGURES = (
+    *("blocks", "chosen_depth"),
+    *("pruned_accuracy", "whole_accuracy", "pruned_nll", "whole_nll"),
+)
+
+_HOW_TO_READ = """
+`bayes` is the paper's LRT; at the reduced schedule its KL term, like that of `nas`, is tempered by
+0.1. `rotated` is by 30 degrees. A `level` pools the 15 common corruptions of
+Michaelis et al. Delta certainty is the drop in the mixture's mean top probability from the test
+set. The paper's accuracy of 0.10 at level 1, for every method, suggests a fault in its scaling:
+mild corruptions cost a few points. Our probabilities are calibrated, except those of `nas` at the
+published schedule. `dun` and `auto` have templates of their own.
+
+`batch ms` is processor time in ONNX Runtime on one thread, with the ensemble in the faster of its
+two forms; the paper's is on an RTX 2080 Ti. The four baselines are timed after a token training,
+since their graphs do not depend on it. Each model has a run of its own, and a virtual machine's
+speed can drift 1.7 times between runs. The `speed` suite has ratios from one run.
+"""
+_ABOUT_NOVELTY = """
+`foreign` is `{foreign}`, which takes no part in any fit, and `noise` is uniform noise. `auroc` is
+of `novelty_score`. Each fit has one thread. Runs share the cores, so its processor time, and not
+`fit minutes`, is what it takes on a quiet machine.
+"""
+
+
+class Entrant(NamedTuple):
+    """A model of a suite: the arguments of its fit, how many seeds it gets, and a run's minutes."""
+
+    fit: Mapping[str, Any]
+    seeds: int
+    minutes: float
+    harmless: int | None = None  # images under each harmless shift, if not all
+
+    @property
+    def effort(self) -> str:
+        epochs = self.fit.get("config", {}).get("epochs")
+        return f"{epochs} epochs" if epochs else str(self.fit["effort"])
+
+
+class Aim(NamedTuple):
+    """A bar that we set for one of our models."""
+
+    model: str
+    figure: str
+    least: float | None = None
+    most: float | None = None
+
+
+@dataclass(frozen=True, kw_only=True)
+class ImageExperiment:
+    """All seven methods on one set of images."""
+
+    dataset: str
+    entrants: Mapping[Schedule, Mapping[str, Entrant]]
+    batch: int  # for latency
+    published: Mapping[str, Mapping[str, float]]  # by figure, then by model
+    aims: Sequence[Aim]
+    notes: str
+
+    def runs(self, schedule: Schedule) -> Iterator[Run]:
+        needs = (self.dataset, FOREIGN[self.dataset])
+        for model, entrant in self.entrants[schedule].items():
+            fit = {"fit": {"dataset": self.dataset, **entrant.fit}}
+            fewer = {"harmless": entrant.harmless} if entrant.harmless else {}
+            measure, settings = (
+                (image_scores.depth_search, fit)
+                if model == DEPTH_SEARCH
+                else (image_scores.all_scores, fit | _SIZES[schedule] | fewer)
+            )
+            for seed in range(entrant.seeds):
+                labels = {"part": "scores", "model": model}
+                yield Run(measure, labels, seed, settings, needs, entrant.minutes)
+            if model != DEPTH_SEARCH:
+                labels, timed = {"part": "latency", "model": model}, fit | {"batch": self.batch}
+                yield Run(image_scores.latency, labels, 0, timed, needs, 0.2, alone=True)
+
+    def report(self, results: Results) -> str:
+        entrants = self.entrants[results.schedule]
+        groups = results.by("model", (model for model in entrants if model != DEPTH_SEARCH))
+        efforts = ["effort", *(entrants[model].effort for model in groups)]
+        seeds = ["seeds", *(str(len(group.where(part="scores"))) for group in groups.values())]
+        papers = self._rows(groups, _PAPERS_FIGURES, self.published)
+        return paragraphs(
+            "### The paper's table",
+            table(["", *groups], [efforts, seeds, *papers]),
+            _HOW_TO_READ,
+            "### Novelty, harmless shifts and cost",
+            table(["", *groups], self._rows(groups, _OUR_FIGURES, {})),
+            _ABOUT_NOVELTY.format(foreign=FOREIGN[self.dataset]),
+            self.notes,
+            *(("### Our aims", self._aims(results)) if results.schedule == "reduced" else ()),
+            "### Depth search",
+            "`dun` with a prior that decays with depth, pruned to the first depth within 95% of "
+            "the likeliest.",
+            means({"dun": results.where(model=DEPTH_SEARCH)}, _DEPTH_FIGURES, 4),
+        )
+
+    def _rows(
+        self,
+        groups: Mapping[str, Results],
+        figures: Sequence[str],
+        published: Mapping[str, Mapping[str, float]],
+    ) -> Iterator[list[str]]:
+        for figure in figures:
+            decimals, theirs = _DECIMALS.get(figure, 4), published.get(figure, {})
+            cells = (
+                beside(cell(group, figure, decimals), theirs.get(model), decimals)
+                for model, group in groups.items()
+            )
+            yield [figure.replace("_", " "), *cells]
+
+    def _aims(self, results: Results) -> str:
+        rows = []
+        for model, figure, least, most in self.aims:
+            group, outcome = results.where(model=model), NOT_RUN
+            if group.has(figure):
+                value = group.mean(figure)
+                is_met = (least is None or value >= least) and (most is None or value <= most)
+                outcome = "met" if is_met else "**missed**"
+            bar = f"at most {most:,g}" if least is None else f"at least {least:g}"
+            ours = cell(group, figure, _DECIMALS.get(figure, 4))
+            rows.append([model, figure.replace("_", " "), bar, outcome, ours])
+        return table(["Model", "Figure", "Aim", "Outcome", "Here"], rows, text_columns=4)
+
+
+def scores_of(results: Results, figure: str, models: Sequence[str]) -> dict[str, float]:
+    return {model: results.mean(figure, model=model) for model in models}
+
+
+def nas_place(results: Results, figure: str, places: int) -> Verdict:
+    return among_highest(scores_of(results, figure, WANG_METHODS), "nas", places)
+
+
+def nas_is_faster(results: Results, others: Sequence[str], factor: float) -> Verdict:
+    took = results.mean("batch_ms", model="nas")
+    ratios = {model: ms / took for model, ms in scores_of(results, "batch_ms", others).items()}
+    return Verdict(min(ratios.values()) >= factor, f"times as fast as: {listed(ratios)}")
+
+
+def dun_is_efficient(results: Results, figure: str) -> Verdict:
+    """Whether `dun` has a lower `figure` than one network, and no baseline beats it on both."""
+    models = ("dun", "plain", "bayes", "dropout", "ensemble")
+    loss, ms = scores_of(results, figure, models), scores_of(results, "batch_ms", models)
+    is_beaten = any(loss[model] < loss["dun"] and ms[model] < ms["dun"] for model in models)
+    evidence = ", ".join(f"{model} {loss[model]:.3g} in {ms[model]:.3g} ms" for model in models)
+    return Verdict(loss["dun"] < loss["plain"] and not is_beaten, evidence)
+
+
+def _rotation(results: Results) -> Figure:
+    figure, pair = plots.panels(1, 2)
+    for axes, name in zip(pair, ("rotation_accuracy", "rotation_nll"), strict=True):
+        plots.curves(axes, results.by("model", METHODS), image_scores.DEGREES, name)
+        axes.set_xlabel("degrees")
+    pair[0].legend()
+    return figure
+
+
+def _corruption(results: Results) -> Figure:
+    figure, three = plots.panels(1, 3)
+    for axes, name in zip(three, ("accuracy", "nll", "delta_certainty"), strict=True):
+        for model, group in plots.having(results.by("model", METHODS), f"level_1_{name}").items():
+            values = [group.mean(f"level_{level}_{name}") for level in LEVELS]
+            axes.plot(LEVELS, values, color=plots.colour(model), label=model)
+        axes.set(xlabel="level of corruption", ylabel=name.replace("_", " "), xticks=LEVELS)
+    three[0].legend()
+    return figure
+
+
+def _rejection(results: Results) -> Figure:
+    figure, (axes,) = plots.panels(1, 1, (5.0, 3.2))
+    groups = results.by("model", METHODS)
+    plots.curves(axes, groups, image_scores.REJECTED_SHARES, "rejection_accuracy")
+    axes.set(xlabel="share of test and foreign images rejected, by entropy", ylabel="accuracy")
+    axes.legend()
+    return figure
+
+
+def _compute(results: Results) -> Figure:
+    figure, three = plots.panels(1, 3)
+    for axes, name in zip(three, ("nll", "mean_rotation_nll", "mean_corruption_nll"), strict=True):
+        axes.set_xscale("log")
+        plots.points(axes, results.by("model", METHODS), "batch_ms", name)
+    return figure
+
+
+def _depths(results: Results) -> Figure:
+    figure, (posterior, accuracy) = plots.panels(1, 2)
+    draw_depths(posterior, accuracy, results.where(model=DEPTH_SEARCH))
+    return figure
+
+
+PLOTS = {
+    "rotation": _rotation,
+    "corruption": _corruption,
+    "rejection": _rejection,
+    "compute": _compute,
+    "depths": _depths,
+}
+
+
+def wang_row(*values: float) -> dict[str, float]:
+    """A row of table 3 or 4."""
+    return dict(zip(WANG_METHODS, values, strict=True))
