@@ -18,9 +18,9 @@ from dubito.data.inputs import Extractor
 from dubito.data.training import TrainingSet
 from dubito.display import Verbosity, column_table
 from dubito.errors import InputError
+from dubito.findings import Findings
+from dubito.findings.leaks import find_leaks, leak_warnings
 from dubito.progress import Progress
-from dubito.report.findings import Findings
-from dubito.report.leaks import find_leaks, leak_warnings
 from dubito.runtime.model import HeldOut, Model
 
 _KEY = "parameters"
@@ -120,8 +120,8 @@ def train(
         progress.note(note)
 
     # Only a fit needs torch and scikit-learn. Both load now, where a time limit allows for it.
+    from dubito.findings.baseline import compare_with_baseline
     from dubito.fitting.pipeline import fit_model
-    from dubito.report.baseline import compare_with_baseline
 
     if isinstance(data.schema, FeatureSchema) and parameters.options.time_limit is not None:
         from dubito.backbones.extraction import LEAST_TIME_SHARE

@@ -1,7 +1,8 @@
 import numpy as np
 
 from dubito.data.encoded import EncodedImages
-from dubito.report.thumbnails import thumbnail_table, tiles_shuffled
+from dubito.findings.baseline import thumbnail_table
+from dubito.report.thumbnails import tiles_shuffled
 
 PIXELS = np.random.default_rng(0).integers(256, size=(5, 16, 24, 3), dtype=np.uint8)
 

@@ -21,9 +21,9 @@ from dubito.data.files import ReadOptions
 from dubito.data.images.schema import ImageSize, checked_size
 from dubito.display import progress_display
 from dubito.errors import InputError
+from dubito.findings import Findings
 from dubito.job import Parameters, train
 from dubito.report.evidence import Evidence, positive_class
-from dubito.report.findings import Findings
 from dubito.runtime.file import save_model
 
 _DEFAULTS = FitOptions()

@@ -8,8 +8,8 @@ from dubito.cli.messages import answer, answer_in_json, score_table
 from dubito.data.names import listed
 from dubito.data.targets import Labels
 from dubito.display import column_table, printable
-from dubito.report.findings import Findings
-from dubito.report.leaks import leak_warnings
+from dubito.findings import Findings
+from dubito.findings.leaks import leak_warnings
 from dubito.runtime.file import load_model
 from dubito.runtime.model import Model
 

@@ -14,12 +14,12 @@ from dubito.data.encoded import Encoded, EncodedTable
 from dubito.data.images.features import EncodedFeatures
 from dubito.data.targets import Labels
 from dubito.display import format_score
+from dubito.findings import Findings
+from dubito.findings.leaks import leak_warnings
 from dubito.report import fit_plots, quality_plots
 from dubito.report.evidence import Evidence, novelty_scores, summarise
-from dubito.report.findings import Findings
 from dubito.report.glossary import SCORES, explain
 from dubito.report.importance import each_column_shuffled, permutation_importance
-from dubito.report.leaks import leak_warnings
 from dubito.report.style import Plot, house_style
 from dubito.report.thumbnails import tiles_shuffled
 from dubito.report.views import View, view_of

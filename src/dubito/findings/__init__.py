@@ -1,4 +1,4 @@
-"""What the report says about the training rows, worked out while they are at hand."""
+"""What a fit finds out about its training rows while they are at hand: leaks, and a baseline."""
 
 from dataclasses import asdict, dataclass, field, replace
 from typing import Self

@@ -1,5 +1,6 @@
 """A linear model scored on the network's own held-out rows: the figure to beat."""
 
+import math
 import warnings
 from collections.abc import Iterator
 from dataclasses import dataclass
@@ -10,17 +11,17 @@ from sklearn.exceptions import ConvergenceWarning
 from sklearn.linear_model import LogisticRegression, Ridge
 
 from dubito import metrics
-from dubito.arrays import Floats, Ints
-from dubito.data.encoded import EncodedTable
+from dubito.arrays import Floats, Ints, Pixels
+from dubito.data.encoded import EncodedImages, EncodedTable, TableLayout
 from dubito.data.targets import Labels
 from dubito.data.training import TrainingSet
 from dubito.predictive.classification import Classification
-from dubito.report.thumbnails import thumbnail_table
 from dubito.runtime.model import HeldOut, Model
 
 _MOST_CELLS = 1_000_000  # in the training rows of all folds together: about a second
 _FEWEST_ROWS = 200
 _MOST_CLASSES = 20
+_MOST_NUMBERS = 200  # of a thumbnail: 14 x 14 in grey, 8 x 8 in colour
 _FARTHEST = 10.0  # in robust scales; one wild cell must not ruin a linear fit
 
 
@@ -141,3 +142,21 @@ def _designs(fold: _Fold) -> tuple[sparse.csr_matrix, sparse.csr_matrix]:
     dense = np.hstack([numbers / np.where(spread > 0, spread, 1), np.isnan(table.numbers)])
     design = sparse.hstack([sparse.csr_matrix(dense), *one_hot], format="csr")
     return design[:split], design[split:]
+
+
+def thumbnail_table(images: EncodedImages) -> EncodedTable:
+    """Each image as a row of block means, less the mean image."""
+    side = math.isqrt(_MOST_NUMBERS // images.shape[2])
+    numbers = np.concatenate([_block_means(batch, side) for batch in images.batches()])
+    numbers = (numbers - numbers.mean(axis=0)) / 255
+    layout = TableLayout(("pixels",) * numbers.shape[1], (), ())
+    return EncodedTable(numbers, np.empty((len(images), 0), np.int64), layout)
+
+
+def _block_means(pixels: Pixels, side: int) -> Floats:
+    """[image, number]"""
+    means = pixels.astype(np.float32)
+    for axis in (1, 2):
+        blocks = np.array_split(means, min(side, means.shape[axis]), axis)
+        means = np.stack([block.mean(axis) for block in blocks], axis)
+    return means.reshape(len(pixels), -1)

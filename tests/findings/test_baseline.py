@@ -5,7 +5,7 @@ from scipy.stats import bernoulli, norm
 
 from dubito.data.targets import Labels, Quantity
 from dubito.data.training import TrainingSet
-from dubito.report.baseline import baseline_scores
+from dubito.findings.baseline import baseline_scores
 from dubito.runtime.model import HeldOut
 
 
