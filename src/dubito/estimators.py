@@ -24,6 +24,7 @@ from dubito.data.training import TrainingSet
 from dubito.display import Verbosity, progress_display
 from dubito.errors import InputError
 from dubito.job import Parameters, train
+from dubito.predictive.costs import Costs
 from dubito.predictive.policy import Policy
 from dubito.runtime.file import load_model, save_model
 from dubito.runtime.model import Model
@@ -131,6 +132,8 @@ class _Estimator(BaseEstimator):  # type: ignore[misc]
         per_class: bool = False,
         max_error: float | None = None,
         max_width: float | None = None,
+        costs: Costs | None = None,
+        refer_cost: float | None = None,
     ) -> pd.DataFrame:
         """Each row's prediction, uncertainty, novelty and decision, under the index of `X`.
 
@@ -141,6 +144,9 @@ class _Estimator(BaseEstimator):  # type: ignore[misc]
             per_class: Keep the coverage within each class.
             max_error: Refer rows until at most this share of the accepted labels is wrong.
             max_width: Refer rows whose interval is wider than this.
+            costs: The cost of mistaking each true label (1 if it is left out), or a DataFrame of
+                true by decided labels. The prediction is then the label of least expected cost.
+            refer_cost: Refer exactly the rows whose expected cost is above this.
         """
         return self._current().assess(
             self._rows(X),
@@ -149,6 +155,8 @@ class _Estimator(BaseEstimator):  # type: ignore[misc]
             per_class=per_class,
             max_error=max_error,
             max_width=max_width,
+            costs=costs,
+            refer_cost=refer_cost,
         )
 
     def acceptance(
@@ -159,6 +167,8 @@ class _Estimator(BaseEstimator):  # type: ignore[misc]
         per_class: bool = False,
         max_error: float | None = None,
         max_width: float | None = None,
+        costs: Costs | None = None,
+        refer_cost: float | None = None,
     ) -> str:
         """What share of held-out rows `assess` accepts with these options, or that it cannot."""
         return self._current().acceptance(
@@ -167,6 +177,8 @@ class _Estimator(BaseEstimator):  # type: ignore[misc]
             per_class=per_class,
             max_error=max_error,
             max_width=max_width,
+            costs=costs,
+            refer_cost=refer_cost,
         )
 
     def report(self, path: FilePath, X: Any, y: Any, *, positive_label: object = None) -> None:
@@ -191,12 +203,16 @@ class _Estimator(BaseEstimator):  # type: ignore[misc]
         per_class: bool = False,
         max_error: float | None = None,
         max_width: float | None = None,
+        costs: Costs | None = None,
+        refer_cost: float | None = None,
     ) -> None:
         """Write `assess` with these options as one ONNX file, which needs only ONNX Runtime."""
         from dubito.export.file import export_model  # onnx is slow to import
 
         model = self._current()
-        policy = model.policy(coverage, false_alarm, per_class, max_error, max_width)
+        policy = model.policy(
+            coverage, false_alarm, per_class, max_error, max_width, costs, refer_cost
+        )
         export_model(model, path, policy)
 
     def __sklearn_is_fitted__(self) -> bool:
@@ -254,9 +270,9 @@ class Classifier(ClassifierMixin, _Estimator):  # type: ignore[misc]
 
     _target_type = Labels
 
-    def predict(self, X: Any) -> Array:
-        """[row] the likeliest label, spelled as in training."""
-        return self._current().predict(self._rows(X))
+    def predict(self, X: Any, *, costs: Costs | None = None) -> Array:
+        """[row] the likeliest label or, with `costs` as in `assess`, the cheapest."""
+        return self._current().predict(self._rows(X), costs)
 
     def predict_proba(self, X: Any) -> Floats:
         """[row, class] calibrated probabilities, in the order of `classes_`."""

@@ -23,8 +23,8 @@ def tell(message: str) -> None:
 
 
 def say_what_is_left(model: Model, policy: Policy, quiet: bool) -> None:
-    """Under a limit on errors or width: how many rows it accepts, or that it cannot be met."""
-    if policy.max_error is None and policy.max_width is None:
+    """Under costs or a limit: how many rows are accepted, or that the limit cannot be met."""
+    if policy.max_error is None and policy.max_width is None and policy.costs is None:
         return
     left = model.task.acceptance(policy)
     if not left.is_reachable:

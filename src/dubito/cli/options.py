@@ -8,6 +8,7 @@ from typing import Annotated, Any
 
 from typer import Argument, Option
 
+from dubito.cli.costs import read_costs
 from dubito.data.files import ReadOptions
 
 Command = Callable[..., None]
@@ -65,6 +66,18 @@ def decisions(
         float | None,
         Option(metavar="WIDTH", help="Refer rows whose interval is wider than this (regression)."),
     ] = None,
+    costs: Annotated[
+        list[str] | None,
+        Option(
+            metavar="LABEL=COST",
+            help="The cost of mistaking a true label, as in bad=8,good=1. "
+            "Or a CSV file of true by decided labels.",
+        ),
+    ] = None,
+    refer_cost: Annotated[
+        float | None,
+        Option(metavar="COST", help="Refer the rows whose expected cost is above this."),
+    ] = None,
 ) -> dict[str, Any]:
     """The arguments of `Model.policy`."""
     return {
@@ -73,6 +86,8 @@ def decisions(
         "per_class": per_class,
         "max_error": max_error,
         "max_width": max_width,
+        "costs": read_costs(costs) if costs else None,
+        "refer_cost": refer_cost,
     }
 
 

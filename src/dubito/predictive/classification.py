@@ -1,9 +1,9 @@
-"""Labels, prediction sets and the limit on errors."""
+"""Labels, prediction sets, the costs of mistakes and the limit on errors."""
 
 import math
 from dataclasses import dataclass, field, replace
-from functools import cached_property
-from typing import Self
+from functools import cached_property, reduce
+from typing import NamedTuple, Self
 
 import numpy as np
 
@@ -11,6 +11,7 @@ from dubito.arrays import Array, Bools, Floats, Ints, looked_up
 from dubito.errors import InputError
 from dubito.predictive.class_mixture import ClassMixture, ClassSummary
 from dubito.predictive.conformal import allowed_misses, least_plausibility, plausibility
+from dubito.predictive.costs import class_number
 from dubito.predictive.mixture import Components
 from dubito.predictive.policy import Policy, rows_needed, warn
 from dubito.predictive.risk import least_confidence
@@ -25,6 +26,26 @@ class HeldOutLabels:
     labels: Ints = field(default_factory=lambda: np.empty(0, np.int64))  # [row]
     conformity: Floats = field(default_factory=lambda: np.empty(0))  # [row] of the true label
     novelty: Floats = field(default_factory=lambda: np.empty(0))  # [row]
+
+
+class Choice(NamedTuple):
+    """The label that each row is given. All are [row]."""
+
+    labels: Ints
+    confidence: Floats  # the label's probability
+    expected_cost: Floats | None
+
+
+def choose(probabilities: Floats, policy: Policy) -> Choice:
+    """The label of least expected cost, which without costs is the likeliest."""
+    if policy.costs is None:
+        return Choice(probabilities.argmax(axis=1), probabilities.max(axis=1), None)
+    # Added class by class: a matrix product rounds a row differently in different batches.
+    terms = (probabilities[:, i, None] * row for i, row in enumerate(np.array(policy.costs)))
+    expected = reduce(np.add, terms)  # [row, decided class]
+    labels = expected.argmin(axis=1)
+    confidence = np.take_along_axis(probabilities, labels[:, None], 1)[:, 0]
+    return Choice(labels, confidence, expected.min(axis=1))
 
 
 @dataclass(frozen=True)
@@ -56,14 +77,16 @@ class Classification:
         return looked_up(summary.probabilities.argmax(axis=1), self.classes)
 
     def answers(self, summary: ClassSummary, policy: Policy) -> Answers:
-        sets, doubtful = self._judge(summary.probabilities, policy)
+        choice, sets, doubtful = self._judge(summary.probabilities, policy)
         columns = {
-            "prediction": self.predictions(summary),
-            "confidence": summary.probabilities.max(axis=1),
+            "prediction": looked_up(choice.labels, self.classes),
+            "confidence": choice.confidence,
             "aleatoric": summary.aleatoric,
             "epistemic": summary.epistemic,
             "prediction_set": sets,
         }
+        if choice.expected_cost is not None:
+            columns["expected_cost"] = choice.expected_cost
         return Answers(columns, doubtful)
 
     def spelled_out(self, columns: dict[str, Array]) -> dict[str, Array]:
@@ -83,13 +106,18 @@ class Classification:
         least = self._least_confidence(bars, policy)
         if math.isinf(least):
             return Acceptance(self._unreachable(policy), is_reachable=False)
-        accepted = self._candidates(bars, policy) & (rows.probabilities.max(axis=1) >= least)
+        choice, candidates = self._candidates(bars, policy)
+        accepted = candidates & (choice.confidence >= least)
         sentence = f"This accepts {accepted.mean():.1%} of the {len(accepted):,} held-out rows"
         if least:
             sentence += f" (confidence at least {least:.3f})"
         if accepted.any():
-            wrong = rows.probabilities.argmax(axis=1) != rows.labels
+            wrong = choice.labels != rows.labels
             sentence += f", with {wrong[accepted].mean():.1%} errors among them"
+        if costs := _mean_costs(rows.labels, choice.labels, accepted, policy):
+            sentence += f". A row costs {costs['cost']:.4g} if every prediction is acted on"
+        if "cost_with_referrals" in costs:
+            sentence += f", and {costs['cost_with_referrals']:.4g} with referrals"
         return Acceptance(sentence + ".")
 
     def scores(
@@ -103,20 +131,22 @@ class Classification:
         from dubito import metrics  # SciPy and scikit-learn: not needed to predict
 
         probabilities, positive_class = summary.probabilities, self._class_number(positive)
-        sets, doubtful = self._judge(probabilities, policy)
-        wrong = probabilities.argmax(axis=1) != targets
+        choice, sets, doubtful = self._judge(probabilities, policy)
+        wrong = choice.labels != targets
+        decided = choice.labels[:, None] == np.arange(self.outputs)  # [row, class]
         accepted = ~doubtful & ~policy.unfamiliar(novelty)
         scores = {
-            "accuracy": metrics.accuracy(targets, probabilities),
-            "f1": metrics.f1(targets, probabilities, positive=positive_class),
+            "accuracy": metrics.accuracy(targets, decided),
+            "f1": metrics.f1(targets, decided, positive=positive_class),
             "auroc": metrics.auroc(targets, probabilities, positive=positive_class),
             "brier": metrics.brier(targets, probabilities),
             "ece": metrics.ece(targets, probabilities),
             "coverage": metrics.set_coverage(targets, sets),
             "set_size": metrics.set_size(sets),
-            "aurc": metrics.aurc(wrong, probabilities.max(axis=1)),
+            "aurc": metrics.aurc(wrong, choice.confidence),
             "accepted": float(accepted.mean()),
             "accepted_error": float(wrong[accepted].mean()) if accepted.any() else math.nan,
+            **_mean_costs(targets, choice.labels, accepted, policy),
         }
         if policy.per_class:
             scores |= {
@@ -130,15 +160,15 @@ class Classification:
 
         return {"delta_certainty": delta_certainty(ordinary.probabilities, shifted.probabilities)}
 
-    def _judge(self, probabilities: Floats, policy: Policy) -> tuple[Bools, Bools]:
-        """The sets [row, class], and which rows to refer."""
+    def _judge(self, probabilities: Floats, policy: Policy) -> tuple[Choice, Bools, Bools]:
+        """The labels, the sets [row, class], and which rows to refer."""
         bars = self._set_thresholds(policy)
         least = self._least_confidence(bars, policy)
         if math.isinf(least):
             warn(self._unreachable(policy))
-        sets = plausibility(probabilities) >= bars
-        several = sets.sum(axis=1) > 1
-        return sets, several | (probabilities.max(axis=1) < least) if least else several
+        choice, sets = choose(probabilities, policy), plausibility(probabilities) >= bars
+        doubtful = _doubtful(choice, sets, policy)
+        return choice, sets, doubtful | (choice.confidence < least) if least else doubtful
 
     @cached_property
     def _lone_labels(self) -> Array:
@@ -168,19 +198,20 @@ class Classification:
             )
         return np.array([least_plausibility(pool, policy.coverage) for pool in pools])
 
-    def _candidates(self, bars: Floats, policy: Policy) -> Bools:
-        """The held-out rows that would be accepted without `max_error`."""
-        single: Bools = (plausibility(self.held_out.probabilities) >= bars).sum(axis=1) == 1
-        return single & ~policy.unfamiliar(self.held_out.novelty)
+    def _candidates(self, bars: Floats, policy: Policy) -> tuple[Choice, Bools]:
+        """The held-out rows' labels, and those that would be accepted without `max_error`."""
+        rows = self.held_out
+        choice = choose(rows.probabilities, policy)
+        doubtful = _doubtful(choice, plausibility(rows.probabilities) >= bars, policy)
+        return choice, ~doubtful & ~policy.unfamiliar(rows.novelty)
 
     def _least_confidence(self, bars: Floats, policy: Policy) -> float:
         if policy.max_error is None:
             return 0.0
         if (least := self._last_limit.get(policy)) is None:
-            candidates = self._candidates(bars, policy)
-            probabilities = self.held_out.probabilities[candidates]
-            wrong = probabilities.argmax(axis=1) != self.held_out.labels[candidates]
-            least = least_confidence(probabilities.max(axis=1), wrong, policy.max_error)
+            choice, candidates = self._candidates(bars, policy)
+            wrong = (choice.labels != self.held_out.labels)[candidates]
+            least = least_confidence(choice.confidence[candidates], wrong, policy.max_error)
             self._last_limit.clear()
             self._last_limit[policy] = least
         return least
@@ -198,13 +229,26 @@ class Classification:
         )
 
     def _class_number(self, label: object) -> int | None:
-        if label is None:
-            return None
-        labels = self.classes.tolist()
-        for number, known in enumerate(labels):
-            if label == known or str(label) == str(known):  # a command line has only text
-                return number
-        raise InputError(f"The positive label {label!r} is not a class. Choose from {labels}.")
+        return None if label is None else class_number(label, self.classes, "The positive label")
+
+
+def _doubtful(choice: Choice, sets: Bools, policy: Policy) -> Bools:
+    """Where a referral is cheaper (Chow's rule) or, if it has no price, the set is ambiguous."""
+    if policy.refer_cost is None or choice.expected_cost is None:
+        several: Bools = sets.sum(axis=1) > 1
+        return several
+    return choice.expected_cost > policy.refer_cost
+
+
+def _mean_costs(targets: Ints, labels: Ints, accepted: Bools, policy: Policy) -> dict[str, float]:
+    """What a row costs if every label is acted on, and if those not accepted are referred."""
+    if policy.costs is None:
+        return {}
+    paid = np.array(policy.costs)[targets, labels]
+    costs = {"cost": float(paid.mean())}
+    if policy.refer_cost is not None:
+        costs["cost_with_referrals"] = float(np.where(accepted, paid, policy.refer_cost).mean())
+    return costs
 
 
 def _as_tuples(sets: Bools, classes: Array) -> Array:

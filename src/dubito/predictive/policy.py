@@ -9,6 +9,7 @@ import numpy as np
 
 from dubito.arrays import Array, Bools, Floats, looked_up
 from dubito.errors import DubitoWarning, InputError
+from dubito.predictive.costs import CostMatrix, checked_cost
 
 _DECISIONS = np.array(["accept", "refer", "unfamiliar"], dtype=object)
 
@@ -22,6 +23,8 @@ class Policy:
     per_class: bool = False
     max_error: float | None = None
     max_width: float | None = None
+    costs: CostMatrix | None = None  # never None beside a `refer_cost`
+    refer_cost: float | None = None
 
     def __post_init__(self) -> None:
         _check_between("coverage", self.coverage, 1, "between 0 and 1, such as 0.9")
@@ -31,6 +34,8 @@ class Policy:
             _check_between("max_error", self.max_error, 1, "between 0 and 1, such as 0.02")
         if self.max_width is not None:
             _check_between("max_width", self.max_width, math.inf, "above 0, in the target's units")
+        if self.refer_cost is not None:
+            checked_cost(self.refer_cost, "refer_cost")
 
     def unfamiliar(self, novelty: Floats) -> Bools:
         """Which rows are stranger than all but `false_alarm` of ordinary rows."""

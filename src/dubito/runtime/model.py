@@ -16,7 +16,8 @@ from dubito.data.inputs import Schema
 from dubito.data.targets import Labels, Target, missing_targets
 from dubito.data.training import TrainingSet
 from dubito.errors import InputError
-from dubito.predictive.classification import Classification
+from dubito.predictive.classification import Classification, choose
+from dubito.predictive.costs import Costs, cost_matrix
 from dubito.predictive.mixture import Mixture
 from dubito.predictive.novelty.detector import Detector
 from dubito.predictive.policy import Policy
@@ -108,9 +109,13 @@ class Model:
         )
         return replace(self, task=fresh.task, detector=fresh.detector, held_out_scores=fresh.scores)
 
-    def predict(self, X: Any) -> Array:
-        """[row] the likeliest label, or the mean."""
-        return self.task.predictions(self._summary(X))
+    def predict(self, X: Any, costs: Costs | None = None) -> Array:
+        """[row] the likeliest label, the label of least expected cost, or the mean."""
+        if costs is None:
+            return self.task.predictions(self._summary(X))
+        policy = self.policy(costs=costs)
+        assert isinstance(self.target, Labels)
+        return self.target.classes[choose(self.probabilities(X), policy).labels]
 
     def probabilities(self, X: Any) -> Floats:
         """[row, class] in the order of `target.classes`."""
@@ -146,13 +151,17 @@ class Model:
         per_class: bool = False,
         max_error: float | None = None,
         max_width: float | None = None,
+        costs: Costs | None = None,
+        refer_cost: float | None = None,
         probabilities: bool = False,
     ) -> pd.DataFrame:
         """The prediction, its uncertainty, its novelty and a decision for each row of `X`.
 
         `probabilities` appends a column `p_<label>` for each label; a regressor has none.
         """
-        policy = self.policy(coverage, false_alarm, per_class, max_error, max_width)
+        policy = self.policy(
+            coverage, false_alarm, per_class, max_error, max_width, costs, refer_cost
+        )
         inputs, index = self.schema.read(X)
         chunks = self._passes(inputs)
         answers, summary = assess_table(chunks, self.task, self.detector, policy)
@@ -168,9 +177,13 @@ class Model:
         per_class: bool = False,
         max_error: float | None = None,
         max_width: float | None = None,
+        costs: Costs | None = None,
+        refer_cost: float | None = None,
     ) -> str:
         """A sentence: the share of held-out rows that is accepted, or that a limit is unmet."""
-        policy = self.policy(coverage, false_alarm, per_class, max_error, max_width)
+        policy = self.policy(
+            coverage, false_alarm, per_class, max_error, max_width, costs, refer_cost
+        )
         return self.task.acceptance(policy).sentence
 
     def evaluate(
@@ -185,9 +198,13 @@ class Model:
         per_class: bool = False,
         max_error: float | None = None,
         max_width: float | None = None,
+        costs: Costs | None = None,
+        refer_cost: float | None = None,
     ) -> dict[str, float]:
         """Scores on the rows that have a target and, given `ood`, against those foreign rows."""
-        policy = self.policy(coverage, false_alarm, per_class, max_error, max_width)
+        policy = self.policy(
+            coverage, false_alarm, per_class, max_error, max_width, costs, refer_cost
+        )
         inputs, targets = self._with_targets(X, y)
         foreign = None if ood is None else self._encode(ood)
         if foreign is not None and not len(foreign):
@@ -218,14 +235,22 @@ class Model:
         per_class: bool = False,
         max_error: float | None = None,
         max_width: float | None = None,
+        costs: Costs | None = None,
+        refer_cost: float | None = None,
     ) -> Policy:
         """These options, with the model's own coverage and false alarms in place of None."""
+        if costs is not None or refer_cost is not None:
+            if not isinstance(self.target, Labels):
+                raise InputError("Costs are for classifiers. For a regressor, use max_width.")
+            costs = cost_matrix({} if costs is None else costs, self.target.classes)
         return Policy(
             coverage=self.coverage if coverage is None else coverage,
             false_alarm=self.false_alarm if false_alarm is None else false_alarm,
             per_class=per_class,
             max_error=max_error,
             max_width=max_width,
+            costs=costs,
+            refer_cost=refer_cost,
         )
 
     def _encode(self, X: Any) -> Encoded:
