@@ -113,7 +113,7 @@ def test_an_edited_or_added_member_is_refused(saved):
 @pytest.mark.parametrize(
     ("changes", "cause"),
     [
-        ({"version": 2}, "newer format 2.*Upgrade"),
+        ({"version": 3}, "newer format 3.*Upgrade"),
         ({"format": "other"}, "not a dubito model"),
         ({"detector": {"record": "os.system", "fields": {}}}, "unknown"),
         ({"component_weights": [1.0]}, "shape"),

@@ -10,14 +10,15 @@ import pandas as pd
 
 from dubito.arrays import Floats, Ints
 from dubito.data.cells import GAPS, Cells, category_gaps, may_be_gap
-from dubito.data.dates import CYCLES, phase
-from dubito.data.encoded import FARTHEST, UNSEEN
+from dubito.data.dates import CYCLES, DAY, phase
+from dubito.data.encoded import FARTHEST, UNSEEN, DateLayout
 from dubito.data.parsing import Habit, Parsed, parse_dates, parse_numbers
 from dubito.data.vocabulary import Vocabulary, are_truths, count_levels, merge_spellings
 from dubito.errors import InputError
 
 MAX_CARDINALITY = 256
 MANY_LEVELS = 32  # beyond this, a value that one row holds is more likely a name than a class
+_PERIODS = {"month": 365.25, "weekday": 7.0, "hour": 1.0}  # of each cycle, in days
 _LARGEST = 1e300  # leaves room to subtract
 
 
@@ -110,6 +111,16 @@ class DateColumn:
     def width(self) -> int:
         """How many numbers a row gives."""
         return 1 + 2 * len(self.cycles)
+
+    @property
+    def is_time_of_day(self) -> bool:
+        """A clock time without a date is read as a moment of the first day of 1970."""
+        return 0 <= self.scaling.center < DAY and self.cycles == ("hour",)
+
+    def layout(self, start: int) -> DateLayout:
+        """What its numbers are, if they begin at the position `start`."""
+        periods = tuple(_PERIODS[cycle] for cycle in self.cycles)
+        return DateLayout(start, DAY / self.scaling.scale, periods)
 
     def encode(self, column: pd.Series) -> Floats:
         """[row, width]"""

@@ -21,12 +21,22 @@ _PIXELS_PER_BATCH = 256 * 32 * 32  # each pixel becomes hundreds of activations
 
 
 @dataclass(frozen=True)
+class DateLayout:
+    """A date's numbers: its trend, then a sine and a cosine for each cycle."""
+
+    trend: int  # its position among the numbers
+    day: float  # the length of one day, in the trend's units
+    periods: tuple[float, ...]  # of the cycles, in days
+
+
+@dataclass(frozen=True)
 class TableLayout:
     """What each encoded column is. One of the user's columns may give several, as a date does."""
 
     number_sources: tuple[str, ...]  # the user's column behind each number
     category_sources: tuple[str, ...]  # the user's column behind each code
     cardinalities: tuple[int, ...]  # codes of each category, UNSEEN included
+    dates: tuple[DateLayout, ...] = ()  # those on the calendar; a time of day alone is not
 
 
 @dataclass(frozen=True)

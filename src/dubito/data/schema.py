@@ -81,10 +81,16 @@ class TableSchema:
     @cached_property
     def layout(self) -> TableLayout:
         """What each encoded column is."""
+        starts = np.cumsum([0, *(column.width for column in self.measured)])
         return TableLayout(
             tuple(column.name for column in self.measured for _ in range(column.width)),
             tuple(column.name for column in self.categories),
             tuple(column.cardinality for column in self.categories),
+            tuple(
+                column.layout(int(start))
+                for column, start in zip(self.measured, starts, strict=False)
+                if isinstance(column, DateColumn) and not column.is_time_of_day
+            ),
         )
 
     def read(self, X: Any) -> tuple[EncodedTable, pd.Index]:

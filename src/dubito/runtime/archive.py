@@ -11,7 +11,7 @@ from typing import Any, BinaryIO
 from dubito.atomic import replacing
 from dubito.errors import InputError
 
-FORMAT = 1
+FORMAT = 2
 MANIFEST = "manifest.json"
 LARGEST_UNPACKED = 2 * 2**30
 LARGEST_MANIFEST = 256 * 2**20
@@ -108,7 +108,7 @@ def _parse_manifest(path: str | os.PathLike[str], content: bytes) -> dict[str, A
             f"{path} has the newer format {version}, and this dubito reads format {FORMAT}. "
             "Upgrade dubito."
         )
-    if version != FORMAT:
+    if version not in range(1, FORMAT + 1):
         raise damaged(path, f"its format version is {version!r}")
     return manifest
 
