@@ -1,1 +1,1 @@
-"""The papers' experiments, and our own. `dubito bench --help` says how to run them."""
+"""The benchmarks behind `dubito bench`: the papers' experiments, and our own. Not a public API."""

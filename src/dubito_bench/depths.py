@@ -6,8 +6,8 @@ from matplotlib.axes import Axes
 from dubito import metrics
 from dubito.arrays import Array
 from dubito.predictive.class_mixture import ClassMixture
-from dubito_bench.harness.results import Results
-from dubito_bench.harness.suite import Figures, Verdict
+from dubito_bench.results import Results
+from dubito_bench.suite import Figures, Verdict
 
 _NEAR_MAX = 0.95
 _ALLOWED_LOSS = 0.005  # of accuracy

@@ -1,36 +1,46 @@
-"""What runs measure of a kept image model. `fit` holds the arguments of `fitted_image_model`."""
+"""Scores of an image model on its test set, on foreign images, and under distribution shift.
 
+`fit` holds the arguments of `cached_model`.
+"""
+
+import io
 import time
-from collections.abc import Mapping
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager
 from dataclasses import dataclass
 from functools import cached_property
 from typing import Any, Self
 
 import numpy as np
+from PIL import Image
+from scipy import ndimage
 
 from dubito import metrics
-from dubito.arrays import Array, Floats
+from dubito.arrays import Array, Floats, Ints
 from dubito.atomic import replacing
+from dubito.errors import InputError
 from dubito.predictive.class_mixture import ClassMixture
-from dubito.runtime.file import load_model
 from dubito.runtime.model import Model
-from dubito_bench import shifts
+from dubito_bench.datasets import FOREIGN, load_images
 from dubito_bench.depths import depth_figures
-from dubito_bench.harness.suite import Figures, Workspace
-from dubito_bench.members import as_separate_graphs
-from dubito_bench.models import fitted_image_model, model_to_time
-from dubito_bench.public.images import FOREIGN, load_images
+from dubito_bench.models import as_separate_graphs, cached_model, model_to_time
+from dubito_bench.suite import Figures, Workspace, prefixed
 from dubito_bench.timing import Contender, interleaved
 
 DEGREES = tuple(range(0, 181, 15))
-REJECTED_SHARES = tuple(percent / 100 for percent in range(0, 100, 5))
+REJECTION_RATES = tuple(percent / 100 for percent in range(0, 100, 5))
 
 _NOISE_IMAGES = 2_000
 
+LEVELS = (1, 2, 3, 4, 5)
+
+_MIN_SIDE = 32  # that imagecorruptions takes
+_OWN_GENERATOR = ("impulse_noise", "glass_blur")  # these take a seed of their own
+
 
 @dataclass(frozen=True)
-class Answers:
-    """A model's answers to some images."""
+class Predictions:
+    """A model's predictions for some images."""
 
     probabilities: Floats  # [row, class]
     entropy: Floats
@@ -54,43 +64,52 @@ class Answers:
             "certainty": float(self.probabilities.max(axis=1).mean()),
         }
 
+    def ood_scores(self, ood: Self) -> dict[str, float]:
+        """How well out-of-distribution images are told from these."""
+        return {
+            "auroc": metrics.ood_auroc(self.novelty, ood.novelty),
+            "entropy_auroc": metrics.ood_auroc(self.entropy, ood.entropy),
+            "unfamiliar": ood.unfamiliar,
+            "delta_certainty": metrics.delta_certainty(self.probabilities, ood.probabilities),
+        }
 
-def rejection_curve(is_right: Array, entropy: Floats, foreign_entropy: Floats) -> Floats:
-    """Accuracy of the rest after each of `REJECTED_SHARES`. A foreign row is an error."""
-    errors = np.r_[~is_right, np.ones(len(foreign_entropy))]
+
+def rejection_curve(correct: Array, entropy: Floats, foreign_entropy: Floats) -> Floats:
+    """Accuracy of the rest after each of `REJECTION_RATES`. A foreign row is an error."""
+    errors = np.r_[~correct, np.ones(len(foreign_entropy))]
     kept, risk = metrics.risk_coverage(errors, -np.r_[entropy, foreign_entropy])
-    accuracy: Floats = 1 - np.interp(1 - np.array(REJECTED_SHARES), kept, risk)
+    accuracy: Floats = 1 - np.interp(1 - np.array(REJECTION_RATES), kept, risk)
     return accuracy
 
 
-class _Examination:
-    """One model against its test set, changed in each way."""
+class _Evaluation:
+    """One model on its test set, clean and under each kind of shift."""
 
     def __init__(self, workspace: Workspace, seed: int, fit: Mapping[str, Any]) -> None:
         self.workspace, self.dataset = workspace, fit["dataset"]
-        self.whole = fit["effort"] == "paper"
-        kept = fitted_image_model(workspace, seed=seed, **fit)
-        self.model, self.cost = load_model(kept.path), kept.cost
+        self.full = fit["effort"] == "paper"
+        cached = cached_model(workspace, seed=seed, **fit)
+        self.model, self.cost = cached.model, cached.cost
         self.images, self.labels = load_images(workspace.data, self.dataset, "test")
 
     @cached_property
-    def ordinary(self) -> Answers:
-        return Answers.of(self.model, self.images)
+    def clean(self) -> Predictions:
+        return Predictions.of(self.model, self.images)
 
     def basics(self) -> Figures:
         foreign_set = FOREIGN[self.dataset]
-        images = load_images(self.workspace.data, foreign_set, "test", whole=self.whole)[0]
+        images = load_images(self.workspace.data, foreign_set, "test", full=self.full)[0]
         shape = (min(_NOISE_IMAGES, len(self.images)), *self.images.shape[1:])
         noise = np.random.default_rng(0).integers(256, size=shape, dtype=np.uint8)
-        ordinary, foreign = self.ordinary, Answers.of(self.model, images)
-        is_right = ordinary.probabilities.argmax(axis=1) == self.labels
-        rejection = rejection_curve(is_right, ordinary.entropy, foreign.entropy)
+        clean, foreign = self.clean, Predictions.of(self.model, images)
+        correct = clean.probabilities.argmax(axis=1) == self.labels
+        rejection = rejection_curve(correct, clean.entropy, foreign.entropy)
         return {
-            **ordinary.scores(self.labels),
-            "ece": metrics.ece(self.labels, ordinary.probabilities),
-            "false_alarms": ordinary.unfamiliar,
-            **_prefixed("foreign", self._strangeness(foreign)),
-            **_prefixed("noise", self._strangeness(Answers.of(self.model, noise))),
+            **clean.scores(self.labels),
+            "ece": metrics.ece(self.labels, clean.probabilities),
+            "false_alarms": clean.unfamiliar,
+            **prefixed("foreign", clean.ood_scores(foreign)),
+            **prefixed("noise", clean.ood_scores(Predictions.of(self.model, noise))),
             "rejection_accuracy": rejection,
             "mean_rejection_accuracy": rejection.mean(),
             "training_images": self.model.record.rows,
@@ -99,55 +118,45 @@ class _Examination:
 
     def harmless(self, count: int) -> Figures:
         figures: Figures = {}
-        for name, shift in shifts.HARMLESS.items():
-            answers = Answers.of(self.model, shift(self.images[:count]))
-            figures[f"{name}_accuracy"] = answers.scores(self.labels[:count])["accuracy"]
-            figures[f"{name}_unfamiliar"] = answers.unfamiliar
+        for name, shift in HARMLESS.items():
+            shifted = Predictions.of(self.model, shift(self.images[:count]))
+            figures[f"{name}_accuracy"] = shifted.scores(self.labels[:count])["accuracy"]
+            figures[f"{name}_unfamiliar"] = shifted.unfamiliar
         return figures
 
     def rotation(self, count: int) -> Figures:
         """All the images at 30 degrees, and `count` of them along the curve."""
-        at_30 = self._shifted(shifts.rotated(self.images, 30), self.labels)
+        at_30 = self._shifted(rotate(self.images, 30), self.labels)
         images, labels = self.images[:count], self.labels[:count]
-        curves = _as_curves([self._shifted(shifts.rotated(images, d), labels) for d in DEGREES])
+        points = [self._shifted(rotate(images, degrees), labels) for degrees in DEGREES]
+        curves = {name: [point[name] for point in points] for name in ("accuracy", "nll")}
         return {
-            **_prefixed("rotated", at_30),
-            **_prefixed("rotation", curves),
+            **prefixed("rotated", at_30),
+            **prefixed("rotation", curves),
             "mean_rotation_nll": np.mean(curves["nll"]),
         }
 
     def corruption(self, each: int) -> Figures:
-        levels = [self._shifted(*self._corrupted(level, each)) for level in shifts.LEVELS]
+        levels = [self._shifted(*self._corrupted(level, each)) for level in LEVELS]
         figures: Figures = {"mean_corruption_nll": np.mean([level["nll"] for level in levels])}
-        for level, scores in zip(shifts.LEVELS, levels, strict=True):
-            figures |= _prefixed(f"level_{level}", scores)
+        for level, scores in zip(LEVELS, levels, strict=True):
+            figures |= prefixed(f"level_{level}", scores)
         return figures
 
     def _corrupted(self, level: int, each: int) -> tuple[Array, Array]:
-        """Kept, since they take longer to make than to classify."""
+        """Cached, since they take longer to make than to classify."""
         path = self.workspace.work / f"{self.dataset}-corrupted-{level}-{each}.npz"
         if not path.exists():
-            images, rows = shifts.corrupted(self.images, level, each)
+            images, rows = corrupt_images(self.images, level, each)
             with replacing(path) as file:
                 np.savez(file, images=images, labels=self.labels[rows])
         with np.load(path) as arrays:
             return arrays["images"], arrays["labels"]
 
     def _shifted(self, images: Array, labels: Array) -> dict[str, float]:
-        answers = Answers.of(self.model, images)
-        drop = metrics.delta_certainty(self.ordinary.probabilities, answers.probabilities)
-        return answers.scores(labels) | {"delta_certainty": drop}
-
-    def _strangeness(self, strange: Answers) -> dict[str, float]:
-        ordinary = self.ordinary
-        return {
-            "auroc": metrics.ood_auroc(ordinary.novelty, strange.novelty),
-            "entropy_auroc": metrics.ood_auroc(ordinary.entropy, strange.entropy),
-            "unfamiliar": strange.unfamiliar,
-            "delta_certainty": metrics.delta_certainty(
-                ordinary.probabilities, strange.probabilities
-            ),
-        }
+        shifted = Predictions.of(self.model, images)
+        drop = metrics.delta_certainty(self.clean.probabilities, shifted.probabilities)
+        return shifted.scores(labels) | {"delta_certainty": drop}
 
 
 def all_scores(
@@ -159,29 +168,29 @@ def all_scores(
     harmless: int | None = None,
 ) -> Figures:
     """With `rotated` images at each angle, and `corrupted` ones for each corruption and level."""
-    examination = _Examination(workspace, seed, fit)
+    evaluation = _Evaluation(workspace, seed, fit)
     return (
-        examination.basics()
-        | examination.harmless(harmless or len(examination.images))
-        | examination.rotation(rotated)
-        | examination.corruption(corrupted)
+        evaluation.basics()
+        | evaluation.harmless(harmless or len(evaluation.images))
+        | evaluation.rotation(rotated)
+        | evaluation.corruption(corrupted)
     )
 
 
 def brief_scores(workspace: Workspace, seed: int, fit: Mapping[str, Any], shifted: int) -> Figures:
     """Without rotation and corruptions, and with `shifted` images under each harmless shift."""
-    examination = _Examination(workspace, seed, fit)
-    found = {"architecture": str(examination.model.architecture)}
-    return examination.basics() | examination.harmless(shifted) | found
+    evaluation = _Evaluation(workspace, seed, fit)
+    found = {"architecture": str(evaluation.model.architecture)}
+    return evaluation.basics() | evaluation.harmless(shifted) | found
 
 
 def depth_search(workspace: Workspace, seed: int, fit: Mapping[str, Any]) -> Figures:
     """Of a depth-uncertainty network that was not pruned."""
-    examination = _Examination(workspace, seed, fit)
-    model = examination.model
-    mixture = model.mixture(model.schema.read(examination.images)[0])
+    evaluation = _Evaluation(workspace, seed, fit)
+    model = evaluation.model
+    mixture = model.mixture(model.schema.read(evaluation.images)[0])
     assert isinstance(mixture, ClassMixture)
-    return depth_figures(mixture, examination.labels) | examination.cost
+    return depth_figures(mixture, evaluation.labels) | evaluation.cost
 
 
 def latency(workspace: Workspace, seed: int, fit: Mapping[str, Any], batch: int) -> Figures:
@@ -195,9 +204,58 @@ def latency(workspace: Workspace, seed: int, fit: Mapping[str, Any], batch: int)
     return min(map(timings.milliseconds, forms), key=lambda ms: ms.median).figures("batch_ms")
 
 
-def _prefixed(prefix: str, figures: Mapping[str, Any]) -> Figures:
-    return {f"{prefix}_{name}": value for name, value in figures.items()}
+def _jpeg(images: Array) -> Array:
+    def one(pixels: Array) -> Array:
+        file = io.BytesIO()
+        Image.fromarray(pixels).save(file, "JPEG", quality=75)
+        return np.asarray(Image.open(file))
+
+    return np.stack([one(pixels) for pixels in images])
 
 
-def _as_curves(points: list[dict[str, float]]) -> dict[str, list[float]]:
-    return {name: [point[name] for point in points] for name in ("accuracy", "nll")}
+HARMLESS: dict[str, Callable[[Array], Array]] = {
+    "blur": lambda images: ndimage.gaussian_filter(images, 0.7, axes=(1, 2)),
+    "dim": lambda images: (0.7 * images).astype(np.uint8),
+    "move": lambda images: np.roll(images, (1, 1), axis=(1, 2)),
+    "jpeg": _jpeg,
+}
+
+
+def rotate(images: Array, degrees: float) -> Array:
+    turned: Array = ndimage.rotate(images, degrees, axes=(1, 2), reshape=False, order=1)
+    return turned
+
+
+def corrupt_images(images: Array, level: int, each: int) -> tuple[Array, Ints]:
+    """`each` images under each corruption of Michaelis et al., and the rows that they came from.
+
+    The corruptions take their images in turn, so that few of them repeat.
+    """
+    try:
+        from imagecorruptions import corrupt, get_corruption_names
+    except ImportError as error:
+        raise InputError("The corruptions need: pip install 'dubito[bench]'.") from error
+
+    def one(number: int, pixels: Array, name: str) -> Array:
+        side = len(pixels)
+        margin = max(0, _MIN_SIDE - side + 1) // 2
+        padded = np.pad(pixels, [(margin, margin)] * 2 + [(0, 0)] * (pixels.ndim - 2))
+        seeded = {"seed": number} if name in _OWN_GENERATOR else {}
+        colour = corrupt(padded, level, name, **seeded)[margin:, margin:][:side, :side]
+        return np.asarray(colour if pixels.ndim == 3 else Image.fromarray(colour).convert("L"))
+
+    names = np.repeat(get_corruption_names("common"), each)
+    rows = np.arange(len(names)) % len(images)
+    with _global_seed(level):
+        return np.stack(list(map(one, range(len(rows)), images[rows], names))), rows
+
+
+@contextmanager
+def _global_seed(seed: int) -> Iterator[None]:
+    """imagecorruptions draws from NumPy's global generator."""
+    state = np.random.get_state()  # noqa: NPY002
+    np.random.seed(seed)  # noqa: NPY002
+    try:
+        yield
+    finally:
+        np.random.set_state(state)  # noqa: NPY002

@@ -2,20 +2,30 @@
 
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
+from functools import partial
 from typing import Any, NamedTuple
 
 from matplotlib.figure import Figure
 
-from dubito.config import METHODS
 from dubito_bench import image_scores
-from dubito_bench.depths import draw_depths
-from dubito_bench.harness import plots
-from dubito_bench.harness.markdown import NOT_RUN, beside, cell, means, paragraphs, table
-from dubito_bench.harness.results import Results
-from dubito_bench.harness.suite import Run, Schedule, Verdict
-from dubito_bench.harness.verdicts import among_highest, listed
-from dubito_bench.public.images import FOREIGN
-from dubito_bench.shifts import HARMLESS, LEVELS
+from dubito_bench.datasets import FOREIGN
+from dubito_bench.depths import PRUNING_CLAIM, draw_depths, pruning_is_free
+from dubito_bench.image_scores import HARMLESS, LEVELS
+from dubito_bench.report import (
+    against_aim,
+    cell,
+    colour,
+    draw_curves,
+    draw_points,
+    means_table,
+    panels,
+    paragraphs,
+    table,
+    with_figures,
+    with_published,
+)
+from dubito_bench.results import Results
+from dubito_bench.suite import METHODS, Claim, Run, Schedule, Suite, Verdict, among_highest, listed
 
 WANG_METHODS = ("plain", "bayes", "dropout", "ensemble", "nas")  # the columns of their tables
 DEPTH_SEARCH = "depth-search"
@@ -68,7 +78,7 @@ of `novelty_score`. Each fit has one thread. Runs share the cores, so its proces
 """
 
 
-class Entrant(NamedTuple):
+class ModelSpec(NamedTuple):
     """A model of a suite: the arguments of its fit, how many seeds it gets, and a run's minutes."""
 
     fit: Mapping[str, Any]
@@ -83,7 +93,7 @@ class Entrant(NamedTuple):
 
 
 class Aim(NamedTuple):
-    """A bar that we set for one of our models."""
+    """A target that we set for one of our models."""
 
     model: str
     figure: str
@@ -96,33 +106,43 @@ class ImageExperiment:
     """All seven methods on one set of images."""
 
     dataset: str
-    entrants: Mapping[Schedule, Mapping[str, Entrant]]
+    models: Mapping[Schedule, Mapping[str, ModelSpec]]
     batch: int  # for latency
     published: Mapping[str, Mapping[str, float]]  # by figure, then by model
     aims: Sequence[Aim]
     notes: str
 
+    def suite(self, title: str, claims: Sequence[Claim]) -> Suite:
+        plots = {
+            "rotation": _rotation,
+            "corruption": _corruption,
+            "rejection": _rejection,
+            "compute": _compute,
+            "depths": _depths,
+        }
+        return Suite(title=title, runs=self.runs, report=self.report, plots=plots, claims=claims)
+
     def runs(self, schedule: Schedule) -> Iterator[Run]:
         needs = (self.dataset, FOREIGN[self.dataset])
-        for model, entrant in self.entrants[schedule].items():
-            fit = {"fit": {"dataset": self.dataset, **entrant.fit}}
-            fewer = {"harmless": entrant.harmless} if entrant.harmless else {}
+        for model, spec in self.models[schedule].items():
+            fit = {"fit": {"dataset": self.dataset, **spec.fit}}
+            fewer = {"harmless": spec.harmless} if spec.harmless else {}
             measure, settings = (
                 (image_scores.depth_search, fit)
                 if model == DEPTH_SEARCH
                 else (image_scores.all_scores, fit | _SIZES[schedule] | fewer)
             )
-            for seed in range(entrant.seeds):
+            for seed in range(spec.seeds):
                 labels = {"part": "scores", "model": model}
-                yield Run(measure, labels, seed, settings, needs, entrant.minutes)
+                yield Run(measure, labels, seed, settings, needs, spec.minutes)
             if model != DEPTH_SEARCH:
                 labels, timed = {"part": "latency", "model": model}, fit | {"batch": self.batch}
                 yield Run(image_scores.latency, labels, 0, timed, needs, 0.2, alone=True)
 
     def report(self, results: Results) -> str:
-        entrants = self.entrants[results.schedule]
-        groups = results.by("model", (model for model in entrants if model != DEPTH_SEARCH))
-        efforts = ["effort", *(entrants[model].effort for model in groups)]
+        models = self.models[results.schedule]
+        groups = results.by("model", (model for model in models if model != DEPTH_SEARCH))
+        efforts = ["effort", *(models[model].effort for model in groups)]
         seeds = ["seeds", *(str(len(group.where(part="scores"))) for group in groups.values())]
         papers = self._rows(groups, _PAPERS_FIGURES, self.published)
         return paragraphs(
@@ -137,7 +157,7 @@ class ImageExperiment:
             "### Depth search",
             "`dun` with a prior that decays with depth, pruned to the first depth within 95% of "
             "the likeliest.",
-            means({"dun": results.where(model=DEPTH_SEARCH)}, _DEPTH_FIGURES, 4),
+            means_table({"dun": results.where(model=DEPTH_SEARCH)}, _DEPTH_FIGURES, 4),
         )
 
     def _rows(
@@ -149,7 +169,7 @@ class ImageExperiment:
         for figure in figures:
             decimals, theirs = _DECIMALS.get(figure, 4), published.get(figure, {})
             cells = (
-                beside(cell(group, figure, decimals), theirs.get(model), decimals)
+                with_published(cell(group, figure, decimals), theirs.get(model), decimals)
                 for model, group in groups.items()
             )
             yield [figure.replace("_", " "), *cells]
@@ -157,15 +177,39 @@ class ImageExperiment:
     def _aims(self, results: Results) -> str:
         rows = []
         for model, figure, least, most in self.aims:
-            group, outcome = results.where(model=model), NOT_RUN
-            if group.has(figure):
-                value = group.mean(figure)
-                is_met = (least is None or value >= least) and (most is None or value <= most)
-                outcome = "met" if is_met else "**missed**"
-            bar = f"at most {most:,g}" if least is None else f"at least {least:g}"
-            ours = cell(group, figure, _DECIMALS.get(figure, 4))
-            rows.append([model, figure.replace("_", " "), bar, outcome, ours])
+            mean, spec = (
+                partial(results.mean, figure, model=model),
+                f",.{_DECIMALS.get(figure, 4)}f",
+            )
+            rows.append([model, figure.replace("_", " "), *against_aim(mean, least, most, spec)])
         return table(["Model", "Figure", "Aim", "Outcome", "Here"], rows, text_columns=4)
+
+
+def published_models(
+    augment: str | Sequence[str], minutes: Mapping[str, float]
+) -> dict[str, ModelSpec]:
+    """The published schedule: three seeds of each model that `minutes` names."""
+    variants = {
+        "dun-resnet50": {"template": "resnet50"},
+        DEPTH_SEARCH: {"max_depth": 50, "depth_prior": "decaying"},
+    }
+    models = {}
+    for name, cost in minutes.items():
+        fit: dict[str, Any] = {"method": name, "effort": "paper"}
+        if name != "auto":
+            fit["augment"] = augment
+        if name in variants:
+            fit |= {"method": "dun", "config": variants[name]}
+        models[name] = ModelSpec(fit, 3, cost)
+    return models
+
+
+def pruning_claim(where: str) -> Claim:
+    return Claim(
+        "Antorán, depth search",
+        f"{where} {PRUNING_CLAIM}",
+        lambda results: pruning_is_free(results.where(model=DEPTH_SEARCH)),
+    )
 
 
 def scores_of(results: Results, figure: str, models: Sequence[str]) -> dict[str, float]:
@@ -192,55 +236,46 @@ def dun_is_efficient(results: Results, figure: str) -> Verdict:
 
 
 def _rotation(results: Results) -> Figure:
-    figure, pair = plots.panels(1, 2)
+    plot, pair = panels(1, 2)
     for axes, name in zip(pair, ("rotation_accuracy", "rotation_nll"), strict=True):
-        plots.curves(axes, results.by("model", METHODS), image_scores.DEGREES, name)
+        draw_curves(axes, results.by("model", METHODS), image_scores.DEGREES, name)
         axes.set_xlabel("degrees")
     pair[0].legend()
-    return figure
+    return plot
 
 
 def _corruption(results: Results) -> Figure:
-    figure, three = plots.panels(1, 3)
+    plot, three = panels(1, 3)
     for axes, name in zip(three, ("accuracy", "nll", "delta_certainty"), strict=True):
-        for model, group in plots.having(results.by("model", METHODS), f"level_1_{name}").items():
+        for model, group in with_figures(results.by("model", METHODS), f"level_1_{name}").items():
             values = [group.mean(f"level_{level}_{name}") for level in LEVELS]
-            axes.plot(LEVELS, values, color=plots.colour(model), label=model)
+            axes.plot(LEVELS, values, color=colour(model), label=model)
         axes.set(xlabel="level of corruption", ylabel=name.replace("_", " "), xticks=LEVELS)
     three[0].legend()
-    return figure
+    return plot
 
 
 def _rejection(results: Results) -> Figure:
-    figure, (axes,) = plots.panels(1, 1, (5.0, 3.2))
+    plot, (axes,) = panels(1, 1, (5.0, 3.2))
     groups = results.by("model", METHODS)
-    plots.curves(axes, groups, image_scores.REJECTED_SHARES, "rejection_accuracy")
+    draw_curves(axes, groups, image_scores.REJECTION_RATES, "rejection_accuracy")
     axes.set(xlabel="share of test and foreign images rejected, by entropy", ylabel="accuracy")
     axes.legend()
-    return figure
+    return plot
 
 
 def _compute(results: Results) -> Figure:
-    figure, three = plots.panels(1, 3)
+    plot, three = panels(1, 3)
     for axes, name in zip(three, ("nll", "mean_rotation_nll", "mean_corruption_nll"), strict=True):
         axes.set_xscale("log")
-        plots.points(axes, results.by("model", METHODS), "batch_ms", name)
-    return figure
+        draw_points(axes, results.by("model", METHODS), "batch_ms", name)
+    return plot
 
 
 def _depths(results: Results) -> Figure:
-    figure, (posterior, accuracy) = plots.panels(1, 2)
+    plot, (posterior, accuracy) = panels(1, 2)
     draw_depths(posterior, accuracy, results.where(model=DEPTH_SEARCH))
-    return figure
-
-
-PLOTS = {
-    "rotation": _rotation,
-    "corruption": _corruption,
-    "rejection": _rejection,
-    "compute": _compute,
-    "depths": _depths,
-}
+    return plot
 
 
 def wang_row(*values: float) -> dict[str, float]:

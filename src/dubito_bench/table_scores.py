@@ -1,28 +1,42 @@
-"""What runs measure of our methods on tables. The seed is also the number of the split.
+"""Scores on tables, of our methods and of their peers. The seed is also the split's number.
 
 `fit` holds an estimator's `method`, `effort` and, as a dictionary, `config`.
 """
 
 from collections.abc import Mapping
+from statistics import fmean
 from typing import Any, TypeVar
 
 import numpy as np
 import pandas as pd
 from pandas.api.types import is_numeric_dtype
+from scipy import stats
+from sklearn.compose import make_column_transformer
+from sklearn.impute import SimpleImputer
+from sklearn.linear_model import LogisticRegression
+from sklearn.metrics import log_loss
+from sklearn.model_selection import GridSearchCV, train_test_split
+from sklearn.pipeline import Pipeline, make_pipeline
+from sklearn.preprocessing import OneHotEncoder, StandardScaler
 
-from dubito import metrics
+from dubito import Classifier, Config, Regressor, metrics
 from dubito.arrays import Array, Floats
-from dubito.config import Config
-from dubito.estimators import Classifier, Regressor
-from dubito_bench.harness.suite import Figures, Workspace
-from dubito_bench.public.tables import Split, load_split, row_hashes
+from dubito.errors import InputError
+from dubito_bench.datasets import UCI, Split, load_split, row_hashes
+from dubito_bench.results import Results
+from dubito_bench.suite import Figures, Workspace
 
 Estimator = TypeVar("Estimator", Classifier, Regressor)
 
 _MAX_ERROR = 0.05
 _WRONG_UNIT = 1000
 _NOISE_ROWS = 2_000
-_MOST_CODES = 10  # a numeric column with no more values than this is taken for a category
+_MAX_CODES = 10  # a numeric column with no more values than this is taken for a category
+
+_AIMS = {"coverage": (0.88, 0.94), "false_alarms": (0.03, 0.07)}
+
+_VALIDATION_FRACTION = 0.15
+_NGBOOST_BATCH = 4_000  # rows for each tree; its exact trees are too slow on all of a large table
 
 
 def fitted(kind: type[Estimator], fit: Mapping[str, Any], seed: int, X: Any, y: Any) -> Estimator:
@@ -54,7 +68,7 @@ def regression_errors(y: pd.Series, mean: Floats | pd.Series, std: Floats | pd.S
 def classification_scores(
     workspace: Workspace, seed: int, table: str, fit: Mapping[str, Any]
 ) -> Figures:
-    """Quality, and how well the answers of `assess` keep their promises."""
+    """Quality, and the coverage, error rate and false alarms of `assess`."""
     split = load_split(workspace.data, table, seed)
     model = fitted(Classifier, fit, seed, split.X_train, split.y_train)
     X, y = split.X_test, split.y_test.to_numpy()
@@ -83,13 +97,13 @@ def scores_against_noise(
     model = fitted(Classifier, fit, seed, split.X_train, split.y_train)
     noise = white_noise(split.X_train, np.random.default_rng(seed))
     labels = np.searchsorted(model.classes_, split.y_test)
-    ordinary, strange = model.predict_proba(split.X_test), model.predict_proba(noise)
+    clean, ood = model.predict_proba(split.X_test), model.predict_proba(noise)
     return {
-        "f1": metrics.f1(labels, ordinary),
-        "auroc": metrics.auroc(labels, ordinary),
-        "nll": metrics.nll(labels, ordinary),
-        "certainty": ordinary.max(axis=1).mean(),
-        "delta_certainty": metrics.delta_certainty(ordinary, strange),
+        "f1": metrics.f1(labels, clean),
+        "auroc": metrics.auroc(labels, clean),
+        "nll": metrics.nll(labels, clean),
+        "certainty": clean.max(axis=1).mean(),
+        "delta_certainty": metrics.delta_certainty(clean, ood),
         "noise_auroc": _novelty_auroc(model, split.X_test, noise),
         "leaked": row_hashes(split.X_test).isin(row_hashes(split.X_train)).mean(),
     }
@@ -99,7 +113,7 @@ def white_noise(X: pd.DataFrame, rng: np.random.Generator) -> pd.DataFrame:
     """Independent columns: Gaussian with a number's mean and spread, and even over categories."""
 
     def like(column: pd.Series) -> Array:
-        if is_numeric_dtype(column) and column.nunique() > _MOST_CODES:
+        if is_numeric_dtype(column) and column.nunique() > _MAX_CODES:
             return rng.normal(column.mean(), column.std(), _NOISE_ROWS)
         return rng.choice(np.asarray(column.dropna().unique()), _NOISE_ROWS)
 
@@ -124,3 +138,130 @@ def _shared_scores(model: Classifier | Regressor, split: Split, seed: int) -> Fi
         "shuffled_flagged": unfamiliar(pd.DataFrame({c: rng.permutation(X[c]) for c in X})),
         "noise_auroc": _novelty_auroc(model, X, white_noise(split.X_train, rng)),
     }
+
+
+def coverage_summary(tables: Mapping[str, Results]) -> str:
+    """A sentence for each figure: its mean over the tables, and those that miss the aim."""
+    sentences = []
+    for figure, (least, most) in _AIMS.items():
+        found = {name: group.mean(figure) for name, group in tables.items() if group.has(figure)}
+        outside = [f"{name} ({x:.3f})" for name, x in found.items() if not least <= x <= most]
+        if found:
+            sentences.append(
+                f"Mean {figure.replace('_', ' ')}: {fmean(found.values()):.3f}. "
+                f"Outside the aim of {least} to {most}: {', '.join(outside) or 'none'}."
+            )
+    return " ".join(sentences)
+
+
+def catboost_regression(split: Split, seed: int) -> Figures:
+    from catboost import CatBoostRegressor
+
+    X, X_val, y, y_val = _validation_split(split, seed)
+    centre, scale = y.mean(), y.std()
+    model = CatBoostRegressor(
+        loss_function="RMSEWithUncertainty",
+        iterations=2000,
+        early_stopping_rounds=100,
+        random_seed=seed,
+        thread_count=1,
+        verbose=False,
+        allow_writing_files=False,
+    ).fit(X, (y - centre) / scale, eval_set=(X_val, (y_val - centre) / scale))
+    mean, variance = model.predict(split.X_test).T
+    return _gaussian(split.y_test, centre + scale * mean, scale * np.sqrt(variance))
+
+
+def ngboost_regression(split: Split, seed: int) -> Figures:
+    from ngboost import NGBRegressor
+
+    X, X_val, y, y_val = (part.to_numpy() for part in _validation_split(split, seed))
+    model = NGBRegressor(
+        n_estimators=1000,
+        learning_rate=0.02 if len(y) < _NGBOOST_BATCH else 0.1,
+        minibatch_frac=min(1.0, _NGBOOST_BATCH / len(y)),
+        random_state=seed,
+        verbose=False,
+    ).fit(X, y, X_val=X_val, Y_val=y_val, early_stopping_rounds=50)
+    predicted = model.pred_dist(split.X_test.to_numpy(), max_iter=model.best_val_loss_itr + 1)
+    return _gaussian(split.y_test, predicted.loc, predicted.scale)
+
+
+def fit_catboost(split: Split, seed: int) -> Any:
+    """A classifier with CatBoost's defaults, and text columns as categories."""
+    from catboost import CatBoostClassifier
+
+    X = split.X_train
+    return CatBoostClassifier(
+        random_seed=seed, thread_count=1, verbose=False, allow_writing_files=False
+    ).fit(catboost_frame(X, X), split.y_train.astype(str), cat_features=_categories(X))
+
+
+def catboost_frame(X: pd.DataFrame, X_train: pd.DataFrame) -> pd.DataFrame:
+    """CatBoost refuses a missing value in a category."""
+    return X.select_dtypes("number").join(X[_categories(X_train)].fillna("missing"))
+
+
+def catboost_classification(split: Split, seed: int) -> Figures:
+    model = fit_catboost(split, seed)
+    labels = np.searchsorted(model.classes_, split.y_test.astype(str))
+    probabilities = model.predict_proba(catboost_frame(split.X_test, split.X_train))
+    return {
+        "nll": log_loss(labels, probabilities),
+        "f1": metrics.f1(labels, probabilities),
+        "auroc": metrics.auroc(labels, probabilities),
+    }
+
+
+def logistic_regression(split: Split, seed: int) -> Figures:
+    tuned = GridSearchCV(
+        LogisticRegression(max_iter=2000), {"C": np.logspace(-3, 2, 11)}, scoring="neg_log_loss"
+    )
+    model = _linear(split.X_train, tuned).fit(split.X_train, split.y_train)
+    return {"nll": log_loss(split.y_test, model.predict_proba(split.X_test))}
+
+
+def _linear(X: pd.DataFrame, model: object) -> Pipeline:
+    numbers = make_pipeline(SimpleImputer(strategy="median", add_indicator=True), StandardScaler())
+    columns = make_column_transformer(
+        (numbers, list(X.select_dtypes("number"))),
+        (OneHotEncoder(handle_unknown="ignore", sparse_output=False), _categories(X)),
+    )
+    return make_pipeline(columns, model)
+
+
+def _categories(X: pd.DataFrame) -> list[str]:
+    """The text columns, less identifiers."""
+    return [str(name) for name in X.select_dtypes(exclude="number") if not X[name].is_unique]
+
+
+def _validation_split(
+    split: Split, seed: int
+) -> tuple[pd.DataFrame, pd.DataFrame, pd.Series, pd.Series]:
+    X, X_val, y, y_val = train_test_split(
+        split.X_train, split.y_train, test_size=_VALIDATION_FRACTION, random_state=seed
+    )
+    return X, X_val, y, y_val
+
+
+def _gaussian(y: pd.Series, mean: Floats, std: Floats) -> Figures:
+    return {"nll": -stats.norm.logpdf(y, mean, std).mean()} | regression_errors(y, mean, std)
+
+
+_PEERS = {
+    ("catboost", False): catboost_classification,
+    ("linear", False): logistic_regression,
+    ("catboost", True): catboost_regression,
+    ("ngboost", True): ngboost_regression,
+}
+
+
+def peer_scores(
+    workspace: Workspace, seed: int, table: str, peer: str, gap: bool = False
+) -> Figures:
+    """Test scores of CatBoost, NGBoost or logistic regression."""
+    split = load_split(workspace.data, table, seed, gap=gap)
+    try:
+        return _PEERS[peer, table in UCI](split, seed)
+    except ImportError as error:
+        raise InputError(f"{peer} needs: pip install 'dubito[bench]'.") from error

@@ -1,8 +1,14 @@
-"""Timing contenders by turns, so that whatever else the machine does falls on all of them."""
+"""Measuring time and memory. Contenders are interleaved, so that load falls on all alike."""
 
+import os
+import resource
+import subprocess
+import sys
 import time
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass
+from pathlib import Path
 
 import numpy as np
 
@@ -12,11 +18,11 @@ Contender = Callable[[], object]
 Clock = Callable[[], float]
 
 _TURN_SECONDS = 0.02
-_REST_SECONDS = 0.005
+_PAUSE_SECONDS = 0.005
 
 
 @dataclass(frozen=True)
-class Spread:
+class Quartiles:
     """A median between its quartiles."""
 
     lower: float
@@ -24,7 +30,7 @@ class Spread:
     upper: float
 
     @classmethod
-    def of(cls, values: Floats) -> "Spread":
+    def of(cls, values: Floats) -> "Quartiles":
         return cls(*np.quantile(values, (0.25, 0.5, 0.75)).tolist())
 
     def figures(self, name: str) -> dict[str, float]:
@@ -38,12 +44,12 @@ class Timings:
 
     seconds: dict[str, Floats]  # [round]
 
-    def milliseconds(self, name: str) -> Spread:
-        return Spread.of(1000 * self.seconds[name])
+    def milliseconds(self, name: str) -> Quartiles:
+        return Quartiles.of(1000 * self.seconds[name])
 
-    def ratio(self, name: str, over: str) -> Spread:
+    def ratio(self, name: str, over: str) -> Quartiles:
         """Taken within each round, where the two met the same load."""
-        return Spread.of(self.seconds[name] / self.seconds[over])
+        return Quartiles.of(self.seconds[name] / self.seconds[over])
 
     def figures(self, name: str, over: str) -> dict[str, float]:
         """Every contender's time, and one ratio, as entries of a record."""
@@ -58,8 +64,8 @@ def interleaved(
 ) -> Timings:
     """Give each contender one turn a round. The first place rotates.
 
-    A turn is the median of as many calls as fill a fiftieth of a second, and at least one. A rest
-    before it lets the threads of the turn before fall asleep.
+    A turn is the median of as many calls as fill a fiftieth of a second, and at least one. A pause
+    before it lets the previous contender's threads go idle.
     """
     names = list(contenders)
     for contender in contenders.values():
@@ -68,7 +74,7 @@ def interleaved(
     for number in range(rounds):
         first = number % len(names)
         for name in names[first:] + names[:first]:
-            time.sleep(_REST_SECONDS)
+            time.sleep(_PAUSE_SECONDS)
             seconds[name][number] = _turn(contenders[name], clock)
     return Timings(seconds)
 
@@ -79,3 +85,34 @@ def _turn(contender: Contender, clock: Clock) -> float:
         contender()
         readings.append(clock())
     return float(np.median(np.diff(readings)))
+
+
+def _peak_mb(usage: resource.struct_rusage) -> float:
+    return usage.ru_maxrss * (1 if sys.platform == "darwin" else 1024) / 1e6
+
+
+@contextmanager
+def metered() -> Iterator[dict[str, float]]:
+    """Filled at the end of the block. Except on Linux, the peak counts earlier work too."""
+    with suppress(OSError):
+        Path("/proc/self/clear_refs").write_text("5")  # forget this process's earlier peak
+    cost: dict[str, float] = {}
+    began, cpu_began = time.perf_counter(), time.process_time()
+    yield cost
+    cost["fit_minutes"] = (time.perf_counter() - began) / 60
+    cost["cpu_minutes"] = (time.process_time() - cpu_began) / 60
+    cost["peak_mb"] = _peak_mb(resource.getrusage(resource.RUSAGE_SELF))
+
+
+def command_cost(*arguments: object, **environment: str) -> dict[str, float]:
+    """The time and peak memory of a `dubito` command, in a process of its own."""
+    command = [sys.executable, "-m", "dubito", *map(str, arguments), "--quiet"]
+    began = time.perf_counter()
+    _, status, usage = os.wait4(os.posix_spawn(command[0], command, os.environ | environment), 0)
+    if status:
+        raise subprocess.CalledProcessError(os.waitstatus_to_exitcode(status), command)
+    return {
+        "wall_seconds": time.perf_counter() - began,
+        "cpu_seconds": usage.ru_utime + usage.ru_stime,
+        "peak_mb": _peak_mb(usage),
+    }

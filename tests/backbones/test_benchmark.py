@@ -1,14 +1,16 @@
 from dataclasses import replace
 
 import numpy as np
+import pytest
 
 from dubito.config import Config
-from dubito_bench.harness.results import Results
-from dubito_bench.harness.runner import perform
-from dubito_bench.harness.suite import Workspace
-from dubito_bench.registry import load_suite
+from dubito_bench.results import Results
+from dubito_bench.running import execute
+from dubito_bench.suite import Workspace
+from dubito_bench.suites import load_suite
 
 
+@pytest.mark.slow
 def test_the_benchmark_scores_both_sides_on_images_that_neither_saw(backbone, photos, tmp_path):
     def save(name, images, labels):
         (tmp_path / name).parent.mkdir(exist_ok=True)
@@ -22,7 +24,7 @@ def test_the_benchmark_scores_both_sides_on_images_that_neither_saw(backbone, ph
     run = next(iter(suite.runs("reduced")))
     short = {"fit": {"backbone": backbone, "effort": "quick", "config": Config(epochs=10)}}
     tiny = replace(run, measure=lambda *given, **usual: run.measure(*given, **usual | short))
-    record = perform(tiny, "reduced", Workspace(data=tmp_path, work=tmp_path))
+    record = execute(tiny, "reduced", Workspace(data=tmp_path, work=tmp_path))
     assert record.figures["accuracy"] == record.figures["linear_accuracy"] == 0.8
     assert record.figures["ood_auroc"] > 0.9
     assert "| dubito | 0.8000 |" in suite.report(Results("reduced", (record,)))

@@ -5,8 +5,9 @@ import numpy as np
 import pandas as pd
 import pytest
 
-from dubito_bench.harness.suite import Workspace
-from dubito_bench.public.tables import UCI
+from dubito_bench import timing
+from dubito_bench.datasets import UCI
+from dubito_bench.suite import Workspace
 
 
 def _images(rng, count, *shape):
@@ -16,7 +17,7 @@ def _images(rng, count, *shape):
 
 
 @pytest.fixture(scope="session")
-def made_up_data(tmp_path_factory):
+def synthetic_data(tmp_path_factory):
     """A few made-up rows under the name of each public set."""
     folder, rng = tmp_path_factory.mktemp("data"), np.random.default_rng(0)
     for name in ("mnist", "fashion-mnist", "cifar10", "svhn", "uci", "tables"):
@@ -48,5 +49,12 @@ def made_up_data(tmp_path_factory):
 
 
 @pytest.fixture
-def workspace(made_up_data, tmp_path):
-    return Workspace(data=made_up_data, work=tmp_path)
+def workspace(synthetic_data, tmp_path):
+    return Workspace(data=synthetic_data, work=tmp_path)
+
+
+@pytest.fixture
+def short_turns(monkeypatch):
+    """One call a turn and no pause, for tests that judge no time."""
+    monkeypatch.setattr(timing, "_TURN_SECONDS", 1e-9)
+    monkeypatch.setattr(timing, "_PAUSE_SECONDS", 0)

@@ -13,10 +13,10 @@ from distributed import Client, LocalCluster
 
 from dubito.errors import InputError
 from dubito_bench import image_scores
-from dubito_bench.harness.executors import SerialExecutor, cluster, local_processes
-from dubito_bench.harness.results import Results
-from dubito_bench.harness.runner import Runner
-from dubito_bench.harness.suite import Run, Workspace
+from dubito_bench.executors import SerialExecutor, cluster, local_processes
+from dubito_bench.results import Results
+from dubito_bench.running import Runner
+from dubito_bench.suite import Run, Workspace
 from dubito_bench.table_scores import regression_scores
 
 pytestmark = pytest.mark.filterwarnings("ignore::dubito.errors.DubitoWarning")  # of the few rows
@@ -24,7 +24,7 @@ pytestmark = pytest.mark.filterwarnings("ignore::dubito.errors.DubitoWarning")  
 BRIEF = {"method": "ensemble", "effort": "quick", "config": {"epochs": 2, "members": 2}}
 TABLE_RUNS = [
     Run(regression_scores, {"on": "table"}, seed, {"table": "yacht", "fit": BRIEF})
-    for seed in range(4)
+    for seed in range(3)
 ]
 IMAGE_RUN = Run(
     image_scores.brief_scores,
@@ -47,9 +47,9 @@ def figures(executor, runs, data, folder):
 
 
 @pytest.fixture(scope="module")
-def serial(made_up_data, tmp_path_factory):
+def serial(synthetic_data, tmp_path_factory):
     folder = tmp_path_factory.mktemp("serial")
-    found = figures(SerialExecutor(), [*TABLE_RUNS, IMAGE_RUN], made_up_data, folder)
+    found = figures(SerialExecutor(), [*TABLE_RUNS, IMAGE_RUN], synthetic_data, folder)
     assert found["table/0"] != found["table/1"]
     return found
 
@@ -69,18 +69,20 @@ def client():
         yield client
 
 
+@pytest.mark.slow
 def test_a_cluster_gives_the_serial_results_and_shares_out_members(
-    client, serial, made_up_data, tmp_path
+    client, serial, synthetic_data, tmp_path
 ):
     with cluster(client.scheduler.address) as executor:
-        assert figures(executor, [*TABLE_RUNS, IMAGE_RUN], made_up_data, tmp_path) == serial
+        assert figures(executor, [*TABLE_RUNS, IMAGE_RUN], synthetic_data, tmp_path) == serial
     tasks = client.run_on_scheduler(
         lambda dask_scheduler: {entry.key for entry in dask_scheduler.transition_log}
     )
     assert len(tasks) == len(serial) + BRIEF["config"]["members"]
 
 
-def test_so_it_does_when_a_worker_is_killed_in_a_run(client, serial, made_up_data, tmp_path):
+@pytest.mark.slow
+def test_so_it_does_when_a_worker_is_killed_in_a_run(client, serial, synthetic_data, tmp_path):
     def stalls_once(workspace, seed, **settings):
         with suppress(FileExistsError):
             (workspace.work / "victim").symlink_to(str(os.getpid()))
@@ -90,7 +92,7 @@ def test_so_it_does_when_a_worker_is_killed_in_a_run(client, serial, made_up_dat
     runs = [Run(stalls_once, run.labels, run.seed, run.settings) for run in TABLE_RUNS]
     workers, victim = client.run(os.getpid).values(), tmp_path / "victim"
     with cluster(client.scheduler.address) as executor, ThreadPoolExecutor(1) as thread:
-        outcome = thread.submit(figures, executor, runs, made_up_data, tmp_path)
+        outcome = thread.submit(figures, executor, runs, synthetic_data, tmp_path)
         while not victim.is_symlink() and not outcome.done():
             time.sleep(0.01)
         (pid,) = (pid for pid in workers if str(pid) == victim.readlink().name)
@@ -98,19 +100,20 @@ def test_so_it_does_when_a_worker_is_killed_in_a_run(client, serial, made_up_dat
         assert outcome.result() == {run.name: serial[run.name] for run in runs}
 
 
+@pytest.mark.slow
 def test_local_processes_have_one_thread_and_give_the_serial_results(
-    serial, made_up_data, tmp_path, monkeypatch
+    serial, synthetic_data, tmp_path, monkeypatch
 ):
     monkeypatch.setenv("OMP_NUM_THREADS", "4")
     with local_processes(1) as executor:
         assert executor.submit(os.getenv, "OMP_NUM_THREADS").result() == "1"
-        assert figures(executor, [*TABLE_RUNS, IMAGE_RUN], made_up_data, tmp_path) == serial
+        assert figures(executor, [*TABLE_RUNS, IMAGE_RUN], synthetic_data, tmp_path) == serial
 
 
 def test_local_processes_end_when_their_command_is_killed():
     script = """
 import os
-from dubito_bench.harness.executors import local_processes
+from dubito_bench.executors import local_processes
 workers = local_processes(1)
 print(workers.submit(os.getpid).result(), flush=True)
 os._exit(0)

@@ -1,7 +1,7 @@
 from pathlib import Path
 
-from dubito_bench.harness.page import figures_page
-from dubito_bench.registry import NAMES, load_suite
+from dubito_bench.page import figures_page
+from dubito_bench.suites import NAMES, load_suite
 
 ROOT = Path(__file__).parents[2]
 

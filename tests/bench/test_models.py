@@ -4,26 +4,29 @@ import pytest
 from dubito import Classifier, Config
 from dubito.errors import InputError
 from dubito_bench import models
-from dubito_bench.models import fitted_image_model
-from dubito_bench.public.images import load_images
+from dubito_bench.datasets import load_images
+from dubito_bench.models import cached_model
 
 pytestmark = pytest.mark.filterwarnings("ignore::dubito.errors.DubitoWarning")  # of the few rows
 
 
-def kept(workspace, seed=3):
-    return fitted_image_model(workspace, "mnist", "plain", seed, "quick", {"epochs": 1})
+def cached(workspace, seed=3):
+    return cached_model(workspace, "mnist", "plain", seed, "quick", {"epochs": 1})
 
 
+@pytest.mark.slow
 def test_a_model_is_fitted_once_and_is_that_of_the_public_call(workspace, monkeypatch):
-    first = kept(workspace)
+    first = cached(workspace)
     assert min(first.cost[name] for name in ("fit_minutes", "cpu_minutes", "peak_mb")) > 0
     assert not first.path.with_suffix(".checkpoint").exists()
-    monkeypatch.delattr(models, "train")
-    assert kept(workspace).cost == first.cost
+    monkeypatch.delattr(models, "_fit")
+    assert cached(workspace).cost == first.cost
 
     X, y = load_images(workspace.data, "mnist", "train")
     public = Classifier(method="plain", effort="quick", config=Config(epochs=1), random_state=3)
-    np.testing.assert_array_equal(public.fit(X, y).predict_proba(X), first.model.predict_proba(X))
+    np.testing.assert_array_equal(
+        public.fit(X, y).predict_proba(X), first.estimator.predict_proba(X)
+    )
 
 
 def test_a_model_from_elsewhere_is_taken_only_under_its_own_name(workspace):
@@ -32,14 +35,14 @@ def test_a_model_from_elsewhere_is_taken_only_under_its_own_name(workspace):
     (workspace.work / "models").mkdir()
     for seed in (3, 4):
         model.save(workspace.work / f"models/mnist-plain-quick-{seed}-epochs=1.dubito")
-    assert kept(workspace).cost == {}
+    assert cached(workspace).cost == {}
     with pytest.raises(InputError, match="random_state=3, not 4"):
-        kept(workspace, seed=4)
+        cached(workspace, seed=4)
 
 
 def test_a_resumed_fit_claims_no_cost(workspace, monkeypatch):
     with monkeypatch.context() as patch:
-        patch.delattr(models, "save_model")
+        patch.delattr(models, "write_atomically")
         with pytest.raises(NameError):
-            kept(workspace)
-    assert set(kept(workspace).cost) == {"fit_commit", "fit_hardware"}
+            cached(workspace)
+    assert set(cached(workspace).cost) == {"fit_commit", "fit_hardware"}

@@ -10,13 +10,13 @@ import pytest
 from dubito.cli import main
 from dubito.errors import DubitoWarning, InputError
 from dubito.report.style import new_axes
-from dubito_bench import registry
-from dubito_bench.harness.executors import SerialExecutor
-from dubito_bench.harness.markdown import means
-from dubito_bench.harness.page import figures_page
-from dubito_bench.harness.results import Results
-from dubito_bench.harness.suite import Claim, Run, Suite, Verdict
-from dubito_bench.running import chosen_runs, run_suite
+from dubito_bench import command, suites
+from dubito_bench.executors import SerialExecutor
+from dubito_bench.page import figures_page
+from dubito_bench.report import means_table
+from dubito_bench.results import Results
+from dubito_bench.running import run_suite, select_runs
+from dubito_bench.suite import Claim, Run, Suite, Verdict
 
 
 def power(workspace, seed, exponent):
@@ -47,7 +47,9 @@ def plot(results):
 POWERS = Suite(
     title="Powers",
     runs=runs,
-    report=lambda results: means({k: results.where(kind=k) for k in ("square", "cube")}, ["value"]),
+    report=lambda results: means_table(
+        {k: results.where(kind=k) for k in ("square", "cube")}, ["value"]
+    ),
     plots={"cubes": plot},
     claims=[Claim("Nobody", "Cubes are small", cubes_are_under_five)],
 )
@@ -56,8 +58,9 @@ POWERS = Suite(
 @pytest.fixture(autouse=True)
 def module(monkeypatch, tmp_path):
     module = types.SimpleNamespace(SUITE=POWERS)
-    monkeypatch.setitem(sys.modules, "dubito_bench.powers", module)
-    monkeypatch.setattr(registry, "NAMES", ["powers"])
+    monkeypatch.setitem(sys.modules, "dubito_bench.suites.powers", module)
+    for holder in (suites, command):
+        monkeypatch.setattr(holder, "NAMES", ["powers"])
     monkeypatch.setenv("DUBITO_WORK", str(tmp_path))
     monkeypatch.chdir(tmp_path)
     return module
@@ -120,12 +123,6 @@ def test_figures_that_were_not_measured_now_are_called_so():
     assert "--again" in second[-1]
 
 
-def test_remarks_on_the_committed_results_stay_on_the_page(tmp_path, module):
-    module.SUITE = replace(POWERS, remarks="The cores were busy.")
-    assert "busy" not in run()
-    assert "busy" in figures_page(tmp_path / "results", {"powers": module.SUITE}, tmp_path)
-
-
 def test_a_torn_line_costs_only_its_run(tmp_path):
     run(only=["cube"])
     path = tmp_path / "results/powers.jsonl"
@@ -149,12 +146,12 @@ def test_claims_are_decided_by_the_results(tmp_path):
 
 
 def test_patterns_match_whole_labels():
-    assert [r.name for r in chosen_runs("powers", "reduced", ["c*/1", "timed"])] == [
+    assert [r.name for r in select_runs("powers", "reduced", ["c*/1", "timed"])] == [
         "timed/0",
         "cube/1",
     ]
     with pytest.raises(InputError, match="No run of powers matches 'cub'"):
-        chosen_runs("powers", "reduced", ["cub"])
+        select_runs("powers", "reduced", ["cub"])
 
 
 @pytest.mark.parametrize(

@@ -10,25 +10,18 @@ import pytest
 
 from dubito import Classifier
 from dubito.config import Config
-from dubito.data.targets import Labels
-from dubito.data.training import TrainingSet
-from dubito.fitting.recipes.methods import make_plan
-from dubito.job import Parameters
 from dubito.predictive.class_mixture import ClassMixture
-from dubito.runtime.file import load_model
-from dubito_bench import image_scores, shifts, toy_sets
+from dubito_bench import image_scores, internals, toy_problems
+from dubito_bench.datasets import UCI, load_images
 from dubito_bench.depths import depth_figures
-from dubito_bench.harness.page import figures_page, records_path, write_suite
-from dubito_bench.harness.results import NotRun, Record, Results, plain
-from dubito_bench.harness.runner import perform
-from dubito_bench.harness.suite import SCHEDULES
-from dubito_bench.harness.verdicts import among_highest, among_lowest
-from dubito_bench.models import fitted_image_model, model_to_time
-from dubito_bench.public.images import load_images
-from dubito_bench.public.tables import UCI
-from dubito_bench.registry import load_suite
+from dubito_bench.models import cached_model, model_to_time
+from dubito_bench.page import figures_page, records_path, write_suite
+from dubito_bench.results import NotRun, Record, Results, jsonable
+from dubito_bench.running import execute
+from dubito_bench.suite import SCHEDULES, among_highest, among_lowest
+from dubito_bench.suites import load_suite
+from dubito_bench.suites.uci import mean_ranks
 from dubito_bench.table_scores import white_noise
-from dubito_bench.uci import mean_ranks
 
 # The runs that are really done, in miniature. Each stands for all that measure as it does.
 SAMPLES = {
@@ -49,7 +42,8 @@ SAMPLES = {
 
 def miniature(settings):
     def brief(fit):
-        return fit | {"config": {**fit.get("config", {}), "epochs": 1}}
+        narrow = {"widths": [0.25]} if "dataset" in fit and fit["method"] != "dun" else {}
+        return fit | {"config": {**fit.get("config", {}), "epochs": 1} | narrow}
 
     changes = {"steps": 3, "rotated": 4, "corrupted": 1}
     if "fit" in settings:
@@ -59,20 +53,22 @@ def miniature(settings):
     return {name: changes.get(name, value) for name, value in settings.items()}
 
 
+@pytest.mark.slow
 @pytest.mark.filterwarnings("ignore::dubito.errors.DubitoWarning")  # of the few rows
+@pytest.mark.usefixtures("short_turns")
 @pytest.mark.parametrize("name", SAMPLES)
 def test_a_suite_fills_its_tables_plots_and_claims(name, workspace, tmp_path):
     suite = load_suite(name)
     runs = {run.name: run for run in suite.runs("reduced")}
     done = {
-        run.measure: perform(replace(run, settings=miniature(run.settings)), "reduced", workspace)
+        run.measure: execute(replace(run, settings=miniature(run.settings)), "reduced", workspace)
         for run in map(runs.get, SAMPLES[name])
     }
     for schedule in SCHEDULES:
         for run in suite.runs(schedule):
             own = {"name": run.name, "labels": dict(run.labels), "seed": run.seed}
             record = replace(
-                done[run.measure], schedule=schedule, settings=plain(run.settings), **own
+                done[run.measure], schedule=schedule, settings=jsonable(run.settings), **own
             )
             if run.seed == 0:
                 record.append_to(records_path(tmp_path, name))
@@ -95,28 +91,26 @@ def test_without_results_nothing_is_decided_or_drawn(name, tmp_path):
 @pytest.mark.parametrize("schedule", SCHEDULES)
 @pytest.mark.parametrize("name", SAMPLES)
 def test_runs_have_their_own_names_and_settings_that_their_method_uses(
-    name, schedule, made_up_data
+    name, schedule, synthetic_data
 ):
     runs = list(load_suite(name).runs(schedule))
     assert len({run.name for run in runs}) == len(runs)
     rows = np.random.default_rng(0).normal(size=(40, 2))
     inputs = {None: (rows, rows[:, 0] > 0)} | {
-        images: load_images(made_up_data, images, "train") for images in ("mnist", "cifar10")
+        images: load_images(synthetic_data, images, "train") for images in ("mnist", "cifar10")
     }
-    data = {key: TrainingSet.prepare(*Xy, target_type=Labels) for key, Xy in inputs.items()}
     for fit in {
         str(r.settings["fit"]): dict(r.settings["fit"]) for r in runs if "fit" in r.settings
     }.values():
         dataset, config = fit.pop("dataset", None), Config(**fit.pop("config", {}))
-        parameters = Parameters.checked(**Classifier(**fit, config=config).get_params(deep=False))
         with warnings.catch_warnings(action="error"):
-            make_plan(parameters.options, data[dataset])
+            internals.plan(Classifier(**fit, config=config), *inputs[dataset])
 
 
 def test_rejection_drops_the_most_uncertain_rows_first():
-    is_right = np.array([True] * 8 + [False] * 2)
-    curve = image_scores.rejection_curve(is_right, np.arange(10.0), np.arange(10.0, 20.0))
-    at = dict(zip(image_scores.REJECTED_SHARES, curve, strict=True))
+    correct = np.array([True] * 8 + [False] * 2)
+    curve = image_scores.rejection_curve(correct, np.arange(10.0), np.arange(10.0, 20.0))
+    at = dict(zip(image_scores.REJECTION_RATES, curve, strict=True))
     assert [at[0.0], at[0.5], at[0.6], at[0.95]] == pytest.approx([0.4, 0.8, 1.0, 1.0])
 
 
@@ -158,9 +152,12 @@ def test_a_tie_wins_no_claim():
     assert [among_lowest(scores, "a", n).held for n in (1, 2)] == [False, True]
 
 
-def test_corruptions_repeat_and_grow_with_their_level(made_up_data):
-    images = load_images(made_up_data, "mnist", "test")[0]
-    (mild, rows), again, (severe, _) = (shifts.corrupted(images, level, 2) for level in (1, 1, 5))
+@pytest.mark.slow
+def test_corruptions_repeat_and_grow_with_their_level(synthetic_data):
+    images = load_images(synthetic_data, "mnist", "test")[0]
+    (mild, rows), again, (severe, _) = (
+        image_scores.corrupt_images(images, level, 2) for level in (1, 1, 5)
+    )
     assert mild.shape == (30, 28, 28)
     np.testing.assert_array_equal(mild, again[0])
     assert 0 < abs(mild - 1.0 * images[rows]).mean() < abs(severe - 1.0 * images[rows]).mean()
@@ -176,22 +173,23 @@ def test_white_noise_keeps_scales_and_loses_dependence():
 
 
 def test_the_toy_clusters_leave_gaps():
-    points = toy_sets.curve("matern", 0)
+    points = toy_problems.make_curve("matern", 0)
     assert not ((points.x > -1) & (points.x < 0.5)).any()
     assert points.is_away[np.abs(points.grid + 0.25).argmin()]
 
 
+@pytest.mark.slow
 @pytest.mark.filterwarnings("ignore::dubito.errors.DubitoWarning")  # of the few rows
 @pytest.mark.parametrize("method", ["plain", "bayes", "dropout", "ensemble"])
-def test_a_baseline_is_timed_on_a_stand_in_with_the_same_operators(method, workspace):
+def test_a_baseline_is_timed_on_a_proxy_with_the_same_operators(method, workspace):
     config = {"epochs": 2, "widths": [0.25]} | ({"members": 2} if method == "ensemble" else {})
     fit = {"dataset": "mnist", "method": method, "effort": "quick", "config": config}
-    stand_in = model_to_time(workspace, 0, fit)
+    proxy = model_to_time(workspace, 0, fit)
     assert not (workspace.work / "models").exists()
-    trained = load_model(fitted_image_model(workspace, **fit).path)
+    trained = cached_model(workspace, **fit).model
 
     def outline(model):
         graph = onnx.load_from_string(model.network.graph).graph
         return [node.op_type for node in graph.node], [list(t.dims) for t in graph.initializer]
 
-    assert outline(stand_in) == outline(trained)
+    assert outline(proxy) == outline(trained)

@@ -1,1 +1,0 @@
-"""The public data sets: where they come from, and how they are read and split."""

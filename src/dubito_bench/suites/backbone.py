@@ -1,0 +1,158 @@
+"""A searched head on a pretrained network, from few CIFAR-10 images, beside a linear probe."""
+
+import tempfile
+from collections.abc import Iterator, Mapping
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from scipy.special import entr, logsumexp
+from sklearn.linear_model import LogisticRegression
+from sklearn.model_selection import GridSearchCV
+from sklearn.pipeline import Pipeline
+from sklearn.preprocessing import Normalizer, StandardScaler
+
+from dubito import Classifier, load, metrics
+from dubito.arrays import Array, Floats
+from dubito.data.images.features import FeatureSchema
+from dubito.runtime.assessing import assess_table
+from dubito.runtime.model import Model
+from dubito.runtime.passes import passes
+from dubito_bench.datasets import load_images
+from dubito_bench.internals import backbone_features, backbone_inputs, model_of
+from dubito_bench.report import cell, paragraphs, table
+from dubito_bench.results import Results
+from dubito_bench.suite import Figures, Run, Schedule, Suite, Workspace, prefixed
+from dubito_bench.timing import command_cost, interleaved, metered
+
+_BACKBONE = "facebook/dinov2-small"
+_TRAINING_IMAGES = 2_000
+_TESTED = {"reduced": (2_000, 1_000), "paper": (10_000, 5_000)}  # of CIFAR-10, and of SVHN
+_SCORES = ("accuracy", "nll", "ece", "ood_auroc")
+
+
+def quality(
+    workspace: Workspace, seed: int, fit: Mapping[str, Any], train: int, test: int, foreign: int
+) -> Figures:
+    """The fit may find its features in the cache, so its time is only a lower bound."""
+    X, y = _first(workspace, "cifar10", "train", train)
+    estimator = Classifier(**fit, random_state=seed, verbose=False)
+    with metered() as cost:
+        estimator.fit(X, y)
+    model = model_of(estimator)
+    schema = _schema(model)
+    X_test, y_test = _first(workspace, "cifar10", "test", test)
+    X_foreign, _ = _first(workspace, "svhn", "test", foreign)
+    trained, tested, ood = (backbone_features(schema, images) for images in (X, X_test, X_foreign))
+    scores = model.evaluate(schema.encode(tested), y_test, ood=schema.encode(ood))
+    linear = _linear_probe(trained, y, tested, y_test, ood)
+    return (
+        {name: scores[name] for name in (*_SCORES, "coverage", "unfamiliar", "ood_unfamiliar")}
+        | prefixed("linear", linear)
+        | cost
+        | _latency(model, X_test[:1])
+    )
+
+
+def whole_fit(workspace: Workspace, seed: int, backbone: str, train: int) -> Figures:
+    """The command from its start to its end, with the cache off."""
+    X, y = _first(workspace, "cifar10", "train", train)
+    with tempfile.TemporaryDirectory(dir=workspace.work) as folder:
+        images, file = Path(folder, "images.npz"), Path(folder, "model.dubito")
+        np.savez(images, images=X, labels=y)
+        options = ("--backbone", backbone, "--seed", seed, "-o", file)
+        cost = command_cost("fit", images, *options, DUBITO_CACHE="off")
+        times = {"fit_minutes": cost["wall_seconds"] / 60, "cpu_minutes": cost["cpu_seconds"] / 60}
+        return times | _latency(model_of(load(file)), X[:1])
+
+
+def _first(workspace: Workspace, name: str, part: str, count: int) -> tuple[Array, Array]:
+    images, labels = load_images(workspace.data, name, part)
+    return images[:count], labels[:count]
+
+
+def _schema(model: Model) -> FeatureSchema:
+    assert isinstance(model.schema, FeatureSchema)
+    return model.schema
+
+
+def _linear_probe(
+    trained: Floats, y: Array, tested: Floats, y_test: Array, ood: Floats
+) -> dict[str, float]:
+    """Its scaling and its penalty are chosen by the cross-validated loss on the training rows."""
+    steps = [("scaling", "passthrough"), ("linear", LogisticRegression(max_iter=500))]
+    choices = [
+        {"scaling": [StandardScaler(), "passthrough"], "linear__C": np.logspace(-2, 1, 7)},
+        {"scaling": [Normalizer()], "linear__C": np.logspace(1, 4, 7)},
+    ]
+    probe = GridSearchCV(Pipeline(steps), choices, scoring="neg_log_loss").fit(trained, y)
+    probabilities = probe.predict_proba(tested)
+    entropies = (entr(probe.predict_proba(rows)).sum(axis=1) for rows in (tested, ood))
+    energies = (-logsumexp(probe.decision_function(rows), axis=1) for rows in (tested, ood))
+    return {
+        "accuracy": metrics.accuracy(y_test, probabilities),
+        "nll": metrics.nll(y_test, probabilities),
+        "ece": metrics.ece(y_test, probabilities),
+        "ood_auroc": metrics.ood_auroc(*entropies),
+        "energy_auroc": metrics.ood_auroc(*energies),
+    }
+
+
+def _latency(model: Model, image: Array) -> Figures:
+    """The head is all that `assess` computes from one image's features, novelty included."""
+    schema, policy = _schema(model), model.policy()
+    (pixels,) = backbone_inputs(schema, image)
+    features = schema.backbone.features(pixels)[None]
+
+    def head() -> object:
+        chunks = passes(model.network, model.task, schema.encode(features))
+        return assess_table(chunks, model.task, model.detector, policy)
+
+    timings = interleaved({"head": head, "backbone": lambda: schema.backbone.features(pixels)})
+    return timings.figures("head", over="backbone")
+
+
+def _runs(schedule: Schedule) -> Iterator[Run]:
+    test, foreign = _TESTED[schedule]
+    timed = {"backbone": _BACKBONE, "train": _TRAINING_IMAGES}
+    minutes = 2 + (_TRAINING_IMAGES + test + foreign) / 320
+    sizes = {"train": _TRAINING_IMAGES, "test": test, "foreign": foreign}
+    tested = {"fit": {"backbone": _BACKBONE}} | sizes
+    yield Run(quality, {"part": "quality"}, 0, tested, ("cifar10", "svhn"), minutes, alone=True)
+    yield Run(whole_fit, {"part": "time"}, 0, timed, ("cifar10",), minutes=8, alone=True)
+
+
+def _report(results: Results) -> str:
+    scored, (test, foreign) = results.where(part="quality"), _TESTED[results.schedule]
+    fits = {"with the cache as it was": scored, "whole, with no cache": results.where(part="time")}
+    costs = {"fit_minutes": 1, "cpu_minutes": 1, "backbone_ms": 0, "head_ms": 2, "ratio": 4}
+    return paragraphs(
+        f"`{_BACKBONE}` on the first {_TRAINING_IMAGES:,} training images of CIFAR-10, judged on "
+        f"its first {test:,} test images and against the first {foreign:,} of SVHN.",
+        table(
+            ["", "accuracy", "NLL", "ECE", "AUROC against SVHN", "by energy"],
+            [
+                [name, *(cell(scored, prefix + score, 4) for score in _SCORES), by_energy]
+                for name, prefix, by_energy in (
+                    ("dubito", "", ""),
+                    ("logistic regression", "linear_", cell(scored, "linear_energy_auroc", 4)),
+                )
+            ],
+        ),
+        "The logistic regression sees the same features, and is tuned by cross-validation. Its "
+        "AUROC is by entropy, and is better by the energy of its logits. dubito "
+        f"calls a share of {cell(scored, 'unfamiliar')} of the test images unfamiliar, and "
+        f"{cell(scored, 'ood_unfamiliar')} of SVHN.",
+        "No setting was tuned on SVHN, but the novelty score is the better there of two designs, "
+        "which may flatter it. Without the head's uncertainty it misses the aim of 0.97.",
+        table(
+            ["fit", "minutes", "CPU minutes", "backbone, ms", "head, ms", "head over backbone"],
+            [
+                [name, *(cell(group, figure, decimals) for figure, decimals in costs.items())]
+                for name, group in fits.items()
+            ],
+        ),
+    )
+
+
+SUITE = Suite(title="A pretrained backbone", runs=_runs, report=_report)

@@ -1,0 +1,359 @@
+"""The cost of prediction, as ratios of contenders that are timed in turn in one run."""
+
+import math
+import os
+import subprocess
+import sys
+import tempfile
+from collections.abc import Callable, Iterator
+from functools import partial
+from itertools import cycle
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from dubito import Classifier, Config, InputError, Regressor, metrics
+from dubito.arrays import Floats
+from dubito.runtime.model import Model
+from dubito.runtime.passes import passes
+from dubito.sessions import open_session, threads
+from dubito_bench import internals
+from dubito_bench.datasets import FOREIGN, UCI, load_images, load_split, training_rows
+from dubito_bench.image_scores import Predictions
+from dubito_bench.models import as_separate_graphs, cached_model
+from dubito_bench.report import NOT_RUN, against_aim, cell, paragraphs, table
+from dubito_bench.results import Results
+from dubito_bench.suite import Figures, Run, Schedule, Suite, Workspace, prefixed
+from dubito_bench.suites.cifar10 import SHORT_EPOCHS
+from dubito_bench.table_scores import catboost_frame, fit_catboost
+from dubito_bench.timing import Contender, Quartiles, interleaved
+
+_BATCHES = {"mnist": 128, "cifar10": 32}
+_FIT_MINUTES = {"mnist": 55, "cifar10": 450}  # of the default `auto` and ensemble, unless cached
+_SHORT_FIT_MINUTES = 85
+_SPEED_UPS = {"mnist": 20, "cifar10": 9}
+_ACCURACY_GAPS = {"mnist": 0.002, "cifar10": 0.02}
+_SCORES = ("accuracy", "nll", "auroc", "entropy_auroc")
+_CONTENDERS = {
+    "assess": ("auto", "`assess`"),
+    "proba": ("auto", "`predict_proba`"),
+    "grouped": ("ensemble", "as one grouped graph"),
+    "separate": ("ensemble", "as ten graphs"),
+}
+_BUDGETED = (
+    *(f"cifar10-{method}" for method in ("auto", "nas", "dun", "ensemble", "bayes")),
+    *("mnist-auto", "mnist-dropout", "adult-auto", "concrete-auto", "loan-auto"),
+)
+_BUDGETED_ROWS, _BUDGETED_EPOCHS = 1_000, 3  # latency does not depend on the length of training
+_MAX_BATCHES = 1_000
+_COMMAND_ROWS = 10
+
+_METHOD = """
+Contenders take turns in one process, with the same threads (one, unless `--workers 0`), and a ratio
+is taken within each round. A time is the median, with its quartiles in brackets.
+"""
+_ENSEMBLE = """
+The ensemble is ten networks of the paper's template, each with the optimiser, augmentation and
+calibration of `auto`. On MNIST a member takes half as many steps as `auto`, which is about the same
+arithmetic. A speed-up is the time of the ensemble's probabilities alone, in the faster of its two
+forms in ONNX Runtime, over that of `auto`. AUROC is against the foreign set, of `novelty_score` and
+of entropy; the aim takes the ensemble's better one.
+"""
+_SHORT = f"""
+**On CIFAR-10 both sides trained for only {SHORT_EPOCHS} epochs**, since the default ensemble
+would take about seven hours of a core. The search keeps to the same band of cost, but pruning and
+the gap in quality may differ at the default schedule, which `--schedule paper` runs. The later
+tables time the default `auto`.
+"""
+_OVERHEAD = """
+Milliseconds. `bare` reads the rows and runs one draw at one depth. `graph` adds the other draws and
+depths and the features, `predict` their mixture, and `assess` novelty, decisions and the DataFrame.
+"""
+_BUDGET = """
+Milliseconds for `assess` on one real row, after a short fit on 1,000 rows. Each budget lies half
+way, on a log scale, between the least possible and the template, but not below what a refusal
+would advise. Where the template is already within it, the case is easy. A refusal counts as a miss.
+NLL is on the fit's held-out rows. One row's time can vary twofold on a virtual machine, even with
+the other cores idle, and most of it is a fixed cost that no smaller network avoids.
+"""
+
+
+def against_ensemble(
+    workspace: Workspace, seed: int, dataset: str, config: dict[str, int] | None, batches: list[int]
+) -> Figures:
+    """Quality on the test set, then times. A ratio is of the ensemble's faster form."""
+    images, labels = load_images(workspace.data, dataset, "test")
+    foreign = load_images(workspace.data, FOREIGN[dataset], "test")[0]
+    figures: Figures = {}
+    models = {}
+    for method in ("auto", "ensemble"):
+        cached = cached_model(workspace, dataset, method, seed, config=config)
+        models[method] = cached.model
+        clean, ood = (Predictions.of(cached.model, rows) for rows in (images, foreign))
+        figures |= prefixed(method, clean.scores(labels) | clean.ood_scores(ood) | cached.cost)
+    for batch in batches:
+        rows = images[:batch]
+        contenders: dict[str, Contender] = {
+            "assess": partial(models["auto"].assess, rows),
+            "proba": partial(models["auto"].probabilities, rows),
+            "grouped": partial(models["ensemble"].probabilities, rows),
+            "separate": as_separate_graphs(models["ensemble"], rows),
+        }
+        timings = interleaved(contenders, rounds=31)
+        for name in contenders:
+            figures |= timings.milliseconds(name).figures(f"{name}_{batch}_ms")
+        fastest = np.minimum(timings.seconds["grouped"], timings.seconds["separate"])
+        for name in ("assess", "proba"):
+            speed_up = Quartiles.of(fastest / timings.seconds[name])
+            figures |= speed_up.figures(f"{name}_{batch}_ratio")
+    return figures
+
+
+def overhead(workspace: Workspace, seed: int, dataset: str, batch: int) -> Figures:
+    """`assess` over the bare network, which also reads the rows and keeps a table's folds."""
+    cached = cached_model(workspace, dataset, "auto", seed)
+    if dataset in FOREIGN:
+        X: Any = load_images(workspace.data, dataset, "test")[0]
+    else:
+        X = load_split(workspace.data, dataset, 0).X_test
+    model = cached.model
+    session = open_session(internals.bare_graph(model))
+    inputs = [port.name for port in session.get_inputs()]
+
+    def bare(rows: Any) -> object:
+        feeds = model.schema.read(rows)[0].feeds()
+        return session.run(None, {name: feeds[name] for name in inputs})
+
+    stages: dict[str, Callable[[Any], object]] = {
+        "bare": bare,
+        "graph": partial(_run_graph, model),
+        "predict": cached.estimator.predict,
+        "assess": cached.estimator.assess,
+    }
+    contenders = {name: _on_batches(stage, X, batch) for name, stage in stages.items()}
+    return interleaved(contenders, rounds=25).figures("assess", over="bare")
+
+
+def against_catboost(
+    workspace: Workspace, seed: int, dataset: str, members: int | None = None
+) -> Figures:
+    """`predict_proba` on a raw frame over CatBoost's, for one row and for all the test rows.
+
+    CatBoost's missing categories are filled before the clock starts. As a profile, `encoding`
+    stops once the rows are read, and `graph` once the network has run.
+    """
+    split, config = load_split(workspace.data, dataset, 0), {"members": members} if members else {}
+    cached = cached_model(workspace, dataset, "auto", seed, config=config)
+    peer, X = fit_catboost(split, seed), split.X_test
+    sides: dict[str, tuple[Callable[[Any], Any], Any]] = {
+        "dubito": (cached.estimator.predict_proba, X),
+        "catboost": (
+            partial(peer.predict_proba, thread_count=threads() or -1),
+            catboost_frame(X, split.X_train),
+        ),
+        "encoding": (cached.model.schema.read, X),
+        "graph": (partial(_run_graph, cached.model), X),
+    }
+    figures: Figures = {"rows": len(X)}
+    for size, batch in (("one", 1), ("all", len(X))):
+        contenders = {name: _on_batches(call, rows, batch) for name, (call, rows) in sides.items()}
+        figures |= prefixed(size, interleaved(contenders).figures("dubito", over="catboost"))
+    for name, classes in (("dubito", cached.estimator.classes_), ("catboost", peer.classes_)):
+        predict_proba, rows = sides[name]
+        labels = np.searchsorted(classes, split.y_test)
+        probabilities: Floats = predict_proba(rows)
+        for score in (metrics.nll, metrics.accuracy, metrics.auroc):
+            figures[f"all_{name}_{score.__name__}"] = score(labels, probabilities)
+    return figures
+
+
+def start_up(workspace: Workspace, seed: int, dataset: str) -> Figures:
+    """A process of `dubito predict` on ten rows, over one that imports pandas and onnxruntime."""
+    model_file = cached_model(workspace, dataset, "auto", seed).path
+    # An installed package has its bytecode. In a checkout, the untimed first call writes it.
+    environment = os.environ | {"PYTHONDONTWRITEBYTECODE": ""}
+    run = partial(subprocess.run, check=True, capture_output=True, env=environment)
+    with tempfile.TemporaryDirectory() as folder:
+        rows = Path(folder, "rows.csv")
+        load_split(workspace.data, dataset, 0).X_test[:_COMMAND_ROWS].to_csv(rows, index=False)
+        contenders = {
+            "predict": partial(run, [sys.executable, "-m", "dubito", "predict", model_file, rows]),
+            "imports": partial(run, [sys.executable, "-c", "import pandas, onnxruntime"]),
+        }
+        return interleaved(contenders).figures("predict", over="imports")
+
+
+def within_budget(workspace: Workspace, seed: int, dataset: str, method: str) -> Figures:
+    """A fit under a budget half way between the least possible and the template's latency."""
+    X, y = (part[:_BUDGETED_ROWS] for part in training_rows(workspace.data, dataset))
+    kind, config = Regressor if dataset in UCI else Classifier, Config(epochs=_BUDGETED_EPOCHS)
+    estimator = kind(method=method, config=config, random_state=seed, verbose=False)
+    template, smallest, least_budget = internals.latency_range(estimator, X, y)
+    budget = max(math.sqrt(template * smallest), least_budget)
+    figures: Figures = {"template_ms": template, "least_ms": smallest, "budget_ms": budget}
+    try:
+        estimator.set_params(max_latency_ms=budget).fit(X, y)
+    except InputError as refusal:
+        return figures | {"is_within": 0, "refusal": str(refusal)}
+    took = interleaved({"row": _on_batches(estimator.assess, X, 1)}).milliseconds("row")
+    outcome = {"is_within": int(took.median <= budget), "nll": estimator.held_out_scores_["nll"]}
+    return figures | took.figures("took_ms") | outcome
+
+
+def _on_batches(call: Callable[[Any], object], X: Any, batch: int) -> Contender:
+    """Different batches in turn, since pandas caches the columns of a frame."""
+    if len(X) < batch:
+        raise ValueError(f"A batch of {batch:,} needs more than {len(X):,} rows.")
+    starts = range(0, len(X) - batch + 1, batch)[:_MAX_BATCHES]
+    batches = cycle([X[start : start + batch].copy() for start in starts])
+    return lambda: call(next(batches))
+
+
+def _run_graph(model: Model, rows: Any) -> None:
+    """A chunk's mixture is lazy, so this times only the encoding and the network."""
+    for _ in passes(model.network, model.task, model.schema.read(rows)[0]):
+        pass
+
+
+def _runs(schedule: Schedule) -> Iterator[Run]:
+    def run(
+        part: str, case: str, measure: Callable[..., Figures], minutes: float, **settings: Any
+    ) -> Run:
+        dataset = case.partition("-")[0]
+        needs = (dataset, FOREIGN[dataset]) if dataset in FOREIGN else (dataset,)
+        labels, settings = {"part": part, "case": case}, {"dataset": dataset, **settings}
+        return Run(measure, labels, 0, settings, needs, minutes, alone=True)
+
+    for name, batch in _BATCHES.items():
+        is_short = (name, schedule) == ("cifar10", "reduced")
+        config = {"epochs": SHORT_EPOCHS} if is_short else None
+        minutes = _SHORT_FIT_MINUTES if is_short else _FIT_MINUTES[name]
+        yield run("ensemble", name, against_ensemble, minutes, config=config, batches=[1, batch])
+    yield run("catboost", "adult", against_catboost, 4)
+    yield run("catboost", "adult-lone", against_catboost, 2, members=1)
+    yield run("process", "adult", start_up, 0.5)
+    for name, batch in (_BATCHES | {"adult": 128}).items():
+        for size in (1, batch):
+            yield run("overhead", f"{name}-{size}", overhead, 0.1, batch=size)
+    for case in _BUDGETED:
+        yield run("budget", case, within_budget, 0.5, method=case.partition("-")[2])
+
+
+def _report(results: Results) -> str:
+    return paragraphs(
+        _METHOD,
+        table(["Figure", "Aim", "Outcome", "Here"], _aims(results), text_columns=3),
+        "### Against a deep ensemble",
+        _ENSEMBLE,
+        _SHORT if results.schedule == "reduced" else "",
+        *(_ensemble_table(results.where(part="ensemble", case=name), name) for name in _BATCHES),
+        "### Against CatBoost, on adult",
+        _catboost_table(results.where(part="catboost")),
+        "### `assess` over the bare network",
+        _OVERHEAD,
+        _overhead_table(results.where(part="overhead")),
+        "### Under `max_latency_ms`",
+        _BUDGET,
+        _budget_table(results.where(part="budget")),
+    )
+
+
+def _aims(results: Results) -> Iterator[list[str]]:
+    def of(part: str, case: str, figure: str = "ratio") -> Callable[[], float]:
+        return partial(results.mean, figure, part=part, case=case)
+
+    def fits_within_budget() -> float:
+        return sum(of("budget", case, "is_within")() for case in _BUDGETED)
+
+    for name, batch in _BATCHES.items():
+        yield from _ensemble_aims(results.where(part="ensemble", case=name), name)
+        title = f"{name}: `assess` over the bare network, batch {batch}"
+        yield [title, *against_aim(of("overhead", f"{name}-{batch}"), most=1.2)]
+    for size, rows in (("one", "one row"), ("all", "all test rows")):
+        title = f"adult: `predict_proba` over CatBoost's, {rows}"
+        yield [title, *against_aim(of("catboost", "adult", f"{size}_ratio"), most=1)]
+    title = "`dubito predict` on ten rows over importing pandas and onnxruntime"
+    yield [title, *against_aim(of("process", "adult"), most=1.6)]
+    title = f"Fits within `max_latency_ms`, of {len(_BUDGETED)}"
+    yield [title, *against_aim(fits_within_budget, least=9)]
+
+
+def _ensemble_aims(results: Results, name: str) -> Iterator[list[str]]:
+    mean, batch = results.mean, _BATCHES[name]
+
+    def accuracy_gap() -> float:
+        return round(mean("ensemble_accuracy") - mean("auto_accuracy"), 6)
+
+    def auroc_lead() -> float:
+        return mean("auto_auroc") - max(mean("ensemble_auroc"), mean("ensemble_entropy_auroc"))
+
+    is_short = (name, results.schedule) == ("cifar10", "reduced")
+    on = f"{name}, {SHORT_EPOCHS} epochs" if is_short else name
+    for way in ("proba", "assess"):
+        speed_up = against_aim(partial(mean, f"{way}_{batch}_ratio"), least=_SPEED_UPS[name])
+        yield [
+            f"{on}: speed-up of {_CONTENDERS[way][1]} over the ensemble, batch {batch}",
+            *speed_up,
+        ]
+    gap = against_aim(accuracy_gap, most=_ACCURACY_GAPS[name])
+    yield [f"{on}: accuracy behind the ensemble's", *gap]
+    if name == "mnist":
+        nll = against_aim(lambda: mean("auto_nll") / mean("ensemble_nll"), most=1.15)
+        yield [f"{on}: NLL over the ensemble's", *nll]
+        yield [f"{on}: AUROC ahead of the ensemble's", *against_aim(auroc_lead, least=0)]
+
+
+def _ensemble_table(results: Results, name: str) -> str:
+    batches, rows = (1, _BATCHES[name]), []
+    for contender, (model, way) in _CONTENDERS.items():
+        times = (_quartiles(results, f"{contender}_{batch}_ms") for batch in batches)
+        scores = (cell(results, f"{model}_{score}", 4) for score in _SCORES)
+        rows.append([f"{model}, {way}", *times, *scores])
+    for contender in ("assess", "proba"):
+        ratios = (_quartiles(results, f"{contender}_{batch}_ratio") for batch in batches)
+        rows.append([f"speed-up of {_CONTENDERS[contender][1]}", *ratios, *[""] * len(_SCORES)])
+    header = [name, *(f"ms, batch {n}" for n in batches), *(s.replace("_", " ") for s in _SCORES)]
+    return table(header, rows)
+
+
+def _catboost_table(results: Results) -> str:
+    scores, default, rows = ("nll", "accuracy", "auroc"), results.where(case="adult"), []
+    for name, own, side in (
+        ("`auto`", default, "dubito"),
+        ("`auto` with `members=1`", results.where(case="adult-lone"), "dubito"),
+        ("CatBoost", default, "catboost"),
+    ):
+        times = (_quartiles(own, f"{size}_{side}_ms") for size in ("one", "all"))
+        rows.append([name, *times, *(cell(own, f"all_{side}_{score}", 4) for score in scores)])
+    return paragraphs(
+        table(["", "ms, one row", "ms, all test rows", *scores], rows),
+        f"On all test rows, `auto` has read them after {cell(default, 'all_encoding_ms', 0)} ms, "
+        f"and has run its five networks after {cell(default, 'all_graph_ms', 0)} ms.",
+    )
+
+
+def _overhead_table(results: Results) -> str:
+    stages, rows = ("bare", "graph", "predict", "assess"), []
+    for case, own in results.by("case", sorted(r.labels["case"] for r in results.records)).items():
+        times = (cell(own, f"{stage}_ms", 2) for stage in stages)
+        rows.append([case.replace("-", ", batch "), *times, _quartiles(own, "ratio")])
+    return table(["", *stages, "ratio"], rows)
+
+
+def _budget_table(results: Results) -> str:
+    before, after, rows = ("template_ms", "least_ms", "budget_ms"), ("took_ms", "nll"), []
+    for case, own in results.by("case", _BUDGETED).items():
+        outcome = ("refused" if own.has("refusal") else cell(own, figure, 2) for figure in after)
+        rows.append([case, *(cell(own, figure, 2) for figure in before), *outcome])
+    return table(["", *(figure.replace("_", " ") for figure in (*before, *after))], rows)
+
+
+def _quartiles(results: Results, figure: str) -> str:
+    if not results.has(figure):
+        return NOT_RUN
+    median, lower, upper = (results.mean(figure + end) for end in ("", "_q1", "_q3"))
+    return f"{median:.3g} ({lower:.3g} to {upper:.3g})"
+
+
+SUITE = Suite(title="Speed", runs=_runs, report=_report)

@@ -1,0 +1,221 @@
+"""Tables 5 and 6 of Wang et al., and `auto` beside the usual classifiers."""
+
+from collections.abc import Iterator
+from functools import partial
+from itertools import product
+
+from matplotlib.figure import Figure
+
+from dubito_bench.datasets import count_splits, source_of
+from dubito_bench.report import (
+    cell,
+    draw_points,
+    means_table,
+    panels,
+    paragraphs,
+    table,
+    with_published,
+)
+from dubito_bench.results import Results
+from dubito_bench.suite import METHODS, Claim, Run, Schedule, Suite, Verdict, among_highest, listed
+from dubito_bench.table_scores import (
+    classification_scores,
+    coverage_summary,
+    peer_scores,
+    scores_against_noise,
+)
+
+_SEEDS = 3
+_AGAINST_NOISE = {
+    "heart": "Heart disease, with each row's repeats on one side of the split",
+    "heart-leaky": "Heart disease, split at random: a demonstration of the leak",
+    "loan": "Loan approval",
+}
+_METHOD_MINUTES = {"auto": 0.6, "nas": 0.3, "ensemble": 0.2, "bayes": 0.2}
+_BESIDE_PEERS = {"loan": 0.6, "heart-cleveland": 0.6, "bank": 1.6, "adult": 2.3}  # minutes
+_PEERS = ("catboost", "linear")
+
+_FIGURES = ("f1", "auroc", "certainty", "nll", "delta_certainty", "noise_auroc", "leaked")
+# The first five of those. Four delta certainties are recomputed from the paper's own certainties.
+_PUBLISHED = {
+    "heart-leaky": {
+        "plain": (0.9785, 0.9792, 0.9893, 0.0821, 0.0819),
+        "bayes": (0.9375, 0.9375, 0.9514, 0.1316, 0.2532),
+        "dropout": (0.9882, 0.9877, 0.9919, 0.0377, 0.1351),
+        "ensemble": (0.9892, 0.9896, 0.9913, 0.0649, 0.0727),
+        "nas": (0.9936, 0.9918, 0.9977, 0.0000, 0.1746),
+    },
+    "loan": {
+        "plain": (0.8087, 0.6365, 0.9222, 1.3513, 0.0331),
+        "bayes": (0.8146, 0.5294, 0.8031, 0.6116, 0.0831),
+        "dropout": (0.7679, 0.5540, 0.9079, 1.4507, 0.0129),
+        "ensemble": (0.8454, 0.6381, 0.8024, 0.5694, 0.0599),
+        "nas": (0.8298, 0.6393, 0.8715, 0.6914, 0.1836),
+    },
+}
+_ANSWERS = (
+    *("accuracy", "ece", "coverage", "rare_class_coverage", "accepted", "accepted_error"),
+    *("false_alarms", "wrong_unit_flagged", "shuffled_flagged"),
+)
+
+_ABOUT_NOISE = """
+Each seed has its own fold of five. Delta certainty and `noise auroc`, which is of `novelty_score`,
+are against white noise: numbers are Gaussian with their column's mean and spread, and categories
+are drawn evenly. `leaked` is the share of test rows that are also training rows. The heart table
+has 1,025 rows, of which 302 are distinct, so the paper's figures stand beside the leaky split. Its
+AUROC on loan looks computed from labels and not from probabilities. Four of its delta certainties
+disagree with their own rows, and are recomputed here.
+
+The leak helps our fits little: they keep repeats together when they hold rows out, and so stop
+before they memorise. CatBoost, with its defaults, shows what the leak gives to a model that does
+not stop.
+"""
+_ABOUT_PEERS = """
+Test NLL over five stratified folds, and adult's own test file. CatBoost has its defaults. `linear`
+is logistic regression with a tuned penalty and flags for missing numbers. Our settings were chosen
+on other random splits of the same tables, and one candidate of `auto` with bank's result in
+view, so the figures may flatter them a little.
+"""
+_ABOUT_ANSWERS = """
+| Column | Meaning | Aim |
+|---|---|---|
+| coverage | of sets and intervals at 0.9 | 0.88 to 0.94 |
+| false alarms | test rows called unfamiliar | 0.03 to 0.07 |
+| rare class coverage | with `per_class=True` | 0.9 |
+| accepted, accepted error | with `max_error=0.05`; where too few rows are sure, it warns and accepts none | error under 0.05 |
+| wrong unit flagged | with the first numeric column multiplied by 1,000 | |
+| shuffled flagged | with each column shuffled on its own; where columns are nearly independent, such rows are ordinary | |
+"""  # noqa: E501
+
+
+def _runs(schedule: Schedule) -> Iterator[Run]:
+    effort = "paper" if schedule == "paper" else "standard"
+    for name in _AGAINST_NOISE:
+        for method in METHODS:
+            labels = {"part": "noise", "table": name, "method": method}
+            settings = {"table": name, "fit": {"method": method, "effort": effort}}
+            needs, minutes = (source_of(name),), _METHOD_MINUTES.get(method, 0.1)
+            for seed in range(_SEEDS):
+                yield Run(scores_against_noise, labels, seed, settings, needs, minutes)
+    for name, seed in product(("heart", "heart-leaky"), range(_SEEDS)):
+        labels = {"part": "noise", "table": name, "method": "catboost"}
+        yield Run(peer_scores, labels, seed, {"table": name, "peer": "catboost"}, ("heart",), 0.05)
+    if schedule == "reduced":
+        yield from _runs_beside_peers()
+
+
+def _runs_beside_peers() -> Iterator[Run]:
+    for name, minutes in _BESIDE_PEERS.items():
+        for seed in range(count_splits(name)):
+            labels = {"part": "peers", "table": name}
+            ours = {"table": name, "fit": {"method": "auto", "effort": "standard"}}
+            yield Run(
+                classification_scores, labels | {"method": "auto"}, seed, ours, (name,), minutes
+            )
+            for peer in _PEERS:
+                theirs = {"table": name, "peer": peer}
+                yield Run(
+                    peer_scores, labels | {"method": peer}, seed, theirs, (name,), minutes / 4
+                )
+
+
+def _report(results: Results) -> str:
+    parts = ["### Heart disease and loans", _ABOUT_NOISE]
+    for name, title in _AGAINST_NOISE.items():
+        parts += [f"{title}:", _papers_table(results.where(part="noise", table=name), name)]
+    if results.schedule == "reduced":
+        parts += _beside_peers(results.where(part="peers"))
+    return paragraphs(*parts)
+
+
+def _papers_table(results: Results, name: str) -> str:
+    if not results:
+        return "Not run."
+    rows = []
+    for method, group in results.by("method", METHODS).items():
+        theirs = dict(zip(_FIGURES, _PUBLISHED.get(name, {}).get(method, ()), strict=False))
+        cells = (with_published(cell(group, f, spread=f == "f1"), theirs.get(f)) for f in _FIGURES)
+        rows.append([method, *cells])
+    if peer := results.where(method="catboost"):
+        rows.append(["catboost", *(cell(peer, f) if peer.has(f) else "" for f in _FIGURES)])
+    return table(["", *(figure.replace("_", " ") for figure in _FIGURES)], rows)
+
+
+def _beside_peers(results: Results) -> list[str]:
+    methods, tables = ("auto", *_PEERS), results.by("table", _BESIDE_PEERS)
+    rows = []
+    for name, group in tables.items():
+        by_method = group.by("method", methods)
+        nll = {m: runs.mean("nll") for m, runs in by_method.items() if runs}
+        is_whole = len(nll) == len(methods)
+        lead = f"{nll['auto'] / min(nll[peer] for peer in _PEERS) - 1:+.1%}" if is_whole else ""
+        rows.append([name, *(cell(runs, "nll", 4) for runs in by_method.values()), lead])
+    auto = results.where(method="auto").by("table", _BESIDE_PEERS)
+    return [
+        "### Beside CatBoost and logistic regression",
+        _ABOUT_PEERS,
+        table(["", *methods, "auto against the better peer"], rows),
+        "### Answers",
+        "Of `auto`, on the same folds.",
+        means_table(auto, _ANSWERS),
+        coverage_summary(auto),
+        _ABOUT_ANSWERS,
+    ]
+
+
+def _plot(results: Results) -> Figure:
+    plot, three = panels(1, len(_AGAINST_NOISE))
+    for axes, name in zip(three, _AGAINST_NOISE, strict=True):
+        groups = results.where(part="noise", table=name).by("method", METHODS)
+        draw_points(axes, groups, "f1", "delta_certainty")
+        axes.set_title(name)
+    return plot
+
+
+def _nas_place(results: Results, name: str, figure: str, places: int) -> Verdict:
+    runs = results.where(part="noise", table=name)
+    scores = {method: runs.mean(figure, method=method) for method in _PUBLISHED["loan"]}
+    return among_highest(scores, "nas", places)
+
+
+def _heart_is_nearly_solved(results: Results) -> Verdict:
+    runs = results.where(part="noise", method="nas")
+    f1 = {name: runs.mean("f1", table=name) for name in ("heart", "heart-leaky")}
+    return Verdict(f1["heart"] >= 0.97, listed(f1))
+
+
+_CLAIMS = (
+    Claim(
+        "Wang, table 5",
+        "The searched network's F1 on heart disease is about 0.99: at least 0.97 without the leak",
+        _heart_is_nearly_solved,
+    ),
+    Claim(
+        "Wang, table 5",
+        "Its F1 on heart disease is the best of the five",
+        partial(_nas_place, name="heart", figure="f1", places=1),
+    ),
+    Claim(
+        "Wang, table 5",
+        "Its delta certainty on heart disease is the best",
+        partial(_nas_place, name="heart", figure="delta_certainty", places=1),
+    ),
+    Claim(
+        "Wang, table 6",
+        "Its F1 on loans is the best or second best",
+        partial(_nas_place, name="loan", figure="f1", places=2),
+    ),
+    Claim(
+        "Wang, table 6",
+        "Its delta certainty on loans is the best",
+        partial(_nas_place, name="loan", figure="delta_certainty", places=1),
+    ),
+)
+
+SUITE = Suite(
+    title="Classification tables",
+    runs=_runs,
+    report=_report,
+    plots={"noise": _plot},
+    claims=_CLAIMS,
+)

@@ -1,0 +1,250 @@
+"""Regression on the nine UCI sets, on standard and gap splits, as in the talk."""
+
+import time
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import suppress
+from functools import partial
+from itertools import product
+from typing import Any
+
+import numpy as np
+import pandas as pd
+from matplotlib.figure import Figure
+
+from dubito import Regressor
+from dubito_bench.datasets import UCI, count_splits, load_split
+from dubito_bench.report import (
+    NOT_RUN,
+    cell,
+    colour,
+    means_table,
+    panels,
+    paragraphs,
+    table,
+    with_published,
+)
+from dubito_bench.results import NotRun, Results
+from dubito_bench.suite import (
+    Claim,
+    Figures,
+    Run,
+    Schedule,
+    Suite,
+    Verdict,
+    Workspace,
+    among_lowest,
+)
+from dubito_bench.table_scores import coverage_summary, fitted, peer_scores, regression_scores
+from dubito_bench.timing import interleaved
+
+_DUN_METHODS = ("dun", "ensemble", "dropout", "bayes", "plain")
+_PEERS = ("catboost", "ngboost")
+_METHODS = ("auto", *_DUN_METHODS, *_PEERS)
+
+_KINDS = ("standard", "gap")
+_BESIDE_PEERS = ("auto", "dun", *_PEERS)
+_PEER_SPLITS, _BASELINE_SPLITS, _GAP_SPLITS = 5, 1, 1  # at the reduced schedule
+_AS_WIDE_AS_THE_DUN = {"widths": (100 / 32,)}
+_MINUTES = {"auto": 0.65, "dun": 0.25, "ensemble": 0.3, "dropout": 0.3, "bayes": 0.45}  # if small
+_LARGE = ("kin8nm", "naval", "power", "protein")
+_TIMED_TABLE, _TIMED_ROWS = "concrete", 1_000
+
+# Test NLL in the order of `UCI`, as saved in the authors' repository, cambridge-mlg/DUN.
+_PUBLISHED = {
+    ("standard", "dun"): (2.60, 3.01, 1.04, -1.15, -4.25, 2.70, 2.66, 1.03, 2.42),
+    ("standard", "ensemble"): (2.45, 2.89, 1.30, -0.81, -5.08, 2.66, 2.56, 1.12, 2.44),
+    ("standard", "dropout"): (2.88, 3.05, 0.98, -1.23, -5.43, 2.79, 2.62, 1.00, 1.33),
+    ("standard", "bayes"): (2.57, 3.19, 1.96, -1.06, -3.39, 2.88, 2.93, 1.01, 2.24),
+    ("gap", "dun"): (3.11, 4.22, 10.73, -1.03, 16.28, 3.00, 3.84, 1.42, 2.12),
+    # These two as quoted in table 1 of Matsubara's "Wasserstein Gradient Boosting".
+    ("standard", "ngboost"): (2.43, 3.04, 0.60, -0.49, -5.34, 2.79, 2.81, 0.91, 0.20),
+    ("standard", "deep ensemble"): (2.41, 3.06, 1.38, -1.20, -5.63, 2.79, 2.83, 0.94, 1.18),
+}
+_ANSWERS = ("rmse", "coverage", "false_alarms", "wrong_unit_flagged", "shuffled_flagged")
+_ON_GAPS = ("nll", "coverage", "false_alarms")
+
+_ABOUT = """
+The reduced schedule takes standard splits 0 to 4 beside the peers, split 0 beside the talk's
+baselines, and the gap split of the first column. The published figures are over all the splits, so
+they compare only roughly, and gap splits differ a great deal from one another. Those of `dun`,
+`ensemble` (of five), `dropout` and `bayes` (MFVI) are from the DUN authors' repository, with
+settings tuned for each split; ours are not tuned for a split. Those of NGBoost and the deep
+ensemble are as quoted in Matsubara's "Wasserstein Gradient Boosting".
+
+The baselines have three layers and `dun` has ten blocks, all of width 100. Noise depends on the
+input at the reduced schedule, and is one level, as in the paper, at the published one. The KL
+term of `bayes` is tempered by 0.1 at the reduced schedule. CatBoost
+(`RMSEWithUncertainty`) and NGBoost stop early on 15% of the training rows, and are not tuned
+further. Our settings were chosen on other random splits of the same tables, so the figures may
+flatter them a little. Several sets hold repeated rows, which the standard splits put on both sides
+for every method. Wine's target is an integer and naval's has 51 values, so a density that spikes on
+them could get any NLL.
+"""
+_ABOUT_RANKS = f"""
+Mean rank over the nine sets among the talk's five methods, on the splits that all five have
+finished; 1 is best. TCE is the calibration error of the tails. `fit seconds` is a standard split's
+fit and scoring, and `batch ms` is processor time for {_TIMED_ROWS:,} rows of {_TIMED_TABLE} on one
+thread.
+"""
+
+
+def batch_time(workspace: Workspace, seed: int, fits: Mapping[str, Mapping[str, Any]]) -> Figures:
+    split = load_split(workspace.data, _TIMED_TABLE, seed)
+    rows = split.X_train.iloc[np.arange(_TIMED_ROWS) % len(split.X_train)]
+    models = {
+        method: fitted(Regressor, fit, seed, split.X_train, split.y_train)
+        for method, fit in fits.items()
+    }
+    calls = {m: partial(model.predict, rows, return_std=True) for m, model in models.items()}
+    timings = interleaved(calls, clock=time.process_time)
+    return {f"{method}_ms": timings.milliseconds(method).median for method in models}
+
+
+def _fit(method: str, schedule: Schedule) -> dict[str, Any]:
+    config: dict[str, Any] = {} if method in ("auto", "dun") else dict(_AS_WIDE_AS_THE_DUN)
+    if schedule == "paper" and method != "auto":
+        config |= {"noise": "constant"} | ({"members": 5} if method == "ensemble" else {})
+        config |= {"kl_weight": 1.0} if method == "bayes" else {}
+    # The effort `paper` is the other paper's 100 epochs: too few steps on these small tables.
+    effort = "thorough" if schedule == "paper" else "standard"
+    return {"method": method, "effort": effort, "config": config}
+
+
+def _runs(schedule: Schedule) -> Iterator[Run]:
+    for splits, name, method in product(_KINDS, UCI, _METHODS):
+        gap = splits == "gap"
+        reduced = _PEER_SPLITS if method in _BESIDE_PEERS else _BASELINE_SPLITS
+        count = (
+            count_splits(name, gap=gap) if schedule == "paper" else _GAP_SPLITS if gap else reduced
+        )
+        minutes = _MINUTES.get(method, 0.1) * (3 if name in _LARGE else 1)
+        labels = {"splits": splits, "table": name, "method": method}
+        for seed in range(count):
+            if method in _PEERS:
+                theirs = {"table": name, "peer": method, "gap": gap}
+                yield Run(peer_scores, labels, seed, theirs, (name,), minutes)
+            else:
+                ours = {"table": name, "fit": _fit(method, schedule), "gap": gap}
+                factor = 3 if schedule == "paper" else 1
+                yield Run(regression_scores, labels, seed, ours, (name,), factor * minutes)
+    fits = {method: _fit(method, schedule) for method in ("auto", *_DUN_METHODS)}
+    yield Run(batch_time, {"part": "latency"}, 0, {"fits": fits}, (_TIMED_TABLE,), 2, alone=True)
+
+
+def mean_ranks(results: Results, figure: str, methods: Sequence[str]) -> dict[str, float]:
+    """Over all the tables; lower figures rank first. Raises `NotRun` if a table is missing."""
+    if not results.has(figure):
+        raise NotRun(figure)
+    by_split = results.frame().pivot_table(figure, ["table", "seed"], "method")
+    by_table = by_split.reindex(columns=list(methods)).dropna().groupby("table").mean()
+    if len(by_table) < len(UCI):
+        raise NotRun(f"{figure} of every method on every table")
+    ranks: pd.Series = by_table.rank(axis=1).mean()
+    return {method: float(ranks[method]) for method in methods}
+
+
+def _report(results: Results) -> str:
+    shared = results if results.schedule == "paper" else results.first(_BASELINE_SPLITS)
+    auto = results.where(splits="standard", method="auto").by("table", UCI)
+    return paragraphs(
+        _ABOUT,
+        "### Test NLL, standard splits",
+        _nll_table(results, "standard", _BESIDE_PEERS, quoted=("deep ensemble",)),
+        "Beside the talk's baselines:",
+        _nll_table(shared, "standard", ("auto", *_DUN_METHODS)),
+        "### Test NLL, gap splits",
+        _nll_table(results, "gap", _METHODS),
+        "### Ranks and time",
+        _ABOUT_RANKS,
+        _rank_table(shared),
+        "### Answers on UCI",
+        "Of `auto`, on the standard splits. The `tables` suite explains the columns. Five "
+        "splits of boston and yacht hold only 255 and 155 test rows.",
+        means_table(auto, _ANSWERS),
+        coverage_summary(auto),
+        "On the gap splits the test rows lie in a range that training never saw, so no coverage is "
+        "promised, and `false alarms` is the share that it rightly or wrongly calls unfamiliar.",
+        means_table(results.where(splits="gap", method="auto").by("table", UCI), _ON_GAPS),
+    )
+
+
+def _nll_table(
+    results: Results, splits: str, wanted: Sequence[str], quoted: Sequence[str] = ()
+) -> str:
+    runs = results.where(splits=splits)
+    methods = [method for method in wanted if runs.where(method=method)]
+    if not methods:
+        return "Not run."
+    missing = [method for method in wanted if method not in methods]
+    columns = [*methods, *quoted]
+    rows = []
+    for i, (name, group) in enumerate(runs.by("table", UCI).items()):
+        ours = {method: cell(group.where(method=method), "nll") for method in methods}
+        theirs = {method: nll[i] for (kind, method), nll in _PUBLISHED.items() if kind == splits}
+        measured = {m: group.mean("nll", method=m) for m in methods if group.where(method=m)}
+        lowest = min(measured, key=measured.__getitem__, default="")
+        cells = (
+            with_published(ours.get(column, ""), theirs.get(column), 2).strip()
+            for column in columns
+        )
+        rows.append([name, lowest, *cells])
+    rows.append(["runs", "", *(str(len(runs.where(method=c)) or "") for c in columns)])
+    return paragraphs(
+        table(["", "lowest here", *columns], rows, text_columns=2),
+        f"Not run: {', '.join(missing)}." * bool(missing),
+    )
+
+
+def _rank_table(results: Results) -> str:
+    rows = []
+    for splits, figure in product(_KINDS, ("nll", "rmse", "tce")):
+        ranks: dict[str, float] = {}
+        with suppress(NotRun):
+            ranks = mean_ranks(results.where(splits=splits), figure, _DUN_METHODS)
+        cells = (f"{ranks[method]:.2f}" if ranks else NOT_RUN for method in _DUN_METHODS)
+        rows.append([f"{figure} rank, {splits}", "", *cells])
+    ours = results.where(splits="standard").by("method", ("auto", *_DUN_METHODS))
+    seconds = (f"{g.frame()['seconds'].mean():.0f}" if g else NOT_RUN for g in ours.values())
+    rows.append(["fit seconds", *seconds])
+    rows.append(["batch ms", *(cell(results, f"{method}_ms", 1) for method in ours)])
+    return table(["", *ours], rows)
+
+
+def _plot(results: Results) -> Figure:
+    plot, pair = panels(1, 2)
+    for axes, splits in zip(pair, _KINDS, strict=True):
+        for method, rank in mean_ranks(results.where(splits=splits), "nll", _DUN_METHODS).items():
+            axes.scatter(results.mean(f"{method}_ms"), rank, c=colour(method), label=method)
+        axes.set(title=f"{splits} splits", xlabel="batch ms", ylabel="mean rank of NLL")
+    pair[0].legend()
+    return plot
+
+
+def _dun_ranks_well(results: Results, splits: str) -> Verdict:
+    return among_lowest(mean_ranks(results.where(splits=splits), "nll", _DUN_METHODS), "dun", 2)
+
+
+def _dun_is_fastest(results: Results) -> Verdict:
+    methods = ("dun", "ensemble", "dropout", "bayes")
+    return among_lowest({method: results.mean(f"{method}_ms") for method in methods}, "dun")
+
+
+_CLAIMS = (
+    *(
+        Claim(
+            "Antorán, regression",
+            f"On the {splits} UCI splits a DUN's mean rank in NLL is the best or second of five",
+            partial(_dun_ranks_well, splits=splits),
+        )
+        for splits in _KINDS
+    ),
+    Claim(
+        "Antorán, regression",
+        "On a table it answers in fewer milliseconds than an ensemble, dropout and MFVI",
+        _dun_is_fastest,
+    ),
+)
+
+SUITE = Suite(
+    title="UCI regression", runs=_runs, report=_report, plots={"ranks": _plot}, claims=_CLAIMS
+)
