@@ -29,11 +29,9 @@ from dubito_bench.timing import Contender, interleaved
 
 DEGREES = tuple(range(0, 181, 15))
 REJECTION_RATES = tuple(percent / 100 for percent in range(0, 100, 5))
+LEVELS = (1, 2, 3, 4, 5)  # of corruption
 
 _NOISE_IMAGES = 2_000
-
-LEVELS = (1, 2, 3, 4, 5)
-
 _MIN_SIDE = 32  # that imagecorruptions takes
 _OWN_GENERATOR = ("impulse_noise", "glass_blur")  # these take a seed of their own
 

@@ -32,11 +32,11 @@ def select_runs(
         raise InputError(f"The schedule is {schedule!r}. Choose from {', '.join(SCHEDULES)}.")
     runs = list(load_suite(name).runs(schedule))
     for pattern in only:
-        if not _filter(runs, [pattern]):
+        if not _matching(runs, [pattern]):
             raise InputError(
                 f"No run of {name} matches {pattern!r}. See them with: dubito bench {name} --list"
             )
-    return _filter(runs, only, seeds)
+    return _matching(runs, only, seeds)
 
 
 def run_suite(
@@ -98,7 +98,7 @@ def _ensure_folder(folder: FilePath) -> Path:
     return path
 
 
-def _filter(runs: Iterable[Run], only: Sequence[str] = (), seeds: int | None = None) -> list[Run]:
+def _matching(runs: Iterable[Run], only: Sequence[str] = (), seeds: int | None = None) -> list[Run]:
     """The runs that match any pattern, among the first `seeds`. Earlier seeds come first.
 
     A pattern matches whole labels in a row: `auto`, `yacht/auto` and `y*/auto/0` all match

@@ -32,9 +32,7 @@ _MAX_ERROR = 0.05
 _WRONG_UNIT = 1000
 _NOISE_ROWS = 2_000
 _MAX_CODES = 10  # a numeric column with no more values than this is taken for a category
-
 _AIMS = {"coverage": (0.88, 0.94), "false_alarms": (0.03, 0.07)}
-
 _VALIDATION_FRACTION = 0.15
 _NGBOOST_BATCH = 4_000  # rows for each tree; its exact trees are too slow on all of a large table
 

@@ -34,10 +34,8 @@ _TEST_ROWS = 500
 _GRID_POINTS = 100
 _AWAY = 0.5  # from the nearest training point
 _SPIRAL_NOISE = 0.2
-
 _COLUMNS = ("prediction", "std", "epistemic_std")
 _DECIMALS = 3
-
 _LOG_POINTS = 40
 _SPIRAL_ROWS, _SPIRAL_TEST_ROWS, _SPIRAL_WIDTH = 200, 1_800, 20
 _MAX_GRAD_NORM = 5.0

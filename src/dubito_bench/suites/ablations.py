@@ -71,32 +71,6 @@ _AUTO_ON_TABLES: Cases = {
     "no-folds": {"members": 1},
 }
 
-_DELTA = "foreign_delta_certainty"
-_FIGURES = ("accuracy", "nll", _DELTA, "foreign_auroc")
-_AUTO_FIGURES = (*_FIGURES, "foreign_unfamiliar", "noise_auroc", "blur_accuracy", "batch_ms")
-_SETS = ("mnist", *_TABLES)
-
-_TABLE_2 = {"no-vae": (0.9923, 0.0421), "beta-0": (0.9908, 0.0036), "score": (0.9910, 0.2026)}
-# Accuracy, by the controller's rate and then the weights'.
-_TABLE_11 = {
-    1e-2: (0.3566, 0.9689, 0.9901),
-    1e-3: (0.7728, 0.9883, 0.9910),
-    1e-4: (0.8566, 0.9733, 0.9823),
-}
-
-_ABOUT = """
-On MNIST, with Fashion-MNIST as the foreign set, unless a table is named. The reduced schedule gives
-images one seed at the quick effort, and `nas` and `bayes` about half the width. So small
-differences there are noise, a controller takes only about 20 steps, and a low rate mostly shows too
-short a training. `score` is `nas` with its default controller and beta of 1; like the other cases
-of `nas` here, it has no cost term.
-"""
-_ABOUT_PARTS = """
-`no-search` leaves the search one path, the template; on tables the trials stay. `no-depth` has no
-blocks, so it loses their capacity as well as their exits. `no-augmentation` also keeps the VAE's
-blurred outliers out of the training. On MNIST:
-"""
-
 
 def _noisy(noise: float) -> dict[str, Any]:
     """With `gate`, since `score` learns by comparing paths, and without noise they are all one."""
@@ -133,6 +107,33 @@ _IMAGE_MINUTES: dict[Schedule, dict[str, float]] = {
 }
 _HALF_WIDTHS = {"nas": (0.25, 0.5, 0.75), "bayes": (0.5,)}  # at the reduced schedule
 _MNIST = ("mnist", "fashion-mnist")
+
+
+_DELTA = "foreign_delta_certainty"
+_FIGURES = ("accuracy", "nll", _DELTA, "foreign_auroc")
+_AUTO_FIGURES = (*_FIGURES, "foreign_unfamiliar", "noise_auroc", "blur_accuracy", "batch_ms")
+_SETS = ("mnist", *_TABLES)
+
+_TABLE_2 = {"no-vae": (0.9923, 0.0421), "beta-0": (0.9908, 0.0036), "score": (0.9910, 0.2026)}
+# Accuracy, by the controller's rate and then the weights'.
+_TABLE_11 = {
+    1e-2: (0.3566, 0.9689, 0.9901),
+    1e-3: (0.7728, 0.9883, 0.9910),
+    1e-4: (0.8566, 0.9733, 0.9823),
+}
+
+_ABOUT = """
+On MNIST, with Fashion-MNIST as the foreign set, unless a table is named. The reduced schedule gives
+images one seed at the quick effort, and `nas` and `bayes` about half the width. So small
+differences there are noise, a controller takes only about 20 steps, and a low rate mostly shows too
+short a training. `score` is `nas` with its default controller and beta of 1; like the other cases
+of `nas` here, it has no cost term.
+"""
+_ABOUT_PARTS = """
+`no-search` leaves the search one path, the template; on tables the trials stay. `no-depth` has no
+blocks, so it loses their capacity as well as their exits. `no-augmentation` also keeps the VAE's
+blurred outliers out of the training. On MNIST:
+"""
 
 
 def _runs(schedule: Schedule) -> Iterator[Run]:
