@@ -26,6 +26,8 @@ from dubito.errors import InputError
 from dubito.job import Parameters, train
 from dubito.predictive.costs import Costs
 from dubito.predictive.policy import Policy
+from dubito.review.drift import FALSE_ALARM, drift
+from dubito.review.shapley import explain
 from dubito.runtime.file import load_model, save_model
 from dubito.runtime.model import Model
 
@@ -36,6 +38,8 @@ class _Estimator(BaseEstimator):  # type: ignore[misc]
     """What the two estimators share. `X` is a raw table, a 2-D array, or images."""
 
     _target_type: ClassVar[type[Labels] | type[Quantity]]
+    # Under scikit-learn's metadata routing, these reach `fit` with no `set_fit_request`.
+    __metadata_request__fit: ClassVar[dict[str, bool]] = {"groups": True}
 
     def __init__(
         self,
@@ -134,6 +138,7 @@ class _Estimator(BaseEstimator):  # type: ignore[misc]
         max_width: float | None = None,
         costs: Costs | None = None,
         refer_cost: float | None = None,
+        reasons: bool = False,
     ) -> pd.DataFrame:
         """Each row's prediction, uncertainty, novelty and decision, under the index of `X`.
 
@@ -147,6 +152,7 @@ class _Estimator(BaseEstimator):  # type: ignore[misc]
             costs: The cost of mistaking each true label (1 if it is left out), or a DataFrame of
                 true by decided labels. The prediction is then the label of least expected cost.
             refer_cost: Refer exactly the rows whose expected cost is above this.
+            reasons: Add the column `reason`, a sentence for each row that is not accepted.
         """
         return self._current().assess(
             self._rows(X),
@@ -157,7 +163,24 @@ class _Estimator(BaseEstimator):  # type: ignore[misc]
             max_width=max_width,
             costs=costs,
             refer_cost=refer_cost,
+            reasons=reasons,
         )
+
+    def explain(self, X: Any, label: object = None) -> pd.DataFrame:
+        """`base`, and each column's signed part in each row's answer: its Shapley value.
+
+        A row sums to the predicted mean, or to the probability of `label`, which by default is
+        that row's own prediction. `base` is the answer for a typical training row.
+        """
+        return explain(self._current(), self._rows(X), label)
+
+    def drift(self, X: Any, *, false_alarm: float = FALSE_ALARM) -> pd.DataFrame:
+        """Compare a batch with training: `psi`, `p_value` and `drifted` for each column.
+
+        The last two rows are for `prediction` and `novelty`. `false_alarm` is the chance that an
+        ordinary batch is said to have drifted anywhere.
+        """
+        return drift(self._current(), [self._rows(X)], false_alarm)
 
     def acceptance(
         self,

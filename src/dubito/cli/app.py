@@ -11,7 +11,18 @@ import dubito
 from dubito.cli.messages import plain_warnings, tell
 from dubito.errors import ExportError, InputError, TrainingError
 
-COMMANDS = ("demo", "fit", "calibrate", "predict", "evaluate", "show", "export", "bench")
+COMMANDS = (
+    "demo",
+    "fit",
+    "calibrate",
+    "predict",
+    "explain",
+    "drift",
+    "evaluate",
+    "show",
+    "export",
+    "bench",
+)
 """Each is the function of that name in the module of that name."""
 
 

@@ -129,6 +129,7 @@ def fit(
         positive = positive_class(rows.target, positive_label)
         parameters = replace(parameters, column_types=kinds)
         model, held_out = train(rows, parameters, progress, started=started)
+        model = model.with_positive(positive)
         save_model(model, output)
     findings = Findings.of(model).about(positive)
     summary = [

@@ -1,7 +1,8 @@
 """`dubito predict`. It must start quickly, so it imports neither torch nor scikit-learn."""
 
 from collections import Counter
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
+from contextlib import AbstractContextManager
 from dataclasses import asdict
 from pathlib import Path
 from typing import Annotated, Any, BinaryIO
@@ -24,54 +25,69 @@ from dubito.runtime.model import Model
 _NOT_CSV = (".parquet", ".xlsx", ".xls", ".json", ".jsonl", ".tsv", ".gz", ".zip", ".dubito")
 _MOST_CELLS = 2_000_000  # of output at a time: a model of many labels has many columns
 
+CsvOutput = Annotated[
+    Path | None,
+    Option("--output", "-o", metavar="FILE", help="Write here, not to standard output."),
+]
+
 
 @shared.grouping(reading=shared.reading, asked=shared.decisions)
 def predict(
     model_file: shared.ModelFile,
     data: shared.Data,
-    output: Annotated[
-        Path | None,
-        Option("--output", "-o", metavar="FILE", help="Write here, not to standard output."),
-    ] = None,
+    output: CsvOutput = None,
+    reasons: Annotated[
+        bool, Option("--reasons", help="Add a sentence on why each row was not accepted.")
+    ] = False,
     quiet: shared.Quiet = False,
     *,
     reading: ReadOptions,
     asked: dict[str, Any],
 ) -> None:
     """Give each row or image a prediction and a decision, as CSV."""
-    output = None if str(output) == "-" else output
-    if output is not None and output.suffix.lower() in _NOT_CSV:
-        raise InputError(f"The answers are CSV, which {output.name} would hide. End it in .csv.")
-    check_outputs([output], inputs=[model_file, data])
+    destination = csv_destination(output, inputs=[model_file, data])
     model = load_model(model_file)
     policy = model.policy(**asked)
     say_what_is_left(model, policy, quiet)
     chunks = stream_dataset(data, reading, model.schema)
-    with standard_output() if output is None else replacing(output) as file:
-        decisions = write_answers(model, chunks, policy, file)
+    with destination as file:
+        decisions = write_answers(model, chunks, policy, file, reasons)
     if not quiet:
         counts = ", ".join(f"{count:,} {decision}" for decision, count in decisions.items())
         tell(f"{decisions.total():,} row{'s' * (decisions.total() != 1)}: {counts}.")
 
 
+def csv_destination(
+    output: Path | None, inputs: Sequence[str | Path]
+) -> AbstractContextManager[BinaryIO]:
+    """Standard output, or a file that is checked now and replaced once it is whole."""
+    if output is None or str(output) == "-":
+        return standard_output()
+    if output.suffix.lower() in _NOT_CSV:
+        raise InputError(f"The answers are CSV, which {output.name} would hide. End it in .csv.")
+    check_outputs([output], inputs)
+    return replacing(output)
+
+
 def write_answers(
-    model: Model, chunks: Iterable[Dataset], policy: Policy, file: BinaryIO
+    model: Model, chunks: Iterable[Dataset], policy: Policy, file: BinaryIO, reasons: bool = False
 ) -> Counter[str]:
     """Write the CSV a piece at a time, and count the decisions."""
     decisions = Counter(accept=0, refer=0, unfamiliar=0)
     step = min(_MOST_CELLS // model.task.outputs, model.schema.blank().batch_size)
     pieces = (c.take(slice(i, i + step)).X for c in chunks for i in range(0, max(len(c), 1), step))
     for number, rows in enumerate(pieces):
-        answers = model.assess(rows, **asdict(policy), probabilities=True)
+        answers = model.assess(rows, **asdict(policy), reasons=reasons, probabilities=True)
         decisions.update(answers["decision"].tolist())
-        _add_identifiers(answers, rows, model)
+        add_identifiers(answers, rows, model)
         if number == 0:
             write_header(answers, file)
         write_rows(answers, file)
     return decisions
 
 
-def _add_identifiers(answers: pd.DataFrame, rows: Any, model: Model) -> None:
+def add_identifiers(answers: pd.DataFrame, rows: Any, model: Model) -> None:
+    """Append the identifier columns that the rows have."""
     for name, values in model.schema.passed_through(rows).items():
         while name in answers:
             name = f"input_{name}"

@@ -25,10 +25,13 @@ def show(model_file: shared.ModelFile, as_json: shared.Json = False) -> None:
 
 def _record(model: Model) -> dict[str, Any]:
     target, record = model.target, model.record
+    classes = target.classes.tolist() if isinstance(target, Labels) else []
     return {
         "task": "classification" if isinstance(target, Labels) else "regression",
         "target": target.name,
-        "classes": target.classes.tolist() if isinstance(target, Labels) else None,
+        "classes": classes or None,
+        "positive_label": None if model.positive is None else classes[model.positive],
+        "time": model.time_column,
         "method": record.method,
         "effort": record.effort,
         "seed": record.seed,
@@ -53,6 +56,8 @@ def _record(model: Model) -> dict[str, Any]:
 def _description(model: Model) -> str:
     facts, record = _record(model), model.record
     classes = f": {listed(facts['classes'], 20)}" if facts["classes"] else ""
+    if model.positive is not None:
+        classes += f"; F1 and AUROC are about {facts['positive_label']!r}"
     varied = ", ".join(record.augmentations)
     parts = [
         f"{facts['task'].capitalize()} of {facts['target'] or 'y'!r}{classes}\n"
@@ -71,5 +76,5 @@ def _description(model: Model) -> str:
 
 def _comparable_baseline(model: Model) -> dict[str, float]:
     """Empty once the model's scores are of other rows, because it was calibrated again."""
-    findings = Findings.of(model).about(None)
+    findings = Findings.of(model).about(model.positive)
     return findings.baseline if findings.network == model.held_out_scores else {}

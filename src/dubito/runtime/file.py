@@ -48,6 +48,7 @@ def save_model(model: Model, path: str | os.PathLike[str]) -> None:
         "feature_groups": [int(width) for width in model.network.feature_groups],
         "task": pack(task, "task", arrays),
         "detector": pack(model.detector, "detector", arrays),
+        "profile": pack(model.profile, "profile", arrays),
     }
     members = {
         _GRAPH: model.network.graph,
@@ -100,6 +101,7 @@ def _build(manifest: dict[str, Any], members: dict[str, bytes]) -> Model:
         false_alarm=manifest["false_alarm"],
         held_out_scores=dict(manifest["held_out_scores"]),
         settings=dict(manifest["settings"]),
+        profile=unpack(manifest.get("profile"), arrays),
     )
 
 

@@ -21,6 +21,7 @@ from dubito.predictive.costs import Costs, cost_matrix
 from dubito.predictive.mixture import Mixture
 from dubito.predictive.novelty.detector import Detector
 from dubito.predictive.policy import Policy
+from dubito.predictive.profile import AnswerProfile, Profile
 from dubito.predictive.regression import Regression
 from dubito.predictive.task import Task
 from dubito.predictive.transform import TargetTransform
@@ -29,9 +30,12 @@ from dubito.runtime.calibrating import HeldOut, Sample, calibrate_on_fresh, cali
 from dubito.runtime.latency import median_ms
 from dubito.runtime.network import FrozenNetwork
 from dubito.runtime.passes import Pass, joined_records, passes, whole_mixture
+from dubito.runtime.reasons import reasons_for
 from dubito.runtime.record import FitRecord
 
 __all__ = ["HeldOut", "Model"]
+
+_PROFILED_ANSWERS = 1000
 
 
 @dataclass(frozen=True, kw_only=True, eq=False, repr=False)
@@ -52,6 +56,7 @@ class Model:
     false_alarm: float
     held_out_scores: dict[str, float]
     settings: dict[str, Any] = field(default_factory=dict)  # the estimator's parameters, as JSON
+    profile: Profile | None = None  # a file of format 1 has none
 
     @classmethod
     def assemble(
@@ -86,7 +91,7 @@ class Model:
             outliers=outliers,
             rng=np.random.default_rng(record.seed),
         )
-        return cls(
+        model = cls(
             schema=data.schema,
             target=data.target,
             architecture=architecture,
@@ -98,6 +103,8 @@ class Model:
             false_alarm=float(false_alarm),
             held_out_scores=calibrated.scores,
         )
+        answers = model._some_expectations(data.inputs.take(held_out.rows))
+        return replace(model, profile=Profile.fit(data, answers))
 
     def recalibrated(self, X: Any, y: Any) -> Self:
         """The same network, with calibration, coverage and novelty ranks set from fresh rows."""
@@ -107,7 +114,39 @@ class Model:
         fresh = calibrate_on_fresh(
             self.network, self.task, self.detector, sample, self.policy(), rng
         )
-        return replace(self, task=fresh.task, detector=fresh.detector, held_out_scores=fresh.scores)
+        model = replace(
+            self, task=fresh.task, detector=fresh.detector, held_out_scores=fresh.scores
+        ).with_positive(self.positive)
+        if self.profile is None:
+            return model
+        answers = AnswerProfile.fit(model._some_expectations(inputs))
+        return replace(model, profile=replace(self.profile, answers=answers))
+
+    @property
+    def positive(self) -> int | None:
+        """The number of the class that F1 and AUROC are about, if the fit was told of one."""
+        return self.settings.get("positive")
+
+    @property
+    def time_column(self) -> str | None:
+        """The name of the times by which the fit held out its latest rows."""
+        return self.settings.get("time_column")
+
+    def with_positive(self, positive: int | None) -> Self:
+        """The model that remembers this class, with its held-out scores about it."""
+        if positive is None or not isinstance(self.task, Classification):
+            return self
+        from dubito import metrics  # SciPy and scikit-learn: not needed to predict
+
+        rows = self.task.held_out
+        scores = self.held_out_scores | {
+            score.__name__: score(rows.labels, rows.probabilities, positive=positive)
+            for score in (metrics.f1, metrics.auroc)
+        }
+        scores = {name: score for name, score in scores.items() if not np.isnan(score)}
+        return replace(
+            self, held_out_scores=scores, settings=self.settings | {"positive": positive}
+        )
 
     def predict(self, X: Any, costs: Costs | None = None) -> Array:
         """[row] the likeliest label, the label of least expected cost, or the mean."""
@@ -123,6 +162,21 @@ class Model:
             raise InputError("A regressor has no class probabilities. Ask for an interval.")
         mixtures: Iterator[Any] = (chunk.mixture for chunk in self._passes(self._encode(X)))
         return np.concatenate([mixture.probabilities for mixture in mixtures])
+
+    def expectations(self, X: Any) -> Floats:
+        """[row, class] the probabilities, or [row, 1] the mean."""
+        return (
+            self.probabilities(X) if isinstance(self.target, Labels) else self.predict(X)[:, None]
+        )
+
+    def expectations_and_novelty(self, X: Any) -> tuple[Floats, Floats]:
+        """`expectations`, and [row] the ranks of novelty, from one pass."""
+        policy = self.policy(coverage=0.5, false_alarm=0.0)  # no held-out rows are too few for it
+        chunks = self._passes(self._encode(X))
+        answers, summary = assess_table(chunks, self.task, self.detector, policy)
+        if isinstance(self.target, Labels):
+            return summary.probabilities, answers["novelty"]
+        return answers["prediction"][:, None], answers["novelty"]
 
     def mean_and_std(self, X: Any) -> tuple[Floats, Floats]:
         """Each [row], in the target's units."""
@@ -153,6 +207,7 @@ class Model:
         max_width: float | None = None,
         costs: Costs | None = None,
         refer_cost: float | None = None,
+        reasons: bool = False,
         probabilities: bool = False,
     ) -> pd.DataFrame:
         """The prediction, its uncertainty, its novelty and a decision for each row of `X`.
@@ -165,6 +220,8 @@ class Model:
         inputs, index = self.schema.read(X)
         chunks = self._passes(inputs)
         answers, summary = assess_table(chunks, self.task, self.detector, policy)
+        if reasons:
+            answers["reason"] = reasons_for(X, inputs, answers, self.schema, self.profile, policy)
         if probabilities:
             answers |= self.task.probability_columns(summary)
         return pd.DataFrame(answers, index=index, copy=False)
@@ -205,6 +262,8 @@ class Model:
         policy = self.policy(
             coverage, false_alarm, per_class, max_error, max_width, costs, refer_cost
         )
+        if positive_label is None and self.positive is not None and isinstance(self.target, Labels):
+            positive_label = self.target.classes[self.positive]
         inputs, targets = self._with_targets(X, y)
         foreign = None if ood is None else self._encode(ood)
         if foreign is not None and not len(foreign):
@@ -270,6 +329,10 @@ class Model:
 
     def _summary(self, X: Any) -> Any:
         return joined_records([chunk.mixture.summary() for chunk in self._passes(self._encode(X))])
+
+    def _some_expectations(self, inputs: Encoded) -> Floats:
+        rows = np.random.default_rng(0).permutation(len(inputs))[:_PROFILED_ANSWERS]
+        return self.expectations(inputs.take(np.sort(rows)))
 
     def _regression(self) -> Regression:
         if not isinstance(self.task, Regression):

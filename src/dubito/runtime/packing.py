@@ -18,6 +18,7 @@ from dubito.predictive.novelty.network_signals import (
     Uncertainty,
 )
 from dubito.predictive.novelty.table_signals import Combination, Coordinates, OutOfRange, Unseen
+from dubito.predictive.profile import AnswerProfile, Profile, TableProfile, Tally
 from dubito.predictive.regression import HeldOutValues, Regression
 from dubito.predictive.transform import TargetTransform
 
@@ -41,6 +42,10 @@ _RECORDS: dict[str, type[Any]] = {
     "coordinates": Coordinates,
     "whitening": Whitening,
     "prototypes": Prototypes,
+    "profile": Profile,
+    "answer_profile": AnswerProfile,
+    "table_profile": TableProfile,
+    "tally": Tally,
 }
 _NAMES = {record: name for name, record in _RECORDS.items()}
 

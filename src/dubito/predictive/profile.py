@@ -1,0 +1,186 @@
+"""What the training rows were like, as counts and averages. Drift and reasons compare with it."""
+
+import hashlib
+from dataclasses import dataclass, fields
+from typing import Self
+
+import numpy as np
+import pandas as pd
+
+from dubito.arrays import Array, Bools, Floats, Ints
+from dubito.data.columns import NumberColumn
+from dubito.data.encoded import Encoded, EncodedTable
+from dubito.data.schema import TableSchema
+from dubito.data.training import TrainingSet
+from dubito.predictive.novelty.geometry import SMALLEST_CLUSTER
+from dubito.predictive.prototypes import prototypes
+
+_EDGES = 17
+_MOST_ROWS, _MOST_CELLS, _FEWEST_ROWS = 50_000, 5_000_000, 500
+_FLOAT32_ERROR = 2.0**-22
+# A batch's own groups are not known, and in a batch they cannot be as large as in all the data.
+_MOST_DESIGN_EFFECT = 10.0
+
+
+def bin_edges(values: Floats) -> Floats:
+    """[edge] from the lowest values to the highest. Each is a mean of neighbours, and so no row."""
+    ordered = np.sort(values[~np.isnan(values)])
+    if not len(ordered):
+        return np.zeros(_EDGES, values.dtype)
+    width = min(max(min(SMALLEST_CLUSTER, len(ordered) // 4), 2), len(ordered))
+    starts = np.linspace(0, len(ordered) - width, _EDGES).round().astype(int)
+    windows = ordered[starts[:, None] + np.arange(width)]
+    # Clipped, so that a value which fills its window is the edge exactly.
+    means = np.clip(windows.mean(axis=1, dtype=np.float64), windows[:, 0], windows[:, -1])
+    edges: Floats = means.astype(values.dtype)
+    return edges
+
+
+def bin_numbers(values: Floats, edges: Floats) -> Ints:
+    """[row] rising with the value. One that equals an edge has its own bin; gaps have the last."""
+    bins = np.searchsorted(edges, values, "left") + np.searchsorted(edges, values, "right")
+    return np.where(np.isnan(values), 2 * len(edges) + 1, bins)
+
+
+def bin_counts(values: Floats, edges: Floats) -> Ints:
+    """[bin] rows in each of `bin_numbers`."""
+    return np.bincount(bin_numbers(values, edges), minlength=2 * len(edges) + 2)
+
+
+@dataclass(frozen=True)
+class Tally:
+    """Counts of the cells of a table. Those of its parts add up."""
+
+    bins: Ints  # [number, bin]
+    fractions: Ints  # [number] values that are not whole numbers
+    levels: Ints  # [level] all categories end to end
+
+    @classmethod
+    def of(cls, table: EncodedTable, schema: TableSchema, edges: Floats) -> Self:
+        """Of rows as `schema` encodes them, in the bins of `edges` [number, edge]."""
+        bins = np.zeros((len(edges), 2 * edges.shape[1] + 2), np.int64)
+        fractions = np.zeros(len(edges), np.int64)
+        columns = {column.name: column for column in schema.measured}
+        for slot, name in enumerate(table.layout.number_sources):
+            bins[slot] = bin_counts(table.numbers[:, slot], edges[slot])
+            if isinstance(column := columns[name], NumberColumn):
+                fractions[slot] = _is_fraction(table.numbers[:, slot], column).sum()
+        starts = np.cumsum([0, *table.layout.cardinalities])
+        levels = np.bincount((table.codes + starts[:-1]).ravel(), minlength=starts[-1])
+        return cls(bins, fractions, levels)
+
+    def __add__(self, other: Self) -> Self:
+        return type(self)(*(getattr(self, f.name) + getattr(other, f.name) for f in fields(self)))
+
+
+@dataclass(frozen=True)
+class TableProfile:
+    """A histogram of each encoded column, and a few prototypes that stand for all the rows."""
+
+    edges: Floats  # [number, edge] the first and the last are the usual range
+    tally: Tally
+    design_effects: Floats  # [number + category] how far groups inflate the variance of a count
+    prototype_numbers: Floats  # [prototype, number]
+    prototype_gaps: Bools  # [prototype, number] apart, since a model file holds no NaN
+    prototype_codes: Ints  # [prototype, category]
+
+    @classmethod
+    def fit(cls, table: EncodedTable, schema: TableSchema, groups: Ints) -> Self:
+        """From the training rows, or a sample of them."""
+        most = max(min(_MOST_ROWS, _MOST_CELLS // table.columns), _FEWEST_ROWS)
+        rows = np.random.default_rng(0).permutation(len(table))[:most]
+        table, groups = table.take(rows), pd.factorize(groups[rows])[0]
+        edges = np.array([bin_edges(values) for values in table.numbers.T], np.float32)
+        edges = edges.reshape(-1, _EDGES)
+        cells = [*map(bin_numbers, table.numbers.T, edges), *table.codes.T]
+        # Copies of a row share a group, and must not make up a prototype between them.
+        is_copy = pd.MultiIndex.from_arrays([table.patterns(), groups]).duplicated()
+        background = prototypes(table.take(~is_copy))
+        return cls(
+            edges,
+            Tally.of(table, schema, edges),
+            np.array([_design_effect(column, groups) for column in cells]),
+            np.nan_to_num(background.numbers),
+            np.isnan(background.numbers),
+            background.codes,
+        )
+
+    def background(self, schema: TableSchema) -> EncodedTable:
+        """The prototypes as rows."""
+        numbers = np.where(self.prototype_gaps, np.float32("nan"), self.prototype_numbers)
+        return EncodedTable(numbers, self.prototype_codes, schema.layout)
+
+
+@dataclass(frozen=True)
+class AnswerProfile:
+    """A histogram of the model's answers for ordinary rows."""
+
+    edges: Floats
+    counts: Ints
+
+    @classmethod
+    def fit(cls, answers: Floats) -> Self:
+        """From probabilities [row, class], or means [row, 1]."""
+        classes = answers.shape[1]
+        edges = np.arange(float(classes)) if classes > 2 else bin_edges(_one_number(answers))
+        return cls(edges, bin_counts(_one_number(answers), edges))
+
+    def count(self, answers: Floats) -> Ints:
+        """[bin] of further answers."""
+        return bin_counts(_one_number(answers), self.edges)
+
+
+@dataclass(frozen=True)
+class Profile:
+    """All that a model remembers of its data for a review."""
+
+    digest: Array  # [32] bytes: the SHA-256 of the encoded rows and their targets
+    answers: AnswerProfile
+    table: TableProfile | None  # None for images
+
+    @classmethod
+    def fit(cls, data: TrainingSet, answers: Floats) -> Self:
+        """`answers` are the model's for some held-out rows."""
+        table = None
+        if isinstance(data.schema, TableSchema) and isinstance(data.inputs, EncodedTable):
+            table = TableProfile.fit(data.inputs, data.schema, data.groups)
+        digest = np.frombuffer(data_digest(data.inputs, data.targets), np.uint8)
+        return cls(digest, AnswerProfile.fit(answers), table)
+
+
+def data_digest(inputs: Encoded, targets: Array) -> bytes:
+    """The SHA-256 of rows as the model reads them, whatever file they came from."""
+    digest = hashlib.sha256(targets.astype("<f8").tobytes())
+    for start in range(0, len(inputs), inputs.batch_size):
+        for values in inputs.take(slice(start, start + inputs.batch_size)).feeds().values():
+            digest.update(values.tobytes())
+    return digest.digest()
+
+
+def _one_number(answers: Floats) -> Floats:
+    """[row] the mean, the second label's probability, or the likeliest of more labels."""
+    values = answers.argmax(axis=1) if answers.shape[1] > 2 else answers[:, -1]
+    # To 20 bits, so that a common answer keeps its bin on a machine that rounds differently.
+    mantissas, exponents = np.frexp(values.astype(np.float64))
+    rounded: Floats = np.ldexp(np.round(mantissas * 2**20), exponents - 20)
+    return rounded
+
+
+def _is_fraction(scaled: Floats, column: NumberColumn) -> Bools:
+    """[row] as far as float32 shows. A change of units turns whole numbers into fractions."""
+    offsets = scaled.astype(np.float64) * column.scaling.scale
+    values = column.scaling.center + offsets
+    return np.asarray(np.abs(values - np.round(values)) > _FLOAT32_ERROR * np.abs(offsets))
+
+
+def _design_effect(cells: Ints, groups: Ints) -> float:
+    """The variance of the counts over whole groups, against that over single rows (Rao-Scott)."""
+    sizes, counts = np.bincount(groups), np.bincount(cells)
+    shares = counts / len(cells)
+    if sizes.max() == 1 or shares.max() == 1:
+        return 1.0
+    in_group = np.unique(groups * len(counts) + cells, return_counts=True)[1]
+    # The sum over groups and cells of (count - size * share)^2, expanded.
+    spread = in_group @ in_group - 2 * sizes[groups] @ shares[cells]
+    spread += (sizes @ sizes) * (shares @ shares)
+    return float(np.clip(spread / (len(cells) * (1 - shares @ shares)), 1, _MOST_DESIGN_EFFECT))

@@ -1,0 +1,152 @@
+"""Each column's signed part in a row's answer: Shapley values against the model's prototypes.
+
+A coalition is a set of columns. Its value is the model's answer when those columns come from the
+row and the others from a prototype (Lundberg and Lee, 2017), averaged over the prototypes. Narrow
+tables get exact values. Wider ones get an average over fixed orders of the columns, each walked
+forwards and backwards, which is exact up to interactions of pairs (Mitchell et al., 2022).
+"""
+
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+from math import comb
+from typing import Any
+
+import numpy as np
+import pandas as pd
+
+from dubito.arrays import Bools, Floats, Ints
+from dubito.data.encoded import EncodedTable
+from dubito.data.schema import TableSchema
+from dubito.data.targets import Labels
+from dubito.errors import InputError
+from dubito.predictive.costs import class_number
+from dubito.predictive.novelty.geometry import SMALLEST_CLUSTER
+from dubito.review import profile_of
+from dubito.runtime.model import Model
+
+BASE = "base"
+MOST_COLUMNS = 2000
+
+_EVALUATIONS = 1024  # of the network for one row, unless one pair of orders needs more
+_CELLS = 2_000_000  # of mixed rows at a time
+
+
+def explain(model: Model, X: Any, label: object = None) -> pd.DataFrame:
+    """`base` and a part for each column. A `label` of None is each row's own prediction."""
+    schema = model.schema
+    if not isinstance(schema, TableSchema):
+        raise InputError(
+            "explain divides an answer among the columns of a table, and this model is not for a "
+            "table. To learn why a row was not accepted, use assess with reasons=True (--reasons)."
+        )
+    profile = profile_of(model, "explain").table
+    if profile is None or not len(background := profile.background(schema)):
+        raise InputError(
+            f"explain needs prototypes, each an average of {SMALLEST_CLUSTER} distinct training "
+            "rows, and this model learned from fewer. Fit it on more rows."
+        )
+    if label is not None and not isinstance(model.target, Labels):
+        raise InputError(f"A regressor has no label to explain, such as {label!r}. Omit it.")
+    table, index = schema.read(X)
+    if label is not None and isinstance(model.target, Labels):
+        outputs = np.full(len(table), class_number(label, model.target.classes, "The label"))
+    else:
+        outputs = model.expectations(table).argmax(axis=1)
+    base, parts = shapley_values(model.expectations, table, background, outputs)
+    unused = np.zeros(len(table))
+    columns = {BASE: base}
+    for name in schema.names:
+        columns[free_name(name, (BASE,), schema.names)] = parts.get(name, unused)
+    return pd.DataFrame(columns, index=index)
+
+
+def free_name(name: str, reserved: tuple[str, ...], names: tuple[str, ...]) -> str:
+    """One of the user's `names`, with `input_` before it if a result has that name already."""
+    if name in reserved:
+        while name in reserved or name in names:
+            name = f"input_{name}"
+    return name
+
+
+def shapley_values(
+    answer: Callable[[EncodedTable], Floats],
+    table: EncodedTable,
+    background: EncodedTable,
+    outputs: Ints,
+) -> tuple[Floats, dict[str, Floats]]:
+    """[row] the mean answer on the `background`, and the part of each of the user's columns.
+
+    `answer` gives [row, output], and `outputs` [row] says which of those to explain.
+    """
+    layout = table.layout
+    owners, names = pd.factorize(np.array(layout.number_sources + layout.category_sources, "O"))
+    if len(names) > MOST_COLUMNS:
+        raise InputError(
+            f"The model has {len(names):,} columns, and explain takes at most {MOST_COLUMNS:,}. "
+            "The report's permutation importance has no such limit."
+        )
+    on_background, parts = answer(background), np.zeros((len(table), len(names)))
+    for prototype, game in _games(len(names), len(background)):
+        is_own = game.coalitions[:, owners]  # [coalition, encoded column]
+        step = max(_CELLS // (len(is_own) * max(table.columns, on_background.shape[1])), 1)
+        for start in range(0, len(table), step):
+            rows = slice(start, start + step)
+            mixed = _mixed(
+                table.take(rows), background.take(slice(prototype, prototype + 1)), is_own
+            )
+            answers = answer(mixed)[np.arange(len(mixed)), outputs[rows].repeat(len(is_own))]
+            # Less the empty coalition's, so that a large mean does not swamp small parts.
+            gains = answers.reshape(-1, len(is_own)) - on_background[prototype, outputs[rows], None]
+            parts[rows] += game.credit(gains)
+    return on_background.mean(axis=0)[outputs], dict(zip(names.tolist(), parts.T, strict=True))
+
+
+@dataclass(frozen=True)
+class _Game:
+    """Coalitions to try against one prototype, and how their values become parts."""
+
+    coalitions: Bools  # [coalition, column]
+    weights: Floats  # [coalition, column]
+
+    def credit(self, gains: Floats) -> Floats:
+        """[row, column] from `gains` [row, coalition]. Row by row, so any batch rounds alike."""
+        return np.array([row @ self.weights for row in gains])
+
+
+def _games(columns: int, prototypes: int) -> Iterator[tuple[int, _Game]]:
+    """The same for every row and every call."""
+    budget = _EVALUATIONS // prototypes
+    rng = np.random.default_rng(0)
+    for prototype in range(prototypes):
+        if 2**columns <= budget:
+            coalitions, weights = _every_coalition(columns)
+        else:
+            orders = [rng.permutation(columns) for _ in range(max(budget // (2 * columns), 1))]
+            coalitions, weights = _along_orders([*orders, *(order[::-1] for order in orders)])
+        yield prototype, _Game(coalitions, weights / prototypes)
+
+
+def _every_coalition(columns: int) -> tuple[Bools, Floats]:
+    """Shapley's formula: a column that joins s others has the weight 1 / (d C(d - 1, s))."""
+    coalitions = (np.arange(1, 2**columns)[:, None] >> np.arange(columns) & 1).astype(bool)
+    sizes = coalitions.sum(axis=1, keepdims=True)
+    joining = np.array([*(1 / (columns * comb(columns - 1, s)) for s in range(columns)), 0])
+    return coalitions, np.where(coalitions, joining[sizes - 1], -joining[sizes])
+
+
+def _along_orders(orders: list[Ints]) -> tuple[Bools, Floats]:
+    """The columns join one by one, and each is credited with the change that it makes."""
+    places = np.argsort(orders, axis=1)[:, None, :]  # [order, 1, column]
+    steps = np.arange(places.shape[2])[:, None]  # [step, 1]
+    weights = (places == steps).astype(float) - (places == steps + 1)
+    return np.vstack(list(places <= steps)), np.vstack(list(weights)) / len(orders)
+
+
+def _mixed(rows: EncodedTable, prototype: EncodedTable, is_own: Bools) -> EncodedTable:
+    """[row * coalition] each row's own cells where `is_own`, and elsewhere the prototype's."""
+    count, split = len(rows) * len(is_own), rows.numbers.shape[1]
+    numbers = np.where(is_own[:, :split], rows.numbers[:, None], prototype.numbers)
+    codes = np.where(is_own[:, split:], rows.codes[:, None], prototype.codes)
+    return EncodedTable(
+        numbers.reshape(count, split), codes.reshape(count, codes.shape[2]), rows.layout
+    )

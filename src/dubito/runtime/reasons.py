@@ -1,0 +1,176 @@
+"""One plain sentence for each row that is not accepted."""
+
+import math
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from dubito.arrays import Array
+from dubito.data.cells import spell
+from dubito.data.columns import CategoryColumn, NumberColumn
+from dubito.data.encoded import UNSEEN, EncodedTable
+from dubito.data.inputs import Schema
+from dubito.data.schema import TableSchema, as_table
+from dubito.predictive.policy import Policy
+from dubito.predictive.profile import Profile, TableProfile
+
+_MOST_LABELS = 4
+_LONGEST_VALUE = 60  # characters
+
+
+def reasons_for(
+    X: Any,
+    inputs: Any,
+    answers: Mapping[str, Array],
+    schema: Schema,
+    profile: Profile | None,
+    policy: Policy,
+) -> Array:
+    """[row] from the rows as given and as encoded, and the columns of `assess`; "" if accepted."""
+    decisions = answers["decision"]
+    reasons = np.full(len(decisions), "", dtype=object)
+    flagged = np.flatnonzero(decisions != "accept")
+    cells = None
+    if isinstance(schema, TableSchema) and len(flagged):
+        cells = _Cells(X, inputs, schema, None if profile is None else profile.table)
+    for row in flagged.tolist():
+        answer = {name: column[row] for name, column in answers.items()}
+        if answer["decision"] == "refer":
+            beyond = None if cells is None else cells.furthest_beyond(row)
+            reasons[row] = _doubt(answer, policy) + (f", and {beyond}" if beyond else "")
+        elif cells is not None and answer["novelty_columns"]:
+            reasons[row] = cells.strangeness(row, answer["novelty_columns"])
+        else:
+            what = "the image" if cells is None else "the row as a whole"
+            reasons[row] = f"{what} is unlike those of training: {_rank(answer['novelty'])}"
+    return reasons
+
+
+def plain_number(value: float, digits: int = 4) -> str:
+    """As in 2,590 or 0.125."""
+    return f"{value:,.0f}" if 10 ** (digits - 1) <= abs(value) < 1e15 else f"{value:,.{digits}g}"
+
+
+def unscaled(scaled: float, column: NumberColumn) -> float:
+    """In the column's own units, without the rounding that float32 left."""
+    center, scale = column.scaling.center, column.scaling.scale
+    return round(center + scale * float(scaled), 5 - math.floor(math.log10(scale))) + 0.0
+
+
+def usual_range(profile: TableProfile, slot: int, column: NumberColumn) -> str:
+    """As in "80 to 1,610". The ends are means, so for whole numbers they are rounded."""
+    ends = [unscaled(end, column) for end in profile.edges[slot, [0, -1]]]
+    if not profile.tally.fractions[slot]:
+        ends = [round(end) for end in ends]
+    # Enough digits to tell the ends apart, as for a range of 2016.5 to 2017.7.
+    size, span = max(map(abs, ends)), ends[1] - ends[0]
+    digits = 3 + math.ceil(math.log10(size / span)) if 0 < span < size else 4
+    low, high = (plain_number(end, digits) for end in ends)
+    return f"only {low}" if low == high else f"{low} to {high}"
+
+
+def _rank(novelty: float) -> str:
+    share = "all" if novelty == 1 else f"{math.floor(1000 * novelty) / 10:g}%"
+    return f"stranger than {share} of the held-out ones"
+
+
+def _doubt(answer: Mapping[str, Any], policy: Policy) -> str:
+    """Which rule referred the row."""
+    if "lower" in answer:
+        lower, upper = answer["lower"], answer["upper"]
+        return (
+            f"the interval from {plain_number(lower)} to {plain_number(upper)} is wider than "
+            f"{plain_number(policy.max_width or 0)}"
+        )
+    if policy.refer_cost is not None and answer["expected_cost"] > policy.refer_cost:
+        return (
+            f"deciding is expected to cost {plain_number(answer['expected_cost'], 3)}, against "
+            f"{plain_number(policy.refer_cost)} for a referral"
+        )
+    confidence, labels = f"{answer['confidence']:.1%}", answer["prediction_set"]
+    if policy.refer_cost is None and len(labels) > 1:
+        named = [repr(label) for label in labels]
+        choices = _joined(named, "or") if len(named) <= _MOST_LABELS else f"any of {len(named)}"
+        return f"the label could be {choices}, with {confidence} for the prediction"
+    return f"a confidence of {confidence} is too low to keep errors under {policy.max_error:.2%}"
+
+
+def _joined(parts: Sequence[str], word: str = "and") -> str:
+    return parts[0] if len(parts) == 1 else f"{', '.join(parts[:-1])} {word} {parts[-1]}"
+
+
+@dataclass(frozen=True)
+class _Cell:
+    statement: str  # as in "distance is 2,590"
+    usual: str = ""  # what training saw in its column
+    is_new: bool = False  # whether training saw nothing like it
+
+
+class _Cells:
+    """The cells of a batch, to be set against training. Without a profile no range is known."""
+
+    def __init__(
+        self, X: Any, table: EncodedTable, schema: TableSchema, profile: TableProfile | None
+    ) -> None:
+        self._frame, self._table, self._profile = as_table(X), table, profile
+        self._positions, layout = schema.locate(self._frame), schema.layout
+        self._columns = {column.name: column for column in schema.columns}
+        self._slots = {
+            name: slot
+            for sources in (layout.number_sources, layout.category_sources)
+            for slot, name in reversed(list(enumerate(sources)))  # a date's first
+        }
+        self._numbers = [c.name for c in schema.measured if isinstance(c, NumberColumn)]
+
+    def strangeness(self, row: int, names: Sequence[str]) -> str:
+        """Of the columns that made a row unfamiliar."""
+        cells = [self._cell(row, name) for name in names]
+        for cell in cells:
+            if cell.is_new:
+                return f"{cell.statement}; training saw {cell.usual}"
+        parts = [cell.statement + (f" (usually {cell.usual})" * bool(cell.usual)) for cell in cells]
+        company = "together" if len(parts) > 1 else "beside the row's other values"
+        return f"{_joined(parts)}, which training seldom saw {company}"
+
+    def furthest_beyond(self, row: int) -> str | None:
+        """The number that lies furthest outside its usual range, if any does."""
+        if self._profile is None or not self._numbers:
+            return None
+        slots = [self._slots[name] for name in self._numbers]
+        values, edges = self._table.numbers[row, slots], self._profile.edges[slots]
+        beyond = np.nan_to_num(np.maximum(edges[:, 0] - values, values - edges[:, -1]))
+        if beyond.max() <= 0:
+            return None
+        cell = self._cell(row, self._numbers[int(beyond.argmax())])
+        return f"{cell.statement}; training saw {cell.usual}"
+
+    def _cell(self, row: int, name: str) -> _Cell:
+        column, slot, profile = self._columns[name], self._slots[name], self._profile
+        text = spell(self._frame.iat[row, self._positions[name]])
+        text = text if len(text) <= _LONGEST_VALUE else f"{text[:_LONGEST_VALUE]}..."
+        if isinstance(column, CategoryColumn):
+            statement = f"{name} is {text!r}" if text else f"{name} is missing"
+            if self._table.codes[row, slot] == UNSEEN:
+                return _Cell(statement, "no such value" if text else "no gap there", is_new=True)
+            return _Cell(statement)
+        value = self._table.numbers[row, slot]
+        if np.isnan(value):
+            is_new = profile is not None and not profile.tally.bins[slot, -1]
+            return _Cell(f"{name} is missing", "no gap there" * is_new, is_new)
+        if not isinstance(column, NumberColumn):
+            return _Cell(f"{name} is {text}")
+        statement = f"{name} is {_as_number(text)}"
+        if profile is None:
+            return _Cell(statement)
+        is_new = not profile.edges[slot, 0] <= value <= profile.edges[slot, -1]
+        return _Cell(statement, usual_range(profile, slot, column), is_new)
+
+
+def _as_number(text: str) -> str:
+    """With commas between thousands if it is a plain number, and else as it was written."""
+    try:
+        return plain_number(float(text), 6)
+    except ValueError:
+        return text

@@ -1,0 +1,79 @@
+import json
+
+import numpy as np
+import pandas as pd
+import pytest
+
+import dubito
+
+
+def test_costs_are_pairs_or_a_file(run, classifier, new_loans, tmp_path):
+    (tmp_path / "costs.csv").write_text("true,repaid,default\ndefault,8,0\nrepaid,0,1\n")
+    model, rows = dubito.load(classifier), pd.read_csv(new_loans)
+    expected = model.assess(rows, costs={"default": 8}, refer_cost=0.5)
+    assert (expected["prediction"] != model.predict(rows)).any()
+    for costs in (["default=8,repaid=1"], ["repaid=1", "default=8"], [tmp_path / "costs.csv"]):
+        flags = [word for cost in costs for word in ("--costs", cost)]
+        found = run("predict", classifier, new_loans, *flags, "--refer-cost", 0.5).table()
+        for column in ("prediction", "expected_cost", "decision"):
+            assert found[column].tolist() == expected[column].tolist()
+
+
+@pytest.mark.parametrize(
+    ("costs", "words"),
+    [
+        ("default", "LABEL=COST"),
+        ("default=x", "LABEL=COST"),
+        ("default=-1", "negative"),
+        ("bad=8", "'bad'"),
+    ],
+)
+def test_bad_costs_are_refused(run, classifier, new_loans, costs, words):
+    run("predict", classifier, new_loans, "--costs", costs).assert_refused(words)
+
+
+def test_reasons_are_given_for_just_the_rows_that_are_not_accepted(run, classifier, new_loans):
+    answers = run("predict", classifier, new_loans, "--reasons").table()
+    assert ((answers["reason"].fillna("") == "") == (answers["decision"] == "accept")).all()
+
+
+def test_the_parts_sum_to_the_probability_of_the_label(run, classifier, new_loans):
+    parts = run("explain", classifier, new_loans).table()
+    answers = run("predict", classifier, new_loans).table()
+    assert list(parts) == ["label", "base", "income", "age", "region", "loan_id"]
+    assert parts["label"].equals(answers["prediction"])
+    np.testing.assert_allclose(parts.sum(axis=1, numeric_only=True), answers["confidence"])
+    parts = run("explain", classifier, new_loans, "--label", "default").table()
+    np.testing.assert_allclose(parts.sum(axis=1, numeric_only=True), answers["p_default"])
+
+
+def test_drift_gives_a_scheduler_its_exit_status(run, classifier, new_loans, tmp_path):
+    ordinary = run("drift", classifier, new_loans, "--fail-on-drift")
+    assert (ordinary.status, ordinary.out.splitlines()[-1]) == (0, "Nothing has drifted.")
+    rows, moved = pd.read_csv(new_loans), tmp_path / "moved.csv"
+    rows.assign(age=rows["age"] * 1.6).to_csv(moved, index=False)
+    assert run("drift", classifier, moved).status == 0
+    outcome = run("drift", classifier, moved, "--fail-on-drift", "--json")
+    assert outcome.status == 3
+    assert {"age"} == set(json.loads(outcome.out)["drifted"]) - {"prediction", "novelty"}
+    rows[:5].to_csv(moved, index=False)
+    run("drift", classifier, moved).assert_refused("5 rows is too small")
+
+
+def test_the_model_remembers_its_positive_label(run, loans, new_loans, classifier, fast, tmp_path):
+    model = tmp_path / "model.dubito"
+    fitted = run(
+        "fit", loans, "--target", "status", "-o", model, "--positive-label", "default", *fast
+    )
+    shown = json.loads(run("show", model, "--json").out)
+    printed = next(line.split()[1] for line in fitted.err.splitlines() if line.startswith("  f1"))
+    assert shown["positive_label"] == "default"
+    assert shown["held_out_scores"]["f1"] == pytest.approx(float(printed), abs=1e-4)
+    assert shown["baseline_scores"]
+
+    def f1(model, *flags):
+        return json.loads(run("evaluate", model, new_loans, "--json", *flags).out)["f1"]
+
+    assert f1(model) == f1(classifier, "--positive-label", "default") != f1(classifier)
+    run("calibrate", model, new_loans, "-o", model)
+    assert dubito.load(model).held_out_scores_["f1"] == pytest.approx(f1(model))
