@@ -143,7 +143,8 @@ def test_recalibration_follows_a_drift(regressor, people):
         rng = np.random.default_rng(seed + 100)
         return table.assign(weight=table.weight + 5), values + rng.normal(0, 10, rows)
 
-    updated, later = regressor.recalibrated(*drifted(2000, 3)), drifted(3000, 4)
+    with pytest.warns(DubitoWarning, match="look unfamiliar.*mostly in 'weight'"):
+        updated, later = regressor.recalibrated(*drifted(2000, 3)), drifted(3000, 4)
     before, after = regressor.evaluate(*later), updated.evaluate(*later)
     assert before["coverage"] < 0.7
     assert before["unfamiliar"] > 0.2

@@ -59,7 +59,8 @@ def _through_network(graph: Graph, model: Model, inputs: Any) -> Pass:
     if isinstance(inputs, EncodedTable):
         numbers, codes = _padded(inputs.numbers, block), _padded(inputs.codes, block)
         inputs = replace(inputs, numbers=numbers, codes=codes)
-        feeds = {"numbers": numbers.name, "codes": codes.name}
+        held: Any = network.domain.held(inputs)
+        feeds = {"numbers": held.numbers.name, "codes": codes.name}
     else:
         feeds = {IMAGES: _padded(inputs.pixels, block).name}
     names = graph.include(network.graph, feeds)
@@ -68,7 +69,9 @@ def _through_network(graph: Graph, model: Model, inputs: Any) -> Pass:
     outputs = finite(Traced.of(graph, names["outputs"], np.float32, shape))
     features = finite(Traced.of(graph, names["features"], np.float32, [ROWS, features.shape[1]]))
     mixture = model.task.mixture(network.components(outputs))
-    return Pass(slice(None), inputs, mixture, features, network.feature_groups)
+    return Pass(
+        slice(None), network.domain.timeless(inputs), mixture, features, network.feature_groups
+    )
 
 
 def _answers(model: Model, rows: Pass, policy: Policy) -> dict[str, Any]:

@@ -1,14 +1,17 @@
-"""One number that makes a mixture as sure as held-out rows allow: a temperature or a scale."""
+"""Making a mixture as sure as held-out rows allow, and its classes as common as they are there."""
 
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
 
 from dubito.arrays import Array, Floats
+from dubito.predictive.class_mixture import ClassMixture
 from dubito.predictive.mixture import Mixture
 
 _PRIOR_STD = 0.35  # of the factor's logarithm
 _LARGEST_FACTOR = 100.0
+_ROUNDS = 3
 
 
 def fit_widening(mixture: Mixture[Any], targets: Array, weights: Floats) -> float:
@@ -30,3 +33,40 @@ def fit_widening(mixture: Mixture[Any], targets: Array, weights: Floats) -> floa
     limit = np.log(_LARGEST_FACTOR)
     best = minimize_scalar(negative_log_posterior, bounds=(-limit, limit), options={"xatol": 1e-3})
     return float(np.exp(best.x))
+
+
+def fit_temperature_and_shifts(raw: ClassMixture, labels: Array) -> ClassMixture:
+    """Bias-corrected temperature scaling (Alexandari, Kundaje and Shrikumar, 2020).
+
+    The shifts have a Gaussian prior, as wide as the counts of the classes are further from the
+    expected ones than chance explains. So base rates that have not moved get no shift.
+    """
+    raw, weights = replace(raw, shifts=None), np.ones(len(labels))
+    mixture = raw.widened(fit_widening(raw, labels, weights))
+    probabilities = mixture.probabilities
+    counts = np.bincount(labels, minlength=probabilities.shape[1])
+    # A shift b moves a count by about b times its variance.
+    variances = (probabilities * (1 - probabilities)).sum(axis=0) + 1
+    chi_square = ((counts - probabilities.sum(axis=0)) ** 2 / variances).sum()
+    prior_variance = float((chi_square - len(counts)) / variances.sum())
+    if prior_variance <= 0:
+        return mixture
+    for _ in range(_ROUNDS):
+        raw = replace(raw, shifts=_fit_shifts(mixture, counts, prior_variance))
+        mixture = raw.widened(fit_widening(raw, labels, weights))
+    return replace(mixture, shifts=_fit_shifts(mixture, counts, prior_variance))
+
+
+def _fit_shifts(mixture: ClassMixture, counts: Array, prior_variance: float) -> Floats:
+    """[class] the shifts under which the expected counts are these, but for the prior."""
+    from scipy.optimize import minimize  # slow to import, and not needed to predict
+
+    def loss_and_gradient(shifts: Floats) -> tuple[float, Floats]:
+        shifted, pull = replace(mixture, shifts=shifts), shifts / prior_variance
+        loss = shifted.log_normalisers().sum() - counts @ shifts + pull @ shifts / 2
+        return float(loss), shifted.probabilities.sum(axis=0) - counts + pull
+
+    start = np.zeros(len(counts)) if mixture.shifts is None else mixture.shifts
+    best = minimize(loss_and_gradient, start, jac=True, method="L-BFGS-B", options={"maxiter": 30})
+    shifts: Floats = best.x
+    return shifts

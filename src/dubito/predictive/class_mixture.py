@@ -37,6 +37,7 @@ class ClassMixture:
     logits: Floats  # [component, row, class]
     weights: Floats  # [component]
     temperature: float = 1.0
+    shifts: Floats | None = None  # [class] added to the logits after the temperature
 
     @cached_property
     def probabilities(self) -> Floats:
@@ -56,6 +57,14 @@ class ClassMixture:
         log_odds, _, totals = self._softmax
         of_target = log_odds[targets, :, np.arange(len(targets))].T - np.log(totals)
         return np.minimum(log_weighted_sum(of_target, self.weights), 0.0)
+
+    def log_normalisers(self) -> Floats:
+        """[row] the components' mean of log sum_class exp(logit / temperature + shift)."""
+        log_odds, _, totals = self._softmax
+        first = self.logits[:, :, 0].astype(np.float64) / self.temperature
+        first += 0 if self.shifts is None else self.shifts[0]
+        normalisers: Floats = self.weights @ (first - log_odds[0] + np.log(totals))
+        return normalisers
 
     def losses(self, targets: Array) -> dict[str, Floats]:
         """Negative log-likelihood, which stays exact where a probability underflows."""
@@ -92,6 +101,8 @@ class ClassMixture:
     def _softmax(self) -> _Softmax:
         # NumPy reduces a short last axis slowly, so the classes go first.
         log_odds = self.logits.transpose(2, 0, 1).astype(np.float64, order="C")
+        if self.shifts is not None:
+            log_odds += self.temperature * self.shifts[:, None, None]
         log_odds -= log_odds.max(axis=0)
         log_odds *= 1 / self.temperature
         odds = np.exp(log_odds)

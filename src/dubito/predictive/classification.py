@@ -9,6 +9,7 @@ import numpy as np
 
 from dubito.arrays import Array, Bools, Floats, Ints, looked_up
 from dubito.errors import InputError
+from dubito.predictive.calibration import fit_temperature_and_shifts
 from dubito.predictive.class_mixture import ClassMixture, ClassSummary
 from dubito.predictive.conformal import allowed_misses, least_plausibility, plausibility
 from dubito.predictive.costs import class_number
@@ -55,16 +56,21 @@ class Classification:
     classes: Array
     temperature: float = 1.0
     held_out: HeldOutLabels = field(default_factory=HeldOutLabels)
+    shifts: Floats | None = None  # [class] of the logits, after a change of base rates
 
     @property
     def outputs(self) -> int:
         return len(self.classes)
 
     def mixture(self, components: Components) -> ClassMixture:
-        return ClassMixture(components.outputs, components.weights, self.temperature)
+        return ClassMixture(components.outputs, components.weights, self.temperature, self.shifts)
 
     def with_widening(self, widening: float) -> Self:
         return replace(self, temperature=widening)
+
+    def recalibrated(self, raw: ClassMixture, targets: Array) -> Self:
+        fitted = fit_temperature_and_shifts(raw, targets)
+        return replace(self, temperature=fitted.temperature, shifts=fitted.shifts)
 
     def with_held_out(self, summary: ClassSummary, targets: Array, novelty: Floats) -> Self:
         order = np.argsort(summary.probabilities.max(axis=1), kind="stable")  # hides file order

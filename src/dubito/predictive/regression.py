@@ -7,6 +7,7 @@ import numpy as np
 
 from dubito.arrays import Array, Bools, Floats
 from dubito.errors import InputError
+from dubito.predictive.calibration import fit_widening
 from dubito.predictive.conformal import allowed_misses, largest_residual
 from dubito.predictive.gaussian_mixture import GaussianMixture, ValueSummary
 from dubito.predictive.mixture import Components
@@ -48,6 +49,9 @@ class Regression:
 
     def with_widening(self, widening: float) -> Self:
         return replace(self, widening=widening)
+
+    def recalibrated(self, raw: GaussianMixture, targets: Array) -> Self:
+        return self.with_widening(fit_widening(raw, targets, np.ones(len(targets))))
 
     def with_held_out(self, summary: ValueSummary, targets: Array, novelty: Floats) -> Self:
         gaps = np.minimum(np.abs(self.transform.forward(targets) - summary.center), _LARGEST_GAP)

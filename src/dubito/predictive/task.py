@@ -1,7 +1,7 @@
 """The one object in which classification and regression differ."""
 
 from dataclasses import dataclass
-from typing import Protocol, Self, TypeVar
+from typing import Any, Protocol, Self, TypeVar
 
 from dubito.arrays import Array, Bools, Floats
 from dubito.predictive.mixture import Components, Mixture
@@ -38,6 +38,9 @@ class Task(Protocol[Summary]):
 
     def with_widening(self, widening: float) -> Self:
         """The task whose mixtures are the network's own, widened by this factor."""
+
+    def recalibrated(self, raw: Any, targets: Array) -> Self:
+        """The task for fresh rows, from their `raw` mixture: this task's, at a widening of 1."""
 
     def with_held_out(self, summary: Summary, targets: Array, novelty: Floats) -> Self:
         """The task that takes its thresholds from these rows."""

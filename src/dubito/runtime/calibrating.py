@@ -10,9 +10,10 @@ from dubito.arrays import Array, Floats, Ints
 from dubito.data.encoded import Encoded
 from dubito.data.training import TrainingSet
 from dubito.predictive.calibration import fit_widening
+from dubito.predictive.novelty.adapting import adapted
 from dubito.predictive.novelty.detector import Detector, measure
 from dubito.predictive.novelty.images import tolerant_detector
-from dubito.predictive.novelty.reference import cross_measure, fit_signals
+from dubito.predictive.novelty.reference import cross_measure, fit_signals, scaled_detector
 from dubito.predictive.novelty.signal import Evidence, Signal
 from dubito.predictive.policy import Policy
 from dubito.predictive.task import Task
@@ -88,13 +89,15 @@ def calibrate_on_held_out(
     if len(others):
         others = others[_some(len(others), _affordable(_MOST_REFERENCE, data.inputs, task), rng)]
         reference = _evidence(network, task, data.inputs.take(others))
-        signals = fit_signals(reference, rng, disagreement=members is None)
-        measures = _measures(network, task, signals, sample.inputs)
+        groups = data.groups[others]
+        detector = scaled_detector(reference, groups, rng, disagreement=members is None)
+        measures = _measures(network, task, detector.signals, sample.inputs)
+        detector = detector.reranked(measures)
     else:
         reference = _evidence(network, task, sample.inputs, members)
         signals = fit_signals(reference, rng)
         measures = cross_measure(reference, data.groups[rows], rng)
-    detector = Detector.ranked_against(signals, measures)
+        detector = Detector.ranked_against(signals, measures)
     return _judged(network, task, sample, detector, measures, policy)
 
 
@@ -109,13 +112,19 @@ def calibrate_on_fresh(
     """Keep the signals, which these rows had no part in, and set everything else again."""
     most = _affordable(_MOST_HELD_OUT, sample.inputs, task)
     sample = sample.take(_some(len(sample.inputs), most, rng))
-    task = _with_fitted_widening(network, task, sample, rng)
-    measures = _measures(network, task, detector.signals, sample.inputs)
-    return _judged(network, task, sample, detector.reranked(measures), measures, policy)
+    task = _with_fitted_widening(network, task, sample, rng, base_rates=True)
+    evidence = _evidence(network, task, sample.inputs)
+    detector = adapted(detector, evidence)
+    return _judged(network, task, sample, detector, measure(detector.signals, evidence), policy)
 
 
 def _with_fitted_widening(
-    network: FrozenNetwork, task: Task[Any], sample: Sample, rng: np.random.Generator
+    network: FrozenNetwork,
+    task: Task[Any],
+    sample: Sample,
+    rng: np.random.Generator,
+    *,
+    base_rates: bool = False,
 ) -> Task[Any]:
     components = len(network.component_weights)
     if sample.members is not None:
@@ -123,6 +132,8 @@ def _with_fitted_widening(
     most = max(_MIXTURE_CELLS // (components * task.outputs), _FEWEST_SAMPLED)
     sample = sample.take(_some(len(sample.inputs), most, rng))
     raw = whole_mixture(network, task.with_widening(1.0), sample.inputs, sample.members)
+    if base_rates:
+        return task.recalibrated(raw, sample.targets)
     return task.with_widening(fit_widening(raw, sample.targets, sample.weights))
 
 
@@ -155,7 +166,7 @@ def _evidence(
         np.concatenate([chunk.features for chunk in chunks]),
         np.concatenate([chunk.disagreement for chunk in chunks]),
         np.concatenate([chunk.uncertainty for chunk in chunks]),
-        inputs.table,
+        network.domain.timeless(inputs),
         network.feature_groups,
     )
 

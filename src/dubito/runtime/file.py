@@ -16,6 +16,7 @@ from dubito.predictive.classification import Classification
 from dubito.predictive.novelty.detector import measure
 from dubito.predictive.policy import Policy
 from dubito.runtime.archive import damaged, read_archive, write_archive
+from dubito.runtime.domain import Domain
 from dubito.runtime.graph_check import check_graph
 from dubito.runtime.model import Model
 from dubito.runtime.network import FrozenNetwork
@@ -46,6 +47,7 @@ def save_model(model: Model, path: str | os.PathLike[str]) -> None:
         "members": int(model.network.members),
         "component_weights": model.network.component_weights.tolist(),
         "feature_groups": [int(width) for width in model.network.feature_groups],
+        "domain": pack(model.network.domain, "domain", arrays),
         "task": pack(task, "task", arrays),
         "detector": pack(model.detector, "detector", arrays),
         "profile": pack(model.profile, "profile", arrays),
@@ -88,6 +90,7 @@ def _build(manifest: dict[str, Any], members: dict[str, bytes]) -> Model:
         manifest["members"],
         safetensors.numpy.load(members[_WEIGHTS]),
         tuple(manifest["feature_groups"]),
+        unpack(manifest["domain"], arrays) if manifest["version"] > 1 else Domain(),
     )
     return Model(
         schema=schema_from_json(manifest["schema"], members.get(_BACKBONE)),

@@ -16,6 +16,7 @@ from dubito.data.inputs import Schema
 from dubito.data.targets import Labels, Target, missing_targets
 from dubito.data.training import TrainingSet
 from dubito.errors import InputError
+from dubito.predictive.calendar import Calendar
 from dubito.predictive.classification import Classification, choose
 from dubito.predictive.costs import Costs, cost_matrix
 from dubito.predictive.mixture import Mixture
@@ -27,6 +28,7 @@ from dubito.predictive.task import Task
 from dubito.predictive.transform import TargetTransform
 from dubito.runtime.assessing import assess_table, evaluate_table
 from dubito.runtime.calibrating import HeldOut, Sample, calibrate_on_fresh, calibrate_on_held_out
+from dubito.runtime.domain import Domain
 from dubito.runtime.latency import median_ms
 from dubito.runtime.network import FrozenNetwork
 from dubito.runtime.passes import Pass, joined_records, passes, whole_mixture
@@ -80,6 +82,8 @@ class Model:
         `harmless` are training images after changes that should not make them unfamiliar, and
         `outliers` are such as the network was trained against.
         """
+        if data.inputs.table is not None:
+            network = replace(network, domain=Domain(Calendar.fit(data.inputs.table)))
         calibrated = calibrate_on_held_out(
             network,
             _task_for(data.target, transform),

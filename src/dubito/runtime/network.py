@@ -10,6 +10,7 @@ import onnxruntime
 from dubito.arrays import Array, Floats
 from dubito.data.encoded import Encoded
 from dubito.predictive.mixture import Components
+from dubito.runtime.domain import Domain
 from dubito.sessions import open_session
 
 _LARGEST_OUTPUT = 1e12
@@ -28,6 +29,7 @@ class FrozenNetwork:
         parameters: The trained weights. Prediction does not use them.
         feature_groups: The widths of consecutive parts of `features`, from the earliest layer to
             the last. Empty means one part.
+        domain: What it was trained on. `Model.assemble` sets this.
     """
 
     graph: bytes = field(repr=False)
@@ -35,11 +37,12 @@ class FrozenNetwork:
     members: int
     parameters: dict[str, Array] = field(repr=False)
     feature_groups: tuple[int, ...] = ()
+    domain: Domain = field(default_factory=Domain, repr=False)
 
     def run(self, inputs: Encoded) -> tuple[Components, Floats]:
         """The components and the features of one batch, all finite."""
         rows = len(inputs)
-        given = inputs.feeds()
+        given = self.domain.held(inputs).feeds()
         feeds = {name: _padded(given[name], inputs.row_block) for name in self._inputs}
         outputs, features = self._session.run(["outputs", "features"], feeds)
         return self.components(_tamed(outputs[:, :rows])), _tamed(features[:rows])

@@ -6,6 +6,7 @@ from typing import Any
 import numpy as np
 
 from dubito.arrays import Array
+from dubito.predictive.calendar import Calendar
 from dubito.predictive.classification import Classification, HeldOutLabels
 from dubito.predictive.novelty.detector import Detector
 from dubito.predictive.novelty.feature_signals import Direction
@@ -20,7 +21,9 @@ from dubito.predictive.novelty.network_signals import (
 from dubito.predictive.novelty.table_signals import Combination, Coordinates, OutOfRange, Unseen
 from dubito.predictive.profile import AnswerProfile, Profile, TableProfile, Tally
 from dubito.predictive.regression import HeldOutValues, Regression
+from dubito.predictive.support import Gaps
 from dubito.predictive.transform import TargetTransform
+from dubito.runtime.domain import Domain
 
 # The only classes that a file can make. These names, and those of the fields, are the format.
 _RECORDS: dict[str, type[Any]] = {
@@ -46,6 +49,9 @@ _RECORDS: dict[str, type[Any]] = {
     "answer_profile": AnswerProfile,
     "table_profile": TableProfile,
     "tally": Tally,
+    "gaps": Gaps,
+    "domain": Domain,
+    "calendar": Calendar,
 }
 _NAMES = {record: name for name, record in _RECORDS.items()}
 

@@ -7,7 +7,7 @@ from typing import Any, TypeVar
 import numpy as np
 
 from dubito.arrays import Array, Floats, Ints
-from dubito.data.encoded import Encoded
+from dubito.data.encoded import Encoded, EncodedTable
 from dubito.predictive.mixture import Mixture
 from dubito.predictive.novelty.signal import Evidence
 from dubito.predictive.task import Task
@@ -25,7 +25,7 @@ class Pass:
     """One chunk of rows after the network."""
 
     rows: slice
-    inputs: Encoded
+    table: EncodedTable | None  # the inputs as distances see them, if they are a table
     mixture: Mixture[Any]
     features: Floats  # [row, feature]
     feature_groups: tuple[int, ...]
@@ -36,7 +36,7 @@ class Pass:
             self.features,
             self.mixture.disagreement(),
             self.mixture.uncertainty(),
-            self.inputs.table,
+            self.table,
             self.feature_groups,
         )
 
@@ -56,7 +56,8 @@ def passes(
         components, features = network.run(chunk)
         if members is not None:
             components = components.of_members(members[rows])
-        yield Pass(rows, chunk, task.mixture(components), features, network.feature_groups)
+        table = network.domain.timeless(chunk)
+        yield Pass(rows, table, task.mixture(components), features, network.feature_groups)
 
 
 def whole_mixture(

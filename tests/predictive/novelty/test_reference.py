@@ -31,3 +31,13 @@ def test_without_a_table_no_column_is_named():
     signals = fit_signals(evidence, rng)
     detector = Detector.ranked_against(signals, cross_measure(evidence, np.zeros(30, int), rng))
     assert set(detector.columns(evidence)) == {()}
+
+
+@pytest.mark.parametrize(("rows", "rate"), [(21, 0.05), (43, 0.05), (101, 0.01), (21, 0.01)])
+def test_false_alarms_stay_under_the_rate_on_few_rows(rows, rate):
+    rng = np.random.default_rng(0)
+    scaled = Detector.ranked_against([], rng.normal(size=(500, 4)))
+    fresh = scaled.scores(rng.normal(size=(20_000, 4)))
+    ranked = (scaled.reranked(rng.normal(size=(rows, 4))) for _ in range(400))
+    found = np.mean([detector.ranks(fresh) > 1 - rate for detector in ranked])
+    assert found == pytest.approx(int(rate * (rows + 1)) / (rows + 1), abs=0.2 * rate)

@@ -1,6 +1,7 @@
 """Several signals on one scale, combined, and ranked against ordinary held-out rows."""
 
-from collections.abc import Sequence
+import math
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 from functools import reduce
 from typing import Self
@@ -11,12 +12,14 @@ import pandas as pd
 from dubito.arrays import Array, Floats, group_maxima, looked_up
 from dubito.data.encoded import EncodedTable
 from dubito.predictive.novelty.signal import ColumnSignal, Evidence, Signal
-from dubito.predictive.policy import rows_needed, warn
+from dubito.predictive.policy import warn
 
 _TAIL = 0.1
 _LEAST_UNIT = 0.1  # for a measure that is the same on all ordinary rows
 _SHARPNESS = 4.0
 _MOST_NAMED = 3
+_SCALE_FOLDS = 10
+_WILD = 5.0  # units of score above the strangest ordinary row
 
 
 def measure(signals: Sequence[Signal], evidence: Evidence) -> Floats:
@@ -32,40 +35,57 @@ class Detector:
     typical: Floats  # [measure] the median on ordinary rows
     unit: Floats  # [measure] from there to the mean of their highest tenth
     ordinary: Floats  # [row] the scores of ordinary held-out rows, rising
-    fixed_scale: bool = False  # `typical` and `unit` came from other rows, and are to be kept
+    fixed_scale: bool = False  # `typical` and `unit` are to be kept even after a drift
     sharpness: float = _SHARPNESS  # of the soft maximum
+    is_conformal: bool = False  # format 1 ranked by a plain share, and keeps its decisions
 
     @classmethod
     def ranked_against(cls, signals: Sequence[Signal], measures: Floats) -> Self:
-        """`measures` [row, measure] must be of rows that the signals were not fitted on."""
-        typical = np.median(measures, axis=0)
-        tail = np.sort(measures, axis=0)[-max(int(_TAIL * len(measures)), 1) :]
-        unit = np.maximum(tail.mean(axis=0) - typical, _LEAST_UNIT)
-        return cls(tuple(signals), typical, unit, np.sort(_combined((measures - typical) / unit)))
+        """`measures` [row, measure] must be of rows that the signals were not fitted on.
+
+        They set the scale too, so each is ranked on the scale of the other folds.
+        """
+        fold = np.arange(len(measures)) % _SCALE_FOLDS
+        scaled = np.empty_like(measures)
+        for own in fold == np.unique(fold)[:, None]:
+            typical, unit = _scale(measures if own.all() else measures[~own])
+            scaled[own] = (measures[own] - typical) / unit
+        return cls(tuple(signals), *_scale(measures), np.sort(_combined(scaled)), is_conformal=True)
 
     def reranked(self, measures: Floats) -> Self:
-        """The same signals, ranked against other ordinary rows."""
-        if self.fixed_scale:
-            return replace(self, ordinary=np.sort(self.scores(measures)))
-        return self.ranked_against(self.signals, measures)
+        """The same signals on the same scale, ranked against other ordinary rows."""
+        return replace(self, ordinary=np.sort(self.scores(measures)), is_conformal=True)
 
     def scores(self, measures: Floats) -> Floats:
         """[row] about 1 for the strangest of ordinary rows, and unbounded above."""
         return _combined((measures - self.typical) / self.unit, self.sharpness)
 
     def ranks(self, scores: Floats) -> Floats:
-        """[row] the share of ordinary held-out rows with a lower score."""
-        return np.searchsorted(self.ordinary, scores, side="left") / len(self.ordinary)
+        """[row] 1 - p, for the conformal p = (1 + ordinary scores at least as high) / (n + 1).
+
+        It is 1 far beyond all of them, so that a wild row is flagged however few they are.
+        """
+        lower = np.searchsorted(self.ordinary, scores, side="left")
+        is_wild = scores > self.ordinary[-1] + _WILD
+        return np.where(is_wild, 1.0, lower / (len(self.ordinary) + self.is_conformal))
 
     def check_rows(self, false_alarm: float) -> None:
-        """Warn if the ordinary rows are too few to honour `false_alarm`."""
+        """Warn if the ordinary rows are too few for any rank to be under `false_alarm`."""
         rows = len(self.ordinary)
-        if false_alarm and rows < rows_needed(false_alarm):
+        if false_alarm and rows / (rows + 1) <= 1 - false_alarm:
             warn(
-                f"false_alarm={false_alarm} needs {rows_needed(false_alarm)} held-out rows, and "
-                f"there are {rows}, so about 1 ordinary row in {rows + 1} will be called "
-                "unfamiliar. Raise false_alarm, or calibrate on more rows."
+                f"false_alarm={false_alarm} needs {math.floor(round(1 / false_alarm, 9))} held-out "
+                f"rows, and there are {rows}, so only a row far stranger than all of them will be "
+                "called unfamiliar. Raise false_alarm, or calibrate on more rows."
             )
+
+    def alarms(self, evidence: Evidence) -> Iterator[Floats]:
+        """For each signal, [row] its highest measure on the common scale."""
+        start = 0
+        for signal in self.signals:
+            measures = signal.measure(evidence)
+            own = slice(start, start := start + measures.shape[1])
+            yield ((measures - self.typical[own]) / self.unit[own]).max(axis=1)
 
     def columns(self, evidence: Evidence) -> Array:
         """[row] a tuple of the user's columns that make each row strange, the worst first."""
@@ -85,18 +105,22 @@ class Detector:
 
     def _blame(self, evidence: Evidence, table: EncodedTable) -> Floats:
         """[row, encoded column] each signal's blame, weighted by how alarmed that signal is."""
-        start, weighted = 0, []
-        for signal in self.signals:
-            measures = signal.measure(evidence)
-            own = slice(start, start := start + measures.shape[1])
+        weighted = []
+        for signal, alarm in zip(self.signals, self.alarms(evidence), strict=True):
             if isinstance(signal, ColumnSignal):
-                alarm = ((measures - self.typical[own]) / self.unit[own]).max(axis=1)
                 blame = signal.blame(table)
                 # Below half way to the ordinary tail, a signal has nothing to point at.
                 strength = np.maximum(alarm - 0.5, 0) / (blame.max(axis=1) + 1e-12)
                 weighted.append(strength[:, None] * blame)
         total: Floats = reduce(np.add, weighted)
         return total
+
+
+def _scale(measures: Floats) -> tuple[Floats, Floats]:
+    """`typical` and `unit`"""
+    typical = np.median(measures, axis=0)
+    tail = np.sort(measures, axis=0)[-max(int(_TAIL * len(measures)), 1) :]
+    return typical, np.maximum(tail.mean(axis=0) - typical, _LEAST_UNIT)
 
 
 def _is_name(name: str | None) -> bool:

@@ -27,16 +27,22 @@ class Whitening:
     matrix: Floats  # [input, axis]
 
     @classmethod
-    def fit(cls, points: Floats, most_axes: int = _MOST_AXES) -> Self:
-        """From `points` [row, input]. Wide ones are first projected onto random axes."""
+    def fit(cls, points: Floats, most_axes: int = _MOST_AXES, slack: Floats | None = None) -> Self:
+        """From `points` [row, input]. Wide ones are first projected onto random axes.
+
+        Each direction of `slack` [direction, input] adds its own square to the covariance.
+        """
         rows, width = points.shape
         mean = points.mean(axis=0, dtype=np.float64)
         rng = np.random.default_rng(0)  # every fold of a cross-fit must get the same axes
         basis = np.eye(width) if width <= most_axes else rng.standard_normal((width, most_axes))
         centered = points @ basis.astype(points.dtype) - mean @ basis
-        variances, axes = np.linalg.eigh(centered.T @ centered / rows)
+        covariance = centered.T @ centered / rows
         # The fewer the rows, the less their thin directions can be believed.
-        ridge = (0.003 + 0.3 * len(variances) / rows) * variances.mean() + 1e-8
+        ridge = (0.003 + 0.3 * len(covariance) / rows) * covariance.diagonal().mean() + 1e-8
+        if slack is not None:
+            covariance += (slack @ basis).T @ (slack @ basis)
+        variances, axes = np.linalg.eigh(covariance)
         return cls(mean, basis @ axes / np.sqrt(np.maximum(variances, 0) + ridge))
 
     def __call__(self, points: Floats) -> Floats:
@@ -58,11 +64,11 @@ class Prototypes:
     costs: Floats  # [prototype] log determinant less twice the log share of rows; the least is 0
 
     @classmethod
-    def fit(cls, points: Floats, rng: np.random.Generator) -> Self:
-        """From whitened `points` [row, axis]."""
+    def fit(cls, points: Floats, rng: np.random.Generator, added: Floats | float = 0.0) -> Self:
+        """From whitened `points` [row, axis]. `added` [axis, axis] widens every covariance."""
         points = _distinct(points, rng)
         cluster = _clusters(points, rng)
-        shapes = [_local_shape(points[cluster == number]) for number in np.unique(cluster)]
+        shapes = [_local_shape(points[cluster == number], added) for number in np.unique(cluster)]
         centers, precisions, slack, costs = (np.array(part) for part in zip(*shapes, strict=True))
         return cls(centers, precisions, slack, costs - costs.min())
 
@@ -106,11 +112,11 @@ def _clusters(points: Floats, rng: np.random.Generator) -> Ints:
     return clusters
 
 
-def _local_shape(points: Floats) -> tuple[Floats, float, Floats, float]:
+def _local_shape(points: Floats, added: Floats | float) -> tuple[Floats, float, Floats, float]:
     """One prototype's fields: probabilistic PCA of its rows."""
     rows, axes = points.shape
     center = points.mean(axis=0)
-    scatter, directions = np.linalg.eigh((points - center).T @ (points - center))
+    scatter, directions = np.linalg.eigh((points - center).T @ (points - center) + rows * added)
     variances = (scatter + _PRIOR_ROWS) / (rows + _PRIOR_ROWS)  # rising
     thin = max(axes - _LOCAL_AXES, 1)
     variances[:thin] = sphere = variances[:thin].mean()

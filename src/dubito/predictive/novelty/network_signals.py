@@ -16,14 +16,13 @@ _LEAST_UNCERTAINTY = 1e-6  # below this, an entropy is mostly rounding
 
 @dataclass(frozen=True)
 class FeatureDistance:
-    """Mahalanobis distance on the last hidden features."""
+    """Mahalanobis distance on the last hidden features. Only files of format 1 have it.
+
+    On tables it finds nothing that the cells do not show, and it mistakes rare values and rows
+    that the network has learnt by heart for strange ones.
+    """
 
     whitening: Whitening
-
-    @classmethod
-    def fit(cls, features: Floats) -> Self:
-        """From the reference rows' `features` [row, feature]."""
-        return cls(Whitening.fit(features.astype(np.float64)))
 
     def measure(self, evidence: Evidence) -> Floats:
         squared: Floats = (self.whitening(evidence.features) ** 2).sum(axis=1, keepdims=True)

@@ -1,17 +1,19 @@
 """Signals on a table's own cells. Each can name the columns that make a row strange."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Self
 
 import numpy as np
 
 from dubito.arrays import Floats, Ints, group_maxima, looked_up
 from dubito.data.encoded import EncodedTable
-from dubito.predictive.novelty.geometry import SMALLEST_CLUSTER, Prototypes, Whitening
+from dubito.predictive.novelty.geometry import Prototypes, Whitening
+from dubito.predictive.novelty.rarity import common_levels, rare_directions
 from dubito.predictive.novelty.signal import Evidence, Signal
+from dubito.predictive.support import Gaps, ends, filled
 
-_END_SHARE = 0.005
-_MOST_LEVELS = 16  # of one category, in distances
+_WIDE_GAP = 0.1  # of a column's range
+_COMMON = 0.25  # the share of fresh rows that makes a new value ordinary
 
 
 def fit_table_signals(table: EncodedTable, rng: np.random.Generator) -> list[Signal]:
@@ -22,18 +24,31 @@ def fit_table_signals(table: EncodedTable, rng: np.random.Generator) -> list[Sig
 
 @dataclass(frozen=True)
 class OutOfRange:
-    """How far a number lies beyond its column's ends, in lengths of that range."""
+    """How far a number lies beyond its ends or into a wide gap, as a share of the range."""
 
     low: Floats  # [number]
     high: Floats  # [number]
+    gaps: Gaps | None = None
 
     @classmethod
     def fit(cls, table: EncodedTable) -> Self:
-        """An end is a mean of the outermost values: one typo moves it little, and it is no row."""
-        ordered = np.sort(_filled(table.numbers), axis=0)
-        few = min(SMALLEST_CLUSTER, len(table) // 4)
-        count = max(few, int(_END_SHARE * len(table)), 2)
-        return cls(*(end.mean(0, dtype=np.float64) for end in (ordered[:count], ordered[-count:])))
+        """From the reference rows."""
+        ordered = np.sort(filled(table.numbers), axis=0)
+        low, high = ends(ordered)
+        gaps = Gaps.find(ordered, low, high, _WIDE_GAP)
+        return cls(low, high, gaps if len(gaps.columns) else None)
+
+    def including(self, fresh: EncodedTable) -> Self:
+        """With the ends moved, and the gaps closed, where many `fresh` rows lie."""
+        numbers = filled(fresh.numbers)
+        low, high = ends(np.sort(numbers, axis=0))
+        low = np.where((numbers < self.low).mean(axis=0) >= _COMMON, low, self.low)
+        high = np.where((numbers > self.high).mean(axis=0) >= _COMMON, high, self.high)
+        if (gaps := self.gaps) is not None:
+            is_open = (gaps.depths(numbers) > 0).mean(axis=0) < _COMMON
+            gaps = Gaps(gaps.columns[is_open], gaps.starts[is_open], gaps.stops[is_open])
+            gaps = gaps if is_open.any() else None
+        return replace(self, low=low, high=high, gaps=gaps)
 
     @property
     def span(self) -> Floats:
@@ -41,14 +56,23 @@ class OutOfRange:
         return np.where(self.high > self.low, self.high - self.low, 1.0)
 
     def measure(self, evidence: Evidence) -> Floats:
-        worst: Floats = self.blame(evidence.cells()).max(axis=1, keepdims=True)
-        return worst
+        worst = self._distances(evidence.cells()).max(axis=1, keepdims=True)
+        return _logged(worst)
 
     def blame(self, table: EncodedTable) -> Floats:
-        beyond = np.maximum(self.low - table.numbers, table.numbers - self.high) / self.span
-        beyond = np.where(np.isnan(table.numbers), 0, np.maximum(beyond, 0))
-        # A tenth of the range is already far.
-        return np.hstack([np.log1p(10 * beyond), np.zeros_like(table.codes, float)])
+        distances = self._distances(table)[:, 1:]
+        if self.gaps is not None:
+            distances = group_maxima(distances, np.r_[np.arange(len(self.low)), self.gaps.columns])
+        return np.hstack([_logged(distances), np.zeros_like(table.codes, float)])
+
+    def _distances(self, table: EncodedTable) -> Floats:
+        """[row, 1 + number + gap] the first is 0, for a table without numbers."""
+        numbers = filled(table.numbers)
+        beyond = np.maximum(np.maximum(self.low - numbers, numbers - self.high), 0) / self.span
+        parts = [np.zeros_like(beyond.sum(axis=1, keepdims=True)), beyond]
+        if self.gaps is not None:
+            parts.append(self.gaps.depths(numbers) / self.span[self.gaps.columns])
+        return np.hstack(parts)
 
 
 @dataclass(frozen=True)
@@ -67,6 +91,15 @@ class Unseen:
             counts = np.bincount(codes, minlength=levels)
             surprises.append((counts == 0) * (most - np.log1p(np.count_nonzero(counts == 1))))
         return cls(most * ~np.isnan(table.numbers).any(axis=0), np.concatenate(surprises))
+
+    def including(self, fresh: EncodedTable) -> Self:
+        """With no surprise at what many `fresh` rows have."""
+        sized = zip(fresh.codes.T, fresh.layout.cardinalities, strict=True)
+        counts = np.concatenate([np.empty(0), *(np.bincount(c, minlength=n) for c, n in sized)])
+        return type(self)(
+            self.gap_surprise * (np.isnan(fresh.numbers).mean(axis=0) < _COMMON),
+            self.level_surprise * (counts < _COMMON * len(fresh)),
+        )
 
     def measure(self, evidence: Evidence) -> Floats:
         worst: Floats = self.blame(evidence.cells()).max(axis=1, keepdims=True)
@@ -92,14 +125,14 @@ class Coordinates:
     def fit(cls, table: EncodedTable, ranges: OutOfRange) -> Self:
         """Numbers are clipped a little outside their range; beyond is `OutOfRange`'s business."""
         low, high = ranges.low - ranges.span / 4, ranges.high + ranges.span / 4
-        std = np.clip(_filled(table.numbers), low, high).std(axis=0)
-        common = [_common_levels(codes) for codes in table.codes.T]
+        std = np.clip(filled(table.numbers), low, high).std(axis=0)
+        common = [common_levels(codes) for codes in table.codes.T]
         categories = np.repeat(np.arange(len(common)), [len(levels) for levels in common])
         levels = np.concatenate([np.empty(0, np.int64), *common])
         return cls(low, high, np.where(std > 1e-6, std, 1.0), categories, levels)
 
     def __call__(self, table: EncodedTable) -> Floats:
-        numbers = np.clip(_filled(table.numbers), self.low, self.high) / self.scale
+        numbers = np.clip(filled(table.numbers), self.low, self.high) / self.scale
         return np.hstack([numbers, table.codes[:, self.categories] == self.levels])
 
 
@@ -116,8 +149,13 @@ class Combination:
         """From the reference rows."""
         coordinates = Coordinates.fit(table, ranges)
         points = coordinates(table)
-        whitening = Whitening.fit(points)
-        return cls(coordinates, whitening, Prototypes.fit(whitening(points), rng))
+        numbers = table.numbers.shape[1]
+        slack, local = rare_directions(
+            table, points, np.r_[np.arange(numbers), numbers + coordinates.categories]
+        )
+        whitening = Whitening.fit(points, slack=slack)
+        local = local @ whitening.matrix
+        return cls(coordinates, whitening, Prototypes.fit(whitening(points), rng, local.T @ local))
 
     def measure(self, evidence: Evidence) -> Floats:
         points = self.whitening(self.coordinates(evidence.cells()))
@@ -134,11 +172,7 @@ class Combination:
         return np.hstack([pulls[:, :numbers], by_category])
 
 
-def _filled(numbers: Floats) -> Floats:
-    """Gaps become the median, which is 0."""
-    filled: Floats = np.where(np.isnan(numbers), 0, numbers)
-    return filled
-
-
-def _common_levels(codes: Ints) -> Ints:
-    return np.argsort(-np.bincount(codes), kind="stable")[:_MOST_LEVELS]
+def _logged(distances: Floats) -> Floats:
+    """A tenth of the range is already far."""
+    logged: Floats = np.log1p(10 * distances)
+    return logged

@@ -1,0 +1,66 @@
+"""Values that the reference rows did have, but seldom. Such a value alone is not strange.
+
+A level with a share p lies at a squared Mahalanobis distance of 1 / p. Widening the covariance
+towards it brings it in, and leaves distances in other directions as they are.
+"""
+
+from collections.abc import Iterator
+
+import numpy as np
+
+from dubito.arrays import Bools, Floats, Ints
+from dubito.data.encoded import EncodedTable
+from dubito.predictive.novelty.geometry import SMALLEST_CLUSTER
+from dubito.predictive.support import filled
+
+_MOST_LEVELS = 16  # of one category, in distances; its other levels count as one
+_FEW_VALUES = 8  # a number with no more is a set of levels
+_SPIKE = 0.8  # a number that is one value this often has two levels: that value, and any other
+_FAR = 3.0  # standard deviations; a level of one row in ten lies there
+_SELDOM = 0.02  # of the rows: too few for a cluster
+_MOST_RARE = 256
+
+
+def common_levels(codes: Ints) -> Ints:
+    """The codes that distances tell apart."""
+    return np.argsort(-np.bincount(codes), kind="stable")[:_MOST_LEVELS]
+
+
+def rare_directions(table: EncodedTable, points: Floats, owners: Ints) -> tuple[Floats, Floats]:
+    """[direction, axis] to widen the covariance of `points` [row, axis] by, and a cluster's.
+
+    `owners` [axis] are the encoded columns behind the axes. Each rare value gives the way to its
+    rows on its own axes, and on all axes unless the rows are so few that this would reveal them.
+    It has no cluster of its own, so the others must not insist on their level of its column.
+    """
+    rarest = sorted(_rare_values(table), key=lambda value: value[1].sum())[:_MOST_RARE]
+    center, spread = points.mean(axis=0), points.std(axis=0)
+    directions = [np.empty((0, len(center)))]
+    for column, rows, levels in rarest:
+        shift = (points[rows].mean(axis=0) - center) * np.sqrt(2 / levels)
+        directions.append(shift * (owners == column))
+        if rows.sum() >= SMALLEST_CLUSTER:
+            directions.append(shift)
+    axes = np.flatnonzero(np.isin(owners, [column for column, _, _ in rarest]))
+    loose = spread * (np.arange(len(center)) == axes[:, None])
+    return np.vstack(directions), np.vstack([*directions, loose])
+
+
+def _rare_values(table: EncodedTable) -> Iterator[tuple[int, Bools, int]]:
+    """Each one's encoded column, its rows, and how many levels that column has."""
+    numbers = filled(table.numbers)
+    distinct = 1 + np.count_nonzero(np.diff(np.sort(numbers, axis=0), axis=0), axis=0)
+    has_spike = (numbers == 0).mean(axis=0) >= _SPIKE  # 0 is the median
+    for column in np.flatnonzero((distinct <= _FEW_VALUES) | has_spike).tolist():
+        values = numbers[:, column]
+        if distinct[column] > _FEW_VALUES:
+            values = (values != 0).astype(np.float32)
+        levels, counts = np.unique(values, return_counts=True)
+        is_far = np.abs(levels - values.mean()) > _FAR * values.std()
+        for level in levels[is_far | (counts < _SELDOM * len(values))]:
+            yield column, values == level, len(levels)
+    for column, codes in enumerate(table.codes.T, start=numbers.shape[1]):
+        codes = np.where(np.isin(codes, common_levels(codes)), codes, -1)
+        levels, counts = np.unique(codes, return_counts=True)
+        for level in levels[counts < len(codes) / max(2 * len(levels), 1 + _FAR**2)]:
+            yield column, codes == level, len(levels)
