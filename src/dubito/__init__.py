@@ -12,8 +12,8 @@ if TYPE_CHECKING:
     from dubito import metrics, nn
     from dubito.architecture import Architecture
     from dubito.config import Config
-    from dubito.data.datasets import read_images
     from dubito.estimators import Classifier, Regressor, load
+    from dubito.io.datasets import read_images
 
     __version__: str
 
@@ -38,7 +38,7 @@ _HOMES = {
     "Config": "config",
     "Regressor": "estimators",
     "load": "estimators",
-    "read_images": "data.datasets",
+    "read_images": "io.datasets",
 }
 
 

@@ -1,23 +1,23 @@
 """Writes that leave the old file whole if the disk fills or the process dies."""
 
 import os
-import secrets
 import shutil
+import time
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
+from tempfile import TemporaryDirectory
 from typing import BinaryIO
 
 from dubito.errors import InputError
 
+_WAITS = (0.05, 0.2, 0.5, 1.0, 2.0)  # seconds
+
 
 def check_writable(path: str | os.PathLike[str]) -> None:
     """Refuse now a path that `replacing` would refuse after the work is done."""
-    with _refusing(path):
-        if not _is_stream(Path(path)):
-            draft, file = _open_draft(_destination(path))
-            file.close()
-            draft.unlink()
+    if scratch := _scratch_folder(path):
+        scratch.cleanup()
 
 
 def write_atomically(path: str | os.PathLike[str], content: bytes) -> None:
@@ -29,55 +29,54 @@ def write_atomically(path: str | os.PathLike[str], content: bytes) -> None:
 @contextmanager
 def replacing(path: str | os.PathLike[str]) -> Iterator[BinaryIO]:
     """A file that takes the place of `path` if the block ends without an exception."""
-    with _refusing(path):
-        is_stream = _is_stream(Path(path))
-    if is_stream:  # a rename would put a plain file in place of the pipe or device
-        with Path(path).open("wb") as stream:
-            yield stream
-        return
-    with _refusing(path):
-        destination = _destination(path)
-        draft, file = _open_draft(destination)
+    scratch, destination = _scratch_folder(path), Path(os.path.realpath(path))  # a link stays one
     try:
-        with file:
-            with suppress(OSError):  # there may be no old file, or no modes on this file system
-                shutil.copymode(destination, draft)
-            yield file
-            file.flush()
-            os.fsync(file.fileno())
-        draft.replace(destination)
-    finally:
-        draft.unlink(missing_ok=True)
-
-
-def _is_stream(path: Path) -> bool:
-    return path.is_fifo() or path.is_char_device()
-
-
-def _destination(path: str | os.PathLike[str]) -> Path:
-    """The file to replace. A link is followed, so that it stays a link."""
-    destination = Path(os.path.realpath(path))
-    if destination.is_dir() or os.fspath(path).endswith(("/", os.sep)):
-        raise InputError(f"Cannot write {path}: it is a folder. Give the name of a file.")
-    if not destination.parent.is_dir():
-        raise InputError(
-            f"Cannot write {path}: there is no folder {destination.parent}. "
-            "Create it, or choose another path."
-        )
-    if destination.exists() and not os.access(destination, os.W_OK):
-        raise InputError(f"Cannot write {path}: it is read-only. Choose another path.")
-    return destination
-
-
-def _open_draft(destination: Path) -> tuple[Path, BinaryIO]:
-    # Beside the destination, because a rename is atomic only within one file system.
-    draft = destination.with_name(f".{destination.name[:40]}.{secrets.token_hex(6)}.part")
-    return draft, draft.open("xb")
-
-
-@contextmanager
-def _refusing(path: str | os.PathLike[str]) -> Iterator[None]:
-    try:
-        yield
+        if scratch is None:
+            with Path(path).open("wb") as stream:
+                yield stream
+            return
+        with scratch:
+            draft = Path(scratch.name, "draft")
+            with draft.open("wb") as file:
+                with suppress(OSError):  # there may be no old file, or no modes on this disk
+                    shutil.copymode(destination, draft)
+                yield file
+                file.flush()
+                os.fsync(file.fileno())
+            _rename(draft, destination)
     except OSError as error:
-        raise InputError(f"Cannot write {path}: {error.strerror}. Choose another path.") from error
+        if error.errno and (error.filename is None or error.filename2):  # as for a full disk
+            raise OSError(error.errno, error.strerror, os.fspath(path)) from error
+        raise
+
+
+def _scratch_folder(path: str | os.PathLike[str]) -> TemporaryDirectory[str] | None:
+    """Beside the file, since a rename is atomic only on one file system. None for a pipe or device.
+
+    A folder and not a temporary file, which would not get the user's usual permissions.
+    """
+    destination, fault = Path(os.path.realpath(path)), f"Cannot write {path}:"
+    try:
+        if Path(path).is_fifo() or Path(path).is_char_device():
+            return None
+        if destination.is_dir() or os.fspath(path).endswith(("/", os.sep)):
+            raise InputError(f"{fault} it is a folder. Give the name of a file.")
+        if not destination.parent.is_dir():
+            raise InputError(
+                f"{fault} there is no folder {destination.parent}. Create it, or choose another path."
+            )
+        if destination.exists() and not os.access(destination, os.W_OK):
+            raise InputError(f"{fault} it is read-only. Choose another path.")
+        return TemporaryDirectory(".part", f".{destination.name[:40]}.", destination.parent)
+    except OSError as error:
+        raise InputError(f"{fault} {error.strerror}. Choose another path.") from error
+
+
+def _rename(draft: Path, destination: Path) -> None:
+    """Windows refuses while another program, such as a virus scanner, has either file open."""
+    for seconds in _WAITS:
+        with suppress(PermissionError):
+            draft.replace(destination)
+            return
+        time.sleep(seconds)
+    draft.replace(destination)

@@ -5,13 +5,13 @@ import pytest
 from onnx import TensorProto
 
 from dubito.data.columns import DateColumn, Scaling
-from dubito.data.parsing import Habit
+from dubito.data.parsing import TextFormat
 from dubito.export.dates import read_seconds
 from dubito.export.graph import Graph
 
 
 def read(cells, order=None):
-    graph, column = Graph(), DateColumn("born", "", Scaling(0, 1), Habit(order), ())
+    graph, column = Graph(), DateColumn("born", "", Scaling(0, 1), TextFormat(order), ())
     seconds = read_seconds(graph, graph.input("born", TensorProto.STRING), column)
     graph.output("seconds", seconds.name, ["row"], TensorProto.DOUBLE)
     session = onnxruntime.InferenceSession(graph.serialise())

@@ -5,7 +5,7 @@ from dataclasses import replace
 from dubito.cli import options as shared
 from dubito.cli.files import check_outputs, read_with_targets
 from dubito.cli.messages import score_table, tell
-from dubito.data.files import ReadOptions
+from dubito.io.tables import ReadOptions
 from dubito.runtime.file import load_model, save_model
 
 

@@ -11,9 +11,9 @@ from dubito.atomic import write_atomically
 from dubito.cli import options as shared
 from dubito.cli.fit import fit
 from dubito.cli.messages import answer, score_table, tell
-from dubito.data.files import read_table
 from dubito.display import aligned
 from dubito.errors import InputError
+from dubito.io.tables import read_table
 from dubito.report.evidence import Evidence
 from dubito.runtime.file import load_model
 

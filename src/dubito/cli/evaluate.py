@@ -7,10 +7,10 @@ from typer import Option
 from dubito.cli import options as shared
 from dubito.cli.files import check_outputs, read_with_targets
 from dubito.cli.messages import answer, answer_in_json, score_table, tell
-from dubito.data.datasets import holds_images, read_dataset
-from dubito.data.files import ReadOptions
 from dubito.data.inputs import Schema
 from dubito.errors import InputError
+from dubito.io.datasets import holds_images, read_dataset
+from dubito.io.tables import ReadOptions
 from dubito.report.evidence import Evidence
 from dubito.runtime.file import load_model
 

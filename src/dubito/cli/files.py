@@ -7,10 +7,10 @@ from typing import Any
 import pandas as pd
 
 from dubito.atomic import check_writable
-from dubito.data.datasets import read_dataset
-from dubito.data.files import ReadOptions, find_column
 from dubito.data.targets import missing_targets
 from dubito.errors import InputError
+from dubito.io.datasets import read_dataset
+from dubito.io.tables import ReadOptions, find_column
 from dubito.predictive.policy import warn
 from dubito.runtime.model import Model
 

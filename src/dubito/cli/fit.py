@@ -16,12 +16,12 @@ from dubito.cli.files import check_outputs
 from dubito.cli.messages import score_table, tell
 from dubito.cli.roles import Roles
 from dubito.config import AUGMENTATIONS, METHODS, Config, FitOptions
-from dubito.data.datasets import read_dataset
-from dubito.data.files import ReadOptions
 from dubito.data.images.schema import ImageSize, checked_size
 from dubito.display import progress_display
 from dubito.errors import InputError
 from dubito.findings import Findings
+from dubito.io.datasets import read_dataset
+from dubito.io.tables import ReadOptions
 from dubito.job import Parameters, train
 from dubito.report.evidence import Evidence, positive_class
 from dubito.runtime.file import save_model

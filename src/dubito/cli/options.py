@@ -9,7 +9,7 @@ from typing import Annotated, Any
 from typer import Argument, Option
 
 from dubito.cli.costs import read_costs
-from dubito.data.files import ReadOptions
+from dubito.io.tables import ReadOptions
 
 Command = Callable[..., None]
 

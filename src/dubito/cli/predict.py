@@ -15,9 +15,9 @@ from dubito.cli import options as shared
 from dubito.cli.csv_output import write_header, write_rows
 from dubito.cli.files import check_outputs
 from dubito.cli.messages import say_what_is_left, standard_output, tell
-from dubito.data.datasets import Dataset, stream_dataset
-from dubito.data.files import ReadOptions
 from dubito.errors import InputError
+from dubito.io.datasets import Dataset, stream_dataset
+from dubito.io.tables import ReadOptions
 from dubito.predictive.policy import Policy
 from dubito.runtime.file import load_model
 from dubito.runtime.model import Model

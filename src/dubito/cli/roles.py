@@ -6,14 +6,14 @@ from typing import Any
 
 import pandas as pd
 
-from dubito.data.datasets import Dataset
-from dubito.data.files import find_column
 from dubito.data.images.schema import ImageSize
 from dubito.data.inputs import Extractor, types_on_images
 from dubito.data.names import listed
 from dubito.data.targets import Labels, Quantity, infer_task
 from dubito.data.training import TrainingSet
 from dubito.errors import InputError
+from dubito.io.datasets import Dataset
+from dubito.io.tables import find_column
 from dubito.progress import Progress
 
 _TARGET_TYPES: dict[str, type[Labels] | type[Quantity]] = {

@@ -2,7 +2,7 @@
 
 import unicodedata
 from collections.abc import Iterable
-from dataclasses import dataclass
+from dataclasses import asdict, dataclass
 from decimal import Decimal
 from typing import Any, Self
 
@@ -10,8 +10,7 @@ import numpy as np
 import pandas as pd
 
 from dubito.arrays import Array, Bools, Ints
-from dubito.data.notation import Notation
-from dubito.data.numerals import unmistakable
+from dubito.data.numerals import unambiguous
 
 GAPS = frozenset({"", "?", "n/a", "#n/a", "#na", "<na>", "nan", "-nan", "null", "\\n"})
 """Missing in a column of any kind, in any letter case."""
@@ -28,13 +27,38 @@ TRUTHS = {
 }
 
 
+_ATTRIBUTE = "dubito"
+
+
+@dataclass(frozen=True)
+class Dialect:
+    """What the reader knows of a file. It travels in the `attrs` of the frame and its columns."""
+
+    from_file: bool = False
+    separator: str | None = None
+    decimal: str | None = None  # this and the next two are as the user stated them
+    date_order: str | None = None
+    missing: tuple[str, ...] = ()
+    seen_decimal: str | None = None  # as the first rows of the file show it, in any column
+    seen_date_order: str | None = None
+
+    @classmethod
+    def of(cls, data: pd.DataFrame | pd.Series) -> Self:
+        """The dialect that came with a frame or a column; empty if no reader made it."""
+        return cls(**data.attrs.get(_ATTRIBUTE, {}))
+
+    def attach(self, frame: pd.DataFrame) -> None:
+        """As a plain dict, since pandas writes `attrs` to Parquet as JSON."""
+        frame.attrs[_ATTRIBUTE] = asdict(self)
+
+
 @dataclass(frozen=True)
 class Cells:
     """Parsing works on the distinct spellings, which are often far fewer than the rows."""
 
-    spellings: list[str]  # tidied; the last is "", for cells that hold nothing
+    spellings: list[str]  # as `spell` gives them; the last is "", for cells that hold nothing
     index: Ints  # [row] positions in spellings
-    untidied: Array  # the value behind each spelling but the last
+    originals: Array  # the value behind each spelling but the last
 
     @classmethod
     def of(cls, column: pd.Series) -> Self:
@@ -54,15 +78,18 @@ class Cells:
         """The first row that holds one of the chosen spellings."""
         return int(chosen[self.index].argmax())
 
+    def first(self, chosen: Bools) -> str:
+        """The text of that row."""
+        return self.spellings[int(self.index[self.first_row(chosen)])]
+
     def quote(self, column: pd.Series, chosen: Bools) -> str:
         """Names the first of the chosen cells and its row, for a message."""
-        row = self.first_row(chosen)
-        text = self.spellings[self.index[row]]
+        row, text = self.first_row(chosen), self.first(chosen)
         return f"{text if len(text) <= 60 else text[:57] + '...'!r} in {name_row(column, row)}"
 
 
 def spell(value: object) -> str:
-    """A cell as text, without the differences that nobody means: outer spaces, 1.0 for 1."""
+    """A cell as normalised text: no outer or doubled spaces, and 1 for 1.0."""
     if isinstance(value, str):
         if not value.isascii():
             value = unicodedata.normalize("NFC", value).replace("\u200b", "").replace("\ufeff", "")
@@ -70,7 +97,7 @@ def spell(value: object) -> str:
     if isinstance(value, bytes):
         return spell(value.decode(errors="replace"))
     if isinstance(value, float | np.floating | Decimal):
-        return unmistakable(repr(float(value)).removesuffix(".0"))
+        return unambiguous(repr(float(value)).removesuffix(".0"))
     return "" if value is None or value is pd.NA or value is pd.NaT else str(value)
 
 
@@ -107,8 +134,8 @@ def category_gaps(spellings: Iterable[str]) -> Bools:
 
 
 def name_row(column: pd.Series, position: int) -> str:
-    """A row as its owner would look for it: counted from 1 in a file, by its index in a frame."""
+    """A row for a message: counted from 1 in a file, and by its index in a frame."""
     label = column.index[position]
-    if Notation.of(column).from_file and isinstance(label, int | np.integer):
+    if Dialect.of(column).from_file and isinstance(label, int | np.integer):
         return f"row {label + 1}"
     return f"row {label} (by index)"

@@ -1,7 +1,8 @@
 """The kinds of column: what each learns from the training rows, and how it encodes later ones."""
 
+import warnings
 from collections import Counter
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, fields
 from functools import cached_property
 from typing import Any, Self, TypeAlias
 
@@ -9,12 +10,13 @@ import numpy as np
 import pandas as pd
 
 from dubito.arrays import Floats, Ints
-from dubito.data.cells import GAPS, Cells, category_gaps, may_be_gap
+from dubito.data.cells import GAPS, Cells, Dialect, category_gaps, may_be_gap
 from dubito.data.dates import CYCLES, DAY, phase
 from dubito.data.encoded import FARTHEST, UNSEEN, DateLayout
-from dubito.data.parsing import Habit, Parsed, parse_dates, parse_numbers
+from dubito.data.numerals import DURATION
+from dubito.data.parsing import Parsed, TextFormat, parse_dates, parse_numbers
 from dubito.data.vocabulary import Vocabulary, are_truths, count_levels, merge_spellings
-from dubito.errors import InputError
+from dubito.errors import DubitoWarning, InputError
 
 MAX_CARDINALITY = 256
 MANY_LEVELS = 32  # beyond this, a value that one row holds is more likely a name than a class
@@ -60,7 +62,7 @@ class NumberColumn:
     name: str
     remark: str
     scaling: Scaling
-    habit: Habit
+    format: TextFormat
     has_percent: bool
 
     kind = "number"
@@ -68,16 +70,33 @@ class NumberColumn:
 
     def encode(self, column: pd.Series) -> Floats:
         """[row, 1]"""
-        parsed = parse_numbers(column, self.habit)
+        parsed = parse_numbers(column, self.format)
         could_be_shares = abs(self.scaling.center) <= 1 and self.scaling.scale <= 1
         if parsed.has_percent and not self.has_percent and could_be_shares:
             raise InputError(
                 f"Column {self.name!r} has per cent signs, but in training it held small plain "
                 "numbers, so 5% could mean 5 or 0.05. Write it as it was in training."
             )
+        if self.has_percent and parsed.format.currencies and not self.format.currencies:
+            raise InputError(
+                f"Column {self.name!r} is in {parsed.format.currencies[0]}, but in training it "
+                "held per cent. Check that it is the same column."
+            )
+        if self.format.unit == DURATION and not parsed.format.unit:
+            self._warn_of_plain_durations(column, parsed.values)
         if self.has_percent and not (parsed.has_percent or could_be_shares):
             self._refuse_shares(parsed.values)
         return self.scaling.apply(parsed.values)[:, None]
+
+    def _warn_of_plain_durations(self, column: pd.Series, values: Floats) -> None:
+        """pandas writes a duration to a workbook as days, and to JSON as milliseconds."""
+        if Dialect.of(column).from_file and np.nan_to_num(values).any():
+            warnings.warn(
+                f"Column {self.name!r} held durations in training, and its plain numbers are read "
+                "as seconds. If they are days or milliseconds, write them as '1 days 02:30:00'.",
+                DubitoWarning,
+                stacklevel=2,
+            )
 
     def _refuse_shares(self, values: Floats) -> None:
         """A spreadsheet shows 5% and exports that as text, but stores 0.05."""
@@ -91,12 +110,12 @@ class NumberColumn:
 
 @dataclass(frozen=True)
 class DateColumn:
-    """A moment: its place in time, and on each cycle that varied in training."""
+    """A date or a time: its place on the time line, and on each cycle that varied in training."""
 
     name: str
     remark: str
     scaling: Scaling
-    habit: Habit
+    format: TextFormat
     cycles: tuple[str, ...]
 
     kind = "date"
@@ -114,7 +133,7 @@ class DateColumn:
 
     @property
     def is_time_of_day(self) -> bool:
-        """A clock time without a date is read as a moment of the first day of 1970."""
+        """A clock time without a date is read as a time on the first day of 1970."""
         return 0 <= self.scaling.center < DAY and self.cycles == ("hour",)
 
     def layout(self, start: int) -> DateLayout:
@@ -124,10 +143,10 @@ class DateColumn:
 
     def encode(self, column: pd.Series) -> Floats:
         """[row, width]"""
-        return self.encode_seconds(parse_dates(column, self.habit).values)
+        return self.encode_seconds(parse_dates(column, self.format).values)
 
     def encode_seconds(self, seconds: Floats) -> Floats:
-        """[row, width] from moments [row] in seconds since 1970."""
+        """[row, width] from times [row] in seconds since 1970."""
         angles = [2 * np.pi * phase(seconds, cycle) for cycle in self.cycles]
         waves = [wave(angle) for angle in angles for wave in (np.sin, np.cos)]
         return np.column_stack([self.scaling.apply(seconds), *waves])
@@ -180,19 +199,20 @@ class CategoryColumn:
     def code(self, text: str) -> int:
         """Of one cell, as `spell` gives it."""
         if text.lower() in GAPS:
-            return self._missing_code
+            return self.missing_code
         if (position := self._vocabulary.find(text)) is not None:
             return 1 + position
         if may_be_gap(text) and (self.has_missing or not self.has_other):
-            return self._missing_code
+            return self.missing_code
         # The pooled values are not kept, so a new value cannot be told from a rare one.
         return 1 + len(self.levels) if self.has_other else UNSEEN
 
     @cached_property
-    def _missing_code(self) -> int:
+    def missing_code(self) -> int:
+        """Of an empty cell."""
         if self.has_missing:
             return self.cardinality - 1
-        # pandas.read_csv blanks these two words, and nothing else was blank in training.
+        # pandas.read_csv reads these two levels as missing, and training had no other gaps.
         blanked = [code for code, level in enumerate(self.levels, 1) if level in ("None", "NA")]
         return blanked[0] if len(blanked) == 1 else UNSEEN
 
@@ -213,8 +233,20 @@ class UnusedColumn:
 Column: TypeAlias = NumberColumn | DateColumn | CategoryColumn | UnusedColumn
 
 
+def column_to_json(column: Column, full: bool) -> dict[str, Any]:
+    """Plain data. `full` is as for `TextFormat.to_json`."""
+    record: dict[str, Any] = {"kind": column.kind}
+    for part in fields(column):
+        value = getattr(column, part.name)
+        if isinstance(value, TextFormat):
+            record["habit"] = value.to_json(full)  # its key in every model format
+        else:
+            record[part.name] = dict(vars(value)) if isinstance(value, Scaling) else value
+    return record
+
+
 def column_from_json(record: dict[str, Any]) -> Column:
-    """The inverse of `dataclasses.asdict`, given the column's kind as well."""
+    """The inverse of `column_to_json`."""
     name, remark, kind = record["name"], record["remark"], record["kind"]
     if kind in ("id", "ignore"):
         return UnusedColumn(name, remark, kind)
@@ -222,15 +254,15 @@ def column_from_json(record: dict[str, Any]) -> Column:
         levels, variants = tuple(record["levels"]), tuple(record.get("variants", ()))
         has_other, has_missing = record["has_other"], record["has_missing"]
         return CategoryColumn(name, remark, levels, has_other, has_missing, variants)
-    scaling, habit = Scaling(**record["scaling"]), Habit.from_json(record["habit"])
+    scaling, written = Scaling(**record["scaling"]), TextFormat.from_json(record["habit"])
     if kind == "date":
-        return DateColumn(name, remark, scaling, habit, tuple(record["cycles"]))
-    return NumberColumn(name, remark, scaling, habit, record["has_percent"])
+        return DateColumn(name, remark, scaling, written, tuple(record["cycles"]))
+    return NumberColumn(name, remark, scaling, written, record["has_percent"])
 
 
 def _variants(cells: Cells, level_of: dict[str, str], kept: set[str]) -> tuple[str, ...]:
     """`level_of` has every spelling but those of gaps. Pooled values stay out."""
-    written = zip(map(str, cells.untidied), cells.spellings[:-1], strict=True)
+    written = zip(map(str, cells.originals), cells.spellings[:-1], strict=True)
     own = {raw for raw, text in written if text not in level_of or level_of[text] in kept}
     return tuple(sorted(own - kept))
 

@@ -1,14 +1,17 @@
-"""Dates as people write them, as seconds since 1970 (UTC), and the cycles in them."""
+"""Dates and calendar periods as people write them, as seconds since 1970 (UTC), and their cycles."""
 
 import math
 import re
-from collections.abc import Sequence
-from datetime import date
+from collections.abc import Iterable
+from contextlib import suppress
+from datetime import date, datetime
+from functools import lru_cache
 
 import numpy as np
+import pandas as pd
+from dateutil.parser import parse, parserinfo
 
 from dubito.arrays import Floats
-from dubito.data.notation import Readings
 
 DATE_ORDERS = ("dmy", "mdy")
 CYCLES = ("month", "weekday", "hour")
@@ -18,54 +21,67 @@ MONTH_STARTS = np.arange(400 * 12 + 1).astype("M8[M]").astype("M8[D]").astype(np
 """In days from 1970, for the 400 years after which the calendar repeats."""
 
 _EPOCH = date(1970, 1, 1).toordinal()
-_MONTH_NAMES = (
-    "january february march april may june july august september october november december"
-)
-_MONTHS = {
-    spelling: number
-    for number, name in enumerate(_MONTH_NAMES.split(), start=1)
-    for spelling in (name, name[:3], name[:4])
-}
+_LONGEST = 80  # characters
 _CLOCK = re.compile(
     r"(?:^|t|,? (?:at )?)(?P<hour>[01]?\d|2[0-3]):(?P<minute>[0-5]\d)"
     r"(?::(?P<second>[0-5]\d(?:[.,]\d+)?))? ?(?:(?P<half>[ap])\.?m\.?)? ?(?:z|utc|gmt)?"
     r"(?:(?P<sign>[-+])(?P<zone_hour>\d\d):?(?P<zone_minute>\d\d)?)?$"
 )
 _WEEKDAY = re.compile(r"^(?:mon|tue|wed|thu|fri|sat|sun)[a-z]*\.?,? ")
-_YEAR_FIRST = re.compile(r"(\d{4})([-/.])(\d\d?)\2(\d\d?)")
+
+# Each pattern only chooses the library call. Unguarded, the libraries read codes such as 10-19 too.
 _YEAR_LAST = re.compile(r"(\d\d?)([-/.]) ?(\d\d?)\2 ?(\d{4}|\d\d)")
-_YEAR_MONTH = re.compile(r"(?P<year>(?:19|20)\d\d)[-/](?P<month>\d\d)(?P<day>)")
-_COMPACT = re.compile(r"(?P<year>[12]\d{3})(?:(?P<month>\d\d)(?P<day>\d\d))?")
-_DAY_PART, _MONTH_PART = r"(?P<day>\d\d?)(?:st|nd|rd|th|\.)?", r"(?P<month>[a-z]{3,9})\.?"
-_UNAMBIGUOUS = (
-    _YEAR_MONTH,
-    re.compile(rf"{_DAY_PART}[-/ ]?{_MONTH_PART},?[-/ ]?(?P<year>\d{{4}}|\d\d)"),
-    re.compile(rf"{_MONTH_PART}[-/ ]{_DAY_PART},?[-/ ](?P<year>\d{{4}}|\d\d)"),
-    re.compile(rf"(?P<year>\d{{4}})[-/ ]{_MONTH_PART}[-/ ]{_DAY_PART}"),
-    re.compile(rf"{_MONTH_PART},?[-/ ](?P<year>\d{{4}})(?P<day>)"),
+_YEAR_FIRST = (
+    re.compile(r"(\d{4})(?=-\d+-|/\d+/|\.\d+\.)\D(\d\d?)\D(\d\d?)"),
+    re.compile(r"((?:19|20)\d\d)(?:[-/](\d\d)|-?m(\d\d?))"),  # 2024-03, 2024M03
+    re.compile(r"([12]\d{3})(?:(\d\d)(\d\d))?"),
+    re.compile(r"(\d{4})-(\d\d)-(\d\d)/\d{4}-\d\d-\d\d"),  # a week, as pandas writes it
+)
+_ISO_WEEK = re.compile(r"(?:19|20)\d\d-?w\d\d(?:-?\d)?")
+_QUARTER = re.compile(r"((?:19|20)\d\d)[- ]?(q[1-4])|(q[1-4])[-/ ]?((?:19|20)\d\d)")
+_MONTH, _DAY = r"[a-z]{3,9}\.?", r"\d\d?(?:st|nd|rd|th|\.)?"
+_NAMED_MONTH = re.compile(
+    rf"(?:{_DAY}[-/ ]?{_MONTH},?[-/ ]?|{_MONTH}[-/ ]{_DAY},?[-/ ])(?:\d{{4}}|\d\d)"
+    rf"|\d{{4}}[-/ ]{_MONTH}[-/ ]{_DAY}|{_MONTH},?[-/ ]\d{{4}}"
 )
 
 
+class _PosixYears(parserinfo):
+    """dateutil places a two-digit year by today's date. A model must read it alike every year."""
+
+    def convertyear(self, year: int, century_specified: bool = False) -> int:
+        return year if century_specified or year > 99 else year + (1900 if year >= 69 else 2000)
+
+
+_ENGLISH = _PosixYears()
+
+
 def read_date(text: str) -> tuple[float, float]:
-    """The moment if the day comes first, and if the month does; NaN for a reading that fails."""
+    """The time if the day comes first, and if the month does; NaN for a reading that fails.
+
+    A period, such as a quarter, is its first day.
+    """
+    if len(text) > _LONGEST:
+        return math.nan, math.nan
     text = text.lower()
     clock = _CLOCK.search(text)
     seconds = _seconds(clock) if clock else 0.0
     calendar = text[: clock.start()] if clock else text
     if clock and not calendar:
         return seconds, seconds
-    day_first, month_first = _read_day(_WEEKDAY.sub("", calendar))
+    day_first, month_first = _read_day(calendar)
     return day_first + seconds, month_first + seconds
 
 
-def read_dates(spellings: Sequence[str]) -> Readings:
-    """Both readings of each spelling."""
-    values = np.array([read_date(text) for text in spellings], dtype=np.float64)
-    return Readings(DATE_ORDERS, values.reshape(-1, 2))
+def date_patterns(spellings: Iterable[str]) -> tuple[str, ...]:
+    """The forms of these dates without their values, as "Mmm 99, 9999"."""
+    nines = str.maketrans("012345678", "9" * 9)
+    forms = {text.translate(nines) for text in spellings}
+    return tuple(sorted({re.sub(r"[A-Za-z]{3,}", "Mmm", form) for form in forms}))
 
 
 def phase(seconds: Floats, cycle: str) -> Floats:
-    """[row] how far through the year, the week or the day each moment is, in 0..1."""
+    """[row] how far through the year, the week or the day each time is, in 0..1."""
     if cycle == "hour":
         return seconds % DAY / DAY
     days = np.floor(seconds / DAY)
@@ -76,29 +92,44 @@ def phase(seconds: Floats, cycle: str) -> Floats:
     return np.where(np.isnan(days), np.nan, month % 12 / 12)
 
 
+@lru_cache(maxsize=2**14)  # many timestamps share a day
 def _read_day(text: str) -> tuple[float, float]:
-    if match := _YEAR_FIRST.fullmatch(text):
-        return (_midnight(match[1], match[3], match[4]),) * 2
+    text = _WEEKDAY.sub("", text)
     if match := _YEAR_LAST.fullmatch(text):
         first, mark, second, year = match.groups()
         if mark == "." and len(year) == 2 and len(first + second) < 4:
             return math.nan, math.nan  # 1.2.10 is a version
         day_first, month_first = _midnight(year, second, first), _midnight(year, first, second)
-        # Dots go with the day first wherever they are the custom.
+        # Countries that write dots put the day first.
         return day_first, math.nan if mark == "." and not math.isnan(day_first) else month_first
-    for pattern in (*_UNAMBIGUOUS, _COMPACT):
+    for pattern in _YEAR_FIRST:
         if match := pattern.fullmatch(text):
-            return (_midnight(match["year"], match["month"] or "1", match["day"] or "1"),) * 2
+            return (_midnight(*filter(None, match.groups())),) * 2
+    with suppress(ValueError, OverflowError):
+        if _ISO_WEEK.fullmatch(text):
+            return (_since_epoch(date.fromisoformat(text.upper())),) * 2
+        if match := _QUARTER.fullmatch(text):
+            quarter = pd.Period(match.expand(r"\1\4\2\3").upper())
+            return (_since_epoch(quarter.start_time),) * 2
+        if _NAMED_MONTH.fullmatch(text):
+            words = re.findall(r"\d+|[a-z]+", re.sub(r"(?<=\d)(?:st|nd|rd|th)", " ", text))
+            if any(map(_ENGLISH.month, words)):
+                day = parse(" ".join(words), _ENGLISH, default=datetime(1, 1, 1))
+                return (_since_epoch(day),) * 2
     return math.nan, math.nan
 
 
-def _midnight(year: str, month: str, day: str) -> float:
-    century = 0 if len(year) == 4 else 1900 if int(year) >= 69 else 2000  # as POSIX has it
+def _midnight(year: str, month: str = "1", day: str = "1") -> float:
     try:
-        moment = date(century + int(year), _MONTHS.get(month) or int(month), int(day))
+        return _since_epoch(
+            date(_ENGLISH.convertyear(int(year), len(year) > 2), int(month), int(day))
+        )
     except ValueError:
         return math.nan
-    return float((moment.toordinal() - _EPOCH) * DAY)
+
+
+def _since_epoch(day: date) -> float:
+    return float((day.toordinal() - _EPOCH) * DAY)
 
 
 def _seconds(clock: re.Match[str]) -> float:

@@ -39,7 +39,7 @@ def as_series(values: Any, what: str = "y") -> pd.Series:
     if isinstance(values, pd.DataFrame) and values.shape[1] == 1:
         return values.iloc[:, 0]
     if isinstance(values, pa.Array | pa.ChunkedArray):
-        return pd.Series(pd.arrays.ArrowExtensionArray(_plain(values)))
+        return pd.Series(_pandas_array(values))
     if _is_polars(values) and hasattr(values, "to_frame"):
         return as_frame(values.to_frame()).iloc[:, 0].rename(values.name or None)
     array = _as_array(values, what)
@@ -53,16 +53,21 @@ def as_series(values: Any, what: str = "y") -> pd.Series:
 
 def from_arrow(table: pa.Table) -> pd.DataFrame:
     """Keeps Arrow's types, so that a gap does not turn whole numbers into floats."""
-    plain = pa.table([_plain(column) for column in table.columns], names=table.schema.names)
-    frame: pd.DataFrame = plain.to_pandas(types_mapper=pd.ArrowDtype)
+    columns = dict(enumerate(map(_pandas_array, table.columns)))
+    frame = pd.DataFrame(columns, index=pd.RangeIndex(table.num_rows), copy=False)
+    frame.columns = pd.Index(table.schema.names)
     return frame
 
 
-def _plain(column: pa.Array | pa.ChunkedArray) -> pa.Array | pa.ChunkedArray:
-    """Without the compact forms of text, which pandas supports only in part."""
-    if pa.types.is_dictionary(column.type):
-        return _plain(column.cast(column.type.value_type))
-    return column.cast(pa.large_string()) if pa.types.is_string_view(column.type) else column
+def _pandas_array(column: pa.Array | pa.ChunkedArray) -> Any:
+    if pa.types.is_dictionary(column.type):  # a declared category
+        plain = pd.Series(_pandas_array(column.cast(column.type.value_type)))
+        return pd.Categorical(plain.to_numpy(object, na_value=None))
+    if isinstance(column.type, pa.ExtensionType) and column.type.extension_name[:7] == "pandas.":
+        return column.to_pandas().array  # periods and intervals
+    if pa.types.is_string_view(column.type):  # which pandas supports only in part
+        column = column.cast(pa.large_string())
+    return pd.arrays.ArrowExtensionArray(column)
 
 
 def _convert(X: Any) -> pd.DataFrame:

@@ -1,5 +1,6 @@
 """The one place that tells a caller's images from a caller's table."""
 
+import warnings
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
 from typing import Any, Protocol, Self, TypeAlias
@@ -9,17 +10,19 @@ import pandas as pd
 
 from dubito.arrays import Floats, Ints
 from dubito.data.cells import name_row, spell
-from dubito.data.columns import CategoryColumn
-from dubito.data.encoded import Encoded
+from dubito.data.columns import CategoryColumn, NumberColumn, UnusedColumn
+from dubito.data.encoded import Encoded, EncodedTable
 from dubito.data.frames import as_frame
 from dubito.data.images.backbone import Backbone
 from dubito.data.images.collection import Images, as_images, path_columns
 from dubito.data.images.features import FeatureSchema
 from dubito.data.images.schema import ImageSchema, ImageSize, checked_size
+from dubito.data.kinds import AS_ASKED, MIXED_UNITS
 from dubito.data.names import find_name, listed, match_names
+from dubito.data.numerals import same_currency
 from dubito.data.schema import TableSchema
 from dubito.data.vocabulary import case_twin_notes
-from dubito.errors import InputError
+from dubito.errors import DubitoWarning, InputError
 
 Schema: TypeAlias = TableSchema | ImageSchema | FeatureSchema
 
@@ -28,6 +31,7 @@ _SCHEMAS: dict[str, type[TableSchema] | type[ImageSchema]] = {
     ImageSchema.kind: ImageSchema,
 }
 _UNUSED_KINDS = ("id", "ignore")
+_MOST_NOTES = 10
 
 
 class Extractor(Protocol):
@@ -54,6 +58,7 @@ class RawTable:
 
     frame: pd.DataFrame
     column_types: Mapping[Any, str] | None
+    missing: tuple[str, ...] = ()
 
     def __len__(self) -> int:
         return len(self.frame)
@@ -64,14 +69,28 @@ class RawTable:
 
     def learn(self) -> Learned:
         """Infer the columns, and encode them."""
-        schema = TableSchema.infer(self.frame, self.column_types)
+        schema = TableSchema.infer(self.frame, self.column_types, self.missing)
+        table = schema.encode(self.frame)
+        _warn_of_lost_columns(schema)
         notes = [
             note
             for column in schema.columns
             if isinstance(column, CategoryColumn)
             for note in case_twin_notes(f"Column {column.name!r}", column.levels)
         ]
-        return Learned(schema, schema.encode(self.frame), notes + self._total_notes())
+        notes += self._total_notes() + self._marker_notes(schema, table)
+        return Learned(schema.with_missing_shares(table), table, notes)
+
+    def _marker_notes(self, schema: TableSchema, table: EncodedTable) -> list[str]:
+        numbers = {column.name for column in schema.columns if isinstance(column, NumberColumn)}
+        positions = {name: position for position, name in enumerate(schema.names)}
+        notes = [
+            note
+            for name, values in zip(schema.layout.number_sources, table.numbers.T, strict=True)
+            if name in numbers and (row := suspected_marker(values)) is not None
+            for note in marker_notes(f"Column {name!r}", self.frame.iat[row, positions[name]])
+        ]
+        return notes[:_MOST_NOTES]
 
     def _total_notes(self) -> list[str]:
         first = self.frame.iloc[:, 0]
@@ -100,7 +119,8 @@ class RawImages:
     def learn(self) -> Learned:
         """Choose one shape, and convert every image to it."""
         schema, notes = ImageSchema.infer(self.images, self.image_size)
-        return Learned(schema, self.images.encode(schema.shape), notes + self._unused_notes())
+        self._warn_of_unused_columns()
+        return Learned(schema, self.images.encode(schema.shape), notes)
 
     def learn_through(self, extractor: Extractor, order: Ints, fewest: int) -> tuple[Learned, Ints]:
         """Features, and the positions that they are of: as many of `order` as time allowed."""
@@ -109,7 +129,8 @@ class RawImages:
         reached = order[: len(features)]
         features = features[np.argsort(reached)]
         schema = FeatureSchema.infer(backbone, features, self.images.column)
-        notes = self._unused_notes()
+        self._warn_of_unused_columns()
+        notes = []
         if len(reached) < len(self):
             notes.append(
                 f"time_limit let only {len(reached):,} of the {len(self):,} images through the "
@@ -117,17 +138,19 @@ class RawImages:
             )
         return Learned(schema, schema.encode(features), notes), np.sort(reached)
 
-    def _unused_notes(self) -> list[str]:
-        if not self.unused:
-            return []
-        return [
-            f"The model sees only the images, and not {listed(self.unused)}. To learn from the "
-            f"table instead, leave out {self.images.column!r} with --ignore (column_types)."
-        ]
+    def _warn_of_unused_columns(self) -> None:
+        if self.unused:
+            _warn(
+                f"The model sees only the images, and not {listed(self.unused)}. To learn from the "
+                f"table instead, leave out {self.images.column!r} with --ignore (column_types)."
+            )
 
 
 def as_raw(
-    X: Any, column_types: Mapping[Any, str] | None, image_size: ImageSize | None
+    X: Any,
+    column_types: Mapping[Any, str] | None,
+    image_size: ImageSize | None,
+    missing: tuple[str, ...] = (),
 ) -> RawTable | RawImages:
     """Training inputs. An option that is for the other kind is refused."""
     if (images := as_images(X)) is not None:
@@ -136,17 +159,18 @@ def as_raw(
         return RawImages(images, image_size)
     frame = as_frame(X)
     if not frame.shape[1]:
-        TableSchema.infer(frame)  # says so, which is plainer than any other fault
+        TableSchema.infer(frame)  # raises the clearest error
     if (raw := _images_in_table(frame, column_types, image_size)) is not None:
         return raw
     if image_size is not None:
         raise only_for_images("--image-size (image_size)")
-    return RawTable(frame, column_types)
+    return RawTable(frame, column_types, missing)
 
 
 def schema_to_json(schema: Schema) -> dict[str, Any]:
     """Plain data, for the model file."""
-    return {"kind": schema.kind, **schema.to_json()}
+    record = schema.to_json(full=True) if isinstance(schema, TableSchema) else schema.to_json()
+    return {"kind": schema.kind, **record}
 
 
 def schema_from_json(record: Mapping[str, Any], backbone: bytes | None = None) -> Schema:
@@ -158,10 +182,59 @@ def schema_from_json(record: Mapping[str, Any], backbone: bytes | None = None) -
     return _SCHEMAS[record["kind"]].from_json(record)
 
 
+def suspected_marker(values: Floats) -> int | None:
+    """A row of an extreme value that repeats far from all the others, as -999 for a gap does."""
+    distinct, counts = np.unique(values[np.isfinite(values)], return_counts=True)
+    if len(distinct) <= 12:
+        return None
+    for end, nearest, others in ((0, 1, distinct[1:]), (-1, -2, distinct[:-1])):
+        lower, upper = float(others[len(others) // 20]), float(others[-1 - len(others) // 20])
+        if (
+            counts[end] >= 3
+            and abs(float(distinct[end]) - float(distinct[nearest])) > upper - lower
+        ):
+            return int((values == distinct[end]).argmax())
+    return None
+
+
+def marker_notes(place: str, cell: object) -> list[str]:
+    """The note for a cell that `suspected_marker` found. Zero is usually meant."""
+    text = spell(cell).removesuffix(".0")
+    note = (
+        f"{place} often has {text}, far from its other values. If that marks a gap, give "
+        f"--missing={text} (in Python, missing)."
+    )
+    return [note] if text.strip("0.,") else []
+
+
+def _warn_of_lost_columns(schema: TableSchema) -> None:
+    """Names each input that is left out unasked, or whose values cannot be compared."""
+    unused = [c for c in schema.columns if isinstance(c, UnusedColumn) and c.remark != AS_ASKED]
+    if unused:
+        shown = ", ".join(f"{column.name!r} ({column.remark})" for column in unused[:30])
+        rest = f" and {len(unused) - 30:,} more, which `dubito show` lists" * (len(unused) > 30)
+        _warn(
+            f"Left out of the model: {shown}{rest}. To use such a column, or to confirm that it "
+            "is an id or ignored, give --column-types NAME=KIND (in Python, column_types)."
+        )
+    for column in schema.columns:
+        signs = column.format.currencies if isinstance(column, NumberColumn) else ()
+        if not all(same_currency(first, second) for first in signs for second in signs):
+            _warn(
+                f"Column {column.name!r} mixes {listed(signs)}, read as one currency. Convert it."
+            )
+        if isinstance(column, CategoryColumn) and MIXED_UNITS in column.remark:
+            _warn(f"Column {column.name!r} has {MIXED_UNITS}, so it is a category. Convert it.")
+
+
+def _warn(message: str) -> None:
+    warnings.warn(message, DubitoWarning, stacklevel=3)
+
+
 def _images_in_table(
     frame: pd.DataFrame, column_types: Mapping[Any, str] | None, image_size: ImageSize | None
 ) -> RawImages | None:
-    """Beside other inputs, a column names images only if they exist: it may be a mere id."""
+    """Beside other inputs, a column names images only if they exist: it may be just an id."""
     kinds = column_types if isinstance(column_types, Mapping) else {}
     names = [str(label) for label in frame.columns]
     typed = match_names([str(name) for name in kinds], names).values()

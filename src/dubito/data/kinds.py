@@ -7,7 +7,7 @@ import numpy as np
 import pandas as pd
 
 from dubito.arrays import Bools, Floats
-from dubito.data.cells import Cells, category_gaps, may_be_gap
+from dubito.data.cells import Cells, Dialect, category_gaps, may_be_gap
 from dubito.data.columns import (
     MANY_LEVELS,
     CategoryColumn,
@@ -17,27 +17,33 @@ from dubito.data.columns import (
     Scaling,
     UnusedColumn,
 )
-from dubito.data.dates import read_dates
-from dubito.data.notation import Notation
-from dubito.data.numerals import CODE, read_numerals
+from dubito.data.dates import date_patterns
+from dubito.data.names import listed
+from dubito.data.numerals import CODE, DURATION, split_unit
 from dubito.data.parsing import (
-    Habit,
     holds_dates,
     holds_numbers,
     holds_plain_numerals,
     parse_dates,
     parse_numbers,
+    read_dates,
+    read_numerals,
+    unit_of,
     unreadable,
 )
 from dubito.errors import InputError
 
 KINDS = ("number", "category", "date", "id", "ignore")
 
+AS_ASKED = "as asked"
+MIXED_UNITS = "numbers in several units"
+
 _NEARLY_UNIQUE = 0.9
 _MOSTLY = 0.8
 _FEW_VALUES = 12  # up to so many numbers beside a word are a scale, as in 0, 1, 2, 3+
 _MAX_STRAY_WORDS = 20
 _WORDS_OF_PROSE = 5
+_TIME_TYPES = ("date", "datetime", "datetime64", "timedelta", "timedelta64")
 _FRACTION = re.compile(r"[-+]?[0-9]*[.,][0-9]+")
 _ID_NAME = re.compile(
     r"(?i:(?:^|[\W_])(?:id|uid|uuid|identifier)[\W_]*$|^id[\W_]"
@@ -52,7 +58,7 @@ _SERIAL_NAME = re.compile(
 def infer_column(name: str, column: pd.Series, kind: str | None = None) -> Column:
     """Learns a column from the training rows, as the given kind or as the one that fits."""
     if kind in ("id", "ignore"):
-        return UnusedColumn(name, "as asked", kind)
+        return UnusedColumn(name, AS_ASKED, kind)
     if kind == "category" or (kind is None and _holds_categories(column)):
         return _category(name, Cells.of(column), may_be_id=False)
     if kind == "number" or (
@@ -65,9 +71,9 @@ def infer_column(name: str, column: pd.Series, kind: str | None = None) -> Colum
 
 
 def _holds_categories(column: pd.Series) -> bool:
-    """Truth values, or numbers that their owner marked as categorical. Text speaks for itself."""
+    """Truth values, or a declared category. Dates and durations need their own encoding."""
     if isinstance(column.dtype, pd.CategoricalDtype):
-        return column.dtype.categories.dtype.kind in "iuf"
+        return column.dtype.categories.inferred_type not in _TIME_TYPES
     return column.dtype.kind == "b"
 
 
@@ -82,16 +88,34 @@ def _from_text(name: str, column: pd.Series) -> Column:
     dates = read_dates(cells.spellings).readable
     if dates[filled].all():
         return _date(name, column)
+    if unit := unit_of(cells):
+        quantities = read_numerals(cells.spellings, unit).readable
+        is_timedelta = unit == DURATION and any(":" in text for text in cells.spellings)
+        # A few values, such as "36 months" and "60 months", are better kept as levels.
+        if quantities.sum() > dates.sum() and (is_timedelta or _is_varied(cells, quantities)):
+            numerals = quantities
+        if numerals[filled].all():
+            return _number(name, column)
     if not (_ID_NAME.search(name) or _SERIAL_NAME.search(name)):
         _refuse_stray_words(name, column, cells, numerals, filled & ~numerals, "number")
         _refuse_stray_words(name, column, cells, dates & ~numerals, filled & ~dates, "date")
     category = _category(name, cells)
     is_mostly_numbers = _share(cells, numerals, filled & ~numerals) >= _MOSTLY
     if is_mostly_numbers and isinstance(category, CategoryColumn):
-        word = cells.spellings[cells.index[cells.first_row(filled & ~numerals)]]
+        word = cells.first(filled & ~numerals)
         cause = repr(word) if word in category.levels else "some text"
         return replace(category, remark=f"{category.remark}; not a number because of {cause}")
+    if units := _mixed_units(cells, filled):
+        return replace(category, remark=f"{category.remark}; {MIXED_UNITS} ({listed(units, 4)})")
     return category
+
+
+def _mixed_units(cells: Cells, filled: Bools) -> list[str]:
+    """The units of a column such as "500 g", "1.2 kg", which would have to be converted."""
+    sample = [cells.spellings[position] for position in np.flatnonzero(filled)[:500]]
+    units = [parts[1] for text in sample if " " in text and (parts := split_unit(text))]
+    is_measured = len(units) >= max(_FEW_VALUES + 1, _MOSTLY * len(sample))
+    return sorted({*units}) if is_measured and 1 < len({*units}) <= len(units) // 4 else []
 
 
 def _holds_codes(cells: Cells) -> bool:
@@ -110,18 +134,22 @@ def _share(cells: Cells, values: Bools, words: Bools) -> float:
     return float(counts[values].sum() / counts[values | words].sum())
 
 
+def _is_varied(cells: Cells, values: Bools) -> bool:
+    """Whether the chosen spellings are too many for a scale."""
+    distinct, rows = values.sum(), cells.counts()[values].sum()
+    return bool(distinct > _FEW_VALUES or (distinct >= 5 and 2 * distinct > rows))
+
+
 def _refuse_stray_words(
     name: str, column: pd.Series, cells: Cells, values: Bools, words: Bools, kind: str
 ) -> None:
-    """Many different values beside a few words are measurements with faults, or else codes."""
-    distinct, rows = values.sum(), cells.counts()[values].sum()
-    is_varied = distinct > _FEW_VALUES or (distinct >= 5 and 2 * distinct > rows)
-    if is_varied and (_share(cells, values, words) >= _MOSTLY or words.sum() <= 2):
+    """Many different values beside a few words are either faulty measurements or codes."""
+    if _is_varied(cells, values) and (_share(cells, values, words) >= _MOSTLY or words.sum() <= 2):
         raise InputError(
             f"Column {name!r} holds {kind}s, but also {cells.quote(column, words)}. Correct such "
-            f"cells, or have them read as missing with --column-types '{name}={kind}' (in Python, "
-            f"column_types={{{name!r}: {kind!r}}}). If the column holds codes, make it a "
-            "category or an id in the same way."
+            f"cells, or have them read as missing with --missing or with --column-types "
+            f"'{name}={kind}' (in Python, missing, or column_types={{{name!r}: {kind!r}}}). If "
+            "the column holds codes, make it a category or an id in the same way."
         )
 
 
@@ -148,7 +176,7 @@ def _category(name: str, cells: Cells, *, may_be_id: bool = True) -> Column:
 def _number(name: str, column: pd.Series, *, is_asked: bool = False) -> Column:
     gaps: tuple[str, ...] = ()
     if is_asked and not holds_numbers(column):
-        column, gaps = _blank_stray_words(column, "number")
+        column, gaps = _mask_stray_words(column, "number")
     parsed = parse_numbers(column)
     if not is_asked and (reason := _identifier_reason(name, column, parsed.values)):
         return UnusedColumn(name, reason, "id")
@@ -156,31 +184,36 @@ def _number(name: str, column: pd.Series, *, is_asked: bool = False) -> Column:
         return UnusedColumn(name, reason, "ignore")
     scaling = Scaling.fit(parsed.values)
     remark = f"median {scaling.center:.6g}" + _missing_remark(int(np.isnan(parsed.values).sum()))
-    if parsed.convention == ",":
+    written = replace(parsed.format, separator=Dialect.of(column).separator, gaps=gaps)
+    if written.convention == ",":
         remark += "; decimal comma"
-    habit = Habit(parsed.convention, Notation.of(column).separator, gaps)
-    return NumberColumn(name, remark, scaling, habit, parsed.has_percent)
+    if written.unit and column.dtype.kind != "m":
+        remark += "; in seconds" if written.unit == DURATION else f"; in {written.unit}"
+    return NumberColumn(name, remark, scaling, written, parsed.has_percent)
 
 
 def _date(name: str, column: pd.Series, *, is_asked: bool = False) -> Column:
     gaps: tuple[str, ...] = ()
     if is_asked and not holds_dates(column):
-        column, gaps = _blank_stray_words(column, "date")
+        column, gaps = _mask_stray_words(column, "date")
     parsed = parse_dates(column)
     if reason := _useless_reason(parsed.values):
         return UnusedColumn(name, reason, "ignore")
     cycles = DateColumn.varying_cycles(parsed)
     remark = ", ".join(("time", *cycles)) + _missing_remark(int(np.isnan(parsed.values).sum()))
-    if parsed.convention:
-        remark += "; day first" if parsed.convention == "dmy" else "; month first"
-    habit = Habit(parsed.convention, gaps=gaps)
-    return DateColumn(name, remark, Scaling.fit(parsed.values), habit, cycles)
+    if order := parsed.format.convention:
+        remark += "; day first" if order == "dmy" else "; month first"
+    spellings = [] if holds_dates(column) else Cells.of(column).spellings
+    patterns = date_patterns(text for text in spellings if not may_be_gap(text))
+    written = replace(parsed.format, gaps=gaps, patterns=patterns)
+    return DateColumn(name, remark, Scaling.fit(parsed.values), written, cycles)
 
 
-def _blank_stray_words(column: pd.Series, kind: str) -> tuple[pd.Series, tuple[str, ...]]:
+def _mask_stray_words(column: pd.Series, kind: str) -> tuple[pd.Series, tuple[str, ...]]:
     """A few words in a column of a stated kind are missing values. More are left to be refused."""
     cells = Cells.of(column)
-    readings = (read_numerals if kind == "number" else read_dates)(cells.spellings)
+    texts = cells.spellings
+    readings = read_numerals(texts, unit_of(cells)) if kind == "number" else read_dates(texts)
     stray = unreadable(cells, readings)
     words = sorted({cells.spellings[position] for position in np.flatnonzero(stray)})
     if not readings.readable.any() or not 0 < len(words) <= _MAX_STRAY_WORDS:

@@ -1,13 +1,14 @@
-"""Numbers as people write them: 1,234.5 and 1.234,5, $12, 40%, (300)."""
+"""Numbers as people write them: 1,234.5 and 1.234,5, $12, 40%, (300), 71 kg, 3 days 02:00:00."""
 
 import math
 import re
+from collections import Counter
 from collections.abc import Sequence
 
-import numpy as np
-import pyarrow as pa
+import pandas as pd
 
-from dubito.data.notation import Readings
+DURATION = "duration"
+"""Stands in place of a unit for a column of lengths of time, which are read as seconds."""
 
 DECIMAL_MARKS = (".", ",")
 MAYBE_THOUSANDS = re.compile(r"^[-+]?[1-9][0-9]{0,2}\.[0-9]{3}$")
@@ -19,7 +20,37 @@ _CURRENCY = (
     r"(?:US|AU|CA|NZ|HK|[ACRS])?\$|[¢-¥\u20a0-\u20bf]|kr\.?|zł|Kč|Rs\.?"
     r"|(?:USD|EUR|GBP|CHF|JPY|CNY|INR|CAD|AUD|SEK|NOK|DKK|PLN|BRL)(?: |$)"
 )
-_DRESSED = re.compile(
+_CURRENCY_SIGNS = {  # a sign may stand for any of these codes
+    "$": "USD CAD AUD US$ AU$ CA$ NZ$ HK$ A$ C$ R$ S$ BRL",
+    "US$": "USD",
+    "AU$": "AUD A$",
+    "A$": "AUD",
+    "CA$": "CAD C$",
+    "C$": "CAD",
+    "R$": "BRL",
+    "€": "EUR",
+    "£": "GBP",
+    "¥": "JPY CNY",
+    "₹": "INR Rs",
+    "Rs": "INR",
+    "kr": "SEK NOK DKK",
+    "zł": "PLN",
+}
+_BRACKETS = re.compile(r"([^()\d]*)\( ?([^()]*?) ?\)([^()\d]*)")  # an accountant's minus
+_DASH_FOR_ZERO = re.compile(rf"(?:{_CURRENCY}) ?-|- (?:{_CURRENCY})")  # a spreadsheet's "$ -"
+_LETTERS = r"[^\W\d_]"
+_WITH_UNIT = re.compile(
+    rf"(.*?[\d)]) ?((?:{_LETTERS}|[°/])(?:{_LETTERS}|[°/·.^]| (?=\D)|[23]\b){{0,15}})"
+)
+_NOT_UNITS = ("k", "K", "M", "B", "bn", "CR", "DR", "Cr", "Dr")  # they scale a number, or sign it
+_UNIT_SAMPLE, _MOSTLY = 500, 0.8
+_LONGEST = 400  # characters
+_DURATION = re.compile(
+    r"-?(?:\d+ days?,? \+?)?\d+:[0-5]\d:[0-5]\d(?:\.\d+)?"
+    r"|P(?=.*\d)(?:\d+D)?(?:T(?:\d+H)?(?:\d+M)?(?:\d+(?:\.\d+)?S)?)?"
+    r"|-?(?:\d+(?:\.\d+)? ?(?:days?|d|hours?|hrs?|h|minutes?|mins?|m|seconds?|secs?|s|ms) ?)+"
+)
+_WITH_SYMBOLS = re.compile(
     rf"(?P<before>[-+]?) ?(?:{_CURRENCY})? ?(?P<inside>[-+]?)"
     r"(?P<digits>[0-9.,](?:[0-9.,' ]*[0-9.,])?(?:[eE][-+]?[0-9]+)?)"
     rf"(?P<after>-?) ?(?:%|{_CURRENCY})?"
@@ -49,12 +80,14 @@ def read_numeral(text: str) -> tuple[float, float]:
     """The value with a decimal point and with a decimal comma; NaN for a reading that fails."""
     if not text.isascii():
         text = text.translate(HALF_WIDTH).translate(_TYPOGRAPHY)
-    bracketed = text.startswith("(") and text.endswith(")")  # an accountant's minus
-    match = _DRESSED.fullmatch(text[1:-1] if bracketed else text)
+    brackets = _BRACKETS.fullmatch(text) if "(" in text else None
+    match = _WITH_SYMBOLS.fullmatch("".join(brackets.groups()) if brackets else text)
+    if match is None and _DASH_FOR_ZERO.fullmatch(text):
+        return 0.0, 0.0
     if match is None:
         return (float(text), float(text)) if _INFINITY.fullmatch(text) else _UNREADABLE
     before, inside, digits, after = match.groups()
-    signs = before + inside + after + "-" * bracketed
+    signs = before + inside + after + "-" * bool(brackets)
     if len(signs) > 1:
         return _UNREADABLE
     sign = -1.0 if signs == "-" else 1.0
@@ -66,21 +99,70 @@ def read_numeral(text: str) -> tuple[float, float]:
     return with_point, with_comma
 
 
-def read_numerals(spellings: Sequence[str]) -> Readings:
-    """Both readings of each spelling."""
-    values = np.array([read_numeral(text) for text in spellings], dtype=np.float64)
-    return Readings(DECIMAL_MARKS, values.reshape(-1, 2))
+def read_quantity(text: str, unit: str) -> tuple[float, float]:
+    """As `read_numeral`, for a cell that may end with this unit."""
+    plain = read_numeral(text)
+    if not all(map(math.isnan, plain)):
+        return plain
+    if unit == DURATION:
+        return (read_duration(text),) * 2
+    parts = split_unit(text)
+    return read_numeral(parts[0]) if parts and _key(parts[1]) == _key(unit) else _UNREADABLE
 
 
-def unmistakable(number: str) -> str:
+def read_duration(text: str) -> float:
+    """Seconds, from "3 days 22:30:58", "26:00:00", "1h 30m" or "P1DT2H"; NaN from other text."""
+    if len(text) > 60 or not _DURATION.fullmatch(text):
+        return math.nan
+    try:
+        # pandas knows "min" and "hours", but not "mins" and "hrs".
+        duration = pd.Timedelta(re.sub(r"(min|hr|sec)s", r"\1", text).replace("d ", "D "))
+    except (ValueError, OverflowError):
+        return math.nan
+    return float(duration.to_timedelta64().astype("m8[us]").astype(float)) / 1e6
+
+
+def split_unit(text: str) -> tuple[str, str] | None:
+    """The number and the unit of "71.17 kg"."""
+    match = _WITH_UNIT.fullmatch(text) if len(text) <= _LONGEST else None
+    if match is None or match[2] in _NOT_UNITS or all(map(math.isnan, read_numeral(match[1]))):
+        return None
+    return match[1], match[2]
+
+
+def find_unit(spellings: Sequence[str]) -> str | None:
+    """The unit that most of these carry, or DURATION if they are lengths of time in several."""
+    sample = [text for text in spellings[:: 1 + len(spellings) // _UNIT_SAMPLE] if text != "0"]
+    others = [text for text in sample if all(map(math.isnan, read_numeral(text)))]
+    units = [parts[1] for parts in map(split_unit, others) if parts]
+    key, count = max(Counter(map(_key, units)).items(), key=lambda item: item[1], default=("", 0))
+    durations = sum(not math.isnan(read_duration(text)) for text in others)
+    if not others or max(count, durations) < _MOSTLY * len(sample):
+        return None
+    return DURATION if durations > count else next(unit for unit in units if _key(unit) == key)
+
+
+def currencies_in(numerals: Sequence[str]) -> tuple[str, ...]:
+    """The currency signs and codes that these numbers carry."""
+    text = " ".join(numerals).replace("\uff04", "$").replace(")", " ")
+    return tuple(sorted({found.strip(" .") for found in re.findall(_CURRENCY, text)}))
+
+
+def same_currency(first: str, second: str) -> bool:
+    """Whether two signs or codes may mean one currency, as "$" and "USD" do."""
+    return first == second or any(
+        code in _CURRENCY_SIGNS.get(sign, "").split()
+        for sign, code in ((first, second), (second, first))
+    )
+
+
+def unambiguous(number: str) -> str:
     """The text of a true number, such that no convention can take its point for thousands."""
     return number + "0" if MAYBE_THOUSANDS.match(number) else number
 
 
-def cast_plain(text: pa.Array | pa.ChunkedArray, to: pa.DataType) -> pa.Array | None:
-    """Arrow's fast conversion of text that a program wrote; None if any cell needs more care."""
-    try:
-        text[:32].cast(to)  # a cast that fails is slow, so try a few cells first
-        return text.cast(to)
-    except (pa.ArrowInvalid, pa.ArrowNotImplementedError):
-        return None
+def _key(unit: str) -> str:
+    """One form for "CC" and "cc", and for "year" and "years". Milli and mega stay apart."""
+    unit = unit.rstrip(".")
+    unit = unit.removesuffix("s") if len(unit) > 2 and "/" not in unit else unit
+    return unit[0] + unit[1:].lower() if unit[:1] in "mM" and 0 < len(unit) <= 3 else unit.lower()

@@ -1,15 +1,16 @@
 """What the model knows about the columns of its table."""
 
+import warnings
 from collections.abc import Mapping
-from dataclasses import asdict, dataclass
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 from typing import Any, ClassVar, Self
 
 import numpy as np
 import pandas as pd
 
-from dubito.arrays import Floats
-from dubito.data.cells import is_plain, is_plain_number, spell
+from dubito.arrays import Bools, Floats
+from dubito.data.cells import Dialect, is_plain, is_plain_number, spell
 from dubito.data.columns import (
     CategoryColumn,
     Column,
@@ -17,16 +18,19 @@ from dubito.data.columns import (
     NumberColumn,
     UnusedColumn,
     column_from_json,
+    column_to_json,
     scaled,
 )
-from dubito.data.encoded import EncodedTable, TableLayout
+from dubito.data.encoded import UNSEEN, EncodedTable, TableLayout
 from dubito.data.frames import as_frame
 from dubito.data.images.collection import as_images
 from dubito.data.kinds import KINDS, infer_column
 from dubito.data.names import check_distinct, find_name, listed, match_names
-from dubito.errors import InputError
+from dubito.data.vocabulary import without_markers
+from dubito.errors import DubitoWarning, InputError
 
 _FEW_ROWS = 32
+_FEWEST_EMPTY, _BY_CHANCE = 5, 1e-4  # rows and probability, for a warning of an empty column
 
 
 @dataclass(frozen=True)
@@ -35,11 +39,18 @@ class TableSchema:
 
     columns: tuple[Column, ...]
     integer_labels: bool = False  # the frame numbered its columns from 0, as an array does
+    missing: tuple[str, ...] = ()  # the user's markers for a gap
+    missing_shares: dict[str, float] = field(default_factory=dict, compare=False)  # in training
 
     kind: ClassVar[str] = "table"
 
     @classmethod
-    def infer(cls, frame: pd.DataFrame, column_types: Mapping[Any, str] | None = None) -> Self:
+    def infer(
+        cls,
+        frame: pd.DataFrame,
+        column_types: Mapping[Any, str] | None = None,
+        missing: tuple[str, ...] = (),
+    ) -> Self:
         """Learns the columns from training rows. `column_types` overrules the kinds found."""
         names = [str(label) for label in frame.columns]
         check_distinct(names)
@@ -52,7 +63,7 @@ class TableSchema:
             raise InputError("The table has no rows (n_samples=0).")
         kinds = _stated_kinds(column_types, names)
         columns = tuple(
-            infer_column(name, column, kinds.get(name))
+            infer_column(name, without_markers(column, missing), kinds.get(name))
             for name, (_, column) in zip(names, frame.items(), strict=True)
         )
         if all(isinstance(column, UnusedColumn) for column in columns):
@@ -61,7 +72,12 @@ class TableSchema:
                 f"No column is left to learn from ({listed(reasons)}). If one was misjudged, "
                 "give its kind with --column-types NAME=KIND (in Python, column_types)."
             )
-        return cls(columns, _has_integer_labels(frame))
+        return cls(columns, _has_integer_labels(frame), missing)
+
+    def with_missing_shares(self, table: EncodedTable) -> Self:
+        """The schema, remembering how often each column is empty in these training rows."""
+        shares = zip(self._sources, self._gaps(table).mean(axis=0).tolist(), strict=True)
+        return replace(self, missing_shares={name: round(s, 4) for name, s in shares if s})
 
     @property
     def names(self) -> tuple[str, ...]:
@@ -96,7 +112,10 @@ class TableSchema:
     def read(self, X: Any) -> tuple[EncodedTable, pd.Index]:
         """The caller's rows as arrays, and their index."""
         frame = as_table(X)
-        return self.encode(frame), frame.index
+        table = self.encode(frame)
+        if len(table) >= _FEWEST_EMPTY:
+            self._warn_of_empty_columns(table)
+        return table, frame.index
 
     def passed_through(self, X: Any) -> dict[str, Any]:
         """What an output should show of each row: the identifiers that it has."""
@@ -117,9 +136,13 @@ class TableSchema:
                 f"The table lacks the column{'s' * (len(absent) > 1)} {listed(absent)}, which "
                 f"the model needs. It has {listed([str(label) for label in frame.columns], 30)}."
             )
-        if len(frame) <= _FEW_ROWS and (table := self._encode_cells(frame, positions)) is not None:
+        has_markers = bool(self.missing or Dialect.of(frame).missing)
+        is_few = len(frame) <= _FEW_ROWS and not has_markers
+        if is_few and (table := self._encode_cells(frame, positions)) is not None:
             return table
         series = [column for _, column in frame.items()]
+        if has_markers:
+            series = [without_markers(column, self.missing) for column in series]
         numbers = np.empty((len(frame), len(self.layout.number_sources)), dtype=np.float32)
         start = 0
         for column in self.measured:
@@ -142,15 +165,22 @@ class TableSchema:
         """Each column's name, its kind and a short remark."""
         return [(column.name, column.kind, column.remark) for column in self.columns]
 
-    def to_json(self) -> dict[str, Any]:
-        """Plain data, for the model file."""
-        columns = [{"kind": column.kind, **asdict(column)} for column in self.columns]
-        return {"columns": columns, "integer_labels": self.integer_labels}
+    def to_json(self, *, full: bool = False) -> dict[str, Any]:
+        """Plain data. A checkpoint's identity hashes it, and the model file has it in `full`."""
+        columns = [column_to_json(column, full) for column in self.columns]
+        extra = {"missing": self.missing, "missing_shares": full and self.missing_shares}
+        record = {"columns": columns, "integer_labels": self.integer_labels}
+        return {**record, **{key: value for key, value in extra.items() if value}}
 
     @classmethod
     def from_json(cls, record: Mapping[str, Any]) -> Self:
         """The inverse of `to_json`."""
-        return cls(tuple(map(column_from_json, record["columns"])), record["integer_labels"])
+        return cls(
+            tuple(map(column_from_json, record["columns"])),
+            record["integer_labels"],
+            tuple(map(str, record.get("missing", ()))),
+            {name: float(share) for name, share in record.get("missing_shares", {}).items()},
+        )
 
     @cached_property
     def measured(self) -> list[NumberColumn | DateColumn]:
@@ -162,10 +192,37 @@ class TableSchema:
         """The columns that become codes."""
         return [column for column in self.columns if isinstance(column, CategoryColumn)]
 
-    def _encode_cells(self, frame: pd.DataFrame, positions: dict[str, int]) -> EncodedTable | None:
-        """The fast road for a few rows, where making a series costs more than reading its cells.
+    @property
+    def _sources(self) -> tuple[str, ...]:
+        return self.layout.number_sources + self.layout.category_sources
 
-        None if any cell needs its column's care: a date, a number as text, a rare type.
+    def _gaps(self, table: EncodedTable) -> Bools:
+        """[row, encoded column]. In a category that had no gaps, they are unseen values."""
+        codes = [
+            column.missing_code if column.has_missing else UNSEEN for column in self.categories
+        ]
+        return np.hstack([np.isnan(table.numbers), table.codes == np.array(codes, np.int64)])
+
+    def _warn_of_empty_columns(self, table: EncodedTable) -> None:
+        """A gap is ordinary in any one row, so novelty cannot tell that a feed has lost a column."""
+        candidates = np.flatnonzero(self._gaps(table.take(slice(_FEWEST_EMPTY))).all(axis=0))
+        if not len(candidates):
+            return
+        names = [self._sources[i] for i in candidates[self._gaps(table)[:, candidates].all(axis=0)]]
+        lost = [*{n: 0 for n in names if self.missing_shares.get(n, 0) ** len(table) < _BY_CHANCE}]
+        if lost:
+            warnings.warn(
+                f"The column{'s' * (len(lost) > 1)} {listed(lost)} {'are' if lost[1:] else 'is'} "
+                f"empty or unknown in all of these {len(table):,} rows, unlike in training, so the "
+                "answers are made without that input. Check the source of the data.",
+                DubitoWarning,
+                stacklevel=2,
+            )
+
+    def _encode_cells(self, frame: pd.DataFrame, positions: dict[str, int]) -> EncodedTable | None:
+        """A fast path for a few rows, where making a series costs more than reading its cells.
+
+        None if any cell needs parsing: a date, a number as text, a rare type.
         """
         if self._scalings is None:
             return None

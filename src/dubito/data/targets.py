@@ -2,33 +2,42 @@
 
 import re
 from collections import Counter
-from collections.abc import Mapping
-from dataclasses import asdict, dataclass, field
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field, replace
+from datetime import date
+from decimal import Decimal
 from typing import Any, Literal, Self, TypeAlias
 
 import numpy as np
 import pandas as pd
 
 from dubito.arrays import Array, Bools, Floats, Ints
-from dubito.data.cells import Cells, category_gaps, may_be_gap, name_row, spell
+from dubito.data.cells import Cells, Dialect, category_gaps, may_be_gap, name_row, spell
 from dubito.data.frames import as_series
 from dubito.data.names import listed
-from dubito.data.notation import Notation
-from dubito.data.numerals import CODE, read_numerals
+from dubito.data.numerals import CODE
 from dubito.data.parsing import (
-    Habit,
+    TextFormat,
     holds_dates,
     holds_numbers,
     holds_plain_numerals,
     parse_numbers,
+    read_numerals,
+    unit_of,
 )
-from dubito.data.vocabulary import Vocabulary, merge_spellings
+from dubito.data.vocabulary import Vocabulary, marked, merge_spellings
 from dubito.errors import InputError
 
 MAX_CLASSES = 1000
 _FEW_CLASSES = 10  # more whole numbers than this are taken for a quantity
 _LARGEST_TARGET = 1e150  # its square must be a float
 _PLAIN_INTEGER = re.compile(r"0|-?[1-9][0-9]{0,17}")
+_LABEL_TYPES: dict[str, Callable[[str], object]] = {
+    "timestamp": pd.Timestamp,
+    "timedelta": pd.Timedelta,
+    "decimal": Decimal,
+    "date": date.fromisoformat,
+}
 
 
 @dataclass(frozen=True, eq=False)
@@ -37,6 +46,7 @@ class Labels:
 
     classes: Array  # sorted, in the user's spelling and dtype
     name: str | None = None
+    missing: tuple[str, ...] = ()  # the user's markers for a gap
 
     @classmethod
     def infer(cls, y: Any, name: str | None = None) -> Self:
@@ -79,10 +89,11 @@ class Labels:
         found = [vocabulary.find(text) for text in cells.spellings]
         return np.array([-1 if code is None else code for code in found], dtype=np.int64)
 
-    def to_json(self) -> dict[str, Any]:
-        """Plain data, for the model file."""
-        classes, dtype = self.classes.tolist(), self.classes.dtype.str
-        return {"kind": "labels", "name": self.name, "classes": classes, "dtype": dtype}
+    def to_json(self, *, full: bool = False) -> dict[str, Any]:
+        """Plain data, for the model file and for a checkpoint's identity."""
+        classes, dtype = [*map(_label_to_json, self.classes.tolist())], self.classes.dtype.str
+        record = {"kind": "labels", "name": self.name, "classes": classes, "dtype": dtype}
+        return {**record, "missing": self.missing} if self.missing else record
 
     def __eq__(self, other: object) -> bool:
         return isinstance(other, Labels) and self.to_json() == other.to_json()
@@ -93,19 +104,20 @@ class Quantity:
     """The number that a regressor predicts."""
 
     name: str | None = None
-    habit: Habit = field(default_factory=Habit)
+    format: TextFormat = field(default_factory=TextFormat)
+    missing: tuple[str, ...] = ()  # the user's markers for a gap
 
     @classmethod
     def infer(cls, y: Any, name: str | None = None) -> Self:
         """Checks that these targets are numbers. Missing ones are passed over."""
         column = _as_target(y)
-        habit = Habit(parse_numbers(_named(column)).convention, Notation.of(column).separator)
-        return cls(_name_of(column, name), habit)
+        written = parse_numbers(_named(column)).format
+        return cls(_name_of(column, name), replace(written, separator=Dialect.of(column).separator))
 
     def encode(self, y: Any) -> Floats:
         """[row] float64, in the target's own units."""
         column = _named(_as_target(y))
-        values = parse_numbers(column, self.habit).values
+        values = parse_numbers(column, self.format).values
         unusable = ~(np.abs(values) <= _LARGEST_TARGET)
         if unusable.any():
             row = int(unusable.argmax())
@@ -115,9 +127,10 @@ class Quantity:
             )
         return values
 
-    def to_json(self) -> dict[str, Any]:
-        """Plain data, for the model file."""
-        return {"kind": "quantity", **asdict(self)}
+    def to_json(self, *, full: bool = False) -> dict[str, Any]:
+        """Plain data. A checkpoint's identity hashes it, and the model file has it in `full`."""
+        record = {"kind": "quantity", "name": self.name, "habit": self.format.to_json(full)}
+        return {**record, "missing": self.missing} if self.missing else record
 
 
 Target: TypeAlias = Labels | Quantity
@@ -125,21 +138,29 @@ Target: TypeAlias = Labels | Quantity
 
 def target_from_json(record: Mapping[str, Any]) -> Target:
     """The inverse of either `to_json`."""
+    missing = tuple(map(str, record.get("missing", ())))
     if record["kind"] == "labels":
-        return Labels(np.array(record["classes"], dtype=record["dtype"]), record["name"])
-    return Quantity(record["name"], Habit.from_json(record["habit"]))
+        labels = [*map(_label_from_json, record["classes"])]
+        return Labels(np.array(labels, dtype=record["dtype"]), record["name"], missing)
+    return Quantity(record["name"], TextFormat.from_json(record["habit"]), missing)
 
 
-def missing_targets(y: Any) -> Bools:
-    """[row] whether the target is missing. Among labels, `None` is a label."""
+def missing_targets(y: Any, markers: Sequence[str] = ()) -> Bools:
+    """[row] whether the target is missing or one of `markers`. Among labels, `None` is a label."""
     column = _as_target(y)
+    missing = marked(column, markers)
+    missing[~missing] = _gaps(column[~missing] if missing.any() else column)
+    return missing
+
+
+def _gaps(column: pd.Series) -> Bools:
     if holds_numbers(column):
         return np.isnan(parse_numbers(column).values)
     cells = Cells.of(column)
     if holds_plain_numerals(column):
         return np.asarray(category_gaps(cells.spellings)[cells.index])
     doubtful = np.array([may_be_gap(text) for text in cells.spellings])
-    numbers = read_numerals(cells.spellings).under(None)[~doubtful]
+    numbers = read_numerals(cells.spellings, _unit(cells)).under(None)[~doubtful]
     # Labels such as "none, 1, 2" are a scale. Among measurements "none" is a gap.
     is_measured = len(numbers) > _FEW_CLASSES or (numbers != np.floor(numbers)).any()
     if is_measured and not np.isnan(numbers).any():
@@ -155,7 +176,7 @@ def infer_task(y: Any) -> tuple[Literal["classification", "regression"], str]:
     spellings = sorted({text for text in cells.spellings if text})
     if isinstance(column.dtype, pd.CategoricalDtype) or not spellings:
         return "classification", f"the target has {len(spellings):,} labels"
-    readings = read_numerals(spellings)
+    readings = read_numerals(spellings, _unit(cells))
     numbers = np.unique(readings.under(None)[readings.readable])
     is_code = any(map(CODE.fullmatch, spellings))
     # A stray word among many numbers is a fault, which the regression will name.
@@ -171,6 +192,12 @@ def infer_task(y: Any) -> tuple[Literal["classification", "regression"], str]:
     if len(numbers) <= 2 or len(numbers) <= min(_FEW_CLASSES, len(column) // 2):
         return "classification", f"the target has only {len(numbers)} different whole numbers"
     return "regression", f"the target has {len(numbers):,} different numbers"
+
+
+def _unit(cells: Cells) -> str | None:
+    """A few values with a unit, such as "5 mg" and "10 mg", are labels."""
+    unit = unit_of(cells)
+    return unit if len(cells.spellings) > _FEW_CLASSES + 1 else None
 
 
 def _as_target(y: Any) -> pd.Series:
@@ -203,11 +230,45 @@ def _distinct_labels(column: pd.Series) -> Array:
         counts[text] += count
     labels = {*merge_spellings(counts).values()}
     labels = {text for text in labels if not (text.endswith(".") and text[:-1] in labels)}
-    if Notation.of(column).from_file:
+    if Dialect.of(column).from_file:
         return _typed(sorted(labels))
-    # Predictions must compare equal to the caller's own labels, outer spaces and all.
-    originals = {spell(value): value for value in values[::-1] if isinstance(value, str)}
-    return np.array(sorted(str(originals.get(text, text)) for text in labels), dtype=object)
+    # Predictions must compare equal to the caller's own labels, in type and in outer spaces.
+    originals = dict(zip(cells.spellings[-2::-1], cells.originals[::-1], strict=True))
+    own = [originals[text] for text in labels]
+    own = [label.item() if isinstance(label, np.generic) else label for label in own]
+    try:
+        own.sort()
+    except TypeError:  # of mixed types
+        own.sort(key=str)
+    return np.fromiter(own, dtype=object)
+
+
+def _label_to_json(label: object) -> object:
+    """A label of a type that is not listed here is saved as its text."""
+    match label:
+        case bool() | int() | float() | str():
+            return label
+        case pd.Interval():
+            ends = [_label_to_json(np.asarray(end).item()) for end in (label.left, label.right)]
+            return {"interval": ends, "closed": label.closed}
+        case pd.Period():
+            return {"period": str(label.start_time), "freq": label.freqstr}
+        case pd.Timestamp() | pd.Timedelta() | Decimal():
+            return {type(label).__name__.lower(): str(label)}
+    return {"date": str(label)} if type(label) is date else spell(label)
+
+
+def _label_from_json(record: Any) -> object:
+    match record:
+        case {"interval": [left, right], "closed": closed}:
+            ends: Any = _label_from_json(left), _label_from_json(right)
+            return pd.Interval(ends[0], ends[1], closed)
+        case {"period": start, "freq": freq}:
+            return pd.Period(start, freq)
+        case dict():
+            ((kind, text),) = record.items()
+            return _LABEL_TYPES[kind](text)
+    return record
 
 
 def _typed(labels: list[str]) -> Array:

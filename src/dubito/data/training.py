@@ -1,7 +1,7 @@
 """The caller's inputs and targets, checked and made ready for training."""
 
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, Self
 
 import numpy as np
@@ -12,10 +12,18 @@ from dubito.data.cells import Cells, category_gaps, name_row
 from dubito.data.encoded import Encoded, EncodedTable
 from dubito.data.frames import as_series
 from dubito.data.images.schema import ImageSize
-from dubito.data.inputs import Extractor, RawImages, Schema, as_raw, only_for_images
+from dubito.data.inputs import (
+    Extractor,
+    RawImages,
+    Schema,
+    as_raw,
+    marker_notes,
+    only_for_images,
+    suspected_marker,
+)
 from dubito.data.parsing import parse_numbers
 from dubito.data.targets import Labels, Quantity, Target, missing_targets
-from dubito.data.vocabulary import case_twin_notes
+from dubito.data.vocabulary import as_markers, case_twin_notes
 from dubito.errors import InputError
 
 MIN_ROWS = 8
@@ -49,16 +57,18 @@ class TrainingSet:
         *,
         target_type: type[Labels] | type[Quantity],
         column_types: Mapping[Any, str] | None = None,
+        missing: Any = (),
         image_size: ImageSize | None = None,
         extractor: Extractor | None = None,
         sample_weight: Any = None,
         groups: Any = None,
     ) -> Self:
         """Leaves out rows without a target or a weight, and learns the schema from the rest."""
-        raw = as_raw(X, column_types, image_size)
+        markers = as_markers(missing)
+        raw = as_raw(X, column_types, image_size, markers)
         answers = _one_per_row(y, "y", len(raw))
         weights = _weights(sample_weight, len(raw))
-        unanswered = missing_targets(answers)
+        unanswered = missing_targets(answers, markers)
         weightless = (weights == 0) & ~unanswered
         kept = np.flatnonzero(~(unanswered | weightless))
         notes = _left_out_notes(int(unanswered.sum()), int(weightless.sum()))
@@ -66,11 +76,11 @@ class TrainingSet:
         if len(kept) < len(raw):
             raw, answers, weights = raw.take(kept), answers.iloc[kept], weights[kept]
         _check_enough_rows(len(kept), notes)
-        target = target_type.infer(answers)
+        target = replace(target_type.infer(answers), missing=markers)
         if extractor is None:
             learned = raw.learn()
         elif isinstance(raw, RawImages):
-            learned, reached = raw.learn_through(extractor, *_fair_order(target, answers))
+            learned, reached = raw.learn_through(extractor, *_stratified_order(target, answers))
             kept, answers, weights = kept[reached], answers.iloc[reached], weights[reached]
         else:
             raise only_for_images("--backbone (backbone)")
@@ -88,7 +98,7 @@ class TrainingSet:
             groups=joined,
             kept=kept,
             repeated_rows=len(patterns) - _count(patterns),
-            notes=(*notes, *group_notes, *learned.notes, *_spelling_notes(target)),
+            notes=(*notes, *group_notes, *learned.notes, *_target_notes(target, answers, targets)),
         )
 
 
@@ -129,8 +139,8 @@ def _check_enough_rows(rows: int, notes: list[str]) -> None:
         raise InputError(" ".join([f"{fault}, and at least {MIN_ROWS} are needed.", *notes]))
 
 
-def _fair_order(target: Target, answers: pd.Series) -> tuple[Ints, int]:
-    """The rows so that any start is a fair sample, and the shortest start to learn from."""
+def _stratified_order(target: Target, answers: pd.Series) -> tuple[Ints, int]:
+    """An order of the rows whose every prefix is a stratified sample, and the shortest usable."""
     order = np.random.default_rng(0).permutation(len(answers))
     if not isinstance(target, Labels):
         return order, _FEWEST_EXTRACTED
@@ -200,9 +210,11 @@ def _connect(first: Ints, second: Ints) -> Ints:
     return pd.factorize(component[first])[0]
 
 
-def _spelling_notes(target: Target) -> list[str]:
-    labels = tuple(map(str, target.classes)) if isinstance(target, Labels) else ()
-    return case_twin_notes("The target", labels)
+def _target_notes(target: Target, answers: pd.Series, values: Array) -> list[str]:
+    if isinstance(target, Labels):
+        return case_twin_notes("The target", tuple(map(str, target.classes)))
+    row = suspected_marker(values)
+    return [] if row is None else marker_notes("The target", answers.iloc[row])
 
 
 def _count(ids: Ints) -> int:

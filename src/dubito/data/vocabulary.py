@@ -1,15 +1,22 @@
-"""Which spellings are one category, at fitting and afterwards."""
+"""Which spellings mean the same: one category, or one of the user's markers for a gap."""
 
 import math
 import re
 from collections import Counter, defaultdict
 from collections.abc import Callable, Iterable, Mapping, Sequence
-from typing import final
+from datetime import date
+from numbers import Real
+from typing import Any, final
 
-from dubito.data.cells import TRUTHS
+import numpy as np
+import pandas as pd
+
+from dubito.arrays import Bools
+from dubito.data.cells import TRUTHS, Cells, Dialect, spell
 from dubito.data.dates import read_date
 from dubito.data.names import listed
 from dubito.data.numerals import HALF_WIDTH, read_numeral
+from dubito.errors import InputError
 
 _WHOLE = re.compile(r"([-+]?[0-9]+)(?:[.,]0{1,2})?")
 _DECIMAL = re.compile(r"[-+]?[0-9]*[.,][0-9]+(?:e[-+]?[0-9]+)?")
@@ -19,7 +26,7 @@ _TRUTHS_AND_DIGITS = {**TRUTHS, "1": True, "0": False}
 
 @final
 class Vocabulary:
-    """Finds a level as it is spelled, or else by ever looser likeness while only one level fits."""
+    """Finds a level by exact match, or else by looser matches for as long as they are unique."""
 
     def __init__(self, levels: Sequence[str]) -> None:
         keys: list[Callable[[str], str]] = [str, _by_form, str.casefold, _by_value]
@@ -35,6 +42,44 @@ class Vocabulary:
         return None
 
 
+def as_markers(missing: Any) -> tuple[str, ...]:
+    """The argument `missing` as text, in a fixed order."""
+    is_many = isinstance(missing, Iterable) and not isinstance(missing, str | bytes | Mapping)
+    values = list(missing) if is_many else [missing]
+    if not all(value is None or isinstance(value, str | Real | date) for value in values):
+        raise InputError(f"missing must list text or numbers, as ('***', -200), not {missing!r}.")
+    return tuple(sorted({*map(spell, values)} - {""}))
+
+
+def is_marker(text: str, markers: Sequence[str]) -> bool:
+    """Whether a cell is one of the markers, in any spelling: -200.0 is -200."""
+    return bool(markers) and _by_value(text) in map(_by_value, markers)
+
+
+def marked(column: pd.Series, markers: Sequence[str]) -> Bools:
+    """[row] whether the cell is one of these markers, or of those given for its file."""
+    keys = {*map(_by_value, (*markers, *Dialect.of(column).missing))}
+    if not keys or column.dtype.kind == "b":
+        return np.zeros(len(column), bool)
+    if column.dtype.kind in "iuf":
+        numbers = np.array([read_numeral(key)[0] for key in keys])
+        with np.errstate(over="ignore"):
+            numbers = np.append(numbers, numbers.astype(np.float32))
+        return np.isin(column.to_numpy(np.float64, na_value=np.nan), numbers)
+    cells = Cells.of(column)
+    return np.array([_by_value(text) in keys for text in cells.spellings])[cells.index]
+
+
+def without_markers(column: pd.Series, markers: Sequence[str]) -> pd.Series:
+    """The column with a gap in place of each marker."""
+    is_marked = marked(column, markers)
+    if not is_marked.any():
+        return column
+    # Whole numbers must not become floats, which would make other labels of them.
+    is_whole = isinstance(column.dtype, np.dtype) and column.dtype.kind in "iu"
+    return (column.convert_dtypes() if is_whole else column).mask(is_marked)
+
+
 def are_truths(spellings: Iterable[str]) -> bool:
     """Whether these are all words for yes and no, and not letters of a code such as F, N, T."""
     folded = {text.lower() for text in spellings}
@@ -47,7 +92,7 @@ def merge_spellings(counts: Mapping[str, int]) -> dict[str, str]:
     key: Callable[[str], str] = _by_form
     if are_truths(counts):
         key = _by_truth
-    elif _case_is_careless(counts):
+    elif _case_is_noise(counts):
         key = _by_word
     commonest: dict[str, str] = {}
     for text in sorted(counts, key=lambda text: (-counts[text], text)):
@@ -79,7 +124,7 @@ def case_twins(spellings: Iterable[str]) -> list[list[str]]:
     return [sorted(group) for group in groups.values() if len(group) > 1]
 
 
-def _case_is_careless(spellings: Iterable[str]) -> bool:
+def _case_is_noise(spellings: Iterable[str]) -> bool:
     """True if a whole word comes in two cases. Codes such as AaBb and AAbb are not words."""
     for twins in case_twins(spellings):
         word = twins[0]
@@ -107,7 +152,7 @@ def _by_word(text: str) -> str:
 
 
 def _by_value(text: str) -> str:
-    """Forgives what other programs do to a cell: 007 to 7, 1.50 to 1,5, a closing full stop."""
+    """One form for what other programs make of a cell: 007 and 7, 1.50 and 1,5, "a." and "a"."""
     text = _by_word(text.removesuffix("."))
     if _WHOLE.fullmatch(text):
         return "-" * text.startswith("-") + (text.lstrip("+-0") or "0")

@@ -28,9 +28,9 @@ def read_seconds(graph: Graph, text: str, column: DateColumn) -> Any:
 
     It reads ISO 8601, and dates with the year last if the training rows showed their order.
     """
-    order = column.habit.convention
+    order = column.format.convention
     days = "|".join(filter(None, (_YEAR_FIRST, _YEAR_LAST.get(order or ""))))
-    gaps = "|".join(rf"\Q{gap}\E" for gap in sorted({*GAPS, *DOUBTFUL_GAPS, *column.habit.gaps}))
+    gaps = "|".join(rf"\Q{gap}\E" for gap in sorted({*GAPS, *DOUBTFUL_GAPS, *column.format.gaps}))
     is_gap = _matches(graph, text, rf"\s*(?i:{gaps})\s*")
     is_clock = _matches(graph, text, _CLOCK)
     text = graph.op("Where", is_clock.name, _joined(graph, _text(_LONE_CLOCK_DAY), text), text)

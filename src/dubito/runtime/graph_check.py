@@ -1,86 +1,79 @@
-"""Refusing an ONNX graph that could do more than arithmetic on its inputs.
+"""Refusing an ONNX graph that could do more than arithmetic on its inputs."""
 
-It walks the protobuf encoding itself: importing `onnx` would slow the start of every prediction.
-The field numbers are those of onnx.proto.
-"""
+from functools import cache
+from typing import Any
 
-from collections.abc import Iterator
+from google.protobuf.descriptor_pb2 import FieldDescriptorProto, FileDescriptorProto
+from google.protobuf.descriptor_pool import DescriptorPool
+from google.protobuf.message import DecodeError
+from google.protobuf.message_factory import GetMessageClass
 
-_STANDARD_DOMAINS = (b"", b"ai.onnx")
+_STANDARD_DOMAINS = {b"", b"ai.onnx"}
 _RANDOM_OPERATORS = (b"Random", b"Bernoulli", b"Multinomial", b"Dropout")
 
-# For each kind of message, the fields to look into and the kind that each holds.
-_CHILDREN = {
-    "model": {7: "graph"},
-    "graph": {1: "node", 5: "tensor", 15: "sparse tensor"},
-    "node": {5: "attribute"},
-    "attribute": {5: "tensor", 10: "tensor", 22: "sparse tensor", 23: "sparse tensor"},
-    "sparse tensor": {1: "tensor", 2: "tensor"},
-    "tensor": {},
+# The part of onnx.proto that matters here, as name: (number, type). `import onnx` would add half
+# to the start of a prediction. Every field is repeated, so that none can hide an earlier value.
+_MESSAGES = {
+    "Model": {"graph": (7, "Graph"), "training_info": (20, "bytes"), "functions": (25, "bytes")},
+    "Graph": {"node": (1, "Node"), "initializer": (5, "Tensor"), "sparse": (15, "Sparse")},
+    "Node": {"op_type": (4, "bytes"), "attribute": (5, "Attribute"), "domain": (7, "bytes")},
+    "Attribute": {
+        "t": (5, "Tensor"),
+        "g": (6, "bytes"),
+        "tensors": (10, "Tensor"),
+        "graphs": (11, "bytes"),
+        "sparse_tensor": (22, "Sparse"),
+        "sparse_tensors": (23, "Sparse"),
+    },
+    "Sparse": {"values": (1, "Tensor"), "indices": (2, "Tensor")},
+    "Tensor": {"external_data": (13, "bytes"), "data_location": (14, "int64")},
 }
 _FORBIDDEN = {
-    ("model", 20): "holds a training program",
-    ("model", 25): "defines custom operators",
-    ("attribute", 6): "has loops or branches",
-    ("attribute", 11): "has loops or branches",
-    ("tensor", 13): "refers to external data",
+    "training_info": "holds a training program",
+    "functions": "defines custom operators",
+    "g": "has loops or branches",
+    "graphs": "has loops or branches",
+    "external_data": "refers to external data",
 }
-_OPERATOR, _DOMAIN, _DATA_LOCATION = ("node", 4), ("node", 7), ("tensor", 14)
-_VARINT, _LENGTH_PREFIXED = 0, 2
-_FIXED_SIZES = {1: 8, 5: 4}
 
 
 def check_graph(graph: bytes) -> None:
     """Raise ValueError unless `graph` is self-contained, deterministic and standard."""
-    _check("model", memoryview(graph))
+    try:
+        model = _model_class().FromString(graph)
+    except DecodeError as error:
+        raise ValueError("its ONNX graph is cut short or malformed") from error
+    _check(model)
 
 
-def _check(kind: str, message: memoryview) -> None:
-    for number, value in _fields(message):
-        if fault := _fault((kind, number), value):
+def _check(message: Any) -> None:
+    for field, values in message.ListFields():
+        if fault := _fault(field.name, values):
             raise ValueError(f"its ONNX graph {fault}")
-        if number in _CHILDREN[kind] and isinstance(value, memoryview):
-            _check(_CHILDREN[kind][number], value)
+        for child in values if field.message_type else ():
+            _check(child)
 
 
-def _fault(field: tuple[str, int], value: int | memoryview) -> str | None:
-    if field == _DATA_LOCATION and value != 0:
+def _fault(name: str, values: Any) -> str | None:
+    if name == "data_location" and any(values):
         return "refers to external data"
-    if field == _DOMAIN and (isinstance(value, int) or bytes(value) not in _STANDARD_DOMAINS):
+    if name == "domain" and not _STANDARD_DOMAINS.issuperset(values):
         return "uses custom operators"
-    if field == _OPERATOR and (
-        isinstance(value, int) or bytes(value).startswith(_RANDOM_OPERATORS)
-    ):
+    if name == "op_type" and any(value.startswith(_RANDOM_OPERATORS) for value in values):
         return "uses random operators"
-    return _FORBIDDEN.get(field)
+    return _FORBIDDEN.get(name)
 
 
-def _fields(message: memoryview) -> Iterator[tuple[int, int | memoryview]]:
-    """The number and the value of each field."""
-    at = 0
-    while at < len(message):
-        tag, at = _varint(message, at)
-        number, wire_type = divmod(tag, 8)
-        if tag >= 2**32 or wire_type not in (_VARINT, _LENGTH_PREFIXED, *_FIXED_SIZES):
-            raise ValueError("its ONNX graph is malformed")
-        if wire_type == _VARINT:
-            value, at = _varint(message, at)
-            yield number, value
-            continue
-        size, at = (
-            (_FIXED_SIZES[wire_type], at) if wire_type in _FIXED_SIZES else _varint(message, at)
-        )
-        if at + size > len(message):
-            raise ValueError("its ONNX graph is cut short")
-        yield number, message[at : at + size]
-        at += size
-
-
-def _varint(message: memoryview, at: int) -> tuple[int, int]:
-    """The integer that starts at `at`, and the position after it."""
-    value = 0
-    for i, byte in enumerate(message[at : at + 10]):
-        value |= (byte & 0x7F) << 7 * i
-        if byte < 0x80:
-            return value, at + i + 1
-    raise ValueError("its ONNX graph is malformed")
+@cache
+def _model_class() -> Any:
+    file, pool = FileDescriptorProto(name="graph_check.proto"), DescriptorPool()
+    for message_name, fields in _MESSAGES.items():
+        message = file.message_type.add(name=message_name)
+        for name, (number, kind) in fields.items():
+            field = message.field.add(name=name, number=number, label="LABEL_REPEATED")
+            if kind in _MESSAGES:
+                field.type, field.type_name = FieldDescriptorProto.TYPE_MESSAGE, f".{kind}"
+            else:
+                field.type = FieldDescriptorProto.Type.Value(f"TYPE_{kind.upper()}")
+    pool.Add(file)
+    return GetMessageClass(pool.FindMessageTypeByName("Model"))

@@ -1,7 +1,9 @@
 """Whatever holds the caller's images, as one collection that decodes nothing until asked."""
 
+import math
 import os
-from collections.abc import Callable, Collection, Iterator
+import tempfile
+from collections.abc import Callable, Collection, Iterable, Iterator
 from dataclasses import dataclass, replace
 from functools import partial
 from pathlib import Path
@@ -24,14 +26,15 @@ from dubito.data.images.pictures import (
     pixels_of,
     shape_of,
 )
-from dubito.data.images.storage import store
 from dubito.data.names import listed
 from dubito.errors import InputError
 
 FOLDER = "dubito.folder"
 """The key in a frame's `attrs` of the folder from which its relative paths start."""
 
-_GLANCE = 20  # items that tell what a column or a list holds
+MOST_IN_MEMORY = 512 * 2**20
+MAX_STORED_BYTES = 64 * 2**30
+_SAMPLE = 20  # items that tell what a column or a list holds
 
 Result = TypeVar("Result")
 
@@ -78,8 +81,8 @@ class Images:
 
     def any_file_exists(self) -> bool:
         """Going by the first few."""
-        glance = self.items[self.chosen[:_GLANCE]]
-        return any(is_image_name(item) and self._path(item).exists() for item in glance)
+        sample = self.items[self.chosen[:_SAMPLE]]
+        return any(is_image_name(item) and self._path(item).exists() for item in sample)
 
     def shapes(self) -> Ints:
         """[row, 3] each image's own height, width and channels."""
@@ -134,11 +137,11 @@ def as_images(X: Any) -> Images | None:
     if getattr(X, "ndim", 0) >= 3:
         return _stack(np.asarray(X))
     if isinstance(X, list | tuple):
-        holds_images = _holds_images(X[:_GLANCE])
+        holds_images = _holds_images(X[:_SAMPLE])
         series = pd.Series(np.fromiter(X, object), dtype=object) if holds_images else None
     else:
         series = as_series(X, "X") if len(getattr(X, "shape", ())) == 1 and len(X) else None
-    if series is None or not _holds_images(series.iloc[:_GLANCE]):
+    if series is None or not _holds_images(series.iloc[:_SAMPLE]):
         return None
     return Images.of_series(series)
 
@@ -170,12 +173,51 @@ def find_images(X: Any, column: str | None) -> Images:
 def path_columns(frame: pd.DataFrame) -> list[Images]:
     """The images of each column that holds their paths."""
     texts = [i for i, dtype in enumerate(frame.dtypes) if dtype.kind in "OU"]
-    glance = frame.iloc[:_GLANCE, texts].to_numpy(object)
+    sample = frame.iloc[:_SAMPLE, texts].to_numpy(object)
     return [
         Images.of_series(frame.iloc[:, position])
-        for position, cells in zip(texts, glance.T, strict=True)
+        for position, cells in zip(texts, sample.T, strict=True)
         if 2 * sum(map(is_image_name, cells)) > len(cells)
     ]
+
+
+def store(pieces: Iterable[bytes], shape: tuple[int, ...], dtype: np.dtype[Any]) -> Array:
+    """An array from its bytes, on disk if it is large. EOFError if they do not match the shape."""
+    size = math.prod(shape) * dtype.itemsize
+    if size > MAX_STORED_BYTES:
+        raise InputError(
+            f"The images would take {size / 2**30:,.0f} GB, and the limit is "
+            f"{MAX_STORED_BYTES // 2**30} GB. Use fewer, or a smaller --image-size (image_size)."
+        )
+    pieces = _exactly(size, pieces)
+    if size <= MOST_IN_MEMORY:
+        content = bytearray()
+        for piece in pieces:
+            content += piece
+        return np.frombuffer(content, dtype).reshape(shape)
+    # The file has no name, so it goes with the last array that maps it, however the process ends.
+    with tempfile.TemporaryFile() as file:
+        for piece in pieces:
+            try:
+                file.write(piece)  # through the map, a full disk would be a crash and not an error
+            except OSError as error:
+                raise InputError(
+                    f"Cannot keep {size / 2**20:,.0f} MB of images in {tempfile.gettempdir()}: "
+                    f"{error.strerror}. Set TMPDIR to a folder with more room."
+                ) from error
+        file.flush()
+        return np.memmap(file, dtype, "r", shape=shape)
+
+
+def _exactly(size: int, pieces: Iterable[bytes]) -> Iterable[bytes]:
+    seen = 0
+    for piece in pieces:
+        seen += len(piece)
+        if seen > size:
+            break
+        yield piece
+    if seen != size:
+        raise EOFError(f"it does not hold the {size:,} bytes that it announces")
 
 
 def _holds_images(items: Collection[Any]) -> bool:

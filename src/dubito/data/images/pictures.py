@@ -64,7 +64,7 @@ def pixels_of(picture: Picture, shape: Shape) -> Pixels:
     with _opened(picture) as image:
         if image is not picture:  # a large JPEG decodes much faster at a fraction of its size
             image.draft(None, (4 * max(shape),) * 2)
-        return _fitted(ImageOps.exif_transpose(image), shape)
+        return _fitted(_upright(image), shape)
 
 
 def framed_pixels(picture: Picture, framing: Framing) -> Pixels:
@@ -72,7 +72,17 @@ def framed_pixels(picture: Picture, framing: Framing) -> Pixels:
     if isinstance(picture, np.ndarray):
         picture = _from_pixels(_eight_bit(_with_channels(picture)))
     with _opened(picture) as image:
-        return np.asarray(framing.applied_to(_plain(ImageOps.exif_transpose(image), "RGB")))
+        return np.asarray(framing.applied_to(_plain(_upright(image), "RGB")))
+
+
+def _upright(image: Image.Image) -> Image.Image:
+    """Turned as its EXIF tag says, and with zero for black."""
+    # Pillow inverts a TIFF whose zero is white only if it has at most 8 bits.
+    is_inverted = getattr(image, "tag_v2", {}).get(ExifTags.Base.PhotometricInterpretation) == 0
+    image = ImageOps.exif_transpose(image)
+    if is_inverted and image.mode.startswith(_DEEP_MODES):
+        return ImageOps.invert(_plain(image, "L"))
+    return image
 
 
 def _from_pixels(pixels: Pixels) -> Image.Image:
@@ -101,7 +111,7 @@ def _opened(picture: Path | Image.Image) -> Iterator[Image.Image]:
     except UnidentifiedImageError as error:
         raise InputError(f"It is not a {KINDS} file. Convert or remove it.") from error
     except Exception as error:  # the errors of Pillow's decoders share no other base
-        raise InputError(f"It is damaged or closed to you ({error}). Mend or remove it.") from error
+        raise InputError(f"It is damaged or unreadable ({error}). Repair or remove it.") from error
 
 
 def _is_grey(image: Image.Image) -> bool:

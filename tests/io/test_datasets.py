@@ -7,7 +7,7 @@ import pytest
 from PIL import Image
 
 from dubito import DubitoWarning, InputError, read_images
-from dubito.data.datasets import read_dataset
+from dubito.io.datasets import read_dataset
 
 PIXELS = np.random.default_rng(0).integers(256, size=(6, 9, 12), dtype=np.uint8)
 LABELS = np.array([3, 1, 4, 1, 5, 9], np.uint8)
@@ -120,7 +120,7 @@ def test_a_doubtful_npz_file_is_refused(tmp_path, arrays, words):
 def test_an_npz_file_that_is_cut_short_or_unpacks_too_far_is_refused(tmp_path, monkeypatch):
     path = tmp_path / "set.npz"
     np.savez_compressed(path, images=np.zeros((400, 100, 100), np.uint8))
-    monkeypatch.setattr("dubito.data.sources._RATIO_COUNTS_FROM", 1000)
+    monkeypatch.setattr("dubito.io.streams._RATIO_COUNTS_FROM", 1000)
     with pytest.raises(InputError, match="unpacks to more"):
         read_images(path)
     path.write_bytes(path.read_bytes()[:500])

@@ -11,9 +11,9 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from dubito.data.files import ReadOptions, read_table
 from dubito.data.schema import TableSchema
 from dubito.errors import InputError
+from dubito.io.tables import ReadOptions, read_table
 
 ROWS = 24
 seeded = settings(derandomize=True, deadline=None, database=None, max_examples=50)

@@ -7,12 +7,12 @@ import openpyxl
 import pandas as pd
 import pytest
 
-from dubito.data import charsets, grid, sources
-from dubito.data.files import ReadOptions, find_column, read_table, stream_table
 from dubito.data.schema import TableSchema
 from dubito.data.targets import Labels
 from dubito.data.training import TrainingSet
 from dubito.errors import DubitoWarning, InputError
+from dubito.io import layout, streams
+from dubito.io.tables import ReadOptions, find_column, read_table, stream_table
 
 
 @pytest.fixture
@@ -108,10 +108,10 @@ def test_a_bad_path_is_refused(tmp_path):
 
 
 def test_limits(save, monkeypatch):
-    monkeypatch.setattr(sources, "MAX_UNPACKED_BYTES", 2**20)
+    monkeypatch.setattr(streams, "MAX_UNPACKED_BYTES", 2**20)
     with pytest.raises(InputError, match="unpacks to more than 1 MB"):
         read_table(save(gzip.compress(b"1,2\n" * 2**19)))
-    monkeypatch.setattr(charsets, "MAX_LINE_BYTES", 2**20)
+    monkeypatch.setattr(streams, "MAX_LINE_BYTES", 2**20)
     with pytest.raises(InputError, match="longer than the limit"):
         read_table(save(b"x" * 2**21))
 
@@ -185,7 +185,7 @@ def test_one_ambiguous_number(save, training, row, options, expected):
 
 
 def test_chunks_cover_the_file_and_errors_name_its_row(save, monkeypatch):
-    monkeypatch.setattr(grid, "_CHUNK_ROWS", 4)
+    monkeypatch.setattr(layout, "_CHUNK_ROWS", 4)
     schema = TableSchema.infer(pd.DataFrame({"x": [1.5, 2.5]}))
     path = save("X ,k\n" + "".join(f"{row},a\n" for row in range(9)) + "oops,a\n")
     chunks = list(stream_table(path, schema=schema))

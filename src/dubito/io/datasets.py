@@ -9,18 +9,22 @@ from typing import Self
 import pandas as pd
 
 from dubito.arrays import Array
-from dubito.data.files import ReadOptions, read_table, stream_table
 from dubito.data.images.collection import FOLDER
-from dubito.data.images.folders import check_classes, list_images
-from dubito.data.images.idx import is_idx, read_idx_images, read_labels_beside
-from dubito.data.images.npz import read_npz
 from dubito.data.images.pictures import is_image_name
 from dubito.data.inputs import Schema
 from dubito.data.names import listed
 from dubito.data.schema import TableSchema
 from dubito.errors import InputError
+from dubito.io.images import (
+    check_classes,
+    is_idx,
+    list_images,
+    read_idx_images,
+    read_labels_beside,
+    read_npz,
+)
+from dubito.io.tables import AUTOMATIC, ReadOptions, read_table, stream_table
 
-_WORK_IT_OUT = ReadOptions()
 _CLASS_NAMES = ("labels", "label")
 _TARGET_NAMES = (*_CLASS_NAMES, "y", "targets", "target")
 
@@ -57,7 +61,7 @@ def holds_images(source: str | Path) -> bool:
 
 def read_dataset(
     source: str | Path,
-    options: ReadOptions = _WORK_IT_OUT,
+    options: ReadOptions = AUTOMATIC,
     *,
     schema: Schema | None = None,
     labelled: bool = True,
@@ -150,6 +154,6 @@ def _check_images_fit(source: str | Path, options: ReadOptions, schema: Schema |
             f"This model is for a table, and {source} is a folder or a file of images. "
             "Give a table with the columns of the fit."
         )
-    if given := [name for name, value in vars(options).items() if value is not None]:
+    if given := [name for name, value in vars(options).items() if value not in (None, ())]:
         flag = given[0].replace("_", "-")
         raise InputError(f"--{flag} is for tables, and {source} holds images. Leave it out.")

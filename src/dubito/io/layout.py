@@ -1,10 +1,11 @@
 """Finding the table in rows of text cells: where it starts, and whether it has a header."""
 
 import math
+import warnings
 from collections import Counter
 from collections.abc import Generator, Iterable, Iterator, Sequence
 from dataclasses import dataclass
-from itertools import islice
+from itertools import chain, islice, pairwise
 from typing import TypeAlias
 
 import numpy as np
@@ -15,20 +16,21 @@ from dubito.data.cells import may_be_gap, spell
 from dubito.data.dates import read_date
 from dubito.data.frames import check_width
 from dubito.data.names import match_names
-from dubito.data.numerals import read_numeral
-from dubito.errors import InputError
+from dubito.data.numerals import read_duration, read_numeral
+from dubito.errors import DubitoWarning, InputError
 
 Row: TypeAlias = list[str]
 Chunks: TypeAlias = Generator[pa.Table, None, None]
 
 SAMPLE_ROWS = 200
 _VOTING_COLUMNS = 50  # at each end of a wide table
-_CHUNK_CELLS = 500_000
-_CHUNK_ROWS = 50_000
+_YEARS = {str(year) for year in range(1800, 2101)}
+_CHUNK_CELLS, _MOST_CHUNK_CELLS = 500_000, 20_000_000
+_CHUNK_ROWS, _FEWEST_CHUNK_ROWS = 50_000, 1000
 
 
 @dataclass(frozen=True)
-class Grid:
+class Layout:
     """Where the table lies among the rows."""
 
     start: int  # the first row of data
@@ -37,23 +39,34 @@ class Grid:
     has_header: bool
 
 
-def find_grid(name: str, sample: list[Row], header: bool | None, expected: Sequence[str]) -> Grid:
-    """Looks at the first rows. `expected` holds the names that a model knows, if there is one."""
-    rows = [[spell(cell) for cell in row] for row in sample]
+@dataclass(frozen=True)
+class Expected:
+    """What the user or a fitted model says about a file's first rows."""
+
+    header: bool | None = None
+    names: Sequence[str] = ()
+    missing: Sequence[str] = ()  # the user's markers for a gap
+
+
+def find_layout(name: str, sample: list[Row], expected: Expected) -> Layout:
+    """From the first rows of the file."""
+    markers = {text for text in expected.missing if not is_value(text)}
+    rows = [["?" if text in markers else text for text in map(spell, row)] for row in sample]
     if not any(map(any, rows)):
         raise InputError(f"{name} is empty. It needs a header and rows of data.")
     check_width(max(map(len, rows)))
-    top = None if header is False else _row_with_names(rows, expected)
+    header = expected.header
+    top = None if header is False else _row_with_names(rows, expected.names)
     if top is None:
         top = _first_full_row(rows)
         if not (_is_header(name, rows[top], rows[top + 1 :]) if header is None else header):
             return _without_header(rows, top)
     names = {
         position: text or f"Unnamed: {position}"  # as pandas names them
-        for position, text in enumerate(rows[top])
+        for position, text in enumerate(map(spell, sample[top]))
         if text or any(any(row[position : position + 1]) for row in rows[top + 1 :])
     }
-    return Grid(top + 1, len(rows[top]), names, has_header=True)
+    return Layout(top + 1, len(rows[top]), names, has_header=True)
 
 
 def usual_width(rows: Iterable[Row]) -> int:
@@ -62,26 +75,35 @@ def usual_width(rows: Iterable[Row]) -> int:
     return max(counts, key=lambda width: (counts[width], width), default=0)
 
 
+def chunk_rows(width: int) -> int:
+    """Each chunk costs a fixed time per column, so short chunks would make wide tables quadratic."""
+    rows = min(_CHUNK_ROWS, max(_FEWEST_CHUNK_ROWS, _CHUNK_CELLS // width))
+    return min(rows, _MOST_CHUNK_CELLS // width)
+
+
 def in_chunks(rows: Iterator[Row], width: int, names: dict[int, str]) -> Chunks:
     """Rows of equal width as tables of text, at least one. An empty cell is null."""
-    size = max(1, min(_CHUNK_ROWS, _CHUNK_CELLS // width))
-    is_first = True
+    unnamed, is_first = [position for position in range(width) if position not in names], True
     while True:
-        flat: list[str] = []
-        for row in islice(rows, size):
-            flat += row
-        if not (flat or is_first):
+        cells = pa.array(chain.from_iterable(islice(rows, chunk_rows(width))), pa.large_string())
+        if not (len(cells) or is_first):
             return
-        cells = pa.array(flat, pa.string())
-        cells = pc.if_else(pc.equal(cells, ""), None, cells)
-        columns = [cells.take(np.arange(position, len(cells), width)) for position in names]
-        yield pa.table(columns, names=list(names.values()))
+        cells = pc.if_else(pc.equal(pc.ascii_trim_whitespace(cells), ""), None, cells)
+        columns = [cells.take(np.arange(position, len(cells), width)) for position in range(width)]
+        if filled := [i + 1 for i in unnamed if columns[i].null_count < len(columns[i])]:
+            message = f"Column {filled[0]} has no name, and is left out though it is not empty."
+            warnings.warn(f"{message} Name it in the header.", DubitoWarning, stacklevel=2)
+        yield pa.table([columns[position] for position in names], names=list(names.values()))
         is_first = False
 
 
 def is_value(text: str) -> bool:
-    """Whether a cell is a number or a date, which a name rarely is."""
-    return any(not math.isnan(value) for read in (read_numeral, read_date) for value in read(text))
+    """Whether a cell is a number, a date or a duration, which a column's name rarely is."""
+    return _is_number(text) or not all(map(math.isnan, (*read_date(text), read_duration(text))))
+
+
+def _is_number(text: str) -> bool:
+    return not all(map(math.isnan, read_numeral(text)))
 
 
 def _row_with_names(rows: list[Row], expected: Sequence[str]) -> int | None:
@@ -94,7 +116,7 @@ def _row_with_names(rows: list[Row], expected: Sequence[str]) -> int | None:
 
 
 def _first_full_row(rows: list[Row]) -> int:
-    """Passes over a title, which fills few of the table's columns."""
+    """Skips a title, which fills few of the table's columns."""
     width = usual_width(rows)
     used = {i for row in rows if len(row) == width for i, text in enumerate(row) if text}
     for position, row in enumerate(rows):
@@ -114,12 +136,12 @@ def _begins_with_names(rows: list[Row], columns: int) -> bool:
     return len(words) == columns and any(is_value(text) for row in body for text in row)
 
 
-def _without_header(rows: list[Row], top: int) -> Grid:
+def _without_header(rows: list[Row], top: int) -> Layout:
     width = usual_width(rows[top:])
     # Rows with many gaps look like a title, but hold values or the words of later rows.
     while top and _is_sparse_data(rows[top - 1], rows[top:], width):
         top -= 1
-    return Grid(top, width, {i: str(i + 1) for i in range(width)}, has_header=False)
+    return Layout(top, width, {i: str(i + 1) for i in range(width)}, has_header=False)
 
 
 def _is_sparse_data(row: Row, body: list[Row], width: int) -> bool:
@@ -130,15 +152,17 @@ def _is_sparse_data(row: Row, body: list[Row], width: int) -> bool:
 
 
 def _is_header(name: str, first: Row, rest: list[Row]) -> bool:
+    """Each column votes, by how its first cell compares with the cells below it."""
     body = [row for row in rest if any(row) and row != first]
     positions = range(len(first))
     voters = {*positions[:_VOTING_COLUMNS], *positions[-_VOTING_COLUMNS:]}
     votes = Counter(_vote(first[i], [row[i] for row in body if i < len(row)]) for i in voters)
-    if votes["word above values"]:
+    if votes["word above values"] or (votes["time above numbers"] > 1 and not votes["value"]):
         return True
-    if not votes["value"]:
+    if not (votes["value"] or votes["time above numbers"]):
         return 2 * votes["known word"] <= len(voters) - votes["gap"] or not body
-    if _counts_up(first) and len(first) > 4:  # pandas writes the columns of an array so
+    is_axis = _is_evenly_spaced(first) and not any(map(_is_evenly_spaced, body[:5]))
+    if is_axis or (len(first) > 4 and _counts_up(first)):  # pandas numbers an array's columns
         return True
     if _counts_up(first) or (votes["new word"] and not votes["known word"]):
         raise InputError(
@@ -149,17 +173,28 @@ def _is_header(name: str, first: Row, rest: list[Row]) -> bool:
 
 
 def _vote(top: str, column: list[str]) -> str:
-    """How the top cell of a column relates to the cells below it."""
     if may_be_gap(top):
         return "gap"
-    if is_value(top):
-        return "value"
     below = [text for text in column if not may_be_gap(text)]
+    if is_value(top):
+        is_time = top in _YEARS or not _is_number(top)
+        sample = [read_numeral(text)[0] for text in below[:20] if _is_number(text)]
+        are_years = top in _YEARS and any(1000 <= x <= 3000 and x.is_integer() for x in sample)
+        is_label = is_time and 2 * len(sample) > len(below[:20]) and not are_years
+        return "time above numbers" if is_label else "value"
     if top in below:
         return "known word"
     if 2 * sum(map(is_value, below)) > len(below):
         return "word above values"
     return "new word" if 2 * len(set(below)) <= len(below) > 0 else "word"
+
+
+def _is_evenly_spaced(row: Row) -> bool:
+    """Whether a row is little else than whole numbers in equal steps, as years or wavelengths."""
+    numbers = [int(text) for text in row if text.isdecimal() and len(text) < 10]
+    steps = {second - first for first, second in pairwise(numbers)}
+    is_many = len(numbers) >= (3 if {*map(str, numbers)} <= _YEARS else 5)
+    return is_many and len(numbers) >= len(row) - 4 and len(steps) == 1 and steps != {0}
 
 
 def _counts_up(row: Row) -> bool:
