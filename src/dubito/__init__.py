@@ -3,6 +3,7 @@
 The public names load on first use, so that a prediction never waits for torch to be imported.
 """
 
+import os
 from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
@@ -16,6 +17,10 @@ if TYPE_CHECKING:
     from dubito.io.datasets import read_images
 
     __version__: str
+
+# ONNX Runtime reads this when it is imported. Its telemetry thread uses the network, and makes a
+# forked child hang at exit.
+os.environ.setdefault("ORT_DISABLE_TELEMETRY", "1")
 
 __all__ = [
     "Architecture",

@@ -63,7 +63,8 @@ def _scratch_folder(path: str | os.PathLike[str]) -> TemporaryDirectory[str] | N
             raise InputError(f"{fault} it is a folder. Give the name of a file.")
         if not destination.parent.is_dir():
             raise InputError(
-                f"{fault} there is no folder {destination.parent}. Create it, or choose another path."
+                f"{fault} there is no folder {destination.parent}. "
+                "Create it, or choose another path."
             )
         if destination.exists() and not os.access(destination, os.W_OK):
             raise InputError(f"{fault} it is read-only. Choose another path.")

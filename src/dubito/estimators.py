@@ -51,6 +51,7 @@ class _Estimator(BaseEstimator):  # type: ignore[misc]
         coverage: float = 0.9,
         false_alarm: float = 0.05,
         column_types: Mapping[Any, str] | None = None,
+        missing: Sequence[str | float] = (),
         image_size: ImageSize | None = None,
         augment: str | Sequence[str] = "auto",
         backbone: Any = None,
@@ -71,6 +72,7 @@ class _Estimator(BaseEstimator):  # type: ignore[misc]
             coverage: Of prediction sets and intervals. It can be changed after the fit.
             false_alarm: Share of ordinary rows that may be called unfamiliar; likewise.
             column_types: Overrules how columns are read, as in `{"zip": "category"}`.
+            missing: Your own markers for a gap, in any column or the target: `("***", -200)`.
             image_size: The side, or the height and width, to which images are resized.
             augment: How images are varied in training: `auto`, `none` or a list of names.
             backbone: A pretrained network under the head: a Hugging Face name, a folder of
@@ -89,6 +91,7 @@ class _Estimator(BaseEstimator):  # type: ignore[misc]
         self.coverage = coverage
         self.false_alarm = false_alarm
         self.column_types = column_types
+        self.missing = missing
         self.image_size = image_size
         self.augment = augment
         self.backbone = backbone
@@ -111,6 +114,7 @@ class _Estimator(BaseEstimator):  # type: ignore[misc]
                 y,
                 target_type=self._target_type,
                 column_types=self.column_types,
+                missing=self.missing,
                 image_size=self.image_size,
                 extractor=parameters.extractor(progress, started),
                 sample_weight=sample_weight,
@@ -275,6 +279,16 @@ class _Estimator(BaseEstimator):  # type: ignore[misc]
             )
         return frame
 
+    def _answered(
+        self, predictions: Array, y: Any, weights: Any
+    ) -> tuple[Array, pd.Series, Array | None]:
+        """The predictions, targets and weights of the rows that have a target."""
+        targets = as_series(y)
+        check_consistent_length(predictions, targets, weights)
+        kept = ~missing_targets(targets, self._model.target.missing)
+        weights = None if weights is None else np.asarray(weights)[kept]
+        return predictions[kept], targets[kept], weights
+
     def _current(self) -> Model:
         """The fitted model, with the two parameters that may have been set since."""
         if not self.__sklearn_is_fitted__():  # much quicker than the call that words the error
@@ -303,7 +317,7 @@ class Classifier(ClassifierMixin, _Estimator):  # type: ignore[misc]
 
     def score(self, X: Any, y: Any, sample_weight: Any = None) -> float:
         """Accuracy on the rows that have a target. `y` is read as `fit` reads it."""
-        guesses, y, weights = _answered(self.predict_proba(X).argmax(axis=1), y, sample_weight)
+        guesses, y, weights = self._answered(self.predict_proba(X).argmax(axis=1), y, sample_weight)
         return float(accuracy_score(Labels(self.classes_).find(y), guesses, sample_weight=weights))
 
 
@@ -328,7 +342,7 @@ class Regressor(RegressorMixin, _Estimator):  # type: ignore[misc]
 
     def score(self, X: Any, y: Any, sample_weight: Any = None) -> float:
         """R² on the rows that have a target. `y` is read as `fit` reads it."""
-        means, y, weights = _answered(self.predict(X), y, sample_weight)
+        means, y, weights = self._answered(self.predict(X), y, sample_weight)
         return float(r2_score(self._model.target.encode(y), means, sample_weight=weights))
 
 
@@ -337,11 +351,3 @@ def load(path: FilePath) -> Classifier | Regressor:
     model = load_model(path)
     kind = Classifier if isinstance(model.target, Labels) else Regressor
     return kind(**Parameters.stored_in(model))._adopt(model)
-
-
-def _answered(predictions: Array, y: Any, weights: Any) -> tuple[Array, pd.Series, Array | None]:
-    """The predictions, targets and weights of the rows that have a target."""
-    targets = as_series(y)
-    check_consistent_length(predictions, targets, weights)
-    kept = ~missing_targets(targets)
-    return predictions[kept], targets[kept], None if weights is None else np.asarray(weights)[kept]

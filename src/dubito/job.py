@@ -16,6 +16,7 @@ from dubito.data.images.features import FeatureSchema
 from dubito.data.images.schema import ImageSize, checked_size
 from dubito.data.inputs import Extractor
 from dubito.data.training import TrainingSet
+from dubito.data.vocabulary import marker_list
 from dubito.display import Verbosity, column_table
 from dubito.errors import InputError
 from dubito.findings import Findings
@@ -36,6 +37,7 @@ class Parameters:
     verbose: Verbosity
     image_size: ImageSize | None = None
     backbone: Any = None
+    missing: Any = ()
 
     def __post_init__(self) -> None:
         checked_size(self.image_size)
@@ -50,12 +52,13 @@ class Parameters:
         config: Config | None,
         random_state: object,
         verbose: Verbosity,
+        missing: Any = (),
         **others: Any,
     ) -> Self:
         """From the keywords of an estimator."""
         config = Config() if config is None else config
         options = FitOptions(config=config, seed=_seed(random_state), **others)
-        return cls(options, column_types, verbose, image_size, backbone)
+        return cls(options, column_types, verbose, image_size, backbone, missing)
 
     def extractor(self, progress: Progress, started: float) -> Extractor | None:
         """What runs the training images through the backbone, if there is one."""
@@ -75,6 +78,7 @@ class Parameters:
             "max_latency_ms": _plain(options.max_latency_ms),
             # Pairs, since JSON would turn an array's column numbers into text.
             "column_types": [[_plain(k), v] for k, v in (self.column_types or {}).items()],
+            "missing": [*map(_plain, marker_list(self.missing))],
             "image_size": np.asarray(self.image_size).tolist(),
             "augment": options.augment,
             "backbone": _hub_name(self.backbone),

@@ -4,6 +4,10 @@ import os
 
 import onnxruntime
 
+if os.environ.get("ORT_DISABLE_TELEMETRY") == "1":
+    # For a program that imported ONNX Runtime before dubito could set the variable.
+    onnxruntime.disable_telemetry_events()
+
 
 def open_session(graph: bytes) -> onnxruntime.InferenceSession:
     """A session on the processor, whose threads sleep when they are idle."""

@@ -8,7 +8,7 @@ from dubito.data.images import collection
 from dubito.data.images.schema import ImageSchema
 from dubito.data.targets import Labels
 from dubito.data.training import TrainingSet
-from dubito.errors import InputError
+from dubito.errors import DubitoWarning, InputError
 
 PIXELS = np.random.default_rng(0).integers(256, size=(10, 9, 12, 3), dtype=np.uint8)
 LABELS = np.arange(10) % 2
@@ -106,7 +106,8 @@ def test_an_unreadable_image_is_named(paths, spoil, words):
 
 def test_file_names_beside_other_inputs_may_be_mere_ids(paths):
     table = pd.DataFrame({"file": paths, "age": np.arange(10.0) ** 2})
-    assert "not 'age'" in prepare(table).notes[0]
+    with pytest.warns(DubitoWarning, match="not 'age'"):
+        prepare(table)
     assert prepare(table, column_types={"file": "ignore"}).schema.kind == "table"
     assert prepare(table.assign(file=[path.name for path in paths])).schema.kind == "table"
     with pytest.raises(InputError, match="'file', 'mask' all hold paths"):

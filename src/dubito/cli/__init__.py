@@ -1,14 +1,18 @@
 """The `dubito` command. Results go to standard output and all else to standard error."""
 
 import gc
+import signal
+import sys
 import time
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, nullcontext
 
 
 def main(arguments: Sequence[str] | None = None) -> int:
-    """Run one command. Returns 0, 2 for a fault in the input, 130 for Ctrl-C, and else 1."""
+    """Run one command. Returns 0, 2 for bad input, 130 for Ctrl-C, 143 for SIGTERM, else 1."""
     started = time.monotonic()  # before the imports, since --time-limit counts them too
+    if arguments is None:  # as an exception, so that half-written files are removed
+        signal.signal(signal.SIGTERM, lambda number, _frame: sys.exit(128 + number))
     try:
         with _long_lived() if arguments is None else nullcontext():
             from dubito.cli.app import build_app, needed_commands, run

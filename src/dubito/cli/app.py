@@ -8,7 +8,7 @@ from typing import Annotated
 import typer
 
 import dubito
-from dubito.cli.messages import plain_warnings, tell
+from dubito.cli.messages import answer, drop_unwritable_output, plain_warnings, tell
 from dubito.errors import ExportError, InputError, TrainingError
 
 COMMANDS = (
@@ -49,7 +49,7 @@ def build_app(commands: Sequence[str] = COMMANDS) -> typer.Typer:
 
 def _print_version(asked: bool) -> None:
     if asked:
-        print(f"dubito {dubito.__version__}")
+        answer(f"dubito {dubito.__version__}")
         raise typer.Exit
 
 
@@ -72,8 +72,12 @@ def run(app: typer.Typer, arguments: Sequence[str] | None, started: float) -> in
     except InputError as error:
         tell(f"Error: {error}")
         return 2
-    except (TrainingError, ExportError, OSError) as error:
+    except (TrainingError, ExportError) as error:
         tell(f"Error: {error}")
+        return 1
+    except OSError as error:
+        drop_unwritable_output()
+        tell(f"Error: {error.filename}: {error.strerror}." if error.filename else f"Error: {error}")
         return 1
     except MemoryError:
         tell("Error: out of memory. Try fewer rows or columns, or a smaller --image-size.")

@@ -42,7 +42,7 @@ def read_with_targets(
         targets = dataset.columns[find_column(dataset.columns, name)]
     except InputError as error:
         raise InputError(f"{error} Name the column of true answers with --target.") from error
-    unknown = int(missing_targets(targets).sum())
+    unknown = int(missing_targets(targets, model.target.missing).sum())
     if 0 < unknown < len(dataset):
         warn(f"{unknown:,} of the {len(dataset):,} rows have no target, and are left out.")
     return dataset.X, targets

@@ -127,7 +127,7 @@ def fit(
         extractor = parameters.extractor(progress, started)
         rows, kinds = roles.apply(read_dataset(data, reading), size, progress, extractor)
         positive = positive_class(rows.target, positive_label)
-        parameters = replace(parameters, column_types=kinds)
+        parameters = replace(parameters, column_types=kinds, missing=reading.missing)
         model, held_out = train(rows, parameters, progress, started=started)
         model = model.with_positive(positive)
         save_model(model, output)

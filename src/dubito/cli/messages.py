@@ -60,9 +60,19 @@ def standard_output() -> Iterator[BinaryIO]:
         yield sys.stdout.buffer
         sys.stdout.buffer.flush()
     except BrokenPipeError:
-        # Python flushes once more on exit, which would complain of the same pipe.
-        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+        drop_unwritable_output()
         raise typer.Exit from None
+    except OSError as error:
+        error.filename = error.filename or "standard output"
+        raise
+
+
+def drop_unwritable_output() -> None:
+    """Python flushes once more at exit, and would then print a traceback and exit with 120."""
+    try:
+        sys.stdout.flush()
+    except OSError:
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
 
 
 def answer(text: str) -> None:
@@ -73,7 +83,7 @@ def answer(text: str) -> None:
 
 def answer_in_json(record: Mapping[str, object]) -> None:
     """Write a command's result for a program to read."""
-    answer(json.dumps(record, indent=2, ensure_ascii=False))
+    answer(json.dumps(record, indent=2, ensure_ascii=False, default=str))
 
 
 def score_table(scores: Mapping[str, float], baseline: Mapping[str, float] | None = None) -> str:

@@ -9,6 +9,7 @@ from typing import Annotated, Any
 from typer import Argument, Option
 
 from dubito.cli.costs import read_costs
+from dubito.data.vocabulary import as_markers
 from dubito.io.tables import ReadOptions
 
 Command = Callable[..., None]
@@ -110,6 +111,10 @@ def reading(
     sheet: Annotated[
         str | None, Option(metavar="NAME", help="Which sheet of a workbook to read.")
     ] = None,
+    missing: Annotated[
+        list[str] | None,
+        Option(metavar="TEXT", help="A marker for a gap, as in --missing=-200. Can be repeated."),
+    ] = None,
 ) -> ReadOptions:
     """How to read a table. None means that it is worked out from the file."""
     return ReadOptions(
@@ -119,6 +124,7 @@ def reading(
         decimal=decimal,
         date_order=date_order,
         sheet=sheet,
+        missing=as_markers(missing or ()),
     )
 
 

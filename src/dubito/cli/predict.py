@@ -15,6 +15,7 @@ from dubito.cli import options as shared
 from dubito.cli.csv_output import write_header, write_rows
 from dubito.cli.files import check_outputs
 from dubito.cli.messages import say_what_is_left, standard_output, tell
+from dubito.data.schema import TableSchema
 from dubito.errors import InputError
 from dubito.io.datasets import Dataset, stream_dataset
 from dubito.io.tables import ReadOptions
@@ -74,7 +75,9 @@ def write_answers(
 ) -> Counter[str]:
     """Write the CSV a piece at a time, and count the decisions."""
     decisions = Counter(accept=0, refer=0, unfamiliar=0)
-    step = min(_MOST_CELLS // model.task.outputs, model.schema.blank().batch_size)
+    step = _MOST_CELLS // model.task.outputs
+    if not isinstance(model.schema, TableSchema):  # a table comes in chunks, and images do not
+        step = min(step, model.schema.blank().batch_size)
     pieces = (c.take(slice(i, i + step)).X for c in chunks for i in range(0, max(len(c), 1), step))
     for number, rows in enumerate(pieces):
         answers = model.assess(rows, **asdict(policy), reasons=reasons, probabilities=True)

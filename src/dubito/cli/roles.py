@@ -6,6 +6,7 @@ from typing import Any
 
 import pandas as pd
 
+from dubito.data.cells import Dialect
 from dubito.data.images.schema import ImageSize
 from dubito.data.inputs import Extractor, types_on_images
 from dubito.data.names import listed
@@ -60,6 +61,7 @@ class Roles:
             columns[target],
             target_type=_TARGET_TYPES[task],
             column_types=kinds,
+            missing=Dialect.of(columns).missing,
             image_size=image_size,
             extractor=extractor,
             sample_weight=_column(columns, self.weight),

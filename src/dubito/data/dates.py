@@ -1,4 +1,4 @@
-"""Dates and calendar periods as people write them, as seconds since 1970 (UTC), and their cycles."""
+"""Dates and periods as people write them, as seconds since 1970 (UTC), and their cycles."""
 
 import math
 import re

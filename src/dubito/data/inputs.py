@@ -220,9 +220,7 @@ def _warn_of_lost_columns(schema: TableSchema) -> None:
     for column in schema.columns:
         signs = column.format.currencies if isinstance(column, NumberColumn) else ()
         if not all(same_currency(first, second) for first in signs for second in signs):
-            _warn(
-                f"Column {column.name!r} mixes {listed(signs)}, read as one currency. Convert it."
-            )
+            _warn(f"Column {column.name!r} mixes {listed(signs)}, read as one. Convert it.")
         if isinstance(column, CategoryColumn) and MIXED_UNITS in column.remark:
             _warn(f"Column {column.name!r} has {MIXED_UNITS}, so it is a category. Convert it.")
 

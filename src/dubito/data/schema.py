@@ -204,7 +204,7 @@ class TableSchema:
         return np.hstack([np.isnan(table.numbers), table.codes == np.array(codes, np.int64)])
 
     def _warn_of_empty_columns(self, table: EncodedTable) -> None:
-        """A gap is ordinary in any one row, so novelty cannot tell that a feed has lost a column."""
+        """A gap is ordinary in any one row, so novelty cannot tell that a column is lost."""
         candidates = np.flatnonzero(self._gaps(table.take(slice(_FEWEST_EMPTY))).all(axis=0))
         if not len(candidates):
             return

@@ -42,18 +42,26 @@ class Vocabulary:
         return None
 
 
-def as_markers(missing: Any) -> tuple[str, ...]:
-    """The argument `missing` as text, in a fixed order."""
+def marker_list(missing: Any) -> list[Any]:
+    """The values of the argument `missing`, which may be a single one."""
     is_many = isinstance(missing, Iterable) and not isinstance(missing, str | bytes | Mapping)
     values = list(missing) if is_many else [missing]
     if not all(value is None or isinstance(value, str | Real | date) for value in values):
         raise InputError(f"missing must list text or numbers, as ('***', -200), not {missing!r}.")
-    return tuple(sorted({*map(spell, values)} - {""}))
+    return [value for value in values if not pd.isna(value)]
 
 
-def is_marker(text: str, markers: Sequence[str]) -> bool:
-    """Whether a cell is one of the markers, in any spelling: -200.0 is -200."""
-    return bool(markers) and _by_value(text) in map(_by_value, markers)
+def as_markers(missing: Any) -> tuple[str, ...]:
+    """The argument `missing` as text, in a fixed order."""
+    return tuple(sorted({*map(spell, marker_list(missing))} - {""}))
+
+
+def marker_numbers(markers: Iterable[str]) -> list[float]:
+    """The markers that are numbers, each also as float32 holds it."""
+    numbers = np.array([read_numeral(_by_value(text))[0] for text in markers])
+    with np.errstate(over="ignore"):
+        both = np.append(numbers, numbers.astype(np.float32))
+    return sorted({*both[~np.isnan(both)].tolist()})
 
 
 def marked(column: pd.Series, markers: Sequence[str]) -> Bools:
@@ -62,10 +70,7 @@ def marked(column: pd.Series, markers: Sequence[str]) -> Bools:
     if not keys or column.dtype.kind == "b":
         return np.zeros(len(column), bool)
     if column.dtype.kind in "iuf":
-        numbers = np.array([read_numeral(key)[0] for key in keys])
-        with np.errstate(over="ignore"):
-            numbers = np.append(numbers, numbers.astype(np.float32))
-        return np.isin(column.to_numpy(np.float64, na_value=np.nan), numbers)
+        return np.isin(column.to_numpy(np.float64, na_value=np.nan), marker_numbers(keys))
     cells = Cells.of(column)
     return np.array([_by_value(text) in keys for text in cells.spellings])[cells.index]
 

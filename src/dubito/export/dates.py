@@ -1,5 +1,6 @@
 """Reading dates from text, in ONNX."""
 
+import re
 from typing import Any
 
 import numpy as np
@@ -23,18 +24,18 @@ _LONE_CLOCK_DAY = "1970-01-01T"
 _MONTHS = len(MONTH_STARTS) - 1
 
 
-def read_seconds(graph: Graph, text: str, column: DateColumn) -> Any:
+def read_seconds(graph: Graph, text: str, column: DateColumn, markers: tuple[str, ...] = ()) -> Any:
     """[row] seconds since 1970, or NaN for a gap. Any other text makes the graph fail.
 
     It reads ISO 8601, and dates with the year last if the training rows showed their order.
     """
     order = column.format.convention
-    days = "|".join(filter(None, (_YEAR_FIRST, _YEAR_LAST.get(order or ""))))
-    gaps = "|".join(rf"\Q{gap}\E" for gap in sorted({*GAPS, *DOUBTFUL_GAPS, *column.format.gaps}))
-    is_gap = _matches(graph, text, rf"\s*(?i:{gaps})\s*")
+    words = sorted({*GAPS, *DOUBTFUL_GAPS, *column.format.gaps, *markers})
+    gaps = "|".join(map(re.escape, words)).replace("\\ ", " ")
+    is_gap = _matches(graph, text, rf"\s*(?i:{gaps})([T ]00:00:00)?\s*")
     is_clock = _matches(graph, text, _CLOCK)
     text = graph.op("Where", is_clock.name, _joined(graph, _text(_LONE_CLOCK_DAY), text), text)
-    is_date = _matches(graph, text, rf" *({days})([T ]{_CLOCK}({_ZONE})?)? *")
+    is_date = _matches(graph, text, _date_pattern(order))
     text = graph.op("Where", is_date.name, text, _text(_LONE_CLOCK_DAY))
 
     before_space, after_space = _pieces(graph, text, None, 2)
@@ -43,6 +44,17 @@ def read_seconds(graph: Graph, text: str, column: DateColumn) -> Any:
     seconds = DAY * day + _time_of_day(graph, _joined(graph, after_space, after_t))
     fault = f"Column {column.name!r} has a cell that is not a date such as 2024-12-31"
     return np.where(is_gap, np.nan, seconds + _zero_if(is_gap | (is_date & exists), fault))
+
+
+def unread_patterns(column: DateColumn) -> list[str]:
+    """The forms of date in the training rows that `read_seconds` does not read."""
+    known = re.compile(f"{_CLOCK}|{_date_pattern(column.format.convention)}")
+    return [form for form in column.format.patterns if not known.fullmatch(form.replace("9", "1"))]
+
+
+def _date_pattern(order: str | None) -> str:
+    days = "|".join(filter(None, (_YEAR_FIRST, _YEAR_LAST.get(order or ""))))
+    return rf" *({days})([T ]{_CLOCK}({_ZONE})?)? *"
 
 
 def _day(graph: Graph, calendar: str, order: str | None) -> tuple[Any, Any]:

@@ -14,6 +14,7 @@ from dubito.data.inputs import Schema
 from dubito.data.schema import TableSchema
 from dubito.errors import DubitoWarning, InputError
 from dubito.export.checking import check_export, expected_outputs
+from dubito.export.inputs import warn_of_unread_dates
 from dubito.export.probes import made_up_images, made_up_rows
 from dubito.export.ties import with_slack
 from dubito.export.writing import IMAGES, write_graph
@@ -36,6 +37,8 @@ def export_model(model: Model, path: str | os.PathLike[str], policy: Policy) -> 
     feeds = {exported.inputs.get(column, column): cells for column, cells in raw.items()}
     check_export(exported.content, feeds, expected)
     write_atomically(path, exported.content)
+    if isinstance(model.schema, TableSchema):
+        warn_of_unread_dates(model.schema)
 
 
 def _probes(schema: Schema, rng: np.random.Generator) -> tuple[dict[str, Array], Encoded]:

@@ -69,6 +69,8 @@ class Graph:
         for node in reversed(self._nodes):
             if not needed.isdisjoint(node.output):
                 needed.update(node.input)
+                # ONNX Runtime 1.18 and 1.19 can give two nameless nodes one name, and then fail.
+                node.name = node.name or node.output[0]
                 nodes.append(node)
         constants = [constant for constant in self._constants if constant.name in needed]
         graph = helper.make_graph(nodes[::-1], "dubito", self._inputs, self._outputs, constants)

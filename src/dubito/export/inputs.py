@@ -1,5 +1,6 @@
 """The inputs of an exported graph, and their encoding."""
 
+import warnings
 from collections.abc import Collection
 from typing import Any
 
@@ -8,8 +9,11 @@ import numpy as np
 from dubito.data.cells import DOUBTFUL_GAPS, GAPS, TRUTHS, spell
 from dubito.data.columns import CategoryColumn, DateColumn, NumberColumn
 from dubito.data.encoded import EncodedTable
+from dubito.data.names import listed
 from dubito.data.schema import TableSchema
-from dubito.export.dates import read_seconds
+from dubito.data.vocabulary import marker_numbers
+from dubito.errors import DubitoWarning
+from dubito.export.dates import read_seconds, unread_patterns
 from dubito.export.graph import INNER, Graph
 from dubito.export.traced import ROWS, Traced, tensor_type
 
@@ -30,6 +34,18 @@ def input_names(schema: TableSchema, outputs: Collection[str]) -> dict[str, str]
     return names
 
 
+def warn_of_unread_dates(schema: TableSchema) -> None:
+    """Says which spellings of the training rows the graph will refuse."""
+    for column in schema.measured:
+        if isinstance(column, DateColumn) and (unread := unread_patterns(column)):
+            warnings.warn(
+                f"The export does not read dates written as {listed(unread, 4)}, which column "
+                f"{column.name!r} had in training. Give it those dates as 2024-12-31.",
+                DubitoWarning,
+                stacklevel=2,
+            )
+
+
 def declared(graph: Graph, name: str, dtype: Any, *shape: int) -> Any:
     """A new input [row, *shape]."""
     return Traced.of(graph, graph.input(name, tensor_type(dtype), *shape), dtype, [ROWS, *shape])
@@ -43,8 +59,8 @@ def encoded_table(graph: Graph, schema: TableSchema, names: dict[str, str]) -> E
         for column, name in names.items()
     }
     nothing = next(iter(cells.values()))[:, None][:, :0]
-    numbers = [_numbers(column, cells[column.name]) for column in schema.measured]
-    codes = [_codes(column, cells[column.name]) for column in schema.categories]
+    numbers = [_numbers(column, cells[column.name], schema.missing) for column in schema.measured]
+    codes = [_codes(column, cells[column.name], schema.missing) for column in schema.categories]
     return EncodedTable(
         np.hstack([np.zeros_like(nothing, np.float32), *numbers]).astype(np.float32),
         np.column_stack([np.zeros_like(nothing, np.int64), *codes]),
@@ -52,9 +68,8 @@ def encoded_table(graph: Graph, schema: TableSchema, names: dict[str, str]) -> E
     )
 
 
-def spellings(column: CategoryColumn) -> list[str]:
-    """The cells that the graph looks up. ONNX has no portable way to change case or trim."""
-    words = {*column.levels, *GAPS, *DOUBTFUL_GAPS, *_PYTHON_GAPS, *TRUTHS, "0", "1"}
+def spellings(words: Collection[str]) -> set[str]:
+    """The forms that the graph looks up. ONNX has no portable way to change case or trim."""
     cased = {
         form(word)
         for word in words
@@ -62,16 +77,17 @@ def spellings(column: CategoryColumn) -> list[str]:
     }
     whole = {word.lstrip("0") or "0" for word in words if word.isdecimal()}
     ended = {word + end for word in cased | whole for end in ("", ".", ".0")}
-    spaced = {form.format(word) for word in ended for form in ("{}", " {}", "{} ", " {} ")}
-    return sorted({*spaced, *column.variants})
+    return {form.format(word) for word in ended for form in ("{}", " {}", "{} ", " {} ")}
 
 
-def _numbers(column: NumberColumn | DateColumn, cells: Any) -> Any:
+def _numbers(column: NumberColumn | DateColumn, cells: Any, markers: tuple[str, ...]) -> Any:
     """[row, width]"""
-    values = (
-        read_seconds(cells.graph, cells.name, column) if isinstance(column, DateColumn) else cells
-    )
+    values = cells
+    if isinstance(column, DateColumn):
+        values = read_seconds(cells.graph, cells.name, column, markers)
     is_gap = np.isnan(values)  # runtimes differ in what a maximum makes of NaN
+    for number in marker_numbers(markers) if isinstance(column, NumberColumn) else ():
+        is_gap = is_gap | (values == number)
     values = np.where(is_gap, 0, values)
     if isinstance(column, DateColumn):
         numbers = column.encode_seconds(values)
@@ -80,10 +96,14 @@ def _numbers(column: NumberColumn | DateColumn, cells: Any) -> Any:
     return np.where(is_gap[:, None], np.nan, numbers)
 
 
-def _codes(column: CategoryColumn, cells: Any) -> Any:
+def _codes(column: CategoryColumn, cells: Any, markers: tuple[str, ...]) -> Any:
     """[row]"""
     unknown = column.code(_NOT_A_LEVEL)
-    codes = {text: column.code(spell(text)) for text in spellings(column)}
+    words = {*column.levels, *GAPS, *DOUBTFUL_GAPS, *_PYTHON_GAPS, *TRUTHS, "0", "1"}
+    codes = {
+        text: column.code(spell(text)) for text in sorted({*spellings(words), *column.variants})
+    }
+    codes |= dict.fromkeys(sorted(spellings(markers)), column.missing_code)
     codes = {text: code for text, code in codes.items() if code != unknown or not text}
     name = cells.graph.op(
         "LabelEncoder",

@@ -76,7 +76,7 @@ def usual_width(rows: Iterable[Row]) -> int:
 
 
 def chunk_rows(width: int) -> int:
-    """Each chunk costs a fixed time per column, so short chunks would make wide tables quadratic."""
+    """A chunk costs a fixed time per column, so short chunks would make wide tables quadratic."""
     rows = min(_CHUNK_ROWS, max(_FEWEST_CHUNK_ROWS, _CHUNK_CELLS // width))
     return min(rows, _MOST_CHUNK_CELLS // width)
 

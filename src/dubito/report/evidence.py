@@ -66,7 +66,7 @@ class Evidence:
         scores = model.evaluate(
             inputs, y, ood=foreign, positive_label=positive_label, **asdict(policy)
         )
-        known = ~missing_targets(y)
+        known = ~missing_targets(y, model.target.missing)
         targets = model.target.encode(as_series(y)[known])
         return cls(
             sample=_shuffled(Sample(inputs.take(known), targets, np.ones(len(targets)))),

@@ -1,6 +1,7 @@
 """The zip around a model: its members, their digests, its version and its size limits."""
 
 import hashlib
+import io
 import json
 import os
 import zipfile
@@ -8,7 +9,7 @@ import zlib
 from pathlib import Path
 from typing import Any, BinaryIO
 
-from dubito.atomic import replacing
+from dubito.atomic import write_atomically
 from dubito.errors import InputError
 
 FORMAT = 2
@@ -16,6 +17,10 @@ MANIFEST = "manifest.json"
 LARGEST_UNPACKED = 2 * 2**30
 LARGEST_MANIFEST = 256 * 2**20
 
+# A small file must not be able to fill the memory: (bytes always allowed, times the file's size).
+# Weights hardly compress, and parsed JSON takes up to 25 times its length.
+_UNPACKED_ALLOWANCE = (64 * 2**20, 10)
+_MANIFEST_ALLOWANCE = (12 * 2**20, 4)
 _DIGESTS = "SHA256SUMS"
 _ZIP_START = b"PK\x03\x04"
 _DAMAGE = (
@@ -34,12 +39,13 @@ def write_archive(
     """Write atomically. The same content gives the same bytes."""
     text = json.dumps({"format": "dubito", "version": FORMAT} | manifest, indent=1)
     members = {MANIFEST: text.encode()} | members
-    _check_sizes(path, {name: len(content) for name, content in members.items()})
-    with replacing(path) as file, zipfile.ZipFile(file, "w") as archive:
-        for name, content in (members | {_DIGESTS: _digests(members)}).items():
-            entry = zipfile.ZipInfo(name)  # dated 1980, not now
-            entry.external_attr = 0o644 << 16
-            archive.writestr(entry, content, zipfile.ZIP_DEFLATED, compresslevel=1)
+    sizes = {name: len(content) for name, content in members.items()}
+    check_sizes(str(path), sizes[MANIFEST], sum(sizes.values()))
+    members |= {_DIGESTS: _digests(members)}
+    content = _zipped(members, zipfile.ZIP_DEFLATED)
+    if _is_swollen(sizes[MANIFEST], sum(map(len, members.values())), len(content)):
+        content = _zipped(members, zipfile.ZIP_STORED)  # or it could not be read back
+    write_atomically(path, content)
 
 
 def read_archive(
@@ -57,6 +63,19 @@ def read_archive(
             raise
         except _DAMAGE as error:
             raise damaged(path, str(error) or "it ends early") from error
+
+
+def check_sizes(name: str, manifest: int, unpacked: int) -> None:
+    """Refuses a model of so many bytes, in its manifest and in all, if no file may hold it."""
+    for what, size, limit in (
+        ("its manifest", manifest, LARGEST_MANIFEST),
+        ("it", unpacked, LARGEST_UNPACKED),
+    ):
+        if size > limit:
+            raise InputError(
+                f"{name} is too large for a model file: {what} takes {size:,} bytes, and the "
+                f"limit is {limit:,}. Use fewer columns or a smaller network."
+            )
 
 
 def damaged(path: str | os.PathLike[str], fault: str) -> InputError:
@@ -77,7 +96,13 @@ def _read(
     with zipfile.ZipFile(file) as archive:
         if MANIFEST not in archive.namelist():
             raise _foreign(path)
-        _check_sizes(path, {entry.filename: entry.file_size for entry in archive.infolist()})
+        manifest_size = archive.getinfo(MANIFEST).file_size
+        unpacked = sum(entry.file_size for entry in archive.infolist())
+        check_sizes(str(path), manifest_size, unpacked)
+        if _is_swollen(manifest_size, unpacked, size := os.fstat(file.fileno()).st_size):
+            raise damaged(
+                path, f"its {size:,} bytes would unpack to {unpacked:,}, as no model's do"
+            )
         members = {MANIFEST: _member(archive, MANIFEST)}
         manifest = _parse_manifest(path, members[MANIFEST])  # first: a newer format may differ
         names += tuple(name for name in optional if name in archive.namelist())
@@ -113,16 +138,19 @@ def _parse_manifest(path: str | os.PathLike[str], content: bytes) -> dict[str, A
     return manifest
 
 
-def _check_sizes(path: str | os.PathLike[str], sizes: dict[str, int]) -> None:
-    for what, size, limit in (
-        ("its manifest", sizes[MANIFEST], LARGEST_MANIFEST),
-        ("it", sum(sizes.values()), LARGEST_UNPACKED),
-    ):
-        if size > limit:
-            raise InputError(
-                f"{path} is too large for a model file: {what} unpacks to {size:,} bytes, and the "
-                f"limit is {limit:,}. Use a smaller model."
-            )
+def _is_swollen(manifest: int, unpacked: int, packed: int) -> bool:
+    sizes = ((manifest, _MANIFEST_ALLOWANCE), (unpacked, _UNPACKED_ALLOWANCE))
+    return any(size > free + ratio * packed for size, (free, ratio) in sizes)
+
+
+def _zipped(members: dict[str, bytes], compression: int) -> bytes:
+    buffer = io.BytesIO()
+    with zipfile.ZipFile(buffer, "w") as archive:
+        for name, content in members.items():
+            entry = zipfile.ZipInfo(name)  # dated 1980, not now
+            entry.external_attr = 0o644 << 16
+            archive.writestr(entry, content, compression, compresslevel=1)
+    return buffer.getvalue()
 
 
 def _digests(members: dict[str, bytes]) -> bytes:

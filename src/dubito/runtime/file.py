@@ -37,7 +37,7 @@ def save_model(model: Model, path: str | os.PathLike[str]) -> None:
         task = replace(task, classes=np.arange(task.outputs))
     manifest = {
         "schema": schema_to_json(model.schema),
-        "target": model.target.to_json(),
+        "target": model.target.to_json(full=True),
         "architecture": model.architecture.to_json(),
         "record": model.record.to_json(),
         "settings": model.settings,

@@ -322,7 +322,7 @@ class Model:
     def _with_targets(self, X: Any, y: Any) -> tuple[Encoded, Array]:
         """The rows that have a target."""
         inputs, answers = self._encode(X), as_series(y)
-        known = ~missing_targets(answers)
+        known = ~missing_targets(answers, self.target.missing)
         _check_lengths(len(inputs), len(known))
         if not known.any():
             raise InputError("No row has a target. Give rows whose outcome is known.")
