@@ -34,7 +34,7 @@ def test_it_says_how_it_read_the_table_before_it_trains(fit, training_raises):
     outcome = fit(target="Status ")
     lines = [line.split() for line in outcome.err.splitlines()]
     assert "classification of 'status' (the target has 2 labels)" in outcome.err
-    assert [words[:2] for words in lines[2:6]] == [
+    assert [words[:2] for words in lines[3:7]] == [
         ["loan_id", "id"],
         ["income", "number"],
         ["age", "number"],
@@ -104,7 +104,7 @@ def test_a_bad_option_is_refused_before_training(
 ):
     monkeypatch.chdir(tmp_path)
     training_raises(AssertionError("training began"))
-    fit("--quiet", *options).assert_refused(*words)
+    fit("--quiet", "--column-types", "loan_id=id", *options).assert_refused(*words)
     assert not list(tmp_path.iterdir())
 
 

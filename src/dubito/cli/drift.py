@@ -7,10 +7,10 @@ from typer import Option
 
 from dubito.cli import options as shared
 from dubito.cli.messages import answer, answer_in_json
-from dubito.data.datasets import stream_dataset
-from dubito.data.files import ReadOptions
 from dubito.data.names import listed
 from dubito.display import aligned, printable
+from dubito.io.datasets import stream_dataset
+from dubito.io.tables import ReadOptions
 from dubito.review import drift as comparing
 from dubito.runtime.file import load_model
 

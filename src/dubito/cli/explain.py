@@ -8,9 +8,9 @@ from typer import Option
 from dubito.cli import options as shared
 from dubito.cli.csv_output import write_header, write_rows
 from dubito.cli.predict import CsvOutput, add_identifiers, csv_destination
-from dubito.data.datasets import stream_dataset
-from dubito.data.files import ReadOptions
 from dubito.data.targets import Labels
+from dubito.io.datasets import stream_dataset
+from dubito.io.tables import ReadOptions
 from dubito.review import shapley
 from dubito.runtime.file import load_model
 

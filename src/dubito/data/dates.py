@@ -4,12 +4,11 @@ import math
 import re
 from collections.abc import Iterable
 from contextlib import suppress
-from datetime import date, datetime
+from datetime import date
 from functools import lru_cache
 
 import numpy as np
 import pandas as pd
-from dateutil.parser import parse, parserinfo
 
 from dubito.arrays import Floats
 
@@ -29,7 +28,8 @@ _CLOCK = re.compile(
 )
 _WEEKDAY = re.compile(r"^(?:mon|tue|wed|thu|fri|sat|sun)[a-z]*\.?,? ")
 
-# Each pattern only chooses the library call. Unguarded, the libraries read codes such as 10-19 too.
+# The patterns find the fields, and `datetime` and pandas do the calendar. A general parser will not
+# do: dateutil reads 10-19 as a date, "May 32 05" as 2032 and "01-Jan-0001" as 2001.
 _YEAR_LAST = re.compile(r"(\d\d?)([-/.]) ?(\d\d?)\2 ?(\d{4}|\d\d)")
 _YEAR_FIRST = (
     re.compile(r"(\d{4})(?=-\d+-|/\d+/|\.\d+\.)\D(\d\d?)\D(\d\d?)"),
@@ -44,16 +44,10 @@ _NAMED_MONTH = re.compile(
     rf"(?:{_DAY}[-/ ]?{_MONTH},?[-/ ]?|{_MONTH}[-/ ]{_DAY},?[-/ ])(?:\d{{4}}|\d\d)"
     rf"|\d{{4}}[-/ ]{_MONTH}[-/ ]{_DAY}|{_MONTH},?[-/ ]\d{{4}}"
 )
-
-
-class _PosixYears(parserinfo):
-    """dateutil places a two-digit year by today's date. A model must read it alike every year."""
-
-    def convertyear(self, year: int, century_specified: bool = False) -> int:
-        return year if century_specified or year > 99 else year + (1900 if year >= 69 else 2000)
-
-
-_ENGLISH = _PosixYears()
+_MONTH_NAMES = (
+    "january february march april may june july august september october november december"
+)
+_MONTHS = {name[:n]: str(i) for i, name in enumerate(_MONTH_NAMES.split(), 1) for n in (3, 4, 9)}
 
 
 def read_date(text: str) -> tuple[float, float]:
@@ -111,19 +105,18 @@ def _read_day(text: str) -> tuple[float, float]:
         if match := _QUARTER.fullmatch(text):
             quarter = pd.Period(match.expand(r"\1\4\2\3").upper())
             return (_since_epoch(quarter.start_time),) * 2
-        if _NAMED_MONTH.fullmatch(text):
-            words = re.findall(r"\d+|[a-z]+", re.sub(r"(?<=\d)(?:st|nd|rd|th)", " ", text))
-            if any(map(_ENGLISH.month, words)):
-                day = parse(" ".join(words), _ENGLISH, default=datetime(1, 1, 1))
-                return (_since_epoch(day),) * 2
+    if _NAMED_MONTH.fullmatch(text):
+        name = re.sub(r"(?<=\d)(?:st|nd|rd|th)|[^a-z]", "", text)
+        numbers = re.findall(r"\d+", text)
+        year = numbers.pop(0 if len(numbers[0]) == 4 else -1)
+        return (_midnight(year, _MONTHS.get(name, "0"), *numbers),) * 2
     return math.nan, math.nan
 
 
 def _midnight(year: str, month: str = "1", day: str = "1") -> float:
+    century = 0 if len(year) == 4 else 1900 if int(year) >= 69 else 2000  # as POSIX has it
     try:
-        return _since_epoch(
-            date(_ENGLISH.convertyear(int(year), len(year) > 2), int(month), int(day))
-        )
+        return _since_epoch(date(century + int(year), int(month), int(day)))
     except ValueError:
         return math.nan
 
