@@ -9,6 +9,9 @@ ACTIVATIONS = ("relu", "elu", "selu", "sigmoid", "relu6", "leaky_relu", "silu")
 
 Family = Literal["chain", "depth", "joint"]
 
+Shape = tuple[int, int, int]
+"""The height, width and channels of what enters. A table's embedding is (1, 1, features)."""
+
 
 @dataclass(frozen=True)
 class Layer:

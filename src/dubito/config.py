@@ -12,7 +12,17 @@ from typing import Any, Literal, NamedTuple, Self
 from dubito.architecture import ACTIVATIONS
 from dubito.errors import InputError
 
-METHODS = ("auto", "nas", "dun", "ensemble", "dropout", "bayes", "plain")
+METHODS = {
+    "auto": "auto:fit",
+    "nas": "nas:fit",
+    "dun": "dun:fit",
+    "ensemble": "baselines:ensemble",
+    "dropout": "baselines:dropout",
+    "bayes": "baselines:bayes",
+    "plain": "baselines:plain",
+}
+"""Each method's function in `dubito.methods`, which is not imported until a fit needs PyTorch."""
+
 EFFORTS = ("quick", "standard", "thorough", "paper")
 
 AUGMENTATIONS = ("shift", "rotate", "zoom", "flip", "blur", "brightness", "noise")

@@ -125,7 +125,7 @@ def train(
 
     # Only a fit needs torch and scikit-learn. Both load now, where a time limit allows for it.
     from dubito.findings.baseline import compare_with_baseline
-    from dubito.fitting.pipeline import fit_model
+    from dubito.fit.pipeline import fit_model
 
     if isinstance(data.schema, FeatureSchema) and parameters.options.time_limit is not None:
         from dubito.backbones.extraction import LEAST_TIME_SHARE

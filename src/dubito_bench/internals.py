@@ -5,13 +5,16 @@ The other modules keep to the estimators, `dubito.runtime` and the public `dubit
 
 import time
 from concurrent.futures import Executor
-from contextlib import closing
+from contextlib import closing, suppress
 from dataclasses import replace
-from typing import Any
+from typing import Any, NamedTuple
+from unittest import mock
 
 import numpy as np
 import torch
+from torch import Tensor, nn
 
+from dubito.architecture import Architecture
 from dubito.arrays import Array, Floats
 from dubito.backbones.cache import FeatureCache, cache_folder
 from dubito.data.encoded import EncodedTable
@@ -20,19 +23,20 @@ from dubito.data.images.features import FeatureSchema
 from dubito.data.targets import Labels
 from dubito.data.training import TrainingSet
 from dubito.estimators import Classifier, Regressor
-from dubito.fitting.freezing.network import bare_graph as write_bare_graph
-from dubito.fitting.latency import HEADROOM
-from dubito.fitting.modalities import modality_of
-from dubito.fitting.plan import Plan
-from dubito.fitting.problem import Problem
-from dubito.fitting.recipes.methods import make_plan
-from dubito.fitting.shrinking import ladder
-from dubito.fitting.stopwatch import untrained_model
+from dubito.fit import candidates
+from dubito.fit.checkpoints import upgraded_name
+from dubito.fit.cost import ladder
+from dubito.fit.latency import HEADROOM, untrained_model
+from dubito.fit.pipeline import fit_model
+from dubito.fit.problem import Problem
+from dubito.freezing.exporting import exported_reusing
+from dubito.freezing.recording import recorded
 from dubito.job import Parameters, train
+from dubito.nn.conv_network import ConvNetwork, ImageEmbedding
 from dubito.nn.embedding import TableEmbedding
 from dubito.nn.likelihoods import Categorical, Gaussian
-from dubito.nn.networks import Network
-from dubito.nn.table_networks import build_table_network
+from dubito.nn.network import Network
+from dubito.nn.table_network import TableNetwork
 from dubito.progress import Silent
 from dubito.runtime.model import Model
 
@@ -51,19 +55,35 @@ def fit_with_executor(estimator: Estimator, X: Any, y: Any, executor: Executor) 
     estimator._adopt(model)
 
 
+class Plan(NamedTuple):
+    """What a fit is about to train."""
+
+    problem: Problem
+    architectures: list[Architecture]
+    draws: int
+
+
+class _PlannedError(Exception):
+    pass
+
+
 def plan(estimator: Estimator, X: Any, y: Any) -> Plan:
-    """What a fit would train. It refuses and warns of settings as the fit does."""
+    """A fit, stopped before any training. It refuses and warns of settings as a whole one does."""
     data, parameters = _prepare(estimator, X, y)
-    return make_plan(parameters.options, data)
+    options = replace(parameters.options, max_latency_ms=1.0)
+    stop = mock.patch.object(candidates, "measure_budget", side_effect=_PlannedError)
+    with stop as asked, suppress(_PlannedError):
+        fit_model(data, options, Silent())
+    _, architectures, draws, problem, _ = asked.call_args.args
+    return Plan(problem, architectures, draws)
 
 
 def latency_range(estimator: Estimator, X: Any, y: Any) -> tuple[float, float, float]:
     """Milliseconds for a row: the template's, the smallest network's, and the least budget."""
-    problem = Problem.of(_prepare(estimator, X, y)[0], may_bend_target=False)
-    planned = plan(estimator, X, y)
-    top, *_, bottom = ladder(planned.candidates[0].architecture)
+    problem, architectures, draws = plan(estimator, X, y)
+    top, *_, bottom = ladder(architectures[0])
     template, smallest = (
-        untrained_model(shape, planned.draws, problem).latency_ms() for shape in (top, bottom)
+        untrained_model(shape, draws, problem).latency_ms() for shape in (top, bottom)
     )
     return template, smallest, smallest / HEADROOM
 
@@ -73,19 +93,19 @@ def bare_graph(model: Model) -> bytes:
 
     Its inputs are among `Encoded.feeds()`, and its output is [member, row, output].
     """
-    network = _untrained_network(model, model.architecture.members)
-    return write_bare_graph(network, torch.Generator().manual_seed(0))
+    return _write_bare(_untrained_network(model, model.architecture.members), model)
 
 
 def member_graphs(ensemble: Model) -> list[bytes]:
     """ONNX of each trained member of an image ensemble. The output is [1, row, class] logits."""
     count, graphs = ensemble.architecture.members, []
+    weights = {upgraded_name(name): value for name, value in ensemble.network.parameters.items()}
     for i in range(count):
         network = _untrained_network(ensemble, members=1)
         for name, tensor in network.state_dict().items():
-            stacked = torch.tensor(ensemble.network.parameters[name])
+            stacked = torch.tensor(weights[name])
             tensor.copy_(stacked if stacked.shape == tensor.shape else stacked.chunk(count)[i])
-        graphs.append(write_bare_graph(network, torch.Generator()))
+        graphs.append(_write_bare(network, ensemble))
     return graphs
 
 
@@ -106,12 +126,34 @@ def _prepare(estimator: Estimator, X: Any, y: Any) -> tuple[TrainingSet, Paramet
     return data, Parameters.checked(**estimator.get_params(deep=False))
 
 
+class _Bare(nn.Module):
+    """One draw at the last exit. What only the others need is left out of the graph."""
+
+    def __init__(self, network: Network) -> None:
+        super().__init__()
+        self.network = network.frozen(1, torch.Generator().manual_seed(0)).network
+        exits = self.network.body.exits
+        self.network.body.exits = lambda *given: iter([*exits(*given)][-1:])  # type: ignore[method-assign]
+
+    def forward(self, *stored: Tensor) -> tuple[Tensor]:
+        return (self.network(self.network.batch_of(*stored))[:, 0, 0],)
+
+
+@torch.no_grad()
+def _write_bare(network: Network, model: Model) -> bytes:
+    feeds = model.schema.blank().take(np.zeros(3, np.int64)).feeds()
+    bare, example = _Bare(network).eval(), {k: torch.from_numpy(v) for k, v in feeds.items()}
+    if network.is_convolutional:
+        return exported_reusing(bare, example, {"outputs": 1}, ("bare", network.architecture))
+    return recorded(bare, example, ["outputs"])
+
+
 def _untrained_network(model: Model, members: int) -> Network:
     blank, generator = model.schema.blank(), torch.Generator().manual_seed(0)
     architecture = replace(model.architecture, members=members)
     likelihood = Categorical(model.task.outputs) if isinstance(model.target, Labels) else Gaussian()
     if not isinstance(blank, EncodedTable):
-        return modality_of(blank).network(architecture, likelihood, generator).eval()
+        return ConvNetwork(architecture, ImageEmbedding(blank), likelihood, generator).eval()
     # The embedding's sizes come from the training rows, so they are restored from its buffers.
     embedding = TableEmbedding(blank, bins=0)
     for name, _ in list(embedding.named_buffers()):
@@ -119,4 +161,4 @@ def _untrained_network(model: Model, members: int) -> Network:
     embedding.plain_width += len(embedding.gappy)
     embedding.plain_groups += len(embedding.gappy)
     embedding.width, embedding.n_groups = len(embedding.groups), len(embedding.plain_group_of)
-    return build_table_network(architecture, embedding, likelihood, generator).eval()
+    return TableNetwork(architecture, embedding, likelihood, generator).eval()

@@ -7,7 +7,7 @@ import pandas as pd
 import pytest
 
 import dubito
-from dubito.fitting import pipeline
+from dubito.fit import pipeline
 
 
 @pytest.fixture

@@ -11,8 +11,8 @@ import pandas as pd
 import safetensors.torch
 
 import dubito
-from dubito.fitting import checkpoints, runner
-from dubito.fitting.training import Training
+from dubito.fit import checkpoints, run
+from dubito.fit.training import Training
 
 BROKEN_AFTER = 30
 _DIGEST_BYTES = 32
@@ -37,21 +37,27 @@ def small_fit(folder):
     return model.fit(*table())
 
 
-def layouts(folder):
-    """The shape of each tensor that `auto` saves. A search's checkpoint is too large to keep."""
+def small_auto_fits(folder):
+    """Fit `auto` to a table and to images, and yield the name and the file of each stage."""
     one_path = {"widths": [0.5], "activations": ["relu"], "bayesian_layers": 1, "max_depth": 1}
-    shapes = {}
     for kind, data, more in (("table", table(), {"members": 2}), ("images", images(), {})):
         config = dubito.Config(epochs=2, **one_path, **more)
         dubito.Classifier(config=config, checkpoint_dir=folder / kind, **_SETTINGS).fit(*data)
         for path in sorted((folder / kind).glob("*.stage")):
-            tensors = safetensors.torch.load(path.read_bytes()[_DIGEST_BYTES:])
-            # On a table the later stages take the shape of whichever trial won.
-            is_fixed = kind == "images" or path.stem not in ("search", "training")
-            shapes[f"{kind}/{path.stem}"] = " ".join(
-                f"{name}{list(tensor.shape) if is_fixed else ''}"
-                for name, tensor in sorted(tensors.items())
-            )
+            yield f"{kind}/{path.stem}", path
+
+
+def layouts(folder):
+    """The shape of each tensor that `auto` saves. A search's checkpoint is too large to keep."""
+    shapes = {}
+    for stage, path in small_auto_fits(folder):
+        tensors = safetensors.torch.load(path.read_bytes()[_DIGEST_BYTES:])
+        # On a table the later stages take the shape of whichever trial won.
+        is_fixed = stage not in ("table/search", "table/training")
+        shapes[stage] = " ".join(
+            f"{name}{list(tensor.shape) if is_fixed else ''}"
+            for name, tensor in sorted(tensors.items())
+        )
     return shapes
 
 
@@ -63,10 +69,10 @@ def main():
             raise KeyboardInterrupt
         step(job, index, done)
 
-    (folder / "checkpoint").mkdir()  # never over a kept one
+    (folder / "checkpoint").mkdir(parents=True)  # never over a kept one
     with (
         patch.object(Training, "step", break_off),
-        patch.object(runner, "SAVE_INTERVAL", 0.0),
+        patch.object(run, "SAVE_INTERVAL", 0.0),
         suppress(KeyboardInterrupt),
     ):
         small_fit(folder / "checkpoint")

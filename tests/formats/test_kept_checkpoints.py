@@ -1,6 +1,7 @@
 """Checkpoints that earlier versions saved still carry a fit on."""
 
 import json
+import re
 import runpy
 import shutil
 from pathlib import Path
@@ -8,8 +9,9 @@ from pathlib import Path
 import pytest
 
 import dubito
-from dubito.fitting.checkpoints import FORMAT, Checkpoints
-from dubito.fitting.training import Training
+from dubito.fit.checkpoints import FORMAT, Checkpoints, upgraded
+from dubito.fit.run import Run
+from dubito.fit.training import Training
 
 HERE = Path(__file__).parent
 FITS = runpy.run_path(str(HERE / "checkpoints.py"))
@@ -25,9 +27,29 @@ def test_a_kept_checkpoint_resumes_where_it_broke_off(version, tmp_path, monkeyp
     assert model.score(*FITS["table"]()) > 0.9
 
 
-def test_what_auto_saves_changes_only_with_the_format(tmp_path):
-    kept = json.loads((HERE / str(FORMAT) / "checkpoint-layouts.json").read_text())
+@pytest.mark.slow
+def test_what_auto_saves_changes_only_with_the_format_and_format_1_upgrades_to_it(
+    tmp_path, monkeypatch
+):
+    stages, save = [], Run._save
+
+    def keeping(run, name, stage, *position):
+        stages.append((f"{run.checkpoints.folder.name}/{name.replace(' ', '-')}", stage))
+        save(run, name, stage, *position)
+
+    monkeypatch.setattr(Run, "_save", keeping)
+    old, kept = (
+        json.loads((HERE / str(version) / "checkpoint-layouts.json").read_text())
+        for version in (1, FORMAT)
+    )
     assert FITS["layouts"](tmp_path) == kept
+    assert dict(stages).keys() == old.keys()
+    for name, stage in stages:
+        assert upgraded(shapes_in(old[name]), stage) == shapes_in(kept[name])
+
+
+def shapes_in(layout):
+    return dict(re.findall(r"([^\s\[]+)(\[.*?\])?", layout))
 
 
 def test_a_stage_that_does_not_fit_the_network_is_refused_and_left_alone(tmp_path):

@@ -1,13 +1,6 @@
 """Freezing a pretrained module as an ONNX graph that is known to agree with it."""
 
-import logging
-import warnings
-from collections.abc import Iterator
-from contextlib import contextmanager
-from typing import Any
-
 import numpy as np
-import onnx
 import torch
 
 from dubito.arrays import Floats, Pixels
@@ -15,17 +8,15 @@ from dubito.backbones.faults import gist
 from dubito.backbones.pretrained import PixelsToFeatures, Pretrained
 from dubito.data.images.backbone import Backbone
 from dubito.errors import InputError
+from dubito.freezing.exporting import exported
 from dubito.runtime.archive import LARGEST_UNPACKED
 from dubito.runtime.graph_check import check_graph
 from dubito.sessions import open_session
-
-OPSET = 18
 
 _TRACED_ROWS, _CHECKED_ROWS = 2, 3
 _TOLERANCE = 2e-3  # of the largest feature
 _MOST_BYTES = LARGEST_UNPACKED * 3 // 4  # leaves room in the model file for the rest
 _MOST_FEATURES = 8192
-_CHATTY_LOGGERS = ("torch.onnx", "torch.export", "onnxscript", "onnx_ir")
 
 
 def freeze(pretrained: Pretrained) -> Backbone:
@@ -38,7 +29,8 @@ def freeze(pretrained: Pretrained) -> Backbone:
     probe //= np.arange(1, _CHECKED_ROWS + 1, dtype=np.uint8)[:, None, None, None]
     expected = _run(name, network, probe)
     try:
-        graph = _exported(network, probe[:_TRACED_ROWS])
+        example = {"images": torch.from_numpy(probe[:_TRACED_ROWS])}
+        graph = exported(network, example, ["features"]).SerializeToString()
         check_graph(graph)
         _check_agreement(graph, probe, expected)
     except Exception as error:  # the exporter, ONNX Runtime and the module itself raise anything
@@ -77,33 +69,6 @@ def _run(name: str, network: PixelsToFeatures, probe: Pixels) -> Floats:
     return features
 
 
-def _exported(network: PixelsToFeatures, example: Pixels) -> bytes:
-    with _quietly():
-        program = torch.onnx.export(
-            network,
-            (torch.from_numpy(example),),
-            input_names=["images"],
-            output_names=["features"],
-            dynamic_shapes=({0: torch.export.Dim("row")},),
-            opset_version=OPSET,
-            dynamo=True,
-            verbose=False,
-        )
-    assert program is not None
-    return _without_remarks(program.model_proto).SerializeToString()  # type: ignore[no-any-return]
-
-
-def _without_remarks(model: onnx.ModelProto) -> onnx.ModelProto:
-    """The exporter's stack traces hold the user's paths, and a model file gets shared."""
-    graph = model.graph
-    values = (*graph.input, *graph.output, *graph.value_info, *graph.initializer)
-    parts: list[Any] = [model, graph, *graph.node, *values]
-    for part in parts:
-        part.ClearField("doc_string")
-        part.ClearField("metadata_props")
-    return model
-
-
 def _check_agreement(graph: bytes, probe: Pixels, expected: Floats) -> None:
     """On a lone image and on a batch, neither of the size that was traced."""
     session = open_session(graph)
@@ -112,17 +77,3 @@ def _check_agreement(graph: bytes, probe: Pixels, expected: Floats) -> None:
         gap = np.abs(features - expected[:rows]).max()
         if not gap <= _TOLERANCE * np.abs(expected).max():
             raise ValueError(f"its features differ from PyTorch's by {gap:.2g}")
-
-
-@contextmanager
-def _quietly() -> Iterator[None]:
-    """The exporter warns of its own internals, and of each optional library that is absent."""
-    levels = {logger: logger.level for logger in map(logging.getLogger, _CHATTY_LOGGERS)}
-    for logger in levels:
-        logger.setLevel(logging.CRITICAL)
-    try:
-        with warnings.catch_warnings(action="ignore"):
-            yield
-    finally:
-        for logger, level in levels.items():
-            logger.setLevel(level)

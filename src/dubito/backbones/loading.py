@@ -26,10 +26,9 @@ def load_backbone(source: object, size: tuple[int, int] | None = None) -> Backbo
             )
         return source
     if isinstance(source, nn.Module):
-        require("onnxscript")
         pretrained = _from_module(source)
     elif isinstance(source, str | os.PathLike) and str(source).strip():
-        require("onnxscript", "transformers")
+        require("transformers")
         from dubito.backbones.hub import from_hub
 
         pretrained = from_hub(os.fspath(source))

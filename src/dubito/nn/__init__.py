@@ -2,8 +2,7 @@
 
 from dubito.nn.convolution import VariationalConv2d
 from dubito.nn.depth import DepthPosterior, DepthUncertainty
-from dubito.nn.kl import total_kl
-from dubito.nn.variational import VariationalLinear
+from dubito.nn.variational import VariationalLinear, total_kl
 
 __all__ = [
     "DepthPosterior",

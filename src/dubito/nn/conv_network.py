@@ -1,8 +1,14 @@
-"""The network for images: LeNet, ResNet, and either with an exit after each block."""
+"""The network for images: LeNet, ResNet, and either with an exit after each block.
+
+Members lie side by side along the channels, as the groups of a convolution. So do frozen draws,
+from the first layer that is random: everything before that layer runs once. In training, draws lie
+along the batch axis instead.
+"""
 
 import math
-from collections.abc import Iterator, Sequence
-from typing import final
+from collections.abc import Sequence
+from itertools import accumulate
+from typing import Self, final
 
 import torch
 from torch import Tensor, nn
@@ -10,14 +16,15 @@ from torch.nn import functional
 
 from dubito.architecture import Architecture, ConvBlock, Layer
 from dubito.data.encoded import EncodedImages
-from dubito.nn.convolution import Conv, Norm, VariationalConv2d
+from dubito.nn.convolution import Conv, Norm, VariationalConv2d, mixed_precision
+from dubito.nn.depth import DepthUncertainty
+from dubito.nn.head import Head, Sampling, activation, dropout_mask
 from dubito.nn.inputs import ImageStore, ImageTensors
 from dubito.nn.likelihoods import Likelihood
-from dubito.nn.networks import Network
-from dubito.nn.precision import mixed_precision
-from dubito.nn.stack import Sampling, activation, dropout_mask
+from dubito.nn.network import Network, head_outputs
 
 _IMAGES_FOR_STATISTICS = 1_000
+_MOST_TAPS = 4  # blocks whose channel means go to the novelty score
 
 
 @final
@@ -37,12 +44,163 @@ class ImageEmbedding(nn.Module):
         self.register_buffer("scale", 1 / std.clamp(min=0.01)[:, None, None])
 
     def forward(self, images: ImageTensors) -> Tensor:
-        standardised = (images.pixels - self.centre) * self.scale
-        return standardised.contiguous(memory_format=torch.channels_last)
+        return (images.pixels - self.centre) * self.scale
 
 
 @final
-class NormedConv(nn.Module):
+class ConvNetwork(Network):
+    """Convolutional blocks under the shared head.
+
+    Adaption layers bring an early exit to the shape of the last one. Exits share their weights,
+    but each has batch norms of its own, since their activations differ.
+    """
+
+    is_convolutional = True
+
+    def __init__(
+        self,
+        architecture: Architecture,
+        embedding: nn.Module,
+        likelihood: Likelihood,
+        generator: torch.Generator,
+    ) -> None:
+        shapes, members = architecture.convolutions, architecture.members
+        *size, colours = embedding.shape  # type: ignore[misc]
+        channels = [int(colours), *(block.layers[-1].width for block in shapes)]
+        stride = math.prod(layer.stride for layer in architecture.hidden)
+        positions = 1 if architecture.pooled else math.prod(-(-int(s) // stride) for s in size)
+        outputs = head_outputs(architecture, likelihood)
+        head = Head.build(architecture, channels[-1] * positions, outputs, generator)
+        blocks = [_Block(architecture, i, channels[i], generator) for i in range(len(shapes))]
+        n_input = len(architecture.input_convolutions)
+        adaptions = [
+            _reshaping(before, block, members, generator)
+            if before != block.layers[-1].width or _stride(block) > 1
+            else None
+            for before, block in zip(channels[n_input:], shapes[n_input:], strict=False)
+        ]
+        adapters = (
+            _Adapter(_NormedConv(conv) for conv in adaptions[depth:] if conv)
+            for depth in range(len(adaptions) + 1)
+        )
+        body = DepthUncertainty(
+            _InputBlock(blocks[:n_input]), blocks[n_input:], head, adapters=adapters, skips=False
+        )
+        super().__init__(architecture, embedding, body, likelihood)
+        self.exit_channels, self.exit_positions = channels[-1], positions
+        self.layout = torch.channels_last  # in which PyTorch trains convolutions fastest
+
+    def outputs(self, embedded: Tensor, path: Architecture, sampling: Sampling | None) -> Tensor:
+        x = embedded.contiguous(memory_format=self.layout)
+        with mixed_precision(x.device, training=self.training):
+            exits = [self._flat(maps, x.shape[0]) for maps in self.body.exits(x, path, sampling)]
+        outputs: Tensor = self.head(torch.stack(exits, dim=1).float(), path, sampling)
+        return outputs
+
+    def batch_of(self, *stored: Tensor) -> ImageTensors:
+        return ImageTensors.of_stored(*stored)
+
+    def hidden_modules(self) -> Sequence[nn.Module]:
+        return [*(conv for block in self._blocks for conv in block.convs), *list(self.head)[:-1]]
+
+    def novelty_features(self) -> Sequence[nn.Module]:
+        return [block.tap for block in self._blocks if block.tap]
+
+    def weights_kl(self, path: Architecture) -> Tensor:
+        exit_width = self.exit_positions * path.convolutions[-1].layers[-1].width
+        total = sum(self.head.kl_terms(exit_width, path), start=torch.zeros(())) / path.members
+        fan_in, first_bayesian = None, _first_bayesian(path)
+        for i, (unit, layer) in enumerate(zip(self.hidden_modules(), path.hidden, strict=True)):
+            if layer.kernel and i >= first_bayesian and isinstance(unit.conv, VariationalConv2d):
+                total = total + unit.conv.kl(fan_in, layer.width, layer.kernel)
+            fan_in = layer.width
+        return total
+
+    @property
+    def _blocks(self) -> list["_Block"]:
+        return [module for module in self.body.modules() if isinstance(module, _Block)]
+
+    def _freeze(self, draws: int, generator: torch.Generator) -> Self:
+        blocks, self.layout = self._blocks, torch.contiguous_format
+        for i in torch.linspace(0, len(blocks) - 1, _MOST_TAPS).long().unique().tolist():
+            blocks[i].tap = _ChannelMeans()
+        return super()._freeze(draws, generator)
+
+    def _flat(self, maps: Tensor, rows: int) -> Tensor:
+        """[draw * row, member * draw * channel, h, w] -> [member, draw, row, width]"""
+        members, draws = self.architecture.members, maps.shape[0] // rows
+        copies = max(1, maps.shape[1] // self.exit_channels)
+        flat = maps.mean((2, 3)) if self.architecture.pooled else maps
+        if copies == 1:  # ONNX Runtime would fuse an idle transpose into a slower product
+            return flat.reshape(1, draws, rows, -1)
+        by_copy = flat.reshape(draws, rows, members, copies // members, -1).permute(2, 0, 3, 1, 4)
+        return by_copy.contiguous().reshape(members, draws * copies // members, rows, -1)
+
+
+@final
+class _Block(nn.Module):
+    """The `index`th `ConvBlock` of an architecture. The skip joins before the last activation."""
+
+    def __init__(
+        self, architecture: Architecture, index: int, channels: int, generator: torch.Generator
+    ) -> None:
+        super().__init__()
+        blocks, members = architecture.convolutions, architecture.members
+        block, self.index = blocks[index], index
+        self.first_layer = [0, *accumulate(len(each.layers) for each in blocks)][index]
+        self.convs = nn.ModuleList()
+        inputs = [channels, *(layer.width for layer in block.layers)]
+        for i, layer in enumerate(block.layers):
+            shape, stride = (inputs[i], layer.width, layer.kernel or 1), layer.stride
+            conv = (
+                VariationalConv2d(*shape, stride=stride, generator=generator)
+                if self.first_layer + i >= _first_bayesian(architecture)
+                else Conv(*shape, stride=stride, members=members, generator=generator)
+            )
+            self.convs.append(last := _NormedConv(conv))
+        self.projection = None  # never Bayesian
+        if block.skip == "projection":
+            self.projection = _NormedConv(_reshaping(channels, block, members, generator))
+        if block.skip == "identity":  # starts near the identity, so that depth does no harm
+            last.norm.scale.data.fill_(0.3)
+        self.dropout = _ChannelDropout(architecture.dropout, inputs[-1])
+        self.tap: _ChannelMeans | None = None
+
+    def forward(self, x: Tensor, path: Architecture, sampling: Sampling | None) -> Tensor:
+        """[row, copy * in, h, w] -> [row, copy * out, h', w']"""
+        block, first_bayesian = path.convolutions[self.index], _first_bayesian(path)
+        first_random = 0 if path.dropout else first_bayesian
+        if sampling and first_random - self.first_layer in range(len(block.layers)):
+            x = x.repeat(sampling.draws, 1, 1, 1)  # the batch axis is now [draw, row]
+        skip = self.projection(x, Layer(block.layers[-1].width)) if self.projection else x
+        for i, (conv, layer) in enumerate(zip(self.convs, block.layers, strict=True)):
+            x = conv(x, layer, sampling if self.first_layer + i >= first_bayesian else None)
+            if block.skip and i == len(block.layers) - 1:
+                x = x + _tiled(skip, x.shape[1])
+            x = activation(layer.activation)(x)
+        if self.tap:
+            self.tap(x, copies=x.shape[1] // block.layers[-1].width)
+        return self.dropout(x, sampling) if path.dropout else x
+
+
+@final
+class _InputBlock(nn.ModuleList):
+    def forward(self, x: Tensor, path: Architecture, sampling: Sampling | None) -> Tensor:
+        for block in self:
+            x = block(x, path, sampling)
+        return x
+
+
+@final
+class _Adapter(nn.ModuleList):
+    def forward(self, x: Tensor) -> Tensor:
+        for conv in self:
+            x = functional.relu(conv(x))
+        return x
+
+
+@final
+class _NormedConv(nn.Module):
     """A convolution and its batch norm. Built as variational, it can also run as a fixed one."""
 
     def __init__(self, conv: Conv | VariationalConv2d) -> None:
@@ -55,156 +213,84 @@ class NormedConv(nn.Module):
         return self.conv.mean if isinstance(self.conv, VariationalConv2d) else self.conv
 
     def forward(
-        self, x: Tensor, layer: Layer | None = None, generator: torch.Generator | None = None
+        self, x: Tensor, layer: Layer | None = None, sampling: Sampling | None = None
     ) -> Tensor:
-        """Samples only if it is given a `generator`."""
         width, kernel = (layer.width, layer.kernel) if layer else (None, None)
-        if generator and isinstance(self.conv, VariationalConv2d):
-            return self.norm.forward(self.conv.sample_outputs(x, width, kernel, generator))
+        if sampling and isinstance(self.conv, VariationalConv2d):
+            return self.norm.forward(self.conv.sample_outputs(x, width, kernel, sampling.generator))
+        members, _, channels, *_ = self.mean.weight.shape
+        x = _tiled(x, members * channels) if members > 1 else x
         return self.norm.forward(self.mean(x, width, kernel))
 
+    def frozen(self, draws: int, generator: torch.Generator) -> "_FrozenConv":
+        """The batch norm is folded into the weights."""
+        weight: Tensor = self.mean.weight  # [copy, out, in, kernel, kernel]
+        if isinstance(self.conv, VariationalConv2d):
+            weight = self.conv.sample_weights(draws, generator=generator)
+        scale, shift = (part.view(self.mean.members, -1) for part in self.norm.folded())
+        folded = weight * scale[..., None, None, None]
+        return _FrozenConv(folded, shift.expand(len(weight), -1), self.mean.stride)
+
 
 @final
-class Block(nn.Module):
-    """The modules of one `ConvBlock`. The skip joins before the last activation."""
+class _FrozenConv(nn.Module):
+    """Copies of a convolution. A lone one serves each copy of the input, and the reverse."""
 
-    def __init__(
-        self,
-        channels: int,
-        block: ConvBlock,
-        bayesian: Iterator[bool],
-        members: int,
-        generator: torch.Generator,
-    ) -> None:
+    weight: Tensor  # [copy * out, in, kernel, kernel]
+    bias: Tensor
+
+    def __init__(self, weight: Tensor, bias: Tensor, stride: int) -> None:
         super().__init__()
-        self.convs: list[NormedConv] = []
-        inputs = [channels, *(layer.width for layer in block.layers)]
-        for i, layer in enumerate(block.layers):
-            shape, stride = (inputs[i], layer.width, layer.kernel or 1), layer.stride
-            conv = (
-                VariationalConv2d(*shape, stride=stride, generator=generator)
-                if next(bayesian)
-                else Conv(*shape, stride=stride, members=members, generator=generator)
-            )
-            self.convs.append(NormedConv(conv))
-            self.add_module(str(i), self.convs[-1])
-        self.projection = None
-        if block.skip == "projection":
-            self.projection = NormedConv(_reshaping(channels, block, members, generator))
-        if block.skip == "identity":  # starts near the identity, so that depth does no harm
-            self.convs[-1].norm.scale.data.fill_(0.3)
+        self.copies, self.stride = len(weight), stride
+        self.register_buffer("weight", weight.flatten(0, 1).contiguous())
+        self.register_buffer("bias", bias.flatten().contiguous())
 
-    def forward(
-        self, x: Tensor, block: ConvBlock, generators: Iterator[torch.Generator | None]
-    ) -> Tensor:
-        """[row, member * in, h, w] -> [row, member * out, h', w']"""
-        skip = self.projection(x, Layer(block.layers[-1].width)) if self.projection else x
-        for i, (conv, layer) in enumerate(zip(self.convs, block.layers, strict=True), start=1):
-            x = conv(x, layer, next(generators))
-            if block.skip and i == len(self.convs):
-                x = x + skip
-            x = activation(layer.activation)(x)
+    def forward(self, x: Tensor, *_: object) -> Tensor:
+        weight, bias, groups = self.weight, self.bias, x.shape[1] // self.weight.shape[1]
+        if groups > self.copies:
+            weight, bias = weight.repeat(groups, 1, 1, 1), bias.repeat(groups)
+        return functional.conv2d(x, weight, bias, self.stride, weight.shape[-1] // 2, groups=groups)
+
+
+@final
+class _ChannelDropout(nn.Module):
+    masks: Tensor | None  # [draw * channel, 1, 1] once frozen
+
+    def __init__(self, rate: float, channels: int) -> None:
+        super().__init__()
+        self.rate, self.channels = rate, channels
+        self.register_buffer("masks", None)
+
+    def forward(self, x: Tensor, sampling: Sampling | None) -> Tensor:
+        if self.masks is not None:
+            return _tiled(x, len(self.masks)) * self.masks
+        if sampling:
+            return x * dropout_mask((*x.shape[:2], 1, 1), self.rate, sampling.generator)
         return x
 
+    def frozen(self, draws: int, generator: torch.Generator) -> Self:
+        if self.rate:
+            self.masks = dropout_mask((draws * self.channels, 1, 1), self.rate, generator)
+        return self
+
 
 @final
-class ConvNetwork(Network):
-    """Convolutional blocks under the shared head.
+class _ChannelMeans(nn.Module):
+    """Each channel's mean in the first copy. The root makes it more nearly Gaussian."""
 
-    Adaption layers bring an early exit to the shape of the last one. Exits share their weights,
-    but each has batch norms of its own, since their activations differ.
-    """
-
-    embedding: ImageEmbedding
-
-    def __init__(
-        self,
-        architecture: Architecture,
-        embedding: ImageEmbedding,
-        likelihood: Likelihood,
-        generator: torch.Generator,
-    ) -> None:
-        blocks, members = architecture.convolutions, architecture.members
-        *size, colours = embedding.shape
-        channels = [colours, *(block.layers[-1].width for block in blocks)]
-        stride = math.prod(layer.stride for layer in architecture.hidden)
-        positions = 1 if architecture.pooled else math.prod(-(-side // stride) for side in size)
-        super().__init__(architecture, embedding, channels[-1] * positions, likelihood, generator)
-
-        bayesian = iter(_bayesian_flags(architecture))
-        modules = [
-            Block(*pair, bayesian, members, generator)
-            for pair in zip(channels, blocks, strict=False)
-        ]
-        n_input = len(architecture.input_convolutions)
-        self.stem = nn.ModuleList(modules[:n_input])
-        self.blocks.extend(modules[n_input:])
-        adaptions = [
-            _reshaping(before, block, members, generator)
-            if before != block.layers[-1].width or _stride(block) > 1
-            else None
-            for before, block in zip(channels[n_input:], blocks[n_input:], strict=False)
-        ]
-        self.adapters = nn.ModuleList(
-            nn.ModuleList(NormedConv(conv) for conv in adaptions[depth:] if conv)
-            for depth in range(len(adaptions) + 1)
-        )
-
-    def exits(self, features: Tensor, path: Architecture, sampling: Sampling | None) -> Tensor:
-        rows, flags = len(features), _bayesian_flags(path)
-        generators = (sampling.generator if sampling and flag else None for flag in flags)
-        x, exits, passed = features.repeat(1, path.members, 1, 1), [], 0
-        with mixed_precision(x.device, training=self.training):
-            for i, (module, block) in enumerate(self.wired(path), start=1 - len(self.stem)):
-                passed += len(block.layers)
-                if sampling and len(x) == rows and (any(flags[:passed]) or path.dropout):
-                    x = x.repeat(sampling.draws, 1, 1, 1)  # the batch axis is now [draw, row]
-                x = module(x, block, generators)
-                if sampling and path.dropout:
-                    x = x * dropout_mask((*x.shape[:2], 1, 1), path.dropout, sampling.generator)
-                if i >= 0:
-                    exits.append(self._exit(x, i, rows))
-        return torch.stack(torch.broadcast_tensors(*exits), dim=1).float()
-
-    def wired(self, path: Architecture) -> list[tuple[Block, ConvBlock]]:
-        """Each block's modules beside its shape on `path`."""
-        modules = [module for module in (*self.stem, *self.blocks) if isinstance(module, Block)]
-        return list(zip(modules, path.convolutions, strict=True))
-
-    def adapter(self, depth: int) -> list[NormedConv]:
-        """The adaption layers of one exit."""
-        return [m for m in self.adapters[depth].children() if isinstance(m, NormedConv)]
-
-    def hidden_modules(self) -> Sequence[nn.Module]:
-        convs = (conv for module, _ in self.wired(self.architecture) for conv in module.convs)
-        return [*convs, *self.head.layers[:-1]]
-
-    def weights_kl(self, path: Architecture) -> Tensor:
-        total, fan_in = super().weights_kl(path), None
-        for unit, layer, is_bayesian in zip(
-            self.hidden_modules(), path.hidden, _bayesian_flags(path), strict=False
-        ):
-            if is_bayesian and isinstance(unit.conv, VariationalConv2d):
-                total = total + unit.conv.kl(fan_in, layer.width, layer.kernel)
-            fan_in = layer.width
-        return total
-
-    def head_inputs(self, path: Architecture) -> int:
-        last, widest = (a.convolutions[-1].layers[-1].width for a in (path, self.architecture))
-        return super().head_inputs(path) // widest * last
-
-    def _exit(self, x: Tensor, depth: int, rows: int) -> Tensor:
-        """[draw * row, member * channel, h, w] -> [member, draw, row, width]"""
-        for adaption in self.adapter(depth):
-            x = functional.relu(adaption(x))
-        flat = x.mean((2, 3)) if self.architecture.pooled else x.flatten(1)
-        return flat.reshape(len(x) // rows, rows, self.architecture.members, -1).movedim(2, 0)
+    def forward(self, x: Tensor, copies: int) -> Tensor:
+        # Pooling, unlike a mean, keeps the maps in ONNX Runtime's fast layout.
+        means = functional.avg_pool2d(x, x.shape[2:]).reshape(x.shape[0], copies, -1)
+        return means.select(1, 0).abs().sqrt()
 
 
-def _bayesian_flags(path: Architecture) -> list[bool]:
-    """For each convolution on the main path. Projections and adaption layers are never Bayesian."""
-    first = len(path.hidden) + 1 - path.bayesian_layers
-    return [i >= first for i, layer in enumerate(path.hidden) if layer.kernel]
+def _tiled(x: Tensor, channels: int) -> Tensor:
+    return x if x.shape[1] == channels else x.repeat(1, channels // x.shape[1], 1, 1)
+
+
+def _first_bayesian(path: Architecture) -> int:
+    """The position in `path.hidden` from which layers are Bayesian."""
+    return len(path.hidden) + 1 - path.bayesian_layers
 
 
 def _stride(block: ConvBlock) -> int:

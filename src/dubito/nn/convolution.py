@@ -1,13 +1,15 @@
 """Convolutions, fixed and variational, that can stand for several networks or narrower ones."""
 
 import math
+from contextlib import AbstractContextManager, nullcontext
+from functools import cache
 from typing import final
 
 import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
-from dubito.nn.variational import gaussian_kl, prior_and_initial_log_std
+from dubito.nn.variational import Variational, gaussian_kl, prior_and_initial_log_std
 
 
 @final
@@ -44,11 +46,17 @@ class Conv(nn.Module):
         """`forward`, with another tensor in place of the weights."""
         weight = corner(weight, x.shape[1] // self.members, width, kernel).flatten(0, 1)
         padding = weight.shape[-1] // 2
-        return functional.conv2d(x, weight, None, self.stride, padding, groups=self.members)
+        precision: AbstractContextManager[object] = nullcontext()
+        if min(x.shape[2:]) == 1:
+            # On processors with avx512_bf16, PyTorch's bfloat16 kernel gives a wrong weight
+            # gradient where a strided kernel overhangs a map of one pixel.
+            x, precision = x.to(weight.dtype), torch.autocast(x.device.type, enabled=False)
+        with precision:
+            return functional.conv2d(x, weight, None, self.stride, padding, groups=self.members)
 
 
 @final
-class VariationalConv2d(nn.Module):
+class VariationalConv2d(Variational):
     """A convolution with an independent Gaussian posterior over each weight.
 
     It pads to keep the size, has no bias since batch norm usually follows, and samples in
@@ -140,3 +148,20 @@ def corner(weight: Tensor, fan_in: int | None, width: int | None, kernel: int | 
     margin = (weight.shape[-1] - kernel) // 2 if kernel else 0
     middle = slice(margin, weight.shape[-1] - margin)
     return weight[:, :width, :fan_in, middle, middle]
+
+
+def mixed_precision(device: torch.device, *, training: bool) -> AbstractContextManager[object]:
+    """Convolutions inside it train in bfloat16. Weights, losses and evaluation keep float32."""
+    if training and has_bfloat16(device):
+        return torch.autocast(device.type, torch.bfloat16)
+    return nullcontext()
+
+
+@cache
+def has_bfloat16(device: torch.device) -> bool:
+    """Whether the hardware computes in it. Emulating it would be slower than float32."""
+    if device.type == "cuda":
+        return torch.cuda.get_device_capability(device) >= (8, 0)
+    if device.type != "cpu" or not hasattr(torch.cpu, "get_capabilities"):  # an older PyTorch
+        return False
+    return bool(torch.cpu.get_capabilities().get("avx512_bf16"))

@@ -2,7 +2,7 @@
 
 import copy
 import math
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from typing import final
 
 import torch
@@ -127,11 +127,15 @@ class DepthUncertainty(nn.Module):
 
     def forward(self, x: Tensor) -> Tensor:
         """[row, ...] -> [depth, row, ...]"""
-        stream = [self.input_block(x)]
-        for block in self.blocks:
-            stream.append(self._next(stream[-1], block(stream[-1])))
-        exits = (adapt(hidden) for adapt, hidden in zip(self.adapters, stream, strict=True))
-        return torch.stack([self.output_block(hidden) for hidden in exits])
+        return torch.stack([self.output_block(hidden) for hidden in list(self.exits(x))])
+
+    def exits(self, x: Tensor, *context: object) -> Iterator[Tensor]:
+        """What the output block reads at each depth. Every block is also given `context`."""
+        hidden = self.input_block(x, *context)
+        yield self.adapters[0](hidden)
+        for depth, block in enumerate(self.blocks, start=1):
+            hidden = self._next(hidden, block(hidden, *context))
+            yield self.adapters[depth](hidden)
 
     def pruned(self, rule: PruningRule = "near_max") -> "DepthUncertainty":
         """A copy without the blocks past `posterior.choose_depth(rule)`."""

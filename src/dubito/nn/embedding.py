@@ -1,11 +1,16 @@
 """The fixed features that a network sees of a table."""
 
+import copy
+from collections.abc import Sequence
 from typing import final
 
 import numpy as np
 import torch
 from torch import Tensor, nn
+from torch.nn import functional
+from torch.nn.utils.rnn import pad_sequence
 
+from dubito.architecture import Shape
 from dubito.arrays import Floats
 from dubito.data.encoded import UNSEEN, EncodedTable
 from dubito.nn.inputs import TableTensors
@@ -15,6 +20,9 @@ SOFTENING = 5.0
 
 _MOST_PIECES = 2048  # over all columns, which bounds the first layer of a wide table
 _ROWS_FOR_STATISTICS = 20_000
+# Looking up a row of weights costs about as much as multiplying by eight.
+_FEWEST_LEVELS, _FEWEST_RAMPS = 8, 16
+_MOST_LOOKUPS = 24  # columns of each kind, since a lookup copies a row of weights for each row
 
 
 @final
@@ -71,8 +79,16 @@ class TableEmbedding(nn.Module):
                 self.register_buffer(name, torch.tensor(array, dtype=dtype))
         self.centre = self(TableTensors.of(sample)).mean(0) / self.scale
 
+    @property
+    def shape(self) -> Shape:
+        return 1, 1, self.width
+
     def forward(self, table: TableTensors) -> Tensor:
         """-> [row, feature]"""
+        return self.unscaled(table).sub_(self.centre).mul_(self.scale)
+
+    def unscaled(self, table: TableTensors) -> Tensor:
+        """The features before they are centred and scaled."""
         numbers = table.numbers.nan_to_num(0.0)
         ramps = (numbers.index_select(1, self.ramp_columns) - self.ramp_starts) * self.ramp_slopes
         parts = [
@@ -81,7 +97,59 @@ class TableEmbedding(nn.Module):
             table.codes.index_select(1, self.level_columns) == self.levels,
             ramps.clamp_(0, 1),
         ]
-        return torch.cat([part.float() for part in parts], dim=1).sub_(self.centre).mul_(self.scale)
+        return torch.cat([part.float() for part in parts], dim=1)
+
+
+@final
+class EmbeddedAffine(nn.Module):
+    """embedding(table) @ weight + bias, computed faster once the weights are fixed.
+
+    Of a category's levels, one is set. Of a number's ramps, those below it are 1, those above are
+    0, and one lies between. So a column's product with the weights is a row of a table, or a point
+    between two rows. For a column of many features, looking those up is cheaper than multiplying.
+    """
+
+    def __init__(self, embedding: TableEmbedding, weight: Tensor, bias: Tensor) -> None:
+        super().__init__()
+        weight = embedding.scale[:, None] * weight.double()  # [feature, out]
+        self.bias = (bias - embedding.centre.double() @ weight).float()
+        levels = _worth_a_lookup(embedding.level_columns, _FEWEST_LEVELS)
+        ramps = _worth_a_lookup(embedding.ramp_columns, _FEWEST_RAMPS)
+        n_numbers = embedding.plain_width - len(levels)
+        of_numbers, of_levels, of_ramps = weight.split([n_numbers, len(levels), len(ramps)])
+
+        self.multiplied = copy.deepcopy(embedding)
+        for name in ("level_columns", "levels", "ramp_columns", "ramp_starts", "ramp_slopes"):
+            kept = ~levels if name.startswith("level") else ~ramps
+            setattr(self.multiplied, name, getattr(embedding, name)[kept])
+        self.weight = torch.cat([of_numbers, of_levels[~levels], of_ramps[~ramps]]).float()
+
+        self.categories, n_levels = embedding.level_columns[levels].unique(return_counts=True)
+        self.numbers, n_ramps = embedding.ramp_columns[ramps].unique(return_counts=True)
+        self.starts, self.slopes = embedding.ramp_starts[ramps], embedding.ramp_slopes[ramps]
+        self.first_ramps = n_ramps.cumsum(0) - n_ramps
+        later = [starts[1:] for starts in self.starts.split(n_ramps.tolist())]
+        self.later_starts = pad_sequence(later, True, torch.inf) if later else torch.empty(0, 0)
+        sums = [part.cumsum(0) for part in of_ramps[ramps].split(n_ramps.tolist())]
+        self.table, offsets = _under_zeros([*of_levels[levels].split(n_levels.tolist()), *sums])
+        self.level_offsets, self.ramp_offsets = offsets.split([len(n_levels), len(n_ramps)])
+
+    def forward(self, table: TableTensors) -> Tensor:
+        """-> [row, out]"""
+        total = self._looked_up(table) + self.bias if len(self.table) else self.bias
+        if not len(self.weight):
+            return total
+        return torch.addmm(total, self.multiplied.unscaled(table), self.weight)
+
+    def _looked_up(self, table: TableTensors) -> Tensor:
+        levels = table.codes.index_select(1, self.categories) + self.level_offsets
+        numbers = table.numbers.index_select(1, self.numbers).nan_to_num(0.0)
+        passed = (numbers.unsqueeze(2) > self.later_starts).float().sum(2).long()  # whole ramps
+        ramp, below = passed + self.first_ramps, passed + self.ramp_offsets
+        risen = ((numbers - self.starts.take(ramp)) * self.slopes.take(ramp)).clamp(0, 1)
+        rows = functional.embedding(torch.cat([levels, below, below + 1], dim=1), self.table)
+        shares = torch.cat([torch.ones_like(levels).float(), 1 - risen, risen], dim=1)
+        return (shares.unsqueeze(1) @ rows).squeeze(1)
 
 
 def soften(numbers: Tensor) -> Tensor:
@@ -99,3 +167,17 @@ def _knots(column: Floats, bins: int) -> Floats:
         by_rows = np.quantile(column.round(4), shares[::2], method="nearest")
         knots = np.union1d(by_rows, np.quantile(knots, shares[1::2], method="nearest"))
     return knots if len(knots) > 2 else knots[:1]  # a lone ramp would repeat the number itself
+
+
+def _worth_a_lookup(columns: Tensor, fewest: int) -> Tensor:
+    """[feature] whether its column is among those for which a lookup pays most."""
+    sizes = columns.bincount()
+    sizes[sizes.argsort(descending=True, stable=True)[_MOST_LOOKUPS:]] = 0
+    return sizes[columns] >= fewest
+
+
+def _under_zeros(parts: Sequence[Tensor]) -> tuple[Tensor, Tensor]:
+    """The parts end to end, each under a row of zeros, and the positions of those rows."""
+    sizes = torch.tensor([len(part) + 1 for part in parts], dtype=torch.int64)
+    padded = [functional.pad(part, (0, 0, 1, 0)) for part in parts]
+    return torch.cat(padded or [torch.empty(0)]).float(), sizes.cumsum(0) - sizes

@@ -1,6 +1,7 @@
 """Tables and images as tensors, behind one interface."""
 
-from typing import NamedTuple, Protocol, Self, TypeAlias, final
+from dataclasses import dataclass
+from typing import Generic, NamedTuple, Protocol, Self, TypeAlias, TypeVar, final
 
 import numpy as np
 import torch
@@ -35,6 +36,11 @@ class ImageTensors(NamedTuple):
 
     pixels: Tensor  # [row, channel, h, w] from 0 to 1
 
+    @classmethod
+    def of_stored(cls, images: Tensor) -> Self:
+        """From [row, h, w, channel] uint8."""
+        return cls(images.permute(0, 3, 1, 2) / 255)
+
     def take(self, rows: Tensor) -> Self:
         return type(self)(self.pixels[rows])
 
@@ -42,8 +48,8 @@ class ImageTensors(NamedTuple):
 Batch: TypeAlias = TableTensors | ImageTensors
 
 
-class Source(Protocol):
-    """Rows from which batches are taken."""
+class Rows(Protocol):
+    """Inputs from which batches are taken."""
 
     def take(self, rows: Tensor) -> Batch: ...
 
@@ -65,7 +71,25 @@ class ImageStore:
             stored = torch.from_numpy(self.images.take(rows.cpu().numpy()).load()).to(self.device)
         else:
             stored = self.resident[rows]
-        return ImageTensors(stored.permute(0, 3, 1, 2) / 255)
+        return ImageTensors.of_stored(stored)
+
+
+RowsT = TypeVar("RowsT", bound=Rows, covariant=True)
+
+
+@dataclass(frozen=True)
+class Examples(Generic[RowsT]):
+    """Rows, their targets, and how much each counts for each member."""
+
+    inputs: RowsT
+    targets: Tensor  # [row]
+    weights: Tensor  # [member, row] of mean 1 for each member; 0 hides a row from a member
+
+    def __len__(self) -> int:
+        return len(self.targets)
+
+    def take(self, rows: Tensor) -> "Examples[Batch]":
+        return Examples(self.inputs.take(rows), self.targets[rows], self.weights[:, rows])
 
 
 def joined(*batches: Batch) -> Batch:

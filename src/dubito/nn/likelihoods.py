@@ -4,11 +4,17 @@ import math
 from dataclasses import dataclass
 from typing import Protocol, final
 
+import numpy as np
 import torch
 from torch import Tensor
 
+from dubito.arrays import Array
+from dubito.predictive.transform import TargetTransform
+
 LOG_STD_RANGE = (-7.0, 4.0)
 """Bounds on the noise, in standardised units. They keep a spike on one value finite."""
+
+_UNCHANGED = TargetTransform(0.0, 1.0)
 
 
 class Likelihood(Protocol):
@@ -18,20 +24,26 @@ class Likelihood(Protocol):
     def n_outputs(self) -> int: ...
 
     @property
-    def n_noise_outputs(self) -> int:
+    def n_scales(self) -> int:
         """How many of the last outputs are log standard deviations."""
 
-    def log_prob(self, outputs: Tensor, targets: Tensor, spread: float = 1.0) -> Tensor:
-        """[..., row], with each distribution widened by `spread`."""
+    @property
+    def transform(self) -> TargetTransform | None: ...
+
+    def encode(self, targets: Array) -> Tensor:
+        """A `TrainingSet`'s targets, as `log_prob` takes them."""
+
+    def log_prob(self, outputs: Tensor, targets: Tensor, temperature: float = 1.0) -> Tensor:
+        """[..., row]. A `temperature` above 1 widens each distribution."""
 
     def prediction(self, outputs: Tensor) -> Tensor:
         """[..., row, value]: the quantity whose variance over draws is epistemic."""
 
-    def emphasis(self, outputs: Tensor, power: float) -> Tensor | float:
-        """[..., row] weights, of mean 1, that stop hard rows from being written off as noise."""
+    def beta_weights(self, outputs: Tensor, beta: float) -> Tensor | float:
+        """[..., row] of beta-NLL, with mean 1. They stop hard rows from passing for noise."""
 
-    def ignorance(self, outputs: Tensor) -> Tensor:
-        """[..., row] the expected log-probability of a target about which nothing is known."""
+    def marginal_log_prob(self, outputs: Tensor) -> Tensor:
+        """[..., row] the expected log-probability of a target that ignores the inputs."""
 
 
 @final
@@ -40,20 +52,24 @@ class Categorical:
     """Outputs are class logits."""
 
     n_outputs: int
-    n_noise_outputs: int = 0
+    n_scales: int = 0
+    transform: None = None
 
-    def log_prob(self, outputs: Tensor, targets: Tensor, spread: float = 1.0) -> Tensor:
+    def encode(self, targets: Array) -> Tensor:
+        return torch.as_tensor(targets.astype(np.int64))
+
+    def log_prob(self, outputs: Tensor, targets: Tensor, temperature: float = 1.0) -> Tensor:
         # The softmax is many times faster over a short axis when that axis is not the last.
-        log_probs = (outputs.transpose(-1, -2) / spread).log_softmax(-2)  # [..., class, row]
+        log_probs = (outputs.transpose(-1, -2) / temperature).log_softmax(-2)  # [..., class, row]
         return log_probs.gather(-2, targets.expand(*outputs.shape[:-2], 1, -1)).squeeze(-2)
 
     def prediction(self, outputs: Tensor) -> Tensor:
         return outputs.softmax(-1)
 
-    def emphasis(self, outputs: Tensor, power: float) -> float:
+    def beta_weights(self, outputs: Tensor, beta: float) -> float:
         return 1.0
 
-    def ignorance(self, outputs: Tensor) -> Tensor:
+    def marginal_log_prob(self, outputs: Tensor) -> Tensor:
         return outputs.log_softmax(-1).mean(-1)
 
 
@@ -62,24 +78,28 @@ class Categorical:
 class Gaussian:
     """Outputs are a mean and a log standard deviation."""
 
+    transform: TargetTransform = _UNCHANGED
     n_outputs: int = 2
-    n_noise_outputs: int = 1
+    n_scales: int = 1
 
-    def log_prob(self, outputs: Tensor, targets: Tensor, spread: float = 1.0) -> Tensor:
+    def encode(self, targets: Array) -> Tensor:
+        return torch.as_tensor(self.transform.forward(targets).astype(np.float32))
+
+    def log_prob(self, outputs: Tensor, targets: Tensor, temperature: float = 1.0) -> Tensor:
         mean, log_std = outputs.unbind(-1)
-        log_std = log_std.clamp(*LOG_STD_RANGE) + math.log(spread)
+        log_std = log_std.clamp(*LOG_STD_RANGE) + math.log(temperature)
         standardised = (targets - mean) * torch.exp(-log_std)
         return -0.5 * standardised.square() - log_std - 0.5 * math.log(2 * math.pi)
 
     def prediction(self, outputs: Tensor) -> Tensor:
         return outputs[..., :1]
 
-    def emphasis(self, outputs: Tensor, power: float) -> Tensor:
-        # Beta-NLL: Seitzer, Tavakoli, Antic and Martius (2022). Each row counts variance ** power.
-        weights = torch.exp(2 * power * outputs[..., 1].detach().clamp(*LOG_STD_RANGE))
+    def beta_weights(self, outputs: Tensor, beta: float) -> Tensor:
+        # Seitzer, Tavakoli, Antic and Martius (2022). Each row counts variance ** beta.
+        weights = torch.exp(2 * beta * outputs[..., 1].detach().clamp(*LOG_STD_RANGE))
         return weights / weights.mean(-1, keepdim=True)
 
-    def ignorance(self, outputs: Tensor) -> Tensor:
+    def marginal_log_prob(self, outputs: Tensor) -> Tensor:
         # Targets are standardised, and -1 and 1 give the same expectation as N(0, 1).
         ones = torch.ones(outputs.shape[-2])
         expected = (self.log_prob(outputs, ones) + self.log_prob(outputs, -ones)) / 2

@@ -10,10 +10,9 @@ from torch import Tensor
 
 from dubito.architecture import Architecture
 from dubito.nn.augmentation import Augmentation
-from dubito.nn.inputs import Batch, Source, joined
-from dubito.nn.jobs import Examples
-from dubito.nn.networks import Network
-from dubito.nn.stack import Sampling
+from dubito.nn.head import Sampling
+from dubito.nn.inputs import Batch, Examples, Rows, joined
+from dubito.nn.network import Network
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -23,12 +22,12 @@ class TrainingLoss:
     kl_weight: float = 1.0  # tempers the weights' KL term
     depth_objective: Literal["elbo", "marginal"] = "elbo"
     sparsity: float = 0.0  # rate of a Laplace prior on the column gates
-    emphasis: float = 0.0  # see `Likelihood.emphasis`
+    beta_nll: float = 0.0  # see `Likelihood.beta_weights`
     block_dropout: float = 0.0
     column_dropout: float = 0.0
     augmentation: Augmentation = field(default_factory=Augmentation)
     # Makes outliers from a batch, on which the network should claim to know nothing.
-    strangers: Callable[[Batch, torch.Generator], Batch] | None = None
+    outliers: Callable[[Batch, torch.Generator], Batch] | None = None
     outlier_weight: float = 0.2
 
     def __call__(
@@ -41,29 +40,31 @@ class TrainingLoss:
     ) -> Tensor:
         sampling = Sampling(generator, 1, self.block_dropout, self.column_dropout)
         inputs = batch.inputs
-        if self.strangers:
-            inputs = joined(inputs, self.strangers(inputs, generator))
-        everything = network(self.augmentation(inputs, generator), sampling, path)[:, :, 0]
-        # Each is [member, depth, row, output].
-        outputs, foreign = everything.tensor_split([len(batch)], dim=2)
+        if self.outliers:
+            inputs = joined(inputs, self.outliers(inputs, generator))
+        everything = network(self.augmentation(inputs, generator), sampling, path)
+        # Each is [member, depth, draw, row, output].
+        outputs, foreign = everything.tensor_split([len(batch)], dim=3)
         log_likelihood = network.likelihood.log_prob(outputs, batch.targets)
-        if self.emphasis:
-            log_likelihood = log_likelihood * network.likelihood.emphasis(outputs, self.emphasis)
-        by_depth = (log_likelihood * batch.weights[:, None]).mean(0)  # [depth, row]
+        if self.beta_nll:
+            log_likelihood = log_likelihood * network.likelihood.beta_weights(
+                outputs, self.beta_nll
+            )
+        by_depth = (log_likelihood.mean(2) * batch.weights[:, None]).mean(0)  # [depth, row]
 
         posterior = network.posterior
         bound = posterior.elbo if self.depth_objective == "elbo" else posterior.marginal_likelihood
-        penalty = self.kl_weight * network.weights_kl(path) + self.sparsity * network.gate_mass()
+        penalty = self.kl_weight * network.weights_kl(path) + self.sparsity * network.gate_norm()
         loss = penalty / n_rows - bound(by_depth, n_rows)
-        if self.strangers:  # outlier exposure: Hendrycks, Mazeika and Dietterich (2019)
-            return loss - self.outlier_weight * network.likelihood.ignorance(foreign).mean()
+        if self.outliers:  # outlier exposure: Hendrycks, Mazeika and Dietterich (2019)
+            return loss - self.outlier_weight * network.likelihood.marginal_log_prob(foreign).mean()
         return loss
 
 
 def mixture_nll(
-    network: Network, outputs: Tensor, rows: Examples[Source], spreads: Sequence[float] = (1.0,)
+    network: Network, outputs: Tensor, rows: Examples[Rows], temperatures: Sequence[float] = (1.0,)
 ) -> Tensor:
-    """[spread] weighted sum of the NLLs of each member's own mixture, on the rows that it counts.
+    """[temperature] summed NLL of each member's own mixture, on the rows that it counts.
 
     `outputs` is [member, depth, draw, row, output].
     """
@@ -71,11 +72,13 @@ def mixture_nll(
     counted = outputs[member, :, :, row].movedim(0, 2)  # [depth, draw, pair, output]
     log_weights = network.posterior.logits.log_softmax(0) - math.log(outputs.shape[2])
 
-    def nll(spread: float) -> Tensor:
-        components = network.likelihood.log_prob(counted, rows.targets[row], spread)
+    def nll(temperature: float) -> Tensor:
+        components = network.likelihood.log_prob(counted, rows.targets[row], temperature)
         return -(components + log_weights[:, None, None]).logsumexp((0, 1))
 
-    return torch.stack([nll(spread) for spread in spreads]) @ rows.weights[member, row]
+    return (
+        torch.stack([nll(temperature) for temperature in temperatures]) @ rows.weights[member, row]
+    )
 
 
 def draw_variance(network: Network, outputs: Tensor) -> Tensor:

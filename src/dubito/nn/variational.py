@@ -1,6 +1,7 @@
 """Bayes by Backprop (Blundell et al., 2015) with local reparameterisation."""
 
 import math
+from abc import ABC, abstractmethod
 from typing import final
 
 import torch
@@ -9,8 +10,22 @@ from torch import Tensor, nn
 from dubito.nn.linear import Linear, affine, corner
 
 
+class Variational(nn.Module, ABC):
+    """A layer with a posterior over its weights."""
+
+    @abstractmethod
+    def kl(self) -> Tensor:
+        """KL(posterior || prior), summed over all its weights."""
+
+
+def total_kl(module: nn.Module) -> Tensor:
+    """The sum of KL(posterior || prior) over every variational layer in `module`."""
+    layers = (layer for layer in module.modules() if isinstance(layer, Variational))
+    return sum((layer.kl() for layer in layers), start=torch.zeros(()))
+
+
 @final
-class VariationalLinear(nn.Module):
+class VariationalLinear(Variational):
     """A linear layer with an independent Gaussian posterior over each weight and bias.
 
     It samples in training and in evaluation mode alike: average several passes to predict.

@@ -1,0 +1,1 @@
+"""What every method is given: a problem, a run, and one training loop."""

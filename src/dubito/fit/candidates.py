@@ -1,0 +1,230 @@
+"""The steps that methods are made of: train candidates, compare them, and train the one served."""
+
+import math
+import time
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field, replace
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+
+from dubito.architecture import Architecture
+from dubito.arrays import Array
+from dubito.fit.cost import multiply_adds
+from dubito.fit.devices import torch_settings
+from dubito.fit.latency import measure_budget
+from dubito.fit.problem import Problem
+from dubito.fit.run import Run
+from dubito.fit.training import Schedule, Training
+from dubito.nn.inputs import default_device
+from dubito.nn.network import Network
+from dubito.nn.objectives import TrainingLoss
+from dubito.progress import Silent
+
+DRAWS = 10
+"""Of whatever is random in a network, as in Wang et al."""
+
+TRIALS_TIME_SHARE = 0.3
+_PUBLISHED_RATES = (1e-2, 1e-3, 1e-4)
+_TIME_BEFORE_FALLBACK = 0.7  # of what a time limit leaves
+
+Builder = Callable[[Problem, Architecture, torch.Generator], Network]
+
+
+@dataclass(frozen=True)
+class Candidate:
+    """A network, and a way to train it."""
+
+    architecture: Architecture
+    schedule: Schedule
+    build: Builder = Problem.network
+
+
+@dataclass(frozen=True)
+class Trained:
+    """What a method returns."""
+
+    network: Network
+    problem: Problem  # with the division of the rows that it trained on
+    candidate: Candidate
+    seconds: float  # that the last stage took
+    draws: int = 1
+    record: dict[str, Any] = field(default_factory=dict)  # fields of a `FitRecord`
+    calibrate_spread: bool = True
+
+
+class Outcome(NamedTuple):
+    """What is left of a training, in a form that can cross to another process."""
+
+    weights: dict[str, Array]
+    nll: float  # on the validation rows
+    useful_steps: float  # before it overfitted; infinite if it never did
+
+
+def chain_candidates(
+    problem: Problem, architecture: Architecture, kl_weight: float = 1.0
+) -> list[Candidate]:
+    """One at the usual learning rate or, as published, one for each of three rates."""
+    settings = problem.settings
+    architecture = replace(architecture, noise=settings.get("noise", "input"))
+    loss = TrainingLoss(kl_weight=kl_weight, beta_nll=0.0 if settings.as_published else 0.5)
+    rates = _PUBLISHED_RATES if settings.as_published else (None,)
+    schedules = dict.fromkeys(problem.schedule(architecture, loss, rate) for rate in rates)
+    return [Candidate(architecture, schedule) for schedule in schedules]
+
+
+def train_best(
+    problem: Problem, run: Run, candidates: Sequence[Candidate], draws: int = 1
+) -> Trained:
+    """The whole of a fit that has no search."""
+    candidates = begin(problem, run, candidates[:1] if run.is_hurried else candidates, draws)
+    best = candidates[0] if len(candidates) == 1 else best_of_trials(problem, run, candidates)[0]
+    return train_final(problem, run, best, draws)
+
+
+def begin(
+    problem: Problem,
+    run: Run,
+    candidates: Sequence[Candidate],
+    draws: int,
+    *,
+    bayesian_layers: int | None = None,
+    multiply_adds_to_search: float = 0.0,
+) -> list[Candidate]:
+    """The candidates, shrunk to any latency budget. A method has read its settings by now.
+
+    `bayesian_layers` is the fewest that a search can give them.
+    """
+    problem.settings.warn_of_unread()
+    shapes = [candidate.architecture for candidate in candidates]
+    if (limit_ms := problem.options.max_latency_ms) is not None:
+        top = shapes[0]
+        if bayesian_layers is not None:
+            top = replace(top, bayesian_layers=bayesian_layers)
+        run.budget = run.budget or measure_budget(limit_ms, [top, *shapes[1:]], draws, problem, run)
+        if (allowed := run.budget.restrained(shapes)) != shapes:
+            run.note("The network was made smaller to keep within max_latency_ms.")
+            shapes = allowed
+    if problem.has_costly_rows and not run.fallbacks:
+        schedule, trainings = candidates[0].schedule, 1 + len(shapes) * (len(shapes) > 1)
+        each = multiply_adds(shapes[0], problem.embedded_shape(shapes[0]))
+        total = each * trainings * schedule.steps * schedule.batch_size
+        problem.announce(run, total + multiply_adds_to_search)
+    return [replace(c, architecture=shape) for c, shape in zip(candidates, shapes, strict=True)]
+
+
+def best_of_trials(
+    problem: Problem, run: Run, candidates: Sequence[Candidate], share: float = 1.0
+) -> tuple[Candidate, Outcome]:
+    """The candidate that validates best after `share` of its steps."""
+    trials = {}
+    for i, candidate in enumerate(candidates, start=1):
+        steps = math.ceil(share * candidate.schedule.steps)
+        trials[f"trial {i}"] = replace(candidate, schedule=replace(candidate.schedule, steps=steps))
+    outcomes = train_each(problem, run, trials, TRIALS_TIME_SHARE)
+    best = int(np.argmin([outcome.nll for outcome in outcomes]))
+    return candidates[best], outcomes[best]
+
+
+def train_final(problem: Problem, run: Run, candidate: Candidate, draws: int = 1) -> Trained:
+    """Train the network that will be served: a cheaper one, if this one has proved too slow."""
+    if run.fallbacks:
+        candidate = replace(candidate, architecture=run.fallbacks[-1])
+    problem = problem.for_members(candidate.architecture.members)
+    began, time_share = time.monotonic(), _TIME_BEFORE_FALLBACK if run.budget else 1.0
+    if problem.members > 1 and problem.has_costly_rows:
+        network = _train_members_apart(problem, run, candidate, time_share)
+    else:
+        network = train(problem, run, run.final_stage, candidate, time_share).best
+    return Trained(network, problem, candidate, time.monotonic() - began, draws)
+
+
+def train(
+    problem: Problem, run: Run, name: str, candidate: Candidate, time_share: float
+) -> Training:
+    """One stage. Its result depends on its name and the seed, and not on where it runs."""
+    problem, schedule = problem.for_members(candidate.architecture.members), candidate.schedule
+
+    def make(slowdown: float, generator: torch.Generator) -> Training:
+        network = candidate.build(problem, candidate.architecture, generator)
+        slowed = replace(schedule, learning_rate=slowdown * schedule.learning_rate)
+        return Training(network, (problem.training, problem.validation), slowed, generator)
+
+    return run.stage(name, make, schedule.steps, time_share)
+
+
+def train_each(
+    problem: Problem, run: Run, candidates: Mapping[str, Candidate], time_share: float
+) -> list[Outcome]:
+    """Independent stages, which share `time_share` of the time left equally."""
+    share = time_share / len(candidates)
+    if run.executor is None:
+        return [
+            _outcome(train(problem, run, name, candidate, share / (1 - i * share)))
+            for i, (name, candidate) in enumerate(candidates.items())
+        ]
+    return run.once(", ".join(candidates), lambda: _fan_out(problem, run, candidates, share))
+
+
+def _fan_out(
+    problem: Problem, run: Run, candidates: Mapping[str, Candidate], time_share: float
+) -> list[Outcome]:
+    assert run.executor
+    remote = _Remote(
+        replace(problem),  # without its cached tensors
+        Run(run.seed, Silent(), run.checkpoints),
+        time_share * (run.deadline - time.monotonic()),
+        default_device(),
+        torch.get_num_threads(),
+    )
+    futures = [run.executor.submit(remote.train, *item) for item in candidates.items()]
+    outcomes = []
+    for name, future in zip(candidates, futures, strict=True):
+        outcome, notes = future.result()
+        outcomes.append(outcome)
+        for note in notes:
+            run.note(note)
+        run.progress.update(name, 1.0)
+    return outcomes
+
+
+@dataclass(frozen=True)
+class _Remote:
+    """All that another process needs to train a stage as this one would."""
+
+    problem: Problem
+    run: Run
+    seconds: float  # not a deadline, since clocks differ between machines
+    device: torch.device
+    threads: int
+
+    def train(self, name: str, candidate: Candidate) -> tuple[Outcome, list[str]]:
+        run = replace(self.run, deadline=time.monotonic() + self.seconds, notes=[])
+        with torch_settings(self.device, self.threads):
+            return _outcome(train(self.problem, run, name, candidate, 1.0)), run.notes
+
+
+def _train_members_apart(
+    problem: Problem, run: Run, candidate: Candidate, time_share: float
+) -> Network:
+    """Each member as a stage of its own, on batches of its own; then all as one network."""
+    member = replace(candidate, architecture=replace(candidate.architecture, members=1))
+    stages = {f"{run.final_stage} of member {i + 1}": member for i in range(problem.members)}
+    lone = problem.divided(problem.rows.trains[0], problem.rows.validates[0])
+    members = train_each(lone, run, stages, time_share)
+    network = problem.network(candidate.architecture, run.generator("members"))
+    for name, tensor in network.state_dict().items():
+        parts = [torch.as_tensor(outcome.weights[name]) for outcome in members]
+        # Members lie along the first axis of whatever they do not share.
+        tensor.copy_(parts[0] if parts[0].shape == tensor.shape else torch.cat(parts))
+    return network.eval().requires_grad_(False)
+
+
+def _outcome(training: Training) -> Outcome:
+    best_step = int(training.best_step)
+    return Outcome(
+        {name: tensor.cpu().numpy() for name, tensor in training.best.state_dict().items()},
+        float(training.best_nll),
+        best_step if best_step < training.schedule.steps / 2 else math.inf,
+    )

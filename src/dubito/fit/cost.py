@@ -1,0 +1,88 @@
+"""What a network costs to run, counted and so repeatable; and ever cheaper versions of it."""
+
+import math
+from collections.abc import Iterator
+from dataclasses import replace
+from typing import NamedTuple
+
+from dubito.architecture import Architecture, Shape
+
+_STEP = 0.85  # from one rung of the ladder to the next
+_LEAST_WIDTH = 8
+
+
+class Work(NamedTuple):
+    """For one row. Adaption layers and a table's shortcut are small, and are left out."""
+
+    convolutional: int  # multiply-adds
+    dense: int
+    layers: int
+
+
+def multiply_adds(
+    architecture: Architecture, shape: Shape, outputs: int = 0, draws: int = 1
+) -> int:
+    """Both kinds together."""
+    counted = work(architecture, shape, outputs, draws)
+    return counted.convolutional + counted.dense
+
+
+def work(architecture: Architecture, shape: Shape, outputs: int = 0, draws: int = 1) -> Work:
+    """A layer runs once for each draw if it, or a layer before it, is random."""
+    hidden = len(architecture.hidden)
+    first_random = 1 if architecture.dropout else hidden + 1 - architecture.bayesian_layers
+    runs = (draws if i >= first_random else 1 for i in range(hidden + 1))
+
+    (height, width, channels), convolutional = shape, 0
+    for block in architecture.convolutions:
+        block_channels = channels
+        for layer in block.layers:
+            height, width = -(-height // layer.stride), -(-width // layer.stride)
+            positions = next(runs) * height * width
+            convolutional += positions * channels * layer.width * (layer.kernel or 1) ** 2
+            channels = layer.width
+        if block.skip == "projection":
+            convolutional += positions * block_channels * channels
+
+    fan_in, dense = channels if architecture.pooled else channels * height * width, 0
+    if architecture.stream_width:
+        fan_in, dense = architecture.stream_width, fan_in * architecture.stream_width
+    products = 2 if architecture.family == "joint" else 1  # a searched block goes up and down
+    dense += sum(next(runs) * products * fan_in * block.width for block in architecture.blocks)
+    for fan_out in (*(layer.width for layer in architecture.head), outputs):
+        dense += next(runs) * (architecture.depth + 1) * fan_in * fan_out
+        fan_in = fan_out
+    return Work(architecture.members * convolutional, architecture.members * dense, hidden + 1)
+
+
+def ladder(architecture: Architecture) -> Iterator[Architecture]:
+    """From `architecture` itself down to the least that is still a network of its method."""
+    rung, least = architecture, _scaled(architecture, 0.0)
+    yield rung
+    factor = 1.0
+    while rung != least:
+        factor *= _STEP
+        if (lower := _scaled(architecture, factor)) != rung:
+            rung = lower
+            yield rung
+
+
+def _scaled(architecture: Architecture, factor: float) -> Architecture:
+    """Widths and embedding go first. Depth and members make the mixture, and go more slowly."""
+
+    def narrowed(width: int) -> int:
+        return min(width, max(_LEAST_WIDTH, round(factor * width / _LEAST_WIDTH) * _LEAST_WIDTH))
+
+    def fewer(count: int, least: int) -> int:
+        return min(count, max(least, round(math.sqrt(factor) * count)))
+
+    # Without a Bayesian tail, a lone depth or member would have no epistemic uncertainty.
+    certain = not architecture.bayesian_layers
+    hidden = [replace(layer, width=narrowed(layer.width)) for layer in architecture.hidden]
+    narrow = architecture.with_hidden(hidden)
+    return replace(
+        narrow.pruned(fewer(narrow.depth, least=int(certain))) if narrow.depth else narrow,
+        stream_width=architecture.stream_width and narrowed(architecture.stream_width),
+        bins=round(factor * architecture.bins),
+        members=fewer(architecture.members, least=1 + certain),
+    )

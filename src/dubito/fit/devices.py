@@ -1,0 +1,48 @@
+"""Where and how PyTorch runs during a fit."""
+
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
+
+import joblib
+import torch
+from torch.backends import cudnn
+
+from dubito.errors import InputError
+from dubito.nn.inputs import default_device
+
+
+def choose_device(name: str, *, for_images: bool) -> torch.device:
+    """`auto` is CUDA for images where there is one. A table's networks are too small to gain."""
+    if name == "auto":
+        return torch.device("cuda" if for_images and torch.cuda.is_available() else "cpu")
+    device = torch.device(name)
+    if device.type == "cuda" and not for_images:
+        raise InputError(f"device is {name!r}, but tables train on the CPU. Leave it at 'auto'.")
+    if device.type == "cuda" and (device.index or 0) >= torch.cuda.device_count():
+        raise InputError(
+            f"device is {name!r}, but PyTorch finds {torch.cuda.device_count()} CUDA devices. "
+            "Use 'auto' or 'cpu', or install a CUDA build of PyTorch."
+        )
+    return device
+
+
+@contextmanager
+def torch_settings(device: torch.device, n_jobs: int | None) -> Iterator[None]:
+    """Set PyTorch up for a fit whatever the caller had set, and put it back afterwards."""
+    with ExitStack() as stack:
+        stack.callback(torch.set_num_threads, torch.get_num_threads())
+        stack.callback(torch.set_default_dtype, torch.get_default_dtype())
+        if n_jobs is not None:
+            cores = joblib.cpu_count()  # those that affinity and a container allow
+            torch.set_num_threads(n_jobs if n_jobs > 0 else max(1, cores + 1 + n_jobs))
+        torch.set_default_dtype(torch.float32)
+        stack.enter_context(torch.inference_mode(False))
+        stack.enter_context(torch.enable_grad())
+        stack.enter_context(torch.autocast(device.type, enabled=False))
+        if device.type == "cuda":  # else cuDNN may sum in any order, and a seed would not repeat
+            for flag, value in (("deterministic", True), ("benchmark", False)):
+                stack.callback(setattr, cudnn, flag, getattr(cudnn, flag))
+                setattr(cudnn, flag, value)
+        if device != default_device():  # the context slows every call a little
+            stack.enter_context(device)
+        yield

@@ -1,0 +1,165 @@
+"""The one way through a fit: pose the problem, call the method, freeze and calibrate."""
+
+import pkgutil
+import time
+import warnings
+from collections.abc import Callable
+from concurrent.futures import Executor
+from dataclasses import replace
+from pathlib import Path
+from typing import NamedTuple
+
+import torch
+
+from dubito.config import METHODS, FitOptions
+from dubito.data.encoded import EncodedImages, EncodedTable
+from dubito.data.images.features import EncodedFeatures
+from dubito.data.training import TrainingSet
+from dubito.errors import DubitoWarning
+from dubito.fit.candidates import Trained
+from dubito.fit.checkpoints import Checkpoints, fresh_seed
+from dubito.fit.devices import choose_device, torch_settings
+from dubito.fit.images import ImageProblem
+from dubito.fit.latency import measured_ms
+from dubito.fit.problem import Problem
+from dubito.fit.run import Run
+from dubito.fit.settings import Settings
+from dubito.fit.tables import FeatureProblem, TableProblem
+from dubito.fit.targets import choose_likelihood
+from dubito.freezing.network import freeze
+from dubito.progress import Progress
+from dubito.runtime.model import HeldOut, Model
+from dubito.runtime.record import FitRecord
+
+Method = Callable[[Problem, Run], Trained]
+
+_PROBLEMS: dict[type, type[Problem]] = {
+    EncodedTable: TableProblem,
+    EncodedFeatures: FeatureProblem,
+    EncodedImages: ImageProblem,
+}
+_SMALL_CELLS = 30_000
+_START_UP_SECONDS = 4.0  # mostly importing PyTorch
+_EXPORT_SECONDS = 4.0
+_FALLBACKS = 3
+_LEAST_FALLBACK = 0.2  # of the last attempt's time; with less, a good model is not given up
+
+
+class Fit(NamedTuple):
+    """A model, and the training set's rows that calibrated it."""
+
+    model: Model
+    held_out: HeldOut
+
+
+def fit_model(
+    data: TrainingSet,
+    options: FitOptions,
+    progress: Progress,
+    *,
+    started: float | None = None,
+    executor: Executor | None = None,
+) -> Fit:
+    """Fit a model. `options.time_limit` counts from `started`, a reading of `time.monotonic`.
+
+    Trials, and the members of an ensemble on images, run through `executor` if there is one.
+    """
+    started = time.monotonic() if started is None else started
+    method: Method = pkgutil.resolve_name(f"dubito.methods.{METHODS[options.method]}")
+    device = choose_device(options.device, for_images=data.inputs.table is None)
+    with torch_settings(device, _threads(options.n_jobs, data)):
+        run = Run(fresh_seed() if options.seed is None else int(options.seed), progress)
+        run.executor = executor
+        if options.checkpoint_dir is not None:
+            run.checkpoints = Checkpoints.open(Path(options.checkpoint_dir), data, options)
+            run.seed = run.checkpoints.seed
+        problem = pose(data, options, run)
+        if options.time_limit is not None:
+            _set_deadline(run, problem, started, options.time_limit)
+        trained = method(problem, run)
+        fit = _finish(trained, run)
+        return _within_budget(fit, trained, lambda: method(problem, run), run)
+
+
+def pose(data: TrainingSet, options: FitOptions, run: Run) -> Problem:
+    """The problem of this kind of data."""
+    likelihood = choose_likelihood(data, may_bend=options.method == "auto")
+    kind = _PROBLEMS[type(data.inputs)]
+    return kind(data, options, Settings(options), likelihood, run.seed_for("partition"))
+
+
+def _finish(trained: Trained, run: Run) -> Fit:
+    problem, loss = trained.problem, trained.candidate.schedule.loss
+    data, options, held_out = problem.data, problem.options, problem.rows.held_out
+    examples = problem.novelty_examples(loss, run)
+    run.progress.update("calibration", 0.0)
+    with torch_settings(torch.device("cpu"), None):
+        frozen = freeze(trained.network.cpu(), trained.draws, run.generator("draws"), data.inputs)
+    record = FitRecord(
+        method=options.method,
+        effort=options.effort,
+        seed=run.seed,
+        rows=len(data),
+        repeated_rows=data.repeated_rows,
+        augmentations=loss.augmentation.names,
+        notes=(*data.notes, *run.notes),
+        **trained.record,
+    )
+    model = Model.assemble(
+        data,
+        frozen,
+        architecture=trained.network.architecture,
+        transform=problem.likelihood.transform,
+        held_out=held_out,
+        harmless=examples.harmless,
+        outliers=examples.outliers,
+        # After a fallback, the network is no longer among the search's finalists.
+        record=replace(record, finalists=()) if run.fallbacks else record,
+        coverage=float(options.coverage),
+        false_alarm=float(options.false_alarm),
+        calibrate_spread=trained.calibrate_spread,
+    )
+    run.progress.update("calibration", 1.0)
+    return Fit(model, held_out)
+
+
+def _within_budget(fit: Fit, trained: Trained, call_again: Callable[[], Trained], run: Run) -> Fit:
+    """Time the finished model and, while it is too slow, have the method train a cheaper one."""
+    budget = run.budget
+    while budget and (took := measured_ms(fit.model, run.final_stage, run)) > budget.limit_ms:
+        budget, slow = (
+            budget.corrected(fit.model.architecture, took),
+            trained.candidate.architecture,
+        )
+        cheaper = budget.largest_allowed(slow, keep_members=True)
+        is_late = run.deadline - time.monotonic() < _LEAST_FALLBACK * trained.seconds
+        if cheaper == slow or len(run.fallbacks) == _FALLBACKS or is_late:
+            message = (
+                f"The model took {took:.3g} ms for one row, over "
+                f"max_latency_ms={budget.limit_ms:g}. If the machine was busy, fit again; else "
+                "allow more time."
+            )
+            warnings.warn(message, DubitoWarning, stacklevel=2)
+            record = replace(fit.model.record, notes=(*fit.model.record.notes, message))
+            return fit._replace(model=replace(fit.model, record=record))
+        run.note(f"A network took {took:.3g} ms for one row, so a cheaper one was trained.")
+        run.fallbacks.append(cheaper)
+        trained = call_again()
+        fit = _finish(trained, run)
+    return fit
+
+
+def _set_deadline(run: Run, problem: Problem, started: float, time_limit: float) -> None:
+    """Keep back what freezing and calibration will take."""
+    outputs = min(len(problem.data), 10_000) * problem.likelihood.n_outputs
+    finishing = problem.calibration_seconds + 8e-6 * min(outputs, 1_000_000)
+    run.is_hurried = time_limit <= _START_UP_SECONDS + 4 * finishing
+    if problem.network_type.is_convolutional:
+        finishing += min(_EXPORT_SECONDS, time_limit / 4)
+    run.deadline = started + time_limit - finishing
+
+
+def _threads(n_jobs: int | None, data: TrainingSet) -> int | None:
+    """One for a small table, where more gain a fifth on a quiet machine and crawl on a busy one."""
+    is_small = 0 < len(data) * data.inputs.columns < _SMALL_CELLS
+    return 1 if n_jobs is None and is_small else n_jobs

@@ -1,0 +1,149 @@
+"""Drives the stages of one fit: their seeds, progress, checkpoints, retries and time."""
+
+import hashlib
+import math
+import time
+from collections.abc import Callable
+from concurrent.futures import Executor
+from dataclasses import dataclass, field
+from typing import TYPE_CHECKING, Any, TypeVar, cast
+
+import torch
+
+from dubito.architecture import Architecture
+from dubito.errors import InputError, TrainingError
+from dubito.fit.checkpoints import Checkpoints, upgraded
+from dubito.fit.stage import DivergedError, Stage
+from dubito.nn.inputs import default_device
+from dubito.progress import Progress
+
+if TYPE_CHECKING:
+    from dubito.fit.latency import LatencyBudget
+
+SAVE_INTERVAL = 5.0
+"""Seconds between snapshots: the most work that a kill can cost, unless they are slow to write."""
+
+_QUICK_SAVE, _MOST_STRETCH = 0.25, 6.0  # seconds; the interval stretches for a slower save
+
+_SLOWDOWNS = (1.0, 0.1, 0.01)  # of the learning rate, after each divergence
+
+StageT = TypeVar("StageT", bound=Stage)
+T = TypeVar("T")
+
+
+@dataclass
+class Run:
+    """Each stage's randomness comes from the seed and its name, so no stage disturbs another."""
+
+    seed: int
+    progress: Progress
+    checkpoints: Checkpoints | None = None
+    deadline: float = math.inf  # on the clock of time.monotonic
+    is_hurried: bool = False  # the time limit leaves no time for trials or a search
+    executor: Executor | None = None  # for stages that are independent of each other
+    notes: list[str] = field(default_factory=list)
+    budget: "LatencyBudget | None" = None
+    # Cheaper networks for the last stage, one for each time that the model proved too slow.
+    fallbacks: list[Architecture] = field(default_factory=list)
+    results: dict[str, Any] = field(default_factory=dict)  # see `once`
+
+    @property
+    def final_stage(self) -> str:
+        """The name of the stage whose network is served."""
+        return f"training of fallback {len(self.fallbacks)}" if self.fallbacks else "training"
+
+    def seed_for(self, purpose: str) -> int:
+        return int.from_bytes(hashlib.sha256(f"{self.seed} {purpose}".encode()).digest()[:7])
+
+    def generator(self, purpose: str) -> torch.Generator:
+        return torch.Generator(default_device()).manual_seed(self.seed_for(purpose))
+
+    def note(self, message: str) -> None:
+        """Tell the user now, and keep it for the model's record."""
+        if message not in self.notes:
+            self.notes.append(message)
+            self.progress.note(message)
+
+    def once(self, name: str, work: Callable[[], T]) -> T:
+        """Under a latency budget a method may be called again, and should not repeat its work."""
+        if self.budget is None:
+            return work()
+        if name not in self.results:
+            self.results[name] = work()
+        return cast(T, self.results[name])
+
+    def stage(
+        self,
+        name: str,
+        make: Callable[[float, torch.Generator], StageT],
+        steps: int,
+        time_share: float,
+    ) -> StageT:
+        """Run `make(factor on the rate, generator)` to its end, within a share of the time left."""
+        return self.once(name, lambda: self._retrying(name, make, steps, time_share))
+
+    def _retrying(
+        self,
+        name: str,
+        make: Callable[[float, torch.Generator], StageT],
+        steps: int,
+        time_share: float,
+    ) -> StageT:
+        now = time.monotonic()
+        deadline = now + time_share * (self.deadline - now)
+        for retry, slowdown in enumerate(_SLOWDOWNS):
+            attempt = f"{name} retry {retry}" if retry else name
+            if retry:
+                self.note(f"The {name} diverged, and ran again at {slowdown:g} times the rate.")
+            try:
+                stage = make(slowdown, self.generator(attempt))
+                self._drive(attempt, stage, steps, deadline)
+            except DivergedError:
+                continue
+            return stage
+        raise TrainingError(
+            f"The {name} diverged, even at {_SLOWDOWNS[-1]:g} times the learning rate. "
+            "Set a lower learning_rate in the config."
+        )
+
+    def _drive(self, name: str, stage: Stage, steps: int, deadline: float) -> None:
+        index, done = self._resume(name, stage)
+        began = saved = time.monotonic()
+        done_before, stretch = done, 1.0
+        while done < 1 and not stage.finished:
+            now = time.monotonic()
+            # When the clock runs ahead of the steps, the whole schedule follows the clock.
+            by_clock = done_before + (1 - done_before) * (now - began) / max(deadline - began, 1e-9)
+            done = min(1.0, max((index + 1) / steps, by_clock))
+            stage.step(index, done)
+            index += 1
+            self.progress.update(name, min(done, 0.999))
+            if done == 1 or stage.finished or now - saved >= stretch * SAVE_INTERVAL:
+                saving = time.monotonic()
+                self._save(name, stage, index, done)
+                saved = time.monotonic()
+                stretch = min(max(1.0, (saved - saving) / _QUICK_SAVE), _MOST_STRETCH)
+        stage.conclude()
+        if index < steps and not stage.finished:
+            self.note("time_limit shortened the plan, so another run may give another model.")
+        self.progress.update(name, 1.0)
+
+    def _resume(self, name: str, stage: Stage) -> tuple[int, float]:
+        snapshot = self.checkpoints and self.checkpoints.load(name)
+        if not snapshot:
+            return 0, 0.0
+        index, done = snapshot.pop("position").tolist()
+        try:
+            stage.restore(upgraded(snapshot, stage))
+        except (LookupError, RuntimeError, ValueError) as error:
+            raise InputError(
+                f"The checkpoint of the {name} does not fit this plan. Finish the fit with the "
+                "version of dubito that began it, or name an empty checkpoint directory."
+            ) from error
+        self.progress.note(f"Resuming the {name} from its checkpoint, after {index:.0f} steps.")
+        return int(index), done
+
+    def _save(self, name: str, stage: Stage, index: int, done: float) -> None:
+        if self.checkpoints:
+            position = torch.tensor([index, done], dtype=torch.float64, device="cpu")
+            self.checkpoints.save(name, stage.snapshot() | {"position": position})

@@ -1,0 +1,1 @@
+"""Each method is a function `(problem, run) -> Trained`, named in `config.METHODS`."""

@@ -1,1 +1,0 @@
-"""Makers of unfamiliar inputs."""

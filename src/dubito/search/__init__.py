@@ -1,1 +1,0 @@
-"""Bayesian architecture search (Wang, Zhao, Shumailov and Mullins, 2022)."""

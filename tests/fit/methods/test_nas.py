@@ -1,0 +1,130 @@
+from dataclasses import replace
+
+import numpy as np
+import pytest
+import torch
+
+from dubito.architecture import Architecture, Layer
+from dubito.config import FitOptions
+from dubito.data.targets import Quantity
+from dubito.data.training import TrainingSet
+from dubito.fit.pipeline import pose
+from dubito.fit.run import Run
+from dubito.fit.space import SearchSpace
+from dubito.methods.nas.bilevel import Search, SearchSettings, Terms, measure
+from dubito.methods.nas.controller import Controller, HalfNormalNoise, UniformMixture
+from dubito.nn.head import Sampling
+from dubito.nn.inputs import TableTensors
+from dubito.nn.objectives import TrainingLoss
+from dubito.progress import Silent
+
+TEMPLATE = Architecture(layers=(Layer(16),), noise="constant")
+
+
+def run_search(space, seed, **settings):
+    """On a bowl in six dimensions, which takes about twelve kinks to follow."""
+    rng, generator = np.random.default_rng(seed), torch.Generator().manual_seed(seed)
+    X = rng.normal(size=(1200, 6))
+    data = TrainingSet.prepare(X, np.abs(X).sum(1), target_type=Quantity)
+    trains = np.arange(1200) < 900
+    problem = pose(data, FitOptions(method="nas"), Run(0, Silent())).divided(trains, ~trains)
+    rows = problem.training, problem.validation
+    outliers = TableTensors(3 * rows[1].inputs.numbers, rows[1].inputs.codes)
+    network = problem.network(space.widest, generator)
+    settings = SearchSettings(
+        scale=problem.search_scale(space.template)._replace(steps=300),
+        learning_rate=0.02,
+        loss=TrainingLoss(kl_weight=0.1),
+        **settings,
+    )
+    search = Search(space, network, rows, outliers, settings, generator)
+    for index in range(settings.scale.steps):
+        search.step(index, (index + 1) / settings.scale.steps)
+    return search
+
+
+def test_the_search_finds_a_planted_choice():
+    # One of six paths can follow the bowl: the others are too narrow, or too flat.
+    space = SearchSpace(TEMPLATE, (0.125, 2.0, 0.25), ("sigmoid", "relu"), (0,))
+    found = [run_search(space, seed).best().layers for seed in range(10)]
+    assert found.count((Layer(32, "relu"),)) >= 9
+
+
+def test_random_search_finds_a_planted_choice_with_no_controller():
+    space = SearchSpace(TEMPLATE, (0.125, 2.0, 0.25), ("sigmoid", "relu"), (0,))
+    search = run_search(space, 0, controller="random")
+    assert search.best().layers == (Layer(32, "relu"),)
+    torch.testing.assert_close(search.controller(), search.controller.uniform)
+
+
+@pytest.mark.parametrize("dearer", ["relu", "relu6"])
+def test_of_two_equally_good_paths_the_search_takes_the_cheaper(dearer):
+    # No unit here reaches 6, so the two are one function.
+    space = SearchSpace(
+        TEMPLATE,
+        (1.0,),
+        ("relu", "relu6"),
+        (0,),
+        cost=lambda path: 1 + (path.layers[0].activation == dearer),
+    )
+    assert run_search(space, 0, cost_weight=0.005).best().layers[0].activation != dearer
+
+
+def test_the_default_gamma_buys_uncertainty_on_outliers():
+    space = SearchSpace(TEMPLATE, (1.0, 2.0), ("relu",), (0, 1, 2))
+
+    def variance_on_outliers(seed, gamma):
+        search = run_search(space, seed, gamma=gamma)
+        sampling = Sampling(search.generator, 20)
+        rows = search.validation_rows
+        terms = measure(search.network, search.best(), rows, search.outliers, sampling)
+        return terms.outlier_variance.item()
+
+    for seed in range(3):
+        assert variance_on_outliers(seed, None) > 2 * variance_on_outliers(seed, 0.0)
+
+
+@pytest.mark.parametrize("controller", ["score", "gate"])
+def test_the_controller_rests_in_the_warm_up_and_then_makes_up_its_mind(controller):
+    space = SearchSpace(TEMPLATE, (0.125, 2.0), ("sigmoid", "relu"), (0, 1))
+    course = run_search(space, 0, controller=controller).course()
+    assert course[0].progress > 0.2
+    assert course[0].entropy > 0.95
+    assert course[-1].entropy < 0.8
+
+
+def test_the_score_function_is_unbiased_for_the_distribution_that_it_samples():
+    logits = torch.tensor([[0.3, -0.2, 1.0]], requires_grad=True)
+    losses, uniform = torch.tensor([1.0, -2.0, 0.5]), torch.full((1, 3), 1 / 3)
+    exploration, state = UniformMixture(0.4, 0.4), (logits.softmax(1), uniform, 0.5)
+    choices = exploration.sample(*state, 200_000, torch.Generator().manual_seed(0))
+    log_probs = exploration.score(*state, choices)
+    (estimate,) = torch.autograd.grad((losses[choices[:, 0]] * log_probs).mean(), logits)
+    (exact,) = torch.autograd.grad((0.6 * logits.softmax(1) + 0.4 * uniform)[0] @ losses, logits)
+    torch.testing.assert_close(estimate, exact, atol=0.004, rtol=0)
+
+
+@pytest.mark.parametrize("exploration", [UniformMixture(1.0, 0.0), HalfNormalNoise(epochs=80)])
+def test_exploration_fades_and_stays_inside_the_space(exploration):
+    generator = torch.Generator().manual_seed(0)
+    uniform = Controller([2, 4], generator).uniform
+    sure = torch.tensor([[0.0, 1, 0, 0], [0, 0, 1, 0]])
+    early, late = (exploration.sample(sure, uniform, left, 500, generator) for left in (1, 0))
+    assert [column.unique().tolist() for column in early.T] == [[0, 1], [0, 1, 2, 3]]
+    assert late.unique(dim=0).tolist() == [[1, 2]]
+
+
+def test_the_objective_is_equation_4():
+    terms = Terms(torch.tensor([1.0, 3.0]), torch.tensor([0.1, 0.2]), torch.tensor([0.5, 0.1]))
+    assert terms.loss(2, 10).tolist() == pytest.approx([1 + 0.2 - 5, 3 + 0.4 - 1])
+    assert terms.balance() == pytest.approx(1 / (0.05 + 0.2))
+
+
+def test_choices_spell_an_architecture():
+    template = replace(TEMPLATE, family="joint", stream_width=8, tail=Layer(10))
+    space = SearchSpace(template, (0.5, 2.0, 1.0), ("relu", "elu"), (1, 2))
+    assert space.option_counts == [3, 2, 3, 2, 2]
+    assert space.architecture([0, 1, 2, 0, 0]) == replace(
+        template, layers=(Layer(8, "elu"),), tail=Layer(10, "relu"), bayesian_layers=1
+    )
+    assert (space.widest.tail.width, space.widest.bayesian_layers) == (20, 2)

@@ -1,0 +1,163 @@
+import itertools
+import json
+import subprocess
+import sys
+import time
+from types import SimpleNamespace
+
+import numpy as np
+import pytest
+
+from dubito.data.targets import Quantity
+from dubito.data.training import TrainingSet
+from dubito.errors import InputError, TrainingError
+from dubito.fit import run as runner
+from dubito.fit.checkpoints import FORMAT
+from dubito.fit.stage import Stage
+from dubito.progress import Silent
+
+
+class Counter(Silent):
+    """Presses Ctrl-C at one update."""
+
+    def __init__(self, interrupt_at=None):
+        self.updates, self.interrupt_at = 0, interrupt_at
+
+    def update(self, stage, done):
+        self.updates += 1
+        if self.updates == self.interrupt_at:
+            raise KeyboardInterrupt
+
+
+@pytest.mark.parametrize("method", ["auto", "dun"])
+def test_a_fit_broken_again_and_again_ends_with_the_same_model(
+    fit, values, tmp_path, monkeypatch, method
+):
+    monkeypatch.setattr(runner, "SAVE_INTERVAL", 0)
+    unbroken = fit(values, method, epochs=6)
+    options = {"checkpoint_dir": tmp_path}
+    for breaks in range(40):  # noqa: B007
+        try:
+            resumed = fit(values, method, progress=Counter(13), options=options, epochs=6)
+            break
+        except KeyboardInterrupt:
+            continue
+    assert 0 < breaks < 39
+    assert resumed.network.graph == unbroken.network.graph
+    assert resumed.record == unbroken.record
+    assert resumed.held_out_scores == unbroken.held_out_scores
+
+
+KILLED_FIT = """
+import sys, numpy as np, dubito, dubito.fit.run as runner
+runner.SAVE_INTERVAL = 0
+X = np.random.default_rng(0).normal(size=(200, 3))
+model = dubito.Regressor(
+    method="bayes", config=dubito.Config(epochs=30), checkpoint_dir=sys.argv[1], random_state=0
+)
+print(model.fit(X, X.sum(1)).predict(X).tolist())
+"""
+
+
+def test_a_killed_process_resumes(tmp_path):
+    def command(folder):
+        return [sys.executable, "-c", KILLED_FIT, str(tmp_path / folder)]
+
+    with subprocess.Popen(command("killed"), stdout=subprocess.PIPE) as process:
+        while process.poll() is None and not (tmp_path / "killed" / "training.stage").exists():
+            time.sleep(0.01)
+        process.kill()
+        assert not process.stdout.read()
+    resumed, unbroken = (subprocess.check_output(command(name)) for name in ("killed", "whole"))
+    assert resumed == unbroken
+
+
+def test_a_fit_without_a_seed_takes_the_checkpoints(fit, values, tmp_path):
+    options = {"checkpoint_dir": tmp_path, "seed": None}
+    first, second = (fit(values, "bayes", options=options, epochs=2) for _ in range(2))
+    assert first.network.graph == second.network.graph
+
+
+def test_a_foreign_or_damaged_checkpoint_is_refused(fit, values, labels, tmp_path):
+    options = {"checkpoint_dir": tmp_path}
+    fit(values, "plain", options=options, epochs=1)
+    with pytest.raises(InputError, match="other data"):
+        fit(labels, "plain", options=options, epochs=1)
+    with pytest.raises(InputError, match="made with config"):
+        fit(values, "plain", options=options, epochs=2)
+    with pytest.raises(InputError, match="seed 0, not 1"):
+        fit(values, "plain", options=options | {"seed": 1}, epochs=1)
+
+    stage, manifest = tmp_path / "training.stage", tmp_path / "checkpoint.json"
+    stage.write_bytes(stage.read_bytes()[:-1] + b"?")
+    with pytest.raises(InputError, match="damaged"):
+        fit(values, "plain", options=options, epochs=1)
+    manifest.write_text(json.dumps(json.loads(manifest.read_text()) | {"format": FORMAT + 1}))
+    with pytest.raises(InputError, match="Upgrade"):
+        fit(values, "plain", options=options, epochs=1)
+
+
+def test_a_diverging_loss_is_retried_at_a_lower_rate(fit, values):
+    model = fit(values, "plain", epochs=40, learning_rate=3.0)
+    assert any("diverged" in note for note in model.record.notes)
+    assert model.held_out_scores["nll"] < 1.5
+
+
+def test_a_loss_that_always_diverges_is_reported(fit, values):
+    with pytest.raises(TrainingError, match="lower learning_rate"):
+        fit(values, "plain", epochs=10, learning_rate=1e9)
+
+
+@pytest.mark.parametrize("method", ["auto", "plain"])
+def test_a_time_limit_shortens_every_stage(fit, values, make_table, monkeypatch, method):
+    clock = itertools.count(step=0.1)  # each reading, so each step, takes a tenth of a second
+    monkeypatch.setattr(runner.time, "monotonic", lambda: next(clock))
+    model = fit(values, method, options={"time_limit": 15, "effort": "thorough"})
+    assert 12 < next(clock) < 16
+    assert any("time_limit" in note for note in model.record.notes)
+    X, y = make_table(500, 1)
+    lower, upper = model.interval(X).T
+    assert np.mean((lower < y) & (y < upper)) > 0.8
+    assert -model.log_likelihood(X, y).mean() < 1.5
+
+
+def test_a_very_tight_limit_skips_the_search_and_says_so(fit, values, monkeypatch):
+    clock = itertools.count(step=0.1)
+    monkeypatch.setattr(runner.time, "monotonic", lambda: next(clock))
+    model = fit(values, "nas", options={"time_limit": 3})
+    assert not model.record.search
+    assert model.architecture.bayesian_layers == 1
+    assert any("no time to search" in note for note in model.record.notes)
+
+
+def test_a_constant_target_is_refused(fit, make_table):
+    data = TrainingSet.prepare(make_table(50, 0)[0], np.full(50, 7.0), target_type=Quantity)
+    with pytest.raises(InputError, match="Every target is 7"):
+        fit(data, "plain")
+
+
+def test_weights_of_any_size_train(fit, make_table):
+    weights = np.r_[1.0, np.full(99, 1e-60)]
+    data = TrainingSet.prepare(*make_table(100, 0), target_type=Quantity, sample_weight=weights)
+    assert not fit(data, "auto", epochs=1).record.notes
+
+
+@pytest.mark.parametrize(("saving", "steps_between"), [(0.0, 6), (1.0, 21), (100.0, 31)])
+def test_snapshots_that_are_slow_to_write_come_less_often(monkeypatch, saving, steps_between):
+    now, saved_after = [0.0], []
+
+    class SecondLong(Stage):
+        def step(self, index, done):
+            now[0] += 1
+
+    class Disk:
+        def load(self, stage):
+            return None
+
+        def save(self, stage, snapshot):
+            now[0] += saving
+            saved_after.append(int(snapshot["position"][0]))
+
+    monkeypatch.setattr(runner, "time", SimpleNamespace(monotonic=lambda: now[0]))
+    runner.Run(0, Silent(), Disk()).stage("a", lambda _, generator: SecondLong(generator), 99, 1)
+    assert saved_after[1] - saved_after[0] == steps_between
