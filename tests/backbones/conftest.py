@@ -30,7 +30,6 @@ def make_module():
 @pytest.fixture(scope="session")
 def backbone(make_module):
     """Frozen once, since that is slow. A fit takes it in place of the module."""
-    pytest.importorskip("onnxscript")
     return load_backbone(make_module(), (SIDE, SIDE))
 
 

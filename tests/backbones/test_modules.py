@@ -8,8 +8,6 @@ from dubito.backbones.loading import load_backbone
 from dubito.errors import InputError
 from dubito.sessions import open_session
 
-pytest.importorskip("onnxscript")
-
 
 class Calling(nn.Module):
     def __init__(self, function):

@@ -22,7 +22,6 @@ def test_images_get_the_answers_of_assess(fit, digits, served, method, dtype):
 
 
 def test_a_backbone_is_inside(fit, digits, served):
-    pytest.importorskip("onnxscript")
     images, labels = digits[0].repeat(3, axis=3), digits[1]
     with torch.random.fork_rng():
         torch.manual_seed(0)
