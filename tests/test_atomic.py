@@ -2,6 +2,7 @@ import errno
 import os
 import subprocess
 import sys
+from pathlib import Path
 
 import pytest
 
@@ -29,7 +30,7 @@ def test_a_full_disk_leaves_the_old_file_and_no_draft(old, monkeypatch):
         raise OSError(errno.ENOSPC, "No space left on device")
 
     monkeypatch.setattr(os, "fsync", full)
-    with pytest.raises(OSError, match="No space"):
+    with pytest.raises(OSError, match=r"No space.*model\.dubito"):
         write_atomically(old, b"new")
     assert old.read_bytes() == b"old"
     assert list(old.parent.iterdir()) == [old]
@@ -42,6 +43,27 @@ def test_a_process_that_dies_while_writing_leaves_the_old_file(old):
     )
     assert subprocess.run([sys.executable, "-c", script, old], check=False).returncode == 9
     assert old.read_bytes() == b"old"
+
+
+def test_a_new_file_has_the_usual_mode(tmp_path):
+    write_atomically(tmp_path / "ours", b"")
+    (tmp_path / "usual").write_bytes(b"")
+    assert (tmp_path / "ours").stat().st_mode == (tmp_path / "usual").stat().st_mode
+
+
+def test_it_waits_for_a_file_that_another_program_has_open(old, monkeypatch):
+    """As on Windows, which refuses to replace it meanwhile."""
+    rename, waits = Path.replace, []
+
+    def refusing_twice(draft, destination):
+        if len(waits) < 2:
+            raise PermissionError(errno.EACCES, "Access is denied")
+        rename(draft, destination)
+
+    monkeypatch.setattr(Path, "replace", refusing_twice)
+    monkeypatch.setattr("time.sleep", waits.append)
+    write_atomically(old, b"new")
+    assert (old.read_bytes(), len(waits)) == (b"new", 2)
 
 
 def test_a_link_stays_a_link(old):

@@ -31,12 +31,33 @@ def test_spellings_of_one_moment(text):
     assert read_date(text) == (seconds(2024, 3, 5),) * 2
 
 
+@pytest.mark.parametrize(
+    "text",
+    ["2024-Q2", "2024Q2", "Q2 2024", "2024M04", "2024m4", "2024-W14", "2024-04-01/2024-04-07"],
+)
+def test_a_period_is_its_first_day(text):
+    assert read_date(text) == (seconds(2024, 4, 1),) * 2
+
+
 def test_slashes_allow_both_orders_and_dots_put_the_day_first():
     assert read_date("01/02/2024") == (seconds(2024, 2, 1), seconds(2024, 1, 2))
     assert read_date("01.02.2024") == pytest.approx((seconds(2024, 2, 1), math.nan), nan_ok=True)
 
 
-@pytest.mark.parametrize("text", ["2023-02-29", "31/31/2024", "1.2.10", "may", "10-19", "25:00"])
+@pytest.mark.parametrize(
+    "text",
+    [
+        "2023-02-29",
+        "31/31/2024",
+        "1.2.10",
+        "may",
+        "10-19",
+        "25:00",
+        "2024-Q5",
+        "2024M13",
+        "May 32 05",
+    ],
+)
 def test_near_dates_are_not_read(text):
     assert all(map(math.isnan, read_date(text)))
 

@@ -62,7 +62,7 @@ def from_arrow(table: pa.Table) -> pd.DataFrame:
 def _pandas_array(column: pa.Array | pa.ChunkedArray) -> Any:
     if pa.types.is_dictionary(column.type):  # a declared category
         plain = pd.Series(_pandas_array(column.cast(column.type.value_type)))
-        return pd.Categorical(plain.to_numpy(object, na_value=None))
+        return pd.Categorical(plain.to_numpy(object, na_value=np.nan))
     if isinstance(column.type, pa.ExtensionType) and column.type.extension_name[:7] == "pandas.":
         return column.to_pandas().array  # periods and intervals
     if pa.types.is_string_view(column.type):  # which pandas supports only in part

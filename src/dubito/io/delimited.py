@@ -124,6 +124,7 @@ def _check_quotes(place: str, row: Row, separator: str, width: int, is_short: bo
     text = separator.join(cell if cell in long_cells else "x" for cell in row)
     widths = [line.count(separator) + 1 for line in text.splitlines() if line.strip()]
     are_rows = len(widths) > 1 and sum(found == width for found in widths) > 0.75 * len(widths)
+    are_rows |= width == 1 and text.startswith(("\n", "\r"))
     edges = (separator, "\n", "\r")
     is_lone = any(cell.startswith(edges) or cell.endswith(edges) for cell in long_cells)
     fault = f"{place} opens a quotation mark that runs on into later rows."

@@ -40,6 +40,7 @@ def read_parquet(file: InputFile) -> Chunks:
             return
         rows = chunk_rows(max(1, len(names)))
         for batch in table.iter_batches(rows, columns=names, use_threads=False):
+            batch.validate(full=True)  # or damaged text would fail where it is first used
             yield pa.Table.from_batches([batch])
     except pa.ArrowException as error:
         raise InputError(

@@ -45,6 +45,14 @@ def test_deep_files_are_scaled_and_not_clipped(tmp_path, values, suffix):
     np.testing.assert_array_equal(read(tmp_path / f"a.{suffix}"), GREY)
 
 
+@pytest.mark.parametrize("stored", [255 - GREY, (255 - GREY).astype(np.uint16) * 257])
+def test_a_tiff_whose_zero_is_white(tmp_path, stored):
+    Image.fromarray(stored).save(path := tmp_path / "a.tif")
+    black_is_zero, white_is_zero = (struct.pack("<HHII", 262, 3, 1, value) for value in (1, 0))
+    path.write_bytes(path.read_bytes().replace(black_is_zero, white_is_zero))
+    np.testing.assert_array_equal(read(path), GREY)
+
+
 @pytest.mark.parametrize(
     ("palette", "expected"), [([9, 9, 9, 70, 70, 70], 70), ([9, 9, 9, 70, 0, 5], [70, 0, 5])]
 )

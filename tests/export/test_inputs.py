@@ -1,0 +1,45 @@
+import numpy as np
+import onnx
+import pandas as pd
+import pytest
+
+from dubito import DubitoWarning
+from dubito.data.schema import TableSchema
+from dubito.export.inputs import warn_of_unread_dates
+
+DAYS = pd.Series(pd.date_range("2023-01-13", periods=30, freq="11D"))
+
+
+@pytest.mark.slow
+def test_the_users_markers_are_gaps_in_the_export_too(fit, visits, served):
+    table, labels, _ = visits(300, seed=0)
+    table["when"] = table["when"].astype(str)
+    table.loc[:20, ["size", "city", "when"]] = [-200, "***", "9999-12-31"]
+    model = fit(table.drop(columns="visit_id"), labels, missing=(-200, "***", "9999-12-31"))
+    blank = table.assign(size=np.nan, city=None, when=None)[:3]
+    np.testing.assert_array_equal(model.predict_proba(table[:3]), model.predict_proba(blank))
+    served(model).assert_answers_as(model, table)
+
+
+@pytest.mark.slow
+def test_every_node_has_a_name_of_its_own(classifier, tmp_path):
+    classifier.export_onnx(tmp_path / "model.onnx")
+    names = [node.name for node in onnx.load(tmp_path / "model.onnx").graph.node]
+    assert len({*names} - {""}) == len(names)
+
+
+@pytest.mark.parametrize(
+    ("form", "shown"),
+    [("%b %d, %Y", "Mmm 99, 9999"), ("%d/%m/%y", "99/99/99"), ("%Y-%m", "9999-99")],
+)
+def test_it_says_which_dates_of_the_fit_it_will_not_read(form, shown):
+    with pytest.warns(DubitoWarning, match=f"'{shown}', which column 'day'"):
+        warn_of_unread_dates(TableSchema.infer(pd.DataFrame({"day": DAYS.dt.strftime(form)})))
+
+
+@pytest.mark.filterwarnings("error")
+@pytest.mark.parametrize("form", ["%Y-%m-%d", "%Y-%m-%dT%H:%M:%S.%fZ", "%d.%m.%Y %H:%M"])
+def test_it_says_nothing_of_dates_that_it_reads(form):
+    schema = TableSchema.infer(pd.DataFrame({"day": DAYS.dt.strftime(form)}))
+    assert schema.columns[0].format.patterns
+    warn_of_unread_dates(schema)
