@@ -1,10 +1,10 @@
 """`Classifier` and `Regressor`: thin scikit-learn faces of a fitted model."""
 
 import os
-import time
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from pathlib import Path
+from time import monotonic
 from typing import Any, ClassVar, Literal, Self, TypeAlias, final, overload
 
 import numpy as np
@@ -20,6 +20,7 @@ from dubito.data.frames import as_series
 from dubito.data.images.schema import ImageSize
 from dubito.data.schema import TableSchema, as_table
 from dubito.data.targets import Labels, Quantity, missing_targets
+from dubito.data.times import column_or_values
 from dubito.data.training import TrainingSet
 from dubito.display import Verbosity, progress_display
 from dubito.errors import InputError
@@ -39,7 +40,7 @@ class _Estimator(BaseEstimator):  # type: ignore[misc]
 
     _target_type: ClassVar[type[Labels] | type[Quantity]]
     # Under scikit-learn's metadata routing, these reach `fit` with no `set_fit_request`.
-    __metadata_request__fit: ClassVar[dict[str, bool]] = {"groups": True}
+    __metadata_request__fit: ClassVar[dict[str, bool]] = {"groups": True, "time": True}
 
     def __init__(
         self,
@@ -102,9 +103,20 @@ class _Estimator(BaseEstimator):  # type: ignore[misc]
         self.random_state = random_state
         self.verbose = verbose
 
-    def fit(self, X: Any, y: Any, sample_weight: Any = None, groups: Any = None) -> Self:
-        """Find, train and calibrate a network. Rows of one group stay together in every split."""
-        started = time.monotonic()
+    def fit(
+        self, X: Any, y: Any, sample_weight: Any = None, groups: Any = None, *, time: Any = None
+    ) -> Self:
+        """Find, train and calibrate a network.
+
+        Args:
+            X: The rows.
+            y: Their targets. Rows without one are left out.
+            sample_weight: The weight of each row.
+            groups: Rows of one group stay together in every split.
+            time: A column's name, or a date or number for each row. The latest rows then
+                validate and calibrate, as suits a model for later ones.
+        """
+        started = monotonic()
         parameters = Parameters.checked(**self.get_params(deep=False))
         if isinstance(y, np.ndarray) and y.shape[1:] == (1,):
             y = column_or_1d(y, warn=True)
@@ -119,6 +131,7 @@ class _Estimator(BaseEstimator):  # type: ignore[misc]
                 extractor=parameters.extractor(progress, started),
                 sample_weight=sample_weight,
                 groups=groups,
+                time=time,
             )
             model, _ = train(data, parameters, progress, started=started)
         return self._adopt(model)
@@ -184,7 +197,8 @@ class _Estimator(BaseEstimator):  # type: ignore[misc]
         The last two rows are for `prediction` and `novelty`. `false_alarm` is the chance that an
         ordinary batch is said to have drifted anywhere.
         """
-        return drift(self._current(), [self._rows(X)], false_alarm)
+        model = self._current()
+        return drift(model, [model.schema.read(self._rows(X))[0]], false_alarm)
 
     def acceptance(
         self,
@@ -208,14 +222,46 @@ class _Estimator(BaseEstimator):  # type: ignore[misc]
             refer_cost=refer_cost,
         )
 
-    def report(self, path: FilePath, X: Any, y: Any, *, positive_label: object = None) -> None:
-        """Write one HTML page that judges the model on rows that it did not train on."""
+    def report(
+        self,
+        path: FilePath,
+        X: Any,
+        y: Any,
+        *,
+        positive_label: object = None,
+        by: Any = None,
+        time: Any = None,
+        **options: Any,
+    ) -> None:
+        """Write one HTML page that judges the model on rows that it did not train on.
+
+        Args:
+            path: Where to write it.
+            X: The rows.
+            y: Their targets.
+            positive_label: The label that F1 and the curves are about.
+            by: For scores by subgroup: a column's name, a list of names, a value for each row,
+                or a DataFrame of such values.
+            time: For scores by period, as in `fit`. By default, the column that the fit was given.
+            **options: How to decide, as for `acceptance`: `costs`, `refer_cost` and the others.
+        """
         from dubito.report.evidence import Evidence
         from dubito.report.page import write_report  # Matplotlib is slow to import
+        from dubito.report.slices import subgroup_columns
 
-        model = self._current()
-        evidence = Evidence.of_new_rows(model, self._rows(X), y, positive_label=positive_label)
-        write_report(path, model, evidence)
+        model, X, rows = self._current(), self._rows(X), len(as_series(y))
+        if time is None and model.time_column in map(str, getattr(X, "columns", ())):
+            time = model.time_column
+        evidence = Evidence.of_new_rows(
+            model,
+            X,
+            y,
+            policy=model.policy(**options),
+            positive_label=positive_label,
+            by=subgroup_columns(X, by, rows),
+            time=None if time is None else column_or_values(X, time, rows, "time"),
+        )
+        write_report(path, evidence)
 
     def save(self, path: FilePath) -> None:
         """Write one file that `dubito.load` and the commands read. It holds no training row."""
@@ -247,7 +293,7 @@ class _Estimator(BaseEstimator):  # type: ignore[misc]
 
     def __sklearn_tags__(self) -> Tags:
         tags = super().__sklearn_tags__()
-        tags.input_tags.allow_nan = tags.input_tags.string = True
+        tags.input_tags.allow_nan = tags.input_tags.string = tags.input_tags.sparse = True
         return tags
 
     def _adopt(self, model: Model) -> Self:

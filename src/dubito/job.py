@@ -21,6 +21,8 @@ from dubito.display import Verbosity, column_table
 from dubito.errors import InputError
 from dubito.findings import Findings
 from dubito.findings.leaks import find_leaks, leak_warnings
+from dubito.findings.neglect import held_out_neglect
+from dubito.predictive.policy import warn
 from dubito.progress import Progress
 from dubito.runtime.model import HeldOut, Model
 
@@ -140,7 +142,15 @@ def train(
         interrupt.add_note(f"To resume, {advice} checkpoint_dir.")
         raise
     findings = Findings(*compare_with_baseline(fit.model, data, fit.held_out), leaks)
-    return parameters.attached_to(findings.attached_to(fit.model)), fit.held_out
+    model = parameters.attached_to(findings.attached_to(fit.model))
+    if data.times is not None:
+        held = data.times.values[fit.held_out.rows]
+        first, last = (data.times.spell(end) for end in (held.min(), held.max()))
+        progress.note(f"The held-out rows are the latest: {len(held):,} from {first} to {last}.")
+        model = replace(model, settings=model.settings | {"time_column": data.times.name})
+    for warning in held_out_neglect(model.task):
+        warn(warning)
+    return model, fit.held_out
 
 
 def _seed(random_state: object) -> int | None:

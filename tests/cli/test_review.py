@@ -77,3 +77,21 @@ def test_the_model_remembers_its_positive_label(run, loans, new_loans, classifie
     assert f1(model) == f1(classifier, "--positive-label", "default") != f1(classifier)
     run("calibrate", model, new_loans, "-o", model)
     assert dubito.load(model).held_out_scores_["f1"] == pytest.approx(f1(model))
+
+
+def test_evaluate_scores_subgroups_and_the_periods_of_the_fit(run, loans, fast, tmp_path):
+    rows, dated, model = pd.read_csv(loans), tmp_path / "dated.csv", tmp_path / "model.dubito"
+    rows["opened"] = pd.date_range("2024-01-01", periods=100).repeat(4)
+    rows.to_csv(dated, index=False)
+    fitted = run("fit", dated, "--target", "status", "--time", "opened", "-o", model, *fast)
+    assert "57 from 2024-03-26 to 2024-04-09" in fitted.err
+    scores = json.loads(run("evaluate", model, dated, "--by", "region", "--json").out)
+    is_right = dubito.load(model).predict(rows) == rows["status"]
+    for parts, keys in (
+        (scores["by"]["region"], rows["region"]),
+        (scores["periods"], rows["opened"].dt.strftime("%Y-%m")),
+    ):
+        found = {name: part["accuracy"] for name, part in parts.items()}
+        assert found == pytest.approx(is_right.groupby(keys).mean().to_dict())
+    assert "By 'opened':" in run("evaluate", model, dated).out
+    run("evaluate", model, dated, "--by", "regoin").assert_refused("Did you mean 'region'")

@@ -55,7 +55,7 @@ def test_targets_come_in_any_container(y):
     [
         (np.zeros(5), "Reshape your data"),
         ([[1, 2], [3]], "differ in length"),
-        (sparse.eye(3).tocsr(), "sparse"),
+        (sparse.eye(10_000), "sparse with 100,000,000 cells"),
         ("loan.csv", "not a str"),
         (np.zeros((1, MAX_COLUMNS + 1)), "limit is 100,000"),
     ],

@@ -60,7 +60,8 @@ def model():
 @pytest.fixture(scope="module")
 def path(model, tmp_path_factory):
     path = tmp_path_factory.mktemp("report") / "page.html"
-    model.report(path, *patients(200, seed=1), positive_label=LABEL)
+    X, y = patients(200, seed=1)
+    model.report(path, X, y, positive_label=LABEL, by=y.rename(NAME))
     return path
 
 
@@ -72,8 +73,10 @@ def page(path):
 def test_every_part_is_there_with_its_reading(page):
     titles = ["Reliability", "Risk and coverage", "Novelty", "Permutation importance"]
     titles += ["The network", "The search", "What the search rewarded", "Depth posterior"]
-    titles += ["Quality against cost"]
+    titles += ["Quality against cost", "Confusion matrix", "ROC curve", "Precision and recall"]
+    titles += ["Cost against threshold"]
     others = ["Outliers that guided the search", "How the data was read", "Linear baseline"]
+    others += ["Effect curves", "By subgroup", "95% interval", "Sign-off"]
     assert {*titles, *others, "Latency"} <= set(page.texts)
     assert [tag for tag, _ in page.tags].count("figcaption") == len(titles)
     assert any("10 rows with the same inputs" in text for text in page.texts)
@@ -84,7 +87,8 @@ def test_the_scores_are_those_of_the_given_rows_and_label(page, model):
     X, y = patients(200, seed=1)
     called, true = model.predict(X) == LABEL, (y == LABEL).to_numpy()
     f1 = 2 * (called & true).sum() / (called.sum() + true.sum())
-    these, held_out, linear = map(float, page.after("F1", 3))
+    these, low, high, held_out, linear = map(float, re.findall(r"[\d.]+", str(page.after("F1", 4))))
+    assert low < these < high
     assert these == pytest.approx(f1, abs=1e-3)
     assert max(held_out, linear) < model.held_out_scores_["f1"] - 0.03  # that of the common label
 

@@ -29,7 +29,8 @@ def calibrate(
         coverage=model.coverage if coverage is None else coverage,
         false_alarm=model.false_alarm if false_alarm is None else false_alarm,
     )
-    model = model.recalibrated(*read_with_targets(data, reading, model, target))
+    dataset, targets = read_with_targets(data, reading, model, target)
+    model = model.recalibrated(dataset.X, targets)
     save_model(model, output)
     if not quiet:
         tell(f"Scores on these rows, once calibrated:\n{score_table(model.held_out_scores)}")

@@ -35,22 +35,36 @@ def demo(
 
     train, test = _write_tables(out)
     model_file, report = out / "tumours.dubito", out / "report.html"
-    tell(f"$ dubito fit {train} --target {_TARGET} -o {model_file} --effort {effort} --seed 0\n")
-    fit(context, str(train), model_file, _TARGET, effort=effort, time_limit=time_limit, seed=0)
+    tell(
+        f"$ dubito fit {train} --target {_TARGET} -o {model_file} --effort {effort} --seed 0 "
+        f"--positive-label {_POSITIVE}\n"
+    )
+    fit(
+        context,
+        str(train),
+        model_file,
+        _TARGET,
+        effort=effort,
+        time_limit=time_limit,
+        seed=0,
+        positive_label=_POSITIVE,
+    )
 
     model, rows = load_model(model_file), read_table(test)
-    evidence = Evidence.of_new_rows(model, rows, rows[_TARGET], positive_label=_POSITIVE)
-    write_report(report, model, evidence)
+    evidence = Evidence.of_new_rows(model, rows, rows[_TARGET])
+    write_report(report, evidence)
     answers = model.assess(rows)
     some = answers.groupby("decision").head(_EXAMPLES).sort_values("decision")
     first = rows.loc[some.index[:1]]
     spoiled = first.assign(**{_SPOILED: first[_SPOILED].astype(float) * 1000})
+    wrong_unit = model.assess(spoiled, reasons=True)
     answer(
         f"\nScores on {len(rows)} rows that the fit never saw:\n"
-        f"{score_table(evidence.new_scores or {})}\n\n"
+        f"{score_table(evidence.scores)}\n\n"
         f"Some of the answers:\n{_examples(rows, some)}\n\n"
         f"The first of them again, with {_SPOILED!r} in a unit 1,000 times too small:\n"
-        f"{_examples(rows, model.assess(spoiled))}\n\n"
+        f"{_examples(rows, wrong_unit)}\n"
+        f"  because {wrong_unit['reason'].iloc[0]}\n\n"
         f"The report is in {report}. For all the answers, run:\n"
         f"  dubito predict {model_file} {test}"
     )

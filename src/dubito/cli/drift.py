@@ -34,7 +34,7 @@ def drift(
 ) -> None:
     """Compare a batch with the training rows. It needs no labels."""
     model = load_model(model_file)
-    parts = (chunk.X for chunk in stream_dataset(data, reading, model.schema))
+    parts = (model.schema.read(c.X)[0] for c in stream_dataset(data, reading, model.schema))
     table = comparing.drift(model, parts, false_alarm)
     drifted = table.index[table["drifted"]].tolist()
     if as_json:

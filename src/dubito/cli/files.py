@@ -2,14 +2,13 @@
 
 from collections.abc import Sequence
 from pathlib import Path
-from typing import Any
 
 import pandas as pd
 
 from dubito.atomic import check_writable
 from dubito.data.targets import missing_targets
 from dubito.errors import InputError
-from dubito.io.datasets import read_dataset
+from dubito.io.datasets import Dataset, read_dataset
 from dubito.io.tables import ReadOptions, find_column
 from dubito.predictive.policy import warn
 from dubito.runtime.model import Model
@@ -32,8 +31,8 @@ def check_outputs(outputs: Sequence[Path | None], inputs: Sequence[str | Path | 
 
 def read_with_targets(
     source: str, reading: ReadOptions, model: Model, target: str | None
-) -> tuple[Any, pd.Series]:
-    """Inputs for a fitted model, and their true answers."""
+) -> tuple[Dataset, pd.Series]:
+    """Rows for a fitted model, and their true answers."""
     dataset = read_dataset(source, reading, schema=model.schema)
     name = (dataset.target or model.target.name) if target is None else target
     if name is None:
@@ -45,7 +44,7 @@ def read_with_targets(
     unknown = int(missing_targets(targets, model.target.missing).sum())
     if 0 < unknown < len(dataset):
         warn(f"{unknown:,} of the {len(dataset):,} rows have no target, and are left out.")
-    return dataset.X, targets
+    return dataset, targets
 
 
 def _same_file(first: Path, second: Path) -> bool:

@@ -27,7 +27,7 @@ from dubito.report.evidence import Evidence, positive_class
 from dubito.runtime.file import save_model
 
 _DEFAULTS = FitOptions()
-_REPORT_SECONDS = 3.0  # kept back from --time-limit
+_REPORT_SECONDS = 5.0  # kept back from --time-limit
 
 
 @shared.grouping(reading=shared.reading)
@@ -68,6 +68,10 @@ def fit(
         Option(metavar="COL", help="Rows that share this, such as a patient, are never split up."),
     ] = None,
     weight: Annotated[str | None, Option(metavar="COL", help="The weight of each row.")] = None,
+    time: Annotated[
+        str | None,
+        Option(metavar="COL", help="When each row happened. The latest validate and calibrate."),
+    ] = None,
     image_size: Annotated[
         str | None,
         Option(metavar="SIZE", help="Resize images to this side, or to HEIGHTxWIDTH as in 48x64."),
@@ -119,7 +123,7 @@ def fit(
         checkpoint_dir=checkpoint_dir,
         seed=seed,
     )
-    roles = Roles(target, task, group, weight, ignore or [], column_types or [])
+    roles = Roles(target, task, group, weight, ignore or [], column_types or [], time)
     size = None if image_size is None else _parse_size(image_size)
     parameters = Parameters(options, None, verbose="auto", image_size=size, backbone=backbone)
     started = context.obj - (0 if report is None else _REPORT_SECONDS)
@@ -142,8 +146,7 @@ def fit(
     if report is not None:
         from dubito.report.page import write_report  # Matplotlib is slow to import
 
-        evidence = Evidence.of_held_out(model, rows, held_out, positive_label=positive_label)
-        write_report(report, model, evidence)
+        write_report(report, Evidence.of_held_out(model, rows, held_out))
         if not quiet:
             tell(f"Wrote the report to {report}.")
 

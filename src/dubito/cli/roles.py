@@ -33,6 +33,7 @@ class Roles:
     weight: str | None = None
     ignored: Sequence[str] = ()
     column_types: Sequence[str] = ()  # each NAME=KIND
+    time: str | None = None
 
     def __post_init__(self) -> None:
         if self.task not in ("auto", *_TARGET_TYPES):
@@ -66,6 +67,7 @@ class Roles:
             extractor=extractor,
             sample_weight=_column(columns, self.weight),
             groups=_column(columns, self.group),
+            time=_column(columns, self.time),
         )
         overrule = " Use --task to overrule this." if self.task == "auto" else ""
         progress.note(f"Task: {task} of {target!r} ({reason}).{overrule}")

@@ -10,6 +10,7 @@ from dubito.data.targets import Labels
 from dubito.display import column_table, printable
 from dubito.findings import Findings
 from dubito.findings.leaks import leak_warnings
+from dubito.findings.neglect import held_out_neglect
 from dubito.runtime.file import load_model
 from dubito.runtime.model import Model
 
@@ -48,7 +49,11 @@ def _record(model: Model) -> dict[str, Any]:
         "depth_posterior": list(record.depth_posterior),
         "held_out_scores": model.held_out_scores,
         "baseline_scores": _comparable_baseline(model),
-        "notes": [*record.notes, *leak_warnings(Findings.of(model).leaks)],
+        "notes": [
+            *record.notes,
+            *leak_warnings(Findings.of(model).leaks),
+            *held_out_neglect(model.task),
+        ],
         "latency_ms": model.latency_ms(),
     }
 
@@ -66,6 +71,7 @@ def _description(model: Model) -> str:
         f"coverage {model.coverage:g}, false alarms {model.false_alarm:g}",
         f"Inputs:\n{column_table(model.schema.describe())}",
         varied and f"Augmentation: {varied}",
+        model.time_column and f"Held out: the latest rows by {model.time_column!r}",
         f"Architecture:\n{indent(str(model.architecture), '  ')}",
         f"Held-out scores:\n{score_table(model.held_out_scores, facts['baseline_scores'])}",
         *facts["notes"],

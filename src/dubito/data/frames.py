@@ -1,5 +1,7 @@
 """Whatever holds the caller's rows, as a pandas frame or series."""
 
+import math
+from collections.abc import Mapping
 from typing import Any
 
 import numpy as np
@@ -10,6 +12,8 @@ from dubito.arrays import Array
 from dubito.errors import InputError
 
 MAX_COLUMNS = 100_000
+MAX_SPARSE_CELLS = 50_000_000
+"""Rows times columns. A sparse matrix is made dense, which at this size takes 400 MB."""
 
 
 def as_frame(X: Any) -> pd.DataFrame:
@@ -17,6 +21,16 @@ def as_frame(X: Any) -> pd.DataFrame:
     frame = _convert(X)
     check_width(frame.shape[1])
     return frame
+
+
+def lone_row(X: Any) -> pd.DataFrame | None:
+    """A mapping of cells, or a series, as a table of one row. None for anything else."""
+    if isinstance(X, pd.Series):
+        index = None if X.name is None else [X.name]
+        return pd.DataFrame([X.tolist()], index=index, columns=X.index)
+    if isinstance(X, Mapping) and all(map(pd.api.types.is_scalar, X.values())):
+        return pd.DataFrame([list(X.values())], columns=list(X))
+    return None
 
 
 def check_width(columns: int) -> None:
@@ -79,6 +93,13 @@ def _convert(X: Any) -> pd.DataFrame:
         return from_arrow(X.to_arrow())
     if isinstance(X, list | tuple) and X and all(isinstance(row, dict) for row in X):
         return pd.DataFrame(list(X))
+    if isinstance(X, Mapping):
+        try:
+            return pd.DataFrame(dict(X))
+        except ValueError as error:
+            raise InputError(
+                f"X is a mapping, but not of columns of one length: {error}."
+            ) from error
     array = _as_array(X, "X")
     if array.ndim == 0:
         raise InputError(
@@ -95,7 +116,13 @@ def _convert(X: Any) -> pd.DataFrame:
 
 def _as_array(values: Any, what: str) -> Array:
     if type(values).__module__.startswith("scipy.sparse"):
-        raise InputError(f"{what} is sparse, and sparse input is not supported. Use .toarray().")
+        if (cells := math.prod(values.shape)) > MAX_SPARSE_CELLS:
+            raise InputError(
+                f"{what} is sparse with {cells:,} cells, and the limit is {MAX_SPARSE_CELLS:,}, "
+                "since it is made dense. Give categories as they are, without one-hot encoding, "
+                "or give fewer rows at a time."
+            )
+        values = values.toarray()
     try:
         array = np.asarray(values)
     except ValueError as error:

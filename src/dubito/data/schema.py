@@ -22,7 +22,7 @@ from dubito.data.columns import (
     scaled,
 )
 from dubito.data.encoded import UNSEEN, EncodedTable, TableLayout
-from dubito.data.frames import as_frame
+from dubito.data.frames import as_frame, lone_row
 from dubito.data.images.collection import as_images
 from dubito.data.kinds import KINDS, infer_column
 from dubito.data.names import check_distinct, find_name, listed, match_names
@@ -262,13 +262,14 @@ class TableSchema:
 
 
 def as_table(X: Any) -> pd.DataFrame:
-    """The rows for a model of a table."""
+    """The rows for a model of a table. One row may be a dict or a series."""
     if as_images(X) is not None:
         raise InputError(
             "This model is for a table, and was given images. Give rows with the columns of the "
             "fit, or fit a model on images."
         )
-    return as_frame(X)
+    row = lone_row(X)
+    return as_frame(X if row is None else row)
 
 
 def _has_integer_labels(frame: pd.DataFrame) -> bool:

@@ -23,7 +23,8 @@ from dubito.data.inputs import (
 )
 from dubito.data.parsing import parse_numbers
 from dubito.data.targets import Labels, Quantity, Target, missing_targets
-from dubito.data.vocabulary import as_markers, case_twin_notes
+from dubito.data.times import Times, column_or_values, order_notes
+from dubito.data.vocabulary import as_markers, case_twin_notes, without_markers
 from dubito.errors import InputError
 
 MIN_ROWS = 8
@@ -45,6 +46,7 @@ class TrainingSet:
     kept: Ints  # [row] positions in the caller's X
     repeated_rows: int  # rows whose encoded inputs equal an earlier row's
     notes: tuple[str, ...]  # what the user should know about how the data was taken
+    times: Times | None = None  # if the latest rows are to be held out
 
     def __len__(self) -> int:
         return len(self.targets)
@@ -62,6 +64,7 @@ class TrainingSet:
         extractor: Extractor | None = None,
         sample_weight: Any = None,
         groups: Any = None,
+        time: Any = None,
     ) -> Self:
         """Leaves out rows without a target or a weight, and learns the schema from the rest."""
         markers = as_markers(missing)
@@ -73,6 +76,10 @@ class TrainingSet:
         kept = np.flatnonzero(~(unanswered | weightless))
         notes = _left_out_notes(int(unanswered.sum()), int(weightless.sum()))
         owners = None if groups is None else _one_per_row(groups, "groups", len(raw))
+        times = None
+        if time is not None:
+            moments = column_or_values(X, time, len(raw), "time").iloc[kept]
+            times = Times.read(without_markers(moments, markers))
         if len(kept) < len(raw):
             raw, answers, weights = raw.take(kept), answers.iloc[kept], weights[kept]
         _check_enough_rows(len(kept), notes)
@@ -82,12 +89,14 @@ class TrainingSet:
         elif isinstance(raw, RawImages):
             learned, reached = raw.learn_through(extractor, *_stratified_order(target, answers))
             kept, answers, weights = kept[reached], answers.iloc[reached], weights[reached]
+            times = times and times.take(reached)
         else:
             raise only_for_images("--backbone (backbone)")
         owners = None if owners is None else owners.iloc[kept]
         targets, patterns = target.encode(answers), learned.inputs.patterns()
         by_chance = _repeat_by_chance(learned.inputs, patterns, targets)
         joined, group_notes = _join_groups(patterns, owners, by_chance)
+        group_notes += times.notes(joined) if times else order_notes(learned.schema, learned.inputs)
         weights = weights / weights.max()  # so that the sum cannot overflow
         return cls(
             schema=learned.schema,
@@ -99,6 +108,7 @@ class TrainingSet:
             kept=kept,
             repeated_rows=len(patterns) - _count(patterns),
             notes=(*notes, *group_notes, *learned.notes, *_target_notes(target, answers, targets)),
+            times=times,
         )
 
 

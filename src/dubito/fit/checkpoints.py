@@ -105,6 +105,8 @@ def _identity(data: TrainingSet, options: FitOptions) -> dict[str, Any]:
     digest = hashlib.sha256(json.dumps([data.schema.to_json(), data.target.to_json()]).encode())
     for array in chain(_arrays(data.inputs), (data.targets, data.weights, data.groups)):
         digest.update(np.ascontiguousarray(array).tobytes())
+    if data.times is not None:
+        digest.update(data.times.values.tobytes())
     identity = {
         "data": digest.hexdigest(),
         "method": options.method,

@@ -6,6 +6,7 @@ import numpy as np
 
 from dubito.arrays import Bools, Ints
 from dubito.data.splits import assign_folds
+from dubito.data.times import LATEST_SHARE, Times
 from dubito.errors import InputError
 from dubito.runtime.calibrating import HeldOut
 
@@ -64,12 +65,36 @@ def partition(
     return Partition(~validates & ~apart, validates, held_out)
 
 
+def partition_in_time(
+    times: Times, groups: Ints, strata: Ints | None, members: int, rng: np.random.Generator
+) -> Partition:
+    """Every member trains on the earlier rows, and the latest validate and calibrate.
+
+    Folds would each train on the future of their held-out rows, so there are none. A large set
+    divides its latest rows at random: half stop the training, and the others calibrate.
+    """
+    is_large = len(groups) >= ROWS_TO_CALIBRATE_APART
+    rows = min(round(LATEST_SHARE * len(groups)), 2 * _MOST_HELD_OUT)
+    everything = np.ones(len(groups), dtype=bool)
+    latest = _sparing_classes(times.latest(groups, rows, rng), everything, groups, strata)
+    validation = calibration = latest
+    if is_large and len(np.unique(groups[latest])) >= 2 * _CALIBRATION_FOLDS:
+        fold = _folds(latest, groups, strata, 2, rng)
+        validation, calibration = fold == 0, fold == 1
+    trains, validates = (np.tile(part, (members, 1)) for part in (~latest, validation))
+    return Partition(trains, validates, HeldOut(np.flatnonzero(calibration), None))
+
+
 def hold_out(
     among: Bools, groups: Ints, strata: Ints | None, folds: int, rng: np.random.Generator
 ) -> Bools:
     """[row] about one in `folds` of the rows `among`, and no class's last rows."""
     folds = min(max(folds, int(among.sum()) // _MOST_HELD_OUT), len(np.unique(groups[among])))
-    held: Bools = _folds(among, groups, strata, folds, rng) == 0
+    return _sparing_classes(_folds(among, groups, strata, folds, rng) == 0, among, groups, strata)
+
+
+def _sparing_classes(held: Bools, among: Bools, groups: Ints, strata: Ints | None) -> Bools:
+    """`held` without the groups of any class that would have no row left to train on."""
     if strata is not None:
         last_of_class = held & ~np.isin(strata, strata[among & ~held])
         spared = held & ~np.isin(groups, groups[last_of_class])

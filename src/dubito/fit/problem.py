@@ -14,7 +14,7 @@ from dubito.arrays import Bools, Ints
 from dubito.config import FitOptions
 from dubito.data.encoded import EncodedImages
 from dubito.data.training import TrainingSet
-from dubito.fit.partition import Partition, partition
+from dubito.fit.partition import Partition, partition, partition_in_time
 from dubito.fit.run import Run
 from dubito.fit.settings import Settings
 from dubito.fit.space import SearchSpace
@@ -78,13 +78,13 @@ class Problem(ABC):
 
     @cached_property
     def rows(self) -> Partition:
-        return self.division or partition(
-            self.data.groups,
-            self.strata,
-            self.members,
-            self.by_folds,
-            np.random.default_rng(self.seed),
-            costly_rows=self.has_costly_rows,
+        if self.division is not None:
+            return self.division
+        groups, rng = self.data.groups, np.random.default_rng(self.seed)
+        if self.data.times is not None:
+            return partition_in_time(self.data.times, groups, self.strata, self.members, rng)
+        return partition(
+            groups, self.strata, self.members, self.by_folds, rng, costly_rows=self.has_costly_rows
         )
 
     @property

@@ -1,51 +1,57 @@
-"""The rows on which a report judges a model. No weight that answers for them trained on them."""
+"""The rows on which a model is judged. No weight that answers for them trained on them."""
 
-from dataclasses import asdict, dataclass
+from collections.abc import Sequence
+from dataclasses import dataclass
+from functools import cached_property
 from typing import Any, Self
 
 import numpy as np
+import pandas as pd
 
-from dubito.arrays import Floats
-from dubito.data.encoded import Encoded
-from dubito.data.frames import as_series
-from dubito.data.names import listed
+from dubito.arrays import Array, Bools
 from dubito.data.targets import Labels, Target, missing_targets
 from dubito.data.training import TrainingSet
 from dubito.errors import InputError
-from dubito.predictive.novelty.detector import measure
+from dubito.findings import Findings
+from dubito.predictive.costs import class_number
 from dubito.predictive.policy import Policy
+from dubito.report.slices import Slicing, by_period, by_value, times_of
+from dubito.review.drift import FEWEST_ROWS, drift
+from dubito.runtime.assessing import Outcomes
 from dubito.runtime.calibrating import Sample
 from dubito.runtime.model import HeldOut, Model
 from dubito.runtime.passes import joined_records, passes
 
-_MOST_ROWS = 20_000  # more would not change a plot
 
-
-@dataclass(frozen=True, kw_only=True)
+@dataclass(frozen=True, kw_only=True, eq=False)
 class Evidence:
-    """Rows with targets, and the terms on which to judge them."""
+    """Rows with targets, what the model made of them, and the terms on which to judge it."""
 
-    sample: Sample  # in random order
-    rows: int  # before sampling
+    model: Model
+    sample: Sample
+    outcomes: Outcomes
     policy: Policy
-    positive: int | None  # the class that F1 and the reliability plot are about
-    new_scores: dict[str, float] | None = None  # None if the rows are the fit's held-out ones
-    foreign: Encoded | None = None
+    positive: int | None  # the class that F1 and the plots are about, if the user chose one
+    is_new: bool  # else they are the fit's held-out rows
+    foreign: Outcomes | None = None
+    subgroups: tuple[Slicing, ...] = ()
+    periods: Slicing | None = None
 
     @classmethod
-    def of_held_out(
-        cls, model: Model, data: TrainingSet, held_out: HeldOut, *, positive_label: object = None
-    ) -> Self:
+    def of_held_out(cls, model: Model, data: TrainingSet, held_out: HeldOut) -> Self:
         """The fit's own held-out rows, each with only the members that did not train on it."""
         rows = held_out.rows
         sample = Sample(
             data.inputs.take(rows), data.targets[rows], data.weights[rows], held_out.members
         )
         return cls(
-            sample=_shuffled(sample),
-            rows=len(rows),
-            policy=Policy(coverage=model.coverage, false_alarm=model.false_alarm),
-            positive=positive_class(model.target, positive_label),
+            model=model,
+            sample=sample,
+            outcomes=model.outcomes(sample.inputs, sample.targets, sample.members),
+            policy=model.policy(),
+            positive=model.positive,
+            is_new=False,
+            periods=None if data.times is None else by_period(data.times.take(rows)),
         )
 
     @classmethod
@@ -58,24 +64,86 @@ class Evidence:
         policy: Policy | None = None,
         positive_label: object = None,
         ood: Any = None,
+        by: Sequence[pd.Series] = (),
+        time: pd.Series | None = None,
     ) -> Self:
-        """Rows that the caller kept out of the fit, and perhaps foreign rows, `ood`."""
-        policy = policy or Policy(coverage=model.coverage, false_alarm=model.false_alarm)
-        inputs = model.schema.read(X)[0]
-        foreign = None if ood is None else model.schema.read(ood)[0]
-        scores = model.evaluate(
-            inputs, y, ood=foreign, positive_label=positive_label, **asdict(policy)
-        )
-        known = ~missing_targets(y, model.target.missing)
-        targets = model.target.encode(as_series(y)[known])
+        """Rows that the caller kept out of the fit, and perhaps foreign rows, `ood`.
+
+        `by` and `time` have a value for each row of `X`.
+        """
+        policy = policy or model.policy()
+        positive = positive_class(model.target, positive_label)
+        inputs, targets = model.with_targets(X, y)
+        known: Bools = ~missing_targets(y, model.target.missing)
+        foreign = None if ood is None else model.foreign_outcomes(ood)
+        subgroups = tuple(by_value(column[known], model.schema) for column in by)
+        periods = None if time is None else by_period(times_of(time[known], model.schema))
+        model.detector.check_rows(policy.false_alarm)
         return cls(
-            sample=_shuffled(Sample(inputs.take(known), targets, np.ones(len(targets)))),
-            rows=len(targets),
+            model=model,
+            sample=Sample(inputs, targets, np.ones(len(targets))),
+            outcomes=model.outcomes(inputs, targets),
             policy=policy,
-            positive=positive_class(model.target, positive_label),
-            new_scores=scores,
+            positive=model.positive if positive is None else positive,
+            is_new=True,
             foreign=foreign,
+            subgroups=subgroups,
+            periods=periods,
         )
+
+    @property
+    def rows(self) -> int:
+        """How many there are."""
+        return len(self.sample.targets)
+
+    @cached_property
+    def findings(self) -> Findings:
+        """What the fit found, with F1 and AUROC about the positive class."""
+        return Findings.of(self.model).about(self.positive)
+
+    @cached_property
+    def scores(self) -> dict[str, float]:
+        """On all the rows."""
+        if not self.is_new:  # the detector has seen these rows, and the fit cross-fitted it
+            return self.findings.network or self.model.held_out_scores
+        scores = self.scores_of(slice(None))
+        if self.foreign is None:
+            return scores
+        return scores | self.outcomes.scores_against(self.foreign, self.policy)
+
+    def scores_of(self, rows: Array | slice) -> dict[str, float]:
+        """On the rows at these positions."""
+        target, label = self.model.target, None
+        if isinstance(target, Labels) and self.positive is not None:
+            label = target.classes[self.positive]
+        return self.outcomes.take(rows).scores(self.policy, label)
+
+    @cached_property
+    def slice_scores(self) -> dict[Slicing, dict[str, dict[str, float]]]:
+        """`rows` and the scores, for each part of each subgrouping and of the periods."""
+        return {
+            slicing: {
+                name: {"rows": len(rows)} | self.scores_of(rows)
+                for name, rows in slicing.parts.items()
+            }
+            for slicing in filter(None, (*self.subgroups, self.periods))
+        }
+
+    @cached_property
+    def answers(self) -> dict[str, Array]:
+        """The columns of `assess`, with each set as a mask [row, class]."""
+        return self.outcomes.answers(self.policy)
+
+    @cached_property
+    def drift(self) -> pd.DataFrame | None:
+        """Of new rows against training, if there are enough and the model has a profile."""
+        if not self.is_new or self.model.profile is None or self.rows < FEWEST_ROWS:
+            return None
+        return drift(self.model, [self.some(20_000).inputs])
+
+    def some(self, most: int) -> Sample:
+        """A random sample of the rows, the same each time."""
+        return self.sample.take(np.random.default_rng(0).permutation(self.rows)[:most])
 
 
 def positive_class(target: Target, label: object) -> int | None:
@@ -84,25 +152,10 @@ def positive_class(target: Target, label: object) -> int | None:
         return None
     if not isinstance(target, Labels):
         raise InputError(f"A regressor has no positive label, such as {label!r}. Omit it.")
-    classes = target.classes.tolist()
-    for number, known in enumerate(classes):
-        if label == known or str(label) == str(known):
-            return number
-    raise InputError(f"The positive label {label!r} is not a class. Choose from {listed(classes)}.")
+    return class_number(label, target.classes, "The positive label")
 
 
 def summarise(model: Model, sample: Sample) -> Any:
     """The summary of the sample's mixture, made in bounded memory."""
     chunks = passes(model.network, model.task, sample.inputs, sample.members)
     return joined_records([chunk.mixture.summary() for chunk in chunks])
-
-
-def novelty_scores(model: Model, inputs: Encoded) -> Floats:
-    """[row] of the first rows, as `assess` gives them."""
-    chunks = passes(model.network, model.task, inputs.take(slice(_MOST_ROWS)))
-    measures = [measure(model.detector.signals, chunk.evidence()) for chunk in chunks]
-    return model.detector.scores(np.vstack(measures))
-
-
-def _shuffled(sample: Sample) -> Sample:
-    return sample.take(np.random.default_rng(0).permutation(len(sample.inputs))[:_MOST_ROWS])

@@ -1,6 +1,10 @@
 """What each score is called in the report, and what it means."""
 
+from collections.abc import Collection
+
 SCORES = {
+    "cost": ("Cost", "Mean cost of a row, if every prediction is acted on"),
+    "cost_with_referrals": ("Cost with referrals", "The same, if rows not accepted are referred"),
     "accuracy": ("Accuracy", "Share of predictions that are right"),
     "f1": ("F1", "Balance of precision and recall; higher is better"),
     "auroc": ("AUROC", "How well the probabilities rank the rows; 0.5 is chance"),
@@ -25,6 +29,13 @@ SCORES = {
     "delta_certainty": ("Delta certainty", "Drop in mean confidence on the foreign rows"),
     "delta_std": ("Delta std", "Rise in mean standard deviation on the foreign rows"),
 }
+
+_BY_SLICE = ("cost", "accuracy", "auroc", "rmse", "coverage", "accepted", "accepted_error")
+
+
+def slice_columns(scores: Collection[str]) -> list[str]:
+    """Those of a model's scores that a table of subgroups or periods shows."""
+    return [name for name in (*_BY_SLICE, "unfamiliar") if name in scores]
 
 
 def explain(score: str) -> tuple[str, str]:

@@ -1,25 +1,123 @@
 """Plots of how good the answers are."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
 
 import numpy as np
 from matplotlib.ticker import PercentFormatter
+from sklearn.metrics import average_precision_score, precision_recall_curve, roc_curve
 
 from dubito import metrics
-from dubito.arrays import Floats
+from dubito.arrays import Bools, Floats, Ints
+from dubito.display import format_score
+from dubito.report.intervals import Z, wilson
 from dubito.report.style import BLUE, GREEN, GREY, INK, ORANGE, Plot, embedded, new_axes
-from dubito.report.views import Reliability
 
-_Z = 1.96
 _CURVE_POINTS = 100
+_THIRD = (3.3, 2.9)  # inches: three fit across the page
 _FEWEST_KEPT = 10  # the mean error of fewer rows is noise, and would tell of single rows
+
+
+@dataclass(frozen=True)
+class Reliability:
+    """Stated probabilities against what came true. All arrays are [point]."""
+
+    stated: Floats
+    observed: Floats
+    rows: Floats
+    reading: str
+
+
+def ranking_plots(truth: Bools, stated: Floats, called: Bools, subject: str) -> list[Plot]:
+    """The ROC and precision-recall curves of probabilities [row], and where the decisions lie."""
+    recall, roc, exact = called[truth].mean(), new_axes(*_THIRD), new_axes(*_THIRD)
+    roc.plot([0, 1], [0, 1], color=GREY, linewidth=1, linestyle="--")
+    roc.plot(*_thinned(*roc_curve(truth, stated)[:2]), color=BLUE)
+    roc.plot(called[~truth].mean(), recall, "o", color=ORANGE)
+    roc.set(xlabel="False positive rate", ylabel="Recall")
+    precisions, recalls, _ = precision_recall_curve(truth, stated)
+    exact.axhline(truth.mean(), color=GREY, linewidth=1, linestyle="--")
+    exact.plot(*_thinned(recalls[:-1], precisions[:-1]), color=BLUE)
+    if called.any():
+        exact.plot(recall, truth[called].mean(), "o", color=ORANGE)
+    exact.set(xlabel="Recall", ylabel="Precision", xlim=(-0.03, 1.03), ylim=(0, 1.03))
+    precision = f", at a precision of {truth[called].mean():.1%}" if called.any() else ""
+    return [
+        Plot(
+            "ROC curve",
+            f"For {subject}, at every threshold. The dashed line is chance, and the orange point "
+            f"is the model's predictions: they find {recall:.1%}, and wrongly call "
+            f"{called[~truth].mean():.1%} of the rest.",
+            embedded(roc),
+        ),
+        Plot(
+            "Precision and recall",
+            f"The predictions find {recall:.1%}{precision}. Average precision is "
+            f"{average_precision_score(truth, stated):.3f}, and chance (dashed) is "
+            f"{truth.mean():.3f}.",
+            embedded(exact),
+        ),
+    ]
+
+
+def cost_curve(truth: Bools, stated: Floats, costs: Floats, thresholds: Floats) -> Floats:
+    """[threshold] the cost a row if those above it are called. `costs` is [truth, called]."""
+    paid = np.zeros(len(thresholds))
+    for (passed, called), rows in zip(costs, (stated[~truth], stated[truth]), strict=True):
+        below = np.searchsorted(np.sort(rows), thresholds, side="right")
+        paid += passed * below + called * (len(rows) - below)
+    return paid / len(truth)
+
+
+def cost_plot(truth: Bools, stated: Floats, costs: Floats | None, subject: str) -> Plot:
+    """The cost a row against the threshold. Without `costs`, every mistake costs 1."""
+    matrix = 1 - np.eye(2) if costs is None else costs
+    thresholds = np.linspace(0, 1, 4 * _CURVE_POINTS + 1)
+    curve, axes = cost_curve(truth, stated, matrix, thresholds), new_axes(*_THIRD)
+    axes.plot(thresholds, curve, color=BLUE)
+    axes.set(xlabel="Threshold", ylabel="Cost a row", ylim=(0, None))
+    reading = f"A row is called {subject} above the threshold. "
+    false_alarm, miss = matrix[0, 1] - matrix[0, 0], matrix[1, 0] - matrix[1, 1]
+    if min(false_alarm, miss) > 0:
+        used = np.array([false_alarm / (false_alarm + miss)])
+        paid = cost_curve(truth, stated, matrix, used)
+        axes.plot(used, paid, "o", color=ORANGE)
+        reading += f"The model's, {used[0]:.3g} (orange), costs {format_score(paid[0], 3)}. "
+    best = curve.argmin()
+    reading += f"With hindsight, {thresholds[best]:.3g} costs {format_score(curve[best], 3)}."
+    unstated = " No costs were given, so each mistake counts 1." if costs is None else ""
+    return Plot("Cost against threshold", reading + unstated, embedded(axes))
+
+
+def actual_plot(predicted: Floats, actual: Floats, bins: Sequence[Ints]) -> Plot:
+    """Mean true value against mean prediction in `bins` of rows, and the two totals."""
+    x, y = (np.array([values[rows].mean() for rows in bins]) for values in (predicted, actual))
+    errors = [Z * (actual - predicted)[rows].std(ddof=1) / np.sqrt(len(rows)) for rows in bins]
+    axes = new_axes()
+    lower, upper = np.array([np.quantile(actual[rows], [0.25, 0.75]) for rows in bins]).T
+    axes.fill_between(x, lower, upper, color=BLUE, alpha=0.1, linewidth=0)
+    axes.plot(x[[0, -1]], x[[0, -1]], color=GREY, linewidth=1, linestyle="--")
+    axes.vlines(x, y - errors, y + errors, color=BLUE, alpha=0.45)
+    axes.plot(x, y, "o-", color=BLUE, markersize=4.5)
+    axes.set(xlabel="Mean prediction", ylabel="Mean true value")
+    ratio = (
+        f" ({predicted.sum() / actual.sum():.1%} of it)" if actual.min() >= 0 < actual.max() else ""
+    )
+    return Plot(
+        "Predicted against actual",
+        f"The true values total {format_score(actual.sum())}, and the predictions "
+        f"{format_score(predicted.sum())}{ratio}. Rows are grouped by their prediction. Unbiased "
+        "groups lie on the dashed line, within the bars (95% intervals). The band holds the middle "
+        "half of the true values.",
+        embedded(axes),
+    )
 
 
 def reliability_plot(points: Reliability) -> Plot:
     """Observed against stated probability, with Wilson intervals."""
-    axes = new_axes()
+    axes = new_axes(*_THIRD)
     axes.plot([0, 1], [0, 1], color=GREY, linewidth=1, linestyle="--")
-    axes.vlines(points.stated, *_wilson(points.observed, points.rows), color=BLUE, alpha=0.35)
+    axes.vlines(points.stated, *wilson(points.observed, points.rows), color=BLUE, alpha=0.35)
     axes.plot(points.stated, points.observed, "o-", color=BLUE, markersize=4.5)
     axes.set(xlabel="Stated probability", ylabel="Share that came true")
     reading = "Honest answers lie on the dashed line, within the bars (95% intervals)."
@@ -31,7 +129,7 @@ def risk_coverage_plot(errors: Floats, confidence: Floats, risk_name: str) -> Pl
     kept, risk = metrics.risk_coverage(errors, confidence)
     first = min(_FEWEST_KEPT, len(kept)) - 1
     shown = np.unique(np.linspace(first, len(kept) - 1, _CURVE_POINTS).astype(int))
-    axes = new_axes()
+    axes = new_axes(*_THIRD)
     axes.axhline(risk[-1], color=GREY, linewidth=1, linestyle="--")
     axes.plot(kept[shown], risk[shown], color=BLUE)
     axes.fill_between(kept[shown], risk[shown], color=BLUE, alpha=0.08)
@@ -51,7 +149,7 @@ def novelty_plot(ordinary: Floats, others: Mapping[str, Floats], false_alarm: fl
     highest = max(float(np.quantile(scores, 0.9)) for scores in (ordinary, *others.values()))
     low, span = float(ordinary.min()), max(threshold - float(ordinary.min()), 1e-6)
     grid = np.linspace(low, low + np.clip(highest - low, 1.5 * span, 4 * span), _CURVE_POINTS)
-    axes = new_axes()
+    axes = new_axes(*_THIRD)
     curves = {"Held-out rows": ordinary, **others}
     for (name, scores), color in zip(curves.items(), (BLUE, ORANGE, GREEN, INK), strict=False):
         above = 1 - np.searchsorted(np.sort(scores), grid, side="right") / len(scores)
@@ -59,7 +157,7 @@ def novelty_plot(ordinary: Floats, others: Mapping[str, Floats], false_alarm: fl
     axes.axvline(threshold, color=GREY, linewidth=1, linestyle="--")
     axes.set(xlabel="Novelty score", ylabel="Rows with a higher score", ylim=(0, 1.02))
     axes.yaxis.set_major_formatter(PercentFormatter(1))
-    axes.legend(loc="lower left", bbox_to_anchor=(0, 1), ncols=2, borderaxespad=0.2)
+    axes.legend(loc="lower left", bbox_to_anchor=(0, 1), borderaxespad=0.2)
     return Plot(
         "Novelty",
         "Rows to the right of the dashed line are called unfamiliar, and the legend gives their "
@@ -69,7 +167,8 @@ def novelty_plot(ordinary: Floats, others: Mapping[str, Floats], false_alarm: fl
     )
 
 
-def _wilson(share: Floats, rows: Floats) -> tuple[Floats, Floats]:
-    center = (share + _Z**2 / (2 * rows)) / (1 + _Z**2 / rows)
-    half = _Z * np.sqrt(share * (1 - share) / rows + _Z**2 / (4 * rows**2)) / (1 + _Z**2 / rows)
-    return center - half, center + half
+def _thinned(x: Floats, y: Floats) -> tuple[Floats, Floats]:
+    """A few hundred points, evenly spread along the curve."""
+    along = np.r_[0, np.cumsum(np.abs(np.diff(x)) + np.abs(np.diff(y)))]
+    kept = np.unique(np.searchsorted(along, np.linspace(0, along[-1], 3 * _CURVE_POINTS)))
+    return x[kept], y[kept]

@@ -1,84 +1,109 @@
 """The parts of a report in which classification and regression differ."""
 
-from dataclasses import dataclass
+import warnings
+from dataclasses import dataclass, replace
 from typing import Any, Protocol
 
 import numpy as np
-from scipy.special import ndtr
 
 from dubito import metrics
 from dubito.arrays import Array, Floats
-from dubito.predictive.class_mixture import ClassSummary
-from dubito.predictive.classification import Classification
-from dubito.predictive.gaussian_mixture import ValueSummary
+from dubito.data.targets import Labels
+from dubito.errors import DubitoWarning
+from dubito.predictive.classification import choose
+from dubito.report import quality_plots
 from dubito.report.evidence import Evidence
-from dubito.runtime.model import Model
+from dubito.report.quality_plots import Reliability
+from dubito.report.style import Plot
 
 _BINS = 10
 _ROWS_PER_BIN = 25
 _LEVELS = np.array([0.1, 0.2, 0.3, 0.4, 0.5, 0.6, 0.7, 0.8, 0.9, 0.95])
+_MOST_LABELS = 10  # in the confusion matrix
+_MOST_CURVE_CELLS = 1_000_000
 
 
 @dataclass(frozen=True)
-class Reliability:
-    """Stated probabilities against what came true. All arrays are [point]."""
+class Confusion:
+    """True labels against predicted ones. All arrays start with [true label]."""
 
-    stated: Floats
-    observed: Floats
-    rows: Floats
-    reading: str
+    labels: list[str]
+    counts: Array  # [true label, predicted label]
+    expected: Floats  # rows of the label, by the sum of its probabilities
+    found: Array  # rows that were given their own label
+    covered: Array  # rows whose set holds the label
+    accepted_wrong: Array  # rows accepted under another label
 
 
 class View(Protocol):
-    """Reads the summary of a mixture, `summary`, against the true `targets`."""
+    """Reads the evidence as its task asks."""
 
     loss_name: str
     risk_name: str
+    effect_name: str  # what `effects` gives
 
     def loss(self, summary: Any, targets: Array) -> float:
         """What permutation importance measures."""
 
-    def risks(self, summary: Any, targets: Array) -> tuple[Floats, Floats]:
+    def effects(self, expectations: Floats) -> Floats:
+        """[row] the one number of the model's `expectations` that effect curves follow."""
+
+    def risks(self) -> tuple[Floats, Floats]:
         """[row] each answer's error, and how sure the model was of it."""
 
-    def reliability(self, summary: Any, targets: Array) -> Reliability:
+    def reliability(self) -> Reliability:
         """Whether the stated uncertainty is honest."""
 
+    def confusion(self) -> Confusion | None:
+        """None for a regressor."""
 
-def view_of(model: Model, evidence: Evidence) -> View:
-    """Of two classes, the second is the positive one unless the user chose."""
-    if not isinstance(model.task, Classification):
-        return ValueView()
-    classes = model.task.classes.tolist()
-    positive = 1 if evidence.positive is None and len(classes) == 2 else evidence.positive
-    return LabelView(positive, None if positive is None else str(classes[positive]))
+    def plots(self) -> list[Plot]:
+        """Of the predictions against the truth."""
+
+
+def view_of(evidence: Evidence) -> View:
+    """The one that suits the model."""
+    target = evidence.model.target
+    return LabelView(evidence, target) if isinstance(target, Labels) else ValueView(evidence)
 
 
 class LabelView:
-    """A classifier's view: of one positive class, or else of the likeliest."""
+    """A classifier's view. Of two classes, the second is the positive one unless the user chose."""
 
     loss_name = "negative log-likelihood"
     risk_name = "Error rate"
 
-    def __init__(self, positive: int | None, label: str | None) -> None:
-        self._positive, self._label = positive, label
+    def __init__(self, evidence: Evidence, target: Labels) -> None:
+        self._evidence, self._names = evidence, [str(label) for label in target.classes]
+        self._labels = evidence.sample.targets
+        self._probabilities = evidence.outcomes.summary.probabilities
+        self._choice = choose(self._probabilities, evidence.policy)
+        is_default = evidence.positive is None and len(self._names) == 2
+        self._positive = 1 if is_default else evidence.positive
+        commonest = int(np.bincount(self._labels).argmax())
+        self._followed = commonest if self._positive is None else self._positive
+        self.effect_name = f"probability of “{self._names[self._followed]}”"
 
-    def loss(self, summary: ClassSummary, targets: Array) -> float:
+    def loss(self, summary: Any, targets: Array) -> float:
         return metrics.nll(targets, summary.probabilities)
 
-    def risks(self, summary: ClassSummary, targets: Array) -> tuple[Floats, Floats]:
-        wrong = summary.probabilities.argmax(axis=1) != targets
-        return wrong.astype(float), summary.probabilities.max(axis=1)
+    def effects(self, expectations: Floats) -> Floats:
+        return expectations[:, self._followed]
 
-    def reliability(self, summary: ClassSummary, targets: Array) -> Reliability:
+    def risks(self) -> tuple[Floats, Floats]:
+        return (self._choice.labels != self._labels).astype(float), self._choice.confidence
+
+    def reliability(self) -> Reliability:
         if self._positive is None:
-            wrong, stated = self.risks(summary, targets)
+            wrong, stated = self.risks()
             came_true, subject = 1 - wrong, "the predicted label"
         else:
-            stated = summary.probabilities[:, self._positive]
-            came_true, subject = (targets == self._positive).astype(float), f"“{self._label}”"
-        count = min(max(len(stated) // _ROWS_PER_BIN, 1), _BINS)
-        bins = np.array_split(np.argsort(stated, kind="stable"), count)
+            stated, came_true = (
+                self._probabilities[:, self._positive],
+                self._labels == self._positive,
+            )
+            subject = f"“{self._names[self._positive]}”"
+        bins = _equal_bins(stated)
         return Reliability(
             np.array([stated[rows].mean() for rows in bins]),
             np.array([came_true[rows].mean() for rows in bins]),
@@ -87,25 +112,96 @@ class LabelView:
             "often that came true.",
         )
 
+    def confusion(self) -> Confusion:
+        """Of many labels, those that are mistaken most, and the others as one."""
+        labels, decided, answers = self._labels, self._choice.labels, self._evidence.answers
+        is_wrong = decided != labels
+        mistakes = np.bincount(labels[is_wrong], minlength=len(self._names))
+        shown = np.sort(np.argsort(-mistakes, kind="stable")[:_MOST_LABELS])
+        place = np.full(len(self._names), len(shown))
+        place[shown] = np.arange(len(shown))
+        names = [self._names[i] for i in shown] + ["(all others)"] * (len(shown) < len(place))
+        size, true = len(names), place[labels]
+        is_covered = answers["prediction_set"][np.arange(len(labels)), labels]
+        is_accepted = answers["decision"] == "accept"
+        return Confusion(
+            names,
+            np.bincount(true * size + place[decided], minlength=size**2).reshape(size, size),
+            np.bincount(place, self._probabilities.sum(axis=0)),
+            *(
+                np.bincount(true[rows], minlength=size)
+                for rows in (~is_wrong, is_covered, is_wrong & is_accepted)
+            ),
+        )
+
+    def plots(self) -> list[Plot]:
+        positive, classes = self._positive, np.arange(len(self._names))
+        about = classes if positive is None else classes[[positive]]
+        rows = np.random.default_rng(0).permutation(len(self._labels))
+        rows = rows[: _MOST_CURVE_CELLS // len(about)]
+        truth, called = (
+            (part[rows, None] == about).ravel() for part in (self._labels, self._choice.labels)
+        )
+        if truth.all() or not truth.any():
+            return []
+        stated = self._probabilities[np.ix_(rows, about)].ravel()
+        subject = "each label against the rest, pooled"
+        subject = subject if positive is None else f"“{self._names[positive]}”"
+        plots = quality_plots.ranking_plots(truth, stated, called, subject)
+        if positive is not None and len(classes) == 2:
+            costs, order = self._evidence.policy.costs, [1 - positive, positive]
+            matrix = None if costs is None else np.array(costs)[np.ix_(order, order)]
+            plots.append(quality_plots.cost_plot(truth, stated, matrix, subject))
+        return plots
+
 
 class ValueView:
-    """A regressor's view."""
+    """A regressor's view. It knows the columns of `assess`, and not the likelihood behind them."""
 
     loss_name = "root mean squared error"
     risk_name = "Mean absolute error"
+    effect_name = "prediction"
 
-    def loss(self, summary: ValueSummary, targets: Array) -> float:
-        return metrics.rmse(targets, summary.mean)
+    def __init__(self, evidence: Evidence) -> None:
+        self._evidence, self._task = evidence, evidence.model.task
+        self._actual, self._predicted = evidence.sample.targets, evidence.answers["prediction"]
 
-    def risks(self, summary: ValueSummary, targets: Array) -> tuple[Floats, Floats]:
-        return np.abs(targets - summary.mean), -summary.std
+    def loss(self, summary: Any, targets: Array) -> float:
+        return metrics.rmse(targets, self._task.predictions(summary))
 
-    def reliability(self, summary: ValueSummary, targets: Array) -> Reliability:
-        needed = 2 * ndtr(np.abs(targets - summary.mean) / summary.std) - 1  # [row]
+    def effects(self, expectations: Floats) -> Floats:
+        return expectations[:, 0]
+
+    def risks(self) -> tuple[Floats, Floats]:
+        return np.abs(self._actual - self._predicted), -self._evidence.answers["std"]
+
+    def reliability(self) -> Reliability:
         return Reliability(
             _LEVELS,
-            (needed[:, None] <= _LEVELS).mean(axis=0),
-            np.full(len(_LEVELS), float(len(targets))),
-            "Each point is a central Gaussian interval from the predicted mean and standard "
-            "deviation, and shows how often it held the truth.",
+            np.array([self._covered(level) for level in _LEVELS]),
+            np.full(len(_LEVELS), float(len(self._actual))),
+            "Each point is the model's interval at one coverage, and shows how often it held the "
+            "truth.",
         )
+
+    def confusion(self) -> None:
+        return None
+
+    def plots(self) -> list[Plot]:
+        if len(self._actual) < _ROWS_PER_BIN:  # a point would tell of single rows
+            return []
+        bins = _equal_bins(self._predicted)
+        return [quality_plots.actual_plot(self._predicted, self._actual, bins)]
+
+    def _covered(self, level: float) -> float:
+        policy = replace(self._evidence.policy, coverage=level, max_width=None)
+        with warnings.catch_warnings():
+            warnings.simplefilter("ignore", DubitoWarning)  # of a level that the user did not ask
+            columns = self._task.answers(self._evidence.outcomes.summary, policy).columns
+        return metrics.interval_coverage(self._actual, np.c_[columns["lower"], columns["upper"]])
+
+
+def _equal_bins(values: Floats) -> list[Array]:
+    """Positions, from those of the lowest values to the highest."""
+    count = min(max(len(values) // _ROWS_PER_BIN, 1), _BINS)
+    return np.array_split(np.argsort(values, kind="stable"), count)

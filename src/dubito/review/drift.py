@@ -5,7 +5,6 @@ Every comparison is of two rows of counts, so a batch of any size can be read in
 
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
-from typing import Any
 
 import numpy as np
 import pandas as pd
@@ -13,7 +12,7 @@ from scipy import special, stats
 
 from dubito.arrays import Array, Floats, Ints
 from dubito.data.columns import CategoryColumn, NumberColumn
-from dubito.data.encoded import UNSEEN
+from dubito.data.encoded import UNSEEN, Encoded
 from dubito.data.schema import TableSchema
 from dubito.errors import InputError
 from dubito.predictive.policy import Policy
@@ -27,7 +26,7 @@ FALSE_ALARM = 0.02
 
 FEWEST_ROWS = 30
 
-_ANSWERS = ("prediction", "novelty")
+ANSWERS = ("prediction", "novelty")
 _NOVELTY_RANKS = np.array([0.5, 0.8, 0.95])
 # Held-out rows were scored by parts of the model, so they vouch for new scores only roughly.
 _MOST_NOVELTY_ROWS = 500
@@ -41,7 +40,7 @@ class _Verdict:
     p_value: float
 
 
-def drift(model: Model, parts: Iterable[Any], false_alarm: float = FALSE_ALARM) -> pd.DataFrame:
+def drift(model: Model, parts: Iterable[Encoded], false_alarm: float = FALSE_ALARM) -> pd.DataFrame:
     """`psi`, `p_value` and `drifted` for each column of a batch, its predictions and its novelty.
 
     The p-values are adjusted for the number of comparisons, by Holm's method.
@@ -50,11 +49,10 @@ def drift(model: Model, parts: Iterable[Any], false_alarm: float = FALSE_ALARM) 
     profile, schema = profile_of(model, "drift"), model.schema
     tally, answers = None, np.zeros_like(profile.answers.counts)
     novelty = np.zeros(len(_NOVELTY_RANKS) + 1, np.int64)
-    for X in parts:
-        inputs = schema.read(X)[0]
-        expectations, ranks = model.expectations_and_novelty(inputs)
-        answers += profile.answers.count(expectations)
-        novelty += _novelty_counts(ranks)
+    for inputs in parts:
+        outcomes = model.outcomes(inputs)
+        answers += profile.answers.count(outcomes.expectations)
+        novelty += _novelty_counts(outcomes.novelty)
         if profile.table is not None and isinstance(schema, TableSchema) and inputs.table:
             counted = Tally.of(inputs.table, schema, profile.table.edges)
             tally = counted if tally is None else tally + counted
@@ -67,7 +65,7 @@ def drift(model: Model, parts: Iterable[Any], false_alarm: float = FALSE_ALARM) 
     if profile.table is not None and isinstance(schema, TableSchema) and tally is not None:
         by_column = dict(_column_verdicts(schema, profile.table, tally, model.time_column))
         for name in filter(by_column.__contains__, schema.names):
-            verdicts[free_name(name, _ANSWERS, schema.names)] = by_column[name]
+            verdicts[free_name(name, ANSWERS, schema.names)] = by_column[name]
         design_effect = float(profile.table.design_effects.max())
     counts = np.array([profile.answers.counts, answers])[:, :-1]
     verdicts["prediction"] = _Verdict(_psi(counts), _least(_of_order(counts / design_effect)))

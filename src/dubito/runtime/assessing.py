@@ -1,7 +1,8 @@
 """From passes of the network to the columns of `assess` and the scores of `evaluate`."""
 
 from collections.abc import Iterable
-from typing import Any
+from dataclasses import dataclass, fields, replace
+from typing import Any, Self
 
 import numpy as np
 
@@ -34,40 +35,69 @@ def decided(
     return answers.columns | novelty | {"decision": decision}
 
 
-def evaluate_table(
-    chunks: Iterable[Pass],
-    targets: Array,
-    task: Task[Any],
-    detector: Detector,
-    policy: Policy,
-    *,
-    foreign: Iterable[Pass] | None,
-    positive_label: object,
-) -> dict[str, float]:
-    """Every score of the task, and how well novelty tells the `foreign` rows apart."""
-    from dubito import metrics  # SciPy and scikit-learn: not needed to predict
+@dataclass(frozen=True)
+class Outcomes:
+    """What a model made of some rows. Any part of them can be scored, under any policy."""
 
-    detector.check_rows(policy.false_alarm)
-    summaries, novelties, losses = [], [], []
-    for chunk in chunks:
-        summaries.append(chunk.mixture.summary())
-        novelties.append(_novelty_scores(chunk, detector))
-        losses.append(chunk.mixture.losses(targets[chunk.rows]))
-    summary, ordinary = joined_records(summaries), np.concatenate(novelties)
-    novelty = detector.ranks(ordinary)
-    scores = {name: float(loss.mean()) for name, loss in joined_columns(losses).items()}
-    scores |= task.scores(summary, targets, policy, novelty, positive_label)
-    scores["unfamiliar"] = float(policy.unfamiliar(novelty).mean())
-    if foreign is None:
-        return scores
-    seen = [(chunk.mixture.summary(), _novelty_scores(chunk, detector)) for chunk in foreign]
-    strange = np.concatenate([novelty_scores for _, novelty_scores in seen])
-    return scores | {
-        "ood_auroc": metrics.ood_auroc(ordinary, strange),
-        "ood_fpr_at_95": metrics.fpr_at_95(ordinary, strange),
-        "ood_unfamiliar": float(policy.unfamiliar(detector.ranks(strange)).mean()),
-        **task.shift_scores(summary, joined_records([shifted for shifted, _ in seen])),
-    }
+    task: Task[Any]
+    summary: Any
+    novelty_scores: Floats  # [row]
+    novelty: Floats  # [row]
+    targets: Array  # [row]; NaN for foreign rows
+    losses: dict[str, Array]  # each [row]
+
+    @classmethod
+    def of(
+        cls, chunks: Iterable[Pass], targets: Array | None, task: Task[Any], detector: Detector
+    ) -> Self:
+        """From one pass over the rows. Foreign rows have no `targets`."""
+        summaries, novelties, losses = [], [], []
+        for chunk in chunks:
+            summaries.append(chunk.mixture.summary())
+            novelties.append(_novelty_scores(chunk, detector))
+            losses.append({} if targets is None else chunk.mixture.losses(targets[chunk.rows]))
+        summary, scores = joined_records(summaries), np.concatenate(novelties)
+        targets = np.full(len(scores), np.nan) if targets is None else targets
+        return cls(task, summary, scores, detector.ranks(scores), targets, joined_columns(losses))
+
+    def take(self, rows: Array | slice) -> Self:
+        """Of the rows at these positions."""
+        parts = {part.name: getattr(self.summary, part.name)[rows] for part in fields(self.summary)}
+        return type(self)(
+            self.task,
+            replace(self.summary, **parts),
+            self.novelty_scores[rows],
+            self.novelty[rows],
+            self.targets[rows],
+            {name: loss[rows] for name, loss in self.losses.items()},
+        )
+
+    @property
+    def expectations(self) -> Floats:
+        """[row, class] the probabilities, or [row, 1] the mean."""
+        columns = self.task.probability_columns(self.summary).values()
+        return np.column_stack([*columns] or [self.task.predictions(self.summary)])
+
+    def answers(self, policy: Policy) -> dict[str, Array]:
+        """The task's columns of `assess`, with each set as a mask, and the decision."""
+        return decided(self.task, self.summary, {"novelty": self.novelty}, policy)
+
+    def scores(self, policy: Policy, positive_label: object) -> dict[str, float]:
+        """Every score of the task."""
+        scores = {name: float(loss.mean()) for name, loss in self.losses.items()}
+        scores |= self.task.scores(self.summary, self.targets, policy, self.novelty, positive_label)
+        return scores | {"unfamiliar": float(policy.unfamiliar(self.novelty).mean())}
+
+    def scores_against(self, foreign: Self, policy: Policy) -> dict[str, float]:
+        """How well novelty tells the `foreign` rows from these."""
+        from dubito import metrics  # SciPy and scikit-learn: not needed to predict
+
+        return {
+            "ood_auroc": metrics.ood_auroc(self.novelty_scores, foreign.novelty_scores),
+            "ood_fpr_at_95": metrics.fpr_at_95(self.novelty_scores, foreign.novelty_scores),
+            "ood_unfamiliar": float(policy.unfamiliar(foreign.novelty).mean()),
+            **self.task.shift_scores(self.summary, foreign.summary),
+        }
 
 
 def _novelty_scores(chunk: Pass, detector: Detector) -> Floats:

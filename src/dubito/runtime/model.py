@@ -26,7 +26,7 @@ from dubito.predictive.profile import AnswerProfile, Profile
 from dubito.predictive.regression import Regression
 from dubito.predictive.task import Task
 from dubito.predictive.transform import TargetTransform
-from dubito.runtime.assessing import assess_table, evaluate_table
+from dubito.runtime.assessing import Outcomes, assess_table
 from dubito.runtime.calibrating import HeldOut, Sample, calibrate_on_fresh, calibrate_on_held_out
 from dubito.runtime.domain import Domain
 from dubito.runtime.latency import median_ms
@@ -112,7 +112,7 @@ class Model:
 
     def recalibrated(self, X: Any, y: Any) -> Self:
         """The same network, with calibration, coverage and novelty ranks set from fresh rows."""
-        inputs, targets = self._with_targets(X, y)
+        inputs, targets = self.with_targets(X, y)
         sample = Sample(inputs, targets, np.ones(len(inputs)))
         rng = np.random.default_rng(self.record.seed)
         fresh = calibrate_on_fresh(
@@ -169,18 +169,9 @@ class Model:
 
     def expectations(self, X: Any) -> Floats:
         """[row, class] the probabilities, or [row, 1] the mean."""
-        return (
-            self.probabilities(X) if isinstance(self.target, Labels) else self.predict(X)[:, None]
-        )
-
-    def expectations_and_novelty(self, X: Any) -> tuple[Floats, Floats]:
-        """`expectations`, and [row] the ranks of novelty, from one pass."""
-        policy = self.policy(coverage=0.5, false_alarm=0.0)  # no held-out rows are too few for it
-        chunks = self._passes(self._encode(X))
-        answers, summary = assess_table(chunks, self.task, self.detector, policy)
         if isinstance(self.target, Labels):
-            return summary.probabilities, answers["novelty"]
-        return answers["prediction"][:, None], answers["novelty"]
+            return self.probabilities(X)
+        return self.predict(X)[:, None]
 
     def mean_and_std(self, X: Any) -> tuple[Floats, Floats]:
         """Each [row], in the target's units."""
@@ -268,19 +259,25 @@ class Model:
         )
         if positive_label is None and self.positive is not None and isinstance(self.target, Labels):
             positive_label = self.target.classes[self.positive]
-        inputs, targets = self._with_targets(X, y)
-        foreign = None if ood is None else self._encode(ood)
-        if foreign is not None and not len(foreign):
+        inputs, targets = self.with_targets(X, y)
+        foreign = None if ood is None else self.foreign_outcomes(ood)
+        self.detector.check_rows(policy.false_alarm)
+        outcomes = self.outcomes(inputs, targets)
+        scores = outcomes.scores(policy, positive_label)
+        return scores if foreign is None else scores | outcomes.scores_against(foreign, policy)
+
+    def outcomes(
+        self, inputs: Encoded, targets: Array | None = None, members: Ints | None = None
+    ) -> Outcomes:
+        """All that scores need. With `members` [row, repeat], only those answer each row."""
+        chunks = passes(self.network, self.task, inputs, members)
+        return Outcomes.of(chunks, targets, self.task, self.detector)
+
+    def foreign_outcomes(self, X: Any) -> Outcomes:
+        """Of rows that the model should call unfamiliar."""
+        if not len(inputs := self._encode(X)):
             raise InputError("The foreign set has no rows. Give some, or leave it out.")
-        return evaluate_table(
-            self._passes(inputs),
-            targets,
-            self.task,
-            self.detector,
-            policy,
-            foreign=None if foreign is None else self._passes(foreign),
-            positive_label=positive_label,
-        )
+        return self.outcomes(inputs)
 
     def mixture(self, inputs: Encoded, members: Ints | None = None) -> Mixture[Any]:
         """The calibrated mixture, of only `members` [row, repeat] if given. It is held whole."""
@@ -319,7 +316,7 @@ class Model:
     def _encode(self, X: Any) -> Encoded:
         return X if isinstance(X, Encoded) else self.schema.read(X)[0]
 
-    def _with_targets(self, X: Any, y: Any) -> tuple[Encoded, Array]:
+    def with_targets(self, X: Any, y: Any) -> tuple[Encoded, Array]:
         """The rows that have a target."""
         inputs, answers = self._encode(X), as_series(y)
         known = ~missing_targets(answers, self.target.missing)

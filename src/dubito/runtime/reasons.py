@@ -59,11 +59,15 @@ def unscaled(scaled: float, column: NumberColumn) -> float:
     return round(center + scale * float(scaled), 5 - math.floor(math.log10(scale))) + 0.0
 
 
-def usual_range(profile: TableProfile, slot: int, column: NumberColumn) -> str:
-    """As in "80 to 1,610". The ends are means, so for whole numbers they are rounded."""
+def usual_ends(profile: TableProfile, slot: int, column: NumberColumn) -> list[float]:
+    """The low and the high one. They are means, so for whole numbers they are rounded."""
     ends = [unscaled(end, column) for end in profile.edges[slot, [0, -1]]]
-    if not profile.tally.fractions[slot]:
-        ends = [round(end) for end in ends]
+    return ends if profile.tally.fractions[slot] else [round(end) for end in ends]
+
+
+def usual_range(profile: TableProfile, slot: int, column: NumberColumn) -> str:
+    """As in "80 to 1,610"."""
+    ends = usual_ends(profile, slot, column)
     # Enough digits to tell the ends apart, as for a range of 2016.5 to 2017.7.
     size, span = max(map(abs, ends)), ends[1] - ends[0]
     digits = 3 + math.ceil(math.log10(size / span)) if 0 < span < size else 4
@@ -144,7 +148,7 @@ class _Cells:
         if beyond.max() <= 0:
             return None
         cell = self._cell(row, self._numbers[int(beyond.argmax())])
-        return f"{cell.statement}; training saw {cell.usual}"
+        return f"{cell.statement}; training saw {cell.usual}" if cell.is_new else None
 
     def _cell(self, row: int, name: str) -> _Cell:
         column, slot, profile = self._columns[name], self._slots[name], self._profile
@@ -164,7 +168,8 @@ class _Cells:
         statement = f"{name} is {_as_number(text)}"
         if profile is None:
             return _Cell(statement)
-        is_new = not profile.edges[slot, 0] <= value <= profile.edges[slot, -1]
+        low, high = usual_ends(profile, slot, column)
+        is_new = not low <= unscaled(value, column) <= high
         return _Cell(statement, usual_range(profile, slot, column), is_new)
 
 
