@@ -29,6 +29,7 @@ AUGMENTATIONS = ("shift", "rotate", "zoom", "flip", "blur", "brightness", "noise
 TEMPLATES = ("mlp", "lenet", "resnet", "resnet50")
 
 ControllerKind = Literal["score", "gate", "random"]
+DepthObjective = Literal["elbo", "marginal"]
 DepthPrior = Literal["uniform", "decaying"]
 PruningRule = Literal["mode", "mean", "near_max"]
 
@@ -156,7 +157,7 @@ class Config:
     kl_weight: float | None = _setting(_NOT_NEGATIVE)
     skips: bool | None = _setting(_BOOLEAN)
     depth_prior: DepthPrior | None = _setting(_one_of(["uniform", "decaying"]))
-    depth_objective: Literal["elbo", "marginal"] | None = _setting(_one_of(["elbo", "marginal"]))
+    depth_objective: DepthObjective | None = _setting(_one_of(["elbo", "marginal"]))
     depth_posterior: Literal["variational", "exact"] | None = _setting(
         _one_of(["variational", "exact"])
     )

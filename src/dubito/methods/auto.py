@@ -11,6 +11,7 @@ from itertools import accumulate
 from typing import Any, NamedTuple
 
 from dubito.architecture import Architecture, Layer
+from dubito.config import DepthPrior, PruningRule
 from dubito.fit.candidates import DRAWS, Candidate, Trained, best_of_trials, train_final
 from dubito.fit.images import ImageProblem
 from dubito.fit.problem import Problem
@@ -43,7 +44,7 @@ class Design(NamedTuple):
 def fit(problem: Problem, run: Run) -> Trained:
     candidates, space, draws, beta, outlier_weight = design(problem)
     settings = SearchSettings.of(problem, space.template, beta=beta)
-    rule = problem.settings.get("prune", "mode")
+    rule: PruningRule = problem.settings.get("prune", "mode")
     candidates = nas.begin_search(problem, run, candidates, space, settings, draws)
     origin = candidates[0]
     problem = replace(problem, members=origin.architecture.members, by_folds=True)
@@ -173,7 +174,7 @@ def _dense_space(problem: TableProblem) -> tuple[SearchSpace, int]:
 
 def _schedule(problem: Problem, template: Architecture) -> Schedule:
     loss = TrainingLoss(kl_weight=problem.settings.get("kl_weight", 0.05), beta_nll=0.5)
-    prior = problem.settings.get("depth_prior", "uniform")
+    prior: DepthPrior = problem.settings.get("depth_prior", "uniform")
     return replace(problem.schedule(template, loss), depth_prior=prior)
 
 

@@ -11,7 +11,7 @@ from dataclasses import replace
 
 import torch
 
-from dubito.config import PruningRule
+from dubito.config import DepthObjective, PruningRule
 from dubito.errors import InputError
 from dubito.fit.candidates import Candidate, Trained, train_best
 from dubito.fit.problem import Problem
@@ -26,7 +26,7 @@ _CHUNK = 512
 
 def fit(problem: Problem, run: Run) -> Trained:
     settings = problem.settings
-    objective = settings.get("depth_objective", "elbo")
+    objective: DepthObjective = settings.get("depth_objective", "elbo")
     posterior = settings.get("depth_posterior", "variational" if objective == "elbo" else "exact")
     rule = settings.get("prune", None)
     if (objective, posterior) == ("marginal", "variational"):

@@ -3,12 +3,12 @@
 import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
-from typing import Literal
 
 import torch
 from torch import Tensor
 
 from dubito.architecture import Architecture
+from dubito.config import DepthObjective
 from dubito.nn.augmentation import Augmentation
 from dubito.nn.head import Sampling
 from dubito.nn.inputs import Batch, Examples, Rows, joined
@@ -20,7 +20,7 @@ class TrainingLoss:
     """The negative ELBO per row. For one depth and fixed weights it is the plain NLL."""
 
     kl_weight: float = 1.0  # tempers the weights' KL term
-    depth_objective: Literal["elbo", "marginal"] = "elbo"
+    depth_objective: DepthObjective = "elbo"
     sparsity: float = 0.0  # rate of a Laplace prior on the column gates
     beta_nll: float = 0.0  # see `Likelihood.beta_weights`
     block_dropout: float = 0.0

@@ -153,12 +153,12 @@ def search_record(
     """The fields of a `FitRecord` that tell how the search went, with rivals for comparison."""
     paths = list(dict.fromkeys([found, *search.rivals(_FINALISTS - 1)]))
     terms = search.judge(paths, _FINAL_BATCHES if run.deadline == math.inf else 1)
+    budget, members = run.budget, problem.members
     finalists = tuple(
         Finalist(
             nll=nll,
             multiply_adds=search.space.cost(path),
-            latency_ms=run.budget
-            and run.budget.expected_ms(replace(path, members=problem.members)),
+            latency_ms=budget.expected_ms(replace(path, members=members)) if budget else None,
         )
         for path, nll in zip(paths, terms.nll.tolist(), strict=True)
     )
