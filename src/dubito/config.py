@@ -20,6 +20,7 @@ METHODS = {
     "dropout": "baselines:dropout",
     "bayes": "baselines:bayes",
     "plain": "baselines:plain",
+    "laplace": "laplace:fit",
 }
 """Each method's function in `dubito.methods`, which is not imported until a fit needs PyTorch."""
 
