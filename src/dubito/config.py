@@ -21,6 +21,7 @@ METHODS = {
     "bayes": "baselines:bayes",
     "plain": "baselines:plain",
     "laplace": "laplace:fit",
+    "mimo": "mimo:fit",
 }
 """Each method's function in `dubito.methods`, which is not imported until a fit needs PyTorch."""
 
