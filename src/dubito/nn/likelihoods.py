@@ -36,6 +36,9 @@ class Likelihood(Protocol):
     def log_prob(self, outputs: Tensor, targets: Tensor, temperature: float = 1.0) -> Tensor:
         """[..., row]. A `temperature` above 1 widens each distribution."""
 
+    def kl(self, teacher: Tensor, outputs: Tensor) -> Tensor:
+        """[..., row] KL(teacher || outputs), between the distributions that they stand for."""
+
     def prediction(self, outputs: Tensor) -> Tensor:
         """[..., row, value]: the quantity whose variance over draws is epistemic."""
 
@@ -62,6 +65,10 @@ class Categorical:
         # The softmax is many times faster over a short axis when that axis is not the last.
         log_probs = (outputs.transpose(-1, -2) / temperature).log_softmax(-2)  # [..., class, row]
         return log_probs.gather(-2, targets.expand(*outputs.shape[:-2], 1, -1)).squeeze(-2)
+
+    def kl(self, teacher: Tensor, outputs: Tensor) -> Tensor:
+        log_p, log_q = (logits.transpose(-1, -2).log_softmax(-2) for logits in (teacher, outputs))
+        return (log_p.exp() * (log_p - log_q)).sum(-2)
 
     def prediction(self, outputs: Tensor) -> Tensor:
         return outputs.softmax(-1)
@@ -90,6 +97,11 @@ class Gaussian:
         log_std = log_std.clamp(*LOG_STD_RANGE) + math.log(temperature)
         standardised = (targets - mean) * torch.exp(-log_std)
         return -0.5 * standardised.square() - log_std - 0.5 * math.log(2 * math.pi)
+
+    def kl(self, teacher: Tensor, outputs: Tensor) -> Tensor:
+        log_p, log_q = (each[..., 1].clamp(*LOG_STD_RANGE) for each in (teacher, outputs))
+        gap = (teacher[..., 0] - outputs[..., 0]) * torch.exp(-log_q)
+        return log_q - log_p + 0.5 * (torch.exp(2 * (log_p - log_q)) + gap.square() - 1)
 
     def prediction(self, outputs: Tensor) -> Tensor:
         return outputs[..., :1]
