@@ -4,7 +4,7 @@ from numpy.testing import assert_allclose, assert_array_equal
 from scipy import integrate, special, stats
 
 from dubito.predictive.class_mixture import ClassMixture
-from dubito.predictive.gaussian_mixture import GaussianMixture
+from dubito.predictive.gaussian_mixture import GaussianMixture, Marginal
 from dubito.predictive.mixture import Components
 from dubito.predictive.transform import TargetTransform
 
@@ -92,3 +92,40 @@ def test_each_row_gets_the_components_of_its_own_members():
     assert_array_equal(chosen.outputs[..., 0].T, [[0, 1, 4, 5], [12, 13, 10, 11]])
     assert_allclose(chosen.weights, [0.125, 0.375, 0.125, 0.375])
     assert chosen.members == 2
+
+
+@pytest.mark.parametrize("remoteness", [0.0, 0.05, 1.0, 3.0, 50.0])
+@pytest.mark.parametrize("transform", TRANSFORMS)
+def test_a_remote_rows_density_has_the_moments_and_draws_that_it_states(transform, remoteness):
+    targets = transform.inverse(stats.norm.ppf((np.arange(20_000) + 0.5) / 20_000))
+    marginal = Marginal.fit(targets, np.ones(len(targets)), transform)
+    grid = transform.inverse(np.linspace(-16, 16, 40_001))
+
+    def mixture(rows):
+        means, stds = (np.repeat(part, rows, axis=1) for part in (MEANS, STDS))
+        return GaussianMixture(
+            means, stds, WEIGHTS, transform, 1, marginal, np.full(rows, remoteness)
+        )
+
+    masses = np.exp(mixture(len(grid)).log_likelihood(grid)) * np.gradient(grid)
+    summary, mean = mixture(1).summary(), masses @ grid
+    assert masses.sum() == pytest.approx(1, 1e-4)
+    assert summary.mean == pytest.approx(mean, 1e-2)
+    assert summary.std == pytest.approx(np.sqrt(masses @ (grid - mean) ** 2), 3e-2)
+    levels = np.interp(np.sort(mixture(1).draws()[0]), grid, np.cumsum(masses))
+    assert levels == pytest.approx(np.linspace(0, 1, len(levels)), abs=0.03)
+
+
+def test_a_remote_rows_classes_agree_with_its_likelihood():
+    logits = np.tile([[4.0, 0.0, -1.0]], (1, 4, 1))
+    rates, remoteness = np.array([0.2, 0.3, 0.5]), np.array([0, 0.5, 3, 100])
+    mixture = ClassMixture(logits, np.ones(1), base_rates=rates, remoteness=remoteness)
+    summary = mixture.summary()
+    assert summary.probabilities[0] == pytest.approx(special.softmax(logits[0, 0]))
+    assert summary.probabilities[3] == pytest.approx(rates)
+    assert np.exp(mixture.log_likelihood(np.full(4, 2))) == pytest.approx(
+        summary.probabilities[:, 2]
+    )
+    entropy = stats.entropy(summary.probabilities, axis=1)
+    assert summary.aleatoric + summary.epistemic == pytest.approx(entropy)
+    assert summary.epistemic[[0, 3]] == pytest.approx([0, stats.entropy(rates)])

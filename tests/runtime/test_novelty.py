@@ -6,7 +6,7 @@ import pytest
 
 from dubito.errors import DubitoWarning
 
-pytestmark = pytest.mark.filterwarnings("error")
+pytestmark = pytest.mark.filterwarnings("error", "ignore:.*empty or unknown")
 
 
 def unfamiliar(model, table):

@@ -68,9 +68,10 @@ def _through_network(graph: Graph, model: Model, inputs: Any) -> Pass:
     shape = [len(components.outputs), ROWS, model.task.outputs]
     outputs = finite(Traced.of(graph, names["outputs"], np.float32, shape))
     features = finite(Traced.of(graph, names["features"], np.float32, [ROWS, features.shape[1]]))
-    mixture = model.task.mixture(network.components(outputs))
+    table = network.domain.timeless(inputs)
+    components = replace(network.components(outputs), remoteness=network.domain.remoteness(table))
     return Pass(
-        slice(None), network.domain.timeless(inputs), mixture, features, network.feature_groups
+        slice(None), table, model.task.mixture(components), features, network.feature_groups
     )
 
 

@@ -41,7 +41,7 @@ def fit_temperature_and_shifts(raw: ClassMixture, labels: Array) -> ClassMixture
     The shifts have a Gaussian prior, as wide as the counts of the classes are further from the
     expected ones than chance explains. So base rates that have not moved get no shift.
     """
-    raw, weights = replace(raw, shifts=None), np.ones(len(labels))
+    raw, weights = replace(raw, shifts=None, remoteness=None), np.ones(len(labels))
     mixture = raw.widened(fit_widening(raw, labels, weights))
     probabilities = mixture.probabilities
     counts = np.bincount(labels, minlength=probabilities.shape[1])

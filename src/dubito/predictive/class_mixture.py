@@ -8,7 +8,8 @@ from typing import NamedTuple, Self
 import numpy as np
 
 from dubito.arrays import Array, Floats
-from dubito.predictive.mixture import log_weighted_sum
+from dubito.predictive.fallback import Shares
+from dubito.predictive.mixture import joined_remoteness, log_weighted_sum
 
 _TINY = 1e-300  # has a logarithm, where a probability underflows
 
@@ -32,21 +33,25 @@ class ClassSummary:
 
 @dataclass(frozen=True)
 class ClassMixture:
-    """Softmax components."""
+    """Softmax components, which give way to the base rates far from the training rows."""
 
     logits: Floats  # [component, row, class]
     weights: Floats  # [component]
     temperature: float = 1.0
     shifts: Floats | None = None  # [class] added to the logits after the temperature
+    base_rates: Floats | None = None  # [class] needed with `remoteness`
+    remoteness: Floats | None = None  # [row]
 
     @cached_property
     def probabilities(self) -> Floats:
         """[row, class]"""
-        return self._mixed.T.copy()
+        return self._blended.T.copy()
 
     def followed_by(self, others: Sequence[Self]) -> Self:
         """These rows, then those of the `others`."""
-        return replace(self, logits=np.hstack([part.logits for part in (self, *others)]))
+        parts = (self, *others)
+        remoteness = joined_remoteness([(part.remoteness, part.logits.shape[1]) for part in parts])
+        return replace(self, logits=np.hstack([p.logits for p in parts]), remoteness=remoteness)
 
     def widened(self, factor: float) -> Self:
         """Every component at `factor` times its temperature."""
@@ -56,7 +61,11 @@ class ClassMixture:
         """Log probability of each row's class number."""
         log_odds, _, totals = self._softmax
         of_target = log_odds[targets, :, np.arange(len(targets))].T - np.log(totals)
-        return np.minimum(log_weighted_sum(of_target, self.weights), 0.0)
+        logs = log_weighted_sum(of_target, self.weights)
+        if self._kept is not None:
+            both = np.stack([logs, np.log(self._base_rates[targets])])
+            logs = log_weighted_sum(both, np.stack([self._kept, 1 - self._kept]))
+        return np.minimum(logs, 0.0)
 
     def log_normalisers(self) -> Floats:
         """[row] the components' mean of log sum_class exp(logit / temperature + shift)."""
@@ -69,6 +78,11 @@ class ClassMixture:
     def losses(self, targets: Array) -> dict[str, Floats]:
         """Negative log-likelihood, which stays exact where a probability underflows."""
         return {"nll": -self.log_likelihood(targets)}
+
+    def location(self) -> Floats:
+        """The probabilities, over the standard deviation of a one-hot label."""
+        location: Floats = self._mixed.T / np.sqrt(1 - self._base_rates @ self._base_rates)
+        return location
 
     def disagreement(self) -> Floats:
         """The root of the mutual information, which grows like a standard deviation."""
@@ -88,12 +102,31 @@ class ClassMixture:
         log_odds, odds, totals = self._softmax
         each = np.log(totals) - _summed(odds * log_odds, axis=0) / totals  # [component, row]
         aleatoric = _summed(self.weights[:, None] * each, axis=0)
-        whole = -_summed(self._mixed * np.log(np.maximum(self._mixed, _TINY)), axis=0)
+        if self._kept is not None:  # the base rates stand for not knowing, so they are epistemic
+            aleatoric = self._kept * aleatoric
+        whole = -_summed(self._blended * np.log(np.maximum(self._blended, _TINY)), axis=0)
         return ClassSummary(self.probabilities, aleatoric, np.maximum(whole - aleatoric, 0.0))
+
+    @property
+    def _base_rates(self) -> Floats:
+        assert self.base_rates is not None
+        return self.base_rates
+
+    @cached_property
+    def _kept(self) -> Floats | None:
+        """[row] the weight of the components together."""
+        return None if self.remoteness is None else Shares.of(self.remoteness).kept_by_classes
+
+    @cached_property
+    def _blended(self) -> Floats:
+        """[class, row]"""
+        if self._kept is None:
+            return self._mixed
+        return self._kept * self._mixed + (1 - self._kept) * self._base_rates[:, None]
 
     @cached_property
     def _mixed(self) -> Floats:
-        """[class, row]"""
+        """[class, row] of the components alone."""
         _, odds, totals = self._softmax
         return np.minimum(_summed(odds * (self.weights[:, None] / totals), axis=1), 1.0)
 
@@ -107,6 +140,13 @@ class ClassMixture:
         log_odds *= 1 / self.temperature
         odds = np.exp(log_odds)
         return _Softmax(log_odds, odds, _summed(odds, axis=0))
+
+
+def base_rates(labels: Array, weights: Floats, classes: int) -> Floats:
+    """[class] shares of the weighted `labels`. One more row is spread over all, so none is 0."""
+    counts = np.bincount(labels, weights / weights.mean(), classes) + 1 / classes
+    shares: Floats = counts / counts.sum()
+    return shares
 
 
 def _summed(values: Floats, axis: int) -> Floats:

@@ -10,7 +10,7 @@ import numpy as np
 from dubito.arrays import Array, Bools, Floats, Ints, looked_up
 from dubito.errors import InputError
 from dubito.predictive.calibration import fit_temperature_and_shifts
-from dubito.predictive.class_mixture import ClassMixture, ClassSummary
+from dubito.predictive.class_mixture import ClassMixture, ClassSummary, base_rates
 from dubito.predictive.conformal import allowed_misses, least_plausibility, plausibility
 from dubito.predictive.costs import class_number
 from dubito.predictive.mixture import Components
@@ -57,20 +57,34 @@ class Classification:
     temperature: float = 1.0
     held_out: HeldOutLabels = field(default_factory=HeldOutLabels)
     shifts: Floats | None = None  # [class] of the logits, after a change of base rates
+    base_rates: Floats | None = None  # [class] what a remote row falls back on
 
     @property
     def outputs(self) -> int:
         return len(self.classes)
 
     def mixture(self, components: Components) -> ClassMixture:
-        return ClassMixture(components.outputs, components.weights, self.temperature, self.shifts)
+        return ClassMixture(
+            components.outputs,
+            components.weights,
+            self.temperature,
+            self.shifts,
+            self.base_rates,
+            components.remoteness,
+        )
 
     def with_widening(self, widening: float) -> Self:
         return replace(self, temperature=widening)
 
+    def with_marginal(self, targets: Array, weights: Floats) -> Self:
+        return replace(self, base_rates=base_rates(targets, weights, self.outputs))
+
     def recalibrated(self, raw: ClassMixture, targets: Array) -> Self:
         fitted = fit_temperature_and_shifts(raw, targets)
-        return replace(self, temperature=fitted.temperature, shifts=fitted.shifts)
+        task = replace(self, temperature=fitted.temperature, shifts=fitted.shifts)
+        return (
+            task if self.base_rates is None else task.with_marginal(targets, np.ones(len(targets)))
+        )
 
     def with_held_out(self, summary: ClassSummary, targets: Array, novelty: Floats) -> Self:
         order = np.argsort(summary.probabilities.max(axis=1), kind="stable")  # hides file order

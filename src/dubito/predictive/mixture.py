@@ -18,6 +18,7 @@ class Components:
     outputs: Floats  # [component, row, output]
     weights: Floats  # [component], summing to 1
     members: int = 1
+    remoteness: Floats | None = None  # [row] from the training rows; None if it is 0 for all
 
     def of_members(self, chosen: Ints) -> Self:
         """For each row, only the components of the members `chosen` [row, repeat]."""
@@ -26,7 +27,7 @@ class Components:
         picked = chosen.T[:, None, :] * each + np.arange(each)[:, None]  # [repeat, each, row]
         outputs = self.outputs[picked.reshape(repeats * each, rows), np.arange(rows)]
         weights = np.tile(self.weights[:each], repeats)
-        return type(self)(outputs, weights / weights.sum(), repeats)
+        return type(self)(outputs, weights / weights.sum(), repeats, self.remoteness)
 
 
 class Mixture(Protocol[Summary_co]):
@@ -44,6 +45,9 @@ class Mixture(Protocol[Summary_co]):
     def losses(self, targets: Array) -> dict[str, Floats]:
         """The scores of each row that need the components, by name."""
 
+    def location(self) -> Floats:
+        """[row, axis] the network's own answer, in standard deviations of the target's marginal."""
+
     def disagreement(self) -> Floats:
         """The epistemic part of each row's uncertainty, free of the target's units."""
 
@@ -54,10 +58,20 @@ class Mixture(Protocol[Summary_co]):
         """All that answers need, as a record of arrays without the component axis."""
 
 
+def joined_remoteness(parts: Sequence[tuple[Floats | None, int]]) -> Floats | None:
+    """End to end, from each part's remoteness and its number of rows."""
+    if all(remoteness is None for remoteness, _ in parts):
+        return None
+    return np.concatenate([np.zeros(rows) if part is None else part for part, rows in parts])
+
+
 def log_weighted_sum(log_values: Floats, weights: Floats) -> Floats:
-    """log sum_c weights[c] exp(log_values[c, row]). SciPy's would double the start-up time."""
+    """log sum_c weights[c] exp(log_values[c, row]). The weights may be [c, row] too.
+
+    SciPy's would double the start-up time.
+    """
     with np.errstate(divide="ignore"):  # a weight may be zero
-        terms = log_values + np.log(weights)[:, None]
+        terms = log_values + np.log(weights).reshape(len(weights), -1)
     largest = terms.max(axis=0)
     total: Floats = largest + np.log(np.exp(terms - largest).sum(axis=0))
     return total

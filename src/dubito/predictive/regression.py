@@ -9,7 +9,7 @@ from dubito.arrays import Array, Bools, Floats
 from dubito.errors import InputError
 from dubito.predictive.calibration import fit_widening
 from dubito.predictive.conformal import allowed_misses, largest_residual
-from dubito.predictive.gaussian_mixture import GaussianMixture, ValueSummary
+from dubito.predictive.gaussian_mixture import GaussianMixture, Marginal, ValueSummary
 from dubito.predictive.mixture import Components
 from dubito.predictive.policy import Policy, rows_needed, warn
 from dubito.predictive.task import Acceptance, Answers
@@ -39,16 +39,20 @@ class Regression:
     transform: TargetTransform
     widening: float = 1.0
     held_out: HeldOutValues = field(default_factory=HeldOutValues)
+    marginal: Marginal | None = None  # what a remote row falls back on
 
     @property
     def outputs(self) -> int:
         return 2
 
     def mixture(self, components: Components) -> GaussianMixture:
-        return GaussianMixture.of(components, self.transform).widened(self.widening)
+        return GaussianMixture.of(components, self.transform, self.marginal).widened(self.widening)
 
     def with_widening(self, widening: float) -> Self:
         return replace(self, widening=widening)
+
+    def with_marginal(self, targets: Array, weights: Floats) -> Self:
+        return replace(self, marginal=Marginal.fit(targets, weights, self.transform))
 
     def recalibrated(self, raw: GaussianMixture, targets: Array) -> Self:
         return self.with_widening(fit_widening(raw, targets, np.ones(len(targets))))

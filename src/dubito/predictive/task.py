@@ -39,6 +39,9 @@ class Task(Protocol[Summary]):
     def with_widening(self, widening: float) -> Self:
         """The task whose mixtures are the network's own, widened by this factor."""
 
+    def with_marginal(self, targets: Array, weights: Floats) -> Self:
+        """The task whose mixtures fall back on the distribution of these targets at remote rows."""
+
     def recalibrated(self, raw: Any, targets: Array) -> Self:
         """The task for fresh rows, from their `raw` mixture: this task's, at a widening of 1."""
 

@@ -24,6 +24,11 @@ class TargetTransform:
     scale: float
     knee: float | None = None
 
+    @property
+    def unit(self) -> float:
+        """A length in the target's units. Moments are squared in it, where they cannot overflow."""
+        return self.scale if self.knee is None else self.knee
+
     def forward(self, y: Floats) -> Floats:
         """From the target's units to z."""
         y = np.asarray(y, dtype=np.float64)

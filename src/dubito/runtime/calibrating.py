@@ -1,15 +1,18 @@
 """Setting calibration, conformal thresholds and novelty ranks from rows that no weight saw."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, Self
 
 import numpy as np
 
 from dubito.arrays import Array, Floats, Ints
-from dubito.data.encoded import Encoded
+from dubito.data.encoded import Encoded, EncodedTable
+from dubito.data.images.features import EncodedFeatures
 from dubito.data.training import TrainingSet
+from dubito.predictive.calendar import Calendar
 from dubito.predictive.calibration import fit_widening
+from dubito.predictive.fallback import Region
 from dubito.predictive.novelty.adapting import adapted
 from dubito.predictive.novelty.detector import Detector, measure
 from dubito.predictive.novelty.images import tolerant_detector
@@ -17,6 +20,8 @@ from dubito.predictive.novelty.reference import cross_measure, fit_signals, scal
 from dubito.predictive.novelty.signal import Evidence, Signal
 from dubito.predictive.policy import Policy
 from dubito.predictive.task import Task
+from dubito.runtime.domain import Domain
+from dubito.runtime.effects import measure_effects
 from dubito.runtime.network import FrozenNetwork
 from dubito.runtime.passes import joined_columns, joined_records, passes, whole_mixture
 
@@ -44,17 +49,21 @@ class Sample:
     targets: Array
     weights: Floats
     members: Ints | None = None
+    remoteness: Floats | None = None  # [row] from the rows that those members trained on
 
     def take(self, rows: Ints) -> Self:
         """The rows at these positions."""
         members = None if self.members is None else self.members[rows]
-        return type(self)(self.inputs.take(rows), self.targets[rows], self.weights[rows], members)
+        remoteness = None if self.remoteness is None else self.remoteness[rows]
+        taken = self.inputs.take(rows), self.targets[rows], self.weights[rows]
+        return type(self)(*taken, members, remoteness)
 
 
 @dataclass(frozen=True)
 class Calibrated:
     """All that a model learns from held-out rows."""
 
+    network: FrozenNetwork
     task: Task[Any]
     detector: Detector
     scores: dict[str, float]
@@ -68,6 +77,7 @@ def calibrate_on_held_out(
     policy: Policy,
     *,
     calibrate_spread: bool,
+    fall_back: bool,
     harmless: Encoded | None,
     outliers: Encoded | None,
     rng: np.random.Generator,
@@ -79,6 +89,17 @@ def calibrate_on_held_out(
     rows = held_out.rows[picked]
     members = None if held_out.members is None else held_out.members[picked]
     sample = Sample(data.inputs.take(rows), data.targets[rows], data.weights[rows], members)
+    if len(others):
+        others = others[_some(len(others), _affordable(_MOST_REFERENCE, data.inputs, task), rng)]
+    if (table := data.inputs.table) is not None:
+        network = replace(network, domain=Domain(Calendar.fit(table)))
+        if fall_back and not isinstance(table, EncodedFeatures):
+            task = task.with_marginal(data.targets, data.weights)
+            trained = table.take(others if len(others) else rows)
+            network, remoteness = _with_region(
+                network, task, trained, None if len(others) else members, rng
+            )
+            sample = replace(sample, remoteness=remoteness)
     if calibrate_spread:
         task = _with_fitted_widening(network, task, sample, rng)
     if harmless is not None:
@@ -87,7 +108,6 @@ def calibrate_on_held_out(
         measures = _measures(network, task, detector.signals, sample.inputs)
         return _judged(network, task, sample, detector.reranked(measures), measures, policy)
     if len(others):
-        others = others[_some(len(others), _affordable(_MOST_REFERENCE, data.inputs, task), rng)]
         reference = _evidence(network, task, data.inputs.take(others))
         groups = data.groups[others]
         detector = scaled_detector(reference, groups, rng, disagreement=members is None)
@@ -118,6 +138,30 @@ def calibrate_on_fresh(
     return _judged(network, task, sample, detector, measure(detector.signals, evidence), policy)
 
 
+def _with_region(
+    network: FrozenNetwork,
+    task: Task[Any],
+    trained: EncodedTable,
+    members: Ints | None,
+    rng: np.random.Generator,
+) -> tuple[FrozenNetwork, Floats | None]:
+    """The network that knows where its `trained` rows lie.
+
+    If they are cross-validated, by `members` [row, repeat], each is near to itself. So each one's
+    remoteness from the other folds comes too.
+    """
+    effects = measure_effects(network, task, trained, rng)
+    table = network.domain.timeless(trained) or trained
+    domain = replace(network.domain, region=Region.fit(table, effects, rng))
+    remoteness = None
+    if members is not None:
+        remoteness = np.zeros(len(table))
+        for fold in members[:, 0] == np.unique(members[:, 0])[:, None]:
+            region = Region.fit(table.take(~fold), effects, rng)
+            remoteness[fold] = region.remoteness(table.take(fold))
+    return replace(network, domain=domain), remoteness
+
+
 def _with_fitted_widening(
     network: FrozenNetwork,
     task: Task[Any],
@@ -131,7 +175,9 @@ def _with_fitted_widening(
         components = components // network.members * sample.members.shape[1]
     most = max(_MIXTURE_CELLS // (components * task.outputs), _FEWEST_SAMPLED)
     sample = sample.take(_some(len(sample.inputs), most, rng))
-    raw = whole_mixture(network, task.with_widening(1.0), sample.inputs, sample.members)
+    raw = whole_mixture(
+        network, task.with_widening(1.0), sample.inputs, sample.members, sample.remoteness
+    )
     if base_rates:
         return task.recalibrated(raw, sample.targets)
     return task.with_widening(fit_widening(raw, sample.targets, sample.weights))
@@ -148,14 +194,14 @@ def _judged(
     detector.check_rows(policy.false_alarm)
     novelty = detector.ranks(detector.scores(measures))
     summaries, losses = [], []
-    for chunk in passes(network, task, sample.inputs, sample.members):
+    for chunk in passes(network, task, sample.inputs, sample.members, sample.remoteness):
         summaries.append(chunk.mixture.summary())
         losses.append(chunk.mixture.losses(sample.targets[chunk.rows]))
     summary = joined_records(summaries)
     task = task.with_held_out(summary, sample.targets, novelty)
     scores = {name: float(loss.mean()) for name, loss in joined_columns(losses).items()}
     scores |= task.scores(summary, sample.targets, policy, novelty, None)
-    return Calibrated(task, detector, scores)
+    return Calibrated(network, task, detector, scores)
 
 
 def _evidence(

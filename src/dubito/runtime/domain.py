@@ -2,15 +2,18 @@
 
 from dataclasses import dataclass
 
+from dubito.arrays import Floats
 from dubito.data.encoded import Encoded, EncodedTable
 from dubito.predictive.calendar import Calendar
+from dubito.predictive.fallback import Region
 
 
 @dataclass(frozen=True)
 class Domain:
-    """The training period of any dates. A model of format 1 has none."""
+    """The period and the region of the training rows. A model of format 1 has neither."""
 
-    calendar: Calendar | None = None
+    calendar: Calendar | None = None  # None without dates
+    region: Region | None = None  # None where answers never fall back
 
     def held(self, inputs: Encoded) -> Encoded:
         """The rows as the network is to see them."""
@@ -23,3 +26,7 @@ class Domain:
         if self.calendar is None or inputs.table is None:
             return inputs.table
         return self.calendar.timeless(inputs.table)
+
+    def remoteness(self, timeless: EncodedTable | None) -> Floats | None:
+        """[row] of rows as `timeless` gives them."""
+        return None if self.region is None or timeless is None else self.region.remoteness(timeless)

@@ -16,7 +16,6 @@ from dubito.data.inputs import Schema
 from dubito.data.targets import Labels, Target, missing_targets
 from dubito.data.training import TrainingSet
 from dubito.errors import InputError
-from dubito.predictive.calendar import Calendar
 from dubito.predictive.classification import Classification, choose
 from dubito.predictive.costs import Costs, cost_matrix
 from dubito.predictive.mixture import Mixture
@@ -28,7 +27,6 @@ from dubito.predictive.task import Task
 from dubito.predictive.transform import TargetTransform
 from dubito.runtime.assessing import Outcomes, assess_table
 from dubito.runtime.calibrating import HeldOut, Sample, calibrate_on_fresh, calibrate_on_held_out
-from dubito.runtime.domain import Domain
 from dubito.runtime.latency import median_ms
 from dubito.runtime.network import FrozenNetwork
 from dubito.runtime.passes import Pass, joined_records, passes, whole_mixture
@@ -82,8 +80,6 @@ class Model:
         `harmless` are training images after changes that should not make them unfamiliar, and
         `outliers` are such as the network was trained against.
         """
-        if data.inputs.table is not None:
-            network = replace(network, domain=Domain(Calendar.fit(data.inputs.table)))
         calibrated = calibrate_on_held_out(
             network,
             _task_for(data.target, transform),
@@ -91,6 +87,7 @@ class Model:
             held_out,
             Policy(coverage=coverage, false_alarm=false_alarm),
             calibrate_spread=calibrate_spread,
+            fall_back=record.effort != "paper",
             harmless=harmless,
             outliers=outliers,
             rng=np.random.default_rng(record.seed),
@@ -100,7 +97,7 @@ class Model:
             target=data.target,
             architecture=architecture,
             record=record,
-            network=network,
+            network=calibrated.network,
             task=calibrated.task,
             detector=calibrated.detector,
             coverage=float(coverage),

@@ -8,6 +8,8 @@ import numpy as np
 from dubito.arrays import Array
 from dubito.predictive.calendar import Calendar
 from dubito.predictive.classification import Classification, HeldOutLabels
+from dubito.predictive.fallback import Region
+from dubito.predictive.gaussian_mixture import Marginal
 from dubito.predictive.novelty.detector import Detector
 from dubito.predictive.novelty.feature_signals import Direction
 from dubito.predictive.novelty.geometry import Prototypes, Whitening
@@ -52,6 +54,8 @@ _RECORDS: dict[str, type[Any]] = {
     "gaps": Gaps,
     "domain": Domain,
     "calendar": Calendar,
+    "region": Region,
+    "marginal": Marginal,
 }
 _NAMES = {record: name for name, record in _RECORDS.items()}
 

@@ -42,11 +42,16 @@ class Pass:
 
 
 def passes(
-    network: FrozenNetwork, task: Task[Any], inputs: Encoded, members: Ints | None = None
+    network: FrozenNetwork,
+    task: Task[Any],
+    inputs: Encoded,
+    members: Ints | None = None,
+    remoteness: Floats | None = None,
 ) -> Iterator[Pass]:
     """The rows chunk by chunk; no rows give one empty chunk.
 
-    With `members` [row, repeat], each row's mixture has only those members.
+    With `members` [row, repeat], each row's mixture has only those members. `remoteness` [row]
+    replaces the network's own measure, to which every training row is near.
     """
     per_row = len(network.component_weights) * max(task.outputs, _HIDDEN_WIDTH)
     size = min(max(_CELLS // per_row, 1), inputs.batch_size, _MOST_ROWS)
@@ -57,14 +62,21 @@ def passes(
         if members is not None:
             components = components.of_members(members[rows])
         table = network.domain.timeless(chunk)
+        remote = network.domain.remoteness(table) if remoteness is None else remoteness[rows]
+        if remote is not None and remote.any():
+            components = replace(components, remoteness=remote)
         yield Pass(rows, table, task.mixture(components), features, network.feature_groups)
 
 
 def whole_mixture(
-    network: FrozenNetwork, task: Task[Any], inputs: Encoded, members: Ints | None = None
+    network: FrozenNetwork,
+    task: Task[Any],
+    inputs: Encoded,
+    members: Ints | None = None,
+    remoteness: Floats | None = None,
 ) -> Mixture[Any]:
     """The mixture of all the rows at once. Its size grows with rows times components."""
-    mixtures = [chunk.mixture for chunk in passes(network, task, inputs, members)]
+    mixtures = [chunk.mixture for chunk in passes(network, task, inputs, members, remoteness)]
     return mixtures[0].followed_by(mixtures[1:])
 
 

@@ -90,14 +90,23 @@ class Prototypes:
         return self.slack.reshape(-1, axes).T.copy(), offsets, np.eye(count).repeat(local, axis=0)
 
 
+def cluster_means(points: Floats, rng: np.random.Generator, rows_each: int) -> Floats:
+    """[cluster, axis] of about `rows_each` distinct `points` [row, axis] each, or more."""
+    points = _distinct(points, rng)
+    cluster = _clusters(points, rng, rows_each)
+    return np.array([points[cluster == number].mean(axis=0) for number in np.unique(cluster)])
+
+
 def _distinct(points: Floats, rng: np.random.Generator) -> Floats:
     keys = (points @ rng.standard_normal(points.shape[1])).astype(np.float32)
     return points[np.unique(keys, return_index=True)[1]]
 
 
-def _clusters(points: Floats, rng: np.random.Generator) -> Ints:
+def _clusters(
+    points: Floats, rng: np.random.Generator, rows_each: int = _ROWS_PER_PROTOTYPE
+) -> Ints:
     """[row] k-means clusters, less the small ones. scikit-learn's cannot bound their size."""
-    count = int(np.clip(len(points) // _ROWS_PER_PROTOTYPE, 1, _MOST_PROTOTYPES))
+    count = int(np.clip(len(points) // rows_each, 1, _MOST_PROTOTYPES))
     centers = rng.choice(points, count, replace=False)
     for _ in range(_LLOYD_STEPS):
         nearest = _squared_distances(points, centers).argmin(axis=1)
