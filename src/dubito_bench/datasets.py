@@ -32,6 +32,9 @@ UCI = {
 
 FOLDS = 5
 
+_FIRST_COLUMN_TARGETS = ("email", "cells")
+_FLIGHTS = 10_000
+
 
 def load_images(folder: Path, name: str, part: str, *, full: bool = False) -> tuple[Array, Array]:
     """The uint8 images and the labels of a set's `train` or `test` part."""
@@ -113,6 +116,10 @@ def _classification_table(path: Path) -> pd.DataFrame:
     table = pd.read_csv(path, sep=None, engine="python", na_values="?")
     if "num" in table:  # the Cleveland table grades the disease; the usual task is its presence
         table["num"] = table["num"] > 0
+    if path.stem in _FIRST_COLUMN_TARGETS:
+        return table[[*table.columns[1:], table.columns[0]]]
+    if path.stem == "flights":
+        return table.sample(_FLIGHTS, random_state=0).sort_index(ignore_index=True)
     return table
 
 
