@@ -4,6 +4,7 @@ import shutil
 import numpy as np
 import pytest
 import torch
+from huggingface_hub.utils import are_progress_bars_disabled
 from PIL import Image
 from sklearn.datasets import load_sample_images
 
@@ -148,6 +149,23 @@ def test_a_name_that_cannot_be_had_says_what_to_do(fault, words, monkeypatch):
     monkeypatch.setattr(hub, "snapshot_download", download)
     with pytest.raises(InputError, match=words):
         load_backbone("some/model")
+
+
+def test_a_timm_model_gets_advice_of_its_own(folder, monkeypatch):
+    monkeypatch.delattr(hub, "snapshot_download")
+    (folder / "config.json").write_text('{"architecture": "resnet18", "pretrained_cfg": {}}')
+    for source in ("timm/resnet18.a1_in1k", folder):
+        with pytest.raises(InputError, match=r"is a timm model.*timm\.create_model"):
+            load_backbone(source)
+
+
+def test_a_download_draws_no_bars(folder, monkeypatch):
+    def download(name, allow_patterns):
+        assert are_progress_bars_disabled()
+        return folder
+
+    monkeypatch.setattr(hub, "snapshot_download", download)
+    assert hub.from_hub("some/model").name == "some/model"
 
 
 def test_a_mistyped_path_is_not_looked_for_on_the_hub(tmp_path, monkeypatch):

@@ -3,6 +3,7 @@ import json
 import subprocess
 import sys
 import time
+from pathlib import Path
 from types import SimpleNamespace
 
 import numpy as np
@@ -10,7 +11,7 @@ import pytest
 
 from dubito.data.targets import Quantity
 from dubito.data.training import TrainingSet
-from dubito.errors import InputError, TrainingError
+from dubito.errors import DubitoWarning, InputError, TrainingError
 from dubito.fit import run as runner
 from dubito.fit.checkpoints import FORMAT
 from dubito.fit.stage import Stage
@@ -128,6 +129,28 @@ def test_a_very_tight_limit_skips_the_search_and_says_so(fit, values, monkeypatc
     assert not model.record.search
     assert model.architecture.bayesian_layers == 1
     assert any("no time to search" in note for note in model.record.notes)
+
+
+def test_a_model_too_large_to_save_is_refused_before_it_trains(fit, values, monkeypatch):
+    monkeypatch.delattr(runner.Run, "stage")
+    with pytest.raises(InputError, match="too large for a model file"):
+        fit(values, "ensemble", members=200_000)
+
+
+def test_a_checkpoint_that_cannot_be_replaced_does_not_end_the_fit(
+    fit, values, tmp_path, monkeypatch
+):
+    rename = Path.replace
+
+    def as_on_windows(draft, destination):
+        if destination.suffix == ".stage":
+            raise PermissionError(13, "Access is denied", str(draft), None, str(destination))
+        return rename(draft, destination)
+
+    monkeypatch.setattr(Path, "replace", as_on_windows)
+    monkeypatch.setattr("dubito.atomic._WAITS", ())
+    with pytest.warns(DubitoWarning, match=r"Could not replace .*training\.stage"):
+        fit(values, "plain", options={"checkpoint_dir": tmp_path}, epochs=1)
 
 
 def test_a_constant_target_is_refused(fit, make_table):

@@ -27,7 +27,10 @@ def from_hub(source: str) -> Pretrained:
     if folder.is_dir():
         name = folder.resolve().name  # a model file is shared, so the path stays out
     else:
-        name, folder = source, _download(source)
+        if source.startswith("timm/"):  # before its download
+            raise _from_timm(source)
+        with _quietly():
+            name, folder = source, _download(source)
     _check_files(source, folder)
     try:
         with _quietly():
@@ -77,6 +80,8 @@ def _check_files(source: str, folder: Path) -> None:
         raise InputError(
             f"The backbone {source} has no {_CONFIG}. Give a model that `save_pretrained` wrote."
         )
+    if "pretrained_cfg" in _json(folder / _CONFIG):
+        raise _from_timm(source)
     if not any(folder.glob("*processor_config.json")):
         raise InputError(
             f"The backbone {source} has no preprocessor_config.json to say how it takes images. "
@@ -95,6 +100,15 @@ def _check_files(source: str, folder: Path) -> None:
             f"The backbone {source} lacks its weights as safetensors, and dubito does not open "
             f"pickled weights, which can run code. {_AS_MODULE}"
         )
+
+
+def _from_timm(source: str) -> InputError:
+    return InputError(
+        f"The backbone {source} is a timm model, which dubito does not load. Choose a transformers "
+        f"model, such as microsoft/resnet-50 or {_EXAMPLE}. Or, in Python, pass "
+        "timm.create_model(name, pretrained=True, num_classes=0) as backbone, inside a module that "
+        "first normalises pixels of 0 to 1 as it expects."
+    )
 
 
 def _json(path: Path) -> dict[str, Any]:
@@ -135,7 +149,7 @@ class _FirstToken(torch.nn.Module):
 
 @contextmanager
 def _quietly() -> Iterator[None]:
-    """Without a bar for the weights, or a report on the classifier that is left out."""
+    """Without progress bars, or a report on the classifier that is left out."""
     logging: Any = transformers.logging
     verbosity, had_bars = logging.get_verbosity(), logging.is_progress_bar_enabled()
     logging.set_verbosity_error()

@@ -140,6 +140,8 @@ def target_from_json(record: Mapping[str, Any]) -> Target:
     """The inverse of either `to_json`."""
     missing = tuple(map(str, record.get("missing", ())))
     if record["kind"] == "labels":
+        if np.dtype(record["dtype"]).kind not in "biufO":  # text of a fixed width can be any size
+            raise ValueError(f"its labels have the type {record['dtype']!r}")
         labels = [*map(_label_from_json, record["classes"])]
         return Labels(np.array(labels, dtype=record["dtype"]), record["name"], missing)
     return Quantity(record["name"], TextFormat.from_json(record["habit"]), missing)

@@ -11,7 +11,7 @@ import torch
 
 from dubito.architecture import Architecture
 from dubito.arrays import Array
-from dubito.fit.cost import multiply_adds
+from dubito.fit.cost import multiply_adds, stored_weights
 from dubito.fit.devices import torch_settings
 from dubito.fit.latency import measure_budget
 from dubito.fit.problem import Problem
@@ -21,6 +21,7 @@ from dubito.nn.inputs import default_device
 from dubito.nn.network import Network
 from dubito.nn.objectives import TrainingLoss
 from dubito.progress import Silent
+from dubito.runtime.file import check_can_be_saved
 
 DRAWS = 10
 """Of whatever is random in a network, as in Wang et al."""
@@ -106,6 +107,7 @@ def begin(
         if (allowed := run.budget.restrained(shapes)) != shapes:
             run.note("The network was made smaller to keep within max_latency_ms.")
             shapes = allowed
+    _check_size(problem, shapes[0], draws)
     if problem.has_costly_rows and not run.fallbacks:
         schedule, trainings = candidates[0].schedule, 1 + len(shapes) * (len(shapes) > 1)
         each = multiply_adds(shapes[0], problem.embedded_shape(shapes[0]))
@@ -131,6 +133,7 @@ def train_final(problem: Problem, run: Run, candidate: Candidate, draws: int = 1
     """Train the network that will be served: a cheaper one, if this one has proved too slow."""
     if run.fallbacks:
         candidate = replace(candidate, architecture=run.fallbacks[-1])
+    _check_size(problem, candidate.architecture, draws)  # a search may have made it larger
     problem = problem.for_members(candidate.architecture.members)
     began, time_share = time.monotonic(), _TIME_BEFORE_FALLBACK if run.budget else 1.0
     if problem.members > 1 and problem.has_costly_rows:
@@ -165,6 +168,15 @@ def train_each(
             for i, (name, candidate) in enumerate(candidates.items())
         ]
     return run.once(", ".join(candidates), lambda: _fan_out(problem, run, candidates, share))
+
+
+def _check_size(problem: Problem, architecture: Architecture, draws: int) -> None:
+    if (table := problem.data.inputs.table) is None:
+        shape = problem.embedded_shape(architecture)
+    else:  # without building the embedding, which for such a table may not fit in memory
+        shape = (1, 1, table.numbers.shape[1] + sum(table.layout.cardinalities))
+    weights = stored_weights(architecture, shape, problem.likelihood.n_outputs, draws)
+    check_can_be_saved(problem.data.schema, weights)
 
 
 def _fan_out(

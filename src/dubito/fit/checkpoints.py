@@ -4,6 +4,7 @@ import hashlib
 import json
 import re
 import secrets
+import warnings
 from collections.abc import Iterator
 from itertools import chain
 from pathlib import Path
@@ -18,7 +19,7 @@ from dubito.atomic import check_writable, write_atomically
 from dubito.config import FitOptions
 from dubito.data.encoded import Encoded
 from dubito.data.training import TrainingSet
-from dubito.errors import InputError
+from dubito.errors import DubitoWarning, InputError
 from dubito.fit.stage import Stage
 from dubito.nn.inputs import default_device
 
@@ -66,7 +67,15 @@ class Checkpoints:
 
     def save(self, stage: str, snapshot: dict[str, Tensor]) -> None:
         content = safetensors.torch.save(snapshot)
-        write_atomically(self._path(stage), hashlib.sha256(content).digest() + content)
+        try:
+            write_atomically(self._path(stage), hashlib.sha256(content).digest() + content)
+        except PermissionError as error:  # on Windows, while another program has the file open
+            warnings.warn(
+                f"Could not replace {error.filename}, which may be open in another program. The "
+                "fit goes on, and would resume from the last checkpoint that was written.",
+                DubitoWarning,
+                stacklevel=2,
+            )
 
     def load(self, stage: str) -> dict[str, Tensor] | None:
         path = self._path(stage)

@@ -55,6 +55,16 @@ def work(architecture: Architecture, shape: Shape, outputs: int = 0, draws: int 
     return Work(architecture.members * convolutional, architecture.members * dense, hidden + 1)
 
 
+def stored_weights(architecture: Architecture, shape: Shape, outputs: int, draws: int) -> int:
+    """About how many a model file holds: the trained ones, and the graph's with every draw."""
+    architecture = replace(architecture, dropout=0.0)  # its draws share their weights
+    return sum(
+        work(architecture, (1, 1, shape[2]), outputs, copies).convolutional
+        + work(architecture, shape, outputs, copies).dense
+        for copies in (1, draws)
+    )
+
+
 def ladder(architecture: Architecture) -> Iterator[Architecture]:
     """From `architecture` itself down to the least that is still a network of its method."""
     rung, least = architecture, _scaled(architecture, 0.0)

@@ -1,5 +1,6 @@
 """Saving a model, and loading one without running anything from the file but its arithmetic."""
 
+import json
 import os
 from dataclasses import replace
 from typing import Any
@@ -10,12 +11,12 @@ import safetensors.numpy
 from dubito.architecture import Architecture
 from dubito.arrays import Array
 from dubito.data.images.features import FeatureSchema
-from dubito.data.inputs import schema_from_json, schema_to_json
+from dubito.data.inputs import Schema, schema_from_json, schema_to_json
 from dubito.data.targets import Labels, target_from_json
 from dubito.predictive.classification import Classification
-from dubito.predictive.novelty.detector import measure
 from dubito.predictive.policy import Policy
-from dubito.runtime.archive import damaged, read_archive, write_archive
+from dubito.runtime.archive import check_sizes, damaged, read_archive, write_archive
+from dubito.runtime.assessing import assess_table
 from dubito.runtime.domain import Domain
 from dubito.runtime.graph_check import check_graph
 from dubito.runtime.model import Model
@@ -60,6 +61,13 @@ def save_model(model: Model, path: str | os.PathLike[str]) -> None:
     if isinstance(model.schema, FeatureSchema):
         members[_BACKBONE] = model.schema.backbone.graph
     write_archive(path, manifest, members)
+
+
+def check_can_be_saved(schema: Schema, weights: int) -> None:
+    """Refuse before training a network of so many stored weights, if no file may hold it."""
+    manifest = len(json.dumps(schema_to_json(schema)))
+    backbone = len(schema.backbone.graph) if isinstance(schema, FeatureSchema) else 0
+    check_sizes("The model", manifest, manifest + backbone + 4 * weights)
 
 
 def load_model(path: str | os.PathLike[str]) -> Model:
@@ -115,9 +123,8 @@ def _try_out(model: Model) -> None:
     expected = (len(network.component_weights), 1, model.task.outputs)
     if (shape := network.run(row)[0].outputs.shape) != expected:
         raise ValueError(f"its graph gives outputs of shape {shape}, not {expected}")
-    chunk = next(passes(network, model.task, row))
-    model.task.predictions(chunk.mixture.summary())
-    model.detector.scores(measure(model.detector.signals, chunk.evidence()))
+    lenient = Policy(coverage=0.5, false_alarm=0.0)  # needs few held-out rows, so never warns
+    assess_table(passes(network, model.task, row), model.task, model.detector, lenient)
 
 
 def _tensor_bytes(arrays: dict[str, Array]) -> bytes:
