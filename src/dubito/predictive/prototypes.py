@@ -22,13 +22,14 @@ def prototypes(table: EncodedTable) -> EncodedTable:
     """Up to 16, each an average of at least 10 rows. A table of fewer rows has none."""
     if len(table) < SMALLEST_CLUSTER:
         return table.take(slice(0))
-    points, clusters = _points(table), [np.arange(len(table))]
+    points = _points(table)
+    clusters: list[Ints] = [np.arange(len(table))]
     while len(clusters) < _MOST and min(map(len, clusters)) >= 2 * SMALLEST_CLUSTER:
         clusters = [half for rows in clusters for half in _halves(points, rows)]
     numbers = np.array([_slice_means(values, clusters) for values in table.numbers.T], np.float32)
     codes = np.array([_levels(codes, clusters) for codes in table.codes.T], np.int64)
-    numbers, codes = (part.reshape(-1, len(clusters)).T for part in (numbers, codes))
-    return EncodedTable(numbers, codes, table.layout)
+    shape = -1, len(clusters)  # a table may have no numbers, or no categories
+    return EncodedTable(numbers.reshape(shape).T, codes.reshape(shape).T, table.layout)
 
 
 def _points(table: EncodedTable) -> Floats:

@@ -16,6 +16,7 @@ from dubito.report.intervals import wilson
 _FEW_ROWS = 100
 _FEW_ACCEPTED = 0.25
 _SMALL_GAP, _LARGE_GAP = 0.02, 0.05  # in coverage: too small to matter, and too large to pass over
+_CLASS_GAP = 0.15  # no label is promised its own coverage, so only a large gap counts
 _LARGE_PSI = 0.1
 _LARGE_BIAS = 0.05  # of a total
 _LARGE_ECE = 0.05
@@ -60,7 +61,9 @@ def _of_labels(evidence: Evidence) -> Iterator[str]:
             f"An accuracy of {scores['accuracy']:.1%} is no better than always saying "
             f"{classes[counts.argmax()]!r}, which gives {counts.max() / len(labels):.1%}."
         )
-    yield from neglect_warnings(labels, decided, target.classes)
+    yield from neglect_warnings(labels, decided, target.classes) or _of_class_coverage(
+        evidence, classes
+    )
     expected, actual = probabilities.sum(axis=0), np.bincount(labels, minlength=len(classes))
     spread = np.sqrt((probabilities * (1 - probabilities)).sum(axis=0)) + 1
     # Two labels are off by the same number of rows, which means more for the rarer.
@@ -75,6 +78,25 @@ def _of_labels(evidence: Evidence) -> Iterator[str]:
         yield (
             f"Confidence and accuracy are {100 * scores['ece']:.1f} points apart on average (ECE). "
             "Calibrate on recent rows."
+        )
+
+
+def _of_class_coverage(evidence: Evidence, classes: list[object]) -> Iterator[str]:
+    """Under costs the sets decide little, and the user has already weighed the labels."""
+    policy, labels = evidence.policy, evidence.sample.targets
+    if policy.costs is not None and not policy.per_class:
+        return
+    is_covered = evidence.answers["prediction_set"][np.arange(len(labels)), labels]
+    rows = np.bincount(labels)
+    present = np.flatnonzero(rows)
+    shares = np.bincount(labels, is_covered)[present] / rows[present]
+    highest = wilson(shares, rows[present], _z(len(present)))[1]
+    worst = int(highest.argmin())
+    if highest[worst] < policy.coverage - (_SMALL_GAP if policy.per_class else _CLASS_GAP):
+        remedy = "Calibrate on recent rows" if policy.per_class else "Use per_class (--per-class)"
+        yield (
+            f"The sets hold the truth for only {shares[worst]:.0%} of the "
+            f"{rows[present[worst]]:,} rows of {classes[present[worst]]!r}. {remedy}."
         )
 
 

@@ -113,6 +113,24 @@ def actual_plot(predicted: Floats, actual: Floats, bins: Sequence[Ints]) -> Plot
     )
 
 
+def misses_plot(predicted: Floats, sides: Ints, bins: Sequence[Ints], coverage: float) -> Plot:
+    """The share of true values above (`sides` 1) and below (-1) their intervals, by prediction."""
+    axes, x = new_axes(), [predicted[rows].mean() for rows in bins]
+    axes.axhline((1 - coverage) / 2, color=GREY, linewidth=1, linestyle="--")
+    for side, name, color in ((1, "Above the interval", ORANGE), (-1, "Below it", BLUE)):
+        shares = [np.mean(sides[rows] == side) for rows in bins]
+        axes.plot(x, shares, "o-", color=color, markersize=4.5, label=name)
+    axes.set(xlabel="Mean prediction", ylabel="True values", ylim=(0, None))
+    axes.yaxis.set_major_formatter(PercentFormatter(1))
+    axes.legend()
+    return Plot(
+        "Where the intervals miss",
+        "The same groups. Intervals that suit small and large predictions alike, and miss equally "
+        "on both sides, keep both curves near the dashed line.",
+        embedded(axes),
+    )
+
+
 def reliability_plot(points: Reliability) -> Plot:
     """Observed against stated probability, with Wilson intervals."""
     axes = new_axes(*_THIRD)

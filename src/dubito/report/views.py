@@ -191,7 +191,12 @@ class ValueView:
         if len(self._actual) < _ROWS_PER_BIN:  # a point would tell of single rows
             return []
         bins = _equal_bins(self._predicted)
-        return [quality_plots.actual_plot(self._predicted, self._actual, bins)]
+        answers, coverage = self._evidence.answers, self._evidence.policy.coverage
+        sides = (self._actual > answers["upper"]).astype(int) - (self._actual < answers["lower"])
+        return [
+            quality_plots.actual_plot(self._predicted, self._actual, bins),
+            quality_plots.misses_plot(self._predicted, sides, bins, coverage),
+        ]
 
     def _covered(self, level: float) -> float:
         policy = replace(self._evidence.policy, coverage=level, max_width=None)

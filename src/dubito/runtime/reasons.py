@@ -98,7 +98,8 @@ def _doubt(answer: Mapping[str, Any], policy: Policy) -> str:
         named = [repr(label) for label in labels]
         choices = _joined(named, "or") if len(named) <= _MOST_LABELS else f"any of {len(named)}"
         return f"the label could be {choices}, with {confidence} for the prediction"
-    return f"a confidence of {confidence} is too low to keep errors under {policy.max_error:.2%}"
+    limit = 100 * (policy.max_error or 0)
+    return f"a confidence of {confidence} is too low to keep errors under {limit:g}%"
 
 
 def _joined(parts: Sequence[str], word: str = "and") -> str:
