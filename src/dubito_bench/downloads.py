@@ -145,7 +145,7 @@ class Download:
     sha256: str = ""
     content: Callable[[bytes], bytes] = bytes  # what the digest covers
     convert: Callable[[bytes], Sequence[bytes]] = lambda content: [content]
-    manual: str = ""  # where to get it, if that takes an account
+    manual: str = ""  # where to get it, if it cannot be downloaded
 
 
 def _idx(name: str, sites: Sequence[str], digests: dict[str, str]) -> list[Download]:
@@ -209,6 +209,10 @@ DOWNLOADS: dict[str, list[Download]] = {
     ],
     "heart": [Download(("tables/heart.csv",), manual="Kaggle's johnsmith88/heart-disease-dataset")],
     "loan": [Download(("tables/loan.csv",), manual="Kaggle's ninzaami/loan-predication")],
+    "flights": [
+        Download(("tables/flights.csv",), manual="60,000 arrived flights of R's nycflights13")
+    ],
+    "hotel-rates": [Download(("tables/hotel-rates.csv",), manual="hotel_rates of R's modeldata")],
 }
 
 

@@ -10,6 +10,7 @@ NAMES: list[str] = [
     "cifar10",
     "tables",
     "uci",
+    "review",
     "toy",
     "ablations",
     "speed",  # after the suites whose fits it shares, since its own runs go one at a time
