@@ -250,7 +250,7 @@ class _Estimator(BaseEstimator):  # type: ignore[misc]
         from dubito.report.slices import subgroup_columns
 
         model, X, rows = self._current(), self._rows(X), len(as_series(y))
-        if time is None and model.time_column in map(str, getattr(X, "columns", ())):
+        if time is None and model.time_column in [str(c) for c in getattr(X, "columns", ())]:
             time = model.time_column
         evidence = Evidence.of_new_rows(
             model,

@@ -30,7 +30,7 @@ class ColumnDigest:
 def column_digests(evidence: Evidence) -> list[ColumnDigest]:
     """In the order of the training table."""
     model, table = evidence.model, evidence.sample.inputs.table
-    schema, profile = model.schema, model.profile and model.profile.table
+    schema, profile = model.schema, None if model.profile is None else model.profile.table
     lines = [ColumnDigest(*column) for column in schema.describe()]
     if not isinstance(schema, TableSchema) or profile is None or table is None:
         return lines

@@ -39,6 +39,7 @@ def effects(
 ) -> list[Effect]:
     """Of the first `most` of `names` that are numbers or categories, and vary in these rows."""
     columns, found = {column.name: column for column in schema.columns}, []
+    grid: Array
     for name in names:
         column = columns[name]
         if isinstance(column, NumberColumn):
@@ -76,8 +77,8 @@ def _grid(values: Floats) -> Floats:
     known = values[~np.isnan(values)]
     if len(distinct := np.unique(known)) <= _POINTS // 2:
         return distinct
-    grid: Floats = np.unique(np.linspace(*np.quantile(known, [_TAIL, 1 - _TAIL]), _POINTS))
-    return grid
+    low, high = np.quantile(known, [_TAIL, 1 - _TAIL]).tolist()
+    return np.unique(np.linspace(low, high, _POINTS))
 
 
 def _with_value(table: EncodedTable, part: str, slot: int, value: float) -> EncodedTable:

@@ -111,7 +111,7 @@ def _slicing(name: str, codes: Ints, labels: Sequence[str], most: int | None = N
     counts = np.bincount(codes, minlength=len(labels))
     largest = np.argsort(-counts, kind="stable")[:most]
     kept = np.sort(largest[counts[largest] >= FEWEST_ROWS])
-    parts = {labels[code]: np.flatnonzero(codes == code) for code in kept}
+    parts: dict[str, Ints] = {labels[code]: np.flatnonzero(codes == code) for code in kept}
     others = np.flatnonzero(~np.isin(codes, kept))
     if len(others) < FEWEST_ROWS:
         return Slicing(name, parts, len(others))

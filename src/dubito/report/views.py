@@ -29,7 +29,7 @@ class Confusion:
 
     labels: list[str]
     counts: Array  # [true label, predicted label]
-    expected: Floats  # rows of the label, by the sum of its probabilities
+    expected: Array  # rows of the label, by the sum of its probabilities
     found: Array  # rows that were given their own label
     covered: Array  # rows whose set holds the label
     accepted_wrong: Array  # rows accepted under another label

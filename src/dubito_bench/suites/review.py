@@ -45,7 +45,7 @@ def costs(workspace: Workspace, seed: int) -> Figures:
         chances.append(model.predict_proba(test)[:, 1])
         called.append(model.predict(test, costs={"yes": _MISS}) == "yes")
         agreed.append(_export_agrees(model, test, costs={"yes": _MISS}, refer_cost=0.6))
-    truth, p, decided = map(np.concatenate, (truths, chances, called))
+    truth, p, decided = np.concatenate(truths), np.concatenate(chances), np.concatenate(called)
     # Hindsight gains something even on exact probabilities: draw outcomes from them to see what.
     drawn = np.random.default_rng(seed).random((200, len(p))) < p
     return {
