@@ -13,7 +13,7 @@ from dubito.data.targets import Labels
 from dubito.export.graph import Graph
 from dubito.export.inputs import declared, encoded_table, input_names
 from dubito.export.traced import ROWS, Traced, tensor_type
-from dubito.predictive.novelty.detector import measure
+from dubito.predictive.novelty.detector import measure_each
 from dubito.predictive.policy import Policy
 from dubito.runtime.assessing import decided
 from dubito.runtime.model import Model
@@ -77,10 +77,13 @@ def _through_network(graph: Graph, model: Model, inputs: Any) -> Pass:
 
 def _answers(model: Model, rows: Pass, policy: Policy) -> dict[str, Any]:
     detector, evidence, summary = model.detector, rows.evidence(), rows.mixture.summary()
-    scores = detector.scores(measure(detector.signals, evidence))
+    parts = measure_each(detector.signals, evidence)
+    scores = detector.scores(np.hstack(parts))
     ranks = detector.ranks(scores)
     named = np.where(
-        policy.unfamiliar(ranks)[:, None], detector.worst_columns(evidence), np.array("", object)
+        policy.unfamiliar(ranks)[:, None],
+        detector.worst_columns(evidence, parts),
+        np.array("", object),
     )
     novelty = {"novelty_score": scores, "novelty": ranks, "novelty_columns": named}
     answers = decided(model.task, summary, novelty, policy)

@@ -153,7 +153,7 @@ class GaussianMixture:
 
     def disagreement(self) -> Floats:
         """Standard deviation of the components' means, in z."""
-        return np.sqrt(self.weights @ (self.means - self.weights @ self.means) ** 2)
+        return self._disagreement
 
     def uncertainty(self) -> Floats:
         """Standard deviation of the components together, in z."""
@@ -173,6 +173,10 @@ class GaussianMixture:
         if self.remoteness is None:
             return own
         return _blended(own, self._blend_at(center, within + between), self.transform)
+
+    @cached_property
+    def _disagreement(self) -> Floats:
+        return np.sqrt(self.weights @ (self.means - self.weights @ self.means) ** 2)
 
     @cached_property
     def _blend(self) -> _Blend | None:

@@ -79,4 +79,4 @@ def _sinh_moments(mean: Floats, std: Floats) -> tuple[Floats, Floats]:
 
 
 def _bounded(values: Floats) -> Floats:
-    return np.clip(values, -LARGEST, LARGEST)
+    return np.minimum(np.maximum(values, -LARGEST), LARGEST)  # `clip` is slow on a few rows

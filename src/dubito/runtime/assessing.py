@@ -7,7 +7,7 @@ from typing import Any, Self
 import numpy as np
 
 from dubito.arrays import Array, Floats
-from dubito.predictive.novelty.detector import Detector, measure
+from dubito.predictive.novelty.detector import Detector, measure, measure_each
 from dubito.predictive.policy import Policy
 from dubito.predictive.task import Task
 from dubito.runtime.passes import Pass, joined_columns, joined_records
@@ -106,11 +106,13 @@ def _novelty_scores(chunk: Pass, detector: Detector) -> Floats:
 
 def _novelty_columns(chunk: Pass, detector: Detector, policy: Policy) -> dict[str, Array]:
     evidence = chunk.evidence()
-    scores = detector.scores(measure(detector.signals, evidence))
+    parts = measure_each(detector.signals, evidence)
+    scores = detector.scores(np.hstack(parts))
     ranks = detector.ranks(scores)
     unfamiliar = policy.unfamiliar(ranks)
     names = np.empty(len(scores), dtype=object)
     names.fill(())
     if evidence.table is not None and unfamiliar.any():
-        names[unfamiliar] = detector.columns(evidence.take(unfamiliar))
+        parts = [measures[unfamiliar] for measures in parts]
+        names[unfamiliar] = detector.columns(evidence.take(unfamiliar), parts)
     return {"novelty_score": scores, "novelty": ranks, "novelty_columns": names}

@@ -6,8 +6,8 @@ from dataclasses import replace
 
 import numpy as np
 
-from dubito.arrays import Bools
-from dubito.predictive.novelty.detector import Detector, measure
+from dubito.arrays import Bools, Floats
+from dubito.predictive.novelty.detector import Detector, measure, measure_each
 from dubito.predictive.novelty.signal import Evidence
 from dubito.predictive.novelty.table_signals import OutOfRange, Unseen
 from dubito.predictive.policy import warn
@@ -40,16 +40,16 @@ def adapted(detector: Detector, fresh: Evidence) -> Detector:
         for signal in detector.signals
     )
     detector = replace(detector, signals=signals)
-    measures = measure(signals, fresh)
-    is_sound = ~_has_broken_cell(detector, fresh)
+    parts = measure_each(signals, fresh)
+    measures, is_sound = np.hstack(parts), ~_has_broken_cell(detector, parts)
     return Detector.ranked_against(signals, measures[is_sound] if is_sound.any() else measures)
 
 
-def _has_broken_cell(detector: Detector, rows: Evidence) -> Bools:
-    """[row]"""
-    is_broken = np.zeros(len(rows), bool)
+def _has_broken_cell(detector: Detector, parts: list[Floats]) -> Bools:
+    """[row] from each signal's measures."""
+    is_broken = np.zeros(len(parts[0]), bool)
     bar = max(float(np.quantile(detector.ordinary, _BROKEN)), _LEAST_BROKEN)
-    for signal, alarm in zip(detector.signals, detector.alarms(rows), strict=True):
+    for signal, alarm in zip(detector.signals, detector.alarms(parts), strict=True):
         if isinstance(signal, OutOfRange | Unseen):
             is_broken |= alarm > bar
     return is_broken

@@ -24,7 +24,12 @@ _WILD = 5.0  # units of score above the strangest ordinary row
 
 def measure(signals: Sequence[Signal], evidence: Evidence) -> Floats:
     """[row, measure] all the signals' measures side by side."""
-    return np.hstack([signal.measure(evidence) for signal in signals])
+    return np.hstack(measure_each(signals, evidence))
+
+
+def measure_each(signals: Sequence[Signal], evidence: Evidence) -> list[Floats]:
+    """For each signal, its [row, measure]."""
+    return [signal.measure(evidence) for signal in signals]
 
 
 @dataclass(frozen=True)
@@ -79,34 +84,37 @@ class Detector:
                 "called unfamiliar. Raise false_alarm, or calibrate on more rows."
             )
 
-    def alarms(self, evidence: Evidence) -> Iterator[Floats]:
-        """For each signal, [row] its highest measure on the common scale."""
+    def alarms(self, parts: Sequence[Floats]) -> Iterator[Floats]:
+        """For each signal, [row] the highest of its part of the measures, on the common scale."""
         start = 0
-        for signal in self.signals:
-            measures = signal.measure(evidence)
+        for measures in parts:
             own = slice(start, start := start + measures.shape[1])
             yield ((measures - self.typical[own]) / self.unit[own]).max(axis=1)
 
-    def columns(self, evidence: Evidence) -> Array:
-        """[row] a tuple of the user's columns that make each row strange, the worst first."""
-        worst = self.worst_columns(evidence).tolist()
+    def columns(self, evidence: Evidence, parts: Sequence[Floats] | None = None) -> Array:
+        """[row] a tuple of the user's columns that make each row strange, the worst first.
+
+        `parts` are the rows' `measure_each`, if that is at hand.
+        """
+        worst = self.worst_columns(evidence, parts).tolist()
         return np.fromiter((tuple(filter(_is_name, names)) for names in worst), dtype=object)
 
-    def worst_columns(self, evidence: Evidence) -> Array:
+    def worst_columns(self, evidence: Evidence, parts: Sequence[Floats] | None = None) -> Array:
         """[row, place] the same names, with None in the places left over."""
         if evidence.table is None:
             return looked_up(np.zeros_like(evidence.uncertainty[:, None], int), np.array([None]))
         layout = evidence.table.layout
         groups, names = pd.factorize(np.array(layout.number_sources + layout.category_sources, "O"))
-        blame = group_maxima(self._blame(evidence, evidence.table), groups)
+        parts = parts or measure_each(self.signals, evidence)
+        blame = group_maxima(self._blame(parts, evidence.table), groups)
         worst = np.argsort(-blame, axis=1, kind="stable")[:, :_MOST_NAMED]
         named = np.take_along_axis(blame, worst, 1) > blame.max(axis=1, keepdims=True) / 2
         return looked_up(np.where(named, worst, len(names)), np.array([*names.tolist(), None]))
 
-    def _blame(self, evidence: Evidence, table: EncodedTable) -> Floats:
+    def _blame(self, parts: Sequence[Floats], table: EncodedTable) -> Floats:
         """[row, encoded column] each signal's blame, weighted by how alarmed that signal is."""
         weighted = []
-        for signal, alarm in zip(self.signals, self.alarms(evidence), strict=True):
+        for signal, alarm in zip(self.signals, self.alarms(parts), strict=True):
             if isinstance(signal, ColumnSignal):
                 blame = signal.blame(table)
                 # Below half way to the ordinary tail, a signal has nothing to point at.
