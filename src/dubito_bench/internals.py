@@ -6,8 +6,9 @@ The other modules keep to the estimators, `dubito.runtime` and the public `dubit
 import time
 from concurrent.futures import Executor
 from contextlib import closing, suppress
+from copy import copy
 from dataclasses import replace
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeVar
 from unittest import mock
 
 import numpy as np
@@ -41,11 +42,19 @@ from dubito.progress import Silent
 from dubito.runtime.model import Model
 
 Estimator = Classifier | Regressor
+Fitted = TypeVar("Fitted", bound=Estimator)
 
 
 def model_of(estimator: Estimator) -> Model:
     """The runtime model inside a fitted estimator."""
     return estimator._current()
+
+
+def without_fallback(estimator: Fitted) -> Fitted:
+    """A copy that gives the network's own answers, however far a row is from the training rows."""
+    model = model_of(estimator)
+    network = replace(model.network, domain=replace(model.network.domain, region=None))
+    return copy(estimator)._adopt(replace(model, network=network))  # type: ignore[return-value]
 
 
 def fit_with_executor(estimator: Estimator, X: Any, y: Any, executor: Executor) -> None:

@@ -23,6 +23,7 @@ from dubito import Classifier, Config, Regressor, metrics
 from dubito.arrays import Array, Floats
 from dubito.errors import InputError
 from dubito_bench.datasets import UCI, Split, load_split, row_hashes
+from dubito_bench.internals import without_fallback
 from dubito_bench.results import Results
 from dubito_bench.suite import Figures, Workspace
 
@@ -47,6 +48,8 @@ def regression_scores(
 ) -> Figures:
     split = load_split(workspace.data, table, seed, gap=gap)
     model = fitted(Regressor, fit, seed, split.X_train, split.y_train)
+    if gap:  # it is the methods' own uncertainty that these splits compare
+        model = without_fallback(model)
     answers = model.assess(split.X_test)
     return {
         **_shared_scores(model, split, seed),

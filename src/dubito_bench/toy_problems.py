@@ -26,7 +26,7 @@ from dubito.nn import DepthUncertainty
 from dubito.predictive.class_mixture import ClassMixture
 from dubito.predictive.gaussian_mixture import GaussianMixture
 from dubito_bench.depths import depth_figures
-from dubito_bench.internals import model_of
+from dubito_bench.internals import model_of, without_fallback
 from dubito_bench.suite import Figures, Workspace
 from dubito_bench.table_scores import fitted
 
@@ -60,6 +60,12 @@ class Curve:
         """Which points of the grid lie far from the training points."""
         away: Array = np.abs(self.grid[:, None] - self.x).min(axis=1) > _AWAY
         return away
+
+    @property
+    def is_between(self) -> Array:
+        """Which of those have training points on both sides."""
+        between: Array = self.is_away & (self.x.min() < self.grid) & (self.grid < self.x.max())
+        return between
 
 
 def _wiggle(rng: np.random.Generator, rows: int) -> tuple[Floats, Floats]:
@@ -107,7 +113,7 @@ def network_on_curve(
 ) -> Figures:
     """With `functions`, the mean of each component is kept too."""
     points = make_curve(curve, seed)
-    model = fitted(Regressor, fit, seed, points.x[:, None], points.y)
+    model = without_fallback(fitted(Regressor, fit, seed, points.x[:, None], points.y))
     grid = model.assess(points.grid[:, None])
     figures = _figures(points, seed, *(grid[c].to_numpy() for c in _COLUMNS))
     figures["nll"] = -model.log_likelihood(points.x_test[:, None], points.y_test).mean()
@@ -132,7 +138,7 @@ def gp_on_curve(workspace: Workspace, seed: int, curve: str) -> Figures:
 
 
 def _figures(points: Curve, seed: int, mean: Floats, std: Floats, epistemic: Floats) -> Figures:
-    is_between = points.is_away & (points.x.min() < points.grid) & (points.grid < points.x.max())
+    is_between = points.is_between
     figures: Figures = {
         "epistemic_near": np.interp(points.x_test, points.grid, epistemic).mean(),
         "epistemic_away": epistemic[points.is_away].mean(),

@@ -12,6 +12,7 @@ NAMES: list[str] = [
     "uci",
     "review",
     "toy",
+    "shift",
     "ablations",
     "speed",  # after the suites whose fits it shares, since its own runs go one at a time
     "backbone",

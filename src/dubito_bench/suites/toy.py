@@ -47,7 +47,8 @@ _ABOUT_CURVES = """
 300 training points. Each cell is the test NLL, then the epistemic standard deviation at the test
 points, and between the clusters. As in the talk, the baselines and `dun` have layers of 100 and one
 level of noise. `dun-mlp` has no skips, and `gp` is a Gaussian process with an RBF kernel. `bayes`
-is MFVI, with its KL term tempered by 0.1 at the reduced schedule.
+is MFVI, with its KL term tempered by 0.1 at the reduced schedule. These are the networks' own
+answers, without the fallback that the `shift` suite measures.
 """
 _ABOUT_OBJECTIVES = """
 Five blocks on the wiggle, where the talk used Concrete. `final evidence` is the log marginal

@@ -61,7 +61,6 @@ _PUBLISHED = {
     ("standard", "deep ensemble"): (2.41, 3.06, 1.38, -1.20, -5.63, 2.79, 2.83, 0.94, 1.18),
 }
 _ANSWERS = ("rmse", "coverage", "false_alarms", "wrong_unit_flagged", "shuffled_flagged")
-_ON_GAPS = ("nll", "coverage", "false_alarms")
 
 _ABOUT = """
 The reduced schedule takes standard splits 0 to 4 beside the peers, split 0 beside the talk's
@@ -86,6 +85,10 @@ finished; 1 is best. TCE is the calibration error of the tails. `fit seconds` is
 fit and scoring, and `batch ms` is processor time for {_TIMED_ROWS:,} rows of {_TIMED_TABLE} on one
 thread.
 """
+
+
+def published_nll(splits: str, method: str, name: str) -> float:
+    return _PUBLISHED[splits, method][list(UCI).index(name)]
 
 
 def batch_time(workspace: Workspace, seed: int, fits: Mapping[str, Mapping[str, Any]]) -> Figures:
@@ -153,6 +156,7 @@ def _report(results: Results) -> str:
         "Beside the talk's baselines:",
         _nll_table(shared, "standard", ("auto", *_DUN_METHODS)),
         "### Test NLL, gap splits",
+        "Of the networks' own answers, without the fallback that the `shift` suite measures.",
         _nll_table(results, "gap", _METHODS),
         "### Ranks and time",
         _ABOUT_RANKS,
@@ -162,9 +166,6 @@ def _report(results: Results) -> str:
         "splits of boston and yacht hold only 255 and 155 test rows.",
         means_table(auto, _ANSWERS),
         coverage_summary(auto),
-        "On the gap splits the test rows lie in a range that training never saw, so no coverage is "
-        "promised, and `false alarms` is the share that it rightly or wrongly calls unfamiliar.",
-        means_table(results.where(splits="gap", method="auto").by("table", UCI), _ON_GAPS),
     )
 
 
