@@ -111,6 +111,8 @@ def _row_with_names(rows: list[Row], expected: Sequence[str]) -> int | None:
         is_named = len(expected) > 2 and rows[0][: len(expected)] == list(expected)
         return 0 if is_named else None
     words = [name for name in expected if not name.isdecimal()][:_VOTING_COLUMNS]
+    if {*words} <= {*rows[0]}:
+        return 0
     matches = [len(match_names(words, row)) for row in rows[:30]]
     return matches.index(max(matches)) if 2 * max(matches) > len(words) else None
 
