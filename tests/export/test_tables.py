@@ -156,3 +156,18 @@ def test_serving_imports_nothing_heavy(classifier, fresh, tmp_path, command, unw
     arguments = [sys.executable, "-c", script, *command.split()]
     imported = subprocess.check_output(arguments, cwd=tmp_path, text=True).split()
     assert {"torch", "sklearn", "scipy", "matplotlib", *unwanted.split()}.isdisjoint(imported)
+
+
+@pytest.mark.slow
+def test_the_fallback_later_dates_and_a_moved_base_rate_are_built_in(fit, visits, served):
+    table, labels, values = visits(600, seed=1)
+    later = table.assign(when=(table.when + pd.Timedelta(days=1500)).astype(str))
+    later["size"] *= np.geomspace(1, 5, len(later))
+    is_kept = (labels != "low") | (np.arange(len(labels)) % 5 == 0)
+    classifier = fit(*visits(600, seed=0)[:2]).calibrate(table[is_kept], labels[is_kept])
+    assert classifier._model.task.shifts is not None
+    answers = served(classifier).assert_answers_as(classifier, later)
+    assert answers.aleatoric.iloc[-1] == 0 < answers.epistemic.iloc[-1]
+    regressor = fit(table, values)
+    answers = served(regressor).assert_answers_as(regressor, later)
+    assert answers.prediction.iloc[-1] == pytest.approx(values.mean())

@@ -19,7 +19,7 @@ def dated(people, rows, start, days, seed):
     return table.assign(when=pd.Timestamp(start) + pd.to_timedelta(offsets, "s")), values
 
 
-@pytest.mark.parametrize("days", [3, 100, 800])
+@pytest.mark.parametrize("days", [3, 100, 334, 800])
 def test_a_later_date_is_ordinary_and_an_absurd_one_is_not(fit, people, days):
     model = fit(*dated(people, 1000, "2020-01-01", days, seed=0))
     later = dated(people, 1000, "2022-06-01", 365, seed=1)[0]
@@ -41,6 +41,17 @@ def test_a_trend_is_not_run_on_past_the_training_period(fit, people):
     assert np.mean(last - first) > 80
     assert np.array_equal(next_month, next_year)
     assert next_month == pytest.approx(last, abs=1)
+
+
+@pytest.mark.parametrize(("days", "is_kept"), [(334, False), (350, True)])
+def test_the_seasons_count_once_training_has_seen_every_month(fit, people, days, is_kept):
+    table, values = dated(people, 1000, "2021-01-01", days, seed=0)
+    model = fit(table, values + 30 * table.when.dt.month.between(5, 9).to_numpy())
+    winter, summer = (
+        model.predict(table[:50].assign(when=pd.Timestamp(day))).mean()
+        for day in ("2022-01-05", "2022-07-06")
+    )
+    assert summer - winter > 20 if is_kept else summer == winter
 
 
 def test_a_time_of_day_alone_keeps_its_range(fit, people):

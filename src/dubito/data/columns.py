@@ -20,7 +20,7 @@ from dubito.errors import DubitoWarning, InputError
 
 MAX_CARDINALITY = 256
 MANY_LEVELS = 32  # beyond this, a value that one row holds is more likely a name than a class
-_PERIODS = {"month": 365.25, "weekday": 7.0, "hour": 1.0}  # of each cycle, in days
+_DAYS_AND_STEPS = {"month": (365.25, 12), "weekday": (7.0, 7), "hour": (1.0, 24)}
 _LARGEST = 1e300  # leaves room to subtract
 
 
@@ -138,8 +138,8 @@ class DateColumn:
 
     def layout(self, start: int) -> DateLayout:
         """What its numbers are, if they begin at the position `start`."""
-        periods = tuple(_PERIODS[cycle] for cycle in self.cycles)
-        return DateLayout(start, DAY / self.scaling.scale, periods)
+        cycles = tuple(_DAYS_AND_STEPS[cycle] for cycle in self.cycles)
+        return DateLayout(start, DAY / self.scaling.scale, cycles)
 
     def encode(self, column: pd.Series) -> Floats:
         """[row, width]"""

@@ -26,7 +26,7 @@ class DateLayout:
 
     trend: int  # its position among the numbers
     day: float  # the length of one day, in the trend's units
-    periods: tuple[float, ...]  # of the cycles, in days
+    cycles: tuple[tuple[float, int], ...]  # the days of each, and its steps, such as 12 months
 
 
 @dataclass(frozen=True)

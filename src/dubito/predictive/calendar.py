@@ -10,7 +10,6 @@ from dubito.data.encoded import FARTHEST, EncodedTable
 
 _YEAR = 365.25  # days
 _ORDINARY_YEARS = 5  # before and after the training period
-_WHOLE_CYCLE = 0.9  # of its period: the first days of twelve months span 0.91 of a year
 _END_ROWS = 2  # an end skips this many, which may be mistyped, and averages the next few
 
 
@@ -43,12 +42,15 @@ class Calendar:
                 continue
             inset = min(_END_ROWS, len(order) // 20)
             start, end = (
-                table.numbers[rows[inset : 2 * inset + 1]].mean(axis=0, dtype=np.float64)
+                table.numbers[rows[inset : inset + _END_ROWS + 1]].mean(axis=0, dtype=np.float64)
                 for rows in (order, order[::-1])
             )
             days = (end - start)[date.trend] / date.day
-            is_partial = days < _WHOLE_CYCLE * np.repeat(date.periods, 2)
-            held = date.trend + np.flatnonzero([True, *is_partial])
+            held = [date.trend]
+            for number, (period, steps) in enumerate(date.cycles):
+                waves = [date.trend + 2 * number + 1, date.trend + 2 * number + 2]
+                if days < period and _steps_seen(table.numbers[:, waves][order], steps) < steps:
+                    held += waves
             is_held[held], trends[held] = True, date.trend
             first[held], last[held] = start[held], end[held]
             # Trends are clipped at FARTHEST, which must still be absurd if the period is minutes.
@@ -79,3 +81,9 @@ class Calendar:
             self.is_held & (moments < self.first[self.trends]),
             self.is_held & (moments > self.last[self.trends]),
         )
+
+
+def _steps_seen(waves: Floats, steps: int) -> int:
+    """How many of a cycle's steps have rows, from their sines and cosines [row, 2]."""
+    phases = np.arctan2(waves[:, 0], waves[:, 1]) / (2 * np.pi)
+    return len(np.unique(np.round(phases * steps) % steps))
