@@ -11,9 +11,8 @@ from typing import Any, Self
 import numpy as np
 
 from dubito.config import Config, FitOptions
-from dubito.data.images.advice import backbone_advice
 from dubito.data.images.features import FeatureSchema
-from dubito.data.images.schema import ImageSize, checked_size
+from dubito.data.images.schema import ImageSize, backbone_advice, checked_size
 from dubito.data.inputs import Extractor
 from dubito.data.training import TrainingSet
 from dubito.data.vocabulary import marker_list

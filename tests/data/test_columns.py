@@ -83,18 +83,28 @@ def test_a_target_remembers_its_currency():
 
 
 def test_mixed_units_and_currencies_are_named():
-    with pytest.raises(InputError, match="but also '3 lb'"):
-        prepare([*written("{} kg")[1:], "3 lb"])
-    with pytest.warns(DubitoWarning, match="'x'.*several units.*'g', 'kg'"):
-        prepare(written("{} kg")[:30] + written("{} g")[30:])
-    with pytest.warns(DubitoWarning, match="'x' has numbers in several units"):
-        prepare((written("{} kg")[:10] + written("{} g")[:10]) * 3)
+    for cells in (
+        [*written("{} kg")[1:], "3 lb"],
+        written("{}kg")[:30] + written("{}g")[30:],
+        (written("{} kg")[:10] + written("{} g")[:10]) * 3,
+        [*written("{} kg")[:19], "heavy"] * 3,
+    ):
+        with pytest.warns(DubitoWarning, match="'x'.*not all of its cells are numbers in one unit"):
+            prepare(cells)
     with pytest.warns(DubitoWarning, match="'x' mixes"):
         prepare(written("${}")[:30] + written("£{}")[30:])
 
 
-@pytest.mark.parametrize("levels", [["36 months", "60 months"], ["3G", "4G", "5G"], ["1st", "2nd"]])
-def test_a_few_values_with_a_suffix_stay_levels(levels):
+@pytest.mark.parametrize(
+    "levels",
+    [
+        ["36 months", "60 months"],
+        ["3G", "4G", "5G"],
+        [f"{n}th" for n in range(4, 21)],
+        [f"{n}{s}" for n in range(9, 19) for s in "AB"],
+    ],
+)
+def test_codes_and_a_few_values_with_a_suffix_stay_levels(levels):
     assert prepare((levels * ROWS)[:ROWS]).schema.columns[0].kind == "category"
     assert infer_task(levels * ROWS)[0] == "classification"
 

@@ -222,7 +222,10 @@ def _warn_of_lost_columns(schema: TableSchema) -> None:
         if not all(same_currency(first, second) for first in signs for second in signs):
             _warn(f"Column {column.name!r} mixes {listed(signs)}, read as one. Convert it.")
         if isinstance(column, CategoryColumn) and MIXED_UNITS in column.remark:
-            _warn(f"Column {column.name!r} has {MIXED_UNITS}, so it is a category. Convert it.")
+            _warn(
+                f"Column {column.name!r} is read as a category, since {MIXED_UNITS}. Convert "
+                "them, or declare any markers for a gap with --missing (in Python, missing)."
+            )
 
 
 def _warn(message: str) -> None:

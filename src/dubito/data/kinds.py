@@ -18,7 +18,6 @@ from dubito.data.columns import (
     UnusedColumn,
 )
 from dubito.data.dates import date_patterns
-from dubito.data.names import listed
 from dubito.data.numerals import CODE, DURATION, split_unit
 from dubito.data.parsing import (
     holds_dates,
@@ -36,7 +35,7 @@ from dubito.errors import InputError
 KINDS = ("number", "category", "date", "id", "ignore")
 
 AS_ASKED = "as asked"
-MIXED_UNITS = "numbers in several units"
+MIXED_UNITS = "not all of its cells are numbers in one unit"
 
 _NEARLY_UNIQUE = 0.9
 _MOSTLY = 0.8
@@ -88,13 +87,10 @@ def _from_text(name: str, column: pd.Series) -> Column:
     dates = read_dates(cells.spellings).readable
     if dates[filled].all():
         return _date(name, column)
-    if unit := unit_of(cells):
-        quantities = read_numerals(cells.spellings, unit).readable
+    if (unit := unit_of(cells)) and read_numerals(cells.spellings, unit).readable[filled].all():
         is_timedelta = unit == DURATION and any(":" in text for text in cells.spellings)
         # A few values, such as "36 months" and "60 months", are better kept as levels.
-        if quantities.sum() > dates.sum() and (is_timedelta or _is_varied(cells, quantities)):
-            numerals = quantities
-        if numerals[filled].all():
+        if is_timedelta or _is_varied(cells, filled):
             return _number(name, column)
     if not (_ID_NAME.search(name) or _SERIAL_NAME.search(name)):
         _refuse_stray_words(name, column, cells, numerals, filled & ~numerals, "number")
@@ -105,17 +101,17 @@ def _from_text(name: str, column: pd.Series) -> Column:
         word = cells.first(filled & ~numerals)
         cause = repr(word) if word in category.levels else "some text"
         return replace(category, remark=f"{category.remark}; not a number because of {cause}")
-    if units := _mixed_units(cells, filled):
-        return replace(category, remark=f"{category.remark}; {MIXED_UNITS} ({listed(units, 4)})")
+    if _is_varied(cells, filled) and _has_mixed_units(cells, filled):
+        return replace(category, remark=f"{category.remark}; {MIXED_UNITS}")
     return category
 
 
-def _mixed_units(cells: Cells, filled: Bools) -> list[str]:
-    """The units of a column such as "500 g", "1.2 kg", which would have to be converted."""
+def _has_mixed_units(cells: Cells, filled: Bools) -> bool:
+    """Whether most cells are such as "500 g" and "1.2 kg". Seats such as 12A and 14B are not."""
     sample = [cells.spellings[position] for position in np.flatnonzero(filled)[:500]]
-    units = [parts[1] for text in sample if " " in text and (parts := split_unit(text))]
-    is_measured = len(units) >= max(_FEW_VALUES + 1, _MOSTLY * len(sample))
-    return sorted({*units}) if is_measured and 1 < len({*units}) <= len(units) // 4 else []
+    units = [parts[1] for parts in map(split_unit, sample) if parts]
+    is_measured = len(units) >= _MOSTLY * len(sample) and len({*units}) <= len(units) // 4
+    return is_measured and any(" " in text or "." in text for text in sample)
 
 
 def _holds_codes(cells: Cells) -> bool:

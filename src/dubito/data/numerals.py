@@ -42,7 +42,8 @@ _LETTERS = r"[^\W\d_]"
 _WITH_UNIT = re.compile(
     rf"(.*?[\d)]) ?((?:{_LETTERS}|[°/])(?:{_LETTERS}|[°/·.^]| (?=\D)|[23]\b){{0,15}})"
 )
-_NOT_UNITS = ("k", "K", "M", "B", "bn", "CR", "DR", "Cr", "Dr")  # they scale a number, or sign it
+# These scale a number, give its sign, or make it an ordinal.
+_NOT_UNITS = re.compile(r"[kKMB]|bn|(?i:cr|dr|(?:st|nd|rd|th)\b.*)")
 _UNIT_SAMPLE, _MOSTLY = 500, 0.8
 _LONGEST = 400  # characters
 _DURATION = re.compile(
@@ -125,7 +126,11 @@ def read_duration(text: str) -> float:
 def split_unit(text: str) -> tuple[str, str] | None:
     """The number and the unit of "71.17 kg"."""
     match = _WITH_UNIT.fullmatch(text) if len(text) <= _LONGEST else None
-    if match is None or match[2] in _NOT_UNITS or all(map(math.isnan, read_numeral(match[1]))):
+    if (
+        match is None
+        or _NOT_UNITS.fullmatch(match[2])
+        or all(map(math.isnan, read_numeral(match[1])))
+    ):
         return None
     return match[1], match[2]
 

@@ -90,7 +90,7 @@ class TableSchema:
         return tuple(column.name for column in self.columns if column.kind == "id")
 
     @property
-    def entrance(self) -> tuple[str, int]:
+    def network_input(self) -> tuple[str, int]:
         """What enters the network, and how many of them."""
         return "columns", len({*self.layout.number_sources, *self.layout.category_sources})
 

@@ -23,7 +23,7 @@ _SMALL = (3.3, 2.7)  # inches: three fit across the page
 
 def network_plot(architecture: Architecture, schema: Schema, outputs: int) -> Plot:
     """The layers from left to right, each as tall as the root of its width."""
-    name, width = schema.entrance
+    name, width = schema.network_input
     rows = [(name, str(width), "-", "data"), *architecture.rows()]
     widths = np.array([int(width) for _, width, _, _ in rows[:-1]] + [outputs])
     halves = 0.12 + 0.88 * np.sqrt(widths / widths.max())

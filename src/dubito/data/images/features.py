@@ -54,7 +54,7 @@ class FeatureSchema:
         return self.backbone.shape
 
     @property
-    def entrance(self) -> tuple[str, int]:
+    def network_input(self) -> tuple[str, int]:
         """What enters the network, and how many of them."""
         return "features", len(self.centre)
 

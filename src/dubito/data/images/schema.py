@@ -9,13 +9,17 @@ import numpy as np
 import pandas as pd
 
 from dubito.arrays import Ints
-from dubito.data.encoded import EncodedImages
+from dubito.data.encoded import Encoded, EncodedImages
 from dubito.data.images.collection import Images, find_images
 from dubito.data.images.pictures import Shape
 from dubito.errors import InputError
 
 DEFAULT_SIDE = 64
 SMALLEST_SIDE, LARGEST_SIDE = 8, 1024
+_FEW_IMAGES = 5_000
+_SMALLEST_PHOTO = 32
+_SAMPLE = 64  # images
+_MOST_FLAT = 0.5  # share of pixels that equal their neighbour; digits and drawings have more
 
 ImageSize: TypeAlias = int | tuple[int, int]
 """The side of a square, or a height and a width."""
@@ -57,7 +61,7 @@ class ImageSchema:
         return Shape(self.height, self.width, self.channels)
 
     @property
-    def entrance(self) -> tuple[str, int]:
+    def network_input(self) -> tuple[str, int]:
         """What enters the network, and how many of them."""
         return "channels", self.channels
 
@@ -102,6 +106,22 @@ def checked_size(image_size: object) -> tuple[int, int] | None:
             f"{LARGEST_SIDE} pixels, not {image_size!r}."
         )
     return int(sides[0]), int(sides[1])
+
+
+def backbone_advice(inputs: Encoded) -> list[str]:
+    """A note that a pretrained network would do better, if these are a few photographs."""
+    if not isinstance(inputs, EncodedImages) or len(inputs) > _FEW_IMAGES:
+        return []
+    if max(inputs.shape[:2]) < _SMALLEST_PHOTO:
+        return []
+    pixels = inputs.take(slice(None, None, 1 + len(inputs) // _SAMPLE)).load()
+    flat = (pixels[:, :, 1:] == pixels[:, :, :-1]).all(axis=3).mean(axis=(1, 2))
+    if np.median(flat) > _MOST_FLAT:
+        return []
+    return [
+        f"{len(inputs):,} photographs are few to learn from scratch. A pretrained network usually "
+        "does far better: add --backbone facebook/dinov2-small (in Python, backbone)."
+    ]
 
 
 def _default_size(sizes: Ints) -> tuple[int, int]:

@@ -2,7 +2,7 @@ import numpy as np
 from sklearn.datasets import load_sample_images
 
 from dubito.data.encoded import EncodedImages
-from dubito.data.images.advice import backbone_advice
+from dubito.data.images.schema import backbone_advice
 
 PHOTOS = np.array(load_sample_images().images)[:, ::8, ::10]
 
