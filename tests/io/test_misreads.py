@@ -104,6 +104,13 @@ def test_a_nameless_column_that_fills_late_is_not_lost_in_silence(read):
         read("a,b,\n" + "1,2,\n" * 300 + "1,2,3\n")
 
 
+@pytest.mark.parametrize(("line", "words"), [("Total,9", "a total"), (",", "an empty row")])
+def test_a_footer_that_gets_an_answer_is_named(tmp_path, line, words):
+    (tmp_path / "table").write_text(f"id,n\na,4\nb,5\n{line}\n")
+    with pytest.warns(DubitoWarning, match=f"ends with {words} in row 3"):
+        assert sum(map(len, stream_table(tmp_path / "table"))) == 3
+
+
 def test_a_stray_space_below_a_sheet_adds_no_rows(read):
     book = workbook(["a", "b"], [1, 2], [None, None], [3, 4])
     book.active["B5000"] = " "

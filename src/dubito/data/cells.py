@@ -133,6 +133,11 @@ def category_gaps(spellings: Iterable[str]) -> Bools:
     )
 
 
+def is_total(cell: object) -> bool:
+    """Whether this first cell marks a row that sums up the others."""
+    return spell(cell).lower().rstrip(":") in ("total", "totals", "grand total", "sum")
+
+
 def name_row(column: pd.Series, position: int) -> str:
     """A row for a message: counted from 1 in a file, and by its index in a frame."""
     label = column.index[position]

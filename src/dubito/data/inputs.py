@@ -9,7 +9,7 @@ import numpy as np
 import pandas as pd
 
 from dubito.arrays import Floats, Ints
-from dubito.data.cells import name_row, spell
+from dubito.data.cells import is_total, name_row, spell
 from dubito.data.columns import CategoryColumn, NumberColumn, UnusedColumn
 from dubito.data.encoded import Encoded, EncodedTable
 from dubito.data.frames import as_frame
@@ -95,7 +95,7 @@ class RawTable:
     def _total_notes(self) -> list[str]:
         first = self.frame.iloc[:, 0]
         label = spell(first.iloc[-1])
-        if label.lower().rstrip(":") not in ("total", "totals", "grand total", "sum"):
+        if not is_total(label):
             return []
         row = name_row(first, len(first) - 1)
         return [f"The table ends with {label!r} in {row}. If that sums up the others, remove it."]

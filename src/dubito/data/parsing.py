@@ -30,6 +30,7 @@ from dubito.errors import InputError
 _SECOND = np.timedelta64(1, "s")
 _USUAL_GAPS = pa.array(["", "?", "NA", "N/A", "null", "NULL"])
 _TRUTH_DIGITS = {"true": "1", "false": "0"}  # as pandas turns them into numbers
+_SERIAL_DATE = re.compile(r"\d{5}(?:[.,]\d+)?")
 _EPOCH_NUMBER = re.compile(r"-?\d{9,19}")
 
 
@@ -199,6 +200,8 @@ def parse_dates(column: pd.Series, trained: TextFormat | None = None) -> Parsed:
                 "If it counts seconds or milliseconds from 1970, write dates as text (in pandas, "
                 'to_json with date_format="iso", or to_datetime with unit=).'
             )
+        elif _SERIAL_DATE.fullmatch(cells.first(faulty)):
+            remedy = "If it is a spreadsheet's serial number, format the cells as dates there."
         quoted = cells.quote(column, faulty)
         raise InputError(f"Column {column.name!r} has {quoted}, which is not a date. {remedy}")
     order = dialect.date_order or readings.settle(

@@ -15,7 +15,7 @@ from pathlib import Path
 import pandas as pd
 import pyarrow as pa
 
-from dubito.data.cells import Dialect, may_be_gap, spell
+from dubito.data.cells import Dialect, is_total, may_be_gap, spell
 from dubito.data.dates import DATE_ORDERS
 from dubito.data.frames import from_arrow
 from dubito.data.names import check_distinct, find_name, match_names
@@ -96,6 +96,8 @@ def stream_table(
         for chunk in chunks:
             yield _to_frame(chunk, dialect, first_row)
             first_row += len(chunk)
+        if len(chunk) and chunk.num_columns > 1:
+            _warn_of_footer(chunk.slice(len(chunk) - 1).columns, first_row)
 
 
 def find_column(frame: pd.DataFrame, name: str) -> str:
@@ -189,6 +191,17 @@ def _with_evidence(dialect: Dialect, chunk: pa.Table) -> Dialect:
 def _sole_convention(columns: list[list[str]], read: Callable[[list[str]], Readings]) -> str | None:
     shown = {name for r in map(read, columns) if r.readable.all() for name in r.shown()}
     return shown.pop() if len(shown) == 1 else None
+
+
+def _warn_of_footer(last_row: list[pa.ChunkedArray], number: int) -> None:
+    is_sum = is_total(last_row[0][0].as_py())
+    if is_sum or all(cell.null_count for cell in last_row):
+        warnings.warn(
+            f"The table ends with {'a total' if is_sum else 'an empty row'} in row {number:,}, "
+            "which gets an answer as every row does. Remove it if it is not a case.",
+            DubitoWarning,
+            stacklevel=2,
+        )
 
 
 def _to_frame(table: pa.Table, dialect: Dialect, first_row: int) -> pd.DataFrame:
