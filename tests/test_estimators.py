@@ -29,6 +29,7 @@ EXPECTED_FAILURES = {
     "check_sample_weight_equivalence_on_dense_data": (
         "repeating a row changes the random batches and splits, which a weight does not"
     ),
+    "check_sample_weight_equivalence_on_sparse_data": "the same, since sparse input is made dense",
     "check_classifiers_one_label_sample_weights": (
         "the check leaves 5 rows, and the refusal is about having too few, not about the classes"
     ),

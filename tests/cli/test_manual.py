@@ -53,7 +53,7 @@ def test_the_commands_run_in_order(page, run, fast):
         assert outcome.status == 0, (command, outcome.err)
 
 
-@pytest.mark.parametrize("page", ["docs/backbones.md", "docs/benchmarks.md"])
+@pytest.mark.parametrize("page", ["docs/backbones.md", "docs/benchmarks.md", "docs/review.md"])
 def test_the_long_commands_have_options_that_exist(page):
     commands = typer.main.get_command(build_app()).commands
     for name, *arguments in commands_of(page):

@@ -1,10 +1,15 @@
 import json
+import subprocess
+import sys
+from pathlib import Path
 
 import numpy as np
 import pandas as pd
 import pytest
 
 import dubito
+
+FORMAT_1 = Path(__file__).parents[1] / "formats" / "1"
 
 
 def test_costs_are_pairs_or_a_file(run, classifier, new_loans, tmp_path):
@@ -95,3 +100,26 @@ def test_evaluate_scores_subgroups_and_the_periods_of_the_fit(run, loans, fast, 
         assert found == pytest.approx(is_right.groupby(keys).mean().to_dict())
     assert "By 'opened':" in run("evaluate", model, dated).out
     run("evaluate", model, dated, "--by", "regoin").assert_refused("Did you mean 'region'")
+
+
+@pytest.mark.slow
+def test_a_model_of_format_1_says_what_it_lacks_and_does_the_rest(run, tmp_path):
+    model, rows = (FORMAT_1 / f"table-classifier.{ending}" for ending in ("dubito", "rows.csv"))
+    for command in ("explain", "drift"):
+        run(command, model, rows).assert_refused("format 1", "prototypes", "Fit it again")
+    answers = run("predict", model, rows, "--reasons", "--refer-cost", 0.1).table()
+    assert answers["reason"].str.contains("for a referral").any()
+    dubito.load(model).report(tmp_path / "page.html", pd.read_csv(rows), answers["prediction"])
+    assert "Confusion matrix" in (tmp_path / "page.html").read_text(encoding="utf-8")
+
+
+@pytest.mark.slow
+def test_a_review_needs_no_torch(classifier, new_loans, tmp_path):
+    report = ["--report", str(tmp_path / "page.html"), "--by", "region", "--costs", "default=8"]
+    commands = [["explain"], ["drift"], ["predict", "--reasons"], ["evaluate", *report]]
+    code = (
+        "import sys; from dubito.cli import main\n"
+        f"for command in {commands}: assert main([*command, *sys.argv[1:]]) == 0\n"
+        "assert 'torch' not in sys.modules"
+    )
+    subprocess.run([sys.executable, "-c", code, classifier, new_loans], check=True)

@@ -28,7 +28,11 @@ def lone_row(X: Any) -> pd.DataFrame | None:
     if isinstance(X, pd.Series):
         index = None if X.name is None else [X.name]
         return pd.DataFrame([X.tolist()], index=index, columns=X.index)
-    if isinstance(X, Mapping) and all(map(pd.api.types.is_scalar, X.values())):
+    if (
+        isinstance(X, Mapping)
+        and not _is_sparse(X)
+        and all(map(pd.api.types.is_scalar, X.values()))
+    ):
         return pd.DataFrame([list(X.values())], columns=list(X))
     return None
 
@@ -93,7 +97,7 @@ def _convert(X: Any) -> pd.DataFrame:
         return from_arrow(X.to_arrow())
     if isinstance(X, list | tuple) and X and all(isinstance(row, dict) for row in X):
         return pd.DataFrame(list(X))
-    if isinstance(X, Mapping):
+    if isinstance(X, Mapping) and not _is_sparse(X):  # one kind of sparse matrix is a dict
         try:
             return pd.DataFrame(dict(X))
         except ValueError as error:
@@ -115,7 +119,7 @@ def _convert(X: Any) -> pd.DataFrame:
 
 
 def _as_array(values: Any, what: str) -> Array:
-    if type(values).__module__.startswith("scipy.sparse"):
+    if _is_sparse(values):
         if (cells := math.prod(values.shape)) > MAX_SPARSE_CELLS:
             raise InputError(
                 f"{what} is sparse with {cells:,} cells, and the limit is {MAX_SPARSE_CELLS:,}, "
@@ -130,6 +134,10 @@ def _as_array(values: Any, what: str) -> Array:
     if array.dtype.kind in "US" and isinstance(values, list | tuple):
         return np.array(values, dtype=object)  # NumPy would spell the numbers among the text
     return array
+
+
+def _is_sparse(value: object) -> bool:
+    return type(value).__module__.startswith("scipy.sparse")
 
 
 def _is_polars(value: object) -> bool:

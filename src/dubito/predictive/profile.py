@@ -28,7 +28,9 @@ def bin_edges(values: Floats) -> Floats:
     if not len(ordered):
         return np.zeros(_EDGES, values.dtype)
     width = min(max(min(SMALLEST_CLUSTER, len(ordered) // 4), 2), len(ordered))
-    starts = np.linspace(0, len(ordered) - width, _EDGES).round().astype(int)
+    # Windows that overlapped would give single values away, so few values repeat an edge instead.
+    starts = np.linspace(0, len(ordered) - width, min(len(ordered) // width, _EDGES)).astype(int)
+    starts = np.pad(starts, (0, _EDGES - len(starts)), mode="edge")
     windows = ordered[starts[:, None] + np.arange(width)]
     # Clipped, so that a value which fills its window is the edge exactly.
     means = np.clip(windows.mean(axis=1, dtype=np.float64), windows[:, 0], windows[:, -1])
