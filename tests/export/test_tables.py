@@ -162,7 +162,7 @@ def test_serving_imports_nothing_heavy(classifier, fresh, tmp_path, command, unw
 def test_the_fallback_later_dates_and_a_moved_base_rate_are_built_in(fit, visits, served):
     table, labels, values = visits(600, seed=1)
     later = table.assign(when=(table.when + pd.Timedelta(days=1500)).astype(str))
-    later["size"] *= np.geomspace(1, 5, len(later))
+    later["size"] *= np.geomspace(1, 1000, len(later))
     is_kept = (labels != "low") | (np.arange(len(labels)) % 5 == 0)
     classifier = fit(*visits(600, seed=0)[:2]).calibrate(table[is_kept], labels[is_kept])
     assert classifier._model.task.shifts is not None

@@ -71,7 +71,9 @@ class Disagreement:
         return cls(float(disagreement.mean()) + 1e-4)  # a lone component never disagrees
 
     def measure(self, evidence: Evidence) -> Floats:
-        return np.log1p((evidence.disagreement[:, None] / self.unit) ** 2)
+        # The root of a rounding error would break ties, differently on each machine.
+        disagreement = np.maximum(evidence.disagreement[:, None] - _LEAST_UNCERTAINTY, 0)
+        return np.log1p((disagreement / self.unit) ** 2)
 
 
 @dataclass(frozen=True)
