@@ -75,6 +75,7 @@ def test_the_limit_on_errors_is_about_the_decided_labels(classifier, rows):
         ({"costs": {"yes": np.nan}}, "missing"),
         ({"costs": {"yes": "8"}}, "Give a number"),
         ({"costs": {"yes": 0, "no": 0}}, "costs the same"),
+        ({"costs": ((0, -1), (1, 0))}, "cannot be negative"),
         ({"costs": 8}, "Give the cost of mistaking"),
         ({"costs": pd.Series([1, 2], ["no", "no"])}, "'no' twice"),
         ({"costs": pd.DataFrame({"no": [0, 1]}, ["no", "yes"])}, "a column for each"),

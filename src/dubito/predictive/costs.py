@@ -22,9 +22,9 @@ Costs: TypeAlias = Mapping[Any, float] | pd.Series | pd.DataFrame | CostMatrix
 def cost_matrix(costs: Costs, classes: Array) -> CostMatrix:
     """`costs` in the order of `classes`."""
     count = len(classes)
-    if isinstance(costs, tuple) and np.shape(costs) == (count, count):  # from an earlier call
-        return costs
-    if isinstance(costs, pd.DataFrame):
+    if isinstance(costs, tuple) and np.array(costs, object).shape == (count, count):  # a policy's
+        matrix = np.array([[checked_cost(cell) for cell in row] for row in costs])
+    elif isinstance(costs, pd.DataFrame):
         true, decided = (_class_numbers(labels, classes) for labels in costs.axes)
         if costs.shape != (count, count):
             raise InputError(
