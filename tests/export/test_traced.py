@@ -30,6 +30,7 @@ def traced(formula):
         lambda x: np.argsort(x, axis=1, kind="stable"),
         lambda x: np.column_stack([x.argmax(axis=1), x.argmin(axis=1), (x > 0).sum(axis=1)]),
         lambda x: np.repeat(x.T[1:], 2, axis=0)[None, 3].reshape(-1, 1),
+        lambda x: EDGES[None] @ x.T,
         lambda x: group_maxima(x, np.array([1, 0, 1, 2, 1])),
         lambda x: looked_up(np.where((x > 0) & ~(x >= 2), 3, x < -1), EDGES),
     ],
