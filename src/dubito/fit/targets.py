@@ -1,25 +1,55 @@
-"""Choosing the likelihood that suits a target."""
+"""Choosing the likelihood that suits a target, before any network is trained.
+
+A target that looks Gaussian gets the Gaussian at no cost. For any other, quick models stand in for
+the network, and each likelihood is judged on rows that they did not see.
+"""
+
+from collections.abc import Callable, Sequence
 
 import numpy as np
+import torch
 from scipy import stats
+from sklearn.ensemble import ExtraTreesRegressor
 from sklearn.linear_model import RidgeCV
+from torch import Tensor
 
-from dubito.arrays import Floats
-from dubito.data.encoded import EncodedTable
+from dubito.arrays import Bools, Floats, Ints
+from dubito.config import FitOptions
+from dubito.data.splits import assign_folds
 from dubito.data.targets import Labels
 from dubito.data.training import TrainingSet
 from dubito.errors import InputError
+from dubito.fit.checkpoints import Checkpoints
 from dubito.nn.embedding import TableEmbedding
 from dubito.nn.inputs import TableTensors
-from dubito.nn.likelihoods import Categorical, Gaussian, Likelihood
+from dubito.nn.likelihoods import Categorical, Gaussian, Histogram, Likelihood
+from dubito.predictive.bins import Bins
+from dubito.predictive.bounds import UNBOUNDED, Bounds, atoms_of, clipped, described, found_bounds
+from dubito.predictive.mixture import Components
 from dubito.predictive.transform import TargetTransform
 
+# By the names that a checkpoint records. Each is made from the training set and the bounds.
+_FOR_NUMBERS: dict[str, Callable[[TrainingSet, Bounds], Likelihood]] = {
+    "gaussian": lambda data, bounds: Gaussian(_standardising(data.targets), bounds),
+    "asinh": lambda data, bounds: Gaussian(_bending(data.targets), bounds),
+    "histogram": lambda data, bounds: Histogram(Bins.fit(data.targets, data.weights, bounds), bounds),
+}
+_GAUSSIANS = ("gaussian", "asinh")
+
 _LEAST_SKEW = 1.0  # below this, input-dependent noise does as well as a transform
-_LEAST_GAIN = 0.1  # nats per row, under a linear model
-_ROWS_TO_CHOOSE_TRANSFORM = 2_000
+_LEAST_KURTOSIS = 3.0  # in excess of a Gaussian's
+_LEAST_SPILL = 0.05  # of a Gaussian with the target's moments, beyond a bound
+_LEAST_GAIN = 0.1  # nats per row for the transform, under a linear model
+_LEAST_CRPS_GAIN = 0.02  # of the Gaussian's
+_LEAST_NOISE = 0.15  # of the CRPS without inputs; below it, a network may outdo the bins' widths
+_SCALES = (1e-100, 1e100)  # between which a target can be squared
+_FEWEST_ROWS, _MOST_ROWS, _MOST_CELLS = 100, 2_000, 1_000_000
+_FOLDS, _TREES, _TRIED_COLUMNS = 3, 16, 16
+_PENALTIES = np.logspace(-2, 4, 7)
 
 
-def choose_likelihood(data: TrainingSet, *, may_bend: bool) -> Likelihood:
+def standard_likelihood(data: TrainingSet) -> Likelihood:
+    """The one that the papers use."""
     if isinstance(data.target, Labels):
         return Categorical(len(data.target.classes))
     if np.ptp(data.targets) == 0:
@@ -27,32 +57,175 @@ def choose_likelihood(data: TrainingSet, *, may_bend: bool) -> Likelihood:
             f"Every target is {data.targets[0]:g}, so there is nothing to learn. "
             "Check that the right column is the target."
         )
-    transform, table = _standardising(data.targets, knee=None), data.inputs.table
-    is_skewed = abs(stats.skew(transform.forward(data.targets))) > _LEAST_SKEW
-    if may_bend and is_skewed and table is not None:
-        transform = _better_transform(table, data.targets, transform)
-    return Gaussian(transform)
+    return Gaussian(_standardising(data.targets))
 
 
-def _standardising(y: Floats, knee: float | None) -> TargetTransform:
+def choose_likelihood(
+    data: TrainingSet,
+    options: FitOptions,
+    calibrating: Callable[[], Ints],
+    checkpoints: Checkpoints | None = None,
+) -> Likelihood:
+    """`calibrating` gives the rows that must have no say. A resumed fit keeps its first choice."""
+    if isinstance(data.target, Labels):
+        if options.bounds != "auto":
+            raise InputError("bounds are for a regressor, and this is a classifier. Omit them.")
+        return standard_likelihood(data)
+    bounds, everything = _bounds(data.targets, options), np.arange(len(data))
+    if checkpoints and checkpoints.likelihood:
+        name = checkpoints.likelihood
+    elif options.effort == "paper" or (checkpoints and checkpoints.has_stages):  # of format 1
+        name = _better_gaussian(data, everything) if options.method == "auto" else "gaussian"
+    elif _looks_gaussian(data.targets, bounds):
+        name = "gaussian"
+    else:
+        name = _best(data, np.setdiff1d(everything, calibrating()), bounds)
+    if name not in _FOR_NUMBERS:
+        raise InputError(f"The checkpoint has the unknown likelihood {name!r}. Upgrade dubito.")
+    if checkpoints:
+        checkpoints.keep_likelihood(name)
+    return _FOR_NUMBERS[name](data, bounds)
+
+
+def _bounds(y: Floats, options: FitOptions) -> Bounds:
+    if isinstance(options.bounds, str):
+        return UNBOUNDED if options.effort == "paper" else found_bounds(y)
+    if outside := int((clipped(y, options.bounds) != y).sum()):
+        raise InputError(
+            f"bounds says that the target is {described(options.bounds)}, but it runs from "
+            f"{y.min():g} to {y.max():g}, with {outside:,} of its values outside. Widen the bounds, "
+            "or correct those rows."
+        )
+    return options.bounds
+
+
+def _looks_gaussian(y: Floats, bounds: Bounds) -> bool:
+    """No skew, no heavy tails, no spike, and nothing pressed against a bound."""
+    transform = _standardising(y)
+    z, atoms = transform.forward(y), atoms_of(y)
+    spills = [
+        stats.norm.sf(abs(transform.forward(np.array(end)))) for end in bounds if end is not None
+    ]
+    # A rating's middle values are all common, but none stands out from its neighbours.
+    is_rating = np.isin(y, atoms).mean() > 0.5 and len(atoms) > 2
+    return bool(
+        abs(stats.skew(z)) <= _LEAST_SKEW
+        and stats.kurtosis(z) <= _LEAST_KURTOSIS
+        and max(spills, default=0) <= _LEAST_SPILL
+        and (is_rating or not len(atoms))
+    )
+
+
+def _best(data: TrainingSet, rows: Ints, bounds: Bounds) -> str:
+    """By the continuous ranked probability score, which no spike in a density can flatter."""
+    y = data.targets
+    has_atoms = len(atoms_of(y)) > 0
+    # A logarithm would stretch the values near an atom, and then the moments have no limit.
+    gaussian = "gaussian" if has_atoms else _better_gaussian(data, rows)
+    rows = _some(rows, max(_MOST_CELLS // max(data.inputs.columns, 1), 3 * _FEWEST_ROWS))
+    rows = _some(rows, _MOST_ROWS)
+    if (
+        len(rows) < _FEWEST_ROWS
+        or len(np.unique(data.groups[rows])) < _FOLDS
+        or not _SCALES[0] < np.ptp(y) < _SCALES[1]
+        # Nothing quick can tell how sharp a network on pixels will be.
+        or (data.inputs.table is None and not has_atoms)
+    ):
+        return gaussian
+    names = [gaussian, *(name for name in _FOR_NUMBERS if name not in _GAUSSIANS)]
+    candidates = [_FOR_NUMBERS[name](data, bounds) for name in names]
+    fold = assign_folds(data.groups[rows], None, _FOLDS, np.random.default_rng(0))
+    folds = fold == np.arange(_FOLDS)[:, None]
+    guesses = _out_of_fold(data, rows, folds, candidates)
+    scores = np.array([_held_out_crps(each, data, rows, folds, guesses) for each in candidates])
+    ordered = np.sort(y[rows])
+    blind = ordered @ (2 * np.arange(len(rows)) + 1 - len(rows)) / len(rows) ** 2
+    if not has_atoms and scores.min() < _LEAST_NOISE * blind:
+        return gaussian
+    scores[0] *= 1 - _LEAST_CRPS_GAIN
+    return names[int(np.nanargmin(scores))]
+
+
+def _out_of_fold(
+    data: TrainingSet, rows: Ints, folds: Bools, candidates: Sequence[Likelihood]
+) -> Tensor:
+    """[row, guess and 1] what ridge regression and randomised trees make of each encoding."""
+    guesses = np.zeros((len(rows), 2 * len(candidates)))
+    if data.inputs.table is not None:
+        x = _features(data, rows)
+        z = np.column_stack([each.encode(data.targets[rows]).cpu().numpy() for each in candidates])
+        tried = min(x.shape[1], _TRIED_COLUMNS)
+        for held in folds:
+            trees = ExtraTreesRegressor(
+                _TREES, min_samples_leaf=3, max_features=tried, random_state=0
+            )
+            models = (model.fit(x[~held], z[~held]) for model in (RidgeCV(_PENALTIES), trees))
+            guesses[held] = np.hstack([model.predict(x[held]) for model in models])
+    return torch.from_numpy(np.column_stack([guesses, np.ones(len(rows))]))
+
+
+def _held_out_crps(
+    likelihood: Likelihood, data: TrainingSet, rows: Ints, folds: Bools, guesses: Tensor
+) -> float:
+    """Of outputs that are linear in the `guesses`, trained on the other folds by its own loss."""
+    y, weights = data.targets[rows], data.weights[rows]
+    with torch.device("cpu"), torch.enable_grad():
+        targets, counted = likelihood.encode(y).double(), torch.from_numpy(~folds * weights)
+        heads = torch.zeros(_FOLDS, guesses.shape[1], likelihood.n_outputs, dtype=torch.float64)
+        optimiser = torch.optim.LBFGS(
+            [heads.requires_grad_()], max_iter=40, line_search_fn="strong_wolfe"
+        )
+
+        def loss() -> Tensor:
+            optimiser.zero_grad()
+            fit = (counted * likelihood.log_prob(guesses @ heads, targets)).sum()
+            total: Tensor = (0.5 * heads[:, :-1].square().sum() - fit) / counted.sum()
+            total.backward()  # type: ignore[no-untyped-call]
+            return total.detach()
+
+        optimiser.step(loss)  # type: ignore[no-untyped-call]
+    outputs = (guesses @ heads.detach()).numpy()[folds.argmax(axis=0), np.arange(len(rows))]
+    mixture = likelihood.task(data.target).mixture(Components(outputs[None], np.ones(1)))
+    return float(np.average(mixture.losses(y)["crps"], weights=weights))
+
+
+def _better_gaussian(data: TrainingSet, rows: Ints) -> str:
+    """In a logarithm-like transform, if that makes a skewed target likelier under a ridge."""
+    straight = _standardising(data.targets)
+    is_skewed = abs(stats.skew(straight.forward(data.targets))) > _LEAST_SKEW
+    if not is_skewed or data.inputs.table is None:
+        return "gaussian"
+    rows = rows[:: 1 + len(rows) // _MOST_ROWS]
+    x, y = _features(data, rows), data.targets[rows]
+
+    def log_likelihood(transform: TargetTransform) -> float:
+        ridge = RidgeCV(_PENALTIES).fit(x, transform.forward(y))
+        left_out_mse = max(-float(ridge.best_score_), 1e-12)
+        return float(transform.log_jacobian(y).mean() - 0.5 * np.log(left_out_mse))
+
+    gain = log_likelihood(_bending(data.targets)) - log_likelihood(straight)
+    return "asinh" if gain > _LEAST_GAIN else "gaussian"
+
+
+def _standardising(y: Floats, knee: float | None = None) -> TargetTransform:
     bent = y if knee is None else np.arcsinh(y / knee)
     unit = float(np.abs(bent).max()) or 1.0  # so that huge and tiny targets can be squared
     scaled = bent / unit
     return TargetTransform(unit * float(scaled.mean()), unit * (float(scaled.std()) or 1.0), knee)
 
 
-def _better_transform(table: EncodedTable, y: Floats, straight: TargetTransform) -> TargetTransform:
-    """A logarithm-like transform, if it makes the target likelier under a ridge regression."""
+def _bending(y: Floats) -> TargetTransform:
     # The knee lies among the values: far below a cluster of zeros, it would spike on them.
     knee = float(np.quantile(np.abs(y), 0.05)) or float(np.median(np.abs(y[y != 0])))
-    bent = _standardising(y, knee)
-    rows = slice(None, None, 1 + len(y) // _ROWS_TO_CHOOSE_TRANSFORM)
-    sample = table.take(rows)
-    features = TableEmbedding(sample, bins=0)(TableTensors.of(sample)).double().numpy()
+    return _standardising(y, knee)
 
-    def log_likelihood(transform: TargetTransform) -> float:
-        ridge = RidgeCV(alphas=np.logspace(-2, 4, 7)).fit(features, transform.forward(y[rows]))
-        left_out_mse = max(-float(ridge.best_score_), 1e-12)
-        return float(transform.log_jacobian(y[rows]).mean() - 0.5 * np.log(left_out_mse))
 
-    return bent if log_likelihood(bent) > log_likelihood(straight) + _LEAST_GAIN else straight
+def _features(data: TrainingSet, rows: Ints) -> Floats:
+    assert data.inputs.table is not None
+    table = data.inputs.table.take(rows)
+    features: Floats = TableEmbedding(table, bins=0)(TableTensors.of(table)).double().cpu().numpy()
+    return features
+
+
+def _some(rows: Ints, most: int) -> Ints:
+    return np.sort(np.random.default_rng(0).permutation(rows)[:most])

@@ -2,13 +2,20 @@
 
 import math
 from dataclasses import dataclass
-from typing import Protocol, final
+from typing import Any, Protocol, final
 
 import numpy as np
 import torch
 from torch import Tensor
 
 from dubito.arrays import Array
+from dubito.data.targets import Labels, Target
+from dubito.predictive.bins import Bins
+from dubito.predictive.bounds import UNBOUNDED, Bounds
+from dubito.predictive.classification import Classification
+from dubito.predictive.histogram import LOG_SCALE_RANGE, HistogramRegression, basis_of
+from dubito.predictive.regression import Regression
+from dubito.predictive.task import Task
 from dubito.predictive.transform import TargetTransform
 
 LOG_STD_RANGE = (-7.0, 4.0)
@@ -18,7 +25,11 @@ _UNCHANGED = TargetTransform(0.0, 1.0)
 
 
 class Likelihood(Protocol):
-    """`outputs` is [..., row, output] and `targets` is [row] throughout."""
+    """`outputs` is [..., row, output] and `targets` is [row] throughout.
+
+    For a number, the encoded target is about standardised. The first output is its location, the
+    last is its log standard deviation, and any between them may be left at 0.
+    """
 
     @property
     def n_outputs(self) -> int: ...
@@ -27,8 +38,8 @@ class Likelihood(Protocol):
     def n_scales(self) -> int:
         """How many of the last outputs are log standard deviations."""
 
-    @property
-    def transform(self) -> TargetTransform | None: ...
+    def task(self, target: Target) -> Task[Any]:
+        """What reads the same outputs in NumPy, to calibrate and to answer."""
 
     def encode(self, targets: Array) -> Tensor:
         """A `TrainingSet`'s targets, as `log_prob` takes them."""
@@ -56,7 +67,10 @@ class Categorical:
 
     n_outputs: int
     n_scales: int = 0
-    transform: None = None
+
+    def task(self, target: Target) -> Classification:
+        assert isinstance(target, Labels)
+        return Classification(target.classes)
 
     def encode(self, targets: Array) -> Tensor:
         return torch.as_tensor(targets.astype(np.int64))
@@ -86,8 +100,12 @@ class Gaussian:
     """Outputs are a mean and a log standard deviation."""
 
     transform: TargetTransform = _UNCHANGED
+    bounds: Bounds = UNBOUNDED
     n_outputs: int = 2
     n_scales: int = 1
+
+    def task(self, target: Target) -> Regression:
+        return Regression(self.transform, bounds=self.bounds)
 
     def encode(self, targets: Array) -> Tensor:
         return torch.as_tensor(self.transform.forward(targets).astype(np.float32))
@@ -117,3 +135,58 @@ class Gaussian:
         expected = (self.log_prob(outputs, ones) + self.log_prob(outputs, -ones)) / 2
         # A sharp answer is unboundedly wrong here, and must not drown the labelled rows.
         return -torch.log1p(-expected)
+
+
+@final
+@dataclass(frozen=True)
+class Histogram:
+    """Outputs are a location, a logit for each spike, and a log scale, in normal scores.
+
+    `dubito.predictive.histogram` has the formula. A target is encoded as the score of its bin.
+    """
+
+    bins: Bins
+    bounds: Bounds = UNBOUNDED
+    n_scales: int = 1
+
+    @property
+    def n_outputs(self) -> int:
+        return 2 + len(self.bins.spikes)
+
+    def task(self, target: Target) -> HistogramRegression:
+        return HistogramRegression(self.bins, bounds=self.bounds)
+
+    def encode(self, targets: Array) -> Tensor:
+        return torch.as_tensor(self.bins.scores[self.bins.locate(targets)].astype(np.float32))
+
+    def log_prob(self, outputs: Tensor, targets: Tensor, temperature: float = 1.0) -> Tensor:
+        scores = self.bins.scores
+        between = _constant((scores[1:] + scores[:-1]) / 2, targets)
+        positions = (targets > between[:, None]).sum(0).expand(*outputs.shape[:-2], 1, -1)
+        return self._log_probs(outputs, temperature).gather(-2, positions).squeeze(-2)
+
+    def kl(self, teacher: Tensor, outputs: Tensor) -> Tensor:
+        log_p, log_q = self._log_probs(teacher), self._log_probs(outputs)
+        return (log_p.exp() * (log_p - log_q)).sum(-2)
+
+    def prediction(self, outputs: Tensor) -> Tensor:
+        return (_constant(self.bins.scores, outputs) @ self._log_probs(outputs).exp())[..., None]
+
+    def beta_weights(self, outputs: Tensor, beta: float) -> float:
+        return 1.0
+
+    def marginal_log_prob(self, outputs: Tensor) -> Tensor:
+        # As for the Gaussian, a sharp answer must not drown the labelled rows.
+        return -torch.log1p(-_constant(self.bins.shares, outputs) @ self._log_probs(outputs))
+
+    def _log_probs(self, outputs: Tensor, temperature: float = 1.0) -> Tensor:
+        """[..., bin, row]"""
+        location, spikes, log_scale = outputs.transpose(-1, -2).tensor_split([1, -1], dim=-2)
+        precision = torch.exp(-2 * log_scale.clamp(*LOG_SCALE_RANGE))
+        tilts = torch.cat([location * precision, spikes, precision - 1], dim=-2) / temperature**2
+        basis, base = basis_of(self.bins).T, np.log(self.bins.shares)[:, None]
+        return (_constant(basis, outputs) @ tilts + _constant(base, outputs)).log_softmax(-2)
+
+
+def _constant(values: Array, like: Tensor) -> Tensor:
+    return torch.as_tensor(values, dtype=like.dtype, device=like.device)
