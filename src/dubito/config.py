@@ -68,6 +68,24 @@ def _check(name: str, value: object, rule: _Rule) -> None:
         raise InputError(f"{name} must be {rule.wanted}, but is {value!r}.")
 
 
+def _checked_bounds(bounds: Any) -> Any:
+    """`auto`, or two floats, with None in the place of an infinite one."""
+    if isinstance(bounds, str) and bounds == "auto":
+        return bounds
+    pair = bounds.tolist() if hasattr(bounds, "tolist") else bounds
+    if isinstance(pair, list | tuple) and len(pair) == 2:
+        low, high = (
+            -math.inf if pair[0] is None else pair[0],
+            math.inf if pair[1] is None else pair[1],
+        )
+        if isinstance(low, Real) and isinstance(high, Real) and low < high:
+            return tuple(float(end) if math.isfinite(end) else None for end in (low, high))
+    raise InputError(
+        f"bounds must be 'auto', or a low and a higher number with None for no bound, such as "
+        f"(0, None), but is {bounds!r}."
+    )
+
+
 def _plain(value: Any) -> Any:
     """Lists become tuples, which hash, and NumPy scalars become Python's, which JSON takes."""
     if isinstance(value, list | tuple):
@@ -218,6 +236,7 @@ class FitOptions:
     device: str = "auto"
     n_jobs: int | None = None
     checkpoint_dir: str | Path | None = None
+    bounds: Literal["auto"] | tuple[float | None, float | None] = "auto"
     seed: int | None = None  # None takes the checkpoint's seed, or else a fresh one
 
     def __post_init__(self) -> None:
@@ -229,6 +248,7 @@ class FitOptions:
         _check("augment", self.augment, _AUGMENT)
         _check("device", self.device, _DEVICE)
         object.__setattr__(self, "augment", _plain(self.augment))
+        object.__setattr__(self, "bounds", _checked_bounds(self.bounds))
         optional = {
             "time_limit": _number("a number of seconds above 0", lambda v: v > 0),
             "max_latency_ms": _number("a number of milliseconds above 0", lambda v: v > 0),

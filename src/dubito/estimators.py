@@ -53,6 +53,7 @@ class _Estimator(BaseEstimator):  # type: ignore[misc]
         false_alarm: float = 0.05,
         column_types: Mapping[Any, str] | None = None,
         missing: Sequence[str | float] = (),
+        bounds: str | tuple[float | None, float | None] = "auto",
         image_size: ImageSize | None = None,
         augment: str | Sequence[str] = "auto",
         backbone: Any = None,
@@ -74,6 +75,8 @@ class _Estimator(BaseEstimator):  # type: ignore[misc]
             false_alarm: Share of ordinary rows that may be called unfamiliar; likewise.
             column_types: Overrules how columns are read, as in `{"zip": "category"}`.
             missing: Your own markers for a gap, in any column or the target: `("***", -200)`.
+            bounds: What a regressor's answers stay within: `(low, high)` with None for no bound,
+                or `auto` to find them in the training targets.
             image_size: The side, or the height and width, to which images are resized.
             augment: How images are varied in training: `auto`, `none` or a list of names.
             backbone: A pretrained network under the head: a Hugging Face name, a folder of
@@ -93,6 +96,7 @@ class _Estimator(BaseEstimator):  # type: ignore[misc]
         self.false_alarm = false_alarm
         self.column_types = column_types
         self.missing = missing
+        self.bounds = bounds
         self.image_size = image_size
         self.augment = augment
         self.backbone = backbone
@@ -278,13 +282,17 @@ class _Estimator(BaseEstimator):  # type: ignore[misc]
         max_width: float | None = None,
         costs: Costs | None = None,
         refer_cost: float | None = None,
+        quantiles: Sequence[float] = (),
     ) -> None:
-        """Write `assess` with these options as one ONNX file, which needs only ONNX Runtime."""
+        """Write `assess` with these options as one ONNX file, which needs only ONNX Runtime.
+
+        For a regressor, each level in `quantiles` adds an output such as `q_0.95`.
+        """
         from dubito.export.file import export_model  # onnx is slow to import
 
         model = self._current()
         policy = model.policy(
-            coverage, false_alarm, per_class, max_error, max_width, costs, refer_cost
+            coverage, false_alarm, per_class, max_error, max_width, costs, refer_cost, quantiles
         )
         export_model(model, path, policy)
 
@@ -385,6 +393,10 @@ class Regressor(RegressorMixin, _Estimator):  # type: ignore[misc]
     def predict_interval(self, X: Any, coverage: float | None = None) -> Floats:
         """[row, 2] the lower and upper ends of a conformal interval."""
         return self._current().interval(self._rows(X), coverage)
+
+    def predict_quantiles(self, X: Any, quantiles: Sequence[float]) -> Floats:
+        """[row, level] calibrated quantiles. Those at 0.05 and 0.95 are the interval at 0.9."""
+        return self._current().quantiles(self._rows(X), quantiles)
 
     def score(self, X: Any, y: Any, sample_weight: Any = None) -> float:
         """R² on the rows that have a target. `y` is read as `fit` reads it."""

@@ -82,6 +82,7 @@ class Parameters:
             "missing": [*map(_plain, marker_list(self.missing))],
             "image_size": np.asarray(self.image_size).tolist(),
             "augment": options.augment,
+            "bounds": options.bounds,
             "backbone": _hub_name(self.backbone),
             "config": options.config.to_json(),
             "n_jobs": _plain(options.n_jobs),

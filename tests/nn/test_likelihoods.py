@@ -1,8 +1,12 @@
+import numpy as np
 import torch
 from torch import distributions
 from torch.testing import assert_close
 
-from dubito.nn.likelihoods import Categorical, Gaussian
+from dubito.data.targets import Quantity
+from dubito.nn.likelihoods import Categorical, Gaussian, Histogram
+from dubito.predictive.bins import Bins
+from dubito.predictive.mixture import Components
 
 
 def test_log_probabilities_are_those_of_torch_distributions():
@@ -22,3 +26,23 @@ def test_divergences_are_those_of_torch_distributions():
         (Gaussian(), lambda outputs: distributions.Normal(outputs[..., 0], outputs[..., 1].exp())),
     ):
         assert_close(likelihood.kl(p, q), distributions.kl_divergence(meaning(p), meaning(q)))
+
+
+def test_the_histogram_trains_what_its_mixture_answers():
+    rng = np.random.default_rng(0)
+    y = rng.negative_binomial(0.7, 0.2, 500).astype(float)
+    likelihood = Histogram(Bins.fit(y, np.ones(len(y)), (0, None)))
+    task, bins = likelihood.task(Quantity()), likelihood.bins
+    p, q = torch.from_numpy(rng.normal(size=(2, 1, len(y), likelihood.n_outputs)))
+
+    def meaning(outputs, widening=1.0):
+        mixture = task.mixture(Components(outputs.numpy(), np.ones(1))).widened(widening)
+        return distributions.Categorical(torch.from_numpy(mixture.probabilities)[None])
+
+    positions = torch.from_numpy(bins.locate(y))
+    tempered = likelihood.log_prob(p, likelihood.encode(y), 1.3)
+    is_likely = tempered > -30  # `distributions` clamps smaller probabilities
+    assert_close(tempered[is_likely], meaning(p, 1.3).log_prob(positions)[is_likely])
+    assert_close(
+        likelihood.kl(p / 5, q / 5), distributions.kl_divergence(meaning(p / 5), meaning(q / 5))
+    )

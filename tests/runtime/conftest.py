@@ -10,6 +10,8 @@ from dubito.architecture import Architecture, Layer
 from dubito.data.splits import assign_folds
 from dubito.data.targets import Labels, Quantity
 from dubito.data.training import TrainingSet
+from dubito.predictive.classification import Classification
+from dubito.predictive.regression import Regression
 from dubito.predictive.transform import TargetTransform
 from dubito.runtime.model import HeldOut, Model
 from dubito.runtime.network import FrozenNetwork
@@ -115,7 +117,7 @@ def fit_stand_in(
         data,
         network,
         architecture=Architecture(layers=(Layer(WIDTH),), members=members),
-        transform=transform,
+        task=Regression(transform) if is_number else Classification(data.target.classes),
         held_out=every_row if folds else HeldOut(np.flatnonzero(fold == 0), None),
         record=FitRecord(method="auto", effort="quick", seed=seed, rows=len(fold), repeated_rows=0),
         **{"coverage": 0.9, "false_alarm": 0.05} | options,

@@ -9,6 +9,7 @@ from scipy import stats
 
 from dubito.data.targets import Quantity
 from dubito.data.training import TrainingSet
+from dubito.predictive.regression import Regression
 from dubito.runtime.model import HeldOut, Model
 
 pytestmark = pytest.mark.filterwarnings("error", "ignore:.*empty or unknown")
@@ -85,7 +86,7 @@ def test_a_cross_validated_row_is_not_near_to_itself(fit, people, effort):
         TrainingSet.prepare(table, values, target_type=Quantity),
         first.network,
         architecture=first.architecture,
-        transform=first.task.transform,
+        task=Regression(first.task.transform),
         held_out=HeldOut(np.arange(200), np.arange(200)[:, None] // 50),
         record=replace(first.record, effort=effort),
         coverage=0.9,

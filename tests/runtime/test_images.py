@@ -9,6 +9,7 @@ from dubito.architecture import Architecture
 from dubito.data.encoded import EncodedImages
 from dubito.data.targets import Labels
 from dubito.data.training import TrainingSet
+from dubito.predictive.classification import Classification
 from dubito.runtime.file import load_model, save_model
 from dubito.runtime.model import HeldOut, Model
 from dubito.runtime.network import FrozenNetwork
@@ -50,7 +51,7 @@ def assemble(harmless):
         TrainingSet.prepare(*draw(2000, seed=0), target_type=Labels),
         stand_in(),
         architecture=Architecture(),
-        transform=None,
+        task=Classification(np.array([False, True])),
         held_out=HeldOut(np.arange(1000), None),
         record=FitRecord(method="auto", effort="quick", seed=0, rows=2000, repeated_rows=0),
         coverage=0.9,

@@ -17,6 +17,7 @@ def export(
     output: Annotated[
         Path, Option("--output", "-o", metavar="FILE.onnx", help="Where to write the graph.")
     ],
+    quantiles: shared.Quantiles = None,
     quiet: shared.Quiet = False,
     *,
     asked: dict[str, Any],
@@ -26,7 +27,7 @@ def export(
 
     check_outputs([output], inputs=[model_file])
     model = load_model(model_file)
-    policy = model.policy(**asked)
+    policy = model.policy(**asked, quantiles=shared.levels(quantiles))
     say_what_is_left(model, policy, quiet)
     export_model(model, output, policy)
     if not quiet:

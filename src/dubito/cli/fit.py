@@ -72,6 +72,13 @@ def fit(
         str | None,
         Option(metavar="COL", help="When each row happened. The latest validate and calibrate."),
     ] = None,
+    bounds: Annotated[
+        str,
+        Option(
+            metavar="LOW,HIGH",
+            help="What a regressor's answers stay within, as in 0,1 or 0,none; auto to find them.",
+        ),
+    ] = "auto",
     image_size: Annotated[
         str | None,
         Option(metavar="SIZE", help="Resize images to this side, or to HEIGHTxWIDTH as in 48x64."),
@@ -121,6 +128,7 @@ def fit(
         device=device,
         n_jobs=n_jobs,
         checkpoint_dir=checkpoint_dir,
+        bounds="auto" if bounds == "auto" else _parse_bounds(bounds),
         seed=seed,
     )
     roles = Roles(target, task, group, weight, ignore or [], column_types or [], time)
@@ -149,6 +157,15 @@ def fit(
         write_report(report, Evidence.of_held_out(model, rows, held_out))
         if not quiet:
             tell(f"Wrote the report to {report}.")
+
+
+def _parse_bounds(text: str) -> tuple[float | None, float | None]:
+    try:
+        ends = (end.strip().lower() for end in text.split(","))
+        low, high = (None if end in ("", "none") else float(end) for end in ends)
+    except ValueError:
+        raise InputError(f"--bounds takes LOW,HIGH, as in 0,1 or 0,none, not {text!r}.") from None
+    return low, high
 
 
 def _parse_size(text: str) -> ImageSize:

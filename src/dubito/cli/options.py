@@ -10,6 +10,7 @@ from typer import Argument, Option
 
 from dubito.cli.costs import read_costs
 from dubito.data.vocabulary import as_markers
+from dubito.errors import InputError
 from dubito.io.tables import ReadOptions
 
 Command = Callable[..., None]
@@ -90,6 +91,20 @@ def decisions(
         "costs": read_costs(costs) if costs else None,
         "refer_cost": refer_cost,
     }
+
+
+Quantiles = Annotated[
+    str | None,
+    Option(metavar="LEVELS", help="Add a regressor's quantiles, as in 0.05,0.5,0.95."),
+]
+
+
+def levels(text: str | None) -> list[float]:
+    """From the text of `--quantiles`."""
+    try:
+        return [] if text is None else [float(level) for level in text.split(",")]
+    except ValueError:
+        raise InputError(f"--quantiles takes levels, as in 0.05,0.5,0.95, not {text!r}.") from None
 
 
 def reading(

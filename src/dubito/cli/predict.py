@@ -40,6 +40,7 @@ def predict(
     reasons: Annotated[
         bool, Option("--reasons", help="Add a sentence on why each row was not accepted.")
     ] = False,
+    quantiles: shared.Quantiles = None,
     quiet: shared.Quiet = False,
     *,
     reading: ReadOptions,
@@ -48,7 +49,7 @@ def predict(
     """Give each row or image a prediction and a decision, as CSV."""
     destination = csv_destination(output, inputs=[model_file, data])
     model = load_model(model_file)
-    policy = model.policy(**asked)
+    policy = model.policy(**asked, quantiles=shared.levels(quantiles))
     say_what_is_left(model, policy, quiet)
     chunks = stream_dataset(data, reading, model.schema)
     with destination as file:

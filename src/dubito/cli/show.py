@@ -11,6 +11,8 @@ from dubito.display import column_table, printable
 from dubito.findings import Findings
 from dubito.findings.leaks import leak_warnings
 from dubito.findings.neglect import held_out_neglect
+from dubito.predictive.bounds import described
+from dubito.predictive.regression import ValueTask
 from dubito.runtime.file import load_model
 from dubito.runtime.model import Model
 
@@ -25,13 +27,15 @@ def show(model_file: shared.ModelFile, as_json: shared.Json = False) -> None:
 
 
 def _record(model: Model) -> dict[str, Any]:
-    target, record = model.target, model.record
+    target, record, task = model.target, model.record, model.task
     classes = target.classes.tolist() if isinstance(target, Labels) else []
     return {
         "task": "classification" if isinstance(target, Labels) else "regression",
         "target": target.name,
         "classes": classes or None,
         "positive_label": None if model.positive is None else classes[model.positive],
+        "likelihood": task.likelihood if isinstance(task, ValueTask) else "categorical",
+        "bounds": task.bounds if isinstance(task, ValueTask) else None,
         "time": model.time_column,
         "method": record.method,
         "effort": record.effort,
@@ -69,6 +73,7 @@ def _description(model: Model) -> str:
         f"{record.rows:,} rows, method {record.method}, effort {record.effort}, "
         f"seed {record.seed}, "
         f"coverage {model.coverage:g}, false alarms {model.false_alarm:g}",
+        facts["bounds"] and _likelihood(facts["likelihood"], described(facts["bounds"])),
         f"Inputs:\n{column_table(model.schema.describe())}",
         varied and f"Augmentation: {varied}",
         model.time_column and f"Held out: the latest rows by {model.time_column!r}",
@@ -78,6 +83,10 @@ def _description(model: Model) -> str:
         f"Latency: {facts['latency_ms']:.2g} ms to assess one row on this machine",
     ]
     return "\n\n".join(filter(None, parts))
+
+
+def _likelihood(name: str, bounds: str) -> str:
+    return f"Likelihood: {name}" + f"\nAnswers are {bounds}" * bool(bounds)
 
 
 def _comparable_baseline(model: Model) -> dict[str, float]:

@@ -18,6 +18,7 @@ from dubito.sessions import open_session
 
 _TOLERANCE = 1e-3  # of a column's size. Usually the two agree to 1e-6
 _THRESHOLDED = ("prediction", "prediction_set", "novelty", "novelty_columns", "decision")
+_QUANTILES = ("lower", "upper", "q_")  # these jump between whole numbers
 _TIES = 0.01  # share of rows that rounding may put on the other side of a threshold
 
 
@@ -35,7 +36,8 @@ def check_export(content: bytes, feeds: dict[str, Array], expected: dict[str, Ar
         raise _failure(f"does not run ({error})") from error
     for (name, wanted), *pieces in zip(expected.items(), *parts, strict=True):
         differing = int((~_agree(np.concatenate(pieces), wanted)).sum())
-        if differing > (np.ceil(_TIES * rows) if name in _THRESHOLDED else 0):
+        may_tie = name in _THRESHOLDED or name.startswith(_QUANTILES)
+        if differing > (np.ceil(_TIES * rows) if may_tie else 0):
             raise _failure(f"differs from the model in {name!r} on {differing} of {rows} rows")
 
 

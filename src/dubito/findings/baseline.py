@@ -16,6 +16,7 @@ from dubito.data.encoded import EncodedImages, EncodedTable, TableLayout
 from dubito.data.targets import Labels
 from dubito.data.training import TrainingSet
 from dubito.predictive.classification import Classification
+from dubito.predictive.regression import ValueTask
 from dubito.runtime.model import HeldOut, Model
 
 _MOST_CELLS = 1_000_000  # in the training rows of all folds together: about a second
@@ -41,7 +42,10 @@ def compare_with_baseline(
     network = dict(model.held_out_scores)
     if isinstance(model.task, Classification):
         network |= _scores_by_class(model.task.held_out.labels, model.task.held_out.probabilities)
-    return network, baseline_scores(data, held_out, np.random.default_rng(model.record.seed))
+    baseline = baseline_scores(data, held_out, np.random.default_rng(model.record.seed))
+    if isinstance(model.task, ValueTask) and not model.task.has_density:
+        baseline.pop("nll", None)  # a density, which does not compare with a probability
+    return network, baseline
 
 
 def baseline_scores(

@@ -48,9 +48,10 @@ _PARTS_OF_FORMAT_1 = {
 class Checkpoints:
     """The latest snapshot of each stage of one fit."""
 
-    def __init__(self, folder: Path, seed: int) -> None:
+    def __init__(self, folder: Path, seed: int, likelihood: str | None = None) -> None:
         self.folder = folder
         self.seed = seed
+        self.likelihood = likelihood  # the name of the one that a regressor's stages began with
 
     @classmethod
     def open(cls, folder: Path, data: TrainingSet, options: FitOptions) -> Self:
@@ -59,11 +60,21 @@ class Checkpoints:
         manifest = folder / _MANIFEST
         if manifest.exists() and not _is_abandoned(manifest):
             identity["seed"] = _matching_seed(manifest, identity)
+            identity["likelihood"] = json.loads(manifest.read_bytes()).get("likelihood")
         else:
             _prepare_folder(manifest)
             identity.setdefault("seed", fresh_seed())
         write_atomically(manifest, json.dumps({"format": FORMAT} | identity, indent=2).encode())
-        return cls(folder, identity["seed"])
+        return cls(folder, identity["seed"], identity.get("likelihood"))
+
+    @property
+    def has_stages(self) -> bool:
+        return any(self.folder.glob("*.stage"))
+
+    def keep_likelihood(self, name: str) -> None:
+        manifest, self.likelihood = self.folder / _MANIFEST, name
+        saved = json.loads(manifest.read_bytes()) | {"likelihood": name}
+        write_atomically(manifest, json.dumps(saved, indent=2).encode())
 
     def save(self, stage: str, snapshot: dict[str, Tensor]) -> None:
         content = safetensors.torch.save(snapshot)
@@ -123,6 +134,7 @@ def _identity(data: TrainingSet, options: FitOptions) -> dict[str, Any]:
         "time_limit": options.time_limit and float(options.time_limit),
         "max_latency_ms": options.max_latency_ms and float(options.max_latency_ms),
         "augment": json.loads(json.dumps(options.augment)),
+        "bounds": None if options.bounds == "auto" else list(options.bounds),
         "device": default_device().type,  # each kind has its own random generator
         "config": json.loads(json.dumps(options.config.to_json())),
     }

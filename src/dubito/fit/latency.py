@@ -137,7 +137,7 @@ def untrained_model(architecture: Architecture, draws: int, problem: Problem) ->
             few,
             frozen,
             architecture=architecture,
-            transform=problem.likelihood.transform,
+            task=problem.likelihood.task(data.target),
             held_out=HeldOut(np.arange(0, len(rows), 2), None),
             record=FitRecord(method="", effort="", seed=0, rows=len(rows), repeated_rows=0),
             coverage=0.5,

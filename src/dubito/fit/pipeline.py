@@ -25,7 +25,7 @@ from dubito.fit.problem import Problem
 from dubito.fit.run import Run
 from dubito.fit.settings import Settings
 from dubito.fit.tables import FeatureProblem, TableProblem
-from dubito.fit.targets import choose_likelihood
+from dubito.fit.targets import choose_likelihood, standard_likelihood
 from dubito.freezing.network import freeze
 from dubito.progress import Progress
 from dubito.runtime.model import HeldOut, Model
@@ -83,9 +83,11 @@ def fit_model(
 
 def pose(data: TrainingSet, options: FitOptions, run: Run) -> Problem:
     """The problem of this kind of data."""
-    likelihood = choose_likelihood(data, may_bend=options.method == "auto")
     kind = _PROBLEMS[type(data.inputs)]
-    return kind(data, options, Settings(options), likelihood, run.seed_for("partition"))
+    seed = run.seed_for("partition")
+    usual = kind(data, options, Settings(options), standard_likelihood(data), seed)
+    chosen = choose_likelihood(data, options, lambda: usual.rows.held_out.rows, run.checkpoints)
+    return replace(usual, likelihood=chosen)
 
 
 def _finish(trained: Trained, run: Run) -> Fit:
@@ -109,7 +111,7 @@ def _finish(trained: Trained, run: Run) -> Fit:
         data,
         frozen,
         architecture=trained.network.architecture,
-        transform=problem.likelihood.transform,
+        task=problem.likelihood.task(data.target),
         held_out=held_out,
         harmless=examples.harmless,
         outliers=examples.outliers,

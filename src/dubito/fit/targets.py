@@ -32,7 +32,9 @@ from dubito.predictive.transform import TargetTransform
 _FOR_NUMBERS: dict[str, Callable[[TrainingSet, Bounds], Likelihood]] = {
     "gaussian": lambda data, bounds: Gaussian(_standardising(data.targets), bounds),
     "asinh": lambda data, bounds: Gaussian(_bending(data.targets), bounds),
-    "histogram": lambda data, bounds: Histogram(Bins.fit(data.targets, data.weights, bounds), bounds),
+    "histogram": lambda data, bounds: Histogram(
+        Bins.fit(data.targets, data.weights, bounds), bounds
+    ),
 }
 _GAUSSIANS = ("gaussian", "asinh")
 
@@ -40,8 +42,8 @@ _LEAST_SKEW = 1.0  # below this, input-dependent noise does as well as a transfo
 _LEAST_KURTOSIS = 3.0  # in excess of a Gaussian's
 _LEAST_SPILL = 0.05  # of a Gaussian with the target's moments, beyond a bound
 _LEAST_GAIN = 0.1  # nats per row for the transform, under a linear model
-_LEAST_CRPS_GAIN = 0.02  # of the Gaussian's
-_LEAST_NOISE = 0.15  # of the CRPS without inputs; below it, a network may outdo the bins' widths
+_MARGIN = 0.015  # of the Gaussian's CRPS, by which another likelihood must beat it
+_MOSTLY_NOISE = 0.6  # of the CRPS without inputs
 _SCALES = (1e-100, 1e100)  # between which a target can be squared
 _FEWEST_ROWS, _MOST_ROWS, _MOST_CELLS = 100, 2_000, 1_000_000
 _FOLDS, _TREES, _TRIED_COLUMNS = 3, 16, 16
@@ -93,8 +95,8 @@ def _bounds(y: Floats, options: FitOptions) -> Bounds:
     if outside := int((clipped(y, options.bounds) != y).sum()):
         raise InputError(
             f"bounds says that the target is {described(options.bounds)}, but it runs from "
-            f"{y.min():g} to {y.max():g}, with {outside:,} of its values outside. Widen the bounds, "
-            "or correct those rows."
+            f"{y.min():g} to {y.max():g}, with {outside:,} of its values outside. Widen the "
+            "bounds, or correct those rows."
         )
     return options.bounds
 
@@ -140,9 +142,11 @@ def _best(data: TrainingSet, rows: Ints, bounds: Bounds) -> str:
     scores = np.array([_held_out_crps(each, data, rows, folds, guesses) for each in candidates])
     ordered = np.sort(y[rows])
     blind = ordered @ (2 * np.arange(len(rows)) + 1 - len(rows)) / len(rows) ** 2
-    if not has_atoms and scores.min() < _LEAST_NOISE * blind:
-        return gaussian
-    scores[0] *= 1 - _LEAST_CRPS_GAIN
+    noise = 1.0 if has_atoms or not blind else max(np.nanmin(scores) / blind, _MARGIN)
+    if gaussian == "asinh" and noise > _MOSTLY_NOISE:
+        scores[0] *= 1 + _MARGIN  # its mean would rest on the shape of a tail, so it loses a tie
+    else:
+        scores[0] *= 1 - _MARGIN / noise  # with little noise, a network may outdo the bins' widths
     return names[int(np.nanargmin(scores))]
 
 

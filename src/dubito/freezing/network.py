@@ -45,4 +45,8 @@ def _wiring(network: Network) -> object:
     """Equal for networks that differ only in their widths and their weights."""
     architecture = network.architecture
     layers = [replace(layer, width=0) for layer in architecture.hidden]
-    return architecture.with_hidden(layers), network.likelihood.n_outputs
+    return (
+        architecture.with_hidden(layers),
+        network.likelihood.n_outputs,
+        network.likelihood.n_scales,
+    )

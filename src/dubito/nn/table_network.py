@@ -75,7 +75,9 @@ class TableNetwork(Network):
         """Start one member's regression noise at `std`, in two equal parts if one varies."""
         parts = 2 if self.architecture.noise == "input" else 1
         self.log_noise.data[member] = math.log(std / parts)
-        self.columns.shortcut.bias.data[member, 0, 1:] = math.log(std / parts)
+        self.columns.shortcut.bias.data[member, 0, self.likelihood.n_outputs - 1 :] = math.log(
+            std / parts
+        )
 
     def _freeze(self, draws: int, generator: torch.Generator) -> Self:
         if self.architecture.family == "joint":

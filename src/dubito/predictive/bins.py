@@ -152,7 +152,9 @@ class Bins:
     @cached_property
     def _shapes(self) -> _Shapes:
         lows, highs = self.edges[:-1], self.edges[1:]
-        place = np.divide(self.means - lows, self._widths, np.full(len(self), 0.5), where=highs > lows)
+        place = np.divide(
+            self.means - lows, self._widths, np.full(len(self), 0.5), where=highs > lows
+        )
         decays = np.geomspace(2 * _REACH, 1e-3, 2000)
         places = 1 / decays - 1 / np.expm1(decays)  # of the mean, under each decay
         return _Shapes(

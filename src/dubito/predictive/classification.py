@@ -79,6 +79,9 @@ class Classification:
     def with_marginal(self, targets: Array, weights: Floats) -> Self:
         return replace(self, base_rates=base_rates(targets, weights, self.outputs))
 
+    def balanced(self, mixtures: object, targets: Array, weights: Floats) -> Self:
+        return self
+
     def recalibrated(self, raw: ClassMixture, targets: Array) -> Self:
         fitted = fit_temperature_and_shifts(raw, targets)
         task = replace(self, temperature=fitted.temperature, shifts=fitted.shifts)

@@ -7,6 +7,8 @@ import numpy as np
 
 from dubito.arrays import Floats
 
+_ROUNDING = 1e-9  # so that a target at the very edge of a bin is covered
+
 
 def allowed_misses(rows: int, coverage: float) -> int:
     """floor((rows + 1)(1 - coverage)): the threshold is this far in from the worst score.
@@ -43,6 +45,20 @@ def largest_residual(sorted_residuals: Floats, coverage: float) -> float:
         return float(sorted_residuals[-misses])
     stretch = max(float(sorted_residuals[-1]) / _gaussian_half_width(rows / (rows + 1)), 1.0)
     return stretch * _gaussian_half_width(coverage)
+
+
+def calibrated_level(sorted_ranks: Floats, level: float) -> float:
+    """The level at which to read a distribution, so that its quantile at `level` is conformal.
+
+    `sorted_ranks` are the held-out targets' own levels. With too few rows, the outermost is
+    extended in proportion.
+    """
+    if level > 0.5:
+        return 1 - calibrated_level(1 - sorted_ranks[::-1], 1 - level)
+    rows = len(sorted_ranks)
+    if misses := allowed_misses(rows, 1 - level):
+        return float(sorted_ranks[misses - 1]) - _ROUNDING
+    return min(float(sorted_ranks[0]) * (rows + 1), 1.0) * level - _ROUNDING
 
 
 def _gaussian_half_width(coverage: float) -> float:

@@ -25,6 +25,7 @@ class Policy:
     max_width: float | None = None
     costs: CostMatrix | None = None  # never None beside a `refer_cost`
     refer_cost: float | None = None
+    quantiles: tuple[float, ...] = ()  # the levels of further columns, for a regressor
 
     def __post_init__(self) -> None:
         _check_between("coverage", self.coverage, 1, "between 0 and 1, such as 0.9")
@@ -36,6 +37,8 @@ class Policy:
             _check_between("max_width", self.max_width, math.inf, "above 0, in the target's units")
         if self.refer_cost is not None:
             checked_cost(self.refer_cost, "refer_cost")
+        for level in self.quantiles:
+            _check_between("A quantile's level", level, 1, "between 0 and 1, such as 0.95")
 
     def unfamiliar(self, novelty: Floats) -> Bools:
         """Which rows are stranger than all but `false_alarm` of ordinary rows."""

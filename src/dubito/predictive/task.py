@@ -1,5 +1,6 @@
 """The one object in which classification and regression differ."""
 
+from collections.abc import Iterable
 from dataclasses import dataclass
 from typing import Any, Protocol, Self, TypeVar
 
@@ -41,6 +42,12 @@ class Task(Protocol[Summary]):
 
     def with_marginal(self, targets: Array, weights: Floats) -> Self:
         """The task whose mixtures fall back on the distribution of these targets at remote rows."""
+
+    def balanced(self, mixtures: Iterable[Any], targets: Array, weights: Floats) -> Self:
+        """The task whose answers for these rows add up to their targets, if that needs help.
+
+        `mixtures` are this task's, a chunk at a time. They cost nothing unless they are read.
+        """
 
     def recalibrated(self, raw: Any, targets: Array) -> Self:
         """The task for fresh rows, from their `raw` mixture: this task's, at a widening of 1."""

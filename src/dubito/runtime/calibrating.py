@@ -1,6 +1,6 @@
 """Setting calibration, conformal thresholds and novelty ranks from rows that no weight saw."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 from typing import Any, Self
 
@@ -102,6 +102,7 @@ def calibrate_on_held_out(
             sample = replace(sample, remoteness=remoteness)
     if calibrate_spread:
         task = _with_fitted_widening(network, task, sample, rng)
+    task = _balanced(network, task, data)
     if harmless is not None:
         strange = None if outliers is None else _evidence(network, task, outliers)
         detector = tolerant_detector(_evidence(network, task, harmless), strange, rng)
@@ -181,6 +182,17 @@ def _with_fitted_widening(
     if base_rates:
         return task.recalibrated(raw, sample.targets)
     return task.with_widening(fit_widening(raw, sample.targets, sample.weights))
+
+
+def _balanced(network: FrozenNetwork, task: Task[Any], data: TrainingSet) -> Task[Any]:
+    """On all the rows, since a few held-out ones would give a skewed target's total badly."""
+    most = _affordable(_MOST_REFERENCE, data.inputs, task)
+    rows = _some(len(data), most, np.random.default_rng(0))
+
+    def mixtures() -> Iterator[Any]:
+        yield from (chunk.mixture for chunk in passes(network, task, data.inputs.take(rows)))
+
+    return task.balanced(mixtures(), data.targets[rows], data.weights[rows])
 
 
 def _judged(

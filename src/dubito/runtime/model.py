@@ -1,6 +1,6 @@
 """A fitted model: raw rows in, answers out."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field, replace
 from functools import partial
 from typing import Any, Self
@@ -22,9 +22,8 @@ from dubito.predictive.mixture import Mixture
 from dubito.predictive.novelty.detector import Detector
 from dubito.predictive.policy import Policy
 from dubito.predictive.profile import AnswerProfile, Profile
-from dubito.predictive.regression import Regression
+from dubito.predictive.regression import ValueTask
 from dubito.predictive.task import Task
-from dubito.predictive.transform import TargetTransform
 from dubito.runtime.assessing import Outcomes, assess_table
 from dubito.runtime.calibrating import HeldOut, Sample, calibrate_on_fresh, calibrate_on_held_out
 from dubito.runtime.latency import median_ms
@@ -65,7 +64,7 @@ class Model:
         network: FrozenNetwork,
         *,
         architecture: Architecture,
-        transform: TargetTransform | None,
+        task: Task[Any],
         held_out: HeldOut,
         record: FitRecord,
         coverage: float,
@@ -82,7 +81,7 @@ class Model:
         """
         calibrated = calibrate_on_held_out(
             network,
-            _task_for(data.target, transform),
+            task,
             data,
             held_out,
             Policy(coverage=coverage, false_alarm=false_alarm),
@@ -172,13 +171,19 @@ class Model:
 
     def mean_and_std(self, X: Any) -> tuple[Floats, Floats]:
         """Each [row], in the target's units."""
-        self._regression()
-        summary = self._summary(X)
-        return summary.mean, summary.std
+        task, summary = self._regression(), self._summary(X)
+        return task.predictions(summary), summary.std
 
     def interval(self, X: Any, coverage: float | None = None) -> Floats:
         """[row, 2] lower and upper ends of the conformal interval."""
         return self._regression().intervals(self._summary(X), self.policy(coverage))
+
+    def quantiles(self, X: Any, levels: Sequence[float]) -> Floats:
+        """[row, level] conformal, as the ends of an interval are."""
+        task = self._regression()
+        if not (checked := self.policy(quantiles=levels).quantiles):
+            raise InputError("There are no levels. Give some, such as [0.05, 0.5, 0.95].")
+        return task.quantiles(self._summary(X), checked)
 
     def log_likelihood(self, X: Any, y: Any) -> Floats:
         """[row] natural log of the probability of `y`, or of its density in its own units."""
@@ -199,6 +204,7 @@ class Model:
         max_width: float | None = None,
         costs: Costs | None = None,
         refer_cost: float | None = None,
+        quantiles: Sequence[float] = (),
         reasons: bool = False,
         probabilities: bool = False,
     ) -> pd.DataFrame:
@@ -207,7 +213,7 @@ class Model:
         `probabilities` appends a column `p_<label>` for each label; a regressor has none.
         """
         policy = self.policy(
-            coverage, false_alarm, per_class, max_error, max_width, costs, refer_cost
+            coverage, false_alarm, per_class, max_error, max_width, costs, refer_cost, quantiles
         )
         inputs, index = self.schema.read(X)
         chunks = self._passes(inputs)
@@ -294,12 +300,15 @@ class Model:
         max_width: float | None = None,
         costs: Costs | None = None,
         refer_cost: float | None = None,
+        quantiles: Sequence[float] = (),
     ) -> Policy:
         """These options, with the model's own coverage and false alarms in place of None."""
         if costs is not None or refer_cost is not None:
             if not isinstance(self.target, Labels):
                 raise InputError("Costs are for classifiers. For a regressor, use max_width.")
             costs = cost_matrix({} if costs is None else costs, self.target.classes)
+        if (levels := _levels(quantiles)) and isinstance(self.target, Labels):
+            raise InputError("Quantiles are for regressors. A classifier gives probabilities.")
         return Policy(
             coverage=self.coverage if coverage is None else coverage,
             false_alarm=self.false_alarm if false_alarm is None else false_alarm,
@@ -308,6 +317,7 @@ class Model:
             max_width=max_width,
             costs=costs,
             refer_cost=refer_cost,
+            quantiles=levels,
         )
 
     def _encode(self, X: Any) -> Encoded:
@@ -332,16 +342,16 @@ class Model:
         rows = np.random.default_rng(0).permutation(len(inputs))[:_PROFILED_ANSWERS]
         return self.expectations(inputs.take(np.sort(rows)))
 
-    def _regression(self) -> Regression:
-        if not isinstance(self.task, Regression):
+    def _regression(self) -> ValueTask[Any, Any]:
+        if not isinstance(self.task, ValueTask):
             raise InputError("A classifier has no mean or interval. Ask for probabilities.")
         return self.task
 
 
-def _task_for(target: Target, transform: TargetTransform | None) -> Task[Any]:
-    if isinstance(target, Labels):
-        return Classification(target.classes)
-    return Regression(transform or TargetTransform(0.0, 1.0))
+def _levels(quantiles: Any) -> tuple[float, ...]:
+    """From one level or several. `Policy` checks them."""
+    given = np.ravel(np.asarray(quantiles, dtype=object))
+    return tuple(level.item() if isinstance(level, np.generic) else level for level in given)
 
 
 def _check_lengths(rows: int, targets: int) -> None:

@@ -6,6 +6,7 @@ from typing import Any
 import numpy as np
 
 from dubito.arrays import Array
+from dubito.predictive import histogram
 from dubito.predictive.calendar import Calendar
 from dubito.predictive.classification import Classification, HeldOutLabels
 from dubito.predictive.fallback import Region
@@ -56,6 +57,7 @@ _RECORDS: dict[str, type[Any]] = {
     "calendar": Calendar,
     "region": Region,
     "marginal": Marginal,
+    **histogram.RECORDS,
 }
 _NAMES = {record: name for name, record in _RECORDS.items()}
 

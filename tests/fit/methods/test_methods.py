@@ -6,7 +6,7 @@ import pytest
 import torch
 
 from dubito.architecture import Layer
-from dubito.config import METHODS, Config
+from dubito.config import METHODS, Config, FitOptions
 from dubito.data.targets import Labels, Quantity
 from dubito.data.training import TrainingSet
 from dubito.errors import DubitoWarning, InputError
@@ -95,7 +95,7 @@ def test_a_skewed_target_is_transformed_only_where_that_helps():
 
     def knee(X, y):
         data = TrainingSet.prepare(X, y, target_type=Quantity)
-        return choose_likelihood(data, may_bend=True).transform.knee
+        return choose_likelihood(data, FitOptions(), lambda: np.arange(0, 500, 7)).transform.knee
 
     assert knee(x, np.exp(10 + x[:, 0] + noise)) is not None
     assert knee(x, x[:, 0] + noise) is None
