@@ -31,10 +31,13 @@ def test_raw_columns_get_the_answers_of_assess(fit, visits, served, fresh, metho
     assert "size" in answers.novelty_columns[1]
 
 
-def test_a_long_tailed_target_keeps_its_units(fit, visits, served, fresh):
+@pytest.mark.slow
+@pytest.mark.parametrize("name", ["asinh", "histogram"])
+def test_a_long_tailed_target_keeps_its_units(fit, visits, served, fresh, name, monkeypatch):
+    monkeypatch.setattr("dubito.fit.targets._best", lambda *_: name)
     table, _, signal = visits(300, seed=0)
-    model = fit(table, np.exp(2 * signal), "auto", epochs=10)
-    assert model._model.task.transform.knee
+    model = fit(table, np.exp(2 * signal), "ensemble", epochs=10)
+    assert name in model._model.task.likelihood
     widest = np.median(np.diff(model.predict_interval(fresh)))
     answers = served(model, max_width=1.01 * widest).assert_answers_as(
         model, fresh, max_width=1.01 * widest

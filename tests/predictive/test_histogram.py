@@ -1,4 +1,5 @@
 from dataclasses import replace
+from itertools import pairwise
 
 import numpy as np
 import pytest
@@ -53,8 +54,7 @@ def test_probabilities_and_densities_add_up_to_one(kind):
         total = likelihood(np.arange(edges[0] + 0.5, edges[-1])).sum()
     else:
         total = likelihood(edges[:-1][np.diff(edges) == 0]).sum() + sum(
-            integrate.fixed_quad(likelihood, low, high, n=40)[0]
-            for low, high in zip(edges[:-1], edges[1:], strict=True)
+            integrate.fixed_quad(likelihood, low, high, n=40)[0] for low, high in pairwise(edges)
         )
     assert total == pytest.approx(1, abs=1e-6)
     assert np.isfinite(alike(task, 3).log_likelihood(np.array([-1e30, 0.123, 1e30]))).all()

@@ -74,7 +74,8 @@ def test_parts_sum_to_the_answer_in_any_batch_and_after_a_reload(model, people, 
     parts, answers = explain(model, X), model.assess(X)
     np.testing.assert_allclose(parts.sum(axis=1), answers.get("confidence", answers["prediction"]))
     save_model(model, tmp_path / "model")
-    assert explain(load_model(tmp_path / "model"), X[2:3]).equals(parts[2:3])
+    alone = explain(load_model(tmp_path / "model"), X[2:3])
+    pd.testing.assert_frame_equal(alone, parts[2:3], rtol=1e-9)  # a batch may round otherwise
     assert explain(model, X[:0]).shape == (0, 5)
 
 

@@ -79,15 +79,15 @@ class ValueTask(ABC, Generic[Summary, Rows]):
     def predictions(self, summary: Summary) -> Array:
         return clipped(summary.mean, self.bounds)
 
-    def quantiles(self, rows: Summary | Rows, levels: Sequence[float]) -> Floats:
-        """[row, level] in the target's units."""
-        tail, count = min(min(levels), 1 - max(levels)), len(self.held_out)
-        if not allowed_misses(count, 1 - self._tails_together * tail):
+    def quantiles(self, rows: Summary | Rows, levels: Sequence[float], asked: str = "") -> Floats:
+        """[row, level] in the target's units. A warning names them as `asked`."""
+        outermost, count = max(levels, key=lambda level: abs(level - 0.5)), len(self.held_out)
+        misses = self._tails_together * min(outermost, 1 - outermost)
+        if not allowed_misses(count, 1 - misses):
             warn(
-                f"A quantile at {tail:g} or {1 - tail:g}, as for coverage={1 - 2 * tail:g}, needs "
-                f"{rows_needed(self._tails_together * tail)} held-out rows, and there are {count}, "
-                "so the tails are assumed to be the likelihood's. Lower the coverage, or calibrate "
-                "on more rows."
+                f"{asked or f'The quantile at {outermost:g}'} needs {rows_needed(misses)} held-out "
+                f"rows, and there are {count}, so the answers assume the likelihood's own tails. "
+                "Ask for a less extreme level, or calibrate on more rows."
             )
         columns = [self.unbounded_quantile(rows, level) for level in levels]
         return clipped(np.column_stack(columns), self.bounds)
@@ -97,7 +97,8 @@ class ValueTask(ABC, Generic[Summary, Rows]):
         if policy.per_class or policy.max_error is not None:
             option = "per_class" if policy.per_class else "max_error"
             raise InputError(f"{option} is for classifiers. For a regressor, use max_width.")
-        return self.quantiles(rows, [(1 - policy.coverage) / 2, (1 + policy.coverage) / 2])
+        ends = (1 - policy.coverage) / 2, (1 + policy.coverage) / 2
+        return self.quantiles(rows, ends, f"coverage={policy.coverage}")
 
     def check_bounds(self, targets: Array) -> None:
         """Warn of targets that no answer can reach."""
