@@ -127,6 +127,17 @@ def test_a_signed_but_wrong_manifest_is_refused(saved, changes, cause):
         load_model(saved)
 
 
+@pytest.mark.parametrize(("part", "field"), [("task", "widening"), ("detector", "unit")])
+@pytest.mark.parametrize("value", [[], None])
+def test_a_field_of_the_wrong_type_is_refused_at_loading(regressor, tmp_path, part, field, value):
+    save_model(regressor, path := tmp_path / "model")
+    record = json.loads(read(path)["manifest.json"])[part]
+    record["fields"][field] = value
+    rewrite(path, manifest_with(path, **{part: record}), sign=True)
+    with pytest.raises(InputError, match="damaged"):
+        load_model(path)
+
+
 def test_a_graph_with_external_data_is_refused(saved, monkeypatch):
     monkeypatch.chdir(saved.parent)
     graph = onnx.load_from_string(read(saved)["network.onnx"])

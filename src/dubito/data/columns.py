@@ -247,7 +247,7 @@ def column_to_json(column: Column, full: bool) -> dict[str, Any]:
 
 def column_from_json(record: dict[str, Any]) -> Column:
     """The inverse of `column_to_json`."""
-    name, remark, kind = record["name"], record["remark"], record["kind"]
+    name, remark, kind = (str(record[key]) for key in ("name", "remark", "kind"))
     if kind in ("id", "ignore"):
         return UnusedColumn(name, remark, kind)
     if kind in ("category", "boolean"):

@@ -117,14 +117,16 @@ def _build(manifest: dict[str, Any], members: dict[str, bytes]) -> Model:
 
 
 def _try_out(model: Model) -> None:
-    """Answer one row, so that parts which do not fit together fail now and not in use."""
+    """Answer made-up rows, so that parts which do not fit together fail now and not in use."""
     Policy(coverage=model.coverage, false_alarm=model.false_alarm)
-    network, row = model.network, model.schema.blank()
-    expected = (len(network.component_weights), 1, model.task.outputs)
-    if (shape := network.run(row)[0].outputs.shape) != expected:
+    network = model.network
+    rows = model.schema.blank().take(np.zeros(2, np.int64))  # one would broadcast with any shape
+    expected = (len(network.component_weights), len(rows), model.task.outputs)
+    if (shape := network.run(rows)[0].outputs.shape) != expected:
         raise ValueError(f"its graph gives outputs of shape {shape}, not {expected}")
-    lenient = Policy(coverage=0.5, false_alarm=0.0)  # needs few held-out rows, so never warns
-    assess_table(passes(network, model.task, row), model.task, model.detector, lenient)
+    # Needs few held-out rows, so never warns. The rows are unfamiliar, so their columns are named.
+    policy = Policy(coverage=0.5, false_alarm=0.999)
+    assess_table(passes(network, model.task, rows), model.task, model.detector, policy)
 
 
 def _tensor_bytes(arrays: dict[str, Array]) -> bytes:
