@@ -9,6 +9,7 @@ from scipy import stats
 
 from dubito.data.targets import Quantity
 from dubito.data.training import TrainingSet
+from dubito.predictive.mixture import Components
 from dubito.predictive.regression import Regression
 from dubito.runtime.model import HeldOut, Model
 
@@ -36,6 +37,14 @@ def test_a_wrong_unit_gives_the_targets_own_moments(regressor, skewed_regressor,
         assert np.mean((answer.lower < values) & (values < answer.upper)) == pytest.approx(
             0.9, 0.05
         )
+
+
+def test_extrapolated_noise_does_not_carry_a_long_tailed_mean_away(skewed_regressor):
+    task = skewed_regressor.task.with_widening(1.0)
+    outputs = np.array([[[0.0, np.log(50)]]])  # a median row, whose noise has run away
+    mean = task.mixture(Components(outputs, np.ones(1))).summary().mean
+    bent = stats.norm(task.transform.center, task.transform.scale * 1.5 * task.marginal.spread)
+    assert mean == pytest.approx(bent.expect(np.sinh, lb=-30, ub=30), rel=1e-4)
 
 
 def test_ordinary_rows_keep_the_networks_own_answers(model, people):

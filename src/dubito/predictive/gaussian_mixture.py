@@ -15,6 +15,7 @@ from dubito.predictive.transform import LARGEST, TargetTransform
 
 _LARGEST_LOG_STD = 20.0
 _LEAST_SPREAD = 1e-6
+_WIDEST_NOISE = 1.5  # times the spread of the target itself
 _LARGEST_RESIDUAL = 1e100  # its square, summed over rows, is finite
 
 # Two successive Fibonacci numbers give a lattice that covers the unit square evenly.
@@ -90,6 +91,9 @@ class GaussianMixture:
         """From outputs that are a mean and a log standard deviation."""
         means, log_stds = components.outputs.transpose(2, 0, 1).astype(np.float64, order="C")
         stds = np.exp(np.clip(log_stds, -_LARGEST_LOG_STD, _LARGEST_LOG_STD))
+        if marginal is not None and transform.knee is not None:
+            # The mean grows as exp(std ** 2), so extrapolated noise would make it run away.
+            stds = np.minimum(stds, _WIDEST_NOISE * marginal.spread)
         return cls(
             means,
             stds,
