@@ -162,6 +162,12 @@ def test_durations_from_a_workbook(read):
         schema.encode(read(workbook(["wait"], [0.25], [1.5])))
 
 
+def test_durations_are_not_read_as_another_unit():
+    schema = TableSchema.infer(pd.DataFrame({"wait": [f"{n} min" for n in range(20)]}))
+    with pytest.raises(InputError, match="holds durations, but in training it was in min"):
+        schema.encode(pd.DataFrame({"wait": [timedelta(minutes=5)]}))
+
+
 def test_a_category_declared_in_parquet_stays_one(read):
     file = io.BytesIO()
     pl.DataFrame({"zip": ["10115", "20095"] * 5}).cast(pl.Categorical).write_parquet(file)

@@ -153,6 +153,11 @@ def parse_numbers(column: pd.Series, trained: TextFormat | None = None) -> Parse
     """The column as numbers. Without the format of training, it is inferred from the cells."""
     if holds_numbers(column):
         if column.dtype.kind == "m":
+            if trained and trained.unit not in (None, DURATION):
+                raise InputError(
+                    f"Column {column.name!r} holds durations, but in training it was in "
+                    f"{trained.unit}. Give numbers in that unit."
+                )
             seconds = column.astype("timedelta64[us]").to_numpy() / _SECOND
             return Parsed(seconds, TextFormat(unit=DURATION))
         return Parsed(column.to_numpy(dtype=np.float64, na_value=np.nan))
