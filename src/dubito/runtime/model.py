@@ -41,7 +41,7 @@ _PROFILED_ANSWERS = 1000
 class Model:
     """A deterministic function of each row. It can be pickled, and shared between threads.
 
-    `X` is anything that the schema reads. A `coverage` or `false_alarm` of None is the model's.
+    `X` is anything that the schema reads, and `options` are the arguments of `policy`.
     """
 
     schema: Schema
@@ -194,27 +194,13 @@ class Model:
         )
 
     def assess(
-        self,
-        X: Any,
-        *,
-        coverage: float | None = None,
-        false_alarm: float | None = None,
-        per_class: bool = False,
-        max_error: float | None = None,
-        max_width: float | None = None,
-        costs: Costs | None = None,
-        refer_cost: float | None = None,
-        quantiles: Sequence[float] = (),
-        reasons: bool = False,
-        probabilities: bool = False,
+        self, X: Any, *, reasons: bool = False, probabilities: bool = False, **options: Any
     ) -> pd.DataFrame:
         """The prediction, its uncertainty, its novelty and a decision for each row of `X`.
 
         `probabilities` appends a column `p_<label>` for each label; a regressor has none.
         """
-        policy = self.policy(
-            coverage, false_alarm, per_class, max_error, max_width, costs, refer_cost, quantiles
-        )
+        policy = self.policy(**options)
         inputs, index = self.schema.read(X)
         chunks = self._passes(inputs)
         answers, summary = assess_table(chunks, self.task, self.detector, policy)
@@ -224,42 +210,15 @@ class Model:
             answers |= self.task.probability_columns(summary)
         return pd.DataFrame(answers, index=index, copy=False)
 
-    def acceptance(
-        self,
-        *,
-        coverage: float | None = None,
-        false_alarm: float | None = None,
-        per_class: bool = False,
-        max_error: float | None = None,
-        max_width: float | None = None,
-        costs: Costs | None = None,
-        refer_cost: float | None = None,
-    ) -> str:
+    def acceptance(self, **options: Any) -> str:
         """A sentence: the share of held-out rows that is accepted, or that a limit is unmet."""
-        policy = self.policy(
-            coverage, false_alarm, per_class, max_error, max_width, costs, refer_cost
-        )
-        return self.task.acceptance(policy).sentence
+        return self.task.acceptance(self.policy(**options)).sentence
 
     def evaluate(
-        self,
-        X: Any,
-        y: Any,
-        *,
-        ood: Any = None,
-        positive_label: object = None,
-        coverage: float | None = None,
-        false_alarm: float | None = None,
-        per_class: bool = False,
-        max_error: float | None = None,
-        max_width: float | None = None,
-        costs: Costs | None = None,
-        refer_cost: float | None = None,
+        self, X: Any, y: Any, *, ood: Any = None, positive_label: object = None, **options: Any
     ) -> dict[str, float]:
         """Scores on the rows that have a target and, given `ood`, against those foreign rows."""
-        policy = self.policy(
-            coverage, false_alarm, per_class, max_error, max_width, costs, refer_cost
-        )
+        policy = self.policy(**options)
         if positive_label is None and self.positive is not None and isinstance(self.target, Labels):
             positive_label = self.target.classes[self.positive]
         inputs, targets = self.with_targets(X, y)
