@@ -30,12 +30,13 @@ SCORES = {
     "delta_std": ("Delta std", "Rise in mean standard deviation on the foreign rows"),
 }
 
-_BY_SLICE = ("cost", "accuracy", "auroc", "rmse", "coverage", "accepted", "accepted_error")
+# The two that can be marked come first, where a narrow window still shows them.
+_BY_SLICE = ("coverage", "unfamiliar", "cost", "accuracy", "auroc", "rmse", "accepted")
 
 
 def slice_columns(scores: Collection[str]) -> list[str]:
     """Those of a model's scores that a table of subgroups or periods shows."""
-    return [name for name in (*_BY_SLICE, "unfamiliar") if name in scores]
+    return [name for name in (*_BY_SLICE, "accepted_error") if name in scores]
 
 
 def explain(score: str) -> tuple[str, str]:

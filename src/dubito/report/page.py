@@ -170,7 +170,7 @@ def _quality_plots(evidence: Evidence, view: View) -> list[Plot]:
     return [
         quality_plots.reliability_plot(view.reliability()),
         quality_plots.risk_coverage_plot(*view.risks(), view.risk_name),
-        quality_plots.novelty_plot(model.detector.ordinary, novelty, evidence.policy.false_alarm),
+        quality_plots.novelty_plot(model.detector, novelty, evidence.policy),
     ]
 
 

@@ -10,6 +10,8 @@ from sklearn.metrics import average_precision_score, precision_recall_curve, roc
 from dubito import metrics
 from dubito.arrays import Bools, Floats, Ints
 from dubito.display import format_score
+from dubito.predictive.novelty.detector import Detector
+from dubito.predictive.policy import Policy
 from dubito.report.intervals import Z, wilson
 from dubito.report.style import BLUE, GREEN, GREY, INK, ORANGE, Plot, embedded, new_axes
 
@@ -161,8 +163,9 @@ def risk_coverage_plot(errors: Floats, confidence: Floats, risk_name: str) -> Pl
     )
 
 
-def novelty_plot(ordinary: Floats, others: Mapping[str, Floats], false_alarm: float) -> Plot:
+def novelty_plot(detector: Detector, others: Mapping[str, Floats], policy: Policy) -> Plot:
     """For each kind of row, the share that lies above each novelty score."""
+    ordinary, false_alarm = detector.ordinary, policy.false_alarm
     threshold = float(np.quantile(ordinary, 1 - false_alarm))
     highest = max(float(np.quantile(scores, 0.9)) for scores in (ordinary, *others.values()))
     low, span = float(ordinary.min()), max(threshold - float(ordinary.min()), 1e-6)
@@ -171,7 +174,8 @@ def novelty_plot(ordinary: Floats, others: Mapping[str, Floats], false_alarm: fl
     curves = {"Held-out rows": ordinary, **others}
     for (name, scores), color in zip(curves.items(), (BLUE, ORANGE, GREEN, INK), strict=False):
         above = 1 - np.searchsorted(np.sort(scores), grid, side="right") / len(scores)
-        axes.plot(grid, above, color=color, label=f"{name}: {np.mean(scores > threshold):.0%}")
+        flagged = policy.unfamiliar(detector.ranks(scores)).mean()
+        axes.plot(grid, above, color=color, label=f"{name}: {flagged:.0%}")
     axes.axvline(threshold, color=GREY, linewidth=1, linestyle="--")
     axes.set(xlabel="Novelty score", ylabel="Rows with a higher score", ylim=(0, 1.02))
     axes.yaxis.set_major_formatter(PercentFormatter(1))
