@@ -48,6 +48,7 @@ class Architecture:
         skips: Whether a dense block adds to its input or replaces it.
         dropout: Share of hidden units dropped, in training and in each frozen draw.
         bins: Most pieces in the piecewise-linear embedding of a number; 0 for no embedding.
+        repeats: Whether each value that many rows share in a number has a weight of its own.
         noise: Whether regression noise depends on the `input` or is `constant`.
         members: Networks of this shape trained side by side: ensemble members or folds.
     """
@@ -63,6 +64,7 @@ class Architecture:
     skips: bool = True
     dropout: float = 0.0
     bins: int = 0
+    repeats: bool = False
     noise: Literal["input", "constant"] = "input"
     members: int = 1
 
@@ -145,12 +147,22 @@ class Architecture:
             for i, shape in enumerate(shapes)
         ]
 
+    def summary(self) -> str:
+        """One line, as in `32 relu, 32 relu; 24 bins; 1 Bayesian`."""
+        layers = ", ".join(f"{width} {name}".rstrip(" -") for _, width, name, _ in self.rows()[:-1])
+        counts = {"bins": self.bins, "Bayesian": self.bayesian_layers}
+        counts["members"] = self.members * (self.members > 1)
+        parts = [layers, *(f"{count} {name}" for name, count in counts.items() if count)]
+        return "; ".join(parts + ["repeats"] * self.repeats)
+
     def __str__(self) -> str:
         rows = [("layer", "width", "activation", "weights"), *self.rows()]
         name_width = max(10, *(len(row[0]) for row in rows))
         lines = [f"{row[0]:<{name_width}}{row[1]:>6}  {row[2]:<12}{row[3]}" for row in rows]
         if self.bins:
             lines.append(f"numbers embedded in up to {self.bins} pieces")
+        if self.repeats:
+            lines.append("often repeated numbers are categories too")
         if self.dropout:
             lines.append(f"dropout {self.dropout:g}")
         if self.members > 1:

@@ -235,6 +235,7 @@ class FitOptions:
     augment: str | Sequence[str] = "auto"
     device: str = "auto"
     n_jobs: int | None = None
+    scheduler: Any = None  # a Dask address or client
     checkpoint_dir: str | Path | None = None
     bounds: Literal["auto"] | tuple[float | None, float | None] = "auto"
     seed: int | None = None  # None takes the checkpoint's seed, or else a fresh one
@@ -253,6 +254,10 @@ class FitOptions:
             "time_limit": _number("a number of seconds above 0", lambda v: v > 0),
             "max_latency_ms": _number("a number of milliseconds above 0", lambda v: v > 0),
             "n_jobs": _number("a number of threads, or -1 for all", lambda v: v != 0, Integral),
+            "scheduler": _Rule(
+                "a Dask address or client",
+                lambda v: isinstance(v, str) or hasattr(v, "get_executor"),
+            ),
             "checkpoint_dir": _Rule("a path", lambda v: isinstance(v, str | Path)),
             "seed": _whole(0),
         }

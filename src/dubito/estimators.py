@@ -31,6 +31,7 @@ from dubito.review.drift import FALSE_ALARM, drift
 from dubito.review.shapley import explain
 from dubito.runtime.file import load_model, save_model
 from dubito.runtime.model import Model
+from dubito.runtime.record import search_results
 
 FilePath: TypeAlias = str | os.PathLike[str]
 
@@ -60,6 +61,7 @@ class _Estimator(BaseEstimator):  # type: ignore[misc]
         config: Config | None = None,
         device: str = "auto",
         n_jobs: int | None = None,
+        scheduler: Any = None,
         checkpoint_dir: str | Path | None = None,
         random_state: int | np.random.RandomState | np.random.Generator | None = None,
         verbose: Verbosity = "auto",
@@ -67,7 +69,8 @@ class _Estimator(BaseEstimator):  # type: ignore[misc]
         """Keep the parameters. `fit` checks them.
 
         Args:
-            method: `auto`, `nas`, `dun`, `ensemble`, `dropout`, `bayes` or `plain`.
+            method: `auto`, `nas`, `dun`, `ensemble`, `dropout`, `bayes`, `laplace`, `mimo` or
+                `plain`.
             effort: `quick`, `standard`, `thorough` or `paper`; counted in steps, so repeatable.
             time_limit: Seconds from the start of `fit`. It shortens the plan.
             max_latency_ms: The most that one row may take, as timed on this machine.
@@ -83,7 +86,8 @@ class _Estimator(BaseEstimator):  # type: ignore[misc]
                 such a model, or a `torch.nn.Module` from images to features.
             config: The methods' own settings.
             device: Where to train: `auto`, `cpu`, `cuda` or `cuda:N`. Prediction uses the CPU.
-            n_jobs: Threads for training.
+            n_jobs: Cores for training; by default, all.
+            scheduler: A Dask address or client, on whose workers the search's candidates train.
             checkpoint_dir: A folder from which a broken fit carries on.
             random_state: One seed gives one model. Global random state is never used.
             verbose: `"auto"` shows progress on a terminal or in a notebook, and not in a log.
@@ -103,6 +107,7 @@ class _Estimator(BaseEstimator):  # type: ignore[misc]
         self.config = config
         self.device = device
         self.n_jobs = n_jobs
+        self.scheduler = scheduler
         self.checkpoint_dir = checkpoint_dir
         self.random_state = random_state
         self.verbose = verbose
@@ -307,6 +312,7 @@ class _Estimator(BaseEstimator):  # type: ignore[misc]
     def _adopt(self, model: Model) -> Self:
         self._model = model
         self.architecture_ = model.architecture
+        self.search_results_ = search_results(model.record)
         self.held_out_scores_ = dict(model.held_out_scores)
         for name in ("n_features_in_", "feature_names_in_", "image_shape_"):
             self.__dict__.pop(name, None)

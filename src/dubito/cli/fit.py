@@ -103,7 +103,10 @@ def fit(
     config: Annotated[
         Path | None, Option(metavar="FILE.toml", help="The methods' own settings.")
     ] = None,
-    n_jobs: Annotated[int | None, Option(metavar="N", help="Threads for training.")] = None,
+    n_jobs: Annotated[int | None, Option(metavar="N", help="Cores for training.")] = None,
+    scheduler: Annotated[
+        str | None, Option(metavar="ADDRESS", help="Train candidates on this Dask cluster.")
+    ] = None,
     checkpoint_dir: Annotated[
         Path | None, Option(metavar="DIR", help="Save progress here, and carry on from it.")
     ] = None,
@@ -127,6 +130,7 @@ def fit(
         augment=augment if augment in ("auto", "none") else augment.replace(",", " ").split(),
         device=device,
         n_jobs=n_jobs,
+        scheduler=scheduler,
         checkpoint_dir=checkpoint_dir,
         bounds="auto" if bounds == "auto" else _parse_bounds(bounds),
         seed=seed,

@@ -4,23 +4,22 @@ import math
 import time
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
+from functools import partial
 from typing import Any, NamedTuple
 
 import numpy as np
 import torch
 
 from dubito.architecture import Architecture
-from dubito.arrays import Array
+from dubito.arrays import Array, Floats
 from dubito.fit.cost import multiply_adds, stored_weights
-from dubito.fit.devices import torch_settings
 from dubito.fit.latency import measure_budget
 from dubito.fit.problem import Problem
 from dubito.fit.run import Run
 from dubito.fit.training import Schedule, Training
-from dubito.nn.inputs import default_device
+from dubito.fit.workers import Part, run_each
 from dubito.nn.network import Network
 from dubito.nn.objectives import TrainingLoss
-from dubito.progress import Silent
 from dubito.runtime.file import check_can_be_saved
 
 DRAWS = 10
@@ -41,6 +40,11 @@ class Candidate:
     schedule: Schedule
     build: Builder = Problem.network
 
+    def shortened(self, share: float) -> "Candidate":
+        """With this share of its steps."""
+        steps = math.ceil(share * self.schedule.steps)
+        return replace(self, schedule=replace(self.schedule, steps=steps))
+
 
 @dataclass(frozen=True)
 class Trained:
@@ -53,6 +57,7 @@ class Trained:
     draws: int = 1
     record: dict[str, Any] = field(default_factory=dict)  # fields of a `FitRecord`
     calibrate_spread: bool = True
+    held_out_outputs: Floats | None = None  # see `HeldOut.outputs`
 
 
 class Outcome(NamedTuple):
@@ -107,7 +112,7 @@ def begin(
         if (allowed := run.budget.restrained(shapes)) != shapes:
             run.note("The network was made smaller to keep within max_latency_ms.")
             shapes = allowed
-    _check_size(problem, shapes[0], draws)
+    check_size(problem, shapes[0], draws)
     if problem.has_costly_rows and not run.fallbacks:
         schedule, trainings = candidates[0].schedule, 1 + len(shapes) * (len(shapes) > 1)
         each = multiply_adds(shapes[0], problem.embedded_shape(shapes[0]))
@@ -120,10 +125,7 @@ def best_of_trials(
     problem: Problem, run: Run, candidates: Sequence[Candidate], share: float = 1.0
 ) -> tuple[Candidate, Outcome]:
     """The candidate that validates best after `share` of its steps."""
-    trials = {}
-    for i, candidate in enumerate(candidates, start=1):
-        steps = math.ceil(share * candidate.schedule.steps)
-        trials[f"trial {i}"] = replace(candidate, schedule=replace(candidate.schedule, steps=steps))
+    trials = {f"trial {i}": each.shortened(share) for i, each in enumerate(candidates, start=1)}
     outcomes = train_each(problem, run, trials, TRIALS_TIME_SHARE)
     best = int(np.argmin([outcome.nll for outcome in outcomes]))
     return candidates[best], outcomes[best]
@@ -133,14 +135,19 @@ def train_final(problem: Problem, run: Run, candidate: Candidate, draws: int = 1
     """Train the network that will be served: a cheaper one, if this one has proved too slow."""
     if run.fallbacks:
         candidate = replace(candidate, architecture=run.fallbacks[-1])
-    _check_size(problem, candidate.architecture, draws)  # a search may have made it larger
+    check_size(problem, candidate.architecture, draws)  # a search may have made it larger
     problem = problem.for_members(candidate.architecture.members)
-    began, time_share = time.monotonic(), _TIME_BEFORE_FALLBACK if run.budget else 1.0
+    began, time_share = time.monotonic(), final_time_share(run)
     if problem.members > 1 and problem.has_costly_rows:
         network = _train_members_apart(problem, run, candidate, time_share)
     else:
         network = train(problem, run, run.final_stage, candidate, time_share).best
     return Trained(network, problem, candidate, time.monotonic() - began, draws)
+
+
+def final_time_share(run: Run) -> float:
+    """Under a latency budget, some time is kept for training a cheaper network."""
+    return _TIME_BEFORE_FALLBACK if run.budget else 1.0
 
 
 def train(
@@ -161,60 +168,31 @@ def train_each(
     problem: Problem, run: Run, candidates: Mapping[str, Candidate], time_share: float
 ) -> list[Outcome]:
     """Independent stages, which share `time_share` of the time left equally."""
-    share = time_share / len(candidates)
-    if run.executor is None:
-        return [
-            _outcome(train(problem, run, name, candidate, share / (1 - i * share)))
-            for i, (name, candidate) in enumerate(candidates.items())
-        ]
-    return run.once(", ".join(candidates), lambda: _fan_out(problem, run, candidates, share))
+    parts = {name: training_of(candidate) for name, candidate in candidates.items()}
+    return run_each(problem, run, parts, time_share)
 
 
-def _check_size(problem: Problem, architecture: Architecture, draws: int) -> None:
+def training_of(candidate: Candidate) -> Part[Outcome]:
+    return partial(_trained_outcome, candidate)
+
+
+def restored(
+    problem: Problem, architecture: Architecture, generator: torch.Generator, outcome: Outcome
+) -> Network:
+    """A `Builder` of the network that a training left."""
+    network = problem.network(architecture, generator)
+    network.load_state_dict({name: torch.as_tensor(v) for name, v in outcome.weights.items()})
+    return network
+
+
+def check_size(problem: Problem, architecture: Architecture, draws: int) -> None:
+    """Refuse a network that no model file could hold."""
     if (table := problem.data.inputs.table) is None:
         shape = problem.embedded_shape(architecture)
     else:  # without building the embedding, which for such a table may not fit in memory
         shape = (1, 1, table.numbers.shape[1] + sum(table.layout.cardinalities))
     weights = stored_weights(architecture, shape, problem.likelihood.n_outputs, draws)
     check_can_be_saved(problem.data.schema, weights)
-
-
-def _fan_out(
-    problem: Problem, run: Run, candidates: Mapping[str, Candidate], time_share: float
-) -> list[Outcome]:
-    assert run.executor
-    remote = _Remote(
-        replace(problem),  # without its cached tensors
-        Run(run.seed, Silent(), run.checkpoints),
-        time_share * (run.deadline - time.monotonic()),
-        default_device(),
-        torch.get_num_threads(),
-    )
-    futures = [run.executor.submit(remote.train, *item) for item in candidates.items()]
-    outcomes = []
-    for name, future in zip(candidates, futures, strict=True):
-        outcome, notes = future.result()
-        outcomes.append(outcome)
-        for note in notes:
-            run.note(note)
-        run.progress.update(name, 1.0)
-    return outcomes
-
-
-@dataclass(frozen=True)
-class _Remote:
-    """All that another process needs to train a stage as this one would."""
-
-    problem: Problem
-    run: Run
-    seconds: float  # not a deadline, since clocks differ between machines
-    device: torch.device
-    threads: int
-
-    def train(self, name: str, candidate: Candidate) -> tuple[Outcome, list[str]]:
-        run = replace(self.run, deadline=time.monotonic() + self.seconds, notes=[])
-        with torch_settings(self.device, self.threads):
-            return _outcome(train(self.problem, run, name, candidate, 1.0)), run.notes
 
 
 def _train_members_apart(
@@ -233,7 +211,10 @@ def _train_members_apart(
     return network.eval().requires_grad_(False)
 
 
-def _outcome(training: Training) -> Outcome:
+def _trained_outcome(
+    candidate: Candidate, problem: Problem, run: Run, name: str, time_share: float
+) -> Outcome:
+    training = train(problem, run, name, candidate, time_share)
     best_step = int(training.best_step)
     return Outcome(
         {name: tensor.cpu().numpy() for name, tensor in training.best.state_dict().items()},

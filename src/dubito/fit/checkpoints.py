@@ -6,6 +6,7 @@ import re
 import secrets
 import warnings
 from collections.abc import Iterator
+from dataclasses import dataclass
 from itertools import chain
 from pathlib import Path
 from typing import Any, Self
@@ -45,31 +46,31 @@ _PARTS_OF_FORMAT_1 = {
 }
 
 
+@dataclass
 class Checkpoints:
     """The latest snapshot of each stage of one fit."""
 
-    def __init__(self, folder: Path, seed: int, likelihood: str | None = None) -> None:
-        self.folder = folder
-        self.seed = seed
-        self.likelihood = likelihood  # the name of the one that a regressor's stages began with
+    folder: Path
+    seed: int
+    likelihood: str | None = None  # the name of the one that a regressor's stages began with
+    first_format: int = FORMAT  # a fit keeps to the plan of the version that began it
 
     @classmethod
     def open(cls, folder: Path, data: TrainingSet, options: FitOptions) -> Self:
         """Start a checkpoint, or take up the one that the same data and settings left."""
-        identity = _identity(data, options)
-        manifest = folder / _MANIFEST
+        identity, manifest = _identity(data, options), folder / _MANIFEST
+        plan: dict[str, Any] = {}
         if manifest.exists() and not _is_abandoned(manifest):
             identity["seed"] = _matching_seed(manifest, identity)
-            identity["likelihood"] = json.loads(manifest.read_bytes()).get("likelihood")
+            saved = json.loads(manifest.read_bytes())
+            plan["likelihood"] = saved.get("likelihood")
+            plan["first_format"] = saved.get("first_format", saved["format"])
         else:
             _prepare_folder(manifest)
             identity.setdefault("seed", fresh_seed())
-        write_atomically(manifest, json.dumps({"format": FORMAT} | identity, indent=2).encode())
-        return cls(folder, identity["seed"], identity.get("likelihood"))
-
-    @property
-    def has_stages(self) -> bool:
-        return any(self.folder.glob("*.stage"))
+        fields = {"format": FORMAT} | identity | plan
+        write_atomically(manifest, json.dumps(fields, indent=2).encode())
+        return cls(folder, identity["seed"], **plan)
 
     def keep_likelihood(self, name: str) -> None:
         manifest, self.likelihood = self.folder / _MANIFEST, name

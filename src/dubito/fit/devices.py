@@ -26,6 +26,14 @@ def choose_device(name: str, *, for_images: bool) -> torch.device:
     return device
 
 
+def usable_cores(n_jobs: int | None) -> int:
+    """Within what affinity and a container allow and, for None, `OMP_NUM_THREADS` too."""
+    cores: int = joblib.cpu_count()
+    if n_jobs is None:
+        return min(cores, torch.get_num_threads())
+    return n_jobs if n_jobs > 0 else max(1, cores + 1 + n_jobs)
+
+
 @contextmanager
 def torch_settings(device: torch.device, n_jobs: int | None) -> Iterator[None]:
     """Set PyTorch up for a fit whatever the caller had set, and put it back afterwards."""
@@ -33,8 +41,7 @@ def torch_settings(device: torch.device, n_jobs: int | None) -> Iterator[None]:
         stack.callback(torch.set_num_threads, torch.get_num_threads())
         stack.callback(torch.set_default_dtype, torch.get_default_dtype())
         if n_jobs is not None:
-            cores = joblib.cpu_count()  # those that affinity and a container allow
-            torch.set_num_threads(n_jobs if n_jobs > 0 else max(1, cores + 1 + n_jobs))
+            torch.set_num_threads(usable_cores(n_jobs))
         torch.set_default_dtype(torch.float32)
         stack.enter_context(torch.inference_mode(False))
         stack.enter_context(torch.enable_grad())

@@ -16,6 +16,7 @@ from dubito.arrays import Array, Ints
 from dubito.config import AUGMENTATIONS
 from dubito.data.encoded import EncodedImages
 from dubito.fit import templates
+from dubito.fit.candidates import DRAWS
 from dubito.fit.cost import multiply_adds
 from dubito.fit.problem import NoveltyExamples, Problem, SearchScale
 from dubito.fit.run import Run
@@ -97,7 +98,7 @@ class ImageProblem(Problem):
         space = SearchSpace(
             template, widths, PUBLISHED_ACTIVATIONS, bayesian_layers, _PUBLISHED_KERNELS
         )
-        return self.bounded(space, _MOST_COST, draws=1)
+        return self.bounded(space, _MOST_COST, self.settings.get("draws", DRAWS))
 
     def bounded(self, space: SearchSpace, most_cost: float, draws: int) -> SearchSpace:
         """With the user's options, and no path dearer than `most_cost` times the template."""

@@ -5,12 +5,14 @@ import time
 import warnings
 from collections.abc import Callable
 from concurrent.futures import Executor
+from contextlib import AbstractContextManager, nullcontext
 from dataclasses import replace
 from pathlib import Path
 from typing import NamedTuple
 
 import torch
 
+from dubito.cluster import cluster
 from dubito.config import METHODS, FitOptions
 from dubito.data.encoded import EncodedImages, EncodedTable
 from dubito.data.images.features import EncodedFeatures
@@ -18,7 +20,7 @@ from dubito.data.training import TrainingSet
 from dubito.errors import DubitoWarning
 from dubito.fit.candidates import Trained
 from dubito.fit.checkpoints import Checkpoints, fresh_seed
-from dubito.fit.devices import choose_device, torch_settings
+from dubito.fit.devices import choose_device, torch_settings, usable_cores
 from dubito.fit.images import ImageProblem
 from dubito.fit.latency import measured_ms
 from dubito.fit.problem import Problem
@@ -62,14 +64,18 @@ def fit_model(
 ) -> Fit:
     """Fit a model. `options.time_limit` counts from `started`, a reading of `time.monotonic`.
 
-    Trials, and the members of an ensemble on images, run through `executor` if there is one.
+    Independent parts run through `options.scheduler`, or else `executor`, if there is one.
     """
     started = time.monotonic() if started is None else started
     method: Method = pkgutil.resolve_name(f"dubito.methods.{METHODS[options.method]}")
     device = choose_device(options.device, for_images=data.inputs.table is None)
-    with torch_settings(device, _threads(options.n_jobs, data)):
+    cores = usable_cores(options.n_jobs)
+    with (
+        torch_settings(device, _threads(options.n_jobs, data)),
+        _workers(options, executor) as workers,
+    ):
         run = Run(fresh_seed() if options.seed is None else int(options.seed), progress)
-        run.executor = executor
+        run.executor, run.cores = workers, cores
         if options.checkpoint_dir is not None:
             run.checkpoints = Checkpoints.open(Path(options.checkpoint_dir), data, options)
             run.seed = run.checkpoints.seed
@@ -77,7 +83,7 @@ def fit_model(
         if options.time_limit is not None:
             _set_deadline(run, problem, started, options.time_limit)
         trained = method(problem, run)
-        fit = _finish(trained, run)
+        fit = finish(trained, run)
         return _within_budget(fit, trained, lambda: method(problem, run), run)
 
 
@@ -90,9 +96,11 @@ def pose(data: TrainingSet, options: FitOptions, run: Run) -> Problem:
     return replace(usual, likelihood=chosen)
 
 
-def _finish(trained: Trained, run: Run) -> Fit:
+def finish(trained: Trained, run: Run) -> Fit:
+    """Freeze the network, and calibrate it."""
     problem, loss = trained.problem, trained.candidate.schedule.loss
-    data, options, held_out = problem.data, problem.options, problem.rows.held_out
+    data, options = problem.data, problem.options
+    held_out = replace(problem.rows.held_out, outputs=trained.held_out_outputs)
     examples = problem.novelty_examples(loss, run)
     run.progress.update("calibration", 0.0)
     with torch_settings(torch.device("cpu"), None):
@@ -109,14 +117,14 @@ def _finish(trained: Trained, run: Run) -> Fit:
     )
     model = Model.assemble(
         data,
-        frozen,
+        replace(frozen, members=problem.members),  # a student has a draw for each fold
         architecture=trained.network.architecture,
         task=problem.likelihood.task(data.target),
         held_out=held_out,
         harmless=examples.harmless,
         outliers=examples.outliers,
-        # After a fallback, the network is no longer among the search's finalists.
-        record=replace(record, finalists=()) if run.fallbacks else record,
+        # After a fallback, the network may no longer be among the search's finalists.
+        record=replace(record, finalists=()) if run.fallbacks and not record.teacher else record,
         coverage=float(options.coverage),
         false_alarm=float(options.false_alarm),
         calibrate_spread=trained.calibrate_spread,
@@ -147,7 +155,7 @@ def _within_budget(fit: Fit, trained: Trained, call_again: Callable[[], Trained]
         run.note(f"A network took {took:.3g} ms for one row, so a cheaper one was trained.")
         run.fallbacks.append(cheaper)
         trained = call_again()
-        fit = _finish(trained, run)
+        fit = finish(trained, run)
     return fit
 
 
@@ -159,6 +167,12 @@ def _set_deadline(run: Run, problem: Problem, started: float, time_limit: float)
     if problem.network_type.is_convolutional:
         finishing += min(_EXPORT_SECONDS, time_limit / 4)
     run.deadline = started + time_limit - finishing
+
+
+def _workers(
+    options: FitOptions, executor: Executor | None
+) -> AbstractContextManager[Executor | None]:
+    return nullcontext(executor) if options.scheduler is None else cluster(options.scheduler)
 
 
 def _threads(n_jobs: int | None, data: TrainingSet) -> int | None:

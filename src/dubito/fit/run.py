@@ -4,7 +4,7 @@ import hashlib
 import math
 import time
 from collections.abc import Callable
-from concurrent.futures import Executor
+from concurrent.futures import Executor, Future
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any, TypeVar, cast
 
@@ -41,6 +41,9 @@ class Run:
     deadline: float = math.inf  # on the clock of time.monotonic
     is_hurried: bool = False  # the time limit leaves no time for trials or a search
     executor: Executor | None = None  # for stages that are independent of each other
+    cores: int = 1
+    # Local processes, each with what is done once it has started.
+    helpers: list[tuple[Executor, Future[None]]] = field(default_factory=list)
     notes: list[str] = field(default_factory=list)
     budget: "LatencyBudget | None" = None
     # Cheaper networks for the last stage, one for each time that the model proved too slow.
@@ -51,6 +54,11 @@ class Run:
     def final_stage(self) -> str:
         """The name of the stage whose network is served."""
         return f"training of fallback {len(self.fallbacks)}" if self.fallbacks else "training"
+
+    def deadline_of(self, time_share: float) -> float:
+        """For work that may take this share of the time left."""
+        now = time.monotonic()
+        return now + time_share * (self.deadline - now)
 
     def seed_for(self, purpose: str) -> int:
         return int.from_bytes(hashlib.sha256(f"{self.seed} {purpose}".encode()).digest()[:7])
@@ -89,8 +97,7 @@ class Run:
         steps: int,
         time_share: float,
     ) -> StageT:
-        now = time.monotonic()
-        deadline = now + time_share * (self.deadline - now)
+        deadline = self.deadline_of(time_share)
         for retry, slowdown in enumerate(_SLOWDOWNS):
             attempt = f"{name} retry {retry}" if retry else name
             if retry:

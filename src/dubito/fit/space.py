@@ -76,6 +76,16 @@ class SearchSpace:
         is_affordable = self.affordable is None or self.affordable(path)
         return is_affordable and self.cost(path) >= self.least_cost * self.cost(self.template)
 
+    def holds(self, path: Architecture) -> bool:
+        """Whether some allowed choices spell `path`."""
+        wanted: list[Any] = []
+        for base, layer in zip(self.template.hidden, path.hidden, strict=True):
+            wanted += [layer.width / base.width, layer.activation]
+            wanted += [layer.kernel or 1] if self.kernels else []
+        pairs = list(zip(self._options, [*wanted, path.bayesian_layers], strict=True))
+        is_spelt = all(value in options for options, value in pairs)
+        return is_spelt and self.allows([options.index(value) for options, value in pairs])
+
     def architecture(self, choices: Choices) -> Architecture:
         """The architecture that these choices spell."""
         values = (options[i] for options, i in zip(self._options, choices, strict=True))

@@ -2,6 +2,7 @@
 
 import math
 from dataclasses import dataclass, replace
+from functools import cached_property
 from itertools import islice
 from typing import Any, final
 
@@ -15,9 +16,10 @@ from dubito.errors import InputError
 from dubito.fit.problem import Problem, SearchScale
 from dubito.fit.space import PUBLISHED_ACTIVATIONS, PUBLISHED_WIDTHS, SearchSpace
 from dubito.fit.training import Schedule
-from dubito.nn.embedding import TableEmbedding
+from dubito.nn.embedding import StudentEmbedding, TableEmbedding
 from dubito.nn.inputs import Batch, TableTensors
 from dubito.nn.objectives import TrainingLoss
+from dubito.nn.repeats import RepeatedValues
 from dubito.nn.table_network import TableNetwork
 from dubito.nn.vae import TableVAE
 from dubito.runtime.record import OutlierHistogram
@@ -51,8 +53,15 @@ class TableProblem(Problem):
     def tensors(self, rows: Ints) -> TableTensors:
         return TableTensors.of(self.table.take(rows))
 
-    def embedding(self, architecture: Architecture) -> TableEmbedding:
-        return TableEmbedding(self.table.take(self._trained_rows), architecture.bins)
+    @cached_property
+    def repeated_values(self) -> RepeatedValues:
+        return RepeatedValues(self.table.take(self._trained_rows))
+
+    def embedding(self, architecture: Architecture) -> TableEmbedding | StudentEmbedding:
+        fixed = TableEmbedding(self.table.take(self._trained_rows), architecture.bins)
+        if architecture.family != "chain" or not (architecture.bins or architecture.repeats):
+            return fixed
+        return StudentEmbedding(fixed, self.repeated_values if architecture.repeats else None)
 
     def vae(self, width: int, generator: torch.Generator) -> TableVAE:
         return TableVAE(self.table.take(self._trained_rows), width, generator)

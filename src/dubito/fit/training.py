@@ -1,7 +1,8 @@
 """The one training loop that every method shares."""
 
 import copy
-from dataclasses import dataclass, field
+from collections.abc import Iterator
+from dataclasses import dataclass, field, replace
 from typing import final
 
 import torch
@@ -11,7 +12,7 @@ from dubito.config import DepthPrior
 from dubito.fit.stage import Batches, DivergedError, Stage, descend
 from dubito.nn.depth import DepthPosterior
 from dubito.nn.head import Sampling
-from dubito.nn.inputs import Examples, Rows
+from dubito.nn.inputs import Batch, Examples, Rows
 from dubito.nn.muon import Muon
 from dubito.nn.network import Network
 from dubito.nn.objectives import TrainingLoss, mixture_nll
@@ -134,12 +135,29 @@ class Training(Stage):
         sampling = Sampling(
             torch.Generator(self.generator.device).manual_seed(0), _VALIDATION_DRAWS
         )
-        rows = self.validation_rows
-        chunks = map(rows.take, torch.arange(len(rows)).split(self.schedule.batch_size))
         losses = torch.stack(
-            [mixture_nll(network, network(c.inputs, sampling), c, _TEMPERATURES) for c in chunks]
+            [
+                mixture_nll(network, outputs, chunk, _TEMPERATURES)
+                for outputs, chunk in self._validation_outputs(network, sampling)
+            ]
         )
         return losses[:, losses.sum(0).argmin()]
+
+    def _validation_outputs(
+        self, network: Network, sampling: Sampling
+    ) -> Iterator[tuple[Tensor, Examples[Batch]]]:
+        rows, size = self.validation_rows, self.schedule.batch_size
+        if network.architecture.family != "joint" or rows.weights.all():
+            for chunk in map(rows.take, torch.arange(len(rows)).split(size)):
+                yield network(chunk.inputs, sampling), chunk
+            return
+        # Each fold answers only its own rows. Those of a shorter fold are followed by others'.
+        is_own = rows.weights > 0
+        own = is_own.argsort(dim=1, descending=True, stable=True)[:, : int(is_own.sum(1).max())]
+        for positions in own.split(size, dim=1):  # [member, row]
+            chunk = rows.take(positions.flatten())
+            weights = rows.weights.gather(1, positions).view(1, -1)
+            yield network.on_own_rows(chunk.inputs, sampling), replace(chunk, weights=weights)
 
 
 def optimisers_for(network: Network, schedule: Schedule) -> list[torch.optim.Optimizer]:

@@ -141,3 +141,9 @@ def _logistic(rows: _Rows, classes: int, penalty: float) -> tuple[Tensor, Tensor
         scored = present[-len(fitted.coef_) :]  # of two classes, only the second has weights
         weight[:, scored], bias[scored] = fitted.coef_.T, fitted.intercept_
     return torch.from_numpy(weight), torch.from_numpy(bias)
+
+
+def fit_in_time(problem: Problem) -> bool:
+    """scikit-learn's fits cannot be cut short, so a tight time limit goes without them."""
+    seconds = 15 + min(len(problem.data), START_ROWS) * problem.data.inputs.columns / 10_000
+    return problem.options.time_limit is None or problem.options.time_limit > seconds

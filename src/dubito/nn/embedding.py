@@ -14,6 +14,7 @@ from dubito.architecture import Shape
 from dubito.arrays import Floats
 from dubito.data.encoded import UNSEEN, EncodedTable
 from dubito.nn.inputs import TableTensors
+from dubito.nn.repeats import RepeatedValues
 
 SOFTENING = 5.0
 """Scaled numbers pass almost unchanged up to here, and grow as a logarithm beyond."""
@@ -83,21 +84,67 @@ class TableEmbedding(nn.Module):
     def shape(self) -> Shape:
         return 1, 1, self.width
 
-    def forward(self, table: TableTensors) -> Tensor:
-        """-> [row, feature]"""
-        return self.unscaled(table).sub_(self.centre).mul_(self.scale)
+    @property
+    def frozen_width(self) -> int:
+        """The features that `EmbeddedAffine` multiplies, with each lookup counted by its cost."""
+        width = self.width
+        for columns, fewest in (
+            (self.level_columns, _FEWEST_LEVELS),
+            (self.ramp_columns, _FEWEST_RAMPS),
+        ):
+            looked_up = columns[_worth_a_lookup(columns, fewest)]
+            width += fewest * len(looked_up.unique()) - len(looked_up)
+        return width
 
-    def unscaled(self, table: TableTensors) -> Tensor:
+    def forward(self, table: TableTensors, ramps: tuple[Tensor, Tensor] | None = None) -> Tensor:
+        """-> [row, feature]. `ramps` are other starts and slopes than its own."""
+        return self.unscaled(table, ramps).sub_(self.centre).mul_(self.scale)
+
+    def unscaled(self, table: TableTensors, ramps: tuple[Tensor, Tensor] | None = None) -> Tensor:
         """The features before they are centred and scaled."""
         numbers = table.numbers.nan_to_num(0.0)
-        ramps = (numbers.index_select(1, self.ramp_columns) - self.ramp_starts) * self.ramp_slopes
+        starts, slopes = ramps or (self.ramp_starts, self.ramp_slopes)
+        risen = (numbers.index_select(1, self.ramp_columns) - starts) * slopes
         parts = [
             soften(numbers),
             table.numbers.index_select(1, self.gappy).isnan(),
             table.codes.index_select(1, self.level_columns) == self.levels,
-            ramps.clamp_(0, 1),
+            risen.clamp_(0, 1),
         ]
         return torch.cat([part.float() for part in parts], dim=1)
+
+
+@final
+class StudentEmbedding(nn.Module):
+    """A `TableEmbedding` whose few ramps are trained to slide and to steepen; then any `repeats`.
+
+    A few such ramps do the work of many fixed ones. Many stay fixed, and can be looked up.
+    """
+
+    def __init__(self, embedding: TableEmbedding, repeats: RepeatedValues | None) -> None:
+        super().__init__()
+        self.embedding, self.repeats = embedding, repeats
+        self.shape = (1, 1, embedding.width + len(repeats or ()))
+        self.frozen_width = embedding.frozen_width + len(repeats or ())
+        self.is_moving = not _worth_a_lookup(embedding.ramp_columns, _FEWEST_RAMPS).any()
+        self.shifts = nn.Parameter(torch.zeros_like(embedding.ramp_starts))  # in first lengths
+        self.log_factors = nn.Parameter(torch.zeros_like(embedding.ramp_slopes))
+
+    def forward(self, table: TableTensors) -> Tensor:
+        """-> [row, feature]"""
+        features = self.embedding(table, self._ramps() if self.is_moving else None)
+        return torch.cat([features, self.repeats(table)], dim=1) if self.repeats else features
+
+    def fused_with(self, weight: Tensor, bias: Tensor) -> "EmbeddedAffine":
+        settled = copy.deepcopy(self.embedding)
+        if self.is_moving:
+            settled.ramp_starts, settled.ramp_slopes = self._ramps()
+        return EmbeddedAffine(settled, weight, bias, self.repeats)
+
+    def _ramps(self) -> tuple[Tensor, Tensor]:
+        starts, slopes = self.embedding.ramp_starts, self.embedding.ramp_slopes
+        middles, slopes = starts + (0.5 + self.shifts) / slopes, slopes * self.log_factors.exp()
+        return middles - 0.5 / slopes, slopes
 
 
 @final
@@ -109,8 +156,16 @@ class EmbeddedAffine(nn.Module):
     between two rows. For a column of many features, looking those up is cheaper than multiplying.
     """
 
-    def __init__(self, embedding: TableEmbedding, weight: Tensor, bias: Tensor) -> None:
+    def __init__(
+        self,
+        embedding: TableEmbedding,
+        weight: Tensor,
+        bias: Tensor,
+        repeats: RepeatedValues | None = None,
+    ) -> None:
         super().__init__()
+        self.repeats, self.of_repeats = repeats, weight[embedding.width :]
+        weight = weight[: embedding.width]
         weight = embedding.scale[:, None] * weight.double()  # [feature, out]
         self.bias = (bias - embedding.centre.double() @ weight).float()
         levels = _worth_a_lookup(embedding.level_columns, _FEWEST_LEVELS)
@@ -137,6 +192,8 @@ class EmbeddedAffine(nn.Module):
     def forward(self, table: TableTensors) -> Tensor:
         """-> [row, out]"""
         total = self._looked_up(table) + self.bias if len(self.table) else self.bias
+        if self.repeats:
+            total = torch.addmm(total, self.repeats(table), self.of_repeats)
         if not len(self.weight):
             return total
         return torch.addmm(total, self.multiplied.unscaled(table), self.weight)

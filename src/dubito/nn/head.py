@@ -77,6 +77,29 @@ class Dense(nn.Module):
 
 
 @final
+class Particles(nn.Module):
+    """A `Dense` whose draws are trained as they are, and not sampled from a posterior."""
+
+    def __init__(self, weight: Tensor, bias: Tensor) -> None:
+        super().__init__()
+        self.weight = nn.Parameter(weight)  # [draw, in, out]
+        self.bias = nn.Parameter(bias)  # [draw, 1, out]
+
+    @classmethod
+    def like(cls, layer: Linear, draws: int) -> "Particles":
+        """Each starts as a copy of `layer`."""
+        return cls(*(part.detach().repeat(draws, 1, 1) for part in (layer.weight, layer.bias)))
+
+    def forward(self, x: Tensor, *_: object) -> Tensor:
+        """[1, 1, draw or 1, row, in] -> [1, 1, draw, row, out]"""
+        inputs = x[0, 0].expand(len(self.weight), -1, -1)
+        return torch.baddbmm(self.bias, inputs, self.weight)[None, None]
+
+    def frozen(self, draws: int, generator: torch.Generator) -> "FrozenDense":
+        return FrozenDense(self.weight[None], self.bias[None])
+
+
+@final
 class FrozenDense(nn.Module):
     """Fixed draws of a `Dense`: weights [member, draw, in, out], biases [member, draw, 1, out]."""
 

@@ -55,8 +55,17 @@ class Network(nn.Module, ABC):
         self, batch: Batch, sampling: Sampling | None = None, path: Architecture | None = None
     ) -> Tensor:
         """-> [member, depth, draw, row, output]"""
-        outputs = self.outputs(self.embedding(batch), path or self.architecture, sampling)
-        return self._with_noise(outputs) if self.likelihood.n_scales else outputs
+        path = path or self.architecture
+        return self._with_noise(self.outputs(self.embedding(batch), path, sampling))
+
+    def on_own_rows(self, batch: Batch, sampling: Sampling) -> Tensor:
+        """Each member of a `joint` table network on its equal part of the batch.
+
+        -> [1, depth, draw, row, output]
+        """
+        embedded = self.embedding(batch).unflatten(0, (self.architecture.members, -1))
+        outputs = self._with_noise(self.outputs(embedded, self.architecture, sampling))
+        return outputs.movedim(0, 2).flatten(2, 3)[None]
 
     @abstractmethod
     def outputs(self, embedded: Tensor, path: Architecture, sampling: Sampling | None) -> Tensor:
@@ -102,7 +111,8 @@ class Network(nn.Module, ABC):
 
         Without the constant, a slope in the log noise would claim near certainty far from the data.
         """
-        n_scales = self.likelihood.n_scales
+        if not (n_scales := self.likelihood.n_scales):
+            return outputs
         n_locations = self.likelihood.n_outputs - n_scales
         log_std = self.log_noise[:, None, None, None]
         if self.architecture.noise == "input":

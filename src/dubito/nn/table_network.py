@@ -9,7 +9,7 @@ from torch.nn import functional
 
 from dubito.architecture import Architecture, Layer
 from dubito.nn.depth import DepthUncertainty
-from dubito.nn.embedding import EmbeddedAffine, TableEmbedding
+from dubito.nn.embedding import EmbeddedAffine, StudentEmbedding, TableEmbedding
 from dubito.nn.head import Head, Sampling, activation, dropout_mask
 from dubito.nn.inputs import TableTensors
 from dubito.nn.likelihoods import Likelihood
@@ -83,6 +83,11 @@ class TableNetwork(Network):
         if self.architecture.family == "joint":
             assert isinstance(self.embedding, TableEmbedding)
             self.embedding, self.body.input_block = self.columns.fused_with(self.embedding)
+        elif isinstance(self.embedding, StudentEmbedding):
+            first = self.head[0].layer
+            assert isinstance(first, Linear)
+            self.embedding = self.embedding.fused_with(first.weight[0], first.bias[0, 0])
+            self.head[0] = _Fused()
         return super()._freeze(draws, generator)
 
 
@@ -127,7 +132,7 @@ class GatedColumns(nn.Module):
 
     def linear_path(self, features: Tensor) -> Tensor:
         """[row, feature] -> [member, row, output]. It does not see the ramps."""
-        return self._apply_gated(self.shortcut, features[:, : self.shortcut.weight.shape[1]])
+        return self._apply_gated(self.shortcut, features[..., : self.shortcut.weight.shape[1]])
 
     def fused_with(self, embedding: TableEmbedding) -> tuple[EmbeddedAffine, "_LookedUpColumns"]:
         """The same function: one product of the table with both maps, and what takes it apart."""
@@ -169,6 +174,14 @@ class _LookedUpColumns(nn.Module):
 class _Unchanged(nn.Module):
     def forward(self, features: Tensor, *_: object) -> Tensor:
         return features.unsqueeze(0)
+
+
+@final
+class _Fused(nn.Module):
+    """The place of a layer that has become part of the embedding."""
+
+    def forward(self, x: Tensor, *_: object) -> Tensor:
+        return x
 
 
 @final

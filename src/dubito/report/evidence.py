@@ -40,14 +40,11 @@ class Evidence:
     @classmethod
     def of_held_out(cls, model: Model, data: TrainingSet, held_out: HeldOut) -> Self:
         """The fit's own held-out rows, each with only the members that did not train on it."""
-        rows = held_out.rows
-        sample = Sample(
-            data.inputs.take(rows), data.targets[rows], data.weights[rows], held_out.members
-        )
+        rows, sample = held_out.rows, Sample.of(data, held_out)
         return cls(
             model=model,
             sample=sample,
-            outcomes=model.outcomes(sample.inputs, sample.targets, sample.members),
+            outcomes=model.held_out_outcomes(sample),
             policy=model.policy(),
             positive=model.positive,
             is_new=False,

@@ -23,7 +23,7 @@ from dubito.predictive.task import Task
 from dubito.runtime.domain import Domain
 from dubito.runtime.effects import measure_effects
 from dubito.runtime.network import FrozenNetwork
-from dubito.runtime.passes import joined_columns, joined_records, passes, whole_mixture
+from dubito.runtime.passes import Pass, joined_columns, joined_records, passes, whole_mixture
 
 # Beyond these sizes a random sample does as well, and keeps time, memory and the file small.
 _MOST_HELD_OUT = 50_000
@@ -39,6 +39,8 @@ class HeldOut:
 
     rows: Ints  # positions
     members: Ints | None  # [row, repeat] those that did not train on the row; None for all
+    # [row, output] A student has seen every row through its teacher, so the teacher answers for it.
+    outputs: Floats | None = None
 
 
 @dataclass(frozen=True)
@@ -50,13 +52,25 @@ class Sample:
     weights: Floats
     members: Ints | None = None
     remoteness: Floats | None = None  # [row] from the rows that those members trained on
+    outputs: Floats | None = None  # see `HeldOut`
+
+    @classmethod
+    def of(cls, data: TrainingSet, held_out: HeldOut, some: Ints | slice = slice(None)) -> Self:
+        """The held-out rows, or `some` of them."""
+        rows = held_out.rows[some]
+        members, outputs = (_part(each, some) for each in (held_out.members, held_out.outputs))
+        taken = data.inputs.take(rows), data.targets[rows], data.weights[rows]
+        return cls(*taken, members, None, outputs)
+
+    def passes(self, network: FrozenNetwork, task: Task[Any]) -> Iterator[Pass]:
+        """Each row as it is answered without having been learnt."""
+        return passes(network, task, self.inputs, self.members, self.remoteness, self.outputs)
 
     def take(self, rows: Ints) -> Self:
         """The rows at these positions."""
-        members = None if self.members is None else self.members[rows]
-        remoteness = None if self.remoteness is None else self.remoteness[rows]
+        known = (_part(each, rows) for each in (self.members, self.remoteness, self.outputs))
         taken = self.inputs.take(rows), self.targets[rows], self.weights[rows]
-        return type(self)(*taken, members, remoteness)
+        return type(self)(*taken, *known)
 
 
 @dataclass(frozen=True)
@@ -86,9 +100,8 @@ def calibrate_on_held_out(
     others = np.setdiff1d(np.arange(len(data)), held_out.rows)
     most = _MOST_HELD_OUT if len(others) else _MOST_REFERENCE
     picked = _some(len(held_out.rows), _affordable(most, data.inputs, task), rng)
-    rows = held_out.rows[picked]
-    members = None if held_out.members is None else held_out.members[picked]
-    sample = Sample(data.inputs.take(rows), data.targets[rows], data.weights[rows], members)
+    sample = Sample.of(data, held_out, picked)
+    rows, members = held_out.rows[picked], sample.members
     if len(others):
         others = others[_some(len(others), _affordable(_MOST_REFERENCE, data.inputs, task), rng)]
     if (table := data.inputs.table) is not None:
@@ -176,9 +189,7 @@ def _with_fitted_widening(
         components = components // network.members * sample.members.shape[1]
     most = max(_MIXTURE_CELLS // (components * task.outputs), _FEWEST_SAMPLED)
     sample = sample.take(_some(len(sample.inputs), most, rng))
-    raw = whole_mixture(
-        network, task.with_widening(1.0), sample.inputs, sample.members, sample.remoteness
-    )
+    raw = whole_mixture(sample.passes(network, task.with_widening(1.0)))
     if base_rates:
         return task.recalibrated(raw, sample.targets)
     return task.with_widening(fit_widening(raw, sample.targets, sample.weights))
@@ -206,7 +217,7 @@ def _judged(
     detector.check_rows(policy.false_alarm)
     novelty = detector.ranks(detector.scores(measures))
     summaries, losses = [], []
-    for chunk in passes(network, task, sample.inputs, sample.members, sample.remoteness):
+    for chunk in sample.passes(network, task):
         summaries.append(chunk.mixture.summary())
         losses.append(chunk.mixture.losses(sample.targets[chunk.rows]))
     summary = joined_records(summaries)
@@ -240,6 +251,10 @@ def _measures(
 def _affordable(most: int, inputs: Encoded, task: Task[Any]) -> int:
     """`most` rows, or fewer if they are very wide."""
     return min(most, _TABLE_CELLS // max(inputs.columns, task.outputs))
+
+
+def _part(values: Array | None, rows: Ints | slice) -> Array | None:
+    return None if values is None else values[rows]
 
 
 def _some(rows: int, most: int, rng: np.random.Generator) -> Ints:

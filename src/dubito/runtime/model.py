@@ -228,12 +228,14 @@ class Model:
         scores = outcomes.scores(policy, positive_label)
         return scores if foreign is None else scores | outcomes.scores_against(foreign, policy)
 
-    def outcomes(
-        self, inputs: Encoded, targets: Array | None = None, members: Ints | None = None
-    ) -> Outcomes:
-        """All that scores need. With `members` [row, repeat], only those answer each row."""
-        chunks = passes(self.network, self.task, inputs, members)
-        return Outcomes.of(chunks, targets, self.task, self.detector)
+    def outcomes(self, inputs: Encoded, targets: Array | None = None) -> Outcomes:
+        """All that scores need."""
+        return Outcomes.of(self._passes(inputs), targets, self.task, self.detector)
+
+    def held_out_outcomes(self, sample: Sample) -> Outcomes:
+        """Of training rows, as they are answered without having been learnt."""
+        chunks = sample.passes(self.network, self.task)
+        return Outcomes.of(chunks, sample.targets, self.task, self.detector)
 
     def foreign_outcomes(self, X: Any) -> Outcomes:
         """Of rows that the model should call unfamiliar."""
@@ -243,7 +245,7 @@ class Model:
 
     def mixture(self, inputs: Encoded, members: Ints | None = None) -> Mixture[Any]:
         """The calibrated mixture, of only `members` [row, repeat] if given. It is held whole."""
-        return whole_mixture(self.network, self.task, inputs, members)
+        return whole_mixture(passes(self.network, self.task, inputs, members))
 
     def latency_ms(self) -> float:
         """The median time of `assess` on one made-up row that is not flagged, measured now."""

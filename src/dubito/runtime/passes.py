@@ -1,6 +1,6 @@
 """Running the network over many rows in bounded memory."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, fields, replace
 from typing import Any, TypeVar
 
@@ -8,7 +8,7 @@ import numpy as np
 
 from dubito.arrays import Array, Floats, Ints
 from dubito.data.encoded import Encoded, EncodedTable
-from dubito.predictive.mixture import Mixture
+from dubito.predictive.mixture import Components, Mixture
 from dubito.predictive.novelty.signal import Evidence
 from dubito.predictive.task import Task
 from dubito.runtime.network import FrozenNetwork
@@ -47,11 +47,13 @@ def passes(
     inputs: Encoded,
     members: Ints | None = None,
     remoteness: Floats | None = None,
+    outputs: Floats | None = None,
 ) -> Iterator[Pass]:
     """The rows chunk by chunk; no rows give one empty chunk.
 
     With `members` [row, repeat], each row's mixture has only those members. `remoteness` [row]
-    replaces the network's own measure, to which every training row is near.
+    replaces the network's own measure, to which every training row is near. `outputs` [row, output]
+    replace its components.
     """
     per_row = len(network.component_weights) * max(task.outputs, _HIDDEN_WIDTH)
     size = min(max(_CELLS // per_row, 1), inputs.batch_size, _MOST_ROWS)
@@ -59,7 +61,9 @@ def passes(
         rows = slice(start, start + size)
         chunk = inputs.take(rows)
         components, features = network.run(chunk)
-        if members is not None:
+        if outputs is not None:
+            components = Components(outputs[None, rows], np.ones(1))
+        elif members is not None:
             components = components.of_members(members[rows])
         table = network.domain.timeless(chunk)
         remote = network.domain.remoteness(table) if remoteness is None else remoteness[rows]
@@ -68,15 +72,9 @@ def passes(
         yield Pass(rows, table, task.mixture(components), features, network.feature_groups)
 
 
-def whole_mixture(
-    network: FrozenNetwork,
-    task: Task[Any],
-    inputs: Encoded,
-    members: Ints | None = None,
-    remoteness: Floats | None = None,
-) -> Mixture[Any]:
+def whole_mixture(chunks: Iterable[Pass]) -> Mixture[Any]:
     """The mixture of all the rows at once. Its size grows with rows times components."""
-    mixtures = [chunk.mixture for chunk in passes(network, task, inputs, members, remoteness)]
+    mixtures = [chunk.mixture for chunk in chunks]
     return mixtures[0].followed_by(mixtures[1:])
 
 

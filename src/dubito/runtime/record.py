@@ -3,6 +3,8 @@
 from dataclasses import asdict, dataclass
 from typing import Any, Self
 
+import pandas as pd
+
 
 @dataclass(frozen=True)
 class SearchPoint:
@@ -17,11 +19,22 @@ class SearchPoint:
 
 @dataclass(frozen=True)
 class Finalist:
-    """A network that the search could have chosen, judged under the shared weights."""
+    """A network that the search could have chosen."""
 
     nll: float  # on validation rows, in the network's units
     multiply_adds: int  # for one row
     latency_ms: float | None  # as expected for one row; only under `max_latency_ms`
+    architecture: str | None = None  # in one line; a file of format 1 has none
+    divergence: float | None = None  # of a student from its teacher, whose NLL it adds to
+
+
+@dataclass(frozen=True)
+class TeacherPart:
+    """A model that the teacher's blend could draw on."""
+
+    name: str
+    nll: float | None  # out of fold, in the network's units; trees give a number no likelihood
+    share: float
 
 
 @dataclass(frozen=True)
@@ -45,6 +58,7 @@ class FitRecord:
     repeated_rows: int
     search: tuple[SearchPoint, ...] = ()
     finalists: tuple[Finalist, ...] = ()  # the chosen one first
+    teacher: tuple[TeacherPart, ...] = ()
     depth_posterior: tuple[float, ...] = ()  # q(depth) from depth 0, before pruning
     outliers: tuple[OutlierHistogram, ...] = ()
     outlier_pictures: tuple[str, ...] = ()  # the VAE's outliers among images, as base64 PNGs
@@ -61,6 +75,7 @@ class FitRecord:
         parts: dict[str, Any] = {
             "search": tuple(SearchPoint(**point) for point in fields["search"]),
             "finalists": tuple(Finalist(**finalist) for finalist in fields.get("finalists", ())),
+            "teacher": tuple(TeacherPart(**part) for part in fields.get("teacher", ())),
             "depth_posterior": tuple(fields["depth_posterior"]),
             "outliers": tuple(OutlierHistogram(**column) for column in fields["outliers"]),
             "outlier_pictures": tuple(fields["outlier_pictures"]),
@@ -68,3 +83,20 @@ class FitRecord:
             "notes": tuple(fields["notes"]),
         }
         return cls(**fields | parts)
+
+
+def search_results(record: FitRecord) -> pd.DataFrame:
+    """A row for each network that could have been served, then for each part of the teacher."""
+    rows = [
+        {"role": "network" if finalist.divergence is None else "student", "chosen": i == 0}
+        | asdict(finalist)
+        for i, finalist in enumerate(record.finalists)
+    ]
+    rows += [
+        {"role": "teacher", "chosen": False, "architecture": part.name} | asdict(part)
+        for part in record.teacher
+    ]
+    types = {"role": object, "architecture": object, "chosen": bool} | dict.fromkeys(
+        ("nll", "divergence", "multiply_adds", "latency_ms", "share"), float
+    )
+    return pd.DataFrame(rows, columns=list(types)).astype(types)

@@ -39,7 +39,8 @@ _CONTROLLER_FOLDS = 4  # the controller gets one of them
 _VAE_TIME_SHARE = 0.07
 _FEWEST_OUTLIERS, _MOST_OUTLIERS, _CHUNKS = 100, 2_000, 4
 _OUTLIER_VALUES = 60_000_000  # they are kept as floats, so large images get fewer
-_FINALISTS, _FINAL_BATCHES = 8, 4
+_RIVALS, _FINAL_BATCHES = 7, 4
+_SHARE_OF_COSTLY_RACE = 0.15  # of the steps, on images
 _CLEAR_GAIN = 0.05  # nats a row; for less, the search's own objective decides
 
 
@@ -59,8 +60,8 @@ def fit(problem: Problem, run: Run) -> Trained:
         return replace(trained, calibrate_spread=not as_published)
 
     # The template trains first: for the best published rate, or to see how soon it overfits.
-    origin, can_retrain = candidates[0], not (as_published or problem.has_costly_rows)
-    if len(candidates) > 1 or can_retrain:
+    origin = candidates[0]
+    if len(candidates) > 1 or not (as_published or problem.has_costly_rows):
         origin, outcome = best_of_trials(problem, run, candidates)
         settings = settings.paced_for(outcome.useful_steps)
 
@@ -70,12 +71,13 @@ def fit(problem: Problem, run: Run) -> Trained:
 
     # 2. The bi-level search (section 3.4).
     search = bilevel_search(search_problem, run, origin, space, settings, outliers, draws)
-    found = search.best()
-    if can_retrain:
-        found = _with_a_tail_that_learns(problem, run, origin, found, space)
-    record = search_record(problem, run, search, found)
 
-    # 3. The network found is trained from scratch (section 4).
+    # 3. The network found is trained from scratch (section 4), if it wins a race of finalists.
+    paths = _finalists(problem, run, search, origin.architecture)
+    nlls = (
+        _raced(problem, run, origin, paths) if len(paths) > 1 else among_rivals(run, search, *paths)
+    )
+    found, record = next(iter(nlls)), search_record(problem, run, search, nlls)
     trained = train_final(problem, run, replace(origin, architecture=found), draws)
     return replace(trained, record=record, calibrate_spread=not as_published)
 
@@ -147,20 +149,26 @@ def bilevel_search(
     return run.stage("search", make, settings.scale.steps, settings.scale.time_share)
 
 
-def search_record(
-    problem: Problem, run: Run, search: Search, found: Architecture
-) -> dict[str, Any]:
-    """The fields of a `FitRecord` that tell how the search went, with rivals for comparison."""
-    paths = list(dict.fromkeys([found, *search.rivals(_FINALISTS - 1)]))
+def among_rivals(run: Run, search: Search, found: Architecture) -> dict[Architecture, float]:
+    """The validation NLL under the shared weights: of `found`, then of paths drawn at random."""
+    paths = list(dict.fromkeys([found, *search.rivals(_RIVALS)]))
     terms = search.judge(paths, _FINAL_BATCHES if run.deadline == math.inf else 1)
+    return dict(zip(paths, terms.nll.tolist(), strict=True))
+
+
+def search_record(
+    problem: Problem, run: Run, search: Search, nlls: dict[Architecture, float]
+) -> dict[str, Any]:
+    """The fields of a `FitRecord` that tell how the search went. The chosen path comes first."""
     budget, members = run.budget, problem.members
     finalists = tuple(
         Finalist(
             nll=nll,
             multiply_adds=search.space.cost(path),
             latency_ms=budget.expected_ms(replace(path, members=members)) if budget else None,
+            architecture=replace(path, members=members).summary(),
         )
-        for path, nll in zip(paths, terms.nll.tolist(), strict=True)
+        for path, nll in nlls.items()
     )
     record = {"search": search.course(), "finalists": finalists}
     return record | problem.outlier_record(search.outliers)
@@ -206,16 +214,39 @@ def _space_around(
     )
 
 
-def _with_a_tail_that_learns(
-    problem: Problem, run: Run, origin: Candidate, found: Architecture, space: SearchSpace
-) -> Architecture:
-    """The objective rewards variance, of which a long tail that stays near its prior has most."""
-    shortest = replace(found, bayesian_layers=min(space.bayesian_layers))
-    if shortest == found:
-        return found
+def _finalists(
+    problem: Problem, run: Run, search: Search, template: Architecture
+) -> list[Architecture]:
+    """The path found; it again with the shortest tail; and the template, if that is a path too.
+
+    The objective rewards variance, of which a long tail that stays near its prior has most.
+    """
+    found, space = search.best(), search.space
+    shortened, plain = (
+        replace(p, bayesian_layers=min(space.bayesian_layers)) for p in (found, template)
+    )
+    paths = [found, shortened, plain] if space.holds(plain) else [found, shortened]
+    if problem.settings.as_published:
+        return [found]
+    if run.checkpoints and run.checkpoints.first_format == 1:  # as that version would have chosen
+        paths = paths[: 1 if problem.has_costly_rows else 2]
+    return list(dict.fromkeys(paths))
+
+
+def _raced(
+    problem: Problem, run: Run, origin: Candidate, paths: Sequence[Architecture]
+) -> dict[Architecture, float]:
+    """Each path's validation NLL when it is trained alone, with the winner first.
+
+    Shared weights favour whatever learns fastest, and whatever the controller has favoured so far.
+    """
+    share = _SHARE_OF_COSTLY_RACE if problem.has_costly_rows else 1.0
     finalists = {
-        f"finalist {i}": replace(origin, architecture=path)
-        for i, path in enumerate((found, shortest), start=1)
+        f"finalist {i}": replace(origin, architecture=path).shortened(share)
+        for i, path in enumerate(paths, start=1)
     }
-    as_found, shortened = train_each(problem, run, finalists, TRIALS_TIME_SHARE)
-    return shortest if shortened.nll < as_found.nll - _CLEAR_GAIN else found
+    nlls = [outcome.nll for outcome in train_each(problem, run, finalists, TRIALS_TIME_SHARE)]
+    # A longer tail has earned something that the NLL does not show.
+    longest = paths[0].bayesian_layers > min(path.bayesian_layers for path in paths)
+    credits = [_CLEAR_GAIN * longest, *[0.0] * (len(paths) - 1)]
+    return {paths[i]: nlls[i] for i in np.argsort(np.subtract(nlls, credits), kind="stable")}

@@ -27,7 +27,8 @@ from dubito.runtime.record import SearchPoint
 
 PATHS = 4  # compared on one batch in each update of the controller
 _UPDATES_TO_SETTLE = 100  # at the default rate
-_PATHS_TO_BALANCE = 16
+_FEWEST_UPDATES = 200  # of `nas`, where the steps allow
+_PATHS_TO_BALANCE, _UPDATES_PER_BALANCE = 16, 40
 _BATCHES_PER_RANDOM_PATH = 8
 _TRIES_PER_PATH = 50
 _HISTORY_POINTS = 50
@@ -99,6 +100,10 @@ class SearchSettings:
     def of(cls, problem: Problem, template: Architecture, *, beta: float = 1.0) -> Self:
         """Ours or the paper's, under the user's."""
         get, usual = problem.settings.get, cls(scale=problem.search_scale(template))
+        if template.family == "chain":  # its space is far larger than that of a `joint` network
+            often = int(usual.steps_per_update * usual.updates / _FEWEST_UPDATES)
+            scale = usual.scale._replace(draws=2 * usual.scale.draws)
+            usual = replace(usual, scale=scale, steps_per_update=min(max(often, 1), 4))
         if problem.settings.as_published:  # section 4, and appendices D and F
             scale = usual.scale._replace(draws=DRAWS)
             usual = replace(usual, scale=scale, vae_rate=1e-4, steps_per_update=1)
@@ -175,6 +180,8 @@ class Search(Stage):
     def step(self, index: int, done: float) -> None:
         self._train_weights(done)
         if self._is_steered(done) and index % self.settings.steps_per_update == 0:
+            if index // self.settings.steps_per_update % _UPDATES_PER_BALANCE == 0:
+                self.balance.fill_(torch.nan)  # the terms' spreads shrink as the weights learn
             self._settle_balance()
             self._train_controller(done)
 
@@ -302,8 +309,12 @@ class Search(Stage):
         """The terms of each path, on one batch."""
         validation = self.validation_rows.take(self.validation_batches.draw(self.generator))
         outliers = self.outliers.take(self.outlier_batches.draw(self.generator))
-        sampling = Sampling(self.generator, self.settings.scale.draws)
-        terms = [measure(self.network, path, validation, outliers, sampling) for path in paths]
+        # All paths meet the same noise, which then cancels when they are compared.
+        seed, terms = int(torch.randint(2**62, (), generator=self.generator)), []
+        for path in paths:
+            noise = torch.Generator(self.generator.device).manual_seed(seed)
+            sampling = Sampling(noise, self.settings.scale.draws)
+            terms.append(measure(self.network, path, validation, outliers, sampling))
         return Terms(*map(torch.stack, zip(*terms, strict=True)))
 
 

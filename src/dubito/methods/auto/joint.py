@@ -4,31 +4,30 @@ The search chooses the widths, the activations and the Bayesian tail. The poster
 chooses the depth.
 """
 
-import math
 from dataclasses import replace
 from functools import singledispatch
 from itertools import accumulate
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
-from dubito.architecture import Architecture, Layer
-from dubito.config import DepthPrior, PruningRule
+from dubito.architecture import Architecture
+from dubito.config import PruningRule
 from dubito.fit.candidates import DRAWS, Candidate, Trained, best_of_trials, train_final
 from dubito.fit.images import ImageProblem
 from dubito.fit.problem import Problem
 from dubito.fit.run import Run
 from dubito.fit.space import SearchSpace
-from dubito.fit.tables import FeatureProblem, TableProblem
+from dubito.fit.tables import TableProblem
 from dubito.fit.templates import joint_template
-from dubito.fit.training import Schedule
-from dubito.methods import dun, nas, starts
+from dubito.methods import dun, nas
+from dubito.methods.auto import population
 from dubito.methods.nas.bilevel import SearchSettings
-from dubito.nn.objectives import TrainingLoss
 from dubito.nn.outliers import OutlierMaker
 
 _TRIAL_SHARE = 0.2  # of a candidate's steps
 _TAILS = range(1, 3)
 _LEAST_COST, _MOST_COST = 0.85, 1.1  # on images, in multiples of the template's
 _LARGE_MAP = 24  # pixels a side; on smaller maps a wide kernel is mostly cost
+_OWN_SETTINGS = ("controller", "controller_rate", "warm_up", "exploration_noise", "alpha", "gamma")
 
 
 class Design(NamedTuple):
@@ -39,6 +38,16 @@ class Design(NamedTuple):
     draws: int
     beta: float = 1.0
     outlier_weight: float = 0.0  # above 0, the weights also train against outliers
+
+
+def is_needed(problem: Problem, run: Run) -> bool:
+    """Whether this search is asked for, or has begun, or a teacher and a student cannot be had."""
+    settings, saved = problem.settings, run.checkpoints
+    is_asked = settings.as_published or any(map(settings.is_given, _OWN_SETTINGS))
+    has_begun = saved is not None and saved.first_format == 1
+    # A student keeps its teacher's disagreement between folds, and keeps it in a Bayesian tail.
+    has_no_room = problem.options.config.members == 1 or problem.options.config.bayesian_layers == 0
+    return problem.has_costly_rows or is_asked or has_begun or has_no_room or run.is_hurried
 
 
 def fit(problem: Problem, run: Run) -> Trained:
@@ -61,7 +70,7 @@ def fit(problem: Problem, run: Run) -> Trained:
     outliers = nas.make_outliers(search_problem, run, settings)
     search = nas.bilevel_search(search_problem, run, origin, space, settings, outliers, draws)
     found = search.best()
-    record = nas.search_record(problem, run, search, found)
+    record = nas.search_record(problem, run, search, nas.among_rivals(run, search, found))
 
     # 3. Each fold trains the network found, with outlier exposure where that helps.
     loss = origin.schedule.loss
@@ -87,46 +96,17 @@ def design(problem: Problem) -> Design:
 
 @design.register
 def _for_a_table(problem: TableProblem) -> Design:
-    """A candidate for each kind of table that this one might be."""
-    space, draws = _dense_space(problem)
-    plain, rows, columns = (
-        _schedule(problem, space.template),
-        len(problem.data),
-        problem.table.columns,
+    get = problem.settings.get
+    folds = 5 if problem.is_large else 4 if problem.options.effort == "quick" else 8
+    template = population.template(problem, folds)
+    space = SearchSpace(
+        template,
+        get("widths", (0.5, 1.0, 1.5)),
+        get("activations", ("silu", "relu", "elu")),
+        problem.settings.bayesian_layers(_TAILS),
     )
-
-    def embedded(bins: int) -> Architecture:
-        return replace(space.template, bins=bins)
-
-    stepped = _penalised(plain, sparsity=3.0, block_dropout=0.1)
-    candidates = [
-        Candidate(embedded(128 if problem.is_large else 48), stepped),
-        Candidate(space.template, plain),
-    ]
-    if not problem.is_large:
-        noisy = replace(_penalised(stepped, column_dropout=0.1), weight_decay=2.0)
-        candidates.append(Candidate(embedded(48), noisy, starts.open_gates))
-    # These two starts cannot be cut short, so a tight time limit goes without them.
-    start_seconds = 15 + min(rows, starts.START_ROWS) * columns / 10_000
-    if (problem.options.time_limit or math.inf) > start_seconds:
-        if not problem.is_large or columns > 20:
-            sparse = _penalised(plain, sparsity=10.0, block_dropout=0.2)
-            candidates.append(Candidate(embedded(32), sparse, starts.screened))
-        if rows < 200 * columns:
-            candidates.append(Candidate(embedded(32), _gentle(plain), starts.linear))
-    return Design(candidates, space, draws)
-
-
-@design.register
-def _for_features(problem: FeatureProblem) -> Design:
-    """A backbone's features are smooth, all of some use, and nearly linear."""
-    space, draws = _dense_space(problem)
-    plain = _schedule(problem, space.template)
-    candidates = [
-        Candidate(space.template, _gentle(plain), starts.linear),
-        Candidate(space.template, _penalised(plain, block_dropout=0.1, column_dropout=0.4)),
-    ]
-    return Design(candidates, space, draws)
+    candidates = population.settings_around(problem, template)
+    return Design(candidates, space, population.draws_of_each(problem, template))
 
 
 @design.register
@@ -146,46 +126,8 @@ def _for_images(problem: ImageProblem) -> Design:
         space = replace(space, kernel_layers=_layers_on_large_maps(template, problem.side))
     # More exposure makes a tiny network give up on hard images of its own.
     outlier_weight = settings.get("outlier_weight", 0.02 if is_tiny else 0.2)
-    candidate = Candidate(template, _schedule(problem, template))
+    candidate = Candidate(template, population.schedule(problem, template))
     return Design([candidate], space, draws, beta=2.0, outlier_weight=outlier_weight)
-
-
-def _dense_space(problem: TableProblem) -> tuple[SearchSpace, int]:
-    """The space, and the draws of each fold."""
-    settings, width = problem.settings, 96 if problem.is_large else 64
-    folds = 5 if problem.is_large else 4 if problem.options.effort == "quick" else 8
-    template = Architecture(
-        family="joint",
-        layers=(Layer(width, "silu"),) * settings.get("max_depth", 2),
-        stream_width=width,
-        tail=Layer(width // 2, "silu"),
-        bayesian_layers=1,
-        noise=settings.get("noise", "input"),
-        members=settings.get("members", min(folds, len(set(problem.data.groups.tolist())))),
-    )
-    space = SearchSpace(
-        template,
-        settings.get("widths", (0.5, 1.0, 1.5)),
-        settings.get("activations", ("silu", "relu", "elu")),
-        settings.bayesian_layers(_TAILS),
-    )
-    return space, settings.get("draws", 2 if template.members > 1 else DRAWS)
-
-
-def _schedule(problem: Problem, template: Architecture) -> Schedule:
-    loss = TrainingLoss(kl_weight=problem.settings.get("kl_weight", 0.05), beta_nll=0.5)
-    prior: DepthPrior = problem.settings.get("depth_prior", "uniform")
-    return replace(problem.schedule(template, loss), depth_prior=prior)
-
-
-def _penalised(schedule: Schedule, **penalties: Any) -> Schedule:
-    return replace(schedule, loss=replace(schedule.loss, **penalties))
-
-
-def _gentle(schedule: Schedule) -> Schedule:
-    """For a network that starts from a good linear model."""
-    slower = replace(schedule, learning_rate=schedule.learning_rate / 4)
-    return _penalised(slower, block_dropout=0.3)
 
 
 def _layers_on_large_maps(template: Architecture, side: int) -> int:

@@ -1,0 +1,134 @@
+"""Independent parts of a fit, on this machine's other cores or on a cluster.
+
+A part's result depends on its name and the seed, and not on where it runs.
+"""
+
+import multiprocessing
+import time
+from collections import deque
+from collections.abc import Callable, Iterator, Mapping
+from concurrent.futures import Executor, Future
+from contextlib import contextmanager
+from dataclasses import dataclass, replace
+from threading import Thread
+from typing import Any, Generic, TypeVar
+
+import torch
+from joblib.externals.loky import ProcessPoolExecutor
+from threadpoolctl import threadpool_limits
+
+from dubito.fit.devices import torch_settings
+from dubito.fit.problem import Problem
+from dubito.fit.run import Run
+from dubito.nn.inputs import default_device
+from dubito.progress import Silent
+
+T = TypeVar("T")
+
+Part = Callable[[Problem, Run, str, float], T]
+"""Called with its name, and its share of the time left."""
+
+_MOST_PROCESSES = 7  # a round has about so many parts, and each process holds a PyTorch
+
+
+def run_each(
+    problem: Problem, run: Run, parts: Mapping[str, Part[T]], time_share: float
+) -> list[T]:
+    """Each part's result. Together they take `time_share` of the time left."""
+    return run.once(", ".join(parts), lambda: _run_each(problem, run, parts, time_share))
+
+
+@contextmanager
+def on_every_core(run: Run, *, is_worthwhile: bool = True) -> Iterator[None]:
+    """One thread for each process, so that the number of cores changes no result."""
+    with torch_settings(default_device(), 1), threadpool_limits(1):
+        # A daemon, such as a worker of multiprocessing's Pool, may have no children.
+        is_alone = run.cores == 1 or multiprocessing.current_process().daemon
+        if is_alone or run.executor is not None or run.fallbacks or not is_worthwhile:
+            yield
+            return
+        count = min(run.cores - 1, _MOST_PROCESSES)
+        pool = ProcessPoolExecutor(count, env={"OMP_NUM_THREADS": "1"})
+        run.helpers = [(pool, pool.submit(_import_the_methods)) for _ in range(count)]
+        try:
+            yield
+        finally:
+            run.helpers = []
+            pool.shutdown(kill_workers=True)
+
+
+def _import_the_methods() -> None:
+    import dubito.methods.auto  # noqa: F401
+
+    torch.optim.Adam([torch.zeros(1)])  # the first optimiser loads a good deal more
+
+
+def _run_each(
+    problem: Problem, run: Run, parts: Mapping[str, Part[T]], time_share: float
+) -> list[T]:
+    at_once = 1 + len(run.helpers)
+    share = time_share / -(-len(parts) // at_once)
+    remote = _Remote[T](
+        replace(problem, options=replace(problem.options, scheduler=None)),  # nor cached tensors
+        Run(run.seed, Silent(), run.checkpoints),
+        share * (run.deadline - time.monotonic()),
+        default_device(),
+        torch.get_num_threads(),
+    )
+    sent: dict[str, Future[tuple[T, list[str]]]] = {}
+    waiting, results = deque(parts.items()), dict[str, T]()
+    if run.executor is not None:
+        sent = {name: run.executor.submit(remote.call, name, part) for name, part in waiting}
+        waiting.clear()
+
+    def feed(pool: Executor, is_ready: Future[Any]) -> None:
+        if is_ready.exception() is None:  # else this process does the work alone
+            for name, part in _taken(waiting):
+                try:
+                    future = pool.submit(remote.call, name, part)
+                except RuntimeError:  # the fit has been interrupted
+                    return
+                sent[name] = future
+                future.exception()
+
+    # This process works too, so it need not wait for a helper that is still starting.
+    for helper in run.helpers:
+        Thread(target=feed, args=helper, daemon=True).start()
+    try:
+        for i, (name, part) in enumerate(_taken(waiting)):
+            results[name] = part(problem, run, name, share / max(1 - i * share, share))
+    finally:
+        waiting.clear()
+    for name in (name for name in parts if name not in results):
+        while name not in sent:  # taken a moment ago
+            time.sleep(0.001)
+        results[name], notes = sent[name].result()
+        for note in notes:
+            run.note(note)
+        run.progress.update(name, 1.0)
+    return [results[name] for name in parts]
+
+
+def _taken(waiting: deque[T]) -> Iterator[T]:
+    """Several threads may take from one queue."""
+    while True:
+        try:
+            yield waiting.popleft()
+        except IndexError:
+            return
+
+
+@dataclass(frozen=True)
+class _Remote(Generic[T]):
+    """All that another process needs to run a part as this one would."""
+
+    problem: Problem
+    run: Run
+    seconds: float  # not a deadline, since clocks differ between machines
+    device: torch.device
+    threads: int
+
+    def call(self, name: str, part: Part[T]) -> tuple[T, list[str]]:
+        run = replace(self.run, deadline=time.monotonic() + self.seconds, notes=[])
+        with torch_settings(self.device, self.threads), threadpool_limits(self.threads):
+            return part(self.problem, run, name, 1.0), run.notes

@@ -1,0 +1,175 @@
+"""The student: one small network that learns the teacher's answers, and its disagreement."""
+
+import time
+from dataclasses import replace
+from typing import NamedTuple, Self, final
+
+import torch
+from torch import Tensor
+
+from dubito.architecture import Architecture
+from dubito.fit.candidates import Trained, final_time_share
+from dubito.fit.problem import EFFORT_FACTORS, Problem
+from dubito.fit.run import Run
+from dubito.fit.stage import Stage, descend
+from dubito.methods.auto.teacher import Teacher
+from dubito.nn.head import Particles
+from dubito.nn.inputs import Batch, TableTensors, joined
+from dubito.nn.network import Network
+
+STEPS = 1_200
+"""Of the student that is served, at the standard effort."""
+
+_BATCH = 256
+_RATE, _USUAL_WIDTH = 0.025, 64
+_WARM_UP_STEPS = 10
+_MIXED_ROWS, _ROWS_TO_JUDGE = 20_000, 2_000
+_MOST_CELLS = 20_000_000
+_SWAPPED = (0.05, 0.4)  # the least and the most of a mixed row's cells
+_LABELLING_TIME_SHARE, _CHUNK = 0.15, 8_192
+
+
+class Lessons(NamedTuple):
+    """Rows, and each fold's teacher's outputs for them. The first rows only judge."""
+
+    inputs: TableTensors
+    outputs: Tensor  # [fold, row, output]
+    weights: Tensor  # [fold, row] 0 where that teacher trained on the row, and is too sure of it
+
+    @classmethod
+    def of(cls, teacher: Teacher, problem: Problem, run: Run) -> Self:
+        """Mixtures of training rows, the rows that some fold left out, and the VAE's outliers."""
+        generator, columns = run.generator("lessons"), problem.data.inputs.columns
+        count = min(round(_MIXED_ROWS * _effort(problem)), _MOST_CELLS // columns)
+        everyone = problem.training.take(torch.randperm(len(problem.training), generator=generator))
+        real = everyone.take((everyone.weights == 0).any(0).nonzero()[: count // 4, 0])
+        mixed = _mixed_rows(everyone.inputs, _ROWS_TO_JUDGE + count, generator)
+        inputs = joined(mixed, teacher.outliers, real.inputs)
+        assert isinstance(inputs, TableTensors)
+        made_up = torch.ones(problem.members, len(inputs.numbers) - len(real))
+        weights = torch.cat([made_up, (real.weights == 0) * problem.members], dim=1)
+
+        # In random order, so that a time limit may end the labelling anywhere.
+        order = torch.arange(weights.shape[1])
+        learnt = order[_ROWS_TO_JUDGE:]
+        learnt[:] = learnt[torch.randperm(len(learnt), generator=generator)]
+        deadline, outputs = run.deadline_of(_LABELLING_TIME_SHARE), []
+        for chunk in order.split(_CHUNK):
+            outputs.append(teacher(inputs.take(chunk)))
+            if time.monotonic() > deadline:
+                break
+        labels = torch.cat(outputs, dim=1)
+        order = order[: labels.shape[1]]
+        return cls(inputs.take(order), labels, weights[:, order])
+
+
+def _mixed_rows(rows: Batch, count: int, generator: torch.Generator) -> TableTensors:
+    """Each is a real row with some of its cells taken from another."""
+    first, second = (
+        rows.take(torch.randint(len(rows[0]), (count,), generator=generator)) for _ in range(2)
+    )
+    share = torch.empty(count, 1).uniform_(*_SWAPPED, generator=generator)
+    return TableTensors(
+        *(
+            torch.where(torch.rand(ours.shape, generator=generator) < share, theirs, ours)
+            for ours, theirs in zip(first, second, strict=True)
+        )
+    )
+
+
+@final
+class Distillation(Stage):
+    """Descends KL(teacher || student). Each fold's teacher has a draw of the tail to itself."""
+
+    def __init__(
+        self, network: Network, lessons: Lessons, rate: float, generator: torch.Generator
+    ) -> None:
+        super().__init__(generator)
+        self.network, self.lessons, self.rate = network, lessons, rate
+        self.optimisers = [torch.optim.Adam(network.parameters(), betas=(0.9, 0.95), fused=True)]
+
+    def step(self, index: int, done: float) -> None:
+        pace = min((index + 1) / _WARM_UP_STEPS, 1 - done * index / (index + 1))
+        self.optimisers[0].param_groups[0]["lr"] = pace * self.rate
+        inputs, outputs, weights = self.lessons
+        rows = torch.randint(_ROWS_TO_JUDGE, weights.shape[1], (_BATCH,), generator=self.generator)
+        kl = self.network.likelihood.kl(outputs[:, rows], self._outputs(inputs.take(rows)))
+        # The logarithm keeps a few wild rows, where a teacher is very sure, from taking over.
+        descend((weights[:, rows] * kl.log1p()).mean(), *self.optimisers)
+
+    @torch.no_grad()
+    def divergence(self) -> float:
+        """Between the folds' mean outputs, on rows that it has not learnt."""
+        rows = torch.arange(_ROWS_TO_JUDGE)
+        teacher, student = (
+            self.lessons.outputs[:, rows],
+            self._outputs(self.lessons.inputs.take(rows)),
+        )
+        return float(self.network.likelihood.kl(teacher.mean(0), student.mean(0)).log1p().mean())
+
+    def _outputs(self, batch: Batch) -> Tensor:
+        """[fold, row, output]"""
+        outputs: Tensor = self.network(batch)
+        return outputs[0, 0]
+
+
+def distil(
+    problem: Problem,
+    run: Run,
+    name: str,
+    time_share: float,
+    *,
+    architecture: Architecture,
+    lessons: Lessons,
+    steps: int,
+) -> Distillation:
+    def make(slowdown: float, generator: torch.Generator) -> Distillation:
+        network = problem.network(architecture, generator)
+        for i in range(-architecture.bayesian_layers, 0):
+            network.head[i] = Particles.like(network.head[i].mean, problem.members)
+        if architecture.repeats:  # a value's weight is seldom trained, so it starts with no effect
+            network.head[0].mean.weight.data[:, network.embedding.embedding.width :] = 0
+        # At one rate, a narrow network would learn more slowly, and seem worse than it is.
+        rate = slowdown * _RATE * (_USUAL_WIDTH / architecture.layers[0].width) ** 0.5
+        # All students see the same batches, so that only their shapes differ.
+        return Distillation(network, lessons, rate, run.generator("batches"))
+
+    return run.stage(name, make, steps, time_share)
+
+
+def train_student(
+    problem: Problem, run: Run, teacher: Teacher, lessons: Lessons, architecture: Architecture
+) -> tuple[Trained, float]:
+    """The student that may be served, and its divergence."""
+    if run.fallbacks and run.fallbacks[-1].family == architecture.family:
+        architecture = run.fallbacks[-1]
+    began, name, steps = time.monotonic(), f"student's {run.final_stage}", student_steps(problem)
+    stage = distil(
+        problem,
+        run,
+        name,
+        final_time_share(run),
+        architecture=architecture,
+        lessons=lessons,
+        steps=steps,
+    )
+    trained = Trained(
+        stage.network.eval().requires_grad_(False),
+        problem,
+        replace(teacher.setting, architecture=architecture),
+        time.monotonic() - began,
+        draws=problem.members,
+        held_out_outputs=teacher.held_out_outputs(problem),
+    )
+    return trained, stage.divergence()
+
+
+def student_steps(problem: Problem) -> int:
+    """More for a table of more rows, whose teacher knows more."""
+    growth = max(1.0, len(problem.data) / 4_000) ** 0.4
+    return problem.steps(STEPS * growth * _effort(problem) / EFFORT_FACTORS[problem.options.effort])
+
+
+def _effort(problem: Problem) -> float:
+    """A student's steps are cheap, so the quick effort spares fewer of them."""
+    return max(EFFORT_FACTORS[problem.options.effort], 0.4)

@@ -1,0 +1,197 @@
+"""scikit-learn's trees on the teacher's folds. They find sharp rules, which no network does."""
+
+import time
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple, Self, final
+
+import numpy as np
+import torch
+from sklearn import ensemble
+from torch import Tensor
+
+from dubito.arrays import Array, Floats, Ints
+from dubito.fit.problem import EFFORT_FACTORS, Problem
+from dubito.fit.run import Run
+from dubito.fit.tables import TableProblem
+from dubito.methods import starts
+from dubito.nn.inputs import Batch, Examples, Rows, TableTensors
+from dubito.nn.repeats import RepeatedValues
+
+FORESTS: dict[str, dict[str, Any]] = {
+    "boosted trees": {"max_leaf_nodes": 12, "min_samples_leaf": 20},
+    "boosted trees on means": {"max_leaf_nodes": 20, "min_samples_leaf": 10, "max_features": 0.4},
+    "extra trees": {"min_samples_leaf": 3, "max_features": 0.5},
+}
+"""The second also sees the target's mean for each level of a long category, or repeated number."""
+
+_MOST_COLUMNS, _MOST_OUTPUTS = 300, 10  # boosting grows a tree for each class
+_MOST_CELLS, _MOST_CELLS_OF_EXTRA_TREES = 1_000_000, 120_000  # of one fold's training rows
+_MOST_LEVELS = 32  # trees that split a longer category by its targets overfit
+_ROUNDS, _RATE, _EXTRA_TREES = 320, 0.06, 40
+_LEAST_PROBABILITY = 0.003
+_PRIOR_ROWS, _INNER_FOLDS = 20, 5  # of a level's mean
+
+
+def suit(problem: Problem) -> bool:
+    """Whether trees and a linear model are of a bearable cost here."""
+    is_narrow = problem.data.inputs.columns <= _MOST_COLUMNS
+    is_small = is_narrow and problem.likelihood.n_outputs <= _MOST_OUTPUTS
+    return is_small and starts.fit_in_time(problem)
+
+
+class _Rows(NamedTuple):
+    cells: Floats  # [row, column]
+    levels: Ints  # [row, column] of the columns that are also given as means
+    targets: Array
+    weights: Floats
+
+    def take(self, rows: Array) -> "_Rows":
+        return _Rows(*(part[rows] for part in self))
+
+
+@final
+@dataclass(frozen=True, eq=False)
+class Forest:
+    """A model for each fold."""
+
+    levels: "_Levels"
+    classes: int  # 0 for a number
+    folds: list[tuple[Any, Floats]] = field(default_factory=list)  # each with its `_means`
+
+    def __call__(self, batch: Batch) -> Tensor:
+        """[1, fold, row, location] logits, or the mean. Trees say nothing of the noise."""
+        cells, levels = _cells(batch), self.levels(batch)
+        each = [self._locations(m, _beside(cells, levels, means)) for m, means in self.folds]
+        return torch.tensor(np.stack(each)[None], dtype=torch.float32)
+
+    def _locations(self, model: Any, X: Floats) -> Floats:
+        if not self.classes:
+            return np.asarray(model.predict(X))[:, None]
+        probabilities = np.zeros((len(X), self.classes))
+        probabilities[:, model.classes_] = model.predict_proba(X)
+        is_boosted = not isinstance(model, ensemble.ExtraTreesClassifier)
+        return np.log(probabilities + _LEAST_PROBABILITY * (0.01 if is_boosted else 1))
+
+
+def grow(problem: Problem, run: Run, name: str, time_share: float) -> Forest | None:
+    """The forest of that name, or None if time runs out or a fold has but one class."""
+    assert isinstance(problem, TableProblem)
+    deadline, rng = run.deadline_of(time_share), np.random.default_rng(run.seed_for(name))
+    classes = problem.likelihood.n_outputs if problem.strata is not None else 0
+    forest = Forest(_Levels.of(problem, is_used=name.endswith("means")), classes)
+    most = _MOST_CELLS_OF_EXTRA_TREES if name == "extra trees" else _MOST_CELLS
+    for fold in range(problem.members):
+        run.progress.update(name, fold / problem.members)
+        rows, held = (
+            _of_fold(examples, fold, most // problem.table.columns, forest.levels, rng)
+            for examples in (problem.training, problem.validation)
+        )
+        held = held.take(np.isin(held.targets, rows.targets)) if classes else held
+        if len(np.unique(rows.targets)) < 2 or not len(held.cells) or time.monotonic() > deadline:
+            return None
+        means, X = _means(rows, forest), _beside_others_means(rows, forest)
+        settings = FORESTS[name] | {"random_state": int(rng.integers(2**31))}
+        if name == "extra trees":
+            kind = ensemble.ExtraTreesClassifier if classes else ensemble.ExtraTreesRegressor
+            model = kind(_EXTRA_TREES, **settings).fit(X, rows.targets, _uneven(rows.weights))
+        else:
+            model = _boosting(problem, classes, settings).fit(
+                X,
+                rows.targets,
+                _uneven(rows.weights),
+                X_val=_beside(held.cells, held.levels, means),
+                y_val=held.targets,
+                sample_weight_val=_uneven(held.weights),
+            )
+        forest.folds.append((model, means))
+    run.progress.update(name, 1.0)
+    return forest
+
+
+def _boosting(problem: TableProblem, classes: int, settings: dict[str, Any]) -> Any:
+    is_short = np.array(problem.table.layout.cardinalities, dtype=int) <= _MOST_LEVELS
+    short = problem.table.numbers.shape[1] + np.flatnonzero(is_short)
+    pace = min(1.0, EFFORT_FACTORS[problem.options.effort]) ** 0.7 / max(1, classes / 2) ** 0.5
+    kind = "HistGradientBoostingClassifier" if classes else "HistGradientBoostingRegressor"
+    return getattr(ensemble, kind)(
+        max_iter=min(round(pace * _ROUNDS), problem.steps(10**6)),
+        learning_rate=_RATE / pace**0.7,
+        early_stopping=True,
+        n_iter_no_change=15,
+        l2_regularization=4.0,
+        categorical_features=short.tolist() or None,
+        **settings,
+    )
+
+
+@dataclass(frozen=True, eq=False)
+class _Levels:
+    """Numbers the levels of the long categories and the repeated numbers, all in one range."""
+
+    categories: Ints
+    offsets: Ints  # [category + 1]
+    repeats: RepeatedValues | None
+
+    @classmethod
+    def of(cls, problem: TableProblem, *, is_used: bool) -> Self:
+        sizes = np.array(problem.table.layout.cardinalities, dtype=int)
+        long = np.flatnonzero((sizes > _MOST_LEVELS) & is_used)
+        return cls(
+            long, np.r_[0, sizes[long].cumsum()], problem.repeated_values if is_used else None
+        )
+
+    def __len__(self) -> int:
+        return int(self.offsets[-1]) + 1 + len(self.repeats or ())
+
+    def __call__(self, batch: Batch) -> Ints:
+        """[row, column]"""
+        assert isinstance(batch, TableTensors)
+        levels = [batch.codes.cpu().numpy()[:, self.categories] + self.offsets[:-1]]
+        if self.repeats:
+            levels.append(self.repeats.codes(batch).cpu().numpy() + self.offsets[-1])
+        return np.hstack(levels)
+
+
+def _means(rows: _Rows, forest: Forest) -> Floats:
+    """[level, value] how far the level's mean target lies from the table's, shrunk towards 0."""
+    values = np.eye(forest.classes)[rows.targets, 1:] if forest.classes else rows.targets[:, None]
+    deviations = rows.weights[:, None] * (values - np.average(values, 0, rows.weights))
+    sums, counts = np.zeros((len(forest.levels), values.shape[1])), np.zeros(len(forest.levels))
+    np.add.at(sums, rows.levels, deviations[:, None])
+    np.add.at(counts, rows.levels, rows.weights[:, None])
+    sums[forest.levels.offsets[-1]] = 0  # stands for every number that is not repeated
+    means: Floats = sums / (counts[:, None] + _PRIOR_ROWS)
+    return means
+
+
+def _beside(cells: Floats, levels: Ints, means: Floats) -> Floats:
+    return np.hstack([cells, *means[levels.T]])
+
+
+def _beside_others_means(rows: _Rows, forest: Forest) -> Floats:
+    """A mean that a row's own target is part of would give that target away."""
+    parts = np.array_split(np.arange(len(rows.cells)), min(_INNER_FOLDS, len(rows.cells)))
+    means = (_means(rows.take(np.delete(np.concatenate(parts), part)), forest) for part in parts)
+    each = zip(parts, means, strict=True)
+    return np.vstack([_beside(rows.cells[part], rows.levels[part], own) for part, own in each])
+
+
+def _of_fold(
+    examples: Examples[Rows], fold: int, most: int, levels: _Levels, rng: np.random.Generator
+) -> _Rows:
+    """In random order."""
+    own = rng.permutation(examples.weights[fold].nonzero()[:, 0].cpu().numpy())[:most]
+    rows = examples.take(torch.as_tensor(own))
+    targets, weights = rows.targets.cpu().numpy(), rows.weights[fold].double().cpu().numpy()
+    return _Rows(_cells(rows.inputs), levels(rows.inputs), targets, weights / weights.mean())
+
+
+def _uneven(weights: Floats) -> Floats | None:
+    """With no weights, boosting is several times faster."""
+    return weights if np.ptp(weights) else None
+
+
+def _cells(batch: Batch) -> Floats:
+    """Numbers, then codes. A gap lies below every value, where a split can set it apart."""
+    numbers, codes = batch
+    return torch.cat([numbers.nan_to_num(-1e7), codes.float()], dim=1).cpu().numpy()

@@ -1,0 +1,49 @@
+"""Numbers that act as categories: a stormy day, a round amount, a code."""
+
+from typing import final
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+
+from dubito.data.encoded import EncodedTable
+from dubito.nn.inputs import TableTensors
+
+_FEWEST_DISTINCT = 32  # for fewer, a few ramps or splits tell all the values apart
+_FEWEST_ROWS, _MOST_VALUES = 10, 1_024
+_FEWEST_REPEATED = 8
+
+
+@final
+class RepeatedValues(nn.Module):
+    """One-hot flags for the values that many training rows share, in columns of many values.
+
+    A column's two ends get none, since dates past the training period are held there.
+    """
+
+    columns: Tensor  # [value]
+    values: Tensor  # [value]
+
+    def __init__(self, table: EncodedTable) -> None:
+        super().__init__()
+        found = []
+        for j, column in enumerate(table.numbers.T):
+            values, counts = np.unique(column[~np.isnan(column)], return_counts=True)
+            common = 1 + np.flatnonzero(counts[1:-1] >= _FEWEST_ROWS)
+            if len(values) >= _FEWEST_DISTINCT and len(common) >= _FEWEST_REPEATED:
+                found += [(-counts[i], j, values[i]) for i in common]
+        kept = sorted(found)[:_MOST_VALUES]
+        self.register_buffer("columns", torch.tensor([j for _, j, _ in kept], dtype=torch.int64))
+        self.register_buffer("values", torch.tensor([v for *_, v in kept], dtype=torch.float32))
+
+    def __len__(self) -> int:
+        return len(self.values)
+
+    def forward(self, table: TableTensors) -> Tensor:
+        """-> [row, value]"""
+        return (table.numbers.index_select(1, self.columns) == self.values).float()
+
+    def codes(self, table: TableTensors) -> Tensor:
+        """[row, column that has such values] 0, or one more than the number of the row's value."""
+        in_column = self.columns[:, None] == self.columns.unique()
+        return (self(table) @ (in_column * torch.arange(1.0, len(self) + 1)[:, None])).long()
