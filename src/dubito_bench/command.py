@@ -9,8 +9,9 @@ from typing import cast
 from dubito import InputError, TrainingError
 from dubito.atomic import write_atomically
 from dubito.cli.messages import answer, tell
+from dubito.cluster import cluster
 from dubito.display import aligned
-from dubito_bench.executors import SerialExecutor, cluster, local_processes
+from dubito_bench.executors import SerialExecutor, local_processes
 from dubito_bench.page import figures_page, records_path, write_suite
 from dubito_bench.results import Results
 from dubito_bench.running import run_suite, select_runs

@@ -212,6 +212,10 @@ DOWNLOADS: dict[str, list[Download]] = {
     "flights": [
         Download(("tables/flights.csv",), manual="60,000 arrived flights of R's nycflights13")
     ],
+    "email": [Download(("tables/email.csv",), manual="email of R's openintro")],
+    "spam": [Download(("tables/spam.csv",), manual="spam7 of R's DAAG")],
+    "cells": [Download(("tables/cells.csv",), manual="cells of R's modeldata, without `case`")],
+    "rules": [Download(("tables/rules.csv",), manual="the made-up table of docs/development.md")],
     "hotel-rates": [Download(("tables/hotel-rates.csv",), manual="hotel_rates of R's modeldata")],
 }
 

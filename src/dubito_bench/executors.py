@@ -5,19 +5,15 @@ import os
 import signal
 import sys
 import threading
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from concurrent.futures import Executor, Future, ProcessPoolExecutor
-from contextlib import contextmanager
 from functools import cache
 from typing import ParamSpec, TypeVar
-
-from dubito.errors import InputError
 
 P = ParamSpec("P")
 T = TypeVar("T")
 
 _THREAD_LIMITS = ("OMP_NUM_THREADS", "MKL_NUM_THREADS", "OPENBLAS_NUM_THREADS", "NUMBA_NUM_THREADS")
-_CONNECT_SECONDS = 10
 
 
 class SerialExecutor(Executor):
@@ -38,23 +34,6 @@ def local_processes(workers: int | None = None) -> Executor:
         workers = len(os.sched_getaffinity(0))
     # Forking is not safe once PyTorch or ONNX Runtime has started threads.
     return ProcessPoolExecutor(workers, multiprocessing.get_context("spawn"), _start_worker)
-
-
-@contextmanager
-def cluster(address: str) -> Iterator[Executor]:
-    """The workers of a running Dask scheduler. It hands a lost worker's tasks to another."""
-    try:
-        from distributed import Client
-    except ImportError as error:
-        raise InputError("A scheduler needs Dask: pip install 'dubito[cluster]'.") from error
-    try:
-        client = Client(address, timeout=_CONNECT_SECONDS, set_as_default=False)
-    except (OSError, ValueError) as error:
-        raise InputError(
-            f"No Dask scheduler answers at {address}: {error}. Start one with `dask scheduler`."
-        ) from error
-    with client:
-        yield client.get_executor(pure=False)
 
 
 def subtask_executor() -> Executor | None:

@@ -3,6 +3,7 @@
 `fit` holds an estimator's `method`, `effort` and, as a dictionary, `config`.
 """
 
+import time
 from collections.abc import Mapping
 from statistics import fmean
 from typing import Any, TypeVar
@@ -25,15 +26,17 @@ from dubito.errors import InputError
 from dubito_bench.datasets import UCI, Split, load_split, row_hashes
 from dubito_bench.internals import without_fallback
 from dubito_bench.results import Results
-from dubito_bench.suite import Figures, Workspace
+from dubito_bench.rivals import watching_students
+from dubito_bench.suite import Figures, Workspace, prefixed
 
 Estimator = TypeVar("Estimator", Classifier, Regressor)
 
+_OF_THE_CHOSEN = {"cost": "multiply_adds", "architecture": "architecture"}
 _MAX_ERROR = 0.05
 _WRONG_UNIT = 1000
 _NOISE_ROWS = 2_000
 _MAX_CODES = 10  # a numeric column with no more values than this is taken for a category
-_AIMS = {"coverage": (0.88, 0.94), "false_alarms": (0.03, 0.07)}
+_AIMS = {"coverage": (0.88, 0.94), "false_alarms": (0.03, 0.06)}
 _VALIDATION_FRACTION = 0.15
 _NGBOOST_BATCH = 4_000  # rows for each tree; its exact trees are too slow on all of a large table
 
@@ -43,15 +46,34 @@ def fitted(kind: type[Estimator], fit: Mapping[str, Any], seed: int, X: Any, y: 
     return kind(**keywords, random_state=seed, n_jobs=1, verbose=False).fit(X, y)
 
 
+def _fitted_with_rivals(
+    kind: type[Estimator], fit: Mapping[str, Any], seed: int, split: Split
+) -> tuple[Estimator, Figures]:
+    """For `auto`, also the scores of what could have been served with less of a search."""
+    began = time.process_time()
+    with watching_students() as watched:
+        model = fitted(kind, fit, seed, split.X_train, split.y_train)
+    figures = {
+        "cpu_seconds": time.process_time() - began,
+        "held_out_nll": model.held_out_scores_["nll"],
+    }
+    for name, (rival, cost) in watched.rivals(students=kind is Classifier):
+        nll = -rival.log_likelihood(split.X_test, split.y_test).mean()
+        figures |= prefixed(name, {"nll": nll, "cost": cost})
+    chosen = model.search_results_[:1].to_dict("records")
+    return model, figures | {new: row[old] for row in chosen for new, old in _OF_THE_CHOSEN.items()}
+
+
 def regression_scores(
     workspace: Workspace, seed: int, table: str, fit: Mapping[str, Any], gap: bool = False
 ) -> Figures:
     split = load_split(workspace.data, table, seed, gap=gap)
-    model = fitted(Regressor, fit, seed, split.X_train, split.y_train)
+    model, of_fit = _fitted_with_rivals(Regressor, fit, seed, split)
     if gap:  # it is the methods' own uncertainty that these splits compare
         model = without_fallback(model)
     answers = model.assess(split.X_test)
     return {
+        **of_fit,
         **_shared_scores(model, split, seed),
         **regression_errors(split.y_test, answers["prediction"], answers["std"]),
         "coverage": split.y_test.between(answers["lower"], answers["upper"]).mean(),
@@ -71,7 +93,7 @@ def classification_scores(
 ) -> Figures:
     """Quality, and the coverage, error rate and false alarms of `assess`."""
     split = load_split(workspace.data, table, seed)
-    model = fitted(Classifier, fit, seed, split.X_train, split.y_train)
+    model, of_fit = _fitted_with_rivals(Classifier, fit, seed, split)
     X, y = split.X_test, split.y_test.to_numpy()
 
     def covered(*, per_class: bool) -> Array:
@@ -80,14 +102,18 @@ def classification_scores(
 
     wrong, is_rare = model.predict(X) != y, y == split.y_train.value_counts().idxmin()
     accepted = (model.assess(X, max_error=_MAX_ERROR)["decision"] == "accept").to_numpy()
-    return _shared_scores(model, split, seed) | {
-        "accuracy": 1 - wrong.mean(),
-        "ece": metrics.ece(np.searchsorted(model.classes_, y), model.predict_proba(X)),
-        "coverage": covered(per_class=False).mean(),
-        "rare_class_coverage": covered(per_class=True)[is_rare].mean(),
-        "accepted": accepted.mean(),
-        "accepted_error": wrong[accepted].sum() / max(accepted.sum(), 1),
-    }
+    return (
+        of_fit
+        | _shared_scores(model, split, seed)
+        | {
+            "accuracy": 1 - wrong.mean(),
+            "ece": metrics.ece(np.searchsorted(model.classes_, y), model.predict_proba(X)),
+            "coverage": covered(per_class=False).mean(),
+            "rare_class_coverage": covered(per_class=True)[is_rare].mean(),
+            "accepted": accepted.mean(),
+            "accepted_error": wrong[accepted].sum() / max(accepted.sum(), 1),
+        }
+    )
 
 
 def scores_against_noise(

@@ -11,9 +11,10 @@ from contextlib import suppress
 import pytest
 from distributed import Client, LocalCluster
 
+from dubito.cluster import cluster
 from dubito.errors import InputError
 from dubito_bench import image_scores
-from dubito_bench.executors import SerialExecutor, cluster, local_processes
+from dubito_bench.executors import SerialExecutor, local_processes
 from dubito_bench.results import Results
 from dubito_bench.running import Runner
 from dubito_bench.suite import Run, Workspace

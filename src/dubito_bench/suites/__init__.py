@@ -8,6 +8,7 @@ from dubito_bench.suite import Suite
 NAMES: list[str] = [
     "mnist",
     "cifar10",
+    "search",
     "tables",
     "uci",
     "review",

@@ -52,23 +52,15 @@ _BY_RATES = {
 _BY_LAST_N = {n: f"last-{n}" for n in _LAST_N}
 
 _ONE_PATH = {"widths": (1.0,), "bayesian_layers": 1}
-_AUTO_ANYWHERE: Cases = {
+_AUTO_ON_IMAGES: Cases = {
     "whole": {},
     "no-depth": {"max_depth": 0},
     "no-bayesian-tail": {"bayesian_layers": 0},
     "no-outliers-in-search": {"gamma": 0.0},
     "no-cost": {"cost_weight": 0.0},
-}
-_AUTO_ON_IMAGES: Cases = {
-    **_AUTO_ANYWHERE,
     "no-search": _ONE_PATH | {"activations": ("relu",)},
     "no-outlier-training": {"outlier_weight": 0.0},
     "no-augmentation": {"augment": "none"},
-}
-_AUTO_ON_TABLES: Cases = {
-    **_AUTO_ANYWHERE,
-    "no-search": _ONE_PATH | {"activations": ("silu",)},
-    "no-folds": {"members": 1},
 }
 
 
@@ -96,7 +88,7 @@ _IMAGE_STUDIES: Mapping[str, tuple[str, Cases]] = {
         {case: {"learning_rate": w, "controller_rate": c} for (w, c), case in _BY_RATES.items()},
     ),
 }
-_TABLE_STUDIES = {"controllers": ("nas", _CONTROLLERS), "auto": ("auto", _AUTO_ON_TABLES)}
+_TABLE_STUDIES = {"controllers": ("nas", _CONTROLLERS)}
 _TIMED = ("score", *_AUTO_ON_IMAGES, *_BY_LAST_N.values())
 
 _IMAGE_SEEDS, _TABLE_SEEDS = {"reduced": 1, "paper": 3}, {"reduced": 3, "paper": 5}
@@ -130,9 +122,9 @@ short a training. `score` is `nas` with its default controller and beta of 1; li
 of `nas` here, it has no cost term.
 """
 _ABOUT_PARTS = """
-`no-search` leaves the search one path, the template; on tables the trials stay. `no-depth` has no
+`no-search` leaves the search one path, the template. `no-depth` has no
 blocks, so it loses their capacity as well as their exits. `no-augmentation` also keeps the VAE's
-blurred outliers out of the training. On MNIST:
+blurred outliers out of the training. The `search` suite has the parts of `auto` on tables.
 """
 
 
@@ -179,7 +171,6 @@ def _on_mnist(results: Results, names: Iterable[str]) -> dict[str, Results]:
 
 def _report(results: Results) -> str:
     exploration = dict.fromkeys(["gate", *_BY_NOISE.values(), *_BY_WARM_UP.values()])
-    on_tables = results.where(study="auto")
     return paragraphs(
         _ABOUT,
         "### The VAE and beta (table 2, figure 3)",
@@ -205,9 +196,6 @@ def _report(results: Results) -> str:
         "### auto without each of its parts",
         _ABOUT_PARTS,
         means_table(_on_mnist(results, _AUTO_ON_IMAGES), _AUTO_FIGURES, 4),
-        "On tables, test NLL and then the AUROC of `novelty_score` against white noise:",
-        _by_set(on_tables, _AUTO_ON_TABLES, _TABLES, "nll"),
-        _by_set(on_tables, _AUTO_ON_TABLES, _TABLES, "noise_auroc"),
     )
 
 

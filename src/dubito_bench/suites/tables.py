@@ -1,4 +1,4 @@
-"""Tables 5 and 6 of Wang et al., and `auto` beside the usual classifiers."""
+"""Tables 5 and 6 of Wang et al.."""
 
 from collections.abc import Iterator
 from functools import partial
@@ -6,11 +6,10 @@ from itertools import product
 
 from matplotlib.figure import Figure
 
-from dubito_bench.datasets import count_splits, source_of
+from dubito_bench.datasets import source_of
 from dubito_bench.report import (
     cell,
     draw_points,
-    means_table,
     panels,
     paragraphs,
     table,
@@ -19,8 +18,6 @@ from dubito_bench.report import (
 from dubito_bench.results import Results
 from dubito_bench.suite import METHODS, Claim, Run, Schedule, Suite, Verdict, among_highest, listed
 from dubito_bench.table_scores import (
-    classification_scores,
-    coverage_summary,
     peer_scores,
     scores_against_noise,
 )
@@ -32,8 +29,6 @@ _AGAINST_NOISE = {
     "loan": "Loan approval",
 }
 _METHOD_MINUTES = {"auto": 0.6, "nas": 0.3, "ensemble": 0.2, "bayes": 0.2}
-_BESIDE_PEERS = {"loan": 0.6, "heart-cleveland": 0.6, "bank": 1.6, "adult": 2.3}  # minutes
-_PEERS = ("catboost", "linear")
 
 _FIGURES = ("f1", "auroc", "certainty", "nll", "delta_certainty", "noise_auroc", "leaked")
 # The first five of those. Four delta certainties are recomputed from the paper's own certainties.
@@ -53,10 +48,6 @@ _PUBLISHED = {
         "nas": (0.8298, 0.6393, 0.8715, 0.6914, 0.1836),
     },
 }
-_ANSWERS = (
-    *("accuracy", "ece", "coverage", "rare_class_coverage", "accepted", "accepted_error"),
-    *("false_alarms", "wrong_unit_flagged", "shuffled_flagged"),
-)
 
 _ABOUT_NOISE = """
 Each seed has its own fold of five. Delta certainty and `noise auroc`, which is of `novelty_score`,
@@ -70,22 +61,6 @@ The leak helps our fits little: they keep repeats together when they hold rows o
 before they memorise. CatBoost, with its defaults, shows what the leak gives to a model that does
 not stop.
 """
-_ABOUT_PEERS = """
-Test NLL over five stratified folds, and adult's own test file. CatBoost has its defaults. `linear`
-is logistic regression with a tuned penalty and flags for missing numbers. Our settings were chosen
-on other random splits of the same tables, and one candidate of `auto` with bank's result in
-view, so the figures may flatter them a little.
-"""
-_ABOUT_ANSWERS = """
-| Column | Meaning | Aim |
-|---|---|---|
-| coverage | of sets and intervals at 0.9 | 0.88 to 0.94 |
-| false alarms | test rows called unfamiliar | 0.03 to 0.07 |
-| rare class coverage | with `per_class=True` | 0.9 |
-| accepted, accepted error | with `max_error=0.05`; where too few rows are sure, it warns and accepts none | error under 0.05 |
-| wrong unit flagged | with the first numeric column multiplied by 1,000 | |
-| shuffled flagged | with each column shuffled on its own; where columns are nearly independent, such rows are ordinary | |
-"""  # noqa: E501
 
 
 def _runs(schedule: Schedule) -> Iterator[Run]:
@@ -100,31 +75,12 @@ def _runs(schedule: Schedule) -> Iterator[Run]:
     for name, seed in product(("heart", "heart-leaky"), range(_SEEDS)):
         labels = {"part": "noise", "table": name, "method": "catboost"}
         yield Run(peer_scores, labels, seed, {"table": name, "peer": "catboost"}, ("heart",), 0.05)
-    if schedule == "reduced":
-        yield from _runs_beside_peers()
-
-
-def _runs_beside_peers() -> Iterator[Run]:
-    for name, minutes in _BESIDE_PEERS.items():
-        for seed in range(count_splits(name)):
-            labels = {"part": "peers", "table": name}
-            ours = {"table": name, "fit": {"method": "auto", "effort": "standard"}}
-            yield Run(
-                classification_scores, labels | {"method": "auto"}, seed, ours, (name,), minutes
-            )
-            for peer in _PEERS:
-                theirs = {"table": name, "peer": peer}
-                yield Run(
-                    peer_scores, labels | {"method": peer}, seed, theirs, (name,), minutes / 4
-                )
 
 
 def _report(results: Results) -> str:
     parts = ["### Heart disease and loans", _ABOUT_NOISE]
     for name, title in _AGAINST_NOISE.items():
         parts += [f"{title}:", _papers_table(results.where(part="noise", table=name), name)]
-    if results.schedule == "reduced":
-        parts += _beside_peers(results.where(part="peers"))
     return paragraphs(*parts)
 
 
@@ -139,28 +95,6 @@ def _papers_table(results: Results, name: str) -> str:
     if peer := results.where(method="catboost"):
         rows.append(["catboost", *(cell(peer, f) if peer.has(f) else "" for f in _FIGURES)])
     return table(["", *(figure.replace("_", " ") for figure in _FIGURES)], rows)
-
-
-def _beside_peers(results: Results) -> list[str]:
-    methods, tables = ("auto", *_PEERS), results.by("table", _BESIDE_PEERS)
-    rows = []
-    for name, group in tables.items():
-        by_method = group.by("method", methods)
-        nll = {m: runs.mean("nll") for m, runs in by_method.items() if runs}
-        is_whole = len(nll) == len(methods)
-        lead = f"{nll['auto'] / min(nll[peer] for peer in _PEERS) - 1:+.1%}" if is_whole else ""
-        rows.append([name, *(cell(runs, "nll", 4) for runs in by_method.values()), lead])
-    auto = results.where(method="auto").by("table", _BESIDE_PEERS)
-    return [
-        "### Beside CatBoost and logistic regression",
-        _ABOUT_PEERS,
-        table(["", *methods, "auto against the better peer"], rows),
-        "### Answers",
-        "Of `auto`, on the same folds.",
-        means_table(auto, _ANSWERS),
-        coverage_summary(auto),
-        _ABOUT_ANSWERS,
-    ]
 
 
 def _plot(results: Results) -> Figure:
