@@ -7,7 +7,7 @@ from typer import Option
 
 from dubito.cli import options as shared
 from dubito.cli.csv_output import write_header, write_rows
-from dubito.cli.predict import CsvOutput, add_identifiers, csv_destination
+from dubito.cli.predict import CsvOutput, add_identifiers, csv_destination, in_pieces
 from dubito.data.targets import Labels
 from dubito.io.datasets import stream_dataset
 from dubito.io.tables import ReadOptions
@@ -37,12 +37,9 @@ def explain(
     destination = csv_destination(output, inputs=[model_file, data])
     model = load_model(model_file)
     chunks = stream_dataset(data, reading, model.schema)
-    pieces = (
-        c.take(slice(i, i + _ROWS)).X for c in chunks for i in range(0, max(len(c), 1), _ROWS)
-    )
     unused = [name for name, kind, _ in model.schema.describe() if kind in ("id", "ignore")]
     with destination as file:
-        for number, rows in enumerate(pieces):
+        for number, rows in enumerate(in_pieces(chunks, _ROWS)):
             parts = shapley.explain(model, rows, label)
             parts = parts.drop(columns=[name for name in unused if name != shapley.BASE])
             if isinstance(model.target, Labels):

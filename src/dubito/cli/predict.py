@@ -1,7 +1,7 @@
 """`dubito predict`. It must start quickly, so it imports neither torch nor scikit-learn."""
 
 from collections import Counter
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from contextlib import AbstractContextManager
 from dataclasses import asdict
 from pathlib import Path
@@ -79,8 +79,7 @@ def write_answers(
     step = _MOST_CELLS // model.task.outputs
     if not isinstance(model.schema, TableSchema):  # a table comes in chunks, and images do not
         step = min(step, model.schema.blank().batch_size)
-    pieces = (c.take(slice(i, i + step)).X for c in chunks for i in range(0, max(len(c), 1), step))
-    for number, rows in enumerate(pieces):
+    for number, rows in enumerate(in_pieces(chunks, step)):
         answers = model.assess(rows, **asdict(policy), reasons=reasons, probabilities=True)
         decisions.update(answers["decision"].tolist())
         add_identifiers(answers, rows, model)
@@ -88,6 +87,13 @@ def write_answers(
             write_header(answers, file)
         write_rows(answers, file)
     return decisions
+
+
+def in_pieces(chunks: Iterable[Dataset], rows: int) -> Iterator[Any]:
+    """The inputs, at most so many rows at a time. An empty chunk gives an empty piece."""
+    for chunk in chunks:
+        for start in range(0, max(len(chunk), 1), rows):
+            yield chunk.take(slice(start, start + rows)).X
 
 
 def add_identifiers(answers: pd.DataFrame, rows: Any, model: Model) -> None:
