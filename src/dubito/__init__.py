@@ -12,6 +12,7 @@ from dubito.errors import DubitoWarning, InputError, TrainingError
 if TYPE_CHECKING:
     from dubito import metrics, nn
     from dubito.architecture import Architecture
+    from dubito.comparison import compare
     from dubito.config import Config
     from dubito.estimators import Classifier, Regressor, load
     from dubito.io.datasets import read_images
@@ -31,6 +32,7 @@ __all__ = [
     "Regressor",
     "TrainingError",
     "__version__",
+    "compare",
     "load",
     "metrics",
     "nn",
@@ -42,6 +44,7 @@ _HOMES = {
     "Classifier": "estimators",
     "Config": "config",
     "Regressor": "estimators",
+    "compare": "comparison",
     "load": "estimators",
     "read_images": "io.datasets",
 }

@@ -21,7 +21,8 @@ from dubito.fit.run import Run
 from dubito.fit.symmetry import is_mirror_symmetric
 from dubito.freezing import exporting
 from dubito.freezing.network import freeze
-from dubito.methods import auto, baselines
+from dubito.methods import baselines
+from dubito.methods.auto import joint
 from dubito.nn import VariationalConv2d, inputs
 from dubito.nn.conv_network import ConvNetwork, ImageEmbedding
 from dubito.nn.inputs import ImageStore, ImageTensors
@@ -275,7 +276,7 @@ def test_options_for_the_wrong_kind_of_data_are_refused(fit, few_digits, labels)
 
 @pytest.mark.parametrize("template", ["lenet", "resnet"])
 def test_the_last_resort_of_auto_is_its_template(few_digits, problem_of, template):
-    space = auto.design(problem_of(few_digits, config=Config(template=template))).space
+    space = joint.design(problem_of(few_digits, config=Config(template=template))).space
     assert space.architecture(space.last_resort) == space.template
 
 

@@ -40,7 +40,10 @@ def small_fit(folder):
 def small_auto_fits(folder):
     """Fit `auto` to a table and to images, and yield the name and the file of each stage."""
     one_path = {"widths": [0.5], "activations": ["relu"], "bayesian_layers": 1, "max_depth": 1}
-    for kind, data, more in (("table", table(), {"members": 2}), ("images", images(), {})):
+    for kind, data, more in (
+        ("table", table(), {"members": 2, "controller": "score"}),
+        ("images", images(), {}),
+    ):
         config = dubito.Config(epochs=2, **one_path, **more)
         dubito.Classifier(config=config, checkpoint_dir=folder / kind, **_SETTINGS).fit(*data)
         for path in sorted((folder / kind).glob("*.stage")):

@@ -5,6 +5,7 @@ import re
 import runpy
 import shutil
 from pathlib import Path
+from unittest.mock import patch
 
 import pytest
 
@@ -12,6 +13,7 @@ import dubito
 from dubito.fit.checkpoints import FORMAT, Checkpoints, upgraded
 from dubito.fit.run import Run
 from dubito.fit.training import Training
+from dubito.methods.auto import joint
 
 HERE = Path(__file__).parent
 FITS = runpy.run_path(str(HERE / "checkpoints.py"))
@@ -61,3 +63,16 @@ def test_a_stage_that_does_not_fit_the_network_is_refused_and_left_alone(tmp_pat
     with pytest.raises(dubito.InputError, match="does not fit this plan"):
         FITS["small_fit"](folder)
     assert stages.load("training").keys() == snapshot.keys()
+
+
+def test_auto_keeps_to_the_plan_of_a_checkpoint_of_format_1(tmp_path):
+    config = dubito.Config(epochs=2, members=2)
+    model = dubito.Classifier(config=config, checkpoint_dir=tmp_path, false_alarm=0.2)
+    # What that version left: the stages of the paper's search, under settings that do not name it.
+    with patch.object(joint, "is_needed", return_value=True):
+        expected = model.fit(*FITS["table"]()).predict_proba(FITS["table"]()[0])
+    manifest = tmp_path / "checkpoint.json"
+    manifest.write_text(json.dumps(json.loads(manifest.read_text()) | {"format": 1}))
+    with patch.object(Training, "step", side_effect=AssertionError("finished work was redone")):
+        for _ in range(2):  # the first rewrites the manifest
+            assert (model.fit(*FITS["table"]()).predict_proba(FITS["table"]()[0]) == expected).all()

@@ -14,6 +14,7 @@ from dubito.errors import ExportError, InputError, TrainingError
 COMMANDS = (
     "demo",
     "fit",
+    "compare",
     "calibrate",
     "predict",
     "explain",

@@ -30,18 +30,11 @@ _DEFAULTS = FitOptions()
 _REPORT_SECONDS = 5.0  # kept back from --time-limit
 
 
-@shared.grouping(reading=shared.reading)
+@shared.grouping(reading=shared.reading, roles=shared.roles)
 def fit(
     context: typer.Context,
     data: shared.Data,
     output: shared.ModelOutput,
-    target: Annotated[
-        str | None,
-        Option(metavar="COL", help="The column to predict. Labelled images need none."),
-    ] = None,
-    task: Annotated[
-        str, Option(metavar="NAME", help="classification, regression, or auto to go by the target.")
-    ] = "auto",
     method: Annotated[
         str, Option(metavar="NAME", help=f"{', '.join(METHODS)}.")
     ] = _DEFAULTS.method,
@@ -53,25 +46,6 @@ def fit(
     ] = None,
     coverage: shared.Coverage = _DEFAULTS.coverage,
     false_alarm: shared.FalseAlarm = _DEFAULTS.false_alarm,
-    column_types: Annotated[
-        list[str] | None,
-        Option(
-            metavar="NAME=KIND",
-            help="Read a column as number, category, date, id or ignore. Can be repeated.",
-        ),
-    ] = None,
-    ignore: Annotated[
-        list[str] | None, Option(metavar="COL", help="Leave a column out. Can be repeated.")
-    ] = None,
-    group: Annotated[
-        str | None,
-        Option(metavar="COL", help="Rows that share this, such as a patient, are never split up."),
-    ] = None,
-    weight: Annotated[str | None, Option(metavar="COL", help="The weight of each row.")] = None,
-    time: Annotated[
-        str | None,
-        Option(metavar="COL", help="When each row happened. The latest validate and calibrate."),
-    ] = None,
     bounds: Annotated[
         str,
         Option(
@@ -103,18 +77,19 @@ def fit(
     config: Annotated[
         Path | None, Option(metavar="FILE.toml", help="The methods' own settings.")
     ] = None,
-    n_jobs: Annotated[int | None, Option(metavar="N", help="Cores for training.")] = None,
+    n_jobs: shared.Jobs = None,
     scheduler: Annotated[
         str | None, Option(metavar="ADDRESS", help="Train candidates on this Dask cluster.")
     ] = None,
     checkpoint_dir: Annotated[
         Path | None, Option(metavar="DIR", help="Save progress here, and carry on from it.")
     ] = None,
-    seed: Annotated[int | None, Option(metavar="N", help="One seed gives one model.")] = None,
+    seed: shared.Seed = None,
     report: shared.Report = None,
     positive_label: shared.PositiveLabel = None,
     quiet: shared.Quiet = False,
     *,
+    roles: Roles,
     reading: ReadOptions,
 ) -> None:
     """Find, train and calibrate a network for a table or for images."""
@@ -135,7 +110,6 @@ def fit(
         bounds="auto" if bounds == "auto" else _parse_bounds(bounds),
         seed=seed,
     )
-    roles = Roles(target, task, group, weight, ignore or [], column_types or [], time)
     size = None if image_size is None else _parse_size(image_size)
     parameters = Parameters(options, None, verbose="auto", image_size=size, backbone=backbone)
     started = context.obj - (0 if report is None else _REPORT_SECONDS)

@@ -9,6 +9,7 @@ from typing import Annotated, Any
 from typer import Argument, Option
 
 from dubito.cli.costs import read_costs
+from dubito.cli.roles import Roles
 from dubito.data.vocabulary import as_markers
 from dubito.errors import InputError
 from dubito.io.tables import ReadOptions
@@ -39,6 +40,8 @@ PositiveLabel = Annotated[
     Option(metavar="LABEL", help="Of two labels, the one that F1 and the plots are about."),
 ]
 Effort = Annotated[str, Option(metavar="NAME", help="quick, standard, thorough or paper.")]
+Jobs = Annotated[int | None, Option(metavar="N", help="Cores for training.")]
+Seed = Annotated[int | None, Option(metavar="N", help="One seed gives one model.")]
 TimeLimit = Annotated[
     float | None, Option(metavar="SECONDS", help="Shorten the plan to finish in this time.")
 ]
@@ -105,6 +108,38 @@ def levels(text: str | None) -> list[float]:
         return [] if text is None else [float(level) for level in text.split(",")]
     except ValueError:
         raise InputError(f"--quantiles takes levels, as in 0.05,0.5,0.95, not {text!r}.") from None
+
+
+def roles(
+    target: Annotated[
+        str | None,
+        Option(metavar="COL", help="The column to predict. Labelled images need none."),
+    ] = None,
+    task: Annotated[
+        str, Option(metavar="NAME", help="classification, regression, or auto to go by the target.")
+    ] = "auto",
+    column_types: Annotated[
+        list[str] | None,
+        Option(
+            metavar="NAME=KIND",
+            help="Read a column as number, category, date, id or ignore. Can be repeated.",
+        ),
+    ] = None,
+    ignore: Annotated[
+        list[str] | None, Option(metavar="COL", help="Leave a column out. Can be repeated.")
+    ] = None,
+    group: Annotated[
+        str | None,
+        Option(metavar="COL", help="Rows that share this, such as a patient, are never split up."),
+    ] = None,
+    weight: Annotated[str | None, Option(metavar="COL", help="The weight of each row.")] = None,
+    time: Annotated[
+        str | None,
+        Option(metavar="COL", help="When each row happened. The latest validate and calibrate."),
+    ] = None,
+) -> Roles:
+    """What each column is for."""
+    return Roles(target, task, group, weight, ignore or [], column_types or [], time)
 
 
 def reading(

@@ -54,24 +54,28 @@ class Roles:
         extractor: Extractor | None = None,
     ) -> tuple[TrainingSet, dict[str, str]]:
         """The training set, and the kinds of column that were asked for."""
+        task, given = self.assigned(dataset, progress)
+        data = TrainingSet.prepare(
+            **given, target_type=_TARGET_TYPES[task], image_size=image_size, extractor=extractor
+        )
+        return data, given["column_types"]
+
+    def assigned(self, dataset: Dataset, progress: Progress) -> tuple[str, dict[str, Any]]:
+        """The task, and the columns under the names of the arguments that take them."""
         columns, target = dataset.columns, self._target(dataset)
         X, kinds = self._inputs(dataset, target)
         task, reason = self._task(dataset, target)
-        data = TrainingSet.prepare(
-            X,
-            columns[target],
-            target_type=_TARGET_TYPES[task],
-            column_types=kinds,
-            missing=Dialect.of(columns).missing,
-            image_size=image_size,
-            extractor=extractor,
-            sample_weight=_column(columns, self.weight),
-            groups=_column(columns, self.group),
-            time=_column(columns, self.time),
-        )
         overrule = " Use --task to overrule this." if self.task == "auto" else ""
         progress.note(f"Task: {task} of {target!r} ({reason}).{overrule}")
-        return data, kinds
+        return task, {
+            "X": X,
+            "y": columns[target],
+            "column_types": kinds,
+            "missing": Dialect.of(columns).missing,
+            "sample_weight": _column(columns, self.weight),
+            "groups": _column(columns, self.group),
+            "time": _column(columns, self.time),
+        }
 
     def _target(self, dataset: Dataset) -> str:
         name = dataset.target if self.target is None else self.target

@@ -16,8 +16,6 @@ def choose_device(name: str, *, for_images: bool) -> torch.device:
     if name == "auto":
         return torch.device("cuda" if for_images and torch.cuda.is_available() else "cpu")
     device = torch.device(name)
-    if device.type == "cuda" and not for_images:
-        raise InputError(f"device is {name!r}, but tables train on the CPU. Leave it at 'auto'.")
     if device.type == "cuda" and (device.index or 0) >= torch.cuda.device_count():
         raise InputError(
             f"device is {name!r}, but PyTorch finds {torch.cuda.device_count()} CUDA devices. "

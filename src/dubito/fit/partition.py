@@ -75,14 +75,20 @@ def partition_in_time(
     """
     is_large = len(groups) >= ROWS_TO_CALIBRATE_APART
     rows = min(round(LATEST_SHARE * len(groups)), 2 * _MOST_HELD_OUT)
-    everything = np.ones(len(groups), dtype=bool)
-    latest = _sparing_classes(times.latest(groups, rows, rng), everything, groups, strata)
-    validation = calibration = latest
+    validation = calibration = latest = latest_rows(times, groups, strata, rows, rng)
     if is_large and len(np.unique(groups[latest])) >= 2 * _CALIBRATION_FOLDS:
         fold = _folds(latest, groups, strata, 2, rng)
         validation, calibration = fold == 0, fold == 1
     trains, validates = (np.tile(part, (members, 1)) for part in (~latest, validation))
     return Partition(trains, validates, HeldOut(np.flatnonzero(calibration), None))
+
+
+def latest_rows(
+    times: Times, groups: Ints, strata: Ints | None, rows: int, rng: np.random.Generator
+) -> Bools:
+    """[row] about so many of the latest, and no class's last rows."""
+    everything = np.ones(len(groups), dtype=bool)
+    return _sparing_classes(times.latest(groups, rows, rng), everything, groups, strata)
 
 
 def hold_out(

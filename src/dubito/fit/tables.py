@@ -122,7 +122,7 @@ class TableProblem(Problem):
                 names[i],
                 _EDGES.tolist(),
                 _shares(numbers[:, i]),
-                _shares(outliers[0][:, i].numpy()),
+                _shares(outliers[0][:, i].cpu().numpy()),
             )
             for i in islice(varied, _HISTOGRAMS)
         )

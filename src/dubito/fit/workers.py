@@ -44,7 +44,8 @@ def on_every_core(run: Run, *, is_worthwhile: bool = True) -> Iterator[None]:
     with torch_settings(default_device(), 1), threadpool_limits(1):
         # A daemon, such as a worker of multiprocessing's Pool, may have no children.
         is_alone = run.cores == 1 or multiprocessing.current_process().daemon
-        if is_alone or run.executor is not None or run.fallbacks or not is_worthwhile:
+        is_worthwhile &= default_device().type == "cpu" and not run.fallbacks
+        if is_alone or run.executor is not None or not is_worthwhile:
             yield
             return
         count = min(run.cores - 1, _MOST_PROCESSES)

@@ -55,7 +55,7 @@ def screened(problem: Problem, shape: Architecture, generator: torch.Generator) 
     Among many useless columns, a network memorises them before it finds the few that matter.
     """
     network, embedding = _fresh(problem, shape, generator)
-    columns = embedding.groups[: embedding.plain_width]
+    columns = embedding.groups[: embedding.plain_width].cpu()
     for member, (features, targets, weights) in enumerate(
         _by_member(problem, embedding, generator)
     ):
@@ -67,7 +67,7 @@ def screened(problem: Problem, shape: Architecture, generator: torch.Generator) 
         by_column = np.bincount(columns, weights=importance)
         excess = np.maximum(by_column - np.median(by_column), 0)  # over what chance gives
         relevance = np.sqrt(excess / max(excess.max(), 1e-12)).clip(min=_LEAST_RELEVANCE)
-        network.columns.relevance[member] = torch.from_numpy(relevance)[embedding.plain_group_of]
+        network.columns.relevance[member] = torch.as_tensor(relevance)[embedding.plain_group_of]
     return network
 
 
@@ -87,7 +87,7 @@ def linear(problem: Problem, shape: Architecture, generator: torch.Generator) ->
         return network
     for i, own in enumerate(members):
         ridge = RidgeCV(_PENALTIES).fit(*own)
-        shortcut.weight[i, :, 0] = torch.from_numpy(ridge.coef_)
+        shortcut.weight[i, :, 0] = torch.as_tensor(ridge.coef_)
         shortcut.bias[i, 0, 0] = float(ridge.intercept_)
         network.set_noise(i, max(float(-ridge.best_score_) ** 0.5, 1e-3))  # leave-one-out
     return network
@@ -108,8 +108,8 @@ def _by_member(
         torch.randperm(len(problem.training), generator=generator)[:START_ROWS]
     )
     plain = embedding(rows.inputs)[:, : embedding.plain_width]
-    for weights in rows.weights.double().numpy():
-        everyone = _Rows(plain.double().numpy(), rows.targets.numpy(), weights)
+    for weights in rows.weights.double().cpu().numpy():
+        everyone = _Rows(plain.double().cpu().numpy(), rows.targets.cpu().numpy(), weights)
         yield everyone._replace(weights=weights / weights[weights > 0].mean()).take(weights > 0)
 
 
@@ -121,7 +121,7 @@ def _tuned_penalty(rows: _Rows, classes: int) -> float:
         loss = 0.0
         for held in fold == np.arange(_TUNING_FOLDS)[:, None]:
             weight, bias = _logistic(rows.take(~held), classes, penalty)
-            features, targets, weights = map(torch.from_numpy, rows.take(held))
+            features, targets, weights = map(torch.as_tensor, rows.take(held))
             log_probs = Categorical(classes).log_prob(features @ weight + bias, targets)
             loss -= float(weights @ log_probs)
         if loss > best_loss:
@@ -140,7 +140,7 @@ def _logistic(rows: _Rows, classes: int, penalty: float) -> tuple[Tensor, Tensor
             fitted = LogisticRegression(C=1 / penalty).fit(*rows)
         scored = present[-len(fitted.coef_) :]  # of two classes, only the second has weights
         weight[:, scored], bias[scored] = fitted.coef_.T, fitted.intercept_
-    return torch.from_numpy(weight), torch.from_numpy(bias)
+    return torch.as_tensor(weight), torch.as_tensor(bias)
 
 
 def fit_in_time(problem: Problem) -> bool:

@@ -25,7 +25,7 @@ class TableTensors(NamedTuple):
 
     @classmethod
     def of(cls, table: EncodedTable) -> Self:
-        return cls(torch.from_numpy(table.numbers), torch.from_numpy(table.codes))
+        return cls(torch.as_tensor(table.numbers), torch.as_tensor(table.codes))
 
     def take(self, rows: Tensor) -> Self:
         return type(self)(self.numbers[rows], self.codes[rows])

@@ -76,6 +76,8 @@ def _network_reading(architecture: Architecture) -> str:
         sentences.append(f"{architecture.members} networks of this shape are mixed.")
     if architecture.dropout:
         sentences.append(f"Dropout is {architecture.dropout:g}.")
+    if architecture.repeats:
+        sentences.append("A number that many rows share is also a category.")
     if architecture.bins:
         sentences.append(f"Each number is embedded in up to {architecture.bins} linear pieces.")
     return " ".join(sentences)
@@ -120,20 +122,26 @@ def finalists_plot(finalists: Sequence[Finalist]) -> Plot:
     is_timed = finalists[0].latency_ms is not None
     costs = [finalist.latency_ms or finalist.multiply_adds for finalist in finalists]
     nlls = [finalist.nll for finalist in finalists]
-    axes = new_axes(*_SMALL)
+    axes = new_axes()
     axes.scatter(costs[1:], nlls[1:], color=GREY, label="Others")
     axes.scatter(costs[:1], nlls[:1], color=ORANGE, label="Chosen")
+    for number, place in enumerate(zip(costs, nlls, strict=True), start=1):
+        axes.annotate(str(number), place, xytext=(4, 3), textcoords="offset points", fontsize=8)
     axes.set_xlabel("Expected ms for one row" if is_timed else "Multiply-adds for one row")
     axes.set_ylabel("Validation NLL")
     axes.xaxis.set_major_locator(MaxNLocator(4))
     if not is_timed:
         axes.xaxis.set_major_formatter(EngFormatter())
     axes.legend()
+    how = "The search also weighs doubt about outliers, which is not shown."
+    if any(finalist.divergence is not None for finalist in finalists):
+        how = (
+            "A student's NLL is the teacher's plus its divergence from the teacher. Only the best "
+            "student had the full training."
+        )
     return Plot(
         "Quality against latency" if is_timed else "Quality against cost",
-        "The chosen network and others that the search could have chosen, judged on the same rows "
-        "before the final training. Lower and further left is better. The search also weighs "
-        "doubt about outliers, which is not shown.",
+        f"The candidates, numbered as in the table. Lower and further left is better. {how}",
         embedded(axes),
     )
 

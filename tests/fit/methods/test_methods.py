@@ -127,7 +127,8 @@ def test_a_longer_search_slows_its_controller_unless_a_rate_is_given(labels, pro
 
     standard, thorough = settings("standard"), settings("thorough")
     assert thorough.controller_rate == pytest.approx(standard.controller_rate / 3)
-    assert settings("quick").controller_rate == 2e-4
+    assert settings("quick").updates == standard.updates >= 200
+    assert settings("standard", epochs=10).controller_rate == 2e-4
     assert settings("paper").controller_rate == 1e-3
     assert settings("thorough", controller_rate=0.01).controller_rate == 0.01
 

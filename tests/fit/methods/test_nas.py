@@ -6,7 +6,7 @@ import torch
 
 from dubito.architecture import Architecture, Layer
 from dubito.config import FitOptions
-from dubito.data.targets import Quantity
+from dubito.data.targets import Labels, Quantity
 from dubito.data.training import TrainingSet
 from dubito.fit.pipeline import pose
 from dubito.fit.run import Run
@@ -128,3 +128,38 @@ def test_choices_spell_an_architecture():
         template, layers=(Layer(8, "elu"),), tail=Layer(10, "relu"), bayesian_layers=1
     )
     assert (space.widest.tail.width, space.widest.bayesian_layers) == (20, 2)
+
+
+def test_equal_paths_meet_the_same_noise():
+    space = SearchSpace(TEMPLATE, (1.0,), ("relu", "relu6"), (1,))
+    search = run_search(space, 0)
+    # No unit here reaches 6 on ordinary rows, so the two are one function there.
+    terms = search.judge([space.architecture([0, activation, 0]) for activation in (0, 1)])
+    assert terms.ordinary_variance[0] == pytest.approx(terms.ordinary_variance[1], rel=1e-3)
+
+
+def test_the_cap_on_cost_counts_the_draws(problem_of):
+    images = np.random.default_rng(0).integers(256, size=(20, 32, 32, 3), dtype=np.uint8)
+    problem = problem_of(TrainingSet.prepare(images, np.arange(20) % 2, target_type=Labels))
+    template = problem.chain_template(searched=True)
+    space = problem.search_space(template, (1, 7))
+    assert space.holds(replace(template, bayesian_layers=1))
+    assert not space.holds(replace(template, bayesian_layers=7))  # half of it would run ten times
+
+
+@pytest.mark.slow
+def test_the_template_is_served_if_it_beats_the_path_found(fit, values, monkeypatch):
+    feeble = Architecture(layers=(Layer(16, "sigmoid"),) * 3, bayesian_layers=1)
+    monkeypatch.setattr(Search, "best", lambda search: feeble)
+    model = fit(values, "nas", epochs=15)
+    assert model.architecture.layers == (Layer(32),) * 3
+    assert [finalist.architecture for finalist in model.record.finalists][1] == feeble.summary()
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("seed", range(3))
+def test_of_a_useless_width_and_a_sufficient_one_the_search_takes_the_second(fit, seed):
+    X = np.random.default_rng(seed).normal(size=(1000, 6))
+    data = TrainingSet.prepare(X, np.abs(X).sum(1) > 4.7, target_type=Labels)
+    model = fit(data, "nas", options={"seed": seed, "effort": "quick"}, widths=[1 / 32, 2])
+    assert model.held_out_scores["accuracy"] > 0.8

@@ -104,7 +104,7 @@ def train_teacher(
     outliers, candidates = models.pop("outliers"), named | survivors
 
     networks = {
-        name: restored(problem, candidates[name].architecture, torch.Generator(), outcome)
+        name: restored(problem, candidates[name].architecture, run.generator(name), outcome)
         for name, outcome in outcomes.items()
     }
     experts = [

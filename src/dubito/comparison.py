@@ -1,0 +1,114 @@
+"""The methods side by side, on the same held-out rows of the caller's data."""
+
+from collections.abc import Sequence
+from time import perf_counter
+from typing import Any
+
+import numpy as np
+import pandas as pd
+
+from dubito.arrays import Ints
+from dubito.config import METHODS, FitOptions
+from dubito.data.frames import as_series
+from dubito.data.images.collection import as_images
+from dubito.data.schema import as_table
+from dubito.data.targets import Labels, infer_task
+from dubito.data.times import column_or_values
+from dubito.data.training import TrainingSet
+from dubito.errors import InputError
+from dubito.estimators import Classifier, Regressor
+
+_ESTIMATORS = {"classification": Classifier, "regression": Regressor}
+_TEST_FOLDS = 4  # one of them is held out
+_SCORES = ("nll", "accuracy", "auroc", "ece", "rmse", "crps", "coverage", "unfamiliar")
+
+
+def compare(
+    X: Any,
+    y: Any,
+    methods: Sequence[str] | None = None,
+    *,
+    task: str = "auto",
+    sample_weight: Any = None,
+    groups: Any = None,
+    time: Any = None,
+    **parameters: Any,
+) -> pd.DataFrame:
+    """Fit each method to three quarters of the rows, and score it on the rest.
+
+    Args:
+        X: A table, or images.
+        y: The targets.
+        methods: Their names; by default, all.
+        task: `classification`, `regression`, or `auto` to go by the targets.
+        sample_weight: As in `fit`. The scores are not weighted.
+        groups: Rows of one group, and repeated rows, stay on one side.
+        time: As in `fit`. The latest rows are then the ones held out.
+        **parameters: Of the estimators, such as `effort` and `random_state`.
+
+    Returns:
+        A row for each method, with the lowest NLL first. `nll_gap` is its NLL less that one, and
+        `nll_gap_error` the standard error of that: a gap of less than two errors may be chance.
+    """
+    names = _checked(methods, parameters)
+    task = infer_task(as_series(y))[0] if task == "auto" else task
+    if task not in _ESTIMATORS:
+        raise InputError(f"task must be classification, regression or auto, not {task!r}.")
+    estimator = _ESTIMATORS[task](**parameters)
+    X, y = X if as_images(X) is not None else as_table(X), as_series(y)
+    if time is not None:
+        time = column_or_values(X, time, len(y), "time")
+    by_row = {"sample_weight": sample_weight, "groups": groups, "time": time}
+    training, test, test_groups = _split(estimator, X, y, by_row)
+    of_training = {k: as_series(v).iloc[training] for k, v in by_row.items() if v is not None}
+
+    rows, losses = {}, {}
+    for name in names:
+        began = perf_counter()
+        estimator.set_params(method=name).fit(_taken(X, training), y.iloc[training], **of_training)
+        seconds, model = perf_counter() - began, estimator._current()
+        inputs, targets = model.with_targets(_taken(X, test), y.iloc[test])
+        outcomes = model.outcomes(inputs, targets)
+        scores, losses[name] = outcomes.scores(model.policy(), None), outcomes.losses["nll"]
+        rows[name] = {score: scores[score] for score in _SCORES if score in scores}
+        rows[name] |= {"fit_seconds": seconds, "latency_ms": model.latency_ms()}
+    table = pd.DataFrame.from_dict(rows, "index").rename_axis("method").sort_values("nll")
+    gaps = pd.DataFrame(losses).sub(losses[table.index[0]], axis=0)
+    by_group = (gaps - gaps.mean()).groupby(test_groups).sum()  # a group's rows err together
+    table.insert(1, "nll_gap", gaps.mean())
+    table.insert(2, "nll_gap_error", (by_group**2).sum() ** 0.5 / len(gaps))
+    return table
+
+
+def _checked(methods: Sequence[str] | None, parameters: dict[str, Any]) -> list[str]:
+    names = [*METHODS] if methods is None else [methods] if isinstance(methods, str) else [*methods]
+    if not names:
+        raise InputError(f"methods is empty. Choose from {', '.join(METHODS)}.")
+    for name in ("method", "checkpoint_dir"):
+        if name in parameters:
+            raise InputError(f"{name} is for one fit, and compare makes several. Leave it out.")
+    return [FitOptions(method=name).method for name in dict.fromkeys(names)]
+
+
+def _split(
+    estimator: Classifier | Regressor, X: Any, y: pd.Series, by_row: dict[str, Any]
+) -> tuple[Ints, Ints, Ints]:
+    """Positions of the training rows and of the test rows, and the test rows' groups."""
+    from dubito.fit.partition import hold_out, latest_rows
+
+    reading = {name: getattr(estimator, name) for name in ("column_types", "missing", "image_size")}
+    # Only the division is taken from this: each fit reads its own rows afresh.
+    data = TrainingSet.prepare(X, y, target_type=estimator._target_type, **reading, **by_row)
+    strata = data.targets if isinstance(data.target, Labels) else None
+    rng = np.random.default_rng(estimator.random_state)
+    if data.times is None:
+        held = hold_out(np.ones(len(data), bool), data.groups, strata, _TEST_FOLDS, rng)
+    else:
+        held = latest_rows(data.times, data.groups, strata, len(data) // _TEST_FOLDS, rng)
+    return data.kept[~held], data.kept[held], data.groups[held]
+
+
+def _taken(X: Any, rows: Ints) -> Any:
+    if isinstance(X, pd.DataFrame | pd.Series):
+        return X.iloc[rows]
+    return [X[i] for i in rows] if isinstance(X, list | tuple) else X[rows]

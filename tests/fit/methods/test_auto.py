@@ -1,0 +1,252 @@
+"""The teacher, the student and its search."""
+
+from contextlib import contextmanager
+from dataclasses import replace
+from types import SimpleNamespace
+
+import numpy as np
+import pandas as pd
+import pytest
+import torch
+
+import dubito
+from dubito.architecture import Architecture, Layer
+from dubito.config import Config
+from dubito.data.targets import Labels, Quantity
+from dubito.data.training import TrainingSet
+from dubito.fit.run import Run
+from dubito.freezing.network import freeze
+from dubito.methods import auto
+from dubito.methods.auto import population, search, trees
+from dubito.methods.auto.teacher import Expert, blended
+from dubito.nn.inputs import TableTensors
+from dubito.nn.repeats import RepeatedValues
+from dubito.progress import Silent
+
+
+def in_folds(problem_of, X, y, kind=Labels, folds=4, **given):
+    data = TrainingSet.prepare(X, y, target_type=kind, **given)
+    return replace(problem_of(data, effort="quick"), members=folds, by_folds=True)
+
+
+def expert(name, outputs):
+    """Every fold answers with `outputs(numbers)`."""
+    return Expert(name, lambda batch: outputs(batch.numbers).expand(1, 4, -1, -1), 0)
+
+
+def logits(score):
+    return torch.stack([0 * score, score], dim=1)
+
+
+def rules(rows, seed):
+    """Either of two sharp rules, with 5% of labels flipped: the best NLL is 0.199."""
+    rng = np.random.default_rng(seed)
+    X = rng.normal(size=(rows, 5))
+    return X, ((X[:, 0] > 0.3) ^ (X[:, 1] < -0.5)) ^ (rng.random(rows) < 0.05)
+
+
+def test_the_blend_finds_planted_shares(problem_of):
+    rng = np.random.default_rng(0)
+    X = rng.normal(size=(6000, 3))
+    X = (X - np.median(X, axis=0)) / X.std(axis=0)
+    problem = in_folds(problem_of, X, rng.logistic(size=6000) < 2 * X[:, 0] + X[:, 1])
+    experts = [expert(str(j), lambda x, j=j: logits(3 * x[:, j] / x[:, j].std())) for j in range(3)]
+    blend = blended(experts, problem, torch.Generator().manual_seed(0))
+    np.testing.assert_allclose(blend.shares.mean(0), [2 / 3, 1 / 3, 0], atol=0.07)
+    assert blend.nll < blend.own_nlls.min() - 0.03
+
+
+def test_choosing_among_many_useless_experts_does_not_flatter_the_blend(problem_of):
+    rng = np.random.default_rng(0)
+    problem = in_folds(problem_of, rng.normal(size=(120, 80)), rng.random(120) < 0.5)
+    experts = [expert(str(j), lambda x, j=j: logits(x[:, j])) for j in range(80)]
+    # Shares chosen on all these rows score about 0.6 on them.
+    assert blended(experts, problem, torch.Generator().manual_seed(0)).nll > np.log(2) - 0.02
+
+
+def test_a_mean_alone_is_blended_with_an_expert_that_knows_the_noise(problem_of):
+    rng = np.random.default_rng(0)
+    x = rng.normal(size=(2000, 1))
+    problem = in_folds(problem_of, x, x[:, 0] + 0.5 * rng.normal(size=2000), Quantity)
+    share = 0.5 / 1.25**0.5  # of the noise in the standardised target
+    exact = expert("mean", lambda x: x / x.std() / 1.25**0.5)
+    vague = expert("noise", lambda x: torch.cat([0 * x, 0 * x + np.log(share)], dim=1))
+    blend = blended([exact, vague], problem, torch.Generator().manual_seed(0))
+    assert (blend.shares[:, 0] > 0.7).all()
+    assert (blend.shares[:, 1] > 0).all()
+    assert blend.nll == pytest.approx(0.5 * np.log(2 * np.pi * np.e * share**2), abs=0.08)
+
+
+@pytest.mark.parametrize("name", trees.FORESTS)
+def test_no_tree_has_seen_its_folds_rows_or_their_groups(problem_of, name):
+    rng, patients = np.random.default_rng(0), np.arange(900) // 12
+    X = pd.DataFrame({"code": 1.5 * rng.permutation(75)[patients], "noise": rng.normal(size=900)})
+    y = (rng.random(75) < 0.5)[patients]  # all that can be learnt is who the patient is
+    problem = in_folds(problem_of, X, y, groups=patients)
+    guesses = trees.grow(problem, Run(0, Silent()), name, 1.0)(problem.validation.inputs)[0]
+    is_right = guesses.argmax(-1) == problem.validation.targets
+    assert is_right[problem.validation.weights > 0].float().mean() < 0.62
+
+
+def test_trees_follow_the_weights(problem_of):
+    x, y = np.random.default_rng(0).normal(size=(800, 1)), np.arange(800) % 2
+    problem = in_folds(problem_of, x, y, sample_weight=1 + 8 * y)
+    forest = trees.grow(problem, Run(0, Silent()), "boosted trees", 1.0)
+    assert forest(problem.training.inputs).softmax(-1)[..., 1].mean() == pytest.approx(
+        0.9, abs=0.03
+    )
+
+
+def test_only_common_inner_values_of_a_varied_column_are_categories():
+    days = np.r_[np.arange(40).repeat(10), 40.5, 41, 41.5]
+    X = pd.DataFrame({"day": days, "few": np.arange(403) % 7, "smooth": np.arange(403) ** 0.5})
+    table = TrainingSet.prepare(X, np.arange(403) % 2, target_type=Labels).inputs
+    codes = RepeatedValues(table).codes(TableTensors.of(table))
+    assert codes.shape == (403, 1)
+    np.testing.assert_array_equal(codes[:, 0] > 0, (days > 0) & (days < 40))
+    assert len(codes.unique()) == 40
+
+
+@pytest.mark.parametrize(("bins", "repeats"), [(4, False), (4, True), (48, True), (0, True)])
+def test_a_frozen_student_is_the_same_function(problem_of, bins, repeats):
+    rng, generator = np.random.default_rng(0), torch.Generator().manual_seed(0)
+    X = pd.DataFrame({"day": rng.integers(40, size=600), "x": rng.normal(size=600)})
+    problem = in_folds(problem_of, X.assign(kind=rng.choice([*"abcdefghij"], 600)), X["x"] > 0)
+    network = problem.network(
+        Architecture(layers=(Layer(8),), bins=bins, repeats=repeats), generator
+    )
+    for parameter in network.parameters():
+        parameter.data.normal_(std=0.3, generator=generator)
+    served = freeze(network, 1, generator, problem.table).run(problem.table)[0].outputs
+    expected = network(TableTensors.of(problem.table))[0, 0].detach()
+    np.testing.assert_allclose(served, expected, atol=1e-4)
+
+
+@pytest.fixture
+def planted(problem_of, monkeypatch):
+    """A search in which each architecture's divergence is given."""
+
+    def planted(divergence, allowed=1.0):
+        problem = problem_of(TrainingSet.prepare(*rules(200, 0), target_type=Labels))
+        space = search.StudentSpace.of(problem, population.settings(problem)[0])
+        monkeypatch.setattr(
+            search, "_divergence", lambda *_, architecture, **__: divergence(architecture)
+        )
+        students = search.StudentSearch(problem, Run(0, Silent()), space, SimpleNamespace(nll=0.0))
+        students.lessons = None
+        return students.best(allowed), students.divergences
+
+    return planted
+
+
+def test_the_search_grows_what_the_teacher_needs_and_shrinks_the_rest(planted):
+    found, _ = planted(lambda shape: 0.5 / shape.layers[0].width + 0.02 / len(shape.layers))
+    assert (found.layers, found.bins) == ((Layer(128),) * 3, 0)
+
+
+def test_where_any_student_will_do_no_dearer_one_is_trained(planted):
+    found, tried = planted(lambda shape: 0.0)
+    assert (found.layers, found.bins) == ((Layer(8),), 0)
+    assert max(shape.layers[0].width for shape in tried) == 32
+
+
+def test_the_search_gives_up_on_a_teacher_that_no_student_nears(planted):
+    assert planted(lambda shape: 0.5, allowed=0.1)[0] is None
+    assert planted(lambda shape: 0.5, allowed=-0.1) == (None, {})
+
+
+@pytest.fixture(scope="module")
+def taught():
+    return dubito.Classifier(effort="quick", random_state=0).fit(*rules(1500, 0))
+
+
+@pytest.mark.slow
+def test_one_small_network_follows_sharp_rules_and_is_honest_about_it(taught):
+    X, y = rules(8000, 1)
+    nll, answers = -taught.log_likelihood(X, y).mean(), taught.assess(X, coverage=0.97)
+    assert taught.architecture_.members == 1
+    assert nll < 0.25
+    assert taught.held_out_scores_["nll"] == pytest.approx(nll, abs=0.035)
+    covered = [label in labels for label, labels in zip(y, answers["prediction_set"], strict=True)]
+    assert np.mean(covered) == pytest.approx(0.97, abs=0.015)
+    assert answers["epistemic"].mean() > 1e-4
+
+
+@pytest.mark.slow
+def test_a_student_of_noise_is_not_calibrated_on_what_it_has_memorised(monkeypatch):
+    # Only randomised trees teach, and they know their own training rows by heart.
+    def only_trees(experts, problem, generator):
+        shares = torch.tensor([float(e.name == "extra trees") for e in experts]).expand(4, -1)
+        return blended(experts, problem, generator)._replace(shares=shares, nll=0.0)
+
+    monkeypatch.setattr(auto.teacher, "blended", only_trees)
+    rng = np.random.default_rng(0)
+    X, y = rng.normal(size=(200, 6)), rng.random(200) < 0.5
+    model = dubito.Classifier(effort="quick", random_state=0).fit(X, y)
+    assert model.score(X, y) > 0.75
+    assert model.held_out_scores_["accuracy"] < 0.6
+
+
+@pytest.mark.slow
+def test_the_results_of_the_search_are_kept_in_the_model_file(taught, tmp_path):
+    results = taught.search_results_
+    assert results["chosen"].tolist() == [True] + [False] * (len(results) - 1)
+    assert results["architecture"][0] == taught.architecture_.summary()
+    assert results["share"].sum() == pytest.approx(1)
+    assert results.loc[results["share"].idxmax(), "architecture"].endswith("trees")
+    taught.save(tmp_path / "model.dubito")
+    pd.testing.assert_frame_equal(dubito.load(tmp_path / "model.dubito").search_results_, results)
+
+
+def test_where_no_student_is_good_enough_the_networks_are_served(fit, values, monkeypatch):
+    monkeypatch.setattr(auto, "_TOLERANCE", -10.0)
+    model = fit(values, "auto", epochs=2, members=3)
+    assert model.architecture.members == 3
+    assert "No student came close" in model.record.notes[-1]
+    assert model.record.finalists[0].architecture.endswith("3 members")
+
+
+def test_a_setting_of_the_controller_asks_for_the_papers_search(fit, labels):
+    record = fit(labels, "auto", epochs=2, members=2, controller="score").record
+    assert record.search
+    assert not record.teacher
+
+
+@pytest.mark.slow
+def test_a_seed_gives_one_model_on_any_number_of_cores(monkeypatch):
+    monkeypatch.setattr(auto, "_STEPS_TO_SHARE", 0)
+    started, start = [], auto.on_every_core
+
+    def on_every_core(run, **options):
+        with start(run, **options):
+            started.extend(is_ready.result() for _, is_ready in run.helpers)
+            yield
+
+    monkeypatch.setattr(auto, "on_every_core", contextmanager(on_every_core))
+    X, y = rules(300, 0)
+    one, two = (
+        dubito.Classifier(config=Config(epochs=10), n_jobs=cores, random_state=0).fit(X, y)
+        for cores in (1, 2)
+    )
+    assert len(started) == 1
+    np.testing.assert_array_equal(one.predict_proba(X), two.predict_proba(X))
+
+
+@pytest.mark.slow
+def test_a_cluster_gives_the_same_model():
+    distributed = pytest.importorskip("distributed")
+    (X, y), model = rules(300, 0), dubito.Classifier(config=Config(epochs=5), random_state=0)
+    alone = model.fit(X, y).predict_proba(X)
+    local = {"host": "127.0.0.1", "dashboard_address": None, "threads_per_worker": 1}
+    local["scheduler_kwargs"] = {"dashboard": False, "dashboard_address": "127.0.0.1:0"}
+    with distributed.LocalCluster(n_workers=1, **local) as cluster, cluster.get_client() as client:
+        for scheduler in (cluster.scheduler_address, client):
+            with distributed.get_task_stream(client) as tasks:
+                model.set_params(scheduler=scheduler).fit(X, y)
+            assert len(tasks.data) > 5
+            np.testing.assert_array_equal(model.predict_proba(X), alone)
+
+
+def test_a_scheduler_must_be_an_address_or_a_client():
+    with pytest.raises(dubito.InputError, match="a Dask address or client"):
+        dubito.Classifier(scheduler=8786).fit(*rules(50, 0))
