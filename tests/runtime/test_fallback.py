@@ -7,8 +7,10 @@ import pandas as pd
 import pytest
 from scipy import stats
 
+from dubito.data.encoded import EncodedTable, TableLayout
 from dubito.data.targets import Quantity
 from dubito.data.training import TrainingSet
+from dubito.predictive.fallback import Effects, Region
 from dubito.predictive.mixture import Components
 from dubito.predictive.regression import Regression
 from dubito.runtime.model import HeldOut, Model
@@ -107,3 +109,22 @@ def test_a_cross_validated_row_is_not_near_to_itself(fit, people, effort):
     else:
         assert not remoteness(model, table[:4]).any()
         assert spreads[-4:] == pytest.approx(1, abs=0.01)
+
+
+def test_screening_a_batch_changes_no_remoteness():
+    rng = np.random.default_rng(0)
+
+    def table(spread):
+        numbers = spread * rng.normal(size=(3000, 3))
+        numbers[:, 1] += 8 * np.sign(numbers[:, 1])  # a wide gap
+        numbers[rng.random(3000) < 0.02 * (spread > 1), 2] = np.nan
+        codes = rng.integers(int(spread == 1), 4, size=(3000, 1))
+        layout = TableLayout(("a", "b", "c"), ("kind",), (4,))
+        return EncodedTable(numbers.astype(np.float32), codes, layout)
+
+    region = Region.fit(table(1), Effects(np.ones(3), np.ones(4)), rng)
+    new = table(1.5)
+    new.numbers[:100, 1] = rng.uniform(-9, 9, 100)
+    exact = region.remoteness(new)
+    assert 0.2 < (exact > 0).mean() < 0.8
+    np.testing.assert_allclose(region.remoteness_of_batch(new), exact, atol=1e-10)

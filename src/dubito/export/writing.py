@@ -69,7 +69,9 @@ def _through_network(graph: Graph, model: Model, inputs: Any) -> Pass:
     outputs = finite(Traced.of(graph, names["outputs"], np.float32, shape))
     features = finite(Traced.of(graph, names["features"], np.float32, [ROWS, features.shape[1]]))
     table = network.domain.timeless(inputs)
-    components = replace(network.components(outputs), remoteness=network.domain.remoteness(table))
+    region = network.domain.region  # its own formula, since a graph cannot pick out rows
+    remoteness = None if region is None or table is None else region.remoteness(table)
+    components = replace(network.components(outputs), remoteness=remoteness)
     return Pass(
         slice(None), table, model.task.mixture(components), features, network.feature_groups
     )

@@ -22,8 +22,9 @@ _ELEMENTWISE = {
     "div": "Div",
     "eq": "Equal",
     "gt": "Greater",
+    "lt": "Less",
+    "abs": "Abs",
     "matmul": "MatMul",
-    "asinh": "Asinh",
     "isnan": "IsNaN",
     "relu": "Relu",
     "elu": "Elu",
@@ -32,7 +33,7 @@ _ELEMENTWISE = {
     "leaky_relu": "LeakyRelu",
     "softplus": "Softplus",
 }
-_RESHAPES = ("reshape", "view", "squeeze", "unsqueeze", "getitem")
+_RESHAPES = ("reshape", "view", "squeeze", "unsqueeze", "getitem", "select")
 
 
 class _Call(NamedTuple):
@@ -99,6 +100,7 @@ def _write(graph: Graph, call: _Call, operands: list[Any], shape: list[int]) -> 
     """The name of the call's result."""
     op, x, dtype = graph.op, operands[0], call.result.numpy().dtype
     if call.name in _ELEMENTWISE:
+        dtype = np.dtype(np.float32) if dtype == np.bool_ else dtype  # of what is compared
         typed = (np.array(v, dtype) if isinstance(v, int | float) else v for v in operands)
         return op(_ELEMENTWISE[call.name], *typed)
     if call.name in _RESHAPES and call.result.numel() == call.args[0].numel():
@@ -108,6 +110,9 @@ def _write(graph: Graph, call: _Call, operands: list[Any], shape: list[int]) -> 
             return op("Sub", float(minuend), x)
         case "silu", []:
             return op("Mul", x, op("Sigmoid", x))
+        case "asinh", []:  # ONNX Runtime's own is not vectorised
+            length = op("Add", op("Abs", x), op("Sqrt", op("Add", op("Mul", x, x), 1.0)))
+            return op("Mul", op("Sign", x), op("Log", length))
         case "relu6", []:
             return op("Clip", x, 0.0, 6.0)
         case "clamp", [low, high]:
@@ -137,6 +142,10 @@ def _write(graph: Graph, call: _Call, operands: list[Any], shape: list[int]) -> 
             return op("Transpose", x, perm=axes)
         case "narrow", [axis, start, length]:
             return op("Slice", x, [start], [start + length], [axis])
+        case "index_select", [1, positions] if call.result.ndim == 2:
+            # ONNX Runtime gathers whole rows ten times as fast as single cells.
+            rows = op("Gather", op("Transpose", x), np.asarray(positions, np.int64), axis=0)
+            return op("Transpose", rows)
         case "select" | "index_select", [axis, positions]:
             return op("Gather", x, np.asarray(positions, np.int64), axis=axis)
         case "take", [positions]:

@@ -12,13 +12,15 @@ from dubito.nn.inputs import TableTensors
 _FEWEST_DISTINCT = 32  # for fewer, a few ramps or splits tell all the values apart
 _FEWEST_ROWS, _MOST_VALUES = 10, 1_024
 _FEWEST_REPEATED = 8
+_END_ROWS = 5  # `Calendar` takes its ends from so many
+_ROUNDING = 1e-4  # in scaled units; a value that has been stored as float32 is still that value
 
 
 @final
 class RepeatedValues(nn.Module):
     """One-hot flags for the values that many training rows share, in columns of many values.
 
-    A column's two ends get none, since dates past the training period are held there.
+    A column's outermost values get none, since dates past the training period are held there.
     """
 
     columns: Tensor  # [value]
@@ -29,7 +31,10 @@ class RepeatedValues(nn.Module):
         found = []
         for j, column in enumerate(table.numbers.T):
             values, counts = np.unique(column[~np.isnan(column)], return_counts=True)
-            common = 1 + np.flatnonzero(counts[1:-1] >= _FEWEST_ROWS)
+            below = counts.cumsum() - counts
+            is_inner = np.minimum(below, counts.sum() - counts - below) >= _END_ROWS
+            common = np.flatnonzero(is_inner & (counts >= _FEWEST_ROWS))
+            common = common[np.diff(values[common], prepend=-np.inf) > 2 * _ROUNDING]
             if len(values) >= _FEWEST_DISTINCT and len(common) >= _FEWEST_REPEATED:
                 found += [(-counts[i], j, values[i]) for i in common]
         kept = sorted(found)[:_MOST_VALUES]
@@ -41,7 +46,9 @@ class RepeatedValues(nn.Module):
 
     def forward(self, table: TableTensors) -> Tensor:
         """-> [row, value]"""
-        return (table.numbers.index_select(1, self.columns) == self.values).float()
+        return (
+            (table.numbers.index_select(1, self.columns) - self.values).abs() < _ROUNDING
+        ).float()
 
     def codes(self, table: TableTensors) -> Tensor:
         """[row, column that has such values] 0, or one more than the number of the row's value."""

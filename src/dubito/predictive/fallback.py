@@ -27,6 +27,7 @@ _LEAST_SLOPE = 0.1  # so that a wild value counts in a column that the network h
 _WIDE_GAP = 0.05  # of a column's range
 _MOST_AXES = 32
 _ROWS_PER_PROTOTYPE = 15
+_ROWS_TO_SCREEN, _SLACK = 256, 1e-4  # the second is more than float32 rounds away
 
 
 @dataclass(frozen=True)
@@ -110,6 +111,28 @@ class Region:
         # Both measure the same way from the rows, so they are not added.
         remoteness: Floats = unknown + _GAIN * np.maximum(by_columns, np.maximum(outside, 0) ** 2)
         return remoteness
+
+    def remoteness_of_batch(self, table: EncodedTable) -> Floats:
+        """The same, several times faster: most rows can be seen to be at 0 in float32."""
+        if len(table) < _ROWS_TO_SCREEN or not len(self.low):
+            return self.remoteness(table)
+        low, high, starts, stops, slopes, centers, reach = self._in_float32
+        numbers = np.ascontiguousarray(table.numbers.T)  # [number, row]; a gap fails every test
+        in_gaps, points = numbers[self.gaps.columns], numbers[self.axes] * slopes
+        room = (centers @ points + reach).max(axis=0) - (1 + _SLACK) * (points * points).sum(axis=0)
+        is_inside = (room > 0) & ((low <= numbers) & (numbers <= high)).all(axis=0)
+        is_inside &= ~((starts < in_gaps) & (in_gaps < stops)).any(axis=0)
+        is_inside &= np.ascontiguousarray(table.codes.T != UNSEEN).all(axis=0)
+        remoteness = np.zeros(len(table))
+        remoteness[~is_inside] = self.remoteness(table.take(~is_inside))
+        return remoteness
+
+    @cached_property
+    def _in_float32(self) -> tuple[Floats, ...]:
+        reach = (1 - _SLACK) * self.radii**2 - (1 + _SLACK) * self._squared_centers[:, 0]
+        bounds = (self.low, self.high, self.gaps.starts, self.gaps.stops, self.slopes[self.axes])
+        parts = (*(part[:, None] for part in bounds), 2 * self.centers, reach[:, None])
+        return tuple(part.astype(np.float32) for part in parts)
 
     @cached_property
     def _squared_centers(self) -> Floats:

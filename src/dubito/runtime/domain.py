@@ -29,4 +29,6 @@ class Domain:
 
     def remoteness(self, timeless: EncodedTable | None) -> Floats | None:
         """[row] of rows as `timeless` gives them."""
-        return None if self.region is None or timeless is None else self.region.remoteness(timeless)
+        if self.region is None or timeless is None:
+            return None
+        return self.region.remoteness_of_batch(timeless)

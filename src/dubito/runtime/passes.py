@@ -14,7 +14,7 @@ from dubito.predictive.task import Task
 from dubito.runtime.network import FrozenNetwork
 
 _CELLS = 4_000_000  # in the largest array of one chunk
-_MOST_ROWS = 1024
+_MOST_ROWS = 4096
 _HIDDEN_WIDTH = 64  # a guess at each component's activations inside the graph
 
 Record = TypeVar("Record")

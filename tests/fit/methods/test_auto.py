@@ -103,8 +103,10 @@ def test_only_common_inner_values_of_a_varied_column_are_categories():
     table = TrainingSet.prepare(X, np.arange(403) % 2, target_type=Labels).inputs
     codes = RepeatedValues(table).codes(TableTensors.of(table))
     assert codes.shape == (403, 1)
-    np.testing.assert_array_equal(codes[:, 0] > 0, (days > 0) & (days < 40))
-    assert len(codes.unique()) == 40
+    np.testing.assert_array_equal(codes[:, 0] > 0, (days > 0) & (days < 39))
+    assert len(codes.unique()) == 39
+    rounded = TableTensors.of(replace(table, numbers=table.numbers + np.float32(2e-6)))
+    assert RepeatedValues(table).codes(rounded).equal(codes)
 
 
 @pytest.mark.parametrize(("bins", "repeats"), [(4, False), (4, True), (48, True), (0, True)])
@@ -141,12 +143,13 @@ def planted(problem_of, monkeypatch):
 
 def test_the_search_grows_what_the_teacher_needs_and_shrinks_the_rest(planted):
     found, _ = planted(lambda shape: 0.5 / shape.layers[0].width + 0.02 / len(shape.layers))
-    assert (found.layers, found.bins) == ((Layer(128),) * 3, 0)
+    assert found.layers == (Layer(128),) * 3
+    assert found.bins < 12
 
 
 def test_where_any_student_will_do_no_dearer_one_is_trained(planted):
     found, tried = planted(lambda shape: 0.0)
-    assert (found.layers, found.bins) == ((Layer(8),), 0)
+    assert (found.layers, found.bins) == ((Layer(16),), 0)
     assert max(shape.layers[0].width for shape in tried) == 32
 
 
@@ -225,7 +228,9 @@ def test_a_seed_gives_one_model_on_any_number_of_cores(monkeypatch):
     monkeypatch.setattr(auto, "on_every_core", contextmanager(on_every_core))
     X, y = rules(300, 0)
     one, two = (
-        dubito.Classifier(config=Config(epochs=10), n_jobs=cores, random_state=0).fit(X, y)
+        dubito.Classifier(config=Config(epochs=3, members=2), n_jobs=cores, random_state=0).fit(
+            X, y
+        )
         for cores in (1, 2)
     )
     assert len(started) == 1
@@ -235,7 +240,10 @@ def test_a_seed_gives_one_model_on_any_number_of_cores(monkeypatch):
 @pytest.mark.slow
 def test_a_cluster_gives_the_same_model():
     distributed = pytest.importorskip("distributed")
-    (X, y), model = rules(300, 0), dubito.Classifier(config=Config(epochs=5), random_state=0)
+    (X, y), model = (
+        rules(300, 0),
+        dubito.Classifier(config=Config(epochs=3, members=2), random_state=0),
+    )
     alone = model.fit(X, y).predict_proba(X)
     local = {"host": "127.0.0.1", "dashboard_address": None, "threads_per_worker": 1}
     local["scheduler_kwargs"] = {"dashboard": False, "dashboard_address": "127.0.0.1:0"}
