@@ -216,6 +216,7 @@ DOWNLOADS: dict[str, list[Download]] = {
     "spam": [Download(("tables/spam.csv",), manual="spam7 of R's DAAG")],
     "cells": [Download(("tables/cells.csv",), manual="cells of R's modeldata, without `case`")],
     "rules": [Download(("tables/rules.csv",), manual="the made-up table of docs/development.md")],
+    "rand-health": [Download(("tables/rand-health.csv",), manual="RandHIE of R's sampleSelection")],
     "hotel-rates": [Download(("tables/hotel-rates.csv",), manual="hotel_rates of R's modeldata")],
 }
 

@@ -16,7 +16,7 @@ from sklearn.compose import make_column_transformer
 from sklearn.impute import SimpleImputer
 from sklearn.linear_model import LogisticRegression
 from sklearn.metrics import log_loss
-from sklearn.model_selection import GridSearchCV, train_test_split
+from sklearn.model_selection import GridSearchCV, GroupShuffleSplit, train_test_split
 from sklearn.pipeline import Pipeline, make_pipeline
 from sklearn.preprocessing import OneHotEncoder, StandardScaler
 
@@ -41,9 +41,11 @@ _VALIDATION_FRACTION = 0.15
 _NGBOOST_BATCH = 4_000  # rows for each tree; its exact trees are too slow on all of a large table
 
 
-def fitted(kind: type[Estimator], fit: Mapping[str, Any], seed: int, X: Any, y: Any) -> Estimator:
+def fitted(
+    kind: type[Estimator], fit: Mapping[str, Any], seed: int, X: Any, y: Any, groups: Any = None
+) -> Estimator:
     keywords = {**fit, "config": Config.from_json(dict(fit.get("config", {})))}
-    return kind(**keywords, random_state=seed, n_jobs=1, verbose=False).fit(X, y)
+    return kind(**keywords, random_state=seed, n_jobs=1, verbose=False).fit(X, y, groups=groups)
 
 
 def _fitted_with_rivals(
@@ -197,6 +199,45 @@ def catboost_regression(split: Split, seed: int) -> Figures:
     ).fit(X, (y - centre) / scale, eval_set=(X_val, (y_val - centre) / scale))
     mean, variance = model.predict(split.X_test).T
     return _gaussian(split.y_test, centre + scale * mean, scale * np.sqrt(variance))
+
+
+def catboost_intervals(split: Split, seed: int, groups: pd.Series, coverage: float) -> Floats:
+    """[row, 2] conformalised quantile regression (Romano, Patterson and Candès, 2019).
+
+    The held-out groups both stop the training and calibrate, and no end is below the least target.
+    """
+    from catboost import CatBoostRegressor
+
+    X, y = split.X_train, split.y_train
+    own, held = next(GroupShuffleSplit(test_size=0.2, random_state=seed).split(X, y, groups))
+    X_held, y_held = X.iloc[held], y.iloc[held]
+    low, high = (
+        CatBoostRegressor(
+            loss_function=f"Quantile:alpha={level:g}",
+            early_stopping_rounds=100,
+            random_seed=seed,
+            thread_count=1,
+            verbose=False,
+            allow_writing_files=False,
+        ).fit(X.iloc[own], y.iloc[own], eval_set=(X_held, y_held))
+        for level in ((1 - coverage) / 2, (1 + coverage) / 2)
+    )
+    excess = np.maximum(low.predict(X_held) - y_held, y_held - high.predict(X_held))
+    margin = np.quantile(excess, min(coverage * (1 + 1 / len(held)), 1), method="higher")
+    ends = low.predict(split.X_test) - margin, high.predict(split.X_test) + margin
+    intervals: Floats = np.sort(np.column_stack(ends)).clip(min=y.min())
+    return intervals
+
+
+def interval_scores(y: pd.Series, intervals: Floats, coverage: float) -> Figures:
+    """The interval score (Gneiting and Raftery, 2007) is the width, plus a fine for each miss."""
+    lower, upper = intervals.T
+    missed_by = np.maximum(lower - y, 0) + np.maximum(y - upper, 0)
+    return {
+        "interval_score": (upper - lower + 2 / (1 - coverage) * missed_by).mean(),
+        "above": (y > upper).mean(),
+        "negative": (lower < 0).mean(),
+    }
 
 
 def ngboost_regression(split: Split, seed: int) -> Figures:

@@ -65,6 +65,12 @@ def models(rng):
     bayesian = dubito.Regressor(method="bayes", config=config, **settings)
     yield "table-bayes", bayesian.fit(X, amount), table(rng, ASKED)[0]
 
+    X, amount = table(rng, 2 * ROWS)
+    claims, asked = amount * (rng.random(len(X)) < 0.5), table(rng, ASKED)[0]
+    asked.loc[ASKED - 1, "size"] = 1e4
+    binned = dubito.Regressor(method="dropout", config=config, bounds=(0, 1e4), **settings)
+    yield "table-histogram", binned.fit(X, claims), asked
+
 
 def main():
     for name, model, asked in models(np.random.default_rng(0)):

@@ -8,6 +8,10 @@ import pandas as pd
 import pytest
 
 import dubito
+from dubito.predictive.classification import Classification
+from dubito.predictive.histogram import HistogramRegression
+from dubito.predictive.regression import Regression
+from dubito.runtime.file import load_model
 
 KEPT = sorted(Path(__file__).parent.glob("*/*.dubito"))
 
@@ -17,11 +21,21 @@ def rows_for(path):
     return pd.read_csv(table) if table.exists() else np.load(path.with_suffix(".rows.npy"))
 
 
-def test_format_1_has_every_kind_of_model():
-    kinds = {path.stem for path in KEPT if path.parent.name == "1"}
+@pytest.mark.parametrize(("version", "added"), [("1", []), ("2", ["table-histogram"])])
+def test_each_format_has_every_kind_of_model(version, added):
+    kinds = {path.stem for path in KEPT if path.parent.name == version}
     assert kinds == {
         *("table-classifier", "table-regressor", "table-bayes"),
-        *("images", "images-dun", "backbone"),
+        *("images", "images-dun", "backbone", *added),
+    }
+
+
+def test_format_2_has_every_likelihood():
+    models = (load_model(path) for path in KEPT if path.parent.name == "2")
+    assert {type(model.task) for model in models} == {
+        Classification,
+        Regression,
+        HistogramRegression,
     }
 
 

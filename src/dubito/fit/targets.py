@@ -184,10 +184,10 @@ def _held_out_crps(
             optimiser.zero_grad()
             fit = (counted * likelihood.log_prob(guesses @ heads, targets)).sum()
             total: Tensor = (0.5 * heads[:, :-1].square().sum() - fit) / counted.sum()
-            total.backward()  # type: ignore[no-untyped-call]
+            total.backward()
             return total.detach()
 
-        optimiser.step(loss)  # type: ignore[no-untyped-call]
+        optimiser.step(loss)
     outputs = (guesses @ heads.detach()).numpy()[folds.argmax(axis=0), np.arange(len(rows))]
     mixture = likelihood.task(data.target).mixture(Components(outputs[None], np.ones(1)))
     return float(np.average(mixture.losses(y)["crps"], weights=weights))

@@ -118,7 +118,8 @@ class HistogramMixture:
     def uncertainty(self) -> Floats:
         """Standard deviation of the score."""
         gaps = self.bins.scores[:, None] - self.weights @ self._mean_scores
-        return np.sqrt((self._own * gaps**2).sum(axis=0))
+        std: Floats = np.sqrt((self._own * gaps**2).sum(axis=0))
+        return std
 
     def summary(self) -> BinSummary:
         """All variance beyond the components' noise is epistemic."""
@@ -274,8 +275,9 @@ class HistogramRegression(ValueTask[BinSummary, HeldOutBins]):
         p, k = summary.probabilities, self.bins.locate(targets)
         below, up_to = self.bins.fractions(targets)
         within = below + (up_to - below) * ((0.5 + _GOLDEN * np.arange(len(k))) % 1)
-        ranks: Floats = (p * (np.arange(len(self.bins)) < k[:, None])).sum(axis=1)
-        return ranks + within * p[np.arange(len(k)), k]
+        before = (p * (np.arange(len(self.bins)) < k[:, None])).sum(axis=1)
+        ranks: Floats = before + within * p[np.arange(len(k)), k]
+        return ranks
 
     def _shifted(
         self, probabilities: Floats, targets: Array, weights: Floats, prior_rows: float

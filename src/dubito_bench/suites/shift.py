@@ -1,5 +1,6 @@
-"""Answers on rows that differ from the training rows: in a gap, in a later month, or broken."""
+"""Answers on ordinary data: far from the training rows, on skewed targets, and in a later month."""
 
+import time
 import warnings
 from collections.abc import Iterator, Mapping
 from functools import partial
@@ -13,26 +14,38 @@ import pandas as pd
 from dubito import Classifier, Regressor
 from dubito.errors import DubitoWarning
 from dubito_bench import toy_problems
-from dubito_bench.datasets import UCI, count_splits, load_split
+from dubito_bench.datasets import UCI, Split, count_splits, load_split
 from dubito_bench.internals import Estimator, model_of, without_fallback
 from dubito_bench.report import against_aim, cell, paragraphs, table, with_published
 from dubito_bench.results import Results
 from dubito_bench.suite import Figures, Run, Schedule, Suite, Workspace, prefixed
 from dubito_bench.suites.uci import published_nll
-from dubito_bench.table_scores import fitted
+from dubito_bench.table_scores import catboost_intervals, fitted, interval_scores
+from dubito_bench.timing import interleaved
 
 _LARGE = ("kin8nm", "naval", "power", "protein")
 _TUNED_ON = ("boston", "energy", "kin8nm", "naval")
 _CLASSIFIED = ("loan", "heart-cleveland", "bank")
 _CURVES = ("clusters", "matern")
-_SPLITS, _STANDARD_SPLITS_OF_LARGE, _SEEDS = 3, 2, 3  # at the reduced schedule
+_SKEWED, _PEOPLE, _COVERAGE = ("meddol", "mdvis"), 1_200, 0.9
+_INTERVAL_SCORES = ("interval_score", "catboost_interval_score")
+_TIMED, _BATCHES = ("concrete", "loan"), (1, 1_000)
+_SPLITS, _STANDARD_SPLITS_OF_LARGE, _SKEWED_SPLITS, _SEEDS = 3, 1, 2, 3  # at the reduced schedule
 _FEW_ROWS = ((21, 0.05), (43, 0.05), (101, 0.01))
-_DRAWS, _WIDE = 100, 5_000
+_DRAWS, _WIDE, _SGD_STEPS = 100, 5_000, 4_000
 
 _ABOUT = f"""
-`auto` at the quick effort, and at the standard one on the curves and at the published schedule.
-Each cell is one fit without [the fallback](answers.md#far-from-the-training-rows), then with it.
+`auto` with its defaults, but at the reduced schedule with the quick effort on the UCI sets, on the
+classification tables and for the times. A cell with an arrow is one fit without
+[the fallback](answers.md#far-from-the-training-rows), then with it.
 Its constants were chosen on gap splits of {", ".join(_TUNED_ON)}, and on the clusters.
+With n rows to calibrate, false alarms are expected at ⌊rate (n + 1)⌋ / (n + 1), just under the
+rate, and a mean of {_DRAWS} draws varies by about a tenth of that.
+"""
+_ABOUT_SKEWED = f"""
+Spending and visits in the RAND health experiment, with {_PEOPLE:,} people to train and the others
+to test. `total` is the predictions' sum over the targets' sum. The other figures are of the test
+rows' intervals at {_COVERAGE}, and after the slash of CatBoost's conformalised quantiles.
 """
 
 
@@ -61,6 +74,37 @@ def between_clusters(
         "own_epistemic": without_fallback(model).assess(grid)["epistemic_std"].mean(),
         "gp": toy_problems.gp_on_curve(workspace, seed, curve)["epistemic_between"],
     }
+
+
+def skewed_target(workspace: Workspace, seed: int, target: str, fit: Mapping[str, Any]) -> Figures:
+    rows = pd.read_csv(workspace.data / "tables" / "rand-health.csv")
+    people = rows.pop("zper")
+    is_test = ~people.isin(np.random.default_rng(seed).permutation(people.unique())[:_PEOPLE])
+    table = rows.drop(columns=list(_SKEWED)).join(rows[target])
+    split, groups = Split.of(table, np.flatnonzero(is_test)), people[~is_test]
+    model = fitted(Regressor, fit, seed, split.X_train, split.y_train, groups)
+    ours = model.predict_interval(split.X_test, _COVERAGE)
+    theirs = catboost_intervals(split, seed, groups, _COVERAGE)
+    return {
+        "training_total": model.predict(split.X_train).sum() / split.y_train.sum(),
+        "test_total": model.predict(split.X_test).sum() / split.y_test.sum(),
+        **interval_scores(split.y_test, ours, _COVERAGE),
+        **prefixed("catboost", interval_scores(split.y_test, theirs, _COVERAGE)),
+    }
+
+
+def assess_time(workspace: Workspace, seed: int, table: str, fit: Mapping[str, Any]) -> Figures:
+    """Processor time with the fallback, over that of the same fit without it."""
+    split = load_split(workspace.data, table, seed)
+    kind: Any = Regressor if table in UCI else Classifier
+    model = fitted(kind, fit, seed, split.X_train, split.y_train)
+    models, figures = {"with": model, "without": without_fallback(model)}, {}
+    for size in _BATCHES:
+        rows = split.X_test.iloc[np.arange(size) % len(split.X_test)]
+        calls = {name: partial(each.assess, rows) for name, each in models.items()}
+        timings = interleaved(calls, clock=time.process_time)
+        figures |= prefixed(f"batch_{size}", timings.figures("with", over="without"))
+    return figures
 
 
 def later_flights(workspace: Workspace, seed: int, fit: Mapping[str, Any]) -> Figures:
@@ -100,12 +144,12 @@ def made_up_tables(workspace: Workspace, seed: int, fit: Mapping[str, Any]) -> F
     figures = {"year": _unfamiliar(model, later), "rare": _unfamiliar(model, later.assign(flag=1))}
     with warnings.catch_warnings(action="ignore", category=DubitoWarning):  # of the few rows
         for rows, rate in _FEW_ROWS:
+            draws = ((draw(rows, 2023), draw(1_000, 2023)[0]) for _ in range(_DRAWS))
             figures[f"few_{rows}"] = fmean(
-                _unfamiliar(model.calibrate(*draw(rows, 2023)), later[:1_000], false_alarm=rate)
-                for _ in range(_DRAWS)
+                _unfamiliar(model.calibrate(*few), fresh, false_alarm=rate) for few, fresh in draws
             )
     wide = rng.normal(size=(400, _WIDE))
-    plain = {**fit, "method": "plain"}  # which learns the rows by heart
+    plain = {**fit, "method": "plain", "effort": "quick"}  # which learns the rows by heart
     learnt = fitted(Classifier, plain, seed, wide, wide[:, 0] + wide[:, 1] > 0)
     return figures | {"wide": _unfamiliar(learnt, wide)}
 
@@ -116,7 +160,8 @@ def _unfamiliar(model: Estimator, X: Any, **options: Any) -> float:
 
 def _runs(schedule: Schedule) -> Iterator[Run]:
     is_reduced = schedule == "reduced"
-    fit = {"method": "auto", "effort": "quick" if is_reduced else "standard"}
+    default = {"method": "auto", "effort": "standard"}
+    fit = default | {"effort": "quick"} if is_reduced else default
     minutes = 0.2 if is_reduced else 0.65
     for part, name in (*product(("gap", "standard"), UCI), *product(["standard"], _CLASSIFIED)):
         gap, is_large = part == "gap", name in _LARGE
@@ -127,11 +172,20 @@ def _runs(schedule: Schedule) -> Iterator[Run]:
         for seed in range(count):
             yield Run(both_ways, labels, seed, settings, (name,), minutes * (3 if is_large else 1))
     for curve, seed in product(_CURVES, range(_SEEDS)):
-        settings = {"curve": curve, "fit": fit | {"effort": "standard"}}
+        settings = {"curve": curve, "fit": default}
         yield Run(between_clusters, {"part": "curves", "curve": curve}, seed, settings, (), 0.7)
-    yield Run(later_flights, {"part": "flights"}, 0, {"fit": fit}, ("flights",), 3 * minutes)
+    for seed in range(_SEEDS):
+        settings = {"curve": "matern", "steps": _SGD_STEPS}
+        yield Run(toy_problems.dun_by_sgd, {"part": "dun-by-sgd"}, seed, settings, (), 0.9)
+    for target, seed in product(_SKEWED, range(_SKEWED_SPLITS if is_reduced else 5)):
+        labels, settings = {"part": "skewed", "target": target}, {"target": target, "fit": default}
+        yield Run(skewed_target, labels, seed, settings, ("rand-health",), 1)
+    yield Run(later_flights, {"part": "flights"}, 0, {"fit": default}, ("flights",), 2)
     yield Run(moved_base_rate, {"part": "base-rate"}, 0, {"fit": fit}, ("bank",), minutes)
-    yield Run(made_up_tables, {"part": "made-up"}, 0, {"fit": fit}, (), 1 + minutes)
+    yield Run(made_up_tables, {"part": "made-up"}, 0, {"fit": default}, (), 1.5)
+    for name in _TIMED:
+        labels, settings = {"part": "time", "table": name}, {"table": name, "fit": fit}
+        yield Run(assess_time, labels, 0, settings, (name,), minutes, alone=True)
 
 
 def _pair(results: Results, figure: str, decimals: int = 2) -> str:
@@ -159,6 +213,15 @@ def _report(results: Results) -> str:
     on_curves = (
         [c, _pair(group, "epistemic"), cell(group, "gp", 2)] for c, group in curves.items()
     )
+    totals, of_intervals = ("training_total", "test_total"), ("interval_score", "above", "negative")
+    on_skewed = (
+        [
+            target,
+            *(cell(group, f) for f in totals),
+            *(f"{cell(group, f)} / {cell(group, f'catboost_{f}')}" for f in of_intervals),
+        ]
+        for target, group in results.by("target", _SKEWED).items()
+    )
     return paragraphs(
         _ABOUT,
         table(["", "aim", "", "measured"], _aims(results, gaps, standard), text_columns=3),
@@ -169,6 +232,11 @@ def _report(results: Results) -> str:
         table(["", "splits", "nll", "coverage at 0.9", "false alarms"], on_standard),
         "The epistemic standard deviation between the clusters of the `toy` suite's curves:",
         table(["", "auto", "Gaussian process"], on_curves),
+        f"On Matérn, a DUN that is trained as its authors did, by {_SGD_STEPS:,} steps of SGD on "
+        f"all the rows, has {cell(results.where(part='dun-by-sgd'), 'epistemic_between', 2)} "
+        "without the fallback. The `toy` suite has that of `dun`, which is trained by Adam.",
+        _ABOUT_SKEWED,
+        table(["", *(f.replace("_", " ") for f in (*totals, *of_intervals))], on_skewed),
     )
 
 
@@ -184,10 +252,30 @@ def _aims(
     def cost() -> float:
         return max(group.mean("nll") - group.mean("own_nll") for group in standard.values())
 
+    def ratio(figure: str, over: str, **labels: str) -> float:
+        return results.mean(figure, **labels) / results.mean(over, **labels)
+
+    def worst(figure: str, ideal: float = 0, **labels: str) -> float:
+        return float(max(abs(value - ideal) for value in results.values(figure, **labels)))
+
     yield ["Gap splits: mean coverage", *against_aim(lambda: fmean(coverages()), least=0.85)]
     yield ["Gap splits: the worst set's coverage", *against_aim(lambda: min(coverages()), 0.7)]
     yield ["Gap splits: the worst set's NLL, less the DUN's", *against_aim(over_dun, most=0)]
     yield ["Standard splits: the most that it adds to a set's NLL", *against_aim(cost, most=0.02)]
+    for curve in _CURVES:
+        share = partial(ratio, "epistemic", "gp", curve=curve)
+        yield [f"{curve}: epistemic deviation, over the GP's", *against_aim(share, least=0.5)]
+    for target in _SKEWED:
+        for what, measure, limit in (
+            ("the training total's worst error", partial(worst, "training_total", 1), 0.05),
+            ("ends below zero", partial(worst, "negative"), 0),
+            ("rows above the interval", partial(results.mean, "above"), 0.07),
+            ("interval score, over CatBoost's", partial(ratio, *_INTERVAL_SCORES), 1),
+        ):
+            yield [f"{target}: {what}", *against_aim(partial(measure, target=target), most=limit)]
+    for size in _BATCHES:
+        what = f"`assess` in batches of {size:,}: time with the fallback, over without"
+        yield [what, *against_aim(partial(worst, f"batch_{size}_ratio"), most=1.15)]
     recorded = {
         "Unfamiliar: May's flights, after January to April": ("may", None, 0.1),
         "Unfamiliar: June's with hours for times, after `calibrate` on May": ("broken", 0.95, None),
