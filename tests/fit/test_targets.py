@@ -67,6 +67,18 @@ def test_a_plainly_gaussian_target_costs_no_trial(kind, monkeypatch):
     assert chosen(kind) == "Gaussian"
 
 
+def test_one_far_row_does_not_swamp_a_score_in_the_trial(monkeypatch):
+    scores, crps = [], targets._held_out_crps
+    monkeypatch.setattr(targets, "_held_out_crps", lambda *a: scores.append(crps(*a)) or scores[-1])
+    rng = np.random.default_rng(0)
+    X = rng.lognormal(size=(300, 1))
+    X[1] = 40
+    y = X[:, 0] * rng.lognormal(0, 0.2, len(X))
+    data = TrainingSet.prepare(X, y, target_type=Quantity)
+    targets.choose_likelihood(data, FitOptions(), lambda: np.arange(0, len(y), 7))
+    assert max(scores) < np.abs(y - np.median(y)).mean()  # that of one number for every row
+
+
 def test_rows_that_calibrate_are_not_in_the_trial(monkeypatch):
     seen, features = [], targets._features
     monkeypatch.setattr(targets, "_features", lambda *a: (seen.extend(a[1]), features(*a))[1])

@@ -164,7 +164,9 @@ def _out_of_fold(
                 _TREES, min_samples_leaf=3, max_features=tried, random_state=0
             )
             models = (model.fit(x[~held], z[~held]) for model in (RidgeCV(_PENALTIES), trees))
-            guesses[held] = np.hstack([model.predict(x[held]) for model in models])
+            # One row that the ridge carries far out would otherwise decide, through a sinh.
+            ends = z[~held].min(axis=0), z[~held].max(axis=0)
+            guesses[held] = np.hstack([model.predict(x[held]).clip(*ends) for model in models])
     return torch.from_numpy(np.column_stack([guesses, np.ones(len(rows))]))
 
 
