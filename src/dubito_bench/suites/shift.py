@@ -98,7 +98,8 @@ def assess_time(workspace: Workspace, seed: int, table: str, fit: Mapping[str, A
     split = load_split(workspace.data, table, seed)
     kind: Any = Regressor if table in UCI else Classifier
     model = fitted(kind, fit, seed, split.X_train, split.y_train)
-    models, figures = {"with": model, "without": without_fallback(model)}, {}
+    models = {"with": model, "without": without_fallback(model)}
+    figures: Figures = {}
     for size in _BATCHES:
         rows = split.X_test.iloc[np.arange(size) % len(split.X_test)]
         calls = {name: partial(each.assess, rows) for name, each in models.items()}
