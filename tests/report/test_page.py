@@ -17,7 +17,7 @@ from dubito.data.targets import Labels
 from dubito.data.training import TrainingSet
 from dubito.job import Parameters, train
 from dubito.progress import Silent
-from dubito.report.evidence import Evidence, summarise
+from dubito.report.evidence import Evidence
 
 NAME = '<script>document.title="owned"</script> $\\frac{$ 収入'
 LABEL = '"><img src=x> {{ 7 * 7 }}'
@@ -122,8 +122,8 @@ def test_held_out_rows_are_answered_only_by_members_that_never_saw_them():
     model, held_out = train(
         data, Parameters(options, None, False), Silent(), started=time.monotonic()
     )
-    sample = Evidence.of_held_out(model, data, held_out).sample
-    nll = dubito.metrics.nll(sample.targets, summarise(model, sample).probabilities)
+    outcomes = Evidence.of_held_out(model, data, held_out).outcomes
+    nll = dubito.metrics.nll(outcomes.targets, outcomes.summary.probabilities)
     assert nll == pytest.approx(model.held_out_scores["nll"], abs=1e-7)
     assert nll != pytest.approx(model.evaluate(X, y)["nll"], abs=1e-5)
 

@@ -92,6 +92,11 @@ class Region:
             *_prototypes(numbers[:, axes] * slopes[axes], rng),
         )
 
+    def around(self, table: EncodedTable) -> Self:
+        """The region of other rows, with each column counted as here."""
+        effects = Effects(self.slopes, np.sqrt(2 * self.unknown))
+        return self.fit(table, effects, np.random.default_rng(0))
+
     def remoteness(self, table: EncodedTable) -> Floats:
         """[row] 0 among the training rows, and 1 where the answer may be a deviation off."""
         is_gap, width = np.isnan(table.numbers), len(self.low)

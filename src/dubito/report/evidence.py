@@ -40,7 +40,7 @@ class Evidence:
     @classmethod
     def of_held_out(cls, model: Model, data: TrainingSet, held_out: HeldOut) -> Self:
         """The fit's own held-out rows, each with only the members that did not train on it."""
-        rows, sample = held_out.rows, Sample.of(data, held_out)
+        rows, sample = held_out.rows, Sample.of(data, held_out).across_folds(model.network.domain)
         return cls(
             model=model,
             sample=sample,

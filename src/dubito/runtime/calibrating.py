@@ -62,6 +62,17 @@ class Sample:
         taken = data.inputs.take(rows), data.targets[rows], data.weights[rows]
         return cls(*taken, members, None, outputs)
 
+    def across_folds(self, domain: Domain) -> Self:
+        """A training row is near to itself, so its remoteness is taken from the other folds."""
+        table = domain.timeless(self.inputs)
+        if self.members is None or domain.region is None or table is None:
+            return self
+        remoteness, folds = np.zeros(len(table)), self.members[:, 0]
+        for fold in folds == np.unique(folds)[:, None]:
+            others = domain.region.around(table.take(~fold))
+            remoteness[fold] = others.remoteness(table.take(fold))
+        return replace(self, remoteness=remoteness)
+
     def passes(self, network: FrozenNetwork, task: Task[Any]) -> Iterator[Pass]:
         """Each row as it is answered without having been learnt."""
         return passes(network, task, self.inputs, self.members, self.remoteness, self.outputs)
@@ -109,10 +120,8 @@ def calibrate_on_held_out(
         if fall_back and not isinstance(table, EncodedFeatures):
             task = task.with_marginal(data.targets, data.weights)
             trained = table.take(others if len(others) else rows)
-            network, remoteness = _with_region(
-                network, task, trained, None if len(others) else members, rng
-            )
-            sample = replace(sample, remoteness=remoteness)
+            network = _with_region(network, task, trained, rng)
+            sample = sample.across_folds(network.domain)
     if calibrate_spread:
         task = _with_fitted_widening(network, task, sample, rng)
     task = _balanced(network, task, data)
@@ -153,27 +162,12 @@ def calibrate_on_fresh(
 
 
 def _with_region(
-    network: FrozenNetwork,
-    task: Task[Any],
-    trained: EncodedTable,
-    members: Ints | None,
-    rng: np.random.Generator,
-) -> tuple[FrozenNetwork, Floats | None]:
-    """The network that knows where its `trained` rows lie.
-
-    If they are cross-validated, by `members` [row, repeat], each is near to itself. So each one's
-    remoteness from the other folds comes too.
-    """
+    network: FrozenNetwork, task: Task[Any], trained: EncodedTable, rng: np.random.Generator
+) -> FrozenNetwork:
+    """The network that knows where its `trained` rows lie."""
     effects = measure_effects(network, task, trained, rng)
-    table = network.domain.timeless(trained) or trained
-    domain = replace(network.domain, region=Region.fit(table, effects, rng))
-    remoteness = None
-    if members is not None:
-        remoteness = np.zeros(len(table))
-        for fold in members[:, 0] == np.unique(members[:, 0])[:, None]:
-            region = Region.fit(table.take(~fold), effects, rng)
-            remoteness[fold] = region.remoteness(table.take(fold))
-    return replace(network, domain=domain), remoteness
+    region = Region.fit(network.domain.timeless(trained) or trained, effects, rng)
+    return replace(network, domain=replace(network.domain, region=region))
 
 
 def _with_fitted_widening(
