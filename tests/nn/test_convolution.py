@@ -42,3 +42,15 @@ def test_members_do_not_mix(generator):
         for part, w in zip(x.chunk(2, 1), conv.weight, strict=True)
     ]
     assert_close(conv(x), torch.cat(alone, 1))
+
+
+@pytest.mark.parametrize("channels", [1, 3, 6, 12])
+@pytest.mark.parametrize("side", [7, 32])
+def test_a_strided_projection_of_few_channels_has_the_right_gradient(channels, side):
+    generator = torch.Generator().manual_seed(0)
+    conv = Conv(channels, 8, 1, stride=2, generator=generator)
+    x = torch.randn(24, channels, side, side, generator=generator)
+    conv(x.contiguous(memory_format=torch.channels_last)).square().sum().backward()
+    pixels = x[:, :, ::2, ::2].double().movedim(1, 0).flatten(1)
+    exact = 2 * conv.weight.detach().double().view(8, channels) @ pixels @ pixels.T
+    torch.testing.assert_close(conv.weight.grad.view(8, -1).double(), exact, rtol=1e-3, atol=0.1)

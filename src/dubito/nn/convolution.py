@@ -45,14 +45,17 @@ class Conv(nn.Module):
     ) -> Tensor:
         """`forward`, with another tensor in place of the weights."""
         weight = corner(weight, x.shape[1] // self.members, width, kernel).flatten(0, 1)
-        padding = weight.shape[-1] // 2
+        padding, stride = weight.shape[-1] // 2, self.stride
+        if not padding:
+            # With AVX2, the gradient of a strided 1x1 kernel on under 8 channels corrupts memory.
+            x, stride = x[:, :, ::stride, ::stride], 1
         precision: AbstractContextManager[object] = nullcontext()
         if min(x.shape[2:]) == 1:
             # On processors with avx512_bf16, PyTorch's bfloat16 kernel gives a wrong weight
             # gradient where a strided kernel overhangs a map of one pixel.
             x, precision = x.to(weight.dtype), torch.autocast(x.device.type, enabled=False)
         with precision:
-            return functional.conv2d(x, weight, None, self.stride, padding, groups=self.members)
+            return functional.conv2d(x, weight, None, stride, padding, groups=self.members)
 
 
 @final
