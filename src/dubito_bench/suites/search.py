@@ -29,8 +29,8 @@ _PEERS = ("catboost", "linear")
 _STUDENTS = {"": "searched", "fixed_": "fixed", "random_": "random search"}
 _NAS_TABLES = ("concrete", "energy", "loan", "heart-cleveland")
 _NAS_FITS: Mapping[str, Mapping[str, Any]] = {
-    "nas": {"method": "nas"},
-    "template": {"method": "bayes", "config": {"bayesian_layers": 1}},
+    "nas": {"method": "nas", "effort": "quick"},
+    "template": {"method": "bayes", "effort": "quick", "config": {"bayesian_layers": 1}},
 }
 _NAS_IMAGE_SEEDS, _CIFAR_BATCH = 3, 32
 _ON_TWO_CORES = ("bank", "rules")
@@ -52,8 +52,8 @@ Random search draws from the same space, by the same objective, for as much proc
 search took. Cost is multiply-adds for one row.
 """
 _ABOUT_NAS = """
-Test NLL. The template is trained alike, with its last layer Bayesian. MNIST has the quick effort
-and three seeds, and the tables five splits.
+Test NLL at the quick effort, over five splits of a table and three seeds on MNIST. The template is
+trained alike, with its last layer Bayesian. On CIFAR-10 `nas` has one epoch, and is only timed.
 """
 _ABOUT_ANSWERS = """
 | Column | Meaning | Aim |
@@ -68,7 +68,7 @@ _ABOUT_ANSWERS = """
 
 
 def mnist_nll(workspace: Workspace, seed: int, fit: Mapping[str, Any]) -> Figures:
-    model = cached_model(workspace, "mnist", seed=seed, effort="quick", **fit).model
+    model = cached_model(workspace, "mnist", seed=seed, **fit).model
     return {"nll": -model.log_likelihood(*load_images(workspace.data, "mnist", "test")).mean()}
 
 

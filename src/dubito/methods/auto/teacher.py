@@ -210,7 +210,7 @@ class _Depths:
 def _other_models(problem: Problem) -> dict[str, Part[Model | None]]:
     if not trees.suit(problem):
         return {}
-    return {"linear model": _linear_model, **dict.fromkeys(trees.FORESTS, trees.grow)}
+    return {"linear model": _linear_model, **dict.fromkeys(trees.forests_for(problem), trees.grow)}
 
 
 def _linear_model(problem: Problem, run: Run, name: str, time_share: float) -> Model:

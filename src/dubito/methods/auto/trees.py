@@ -18,16 +18,18 @@ from dubito.nn.inputs import Batch, Examples, Rows, TableTensors
 from dubito.nn.repeats import RepeatedValues
 
 FORESTS: dict[str, dict[str, Any]] = {
-    "boosted trees": {"max_leaf_nodes": 12, "min_samples_leaf": 20},
+    "boosted trees": {"max_leaf_nodes": 16, "min_samples_leaf": 5},
     "boosted trees on means": {"max_leaf_nodes": 20, "min_samples_leaf": 10, "max_features": 0.4},
-    "extra trees": {"min_samples_leaf": 3, "max_features": 0.5},
+    "extra trees": {"n_estimators": 40, "min_samples_leaf": 3, "max_features": 0.5},
+    "pruned trees": {"n_estimators": 16, "min_samples_leaf": 2, "max_features": 0.7},
 }
 """The second also sees the target's mean for each level of a long category, or repeated number."""
 
 _MOST_COLUMNS, _MOST_OUTPUTS = 300, 10  # boosting grows a tree for each class
-_MOST_CELLS, _MOST_CELLS_OF_EXTRA_TREES = 1_000_000, 120_000  # of one fold's training rows
+_MOST_CELLS, _MOST_CELLS_UNBINNED = 1_000_000, 120_000  # of one fold's training rows
 _MOST_LEVELS = 32  # trees that split a longer category by its targets overfit
-_ROUNDS, _RATE, _EXTRA_TREES = 320, 0.06, 40
+_ROUNDS, _RATE = 320, 0.06
+_BITS_FOR_A_LEAF = 10.0  # that it must save in describing the labels
 _LEAST_PROBABILITY = 0.003
 _PRIOR_ROWS, _INNER_FOLDS = 20, 5  # of a level's mean
 
@@ -37,6 +39,11 @@ def suit(problem: Problem) -> bool:
     is_narrow = problem.data.inputs.columns <= _MOST_COLUMNS
     is_small = is_narrow and problem.likelihood.n_outputs <= _MOST_OUTPUTS
     return is_small and starts.fit_in_time(problem)
+
+
+def forests_for(problem: Problem) -> list[str]:
+    """Pruning needs the cost of an error in bits, which for a number depends on its noise."""
+    return [name for name in FORESTS if problem.strata is not None or name != "pruned trees"]
 
 
 class _Rows(NamedTuple):
@@ -69,7 +76,7 @@ class Forest:
             return np.asarray(model.predict(X))[:, None]
         probabilities = np.zeros((len(X), self.classes))
         probabilities[:, model.classes_] = model.predict_proba(X)
-        is_boosted = not isinstance(model, ensemble.ExtraTreesClassifier)
+        is_boosted = isinstance(model, ensemble.HistGradientBoostingClassifier)
         return np.log(probabilities + _LEAST_PROBABILITY * (0.01 if is_boosted else 1))
 
 
@@ -79,7 +86,8 @@ def grow(problem: Problem, run: Run, name: str, time_share: float) -> Forest | N
     deadline, rng = run.deadline_of(time_share), np.random.default_rng(run.seed_for(name))
     classes = problem.likelihood.n_outputs if problem.strata is not None else 0
     forest = Forest(_Levels.of(problem, is_used=name.endswith("means")), classes)
-    most = _MOST_CELLS_OF_EXTRA_TREES if name == "extra trees" else _MOST_CELLS
+    is_boosted = name.startswith("boosted")
+    most = _MOST_CELLS if is_boosted else _MOST_CELLS_UNBINNED
     for fold in range(problem.members):
         run.progress.update(name, fold / problem.members)
         rows, held = (
@@ -91,9 +99,9 @@ def grow(problem: Problem, run: Run, name: str, time_share: float) -> Forest | N
             return None
         means, X = _means(rows, forest), _beside_others_means(rows, forest)
         settings = FORESTS[name] | {"random_state": int(rng.integers(2**31))}
-        if name == "extra trees":
-            kind = ensemble.ExtraTreesClassifier if classes else ensemble.ExtraTreesRegressor
-            model = kind(_EXTRA_TREES, **settings).fit(X, rows.targets, _uneven(rows.weights))
+        if not is_boosted:
+            model = _bagging(name, classes, len(X), settings)
+            model.fit(X, rows.targets, _uneven(rows.weights))
         else:
             model = _boosting(problem, classes, settings).fit(
                 X,
@@ -106,6 +114,13 @@ def grow(problem: Problem, run: Run, name: str, time_share: float) -> Forest | N
         forest.folds.append((model, means))
     run.progress.update(name, 1.0)
     return forest
+
+
+def _bagging(name: str, classes: int, rows: int, settings: dict[str, Any]) -> Any:
+    if name == "pruned trees":
+        price = _BITS_FOR_A_LEAF / rows
+        return ensemble.RandomForestClassifier(criterion="entropy", ccp_alpha=price, **settings)
+    return (ensemble.ExtraTreesClassifier if classes else ensemble.ExtraTreesRegressor)(**settings)
 
 
 def _boosting(problem: TableProblem, classes: int, settings: dict[str, Any]) -> Any:
