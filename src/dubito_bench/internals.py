@@ -34,15 +34,17 @@ from dubito.freezing.exporting import exported_reusing
 from dubito.freezing.recording import recorded
 from dubito.job import Parameters, train
 from dubito.nn.conv_network import ConvNetwork, ImageEmbedding
-from dubito.nn.embedding import TableEmbedding
+from dubito.nn.embedding import StudentEmbedding, TableEmbedding
 from dubito.nn.likelihoods import Categorical, Gaussian
 from dubito.nn.network import Network
+from dubito.nn.repeats import RepeatedValues
 from dubito.nn.table_network import TableNetwork
 from dubito.progress import Silent
 from dubito.runtime.model import Model
 
 Estimator = Classifier | Regressor
 Fitted = TypeVar("Fitted", bound=Estimator)
+Module = TypeVar("Module", bound=nn.Module)
 
 
 def model_of(estimator: Estimator) -> Model:
@@ -164,10 +166,20 @@ def _untrained_network(model: Model, members: int) -> Network:
     if not isinstance(blank, EncodedTable):
         return ConvNetwork(architecture, ImageEmbedding(blank), likelihood, generator).eval()
     # The embedding's sizes come from the training rows, so they are restored from its buffers.
-    embedding = TableEmbedding(blank, bins=0)
-    for name, _ in list(embedding.named_buffers()):
-        setattr(embedding, name, torch.tensor(model.network.parameters[f"embedding.{name}"]))
-    embedding.plain_width += len(embedding.gappy)
-    embedding.plain_groups += len(embedding.gappy)
-    embedding.width, embedding.n_groups = len(embedding.groups), len(embedding.plain_group_of)
+    stored = model.network.parameters
+    is_student = "embedding.shifts" in stored
+    fixed = _restored(TableEmbedding(blank, bins=0), stored, "embedding." * (1 + is_student))
+    fixed.plain_width += len(fixed.gappy)
+    fixed.plain_groups += len(fixed.gappy)
+    fixed.width, fixed.n_groups = len(fixed.groups), len(fixed.plain_group_of)
+    repeats = None
+    if architecture.repeats:
+        repeats = _restored(RepeatedValues(blank), stored, "embedding.repeats.")
+    embedding = StudentEmbedding(fixed, repeats) if is_student else fixed
     return TableNetwork(architecture, embedding, likelihood, generator).eval()
+
+
+def _restored(module: Module, stored: dict[str, Array], prefix: str) -> Module:
+    for name, _ in list(module.named_buffers()):
+        setattr(module, name, torch.tensor(stored[prefix + name]))
+    return module

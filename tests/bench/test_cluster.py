@@ -33,7 +33,7 @@ IMAGE_RUN = Run(
     0,
     {"fit": {"dataset": "mnist", **BRIEF}, "shifted": 4},
 )
-COST = ("fit_minutes", "cpu_minutes", "peak_mb", "fit_commit")
+COST = ("fit_minutes", "cpu_minutes", "peak_mb", "fit_commit", "cpu_seconds")
 
 
 def figures(executor, runs, data, folder):

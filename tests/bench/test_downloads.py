@@ -141,8 +141,8 @@ def test_the_users_folder_is_not_added_to_and_its_runs_go_ahead(
     )
     options = ["--data", str(data), "--out", str(tmp_path), "--workers", "0"]
     only = ["--only", "adult/linear", "--only", "loan/linear/0"]
-    assert main(["bench", "tables", *options, *only]) == 2
+    assert main(["bench", "search", *options, *only]) == 2
     messages = capsys.readouterr().err
-    assert "1 runs of tables lack adult. There is no" in messages
+    assert "1 runs of search lack adult. There is no" in messages
     assert "Downloading" not in messages
-    assert json.loads((tmp_path / "tables.jsonl").read_text())["name"] == "peers/loan/linear/0"
+    assert json.loads((tmp_path / "search.jsonl").read_text())["name"] == "peers/loan/linear/0"

@@ -16,7 +16,8 @@ pytestmark = [
 
 
 def test_the_bare_graph_keeps_the_members_and_drops_draws_and_depths(workspace):
-    model = cached_model(workspace, "loan", "auto", 0, "quick", {"epochs": 1, "members": 2}).model
+    config = {"epochs": 1, "members": 2, "controller": "score"}
+    model = cached_model(workspace, "loan", "auto", 0, "quick", config).model
     feeds = model.schema.read(load_split(workspace.data, "loan", 0).X_test[:3])[0].feeds()
     (outputs,) = open_session(internals.bare_graph(model)).run(None, feeds)
     assert outputs.shape == (2, 3, model.task.outputs)

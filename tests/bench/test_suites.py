@@ -27,7 +27,7 @@ from dubito_bench.table_scores import white_noise
 SAMPLES = {
     "mnist": ["scores/plain/0", "latency/plain/0", "scores/depth-search/0"],
     "cifar10": ["scores/dun/0", "latency/dun/0", "scores/depth-search/0"],
-    "tables": ["noise/heart/plain/0", "peers/loan/auto/0", "peers/loan/linear/0"],
+    "tables": ["noise/heart/plain/0", "noise/heart/catboost/0"],
     "uci": ["gap/yacht/plain/0", "standard/yacht/catboost/0", "latency/0"],
     "toy": [
         *("curves/clusters/dun/0", "curves/matern/gp/0", "objectives/marginal/0"),
@@ -35,7 +35,7 @@ SAMPLES = {
     ],
     "ablations": [
         *("last-n/mnist/last-1/0", "last-n/mnist/last-1/latency/0"),
-        *("controllers/energy/random/0", "auto/loan/no-folds/0"),
+        *("controllers/energy/random/0", "controllers/loan/random/0"),
     ],
 }
 
@@ -105,6 +105,25 @@ def test_runs_have_their_own_names_and_settings_that_their_method_uses(
         dataset, config = fit.pop("dataset", None), Config(**fit.pop("config", {}))
         with warnings.catch_warnings(action="error"):
             internals.plan(Classifier(**fit, config=config), *inputs[dataset])
+
+
+@pytest.mark.slow
+@pytest.mark.filterwarnings("ignore::dubito.errors.DubitoWarning")  # of the few rows
+def test_the_search_suite_scores_each_rival_and_pairs_it_with_its_split(workspace):
+    suite = load_suite("search")
+    runs = {run.name: run for run in suite.runs("reduced")}
+    run = runs["peers/loan/auto/0"]
+    done = execute(replace(run, settings=miniature(run.settings)), "reduced", workspace)
+    assert len({done.figures[f"{name}nll"] for name in ("", "one_setting_", "fixed_")}) == 3
+    assert done.figures["cost"] < done.figures["fixed_cost"]
+
+    def record(method, seed, nll):
+        labels = done.labels | {"method": method}
+        return replace(done, labels=labels, seed=seed, figures=done.figures | {"nll": nll})
+
+    nlls = {"auto": (0.50, 0.30), "catboost": (0.51, 0.33), "linear": (0.4, 0.6)}
+    records = [record(m, seed, nll) for m, each in nlls.items() for seed, nll in enumerate(each)]
+    assert "| 0.952 | -0.0200 ± 0.0100 |" in suite.report(Results("reduced", tuple(records)))
 
 
 def test_rejection_drops_the_most_uncertain_rows_first():

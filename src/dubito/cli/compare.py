@@ -5,10 +5,10 @@ from typing import Annotated
 from typer import Option
 
 from dubito.cli import options as shared
-from dubito.cli.messages import answer, answer_in_json
+from dubito.cli.messages import answer, answer_in_json, tell
 from dubito.cli.roles import Roles
 from dubito.config import METHODS, FitOptions
-from dubito.display import aligned, format_score, progress_display
+from dubito.display import aligned, format_score
 from dubito.io.datasets import read_dataset
 from dubito.io.tables import ReadOptions
 
@@ -34,8 +34,7 @@ def compare(
     """Fit several methods, and score them on the same held-out rows."""
     from dubito import comparison  # scikit-learn is slow to import, and `--help` needs none
 
-    with progress_display(not quiet) as progress:
-        task, given = roles.assigned(read_dataset(data, reading), progress)
+    task, given, note = roles.assigned(read_dataset(data, reading))
     table = comparison.compare(
         methods=None if methods is None else methods.replace(",", " ").split(),
         task=task,
@@ -46,6 +45,8 @@ def compare(
         random_state=seed,
         verbose=False if quiet else "auto",
     )
+    if not quiet:
+        tell(note)
     if as_json:
         answer_in_json({str(method): scores for method, scores in table.to_dict("index").items()})
     else:

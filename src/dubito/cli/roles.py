@@ -54,20 +54,20 @@ class Roles:
         extractor: Extractor | None = None,
     ) -> tuple[TrainingSet, dict[str, str]]:
         """The training set, and the kinds of column that were asked for."""
-        task, given = self.assigned(dataset, progress)
+        task, given, note = self.assigned(dataset)
         data = TrainingSet.prepare(
             **given, target_type=_TARGET_TYPES[task], image_size=image_size, extractor=extractor
         )
+        progress.note(note)
         return data, given["column_types"]
 
-    def assigned(self, dataset: Dataset, progress: Progress) -> tuple[str, dict[str, Any]]:
-        """The task, and the columns under the names of the arguments that take them."""
+    def assigned(self, dataset: Dataset) -> tuple[str, dict[str, Any], str]:
+        """The task, the columns under the names of their arguments, and why it is that task."""
         columns, target = dataset.columns, self._target(dataset)
         X, kinds = self._inputs(dataset, target)
         task, reason = self._task(dataset, target)
         overrule = " Use --task to overrule this." if self.task == "auto" else ""
-        progress.note(f"Task: {task} of {target!r} ({reason}).{overrule}")
-        return task, {
+        given = {
             "X": X,
             "y": columns[target],
             "column_types": kinds,
@@ -76,6 +76,7 @@ class Roles:
             "groups": _column(columns, self.group),
             "time": _column(columns, self.time),
         }
+        return task, given, f"Task: {task} of {target!r} ({reason}).{overrule}"
 
     def _target(self, dataset: Dataset) -> str:
         name = dataset.target if self.target is None else self.target

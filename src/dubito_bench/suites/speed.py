@@ -7,7 +7,7 @@ import sys
 import tempfile
 from collections.abc import Callable, Iterator
 from functools import partial
-from itertools import cycle
+from itertools import cycle, product
 from pathlib import Path
 from typing import Any
 
@@ -41,6 +41,13 @@ _CONTENDERS = {
     "grouped": ("ensemble", "as one grouped graph"),
     "separate": ("ensemble", "as ten graphs"),
 }
+_AGAINST_CATBOOST = (
+    ("adult", "one", "one row", 0.4),
+    ("adult", "all", "all test rows", 0.5),
+    ("rules", "all", "50,000 rows", 1.0),
+)
+_SIDES = {"catboost": "CatBoost", "dubito": "`auto`", "encoding": "of which reading"}
+_SIDES |= {"graph": "of which reading and the network"}
 _BUDGETED = (
     *(f"cifar10-{method}" for method in ("auto", "nas", "dun", "ensemble", "bayes")),
     *("mnist-auto", "mnist-dropout", "adult-auto", "concrete-auto", "loan-auto"),
@@ -136,16 +143,17 @@ def overhead(workspace: Workspace, seed: int, dataset: str, batch: int) -> Figur
 
 
 def against_catboost(
-    workspace: Workspace, seed: int, dataset: str, members: int | None = None
+    workspace: Workspace, seed: int, dataset: str, rows: int | None = None
 ) -> Figures:
     """`predict_proba` on a raw frame over CatBoost's, for one row and for all the test rows.
 
-    CatBoost's missing categories are filled before the clock starts. As a profile, `encoding`
+    Those are repeated up to `rows`. CatBoost's missing categories are filled before the clock starts. As a profile, `encoding`
     stops once the rows are read, and `graph` once the network has run.
     """
-    split, config = load_split(workspace.data, dataset, 0), {"members": members} if members else {}
-    cached = cached_model(workspace, dataset, "auto", seed, config=config)
-    peer, X = fit_catboost(split, seed), split.X_test
+    split = load_split(workspace.data, dataset, 0)
+    cached, peer = cached_model(workspace, dataset, "auto", seed), fit_catboost(split, seed)
+    positions = np.arange(rows or len(split.X_test)) % len(split.X_test)
+    X, y = split.X_test.iloc[positions].reset_index(drop=True), split.y_test.iloc[positions]
     sides: dict[str, tuple[Callable[[Any], Any], Any]] = {
         "dubito": (cached.estimator.predict_proba, X),
         "catboost": (
@@ -157,12 +165,12 @@ def against_catboost(
     }
     figures: Figures = {"rows": len(X)}
     for size, batch in (("one", 1), ("all", len(X))):
-        contenders = {name: _on_batches(call, rows, batch) for name, (call, rows) in sides.items()}
+        contenders = {name: _on_batches(call, own, batch) for name, (call, own) in sides.items()}
         figures |= prefixed(size, interleaved(contenders).figures("dubito", over="catboost"))
     for name, classes in (("dubito", cached.estimator.classes_), ("catboost", peer.classes_)):
-        predict_proba, rows = sides[name]
-        labels = np.searchsorted(classes, split.y_test)
-        probabilities: Floats = predict_proba(rows)
+        predict_proba, frame = sides[name]
+        labels = np.searchsorted(classes, y)
+        probabilities: Floats = predict_proba(frame)
         for score in (metrics.nll, metrics.accuracy, metrics.auroc):
             figures[f"all_{name}_{score.__name__}"] = score(labels, probabilities)
     return figures
@@ -231,7 +239,7 @@ def _runs(schedule: Schedule) -> Iterator[Run]:
         minutes = _SHORT_FIT_MINUTES if is_short else _FIT_MINUTES[name]
         yield run("ensemble", name, against_ensemble, minutes, config=config, batches=[1, batch])
     yield run("catboost", "adult", against_catboost, 4)
-    yield run("catboost", "adult-lone", against_catboost, 2, members=1)
+    yield run("catboost", "rules", against_catboost, 1, rows=50_000)
     yield run("process", "adult", start_up, 0.5)
     for name, batch in (_BATCHES | {"adult": 128}).items():
         for size in (1, batch):
@@ -248,7 +256,7 @@ def _report(results: Results) -> str:
         _ENSEMBLE,
         _SHORT if results.schedule == "reduced" else "",
         *(_ensemble_table(results.where(part="ensemble", case=name), name) for name in _BATCHES),
-        "### Against CatBoost, on adult",
+        "### Against CatBoost",
         _catboost_table(results.where(part="catboost")),
         "### `assess` over the bare network",
         _OVERHEAD,
@@ -270,9 +278,9 @@ def _aims(results: Results) -> Iterator[list[str]]:
         yield from _ensemble_aims(results.where(part="ensemble", case=name), name)
         title = f"{name}: `assess` over the bare network, batch {batch}"
         yield [title, *against_aim(of("overhead", f"{name}-{batch}"), most=1.2)]
-    for size, rows in (("one", "one row"), ("all", "all test rows")):
-        title = f"adult: `predict_proba` over CatBoost's, {rows}"
-        yield [title, *against_aim(of("catboost", "adult", f"{size}_ratio"), most=1)]
+    for name, size, rows, most in _AGAINST_CATBOOST:
+        title = f"{name}: `predict_proba` over CatBoost's, {rows}"
+        yield [title, *against_aim(of("catboost", name, f"{size}_ratio"), most=most)]
     title = "`dubito predict` on ten rows over importing pandas and onnxruntime"
     yield [title, *against_aim(of("process", "adult"), most=1.6)]
     title = f"Fits within `max_latency_ms`, of {len(_BUDGETED)}"
@@ -318,19 +326,12 @@ def _ensemble_table(results: Results, name: str) -> str:
 
 
 def _catboost_table(results: Results) -> str:
-    scores, default, rows = ("nll", "accuracy", "auroc"), results.where(case="adult"), []
-    for name, own, side in (
-        ("`auto`", default, "dubito"),
-        ("`auto` with `members=1`", results.where(case="adult-lone"), "dubito"),
-        ("CatBoost", default, "catboost"),
-    ):
+    scores, rows = ("nll", "accuracy", "auroc"), []
+    for (name, own), side in product(results.by("case", ("adult", "rules")).items(), _SIDES):
         times = (_quartiles(own, f"{size}_{side}_ms") for size in ("one", "all"))
-        rows.append([name, *times, *(cell(own, f"all_{side}_{score}", 4) for score in scores)])
-    return paragraphs(
-        table(["", "ms, one row", "ms, all test rows", *scores], rows),
-        f"On all test rows, `auto` has read them after {cell(default, 'all_encoding_ms', 0)} ms, "
-        f"and has run its five networks after {cell(default, 'all_graph_ms', 0)} ms.",
-    )
+        quality = (cell(own, f"all_{side}_{s}", 4) * own.has(f"all_{side}_{s}") for s in scores)
+        rows.append([f"{name}: {_SIDES[side]}", *times, *quality])
+    return table(["", "ms, one row", "ms, the batch", *scores], rows)
 
 
 def _overhead_table(results: Results) -> str:

@@ -40,7 +40,8 @@ class Lessons(NamedTuple):
     def of(cls, teacher: Teacher, problem: Problem, run: Run) -> Self:
         """Mixtures of training rows, the rows that some fold left out, and the VAE's outliers."""
         generator, columns = run.generator("lessons"), problem.data.inputs.columns
-        count = min(round(_MIXED_ROWS * _effort(problem)), _MOST_CELLS // columns)
+        usable = min(_MOST_CELLS // columns, _BATCH * student_steps(problem))
+        count = min(round(_MIXED_ROWS * _effort(problem)), usable)
         everyone = problem.training.take(torch.randperm(len(problem.training), generator=generator))
         real = everyone.take((everyone.weights == 0).any(0).nonzero()[: count // 4, 0])
         mixed = _mixed_rows(everyone.inputs, _ROWS_TO_JUDGE + count, generator)
