@@ -147,8 +147,9 @@ def against_catboost(
 ) -> Figures:
     """`predict_proba` on a raw frame over CatBoost's, for one row and for all the test rows.
 
-    Those are repeated up to `rows`. CatBoost's missing categories are filled before the clock starts. As a profile, `encoding`
-    stops once the rows are read, and `graph` once the network has run.
+    Those are repeated up to `rows`. CatBoost's missing categories are filled before the clock
+    starts. As a profile, `encoding` stops once the rows are read, and `graph` once the network has
+    run.
     """
     split = load_split(workspace.data, dataset, 0)
     cached, peer = cached_model(workspace, dataset, "auto", seed), fit_catboost(split, seed)

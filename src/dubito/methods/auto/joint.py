@@ -24,7 +24,6 @@ from dubito.methods.nas.bilevel import SearchSettings
 from dubito.nn.outliers import OutlierMaker
 
 _TRIAL_SHARE = 0.2  # of a candidate's steps
-_TAILS = range(1, 3)
 _LEAST_COST, _MOST_COST = 0.85, 1.1  # on images, in multiples of the template's
 _LARGE_MAP = 24  # pixels a side; on smaller maps a wide kernel is mostly cost
 _OWN_SETTINGS = ("controller", "controller_rate", "warm_up", "exploration_noise", "alpha", "gamma")
@@ -103,7 +102,7 @@ def _for_a_table(problem: TableProblem) -> Design:
         template,
         get("widths", (0.5, 1.0, 1.5)),
         get("activations", ("silu", "relu", "elu")),
-        problem.settings.bayesian_layers(_TAILS),
+        population.tails(problem),
     )
     candidates = population.settings_around(problem, template)
     return Design(candidates, space, population.draws_of_each(problem, template))
@@ -117,7 +116,7 @@ def _for_images(problem: ImageProblem) -> Design:
     template = replace(template, noise=settings.get("noise", "input"))
     # ONNX Runtime cannot fuse SiLU into a convolution, which slows a tiny network by a seventh.
     activations = ("relu", "leaky_relu" if is_tiny else "silu")
-    tails = settings.bayesian_layers(_TAILS)
+    tails = population.tails(problem)
     space = SearchSpace(template, (0.75, 1.0, 1.5), activations, tails, kernels=(3, 5))
     space = problem.bounded(space, _MOST_COST, draws)
     if not (settings.is_given("widths") or settings.as_published):

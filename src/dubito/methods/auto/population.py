@@ -23,7 +23,7 @@ def settings(problem: TableProblem) -> tuple[list[Candidate], int]:
     get, is_quick = problem.settings.get, problem.options.effort == "quick"
     is_few_numbers = problem.strata is None and not problem.is_large
     folds = 4 if is_quick else _FOLDS_OF_FEW_NUMBERS if is_few_numbers else _FOLDS
-    shape = template(problem, folds)
+    shape = replace(template(problem, folds), bayesian_layers=min(tails(problem)))
     factor = min(get("widths", (1.0,)), key=lambda factor: abs(factor - 1))
     activation = get("activations", ("silu",))[0]
     hidden = [Layer(max(1, round(factor * layer.width)), activation) for layer in shape.hidden]
@@ -45,6 +45,11 @@ def template(problem: TableProblem, folds: int) -> Architecture:
         noise=get("noise", "input"),
         members=get("members", min(folds, len(set(problem.data.groups.tolist())))),
     )
+
+
+def tails(problem: Problem) -> tuple[int, ...]:
+    """How many of the last layers may be Bayesian."""
+    return problem.settings.bayesian_layers(range(1, 3))
 
 
 def draws_of_each(problem: Problem, shape: Architecture) -> int:

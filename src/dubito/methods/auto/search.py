@@ -17,6 +17,7 @@ from dubito.fit.problem import Problem
 from dubito.fit.run import Run
 from dubito.fit.tables import TableProblem
 from dubito.fit.workers import run_each
+from dubito.methods.auto.population import tails
 from dubito.methods.auto.student import Lessons, distil, student_steps
 from dubito.methods.auto.teacher import Teacher
 from dubito.runtime.record import Finalist
@@ -53,7 +54,7 @@ class StudentSpace:
             "width": sorted({max(1, round(_USUAL_WIDTH * factor)) for factor in widths}),
             "depth": range(1, 2 + shapes[0].depth),
             "activation": get("activations", ("relu", "silu")),
-            "tail": problem.settings.bayesian_layers(range(1, 3)),
+            "tail": tails(problem),
         }
         return cls(options, Architecture(noise=shapes[0].noise), get("cost_weight", _COST_WEIGHT))
 
