@@ -10,7 +10,10 @@ def digits():
     return (bunch.images[:400, ..., None] * 15).astype(np.uint8), bunch.target[:400]
 
 
-@pytest.mark.parametrize(("method", "dtype"), [("dropout", int), ("dun", float), ("auto", int)])
+@pytest.mark.parametrize(
+    ("method", "dtype"),
+    [("dropout", int), ("dun", float), ("auto", int), ("laplace", float), ("mimo", int)],
+)
 def test_images_get_the_answers_of_assess(fit, digits, served, method, dtype):
     images, labels = digits
     config = {"widths": (0.25,)} if method == "auto" else None

@@ -7,6 +7,7 @@ import pandas as pd
 import pytest
 
 import dubito
+from dubito.config import METHODS
 from dubito.errors import ExportError
 from dubito.export import composites
 
@@ -23,7 +24,7 @@ def fresh(visits):
 
 
 @pytest.mark.parametrize("target", [1, 2], ids=["labels", "values"])
-@pytest.mark.parametrize("method", ["plain", "ensemble", "dropout", "bayes", "dun", "nas", "auto"])
+@pytest.mark.parametrize("method", METHODS)
 def test_raw_columns_get_the_answers_of_assess(fit, visits, served, fresh, method, target):
     train = visits(300, seed=0)
     model = fit(train[0], train[target], method)

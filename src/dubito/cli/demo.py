@@ -43,7 +43,7 @@ def demo(
         context,
         str(train),
         model_file,
-        _TARGET,
+        target=_TARGET,
         effort=effort,
         time_limit=time_limit,
         seed=0,

@@ -131,11 +131,9 @@ def test_choices_spell_an_architecture():
 
 
 def test_equal_paths_meet_the_same_noise():
-    space = SearchSpace(TEMPLATE, (1.0,), ("relu", "relu6"), (1,))
-    search = run_search(space, 0)
-    # No unit here reaches 6 on ordinary rows, so the two are one function there.
-    terms = search.judge([space.architecture([0, activation, 0]) for activation in (0, 1)])
-    assert terms.ordinary_variance[0] == pytest.approx(terms.ordinary_variance[1], rel=1e-3)
+    space = SearchSpace(TEMPLATE, (1.0,), ("relu",), (1,))
+    variances = run_search(space, 0).judge([space.widest] * 2).outlier_variance
+    assert variances[0] == variances[1] > 0
 
 
 def test_the_cap_on_cost_counts_the_draws(problem_of):
