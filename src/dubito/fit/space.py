@@ -1,5 +1,6 @@
 """The architectures that a search chooses among."""
 
+import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from itertools import islice
@@ -76,15 +77,17 @@ class SearchSpace:
         is_affordable = self.affordable is None or self.affordable(path)
         return is_affordable and self.cost(path) >= self.least_cost * self.cost(self.template)
 
-    def holds(self, path: Architecture) -> bool:
-        """Whether some allowed choices spell `path`."""
+    def nearest(self, path: Architecture) -> Choices:
+        """For each decision, the option most like that of `path`."""
         wanted: list[Any] = []
         for base, layer in zip(self.template.hidden, path.hidden, strict=True):
             wanted += [layer.width / base.width, layer.activation]
             wanted += [layer.kernel or 1] if self.kernels else []
-        pairs = list(zip(self._options, [*wanted, path.bayesian_layers], strict=True))
-        is_spelt = all(value in options for options, value in pairs)
-        return is_spelt and self.allows([options.index(value) for options, value in pairs])
+        distances = (
+            [_unlikeness(option, value) for option in options]
+            for options, value in zip(self._options, [*wanted, path.bayesian_layers], strict=True)
+        )
+        return [each.index(min(each)) for each in distances]
 
     def architecture(self, choices: Choices) -> Architecture:
         """The architecture that these choices spell."""
@@ -126,3 +129,10 @@ class SearchSpace:
             ends.append(passed - 1)
         exits = len(self.template.exit_convolutions)
         return set(ends[-exits - 1 :]) if exits else set()
+
+
+def _unlikeness(option: Any, wanted: Any) -> float:
+    """Of two numbers, by their ratio."""
+    if isinstance(wanted, str) or not (option and wanted):
+        return float(option != wanted)
+    return abs(math.log(option / wanted))

@@ -27,7 +27,8 @@ FALSE_ALARM = 0.02
 FEWEST_ROWS = 30
 
 ANSWERS = ("prediction", "novelty")
-_NOVELTY_RANKS = np.array([0.5, 0.8, 0.95])
+# Only the tail: near the median the scores lie so close that cross-fitting shifts their ranks.
+_NOVELTY_RANKS = np.array([0.8, 0.95])
 # Held-out rows were scored by parts of the model, so they vouch for new scores only roughly.
 _MOST_NOVELTY_ROWS = 500
 _RARE_LEVEL = 20  # rows

@@ -18,7 +18,7 @@ from dubito.fit.run import Run
 from dubito.fit.space import SearchSpace
 from dubito.fit.tables import TableProblem
 from dubito.fit.templates import joint_template
-from dubito.methods import dun, nas
+from dubito.methods import dun, nas, starts
 from dubito.methods.auto import population
 from dubito.methods.nas.bilevel import SearchSettings
 from dubito.nn.outliers import OutlierMaker
@@ -46,7 +46,8 @@ def is_needed(problem: Problem, run: Run) -> bool:
     has_begun = saved is not None and saved.first_format == 1
     # A student keeps its teacher's disagreement between folds, and keeps it in a Bayesian tail.
     has_no_room = problem.options.config.members == 1 or problem.options.config.bayesian_layers == 0
-    return problem.has_costly_rows or is_asked or has_begun or has_no_room or run.is_hurried
+    has_no_time = run.is_hurried or not starts.fit_in_time(problem)
+    return problem.has_costly_rows or is_asked or has_begun or has_no_room or has_no_time
 
 
 def fit(problem: Problem, run: Run) -> Trained:

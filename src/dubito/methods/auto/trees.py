@@ -13,7 +13,6 @@ from dubito.arrays import Array, Floats, Ints
 from dubito.fit.problem import EFFORT_FACTORS, Problem
 from dubito.fit.run import Run
 from dubito.fit.tables import TableProblem
-from dubito.methods import starts
 from dubito.nn.inputs import Batch, Examples, Rows, TableTensors
 from dubito.nn.repeats import RepeatedValues
 
@@ -37,8 +36,7 @@ _PRIOR_ROWS, _INNER_FOLDS = 20, 5  # of a level's mean
 def suit(problem: Problem) -> bool:
     """Whether trees and a linear model are of a bearable cost here."""
     is_narrow = problem.data.inputs.columns <= _MOST_COLUMNS
-    is_small = is_narrow and problem.likelihood.n_outputs <= _MOST_OUTPUTS
-    return is_small and starts.fit_in_time(problem)
+    return is_narrow and problem.likelihood.n_outputs <= _MOST_OUTPUTS
 
 
 def forests_for(problem: Problem) -> list[str]:

@@ -7,6 +7,7 @@
 import math
 from collections.abc import Sequence
 from dataclasses import replace
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -21,6 +22,7 @@ from dubito.fit.candidates import (
     begin,
     best_of_trials,
     chain_candidates,
+    restored,
     train_each,
     train_final,
 )
@@ -74,11 +76,14 @@ def fit(problem: Problem, run: Run) -> Trained:
 
     # 3. The network found is trained from scratch (section 4), if it wins a race of finalists.
     paths = _finalists(problem, run, search, origin.architecture)
-    nlls = (
-        _raced(problem, run, origin, paths) if len(paths) > 1 else among_rivals(run, search, *paths)
+    if len(paths) > 1:
+        winner, nlls = _raced(problem, run, origin, paths)
+    else:
+        winner, nlls = replace(origin, architecture=paths[0]), among_rivals(run, search, paths[0])
+    record, trained = (
+        search_record(problem, run, search, nlls),
+        train_final(problem, run, winner, draws),
     )
-    found, record = next(iter(nlls)), search_record(problem, run, search, nlls)
-    trained = train_final(problem, run, replace(origin, architecture=found), draws)
     return replace(trained, record=record, calibrate_spread=not as_published)
 
 
@@ -217,15 +222,15 @@ def _space_around(
 def _finalists(
     problem: Problem, run: Run, search: Search, template: Architecture
 ) -> list[Architecture]:
-    """The path found; it again with the shortest tail; and the template, if that is a path too.
+    """The path found; it again with the shortest tail; and the path most like the template.
 
     The objective rewards variance, of which a long tail that stays near its prior has most.
     """
     found, space = search.best(), search.space
-    shortened, plain = (
-        replace(p, bayesian_layers=min(space.bayesian_layers)) for p in (found, template)
-    )
-    paths = [found, shortened, plain] if space.holds(plain) else [found, shortened]
+    shortest = min(space.bayesian_layers)
+    paths = [found, replace(found, bayesian_layers=shortest)]
+    if space.allows(plain := space.nearest(replace(template, bayesian_layers=shortest))):
+        paths.append(space.architecture(plain))
     if problem.settings.as_published:
         return [found]
     if run.checkpoints and run.checkpoints.first_format == 1:  # as that version would have chosen
@@ -235,8 +240,8 @@ def _finalists(
 
 def _raced(
     problem: Problem, run: Run, origin: Candidate, paths: Sequence[Architecture]
-) -> dict[Architecture, float]:
-    """Each path's validation NLL when it is trained alone, with the winner first.
+) -> tuple[Candidate, dict[Architecture, float]]:
+    """The winner when each path is trained alone; and their validation NLLs, with its own first.
 
     Shared weights favour whatever learns fastest, and whatever the controller has favoured so far.
     """
@@ -245,8 +250,13 @@ def _raced(
         f"finalist {i}": replace(origin, architecture=path).shortened(share)
         for i, path in enumerate(paths, start=1)
     }
-    nlls = [outcome.nll for outcome in train_each(problem, run, finalists, TRIALS_TIME_SHARE)]
+    outcomes = train_each(problem, run, finalists, TRIALS_TIME_SHARE)
+    nlls = [outcome.nll for outcome in outcomes]
     # A longer tail has earned something that the NLL does not show.
     longest = paths[0].bayesian_layers > min(path.bayesian_layers for path in paths)
     credits = [_CLEAR_GAIN * longest, *[0.0] * (len(paths) - 1)]
-    return {paths[i]: nlls[i] for i in np.argsort(np.subtract(nlls, credits), kind="stable")}
+    order = np.argsort(np.subtract(nlls, credits), kind="stable").tolist()
+    # It goes on from those weights: a fresh start could lose them, as when a narrow layer dies.
+    build = origin.build if run.fallbacks else partial(restored, outcome=outcomes[order[0]])
+    winner = replace(origin, architecture=paths[order[0]], build=build)
+    return winner, {paths[i]: nlls[i] for i in order}

@@ -91,6 +91,7 @@ class SearchSettings:
     warm_up: float = 0.2  # share of the search in which paths are uniform and the controller rests
     controller_rate: float = 2e-4
     steps_per_update: int = 4  # of the weights, for each one of the controller
+    steps_per_widest: int = 0  # for each one at the full widths: the sandwich rule; 0 for none
     exploration: Exploration = field(default_factory=UniformMixture)
     alpha: float | None = None
     gamma: float | None = None
@@ -103,10 +104,14 @@ class SearchSettings:
         if template.family == "chain":  # its space is far larger than that of a `joint` network
             often = int(usual.steps_per_update * usual.updates / _FEWEST_UPDATES)
             scale = usual.scale._replace(draws=2 * usual.scale.draws)
-            usual = replace(usual, scale=scale, steps_per_update=min(max(often, 1), 4))
+            usual = replace(
+                usual, scale=scale, steps_per_update=min(max(often, 1), 4), steps_per_widest=3
+            )
         if problem.settings.as_published:  # section 4, and appendices D and F
             scale = usual.scale._replace(draws=DRAWS)
-            usual = replace(usual, scale=scale, vae_rate=1e-4, steps_per_update=1)
+            usual = replace(
+                usual, scale=scale, vae_rate=1e-4, steps_per_update=1, steps_per_widest=0
+            )
         # Slower in a long search, or the controller would settle early, on noise.
         pace = _UPDATES_TO_SETTLE / max(usual.updates, _UPDATES_TO_SETTLE)
         warm_up, exploration = get("warm_up", usual.warm_up), usual.exploration
@@ -178,7 +183,10 @@ class Search(Stage):
         ]
 
     def step(self, index: int, done: float) -> None:
-        self._train_weights(done)
+        every = self.settings.steps_per_widest
+        self._train_weights(
+            done, widest=every > 0 and index % every == 0 and not self.space.is_bounded
+        )
         if self._is_steered(done) and index % self.settings.steps_per_update == 0:
             if index // self.settings.steps_per_update % _UPDATES_PER_BALANCE == 0:
                 self.balance.fill_(torch.nan)  # the terms' spreads shrink as the weights learn
@@ -232,14 +240,19 @@ class Search(Stage):
         losses = self._objective(self.judge(paths, _BATCHES_PER_RANDOM_PATH), paths)
         return paths[int(losses.argmin())]
 
-    def _train_weights(self, done: float) -> None:
+    def _train_weights(self, done: float, *, widest: bool) -> None:
         with torch.no_grad():
             choices = self._sample(done, 1)[0] if self._is_steered(done) else self._uniform_paths(1)
         rows = self.training_rows
         batch = rows.take(self.training_batches.draw(self.generator))
-        (path,) = self._paths(choices)
+        # Most paths have some narrow layer, through which the wide ones would learn nothing.
+        (path,) = [self._widest(*self._paths(choices))] if widest else self._paths(choices)
         loss = self.settings.loss(self.network, path, batch, len(rows), self.generator)
         descend(loss, self.optimisers[0])
+
+    def _widest(self, path: Architecture) -> Architecture:
+        pairs = zip(path.hidden, self.network.architecture.hidden, strict=True)
+        return path.with_hidden([replace(layer, width=whole.width) for layer, whole in pairs])
 
     def _train_controller(self, done: float) -> None:
         estimate = self._score_function if self.settings.controller == "score" else self._gate
