@@ -36,6 +36,7 @@ EXPECTED_FAILURES = {
 }
 
 
+@pytest.mark.slow
 @parametrize_with_checks(
     [Classifier(**FAST), Regressor(**FAST)], expected_failed_checks=lambda _: EXPECTED_FAILURES
 )
@@ -111,6 +112,7 @@ def test_one_seed_gives_one_model(classifier, wine):
     assert (other.fit(X, y).predict_proba(X) != classifier.predict_proba(X)).any()
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("random_state", [None, np.random.RandomState(0)], ids=["none", "own"])
 def test_global_random_state_is_left_alone(wine, random_state):
     def states():
@@ -159,6 +161,7 @@ def test_loading_restores_the_answers_and_the_parameters(tmp_path, diabetes):
     pd.testing.assert_frame_equal(loaded.assess(X), model.assess(X))
 
 
+@pytest.mark.slow
 def test_loading_and_predicting_import_no_torch(tmp_path, classifier):
     classifier.save(tmp_path / "model.dubito")
     program = (

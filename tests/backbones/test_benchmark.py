@@ -9,8 +9,9 @@ from dubito_bench.running import execute
 from dubito_bench.suite import Workspace
 from dubito_bench.suites import load_suite
 
+pytestmark = pytest.mark.slow
 
-@pytest.mark.slow
+
 def test_the_benchmark_scores_both_sides_on_images_that_neither_saw(backbone, photos, tmp_path):
     def save(name, images, labels):
         (tmp_path / name).parent.mkdir(exist_ok=True)

@@ -65,6 +65,7 @@ def test_the_export_holds_the_backbone(model, photos, tmp_path):
     np.testing.assert_allclose(novelty, model.assess(X)["novelty_score"], atol=1e-2)
 
 
+@pytest.mark.slow
 def test_prediction_needs_neither_torch_nor_transformers(file, photos, tmp_path, cache_folder):
     X, y = photos(3, seed=3)
     np.savez(tmp_path / "new.npz", images=X)
@@ -79,6 +80,7 @@ def test_prediction_needs_neither_torch_nor_transformers(file, photos, tmp_path,
     assert not cache_folder.exists()
 
 
+@pytest.mark.slow
 def test_a_loaded_model_fits_again_on_the_backbone_in_its_file(model, file, photos):
     again = clone(dubito.load(file)).fit(*photos(120))
     X, _ = photos(9, seed=2)
@@ -95,6 +97,7 @@ def test_a_file_without_its_backbone_is_refused(file, tmp_path):
         dubito.load(tmp_path / "bare.dubito")
 
 
+@pytest.mark.slow
 def test_a_regressor_takes_a_backbone(backbone, photos):
     X, _ = photos(200)
     redness = X[..., 0].mean(axis=(1, 2))
@@ -132,6 +135,7 @@ def fit_folder(photos, tmp_path, capsys):
     return fit_folder
 
 
+@pytest.mark.slow
 def test_the_command_takes_a_name(fit_folder, backbone, monkeypatch, tmp_path):
     monkeypatch.setattr(extraction, "load_backbone", lambda name, _: {"a/b": backbone}[name])
     said = fit_folder("--backbone", "a/b", "--report", tmp_path / "report.html")
@@ -141,5 +145,6 @@ def test_the_command_takes_a_name(fit_folder, backbone, monkeypatch, tmp_path):
     assert dubito.load(tmp_path / "model.dubito").backbone == "a/b"
 
 
+@pytest.mark.slow
 def test_few_photographs_fitted_from_scratch_bring_the_suggestion(fit_folder):
     assert "add --backbone facebook/dinov2-small" in fit_folder()

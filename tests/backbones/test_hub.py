@@ -12,6 +12,8 @@ from dubito.backbones.loading import load_backbone
 from dubito.backbones.pretrained import PixelsToFeatures
 from dubito.errors import InputError
 
+pytestmark = pytest.mark.slow
+
 transformers = pytest.importorskip("transformers")
 errors = pytest.importorskip("huggingface_hub.errors")
 hub = pytest.importorskip("dubito.backbones.hub")

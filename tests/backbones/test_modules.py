@@ -30,6 +30,7 @@ def test_the_graph_gives_the_modules_features_for_any_number_of_images(
     np.testing.assert_allclose(backbone.features(pixels[4]), expected[4], atol=1e-5)
 
 
+@pytest.mark.slow
 def test_the_module_stays_as_it_was_and_gives_the_same_graph_again(backbone, make_module, capfd):
     module, random_state = make_module().double(), torch.get_rng_state()
     assert load_backbone(module, backbone.shape[:2]).digest == backbone.digest
@@ -44,6 +45,7 @@ def test_the_graph_holds_no_path_of_this_machine(backbone):
     assert b".py" not in backbone.graph
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("module", "words"),
     [

@@ -20,7 +20,10 @@ from dubito_bench.running import Runner
 from dubito_bench.suite import Run, Workspace
 from dubito_bench.table_scores import regression_scores
 
-pytestmark = pytest.mark.filterwarnings("ignore::dubito.errors.DubitoWarning")  # of the few rows
+pytestmark = [
+    pytest.mark.slow,
+    pytest.mark.filterwarnings("ignore::dubito.errors.DubitoWarning"),  # of the few rows
+]
 
 BRIEF = {"method": "ensemble", "effort": "quick", "config": {"epochs": 2, "members": 2}}
 TABLE_RUNS = [
@@ -70,7 +73,6 @@ def client():
         yield client
 
 
-@pytest.mark.slow
 def test_a_cluster_gives_the_serial_results_and_shares_out_members(
     client, serial, synthetic_data, tmp_path
 ):
@@ -82,7 +84,6 @@ def test_a_cluster_gives_the_serial_results_and_shares_out_members(
     assert len(tasks) == len(serial) + BRIEF["config"]["members"]
 
 
-@pytest.mark.slow
 def test_so_it_does_when_a_worker_is_killed_in_a_run(client, serial, synthetic_data, tmp_path):
     def stalls_once(workspace, seed, **settings):
         with suppress(FileExistsError):
@@ -101,7 +102,6 @@ def test_so_it_does_when_a_worker_is_killed_in_a_run(client, serial, synthetic_d
         assert outcome.result() == {run.name: serial[run.name] for run in runs}
 
 
-@pytest.mark.slow
 def test_local_processes_have_one_thread_and_give_the_serial_results(
     serial, synthetic_data, tmp_path, monkeypatch
 ):

@@ -30,6 +30,7 @@ def test_only_the_leaky_heart_split_leaks(data_dir):
     assert leaked("heart-leaky") > 0.9
 
 
+@pytest.mark.slow
 def test_the_linear_peer_beats_the_base_rate(data_dir):
     assert logistic_regression(load_split(data_dir, "heart-cleveland", 0), 0)["nll"] < 0.5
 

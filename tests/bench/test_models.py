@@ -29,6 +29,7 @@ def test_a_model_is_fitted_once_and_is_that_of_the_public_call(workspace, monkey
     )
 
 
+@pytest.mark.slow
 def test_a_model_from_elsewhere_is_taken_only_under_its_own_name(workspace):
     model = Classifier(method="plain", effort="quick", config=Config(epochs=1), random_state=3)
     model.fit(*load_images(workspace.data, "mnist", "train"))
@@ -40,6 +41,7 @@ def test_a_model_from_elsewhere_is_taken_only_under_its_own_name(workspace):
         cached(workspace, seed=4)
 
 
+@pytest.mark.slow
 def test_a_resumed_fit_claims_no_cost(workspace, monkeypatch):
     with monkeypatch.context() as patch:
         patch.delattr(models, "write_atomically")

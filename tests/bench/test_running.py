@@ -93,6 +93,7 @@ def test_a_record_says_where_it_comes_from(tmp_path):
     assert "commit" in record
 
 
+@pytest.mark.slow
 def test_other_settings_another_schedule_or_again_run_afresh(tmp_path, module):
     run(only=["cube/2"])
     run(only=["cube/2"], again=True)

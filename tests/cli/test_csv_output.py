@@ -65,6 +65,7 @@ def test_no_rows_give_only_the_header():
     assert written(pd.DataFrame({"a": [], "b": []})) == "a,b\n"
 
 
+@pytest.mark.slow
 @settings(max_examples=50, deadline=None, derandomize=True, database=None)
 @given(st.lists(st.text('ab1é,;"\n\r\t =+-@'), min_size=1, max_size=4))
 def test_any_text_reads_back_but_for_added_apostrophes(texts):

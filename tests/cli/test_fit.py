@@ -74,6 +74,7 @@ def test_reading_options_settle_an_odd_file(fit, run, loans, tmp_path):
     assert scores["accuracy"] > 0.8
 
 
+@pytest.mark.slow
 def test_it_writes_a_report_about_the_positive_label(fit, tmp_path):
     assert fit("--report", tmp_path / "page.html", "--positive-label", "default").status == 0
     page = (tmp_path / "page.html").read_text(encoding="utf-8")
@@ -142,6 +143,7 @@ def test_ctrl_c_without_a_checkpoint_says_how_to_get_one(fit, training_raises):
     assert "add --checkpoint-dir" in outcome.err
 
 
+@pytest.mark.slow
 def test_ctrl_c_says_how_to_resume(loans, tmp_path):
     (tmp_path / "long.toml").write_text("epochs = 1000000")
     options = ["--method", "plain", "--config", "long.toml", "--checkpoint-dir", "my run"]

@@ -13,6 +13,8 @@ from PIL import Image
 
 import dubito
 
+pytestmark = pytest.mark.slow
+
 
 def bars(count, seed):
     """Noisy images with a bright bar across the top or the bottom, and its brightness."""

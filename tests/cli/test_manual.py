@@ -44,6 +44,7 @@ def users_folder(tmp_path, monkeypatch, loans):
         write_images(tmp_path / name, 180)
 
 
+@pytest.mark.slow
 @pytest.mark.usefixtures("users_folder")
 @pytest.mark.parametrize("page", ["README.md", "docs/commands.md", "docs/images.md"])
 def test_the_commands_run_in_order(page, run, fast):

@@ -89,6 +89,7 @@ def test_the_wrong_files_are_refused(run, classifier, new_loans):
     run("predict", classifier, new_loans, "-o", new_loans).assert_refused("overwrite")
 
 
+@pytest.mark.slow
 def test_it_reads_standard_input_and_imports_nothing_heavy(run, classifier, new_loans):
     program = (
         "import sys; from dubito.cli import main; assert main() == 0;"

@@ -128,6 +128,7 @@ def test_truth_values_match_in_any_spelling():
     assert codes(fit(repeat("no", "yes")), [True, "FALSE", "1", "N", "maybe"]) == [2, 1, 2, 1, 0]
 
 
+@pytest.mark.slow
 def test_rare_values_are_pooled_and_not_stored():
     common = [f"town {number}" for number in range(400)]
     schema = fit(common * 100 + [f"secret {number}" for number in range(50_000)] + [None])

@@ -10,6 +10,7 @@ def digits():
     return (bunch.images[:400, ..., None] * 15).astype(np.uint8), bunch.target[:400]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("method", "dtype"),
     [("dropout", int), ("dun", float), ("auto", int), ("laplace", float), ("mimo", int)],
@@ -24,6 +25,7 @@ def test_images_get_the_answers_of_assess(fit, digits, served, method, dtype):
     assert len(service(fresh[:0])["decision"]) == 0
 
 
+@pytest.mark.slow
 def test_a_backbone_is_inside(fit, digits, served):
     images, labels = digits[0].repeat(3, axis=3), digits[1]
     with torch.random.fork_rng():

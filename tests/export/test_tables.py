@@ -23,6 +23,7 @@ def fresh(visits):
     return table
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("target", [1, 2], ids=["labels", "values"])
 @pytest.mark.parametrize("method", METHODS)
 def test_raw_columns_get_the_answers_of_assess(fit, visits, served, fresh, method, target):
@@ -146,6 +147,7 @@ def test_misuse_is_refused(classifier, tmp_path):
         classifier.export_onnx(tmp_path / "absent" / "model.onnx")
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("command", "unwanted"),
     [

@@ -23,6 +23,7 @@ def ensemble(members):
     return FitOptions(method="ensemble", config=config, seed=0, n_jobs=1)
 
 
+@pytest.mark.slow
 def test_another_process_trains_the_same_members_and_trials(digits, labels):
     trials = FitOptions(config=Config(epochs=2), seed=0, n_jobs=1)
     with ProcessPoolExecutor(1, get_context("spawn")) as executor:
@@ -31,6 +32,7 @@ def test_another_process_trains_the_same_members_and_trials(digits, labels):
             assert apart.network.graph == fit_model(data, options, Silent()).model.network.graph
 
 
+@pytest.mark.slow
 def test_a_member_answers_the_same_whatever_its_company(digits):
     two, three = (
         fit_model(digits, ensemble(members), Silent()).model.network.run(digits.inputs)[0].outputs

@@ -30,16 +30,20 @@ class Counter(Silent):
             raise KeyboardInterrupt
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("method", ["auto", "dun"])
 def test_a_fit_broken_again_and_again_ends_with_the_same_model(
     fit, values, tmp_path, monkeypatch, method
 ):
     monkeypatch.setattr(runner, "SAVE_INTERVAL", 0)
-    unbroken = fit(values, method, epochs=6)
+    config = {"epochs": 6} | ({"members": 2} if method == "auto" else {})
+    unbroken = fit(values, method, **config)
     options = {"checkpoint_dir": tmp_path}
-    for breaks in range(40):  # noqa: B007
-        try:
-            resumed = fit(values, method, progress=Counter(13), options=options, epochs=6)
+    for breaks in range(40):
+        try:  # ever later, since trees are grown again and finished stages are reported again
+            resumed = fit(
+                values, method, progress=Counter(13 + 4 * breaks), options=options, **config
+            )
             break
         except KeyboardInterrupt:
             continue
@@ -60,6 +64,7 @@ print(model.fit(X, X.sum(1)).predict(X).tolist())
 """
 
 
+@pytest.mark.slow
 def test_a_killed_process_resumes(tmp_path):
     def command(folder):
         return [sys.executable, "-c", KILLED_FIT, str(tmp_path / folder)]
@@ -109,6 +114,7 @@ def test_a_loss_that_always_diverges_is_reported(fit, values):
         fit(values, "plain", epochs=10, learning_rate=1e9)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("method", ["auto", "plain"])
 def test_a_time_limit_shortens_every_stage(fit, values, make_table, monkeypatch, method):
     clock = itertools.count(step=0.1)  # each reading, so each step, takes a tenth of a second
@@ -120,6 +126,17 @@ def test_a_time_limit_shortens_every_stage(fit, values, make_table, monkeypatch,
     lower, upper = model.interval(X).T
     assert np.mean((lower < y) & (y < upper)) > 0.8
     assert -model.log_likelihood(X, y).mean() < 1.5
+
+
+@pytest.mark.slow
+def test_a_time_limit_shortens_the_teacher_and_its_students(fit, labels, make_table, monkeypatch):
+    clock = itertools.count(step=0.1)
+    monkeypatch.setattr(runner.time, "monotonic", lambda: next(clock))
+    model = fit(labels, "auto", options={"time_limit": 80, "effort": "thorough"})
+    assert 70 < next(clock) < 81
+    assert model.record.finalists[0].divergence is not None
+    X, y = make_table(500, 1)
+    assert -model.log_likelihood(X, np.digitize(y, [-1, 1])).mean() < 0.4
 
 
 def test_a_very_tight_limit_skips_the_search_and_says_so(fit, values, monkeypatch):
@@ -159,6 +176,7 @@ def test_a_constant_target_is_refused(fit, make_table):
         fit(data, "plain")
 
 
+@pytest.mark.slow
 def test_weights_of_any_size_train(fit, make_table):
     weights = np.r_[1.0, np.full(99, 1e-60)]
     data = TrainingSet.prepare(*make_table(100, 0), target_type=Quantity, sample_weight=weights)

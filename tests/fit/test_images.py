@@ -80,6 +80,7 @@ def run_graph(network, pixels, draws):
     return outputs
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", ARCHITECTURES)
 def test_the_graph_equals_a_whole_pytorch_pass_for_each_draw(name):
     network, pixels, batch = random_network(ARCHITECTURES[name])
@@ -106,6 +107,7 @@ def test_the_graph_equals_a_whole_pytorch_pass_for_each_draw(name):
     np.testing.assert_allclose(run_graph(network, pixels, draws), expected, atol=1e-5, rtol=0)
 
 
+@pytest.mark.slow
 def test_a_pruned_network_keeps_its_adaption_layers():
     network, pixels, _ = random_network(ARCHITECTURES["depth"])
     whole = run_graph(network, pixels, 1)
@@ -139,6 +141,7 @@ def test_resnet50_has_its_known_size():
     assert sum(p.numel() for p in network.parameters()) == pytest.approx(23.52e6, rel=1e-3)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("method", METHODS)
 def test_every_method_reads_digits(fit, few_digits, digits, method):
     config = {"widths": [0.5]} | ({"members": 2} if method == "ensemble" else {})
@@ -146,6 +149,7 @@ def test_every_method_reads_digits(fit, few_digits, digits, method):
     assert (model.predict(digits[0][500:800]) == digits[1][500:800]).mean() > 0.7
 
 
+@pytest.mark.slow
 def test_regression_on_images(fit, digits):
     ink = digits[0].sum(axis=(1, 2))
     data = TrainingSet.prepare(digits[0][:500], ink[:500], target_type=Quantity)
@@ -160,6 +164,7 @@ def test_images_on_disk_train_the_same_weights(fit, few_digits, monkeypatch):
     assert fit(few_digits, "plain", epochs=1, widths=[0.25]).network.graph == resident.network.graph
 
 
+@pytest.mark.slow
 def test_a_broken_fit_on_images_resumes_exactly(fit, few_digits, tmp_path, monkeypatch):
     monkeypatch.setattr("dubito.fit.run.SAVE_INTERVAL", 0)
 
@@ -193,6 +198,7 @@ def test_only_the_published_search_may_sample_the_widest_path(few_digits, space_
     assert not bounded.affordable(bounded.widest)
 
 
+@pytest.mark.slow
 def test_a_fit_with_no_time_to_search_keeps_kernels_that_see_every_pixel(fit, few_digits):
     model = fit(few_digits, "nas", options={"time_limit": 0.1}, widths=[0.25])
     assert [layer.kernel for layer in model.architecture.hidden] == [3, 3, None, None]
@@ -233,6 +239,7 @@ def test_the_published_effort_says_how_long_it_will_take(fit, few_digits):
         fit(few_digits, "nas", progress=Listener(), options={"effort": "paper"})
 
 
+@pytest.mark.slow
 def test_the_gate_controller_searches_convolutions(fit, few_digits):
     model = fit(
         few_digits, "nas", epochs=2, controller="gate", widths=[0.25, 0.5], template="resnet"

@@ -51,6 +51,7 @@ def test_the_cost_model_recovers_planted_rates():
     assert budget.expected_ms(unseen) == pytest.approx(truth(unseen))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("method", METHODS)
 @pytest.mark.parametrize("kind", ["table", pytest.param("images", marks=pytest.mark.slow)])
 def test_the_ladder_only_descends_and_its_last_rung_still_answers(make_table, method, kind):
@@ -81,6 +82,7 @@ def test_a_loose_budget_changes_nothing(fit, labels, clock):
     assert loose.network.graph == fit(labels, "plain", epochs=2).network.graph
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("method", ["auto", "nas", "ensemble"])
 def test_a_tight_budget_is_met_at_the_first_attempt(fit, labels, clock, method):
     assert made_up_ms(fit(labels, method, epochs=1, widths=[1.0])) > 3
@@ -162,6 +164,7 @@ def test_the_advice_of_a_refusal_can_be_followed_in_the_same_folder(fit, labels,
     assert "made smaller" in model.record.notes[-1]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("method", ["auto", "dun"])
 def test_a_network_may_have_no_blocks(fit, labels, method):
     assert fit(labels, method, max_depth=0, epochs=1).architecture.depth == 0

@@ -65,6 +65,7 @@ def test_a_stage_that_does_not_fit_the_network_is_refused_and_left_alone(tmp_pat
     assert stages.load("training").keys() == snapshot.keys()
 
 
+@pytest.mark.slow
 def test_auto_keeps_to_the_plan_of_a_checkpoint_of_format_1(tmp_path):
     config = dubito.Config(epochs=2, members=2)
     model = dubito.Classifier(config=config, checkpoint_dir=tmp_path, false_alarm=0.2)

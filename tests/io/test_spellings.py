@@ -111,6 +111,7 @@ def assert_same(actual, expected):
     np.testing.assert_array_equal(actual.codes, expected.codes)
 
 
+@pytest.mark.slow
 @seeded
 @given(st.integers(0, 1000), spellings)
 def test_a_spelled_file_trains_as_the_clean_table(path, seed, spelling):
@@ -123,6 +124,7 @@ def test_a_spelled_file_trains_as_the_clean_table(path, seed, spelling):
     assert frame[schema.identifiers[0]].str.strip().tolist() == table["ref"].tolist()
 
 
+@pytest.mark.slow
 @seeded
 @given(st.integers(0, 1000), spellings)
 def test_a_spelled_file_predicts_as_the_clean_table(path, seed, spelling):
@@ -134,6 +136,7 @@ def test_a_spelled_file_predicts_as_the_clean_table(path, seed, spelling):
     assert_same(schema.encode(read_table(path, options, schema=schema)), schema.encode(table))
 
 
+@pytest.mark.slow
 @seeded
 @given(st.integers(0, 1000), spellings, st.integers(0, ROWS - 1))
 def test_a_file_of_one_row_reads_as_that_row_of_the_training_file(path, seed, spelling, row):

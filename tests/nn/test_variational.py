@@ -47,6 +47,7 @@ def test_local_reparameterisation_matches_sampled_weights(layer, generator):
     assert_close(by_outputs.std(0), by_weights.std(0), atol=0, rtol=0.015)
 
 
+@pytest.mark.slow
 def test_a_linear_layer_finds_the_closed_form_posterior(generator):
     # Orthogonal columns make the exact posterior diagonal, so mean-field inference can reach it.
     rows, noise, prior_std = 40, 0.5, 0.3

@@ -19,6 +19,8 @@ from dubito.job import Parameters, train
 from dubito.progress import Silent
 from dubito.report.evidence import Evidence
 
+pytestmark = pytest.mark.slow
+
 NAME = '<script>document.title="owned"</script> $\\frac{$ 収入'
 LABEL = '"><img src=x> {{ 7 * 7 }}'
 
@@ -72,14 +74,24 @@ def page(path):
 
 def test_every_part_is_there_with_its_reading(page):
     titles = ["Reliability", "Risk and coverage", "Novelty", "Permutation importance"]
-    titles += ["The network", "The search", "What the search rewarded", "Depth posterior"]
+    titles += ["The network"]
     titles += ["Quality against cost", "Confusion matrix", "ROC curve", "Precision and recall"]
     titles += ["Cost against threshold"]
-    others = ["Outliers that guided the search", "How the data was read", "Linear baseline"]
+    others = ["Outliers made for the fit", "How the data was read", "Linear baseline"]
     others += ["Effect curves", "By subgroup", "95% interval", "Sign-off"]
     assert {*titles, *others, "Latency"} <= set(page.texts)
     assert [tag for tag, _ in page.tags].count("figcaption") == len(titles)
     assert any("10 rows with the same inputs" in text for text in page.texts)
+    assert any(text.startswith("1. ") and text.endswith("(chosen)") for text in page.texts)
+
+
+def test_the_papers_search_has_its_own_pictures(tmp_path):
+    model = dubito.Classifier(
+        config=Config(epochs=10, members=2, controller="score"), random_state=0
+    )
+    model.fit(*patients(120, seed=0)).report(tmp_path / "page.html", *patients(60, seed=1))
+    texts = Page((tmp_path / "page.html").read_text(encoding="utf-8")).texts
+    assert {"The search", "What the search rewarded", "Depth posterior"} <= set(texts)
     assert page.after("Permutation importance", 1) == [NAME]
 
 

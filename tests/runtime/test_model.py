@@ -50,6 +50,7 @@ def test_uncalibrated_probabilities_are_the_networks_own(fit, people):
     assert model.probabilities(table) == pytest.approx(special.softmax(logits, 2).mean(0), abs=1e-6)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("column", "score", "limit"), [(1, "ece", 0.03), (2, "tce", 0.03)])
 def test_calibration_repairs_an_overconfident_network(fit, people, fresh, column, score, limit):
     train = people(3000, seed=1)

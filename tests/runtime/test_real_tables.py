@@ -4,6 +4,8 @@ import numpy as np
 import pandas as pd
 import pytest
 
+pytestmark = pytest.mark.slow
+
 TABLES = {
     "loan": ("tables/loan.csv", ",", 12),
     "heart": ("tables/heart-cleveland.csv", ",", 12),

@@ -23,6 +23,8 @@ from dubito.nn.inputs import TableTensors
 from dubito.nn.repeats import RepeatedValues
 from dubito.progress import Silent
 
+pytestmark = pytest.mark.slow
+
 
 def in_folds(problem_of, X, y, kind=Labels, folds=4, **given):
     data = TrainingSet.prepare(X, y, target_type=kind, **given)
@@ -163,7 +165,6 @@ def taught():
     return dubito.Classifier(effort="quick", random_state=0).fit(*rules(1500, 0))
 
 
-@pytest.mark.slow
 def test_one_small_network_follows_sharp_rules_and_is_honest_about_it(taught):
     X, y = rules(8000, 1)
     nll, answers = -taught.log_likelihood(X, y).mean(), taught.assess(X, coverage=0.97)
@@ -175,7 +176,6 @@ def test_one_small_network_follows_sharp_rules_and_is_honest_about_it(taught):
     assert answers["epistemic"].mean() > 1e-4
 
 
-@pytest.mark.slow
 def test_a_student_of_noise_is_not_calibrated_on_what_it_has_memorised(monkeypatch):
     # Only randomised trees teach, and they know their own training rows by heart.
     def only_trees(experts, problem, generator):
@@ -190,7 +190,6 @@ def test_a_student_of_noise_is_not_calibrated_on_what_it_has_memorised(monkeypat
     assert model.held_out_scores_["accuracy"] < 0.6
 
 
-@pytest.mark.slow
 def test_the_results_of_the_search_are_kept_in_the_model_file(taught, tmp_path):
     results = taught.search_results_
     assert results["chosen"].tolist() == [True] + [False] * (len(results) - 1)
@@ -215,7 +214,6 @@ def test_a_setting_of_the_controller_asks_for_the_papers_search(fit, labels):
     assert not record.teacher
 
 
-@pytest.mark.slow
 def test_a_seed_gives_one_model_on_any_number_of_cores(monkeypatch):
     monkeypatch.setattr(auto, "_STEPS_TO_SHARE", 0)
     started, start = [], auto.on_every_core
@@ -237,7 +235,6 @@ def test_a_seed_gives_one_model_on_any_number_of_cores(monkeypatch):
     np.testing.assert_array_equal(one.predict_proba(X), two.predict_proba(X))
 
 
-@pytest.mark.slow
 def test_a_cluster_gives_the_same_model():
     distributed = pytest.importorskip("distributed")
     (X, y), model = (

@@ -1,4 +1,5 @@
 import numpy as np
+import pytest
 from scipy.stats import entropy
 
 from dubito.data.targets import Labels, Quantity
@@ -19,6 +20,7 @@ def three_clusters():
     return TrainingSet.prepare(x[:, None], y, target_type=Quantity)
 
 
+@pytest.mark.slow
 def test_the_chosen_depth_does_not_follow_the_depth_allowed(fit):
     data = TrainingSet.prepare(*spirals(200, 0), target_type=Labels)
     search = {"widths": [0.2], "depth_prior": "decaying", "prune": "near_max"}
@@ -31,6 +33,7 @@ def test_the_chosen_depth_does_not_follow_the_depth_allowed(fit):
     assert all((model.predict(X) == y).mean() > 0.9 for model in models)
 
 
+@pytest.mark.slow
 def test_epistemic_spread_is_larger_between_and_beyond_the_clusters(fit):
     model = fit(three_clusters(), "dun")
 
@@ -43,6 +46,7 @@ def test_epistemic_spread_is_larger_between_and_beyond_the_clusters(fit):
     assert spread((-4, -2), (6, 8)) > 2 * inside
 
 
+@pytest.mark.slow
 def test_the_marginal_likelihood_collapses_the_posterior_and_the_elbo_does_not(fit, values):
     elbo, marginal = (
         entropy(fit(values, "dun", epochs=60, depth_objective=objective).record.depth_posterior)

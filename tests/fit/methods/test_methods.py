@@ -15,6 +15,7 @@ from dubito.fit.targets import choose_likelihood
 from dubito.methods.nas.bilevel import Search, SearchSettings
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("method", METHODS)
 def test_every_method_learns_both_tasks(fit, values, labels, make_table, method):
     X, y = make_table(500, 1)
@@ -46,6 +47,7 @@ def test_the_mixture_has_the_methods_components(
         assert (epistemic > 0).all() == (components > 1)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("method", ["auto", "nas"])
 def test_a_search_keeps_to_the_space_that_it_is_given(fit, labels, method):
     space = {"widths": [0.25], "activations": ["selu"], "bayesian_layers": 2}
@@ -54,6 +56,7 @@ def test_a_search_keeps_to_the_space_that_it_is_given(fit, labels, method):
     assert found.bayesian_layers == 2
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("effort", "tail"), [("standard", 1), ("paper", 4)])
 def test_a_found_tail_that_learns_little_is_shortened(fit, values, monkeypatch, effort, tail):
     def all_bayesian(search):
@@ -102,6 +105,7 @@ def test_a_skewed_target_is_transformed_only_where_that_helps():
     assert knee(np.exp(x / 2), 20 * np.exp(x[:, 0] / 2) - 20 + noise) is None
 
 
+@pytest.mark.slow
 def test_a_fit_leaves_pytorch_as_it_was(fit, labels):
     state, threads = torch.get_rng_state(), torch.get_num_threads()
     with torch.no_grad(), torch.autocast("cpu"):
