@@ -56,7 +56,7 @@ def without_fallback(estimator: Fitted) -> Fitted:
     """A copy that gives the network's own answers, however far a row is from the training rows."""
     model = model_of(estimator)
     network = replace(model.network, domain=replace(model.network.domain, region=None))
-    return copy(estimator)._adopt(replace(model, network=network))  # type: ignore[return-value]
+    return copy(estimator)._adopt(replace(model, network=network))
 
 
 def fit_with_executor(estimator: Estimator, X: Any, y: Any, executor: Executor) -> None:

@@ -10,6 +10,7 @@ from collections.abc import Callable, Iterator, Mapping
 from concurrent.futures import Executor, Future
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
+from importlib import import_module
 from threading import Thread
 from typing import Any, Generic, TypeVar
 
@@ -39,8 +40,11 @@ def run_each(
 
 
 @contextmanager
-def on_every_core(run: Run, *, is_worthwhile: bool = True) -> Iterator[None]:
-    """One thread for each process, so that the number of cores changes no result."""
+def on_every_core(run: Run, module: str, *, is_worthwhile: bool = True) -> Iterator[None]:
+    """Starts a process on each other core. It takes parts once it has imported `module`.
+
+    Each has one thread, as this one has meanwhile, so the number of cores changes no result.
+    """
     with torch_settings(default_device(), 1), threadpool_limits(1):
         # A daemon, such as a worker of multiprocessing's Pool, may have no children.
         is_alone = run.cores == 1 or multiprocessing.current_process().daemon
@@ -50,7 +54,7 @@ def on_every_core(run: Run, *, is_worthwhile: bool = True) -> Iterator[None]:
             return
         count = min(run.cores - 1, _MOST_PROCESSES)
         pool = ProcessPoolExecutor(count, env={"OMP_NUM_THREADS": "1"})
-        run.helpers = [(pool, pool.submit(_import_the_methods)) for _ in range(count)]
+        run.helpers = [(pool, pool.submit(_warm_up, module)) for _ in range(count)]
         try:
             yield
         finally:
@@ -58,9 +62,8 @@ def on_every_core(run: Run, *, is_worthwhile: bool = True) -> Iterator[None]:
             pool.shutdown(kill_workers=True)
 
 
-def _import_the_methods() -> None:
-    import dubito.methods.auto  # noqa: F401
-
+def _warm_up(module: str) -> None:
+    import_module(module)
     torch.optim.Adam([torch.zeros(1)])  # the first optimiser loads a good deal more
 
 

@@ -52,5 +52,7 @@ class RepeatedValues(nn.Module):
 
     def codes(self, table: TableTensors) -> Tensor:
         """[row, column that has such values] 0, or one more than the number of the row's value."""
-        in_column = self.columns[:, None] == self.columns.unique()
-        return (self(table) @ (in_column * torch.arange(1.0, len(self) + 1)[:, None])).long()
+        in_column: Tensor = self.columns[:, None] == self.columns.unique()
+        return (
+            self.forward(table) @ (in_column * torch.arange(1.0, len(self) + 1)[:, None])
+        ).long()

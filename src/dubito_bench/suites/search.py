@@ -1,7 +1,7 @@
 """Whether the searches pay: `auto` beside its peers and its parts, `nas` beside its template."""
 
 import time
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from functools import partial
 from itertools import product
 from typing import Any
@@ -21,7 +21,7 @@ from dubito_bench.table_scores import (
     peer_scores,
     regression_scores,
 )
-from dubito_bench.timing import Quartiles, interleaved
+from dubito_bench.timing import Contender, Quartiles, interleaved
 
 _MINUTES = {"loan": 0.6, "heart-cleveland": 0.6, "bank": 1.2, "adult": 3, "email": 1, "spam": 1}
 _MINUTES |= {"cells": 1.5, "rules": 1.2, "flights": 1.5}
@@ -81,7 +81,7 @@ def ensemble_over_nas(workspace: Workspace, seed: int) -> Figures:
         )
         for method, more in (("nas", {"config": {"epochs": 1}}), ("ensemble", {}))
     )
-    contenders = {
+    contenders: dict[str, Contender] = {
         "nas": partial(nas.probabilities, images),
         "grouped": partial(ensemble.probabilities, images),
         "separate": as_separate_graphs(ensemble, images),
@@ -105,7 +105,7 @@ def on_two_cores(workspace: Workspace, seed: int, table: str) -> Figures:
         model.fit(split.X_train, split.y_train)
         seconds.append(time.perf_counter() - began)
         answers.append(model.predict_proba(split.X_test))
-    same = int(np.array_equal(*answers))
+    same = int(np.array_equal(answers[0], answers[1]))
     return {"ratio": seconds[1] / seconds[0], "one_core_seconds": seconds[0], "is_same": same}
 
 
@@ -181,7 +181,7 @@ def _aims(results: Results) -> Iterator[list[str]]:
         pairs = (_by_split(group, (figure, "auto"), (other, "auto")) for group in tables)
         return float(np.exp(np.mean([np.log(a.mean() / b.mean()) for a, b in pairs])))
 
-    aims = {
+    aims: dict[str, tuple[Callable[[], float], float | None, float | None]] = {
         "NLL over the better peer's: geometric mean": (
             lambda: np.exp(np.log(ratios()).mean()),
             None,

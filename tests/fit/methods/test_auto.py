@@ -218,8 +218,8 @@ def test_a_seed_gives_one_model_on_any_number_of_cores(monkeypatch):
     monkeypatch.setattr(auto, "_STEPS_TO_SHARE", 0)
     started, start = [], auto.on_every_core
 
-    def on_every_core(run, **options):
-        with start(run, **options):
+    def on_every_core(run, module, **options):
+        with start(run, module, **options):
             started.extend(is_ready.result() for _, is_ready in run.helpers)
             yield
 

@@ -36,7 +36,7 @@ def fit(problem: Problem, run: Run) -> Trained:
     first = replace(settings[0], architecture=space.architecture(space.start))
     begin(problem, run, [first], draws=problem.members)
 
-    with on_every_core(run, is_worthwhile=first.schedule.steps >= _STEPS_TO_SHARE):
+    with on_every_core(run, __name__, is_worthwhile=first.schedule.steps >= _STEPS_TO_SHARE):
         # 1. The teacher: a population of networks, blended with a linear model and trees.
         teacher = run.once("teacher", lambda: train_teacher(problem, run, settings, beta))
         allowed = _allowed_divergence(teacher, len(problem.validation), run)
@@ -66,4 +66,4 @@ def _allowed_divergence(teacher: Teacher, rows: int, run: Run) -> float:
     """A student's NLL is about its teacher's plus its divergence from it."""
     if run.fallbacks or (run.budget and not run.budget.allows(teacher.setting.architecture)):
         return math.inf
-    return _HARDNESS * (teacher.networks_nll - teacher.nll + _TOLERANCE + _LUCK / rows**0.5)
+    return _HARDNESS * (teacher.networks_nll - teacher.nll + _TOLERANCE + _LUCK / math.sqrt(rows))

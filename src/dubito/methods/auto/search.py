@@ -168,7 +168,7 @@ class StudentSearch:
         return self.space.cost_weight * math.log(_FIXED_COST + self.cost(shape))
 
     def _finalist(self, shape: Architecture, nll: float, cost: int) -> Finalist:
-        latency_ms = self.run.budget and self.run.budget.expected_ms(shape)
+        latency_ms = self.run.budget.expected_ms(shape) if self.run.budget else None
         return Finalist(nll, cost, latency_ms, shape.summary(), self.divergences.get(shape))
 
     def _shape(self, position: Position) -> Architecture:

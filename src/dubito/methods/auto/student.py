@@ -13,7 +13,8 @@ from dubito.fit.problem import EFFORT_FACTORS, Problem
 from dubito.fit.run import Run
 from dubito.fit.stage import Stage, descend
 from dubito.methods.auto.teacher import Teacher
-from dubito.nn.head import Particles
+from dubito.nn.embedding import StudentEmbedding
+from dubito.nn.head import Dense, Particles
 from dubito.nn.inputs import Batch, TableTensors, joined
 from dubito.nn.network import Network
 
@@ -126,10 +127,12 @@ def distil(
 ) -> Distillation:
     def make(slowdown: float, generator: torch.Generator) -> Distillation:
         network = problem.network(architecture, generator)
+        layers = [dense.mean for dense in network.head if isinstance(dense, Dense)]
         for i in range(-architecture.bayesian_layers, 0):
-            network.head[i] = Particles.like(network.head[i].mean, problem.members)
-        if architecture.repeats:  # a value's weight is seldom trained, so it starts with no effect
-            network.head[0].mean.weight.data[:, network.embedding.embedding.width :] = 0
+            network.head[i] = Particles.like(layers[i], problem.members)
+        if isinstance(embedding := network.embedding, StudentEmbedding):
+            # A repeated value's weights are seldom trained, so they start with no effect.
+            layers[0].weight.data[:, embedding.embedding.width :] = 0
         # At one rate, a narrow network would learn more slowly, and seem worse than it is.
         rate = slowdown * _RATE * (_USUAL_WIDTH / architecture.layers[0].width) ** 0.5
         # All students see the same batches, so that only their shapes differ.

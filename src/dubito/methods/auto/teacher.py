@@ -22,6 +22,7 @@ from dubito.fit.run import Run
 from dubito.fit.workers import Part, run_each
 from dubito.methods import dun, nas, starts
 from dubito.methods.auto import trees
+from dubito.methods.nas.bilevel import SearchSettings
 from dubito.nn.inputs import Batch
 from dubito.nn.likelihoods import Likelihood
 from dubito.nn.network import Network
@@ -222,7 +223,7 @@ def _linear_model(problem: Problem, run: Run, name: str, time_share: float) -> M
 def _outliers(problem: Problem, run: Run, name: str, time_share: float, *, beta: float) -> Batch:
     scale = problem.search_scale(Architecture(family="joint"))
     scale = scale._replace(vae_steps=math.ceil(_VAE_SHARE * scale.vae_steps))
-    return nas.make_outliers(problem, run, nas.SearchSettings(scale=scale, beta=beta))
+    return nas.make_outliers(problem, run, SearchSettings(scale=scale, beta=beta))
 
 
 def _continued(problem: Problem, candidate: Candidate, outcome: Outcome) -> Candidate:

@@ -51,7 +51,7 @@ class _Rows(NamedTuple):
     weights: Floats
 
     def take(self, rows: Array) -> "_Rows":
-        return _Rows(*(part[rows] for part in self))
+        return self._make(part[rows] for part in self)
 
 
 @final
@@ -206,5 +206,6 @@ def _uneven(weights: Floats) -> Floats | None:
 
 def _cells(batch: Batch) -> Floats:
     """Numbers, then codes. A gap lies below every value, where a split can set it apart."""
+    assert isinstance(batch, TableTensors)
     numbers, codes = batch
     return torch.cat([numbers.nan_to_num(-1e7), codes.float()], dim=1).cpu().numpy()

@@ -73,7 +73,8 @@ class Disagreement:
     def measure(self, evidence: Evidence) -> Floats:
         # The root of a rounding error would break ties, differently on each machine.
         disagreement = np.maximum(evidence.disagreement[:, None] - _LEAST_UNCERTAINTY, 0)
-        return np.log1p((disagreement / self.unit) ** 2)
+        measures: Floats = np.log1p((disagreement / self.unit) ** 2)
+        return measures
 
 
 @dataclass(frozen=True)
