@@ -138,7 +138,8 @@ class Config:
         cost_weight: The search's penalty on the logarithm of a network's multiply-adds.
         outlier_weight: How strongly `auto` trains its weights against outliers, on images.
         controller: The controller's gradient: `score` function, or straight-through `gate`.
-            Or no controller, but `random` search at the same cost.
+            Or no controller, but `random` search at the same cost. On a table, naming this or
+            another of the controller's settings gives `auto` that search in place of a student.
         controller_rate: Adam's rate for the controller.
         warm_up: Share of the search before the controller starts to learn.
         exploration_noise: The factor in the paper's fading noise on the controller's choices,
