@@ -96,6 +96,7 @@ def test_columns_go_by_name_and_an_array_by_place(classifier, wine):
         classifier.predict(rearranged.to_numpy())
 
 
+@pytest.mark.slow
 @pytest.mark.filterwarnings("ignore::dubito.DubitoWarning")  # half of wine holds out few rows
 def test_they_work_inside_scikit_learn(wine, diabetes):
     pipeline = make_pipeline(StandardScaler(), Regressor(**FAST))

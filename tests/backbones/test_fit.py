@@ -110,6 +110,7 @@ def test_a_latency_that_the_backbone_alone_exceeds_is_refused(backbone, photos):
         dubito.Classifier(backbone=backbone, max_latency_ms=1e-6).fit(*photos(30))
 
 
+@pytest.mark.slow
 def test_a_time_limit_that_is_over_at_once_still_gives_a_good_model(backbone, photos):
     model = dubito.Classifier(backbone=backbone, time_limit=1e-3, random_state=0).fit(*photos(90))
     assert model.score(*photos(60, seed=1)) > 0.9

@@ -58,6 +58,7 @@ def expect(name, served):
     ]
 
 
+@pytest.mark.slow
 def test_real_content_passes_its_digest_and_is_fetched_once(data_dir, site):
     for file in (*data_dir.glob("fashion-mnist/t10k*"), *data_dir.glob("tables/adult.*")):
         (site / file.name).symlink_to(file)

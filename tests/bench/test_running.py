@@ -105,6 +105,7 @@ def test_other_settings_another_schedule_or_again_run_afresh(tmp_path, module):
     assert calls(tmp_path) == ["2^3", "2^3", "2^3", "2^4"]
 
 
+@pytest.mark.slow
 def test_a_failed_run_loses_no_other(tmp_path, capsys):
     (tmp_path / "break-1").touch()
     assert main(["bench", "powers", "--workers", "0"]) == 1
@@ -116,6 +117,7 @@ def test_a_failed_run_loses_no_other(tmp_path, capsys):
     assert calls(tmp_path)[7:] == ["1^2", "1^3"]
 
 
+@pytest.mark.slow
 def test_figures_that_were_not_measured_now_are_called_so():
     first, second = [], []
     run(tell=first.append)
@@ -124,6 +126,7 @@ def test_figures_that_were_not_measured_now_are_called_so():
     assert "--again" in second[-1]
 
 
+@pytest.mark.slow
 def test_a_torn_line_costs_only_its_run(tmp_path):
     run(only=["cube"])
     path = tmp_path / "results/powers.jsonl"
@@ -133,6 +136,7 @@ def test_a_torn_line_costs_only_its_run(tmp_path):
     assert calls(tmp_path)[3:] == ["2^3"]
 
 
+@pytest.mark.slow
 def test_claims_are_decided_by_the_results(tmp_path):
     def page():
         return figures_page(tmp_path / "results", {"powers": POWERS}, tmp_path / "docs")

@@ -59,6 +59,7 @@ def test_options_reach_the_model(fit, run, tmp_path):
     assert (shown["coverage"], shown["false_alarm"], shown["method"]) == (0.8, 0.1, "plain")
 
 
+@pytest.mark.slow
 def test_the_task_can_be_overruled(fit, tmp_path):
     assert "regression of 'age'" in fit(target="age").err
     assert "(as asked)" in fit("--task", "classification", target="age").err

@@ -21,6 +21,7 @@ def test_evaluate_agrees_with_scikit_learn_on_the_predictions(run, classifier, n
     )
 
 
+@pytest.mark.slow
 def test_evaluate_tells_foreign_rows_apart_and_writes_a_report(run, regressor, new_loans, tmp_path):
     foreign, page = tmp_path / "foreign.csv", tmp_path / "page.html"
     pd.read_csv(new_loans).eval("age = age * 12").to_csv(foreign, index=False)

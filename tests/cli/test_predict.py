@@ -101,6 +101,7 @@ def test_it_reads_standard_input_and_imports_nothing_heavy(run, classifier, new_
     assert answers.decode() == run("predict", classifier, new_loans).out
 
 
+@pytest.mark.slow
 def test_a_reader_that_leaves_early_is_no_fault(classifier, new_loans, tmp_path):
     pd.concat([pd.read_csv(new_loans)] * 30).to_csv(tmp_path / "long.csv", index=False)
     command = [sys.executable, "-m", "dubito", "predict", classifier, tmp_path / "long.csv"]

@@ -121,6 +121,7 @@ def test_a_pooled_value_is_not_kept_in_any_spelling(fit, tmp_path):
     assert "Hermitage" not in str(model._model.schema.to_json())
 
 
+@pytest.mark.slow
 def test_a_column_may_have_the_name_of_an_answer(fit, visits, served, fresh):
     names = {"size": "confidence", "age": "input_confidence", "city": "/add_1"}
     table, labels, _ = visits(200, seed=0)

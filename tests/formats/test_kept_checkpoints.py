@@ -19,6 +19,7 @@ HERE = Path(__file__).parent
 FITS = runpy.run_path(str(HERE / "checkpoints.py"))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("version", range(1, FORMAT + 1))
 def test_a_kept_checkpoint_resumes_where_it_broke_off(version, tmp_path, monkeypatch):
     folder = shutil.copytree(HERE / str(version) / "checkpoint", tmp_path / "checkpoint")

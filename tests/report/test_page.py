@@ -83,15 +83,6 @@ def test_every_part_is_there_with_its_reading(page):
     assert [tag for tag, _ in page.tags].count("figcaption") == len(titles)
     assert any("10 rows with the same inputs" in text for text in page.texts)
     assert any(text.startswith("1. ") and text.endswith("(chosen)") for text in page.texts)
-
-
-def test_the_papers_search_has_its_own_pictures(tmp_path):
-    model = dubito.Classifier(
-        config=Config(epochs=10, members=2, controller="score"), random_state=0
-    )
-    model.fit(*patients(120, seed=0)).report(tmp_path / "page.html", *patients(60, seed=1))
-    texts = Page((tmp_path / "page.html").read_text(encoding="utf-8")).texts
-    assert {"The search", "What the search rewarded", "Depth posterior"} <= set(texts)
     assert page.after("Permutation importance", 1) == [NAME]
 
 
@@ -125,6 +116,15 @@ def test_a_regressor_warns_of_a_leak_after_a_reload(tmp_path):
     texts = Page((tmp_path / "page.html").read_text(encoding="utf-8")).texts
     assert any(text.startswith("Column 'noise' alone explains 100%") for text in texts)
     assert "The search" not in texts
+
+
+def test_the_papers_search_has_its_own_pictures(tmp_path):
+    model = dubito.Classifier(
+        config=Config(epochs=10, members=2, controller="score"), random_state=0
+    )
+    model.fit(*patients(120, seed=0)).report(tmp_path / "page.html", *patients(60, seed=1))
+    texts = Page((tmp_path / "page.html").read_text(encoding="utf-8")).texts
+    assert {"The search", "What the search rewarded", "Depth posterior"} <= set(texts)
 
 
 def test_held_out_rows_are_answered_only_by_members_that_never_saw_them():

@@ -58,6 +58,7 @@ def test_a_reloaded_model_is_the_same(model, people, tmp_path):
     assert first.read_bytes() == second.read_bytes()
 
 
+@pytest.mark.slow
 def test_loading_and_predicting_import_nothing_heavy(saved):
     script = (
         "import sys, pandas; from dubito.runtime.file import load_model\n"
@@ -87,6 +88,7 @@ def test_a_truncated_file_is_refused(saved, share):
         load_model(saved)
 
 
+@pytest.mark.slow
 def test_a_flipped_bit_is_refused_or_changes_no_member(saved):
     content, members, rng = saved.read_bytes(), read(saved), np.random.default_rng(0)
     headers = [*range(60), *range(len(content) - 350, len(content), 3)]

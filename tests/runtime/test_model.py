@@ -208,6 +208,7 @@ def test_eight_rows_work_with_warnings(fit, people, fresh, column, folds):
     assert np.isfinite(answers.select_dtypes("number")).all(axis=None)
 
 
+@pytest.mark.slow
 def test_memory_does_not_grow_with_rows_times_components(regressor, people):
     class Repeated(type(regressor.network)):
         def run(self, table):

@@ -74,6 +74,7 @@ def test_the_published_search_is_left_uncalibrated(fit, labels):
     assert model.record.search
 
 
+@pytest.mark.slow
 def test_noise_follows_the_input_unless_it_is_constant(fit):
     rng = np.random.default_rng(0)
     x = rng.uniform(0.1, 1, (1000, 1))
