@@ -3,6 +3,7 @@
 import time
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import suppress
+from dataclasses import replace
 from functools import partial
 from itertools import product
 from typing import Any
@@ -23,7 +24,7 @@ from dubito_bench.report import (
     table,
     with_published,
 )
-from dubito_bench.results import NotRun, Results
+from dubito_bench.results import NotRun, Record, Results
 from dubito_bench.suite import (
     Claim,
     Figures,
@@ -152,7 +153,8 @@ def _report(results: Results) -> str:
     return paragraphs(
         _ABOUT,
         "### Test NLL, standard splits",
-        _nll_table(results, "standard", _BESIDE_PEERS, quoted=("deep ensemble",)),
+        "On the splits that `auto` has finished.",
+        _nll_table(_beside_auto(results), "standard", _BESIDE_PEERS, quoted=("deep ensemble",)),
         "Beside the talk's baselines:",
         _nll_table(shared, "standard", ("auto", *_DUN_METHODS)),
         "### Test NLL, gap splits",
@@ -167,6 +169,17 @@ def _report(results: Results) -> str:
         means_table(auto, _ANSWERS),
         coverage_summary(auto),
     )
+
+
+def _beside_auto(results: Results) -> Results:
+    """Splits differ more than methods do, so means over different splits would not compare."""
+
+    def split_of(record: Record) -> tuple[str, int]:
+        return record.labels["table"], record.seed
+
+    standard = results.where(splits="standard")
+    finished = set(map(split_of, standard.where(method="auto").records))
+    return replace(standard, records=tuple(r for r in standard.records if split_of(r) in finished))
 
 
 def _nll_table(
