@@ -21,9 +21,10 @@ _INTRODUCTION = """
 [Benchmarks](benchmarks.md) says how to run the suites. NLL is per row, in nats and the target's own
 units; lower is better. A figure in [brackets] is the published one, and ± is the standard deviation
 over seeds or splits. A `+` after a commit means that the code had changes that were not committed.
-A figure is true of the commit that its section names. In the sections on toy problems, classification
-tables, a backbone and cost, on UCI gap splits and under a latency budget, `auto` on tables and on
-features is the papers' search, which `Config(controller="score")` gives.
+A figure is true of the commit that its section names. In the sections on toy problems,
+classification tables, a backbone and cost, on UCI gap splits, and in the tables of overhead and of
+latency budgets, `auto` on tables and on features is the papers' search, as with
+`Config(controller="score")`.
 """
 _ABOUT_CLAIMS = """
 ## The papers' claims

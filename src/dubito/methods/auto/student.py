@@ -40,7 +40,8 @@ class Lessons(NamedTuple):
     @classmethod
     def of(cls, teacher: Teacher, problem: Problem, run: Run) -> Self:
         """Mixtures of training rows, the rows that some fold left out, and the VAE's outliers."""
-        generator, columns = run.generator("lessons"), problem.data.inputs.columns
+        generator = run.generator("lessons")
+        columns = problem.data.inputs.columns + problem.members * problem.likelihood.n_outputs
         usable = min(_MOST_CELLS // columns, _BATCH * student_steps(problem))
         count = min(round(_MIXED_ROWS * _effort(problem)), usable)
         everyone = problem.training.take(torch.randperm(len(problem.training), generator=generator))

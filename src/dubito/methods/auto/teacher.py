@@ -36,7 +36,8 @@ _VAE_SHARE = 0.5  # of its usual steps: these outliers need only lie around the 
 _BLEND_ROUNDS, _BAGS = 6, 3  # for each fold
 _LEAST_SHARE = 0.04  # an expert with less is not worth the time that it takes to answer
 _TEMPERATURES = (0.8, 1.0, 1.25)
-_MOST_CELLS_TO_BLEND = 10_000
+_CELLS_OF_A_BAG, _CELLS_AT_ONCE = 5_000, 100_000  # rows times outputs
+_FEWEST_ROWS, _MOST_ROWS = 200, 8_192
 
 Model = Callable[[Batch], Tensor]
 """-> [variant, fold, row, output]. A network has a variant for each depth."""
@@ -67,8 +68,11 @@ class Teacher:
     @torch.no_grad()
     def __call__(self, batch: Batch) -> Tensor:
         """[fold, row, output]"""
-        outputs = _outputs(self.experts, batch, self.networks.likelihood)
-        return torch.cat([_blend(outputs[:, i], s[None]) for i, s in enumerate(self.shares)])
+        likelihood, blends = self.networks.likelihood, []
+        for rows in torch.arange(len(batch[0])).split(_rows_at_once(likelihood)):
+            outputs = _outputs(self.experts, batch.take(rows), likelihood)
+            blends.append([_blend(outputs[:, i], s[None]) for i, s in enumerate(self.shares)])
+        return torch.cat([torch.cat(by_fold) for by_fold in blends], dim=1)
 
     def served(self, problem: Problem, draws: int, rule: PruningRule) -> Trained:
         """The best setting's networks, to be served in place of a student."""
@@ -145,10 +149,10 @@ def blended(experts: Sequence[Expert], problem: Problem, generator: torch.Genera
     On a few hundred rows it would follow the noise, so it is repeated on bootstrap samples. Each
     fold's shares are chosen on the other folds' rows, so that they do not flatter its own.
     """
-    likelihood, rows = problem.likelihood, problem.validation
+    likelihood, count = problem.likelihood, len(problem.validation)
+    rows = problem.validation.take(torch.arange(0, count, 1 + count // _rows_at_once(likelihood)))
     fold, row = rows.weights.nonzero().T
-    everything = rows.take(torch.arange(len(rows))).inputs
-    outputs = _outputs(experts, everything, likelihood)[:, fold, row]  # [expert, pair, output]
+    outputs = _outputs(experts, rows.inputs, likelihood)[:, fold, row]  # [expert, pair, output]
     targets, weights = rows.targets[row], rows.weights[fold, row]
 
     def nlls(counts: Tensor, pairs: Tensor, factors: Tensor | float = 1.0) -> Tensor:
@@ -162,7 +166,7 @@ def blended(experts: Sequence[Expert], problem: Problem, generator: torch.Genera
         others = (fold != i).nonzero()[:, 0]
         for _ in range(_BAGS):
             pairs = others[torch.randperm(len(others), generator=generator)]
-            pairs = pairs[: _MOST_CELLS_TO_BLEND // (2 * likelihood.n_outputs)]
+            pairs = pairs[: max(_CELLS_OF_A_BAG // likelihood.n_outputs, _FEWEST_ROWS)]
             bag, factors = 0 * total, torch.empty(len(pairs)).exponential_(generator=generator)
             for _ in range(_BLEND_ROUNDS):
                 bag += one_of_each[nlls(bag + one_of_each, pairs, factors).argmin()]
@@ -176,6 +180,11 @@ def blended(experts: Sequence[Expert], problem: Problem, generator: torch.Genera
     each = [-likelihood.log_prob(blends, targets, t) @ weights for t in _TEMPERATURES]
     own_nlls = nlls(one_of_each, torch.arange(len(fold)))
     return Blend(shares, float(min(each) / weights.sum()), own_nlls)
+
+
+def _rows_at_once(likelihood: Likelihood) -> int:
+    """Every expert and fold has outputs for them, which with many classes would fill the memory."""
+    return min(max(_CELLS_AT_ONCE // likelihood.n_outputs, _FEWEST_ROWS), _MOST_ROWS)
 
 
 def _blend(outputs: Tensor, shares: Tensor) -> Tensor:
