@@ -51,7 +51,7 @@ class _Rows(NamedTuple):
     weights: Floats
 
     def take(self, rows: Array) -> "_Rows":
-        return self._make(part[rows] for part in self)
+        return _Rows(self.cells[rows], self.levels[rows], self.targets[rows], self.weights[rows])
 
 
 @final
