@@ -170,7 +170,7 @@ def against_catboost(
         figures |= prefixed(size, interleaved(contenders).figures("dubito", over="catboost"))
     for name, classes in (("dubito", cached.estimator.classes_), ("catboost", peer.classes_)):
         predict_proba, frame = sides[name]
-        labels = np.searchsorted(classes, y)
+        labels = np.searchsorted(classes.astype(str), y.astype(str))  # CatBoost was given text
         probabilities: Floats = predict_proba(frame)
         for score in (metrics.nll, metrics.accuracy, metrics.auroc):
             figures[f"all_{name}_{score.__name__}"] = score(labels, probabilities)
