@@ -122,7 +122,7 @@ def finalists_plot(finalists: Sequence[Finalist]) -> Plot:
     is_timed = finalists[0].latency_ms is not None
     costs = [finalist.latency_ms or finalist.multiply_adds for finalist in finalists]
     nlls = [finalist.nll for finalist in finalists]
-    axes = new_axes()
+    axes = new_axes(*_SMALL)
     axes.scatter(costs[1:], nlls[1:], color=GREY, label="Others")
     axes.scatter(costs[:1], nlls[:1], color=ORANGE, label="Chosen")
     for number, place in enumerate(zip(costs, nlls, strict=True), start=1):
