@@ -24,7 +24,8 @@ over seeds or splits. A `+` after a commit means that the code had changes that 
 A figure is true of the commit that its section names. In the sections on toy problems,
 classification tables, a backbone and cost, on UCI gap splits, and in the tables of overhead and of
 latency budgets, `auto` on tables and on features is the papers' search, as with
-`Config(controller="score")`.
+`Config(controller="score")`. Only the section on the searches has `nas` with its race of three
+finalists and its cap on the cost of draws.
 """
 _ABOUT_CLAIMS = """
 ## The papers' claims

@@ -53,7 +53,8 @@ search took. Cost is multiply-adds for one row.
 """
 _ABOUT_NAS = """
 Test NLL at the quick effort, over five splits of a table and three seeds on MNIST. The template is
-trained alike, with its last layer Bayesian. On CIFAR-10 `nas` has one epoch, and is only timed.
+trained alike, with its last layer Bayesian. On CIFAR-10 `nas` has one epoch, and is only timed;
+there the template won its race.
 """
 _ABOUT_ANSWERS = """
 | Column | Meaning | Aim |
