@@ -73,7 +73,8 @@ def _run_each(
     at_once = 1 + len(run.helpers)
     share = time_share / -(-len(parts) // at_once)
     remote = _Remote[T](
-        replace(problem, options=replace(problem.options, scheduler=None)),  # nor cached tensors
+        # A client cannot be sent, and the copy leaves the cached tensors behind.
+        replace(problem, options=replace(problem.options, scheduler=None)),
         Run(run.seed, Silent(), run.checkpoints),
         share * (run.deadline - time.monotonic()),
         default_device(),

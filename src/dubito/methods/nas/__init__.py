@@ -80,10 +80,8 @@ def fit(problem: Problem, run: Run) -> Trained:
         winner, nlls = _raced(problem, run, origin, paths)
     else:
         winner, nlls = replace(origin, architecture=paths[0]), among_rivals(run, search, paths[0])
-    record, trained = (
-        search_record(problem, run, search, nlls),
-        train_final(problem, run, winner, draws),
-    )
+    record = search_record(problem, run, search, nlls)
+    trained = train_final(problem, run, winner, draws)
     return replace(trained, record=record, calibrate_spread=not as_published)
 
 
@@ -227,12 +225,12 @@ def _finalists(
     The objective rewards variance, of which a long tail that stays near its prior has most.
     """
     found, space = search.best(), search.space
+    if problem.settings.as_published:
+        return [found]
     shortest = min(space.bayesian_layers)
     paths = [found, replace(found, bayesian_layers=shortest)]
     if space.allows(plain := space.nearest(replace(template, bayesian_layers=shortest))):
         paths.append(space.architecture(plain))
-    if problem.settings.as_published:
-        return [found]
     if run.checkpoints and run.checkpoints.first_format == 1:  # as that version would have chosen
         paths = paths[: 1 if problem.has_costly_rows else 2]
     return list(dict.fromkeys(paths))
