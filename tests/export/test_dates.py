@@ -7,7 +7,7 @@ from onnx import TensorProto
 from dubito.data.columns import DateColumn, Scaling
 from dubito.data.parsing import TextFormat
 from dubito.export.dates import read_seconds
-from dubito.export.graph import Graph
+from dubito.tracing.graph import Graph
 
 
 def read(cells, order=None):

@@ -9,12 +9,12 @@ from dubito.arrays import Array, Bools
 from dubito.data.encoded import Encoded
 from dubito.data.targets import Labels
 from dubito.errors import ExportError
-from dubito.export.traced import as_tensor
 from dubito.predictive.policy import Policy
 from dubito.runtime.assessing import assess_table
 from dubito.runtime.model import Model
 from dubito.runtime.passes import passes
 from dubito.sessions import open_session
+from dubito.tracing.traced import as_tensor
 
 _TOLERANCE = 1e-3  # of a column's size. Usually the two agree to 1e-6
 _THRESHOLDED = ("prediction", "prediction_set", "novelty", "novelty_columns", "decision")

@@ -9,8 +9,8 @@ from dubito.arrays import looked_up
 from dubito.data.cells import DOUBTFUL_GAPS, GAPS
 from dubito.data.columns import DateColumn
 from dubito.data.dates import DAY, MONTH_STARTS
-from dubito.export.graph import Graph
-from dubito.export.traced import ROWS, Traced, tensor_type
+from dubito.tracing.graph import Graph
+from dubito.tracing.traced import ROWS, Traced, tensor_type
 
 _MARKS = "-/."
 _YEAR_FIRST = "|".join(rf"[1-9]\d{{3}}[{mark}]\d\d?[{mark}]\d\d?" for mark in _MARKS)

@@ -14,8 +14,8 @@ from dubito.data.schema import TableSchema
 from dubito.data.vocabulary import marker_numbers
 from dubito.errors import DubitoWarning
 from dubito.export.dates import read_seconds, unread_patterns
-from dubito.export.graph import INNER, Graph
-from dubito.export.traced import ROWS, Traced, tensor_type
+from dubito.tracing.graph import INNER, Graph
+from dubito.tracing.traced import ROWS, Traced, declared
 
 _PYTHON_GAPS = ("NaN", "NaT")  # those that no change of letter case gives
 _NOT_A_LEVEL = "\0"
@@ -44,11 +44,6 @@ def warn_of_unread_dates(schema: TableSchema) -> None:
                 DubitoWarning,
                 stacklevel=2,
             )
-
-
-def declared(graph: Graph, name: str, dtype: Any, *shape: int) -> Any:
-    """A new input [row, *shape]."""
-    return Traced.of(graph, graph.input(name, tensor_type(dtype), *shape), dtype, [ROWS, *shape])
 
 
 def encoded_table(graph: Graph, schema: TableSchema, names: dict[str, str]) -> EncodedTable:

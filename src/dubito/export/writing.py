@@ -10,15 +10,15 @@ from dubito.data.encoded import EncodedImages, EncodedTable
 from dubito.data.images.features import FeatureSchema
 from dubito.data.schema import TableSchema
 from dubito.data.targets import Labels
-from dubito.export.graph import Graph
-from dubito.export.inputs import declared, encoded_table, input_names
-from dubito.export.traced import ROWS, Traced, tensor_type
+from dubito.export.inputs import encoded_table, input_names
 from dubito.predictive.novelty.detector import measure_each
 from dubito.predictive.policy import Policy
 from dubito.runtime.assessing import decided
 from dubito.runtime.model import Model
 from dubito.runtime.network import finite
 from dubito.runtime.passes import Pass
+from dubito.tracing.graph import Graph
+from dubito.tracing.traced import ROWS, Traced, declared, tensor_type
 
 IMAGES = "images"
 

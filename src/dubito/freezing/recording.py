@@ -12,8 +12,8 @@ import torch
 from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 
-from dubito.export.graph import Graph
-from dubito.export.traced import tensor_type
+from dubito.tracing.graph import Graph
+from dubito.tracing.traced import tensor_type
 
 _ELEMENTWISE = {
     "add": "Add",

@@ -3,9 +3,8 @@ import onnxruntime
 import pytest
 
 from dubito.arrays import group_maxima, looked_up
-from dubito.export.graph import Graph
-from dubito.export.inputs import declared
-from dubito.export.traced import tensor_type
+from dubito.tracing.graph import Graph
+from dubito.tracing.traced import declared, tensor_type
 
 VALUES = np.random.default_rng(0).integers(-6, 7, (9, 5)) / 2  # with ties
 EDGES = np.array([-2, -1, -1, 0.5, 2.5])

@@ -14,8 +14,8 @@ from numpy.lib.mixins import NDArrayOperatorsMixin
 from onnx import helper
 
 from dubito.arrays import Array, looked_up
-from dubito.export.composites import COMPOSITES
-from dubito.export.graph import Graph
+from dubito.tracing.composites import COMPOSITES
+from dubito.tracing.graph import Graph
 
 ROWS = -1
 """In a shape, the axis whose length is not known until the graph runs."""
@@ -209,6 +209,11 @@ _FUNCTIONS: dict[Any, Callable[..., Traced]] = {
     np.argsort: Traced._argsort,
     np.take_along_axis: Traced._take_along_axis,
 }
+
+
+def declared(graph: Graph, name: str, dtype: Any, *shape: int) -> Any:
+    """A new input [row, *shape]."""
+    return Traced.of(graph, graph.input(name, tensor_type(dtype), *shape), dtype, [ROWS, *shape])
 
 
 def tensor_type(dtype: Any) -> int:
