@@ -1,4 +1,12 @@
-"""The exceptions and the warning that dubito raises on purpose."""
+"""What dubito raises on purpose, and how it passes on what other libraries say."""
+
+import logging
+import warnings
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+_LONGEST_GIST = 200
+_CHATTY_LOGGERS = ("torch.onnx", "torch.export", "onnxscript", "onnx_ir")
 
 
 class InputError(ValueError):
@@ -15,3 +23,25 @@ class ExportError(RuntimeError):
 
 class DubitoWarning(UserWarning):
     """The answer stands, but is weaker than what was asked for."""
+
+
+def gist(error: BaseException) -> str:
+    """The first line of the error that began it all."""
+    while error.__cause__ is not None:
+        error = error.__cause__
+    line = str(error).strip().partition("\n")[0] or type(error).__name__
+    return line[:_LONGEST_GIST].rstrip(".: ")
+
+
+@contextmanager
+def quietly() -> Iterator[None]:
+    """The exporter warns of its own internals, and of each optional library that is absent."""
+    levels = {logger: logger.level for logger in map(logging.getLogger, _CHATTY_LOGGERS)}
+    for logger in levels:
+        logger.setLevel(logging.CRITICAL)
+    try:
+        with warnings.catch_warnings(action="ignore"):
+            yield
+    finally:
+        for logger, level in levels.items():
+            logger.setLevel(level)

@@ -4,10 +4,9 @@ import numpy as np
 import torch
 
 from dubito.arrays import Floats, Pixels
-from dubito.backbones.faults import gist
 from dubito.backbones.pretrained import PixelsToFeatures, Pretrained
 from dubito.data.images.backbone import Backbone
-from dubito.errors import InputError
+from dubito.errors import InputError, gist
 from dubito.freezing.exporting import exported
 from dubito.runtime.archive import LARGEST_UNPACKED
 from dubito.runtime.graph_check import check_graph

@@ -1,10 +1,8 @@
-"""Other libraries' errors and absence, in words that fit into one of our messages."""
+"""Saying which optional library is absent."""
 
 from importlib.util import find_spec
 
 from dubito.errors import InputError
-
-_LONGEST_GIST = 200
 
 
 def require(*packages: str) -> None:
@@ -14,11 +12,3 @@ def require(*packages: str) -> None:
             f"A backbone needs {' and '.join(missing)}, which dubito does not install by default. "
             "Run: pip install 'dubito[backbone]'"
         )
-
-
-def gist(error: BaseException) -> str:
-    """The first line of the error that began it all."""
-    while error.__cause__ is not None:
-        error = error.__cause__
-    line = str(error).strip().partition("\n")[0] or type(error).__name__
-    return line[:_LONGEST_GIST].rstrip(".: ")

@@ -10,10 +10,9 @@ import torch
 import transformers
 from huggingface_hub import errors, snapshot_download
 
-from dubito.backbones.faults import gist
 from dubito.backbones.preprocessing import as_preprocessed
 from dubito.backbones.pretrained import Pretrained
-from dubito.errors import InputError
+from dubito.errors import InputError, gist
 
 _EXAMPLE = "facebook/dinov2-small"
 _CONFIG, _WEIGHTS, _INDEX = "config.json", "model.safetensors", "model.safetensors.index.json"

@@ -7,11 +7,11 @@ from dataclasses import replace
 from torch import jit, nn
 
 from dubito.backbones.exporting import freeze
-from dubito.backbones.faults import gist, require
+from dubito.backbones.faults import require
 from dubito.backbones.pretrained import Pretrained
 from dubito.data.images.backbone import Backbone
 from dubito.data.images.framing import Framing
-from dubito.errors import InputError
+from dubito.errors import InputError, gist
 
 _USUAL_SIDE = 224
 

@@ -1,9 +1,6 @@
 """`torch.onnx.export`, quietly, and only once for modules that differ in their weights alone."""
 
-import logging
-import warnings
-from collections.abc import Hashable, Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from collections.abc import Hashable, Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -12,10 +9,10 @@ import torch
 from onnx import helper, numpy_helper
 from torch import Tensor, nn
 
+from dubito.errors import quietly
 from dubito.sessions import open_session
 
 OPSET = 18
-_CHATTY_LOGGERS = ("torch.onnx", "torch.export", "onnxscript", "onnx_ir")
 _MOST_KEPT = 64
 _TOLERANCE = 1e-3  # of an output's largest value
 
@@ -33,7 +30,7 @@ def exported(
     for tensor in example.values():
         shapes[tensor] = {0: rows}
     arguments = tuple(example.values())
-    with _quietly():
+    with quietly():
         program = torch.onnx.export(
             module,
             arguments,
@@ -91,7 +88,7 @@ def _filled(
         shape: list[int | str] = list(outputs[port.name].shape)
         shape[row_axes[port.name]] = "row"
         port.CopyFrom(helper.make_tensor_value_info(port.name, onnx.TensorProto.FLOAT, shape))
-    with _quietly():
+    with quietly():
         content: bytes = _without_remarks(optimizer.optimize(model)).SerializeToString()
     return content
 
@@ -117,17 +114,3 @@ def _without_remarks(model: onnx.ModelProto) -> onnx.ModelProto:
         part.ClearField("doc_string")
         part.ClearField("metadata_props")
     return model
-
-
-@contextmanager
-def _quietly() -> Iterator[None]:
-    """The exporter warns of its own internals, and of each optional library that is absent."""
-    levels = {logger: logger.level for logger in map(logging.getLogger, _CHATTY_LOGGERS)}
-    for logger in levels:
-        logger.setLevel(logging.CRITICAL)
-    try:
-        with warnings.catch_warnings(action="ignore"):
-            yield
-    finally:
-        for logger, level in levels.items():
-            logger.setLevel(level)
