@@ -32,6 +32,12 @@ class Stage(nn.Module, ABC):
     def conclude(self) -> None:
         """Called after the last step. Raises `DivergedError` if the result is of no use."""
 
+    def set_pace(self, pace: float) -> None:
+        """Set each learning rate to this share of the one that its optimiser began with."""
+        for optimiser in self.optimisers:
+            for group in optimiser.param_groups:
+                group["lr"] = pace * group.setdefault("peak_lr", group["lr"])
+
     def optimised_names(self) -> list[list[list[str]]]:
         """[optimiser][group] the names of the parameters."""
         names = {parameter: name for name, parameter in self.named_parameters()}

@@ -81,10 +81,7 @@ class Training(Stage):
     def step(self, index: int, done: float) -> None:
         steps = index + 1
         # Up, level for the first half, then down to almost nothing at the last step.
-        pace = min(1.0, steps / _WARM_UP_STEPS, 2 * (1 - done * index / steps))
-        for optimiser in self.optimisers:
-            for group in optimiser.param_groups:
-                group["lr"] = pace * group.setdefault("peak_lr", group["lr"])
+        self.set_pace(min(1.0, steps / _WARM_UP_STEPS, 2 * (1 - done * index / steps)))
 
         network, rows = self.network, self.training_rows
         batch = rows.take(self.batches.draw(self.generator))

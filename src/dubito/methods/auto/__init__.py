@@ -20,7 +20,6 @@ from dubito.methods.auto.teacher import Teacher, train_teacher
 
 _TOLERANCE = 0.01  # nats that a student may lose to the networks that would be served in its place
 _LUCK = 0.5  # those are the best of several on the same rows, so partly by luck
-_HARDNESS = 2.0  # a divergence is measured on mixed rows, where it is larger than on real ones
 _STEPS_TO_SHARE = 1_000  # with fewer, other processes would hardly have started by the end
 
 
@@ -66,4 +65,4 @@ def _allowed_divergence(teacher: Teacher, rows: int, run: Run) -> float:
     """A student's NLL is about its teacher's plus its divergence from it."""
     if run.fallbacks or (run.budget and not run.budget.allows(teacher.setting.architecture)):
         return math.inf
-    return _HARDNESS * (teacher.networks_nll - teacher.nll + _TOLERANCE + _LUCK / math.sqrt(rows))
+    return teacher.networks_nll - teacher.nll + _TOLERANCE + _LUCK / math.sqrt(rows)

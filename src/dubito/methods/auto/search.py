@@ -27,9 +27,9 @@ Position = tuple[int, ...]
 
 _USUAL_WIDTH = 64
 _START = {"bins": 12, "width": 32, "depth": 2}
-_SHARE_OF_STEPS = 0.2
+_SHARE_OF_STEPS = 0.17
 _GAIN_OF_ALL_STEPS = 3.0  # the most by which they divide a candidate's divergence
-_COST_WEIGHT = 0.002  # a student twice as dear must be 0.0014 nats closer
+_COST_WEIGHT = 0.0015  # a student twice as dear must be 0.001 nats closer
 _FIXED_COST = 4_000  # multiply-adds that take as long as reading a row and mixing its answers
 _ROUNDS = {"quick": 0, "standard": 2, "thorough": 4}
 _TIME_SHARE = 0.15  # of what a time limit leaves, for each batch of candidates

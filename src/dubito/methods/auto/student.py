@@ -2,6 +2,7 @@
 
 import time
 from dataclasses import replace
+from functools import partial
 from typing import NamedTuple, Self, final
 
 import torch
@@ -12,22 +13,25 @@ from dubito.fit.candidates import Trained, final_time_share
 from dubito.fit.problem import EFFORT_FACTORS, Problem
 from dubito.fit.run import Run
 from dubito.fit.stage import Stage, descend
+from dubito.fit.workers import run_each
 from dubito.methods.auto.teacher import Teacher
 from dubito.nn.embedding import StudentEmbedding
 from dubito.nn.head import Dense, Particles
 from dubito.nn.inputs import Batch, TableTensors, joined
+from dubito.nn.muon import Muon
 from dubito.nn.network import Network
 
-STEPS = 1_200
+STEPS = 1_000
 """Of the student that is served, at the standard effort."""
 
 _BATCH = 256
 _RATE, _USUAL_WIDTH = 0.025, 64
+_MUON_RATE = 0.05
 _WARM_UP_STEPS = 10
-_MIXED_ROWS, _ROWS_TO_JUDGE = 20_000, 2_000
+_MIXED_ROWS, _ROWS_TO_JUDGE = 24_000, 2_000
 _MOST_CELLS = 20_000_000
-_SWAPPED = (0.05, 0.4)  # the least and the most of a mixed row's cells
-_LABELLING_TIME_SHARE, _CHUNK = 0.15, 8_192
+_SWAPPED = (0.02, 0.4)  # the least and the most of a mixed row's cells
+_LABELLING_TIME_SHARE, _LABELLING_PARTS, _CHUNK = 0.15, 4, 8_192
 
 
 class Lessons(NamedTuple):
@@ -56,14 +60,26 @@ class Lessons(NamedTuple):
         order = torch.arange(weights.shape[1])
         learnt = order[_ROWS_TO_JUDGE:]
         learnt[:] = learnt[torch.randperm(len(learnt), generator=generator)]
-        deadline, outputs = run.deadline_of(_LABELLING_TIME_SHARE), []
-        for chunk in order.split(_CHUNK):
-            outputs.append(teacher(inputs.take(chunk)))
-            if time.monotonic() > deadline:
-                break
-        labels = torch.cat(outputs, dim=1)
-        order = order[: labels.shape[1]]
-        return cls(inputs.take(order), labels, weights[:, order])
+        shares = order.chunk(_LABELLING_PARTS)
+        parts = {
+            f"labelling {i}": partial(_labels, teacher, inputs.take(rows))
+            for i, rows in enumerate(shares, start=1)
+        }
+        labels = run_each(problem, run, parts, _LABELLING_TIME_SHARE)
+        done = torch.cat([rows[: own.shape[1]] for rows, own in zip(shares, labels, strict=True)])
+        return cls(inputs.take(done), torch.cat(labels, dim=1), weights[:, done])
+
+
+def _labels(
+    teacher: Teacher, rows: TableTensors, problem: Problem, run: Run, name: str, time_share: float
+) -> Tensor:
+    """[fold, row, output] for as many of the rows as time allows."""
+    deadline, outputs = run.deadline_of(time_share), []
+    for chunk in torch.arange(len(rows.numbers)).split(_CHUNK):
+        outputs.append(teacher(rows.take(chunk)))
+        if time.monotonic() > deadline:
+            break
+    return torch.cat(outputs, dim=1)
 
 
 def _mixed_rows(rows: Batch, count: int, generator: torch.Generator) -> TableTensors:
@@ -85,15 +101,22 @@ class Distillation(Stage):
     """Descends KL(teacher || student). Each fold's teacher has a draw of the tail to itself."""
 
     def __init__(
-        self, network: Network, lessons: Lessons, rate: float, generator: torch.Generator
+        self, network: Network, lessons: Lessons, slowdown: float, generator: torch.Generator
     ) -> None:
         super().__init__(generator)
-        self.network, self.lessons, self.rate = network, lessons, rate
-        self.optimisers = [torch.optim.Adam(network.parameters(), betas=(0.9, 0.95), fused=True)]
+        self.network, self.lessons = network, lessons
+        # Muon leaves the student a quarter nearer its teacher than Adam does, in fewer steps.
+        matrices = [dense.mean.weight for dense in network.head if isinstance(dense, Dense)]
+        others = [p for p in network.parameters() if not any(p is each for each in matrices)]
+        # At one rate, a narrow network would learn more slowly, and seem worse than it is.
+        rate = _RATE * (_USUAL_WIDTH / network.architecture.layers[0].width) ** 0.5
+        self.optimisers = [
+            torch.optim.Adam(others, slowdown * rate, betas=(0.9, 0.95), fused=True),
+            Muon(matrices, slowdown * _MUON_RATE, weight_decay=0.0),
+        ]
 
     def step(self, index: int, done: float) -> None:
-        pace = min((index + 1) / _WARM_UP_STEPS, 1 - done * index / (index + 1))
-        self.optimisers[0].param_groups[0]["lr"] = pace * self.rate
+        self.set_pace(min((index + 1) / _WARM_UP_STEPS, 1 - done * index / (index + 1)))
         inputs, outputs, weights = self.lessons
         rows = torch.randint(_ROWS_TO_JUDGE, weights.shape[1], (_BATCH,), generator=self.generator)
         kl = self.network.likelihood.kl(outputs[:, rows], self._outputs(inputs.take(rows)))
@@ -134,10 +157,8 @@ def distil(
         if isinstance(embedding := network.embedding, StudentEmbedding):
             # A repeated value's weights are seldom trained, so they start with no effect.
             layers[0].weight.data[:, embedding.embedding.width :] = 0
-        # At one rate, a narrow network would learn more slowly, and seem worse than it is.
-        rate = slowdown * _RATE * (_USUAL_WIDTH / architecture.layers[0].width) ** 0.5
         # All students see the same batches, so that only their shapes differ.
-        return Distillation(network, lessons, rate, run.generator("batches"))
+        return Distillation(network, lessons, slowdown, run.generator("batches"))
 
     return run.stage(name, make, steps, time_share)
 
