@@ -353,12 +353,12 @@ class _Estimator(BaseEstimator):  # type: ignore[misc]
         """The fitted model, with the two parameters that may have been set since."""
         if not self.__sklearn_is_fitted__():  # much quicker than the call that words the error
             check_is_fitted(self)
-        asked = Policy(coverage=self.coverage, false_alarm=self.false_alarm)
-        if (asked.coverage, asked.false_alarm) == (self._model.coverage, self._model.false_alarm):
-            return self._model
-        return replace(
-            self._model, coverage=float(asked.coverage), false_alarm=float(asked.false_alarm)
-        )
+        if (self.coverage, self.false_alarm) != (self._model.coverage, self._model.false_alarm):
+            asked = Policy(coverage=self.coverage, false_alarm=self.false_alarm)
+            self._model = replace(  # kept, since a model builds its graphs at their first use
+                self._model, coverage=float(asked.coverage), false_alarm=float(asked.false_alarm)
+            )
+        return self._model
 
 
 @final
@@ -393,8 +393,8 @@ class Regressor(RegressorMixin, _Estimator):  # type: ignore[misc]
     def predict(self, X: Any, return_std: Literal[True]) -> tuple[Floats, Floats]: ...
     def predict(self, X: Any, return_std: bool = False) -> Floats | tuple[Floats, Floats]:
         """[row] the mean and, if asked, the standard deviation."""
-        mean, std = self._current().mean_and_std(self._rows(X))
-        return (mean, std) if return_std else mean
+        model, rows = self._current(), self._rows(X)
+        return model.mean_and_std(rows) if return_std else model.predict(rows)
 
     def predict_interval(self, X: Any, coverage: float | None = None) -> Floats:
         """[row, 2] the lower and upper ends of a conformal interval."""

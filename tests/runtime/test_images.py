@@ -1,5 +1,8 @@
 """Novelty on images, around a stand-in network whose two layers are the image's first two lines."""
 
+import pickle
+from dataclasses import replace
+
 import numpy as np
 import pandas as pd
 import pytest
@@ -16,10 +19,10 @@ from dubito.runtime.network import FrozenNetwork
 from dubito.runtime.record import FitRecord
 
 
-def stand_in():
+def stand_in(gain=0.1):
     node, port = helper.make_node, helper.make_tensor_value_info
     lines, head = np.eye(64, 16, dtype=np.float32), np.zeros((1, 16, 2), np.float32)
-    head[0, -1, 1] = 0.1
+    head[0, -1, 1] = gain
     constants = {"flat": np.array([-1, 64]), "mid": np.float32(128), "lines": lines, "head": head}
     nodes = [
         node("Cast", ["images"], ["floats"], to=TensorProto.FLOAT),
@@ -94,3 +97,23 @@ def test_the_tolerance_outlasts_a_file_and_calibration(tolerant, tmp_path):
 def test_no_images_give_no_answers(tolerant):
     for nothing in ([], np.zeros((0, 20, 20)), pd.DataFrame({"path": []})):
         assert tolerant.assess(nothing).empty
+
+
+def test_the_graph_answers_as_numpy_does_in_any_batch_and_after_pickling(tolerant):
+    images = draw(40, seed=5, wild_line=1)[0]
+    in_numpy = tolerant.outcomes(EncodedImages(images))
+    answers = tolerant.assess(images)
+    np.testing.assert_allclose(answers["novelty_score"], in_numpy.novelty_scores, rtol=1e-4)
+    np.testing.assert_allclose(answers["aleatoric"], in_numpy.summary.aleatoric, atol=1e-12)
+    np.testing.assert_allclose(tolerant.probabilities(images), in_numpy.summary.probabilities)
+    assert set(answers["novelty_columns"]) == {()}
+    copy = pickle.loads(pickle.dumps(tolerant))
+    alone = pd.concat([copy.assess(image[None]) for image in images], ignore_index=True)
+    pd.testing.assert_frame_equal(alone, answers, rtol=1e-4)
+
+
+def test_a_network_that_overflows_still_gives_numbers(tolerant):
+    model = replace(tolerant, network=stand_in(gain=1e38))
+    images = draw(40, seed=5)[0]
+    np.testing.assert_allclose(model.probabilities(images).sum(axis=1), 1)
+    assert np.isfinite(model.assess(images).select_dtypes(float)).all(axis=None)

@@ -10,7 +10,7 @@ import numpy as np
 import pandas as pd
 
 from dubito.arrays import Floats, Ints
-from dubito.data.cells import GAPS, Cells, Dialect, category_gaps, may_be_gap
+from dubito.data.cells import GAPS, Cells, Dialect, category_gaps, may_be_gap, spell
 from dubito.data.dates import CYCLES, DAY, phase
 from dubito.data.encoded import FARTHEST, UNSEEN, DateLayout
 from dubito.data.numerals import DURATION
@@ -206,6 +206,15 @@ class CategoryColumn:
             return self.missing_code
         # The pooled values are not kept, so a new value cannot be told from a rare one.
         return 1 + len(self.levels) if self.has_other else UNSEEN
+
+    def code_of(self, cell: Any) -> int:
+        """Of one cell as it was given. The spellings of training are looked up at once."""
+        code = self._known_codes.get(cell)
+        return self.code(spell(cell)) if code is None else code
+
+    @cached_property
+    def _known_codes(self) -> dict[str, int]:
+        return {text: self.code(spell(text)) for text in (*self.levels, *self.variants)}
 
     @cached_property
     def missing_code(self) -> int:

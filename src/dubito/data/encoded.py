@@ -129,7 +129,7 @@ class EncodedImages:
 
     def feeds(self) -> dict[str, Array]:
         """The inputs of a frozen network's graph, by name."""
-        return {"images": self.load()}
+        return {"images": np.ascontiguousarray(self.pixels) if self.chosen is None else self.load()}
 
     def patterns(self) -> Ints:
         """[row] dense ids, equal for identical images."""

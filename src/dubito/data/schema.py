@@ -10,7 +10,7 @@ import numpy as np
 import pandas as pd
 
 from dubito.arrays import Bools, Floats
-from dubito.data.cells import Dialect, is_plain, is_plain_number, spell
+from dubito.data.cells import Dialect, is_plain, is_plain_number
 from dubito.data.columns import (
     CategoryColumn,
     Column,
@@ -130,13 +130,12 @@ class TableSchema:
     def encode(self, frame: pd.DataFrame) -> EncodedTable:
         """The rows as arrays. The order of the columns, and any further ones, do not matter."""
         positions = self.locate(frame)
-        absent = [c.name for c in (*self.measured, *self.categories) if c.name not in positions]
-        if absent:
+        if absent := [name for name in self._used if name not in positions]:
             raise InputError(
                 f"The table lacks the column{'s' * (len(absent) > 1)} {listed(absent)}, which "
                 f"the model needs. It has {listed([str(label) for label in frame.columns], 30)}."
             )
-        has_markers = bool(self.missing or Dialect.of(frame).missing)
+        has_markers = bool(self.missing or (frame.attrs and Dialect.of(frame).missing))
         is_few = len(frame) <= _FEW_ROWS and not has_markers
         if is_few and (table := self._encode_cells(frame, positions)) is not None:
             return table
@@ -155,7 +154,9 @@ class TableSchema:
 
     def locate(self, frame: pd.DataFrame) -> dict[str, int]:
         """The position in the frame of each of the schema's columns that it has."""
-        labels = [str(label) for label in frame.columns]
+        if (labels := frame.columns.tolist()) == [*self._positions]:
+            return self._positions
+        labels = [str(label) for label in labels]
         check_distinct(labels)
         if _has_integer_labels(frame) and not (self.integer_labels and {*labels} >= {*self.names}):
             return self._locate_unnamed(frame)
@@ -191,6 +192,14 @@ class TableSchema:
     def categories(self) -> list[CategoryColumn]:
         """The columns that become codes."""
         return [column for column in self.columns if isinstance(column, CategoryColumn)]
+
+    @cached_property
+    def _used(self) -> list[str]:
+        return [column.name for column in (*self.measured, *self.categories)]
+
+    @cached_property
+    def _positions(self) -> dict[str, int]:
+        return {name: position for position, name in enumerate(self.names)}
 
     @property
     def _sources(self) -> tuple[str, ...]:
@@ -232,7 +241,7 @@ class TableSchema:
         if not all(map(is_plain_number, numbers)) or not all(is_plain(cell) for _, cell in levels):
             return None
         values = np.array(numbers, np.float64).reshape(len(rows), len(self.measured))
-        codes = np.array([column.code(spell(cell)) for column, cell in levels], np.int64)
+        codes = np.array([column.code_of(cell) for column, cell in levels], np.int64)
         return EncodedTable(
             scaled(values, *self._scalings).astype(np.float32),
             codes.reshape(len(rows), len(self.categories)),
@@ -250,7 +259,7 @@ class TableSchema:
     def _locate_unnamed(self, frame: pd.DataFrame) -> dict[str, int]:
         width = frame.shape[1]
         if frame.columns.equals(pd.RangeIndex(len(self.columns))):
-            return {name: position for position, name in enumerate(self.names)}
+            return self._positions
         if all(name.isdecimal() for name in self.names):
             # A file without a header counts its columns from 1, and pandas counts from 0.
             shift = 0 if self.integer_labels else 1
@@ -263,6 +272,8 @@ class TableSchema:
 
 def as_table(X: Any) -> pd.DataFrame:
     """The rows for a model of a table. One row may be a dict or a series."""
+    if isinstance(X, pd.DataFrame):
+        return as_frame(X)
     if as_images(X) is not None:
         raise InputError(
             "This model is for a table, and was given images. Give rows with the columns of the "

@@ -10,9 +10,7 @@ from dubito.data.encoded import Encoded
 from dubito.data.targets import Labels
 from dubito.errors import ExportError
 from dubito.predictive.policy import Policy
-from dubito.runtime.assessing import assess_table
 from dubito.runtime.model import Model
-from dubito.runtime.passes import passes
 from dubito.sessions import open_session
 from dubito.tracing.traced import as_tensor
 
@@ -43,8 +41,7 @@ def check_export(content: bytes, feeds: dict[str, Array], expected: dict[str, Ar
 
 def expected_outputs(model: Model, inputs: Encoded, policy: Policy) -> dict[str, Array]:
     """The columns of `assess` and any probabilities, with labels and sets as a graph gives them."""
-    chunks = passes(model.network, model.task, inputs)
-    outputs, summary = assess_table(chunks, model.task, model.detector, policy)
+    outputs, summary = model.answers(inputs, policy)
     if not isinstance(model.target, Labels):
         return outputs
     labels, sets = model.target.classes.tolist(), outputs["prediction_set"]

@@ -6,14 +6,14 @@ from typing import Any
 
 import numpy as np
 
+from dubito.arrays import looked_up
 from dubito.data.encoded import EncodedImages, EncodedTable
 from dubito.data.images.features import FeatureSchema
 from dubito.data.schema import TableSchema
 from dubito.data.targets import Labels
 from dubito.export.inputs import encoded_table, input_names
-from dubito.predictive.novelty.detector import measure_each
 from dubito.predictive.policy import Policy
-from dubito.runtime.assessing import decided
+from dubito.runtime.assessing import Scored, decided
 from dubito.runtime.model import Model
 from dubito.runtime.network import finite
 from dubito.runtime.passes import Pass
@@ -78,15 +78,13 @@ def _through_network(graph: Graph, model: Model, inputs: Any) -> Pass:
 
 
 def _answers(model: Model, rows: Pass, policy: Policy) -> dict[str, Any]:
-    detector, evidence, summary = model.detector, rows.evidence(), rows.mixture.summary()
-    parts = measure_each(detector.signals, evidence)
-    scores = detector.scores(np.hstack(parts))
+    detector, scored = model.detector, Scored.of(model.detector, rows)
+    summary, scores = scored.summary, scored.novelty_scores
     ranks = detector.ranks(scores)
-    named = np.where(
-        policy.unfamiliar(ranks)[:, None],
-        detector.worst_columns(evidence, parts),
-        np.array("", object),
-    )
+    named = looked_up(np.zeros_like(ranks[:, None], int), np.array([None]))
+    if rows.table is not None:
+        worst = detector.worst_columns(rows.table, scored.parts)
+        named = np.where(policy.unfamiliar(ranks)[:, None], worst, np.array("", object))
     novelty = {"novelty_score": scores, "novelty": ranks, "novelty_columns": named}
     answers = decided(model.task, summary, novelty, policy)
     if isinstance(model.target, Labels):

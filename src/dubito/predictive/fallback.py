@@ -8,11 +8,11 @@ weights with which a mixture blends in the target's marginal distribution.
 
 from dataclasses import dataclass
 from functools import cached_property
-from typing import Self
+from typing import Any, Self
 
 import numpy as np
 
-from dubito.arrays import Floats, Ints
+from dubito.arrays import Array, Floats, Ints
 from dubito.data.encoded import UNSEEN, EncodedTable
 from dubito.predictive.novelty.geometry import SMALLEST_CLUSTER, cluster_means
 from dubito.predictive.support import Gaps, ends, filled
@@ -27,7 +27,7 @@ _LEAST_SLOPE = 0.1  # so that a wild value counts in a column that the network h
 _WIDE_GAP = 0.05  # of a column's range
 _MOST_AXES = 32
 _ROWS_PER_PROTOTYPE = 15
-_ROWS_TO_SCREEN, _SLACK = 256, 1e-4  # the second is more than float32 rounds away
+_SLACK = 1e-4  # more than float32 rounds away
 
 
 @dataclass(frozen=True)
@@ -99,9 +99,9 @@ class Region:
 
     def remoteness(self, table: EncodedTable) -> Floats:
         """[row] 0 among the training rows, and 1 where the answer may be a deviation off."""
-        is_gap, width = np.isnan(table.numbers), len(self.low)
-        unknown: Floats = np.hstack([is_gap, table.codes == UNSEEN]) @ self.unknown
-        if not width:
+        is_gap = np.isnan(table.numbers)
+        unknown: Floats = np.concatenate([is_gap, table.codes == UNSEEN], axis=1) @ self.unknown
+        if not len(self.low):
             return unknown
         numbers = np.where(is_gap, 0, table.numbers).astype(np.float64)
         beyond = numbers - np.minimum(np.maximum(numbers, self.low), self.high)
@@ -119,25 +119,31 @@ class Region:
 
     def remoteness_of_batch(self, table: EncodedTable) -> Floats:
         """The same, several times faster: most rows can be seen to be at 0 in float32."""
-        if len(table) < _ROWS_TO_SCREEN or not len(self.low):
+        if not len(self.low):
             return self.remoteness(table)
-        low, high, starts, stops, slopes, centers, reach = self._in_float32
-        numbers = np.ascontiguousarray(table.numbers.T)  # [number, row]; a gap fails every test
-        in_gaps, points = numbers[self.gaps.columns], numbers[self.axes] * slopes
-        room = (centers @ points + reach).max(axis=0) - (1 + _SLACK) * (points * points).sum(axis=0)
-        is_inside = (room > 0) & ((low <= numbers) & (numbers <= high)).all(axis=0)
-        is_inside &= ~((starts < in_gaps) & (in_gaps < stops)).any(axis=0)
-        is_inside &= np.ascontiguousarray(table.codes.T != UNSEEN).all(axis=0)
-        remoteness = np.zeros(len(table))
-        remoteness[~is_inside] = self.remoteness(table.take(~is_inside))
+        columns, least, most, starts, stops, slopes, centers, reach = self._screen
+        # [cell, row] in float32, where a gap fails every test
+        cells = np.concatenate([table.numbers.T, table.codes.T], dtype=np.float32)
+        in_gaps, points = cells.take(columns, axis=0), cells.take(self.axes, axis=0) * slopes
+        room = centers @ np.concatenate([points, points * points])
+        tests = [least <= cells, cells <= most, (in_gaps <= starts) | (stops <= in_gaps)]
+        tests.append((room > reach).any(axis=0, keepdims=True))
+        is_inside: Any = np.concatenate(tests).all(axis=0)
+        remoteness = np.zeros(len(is_inside))
+        if not is_inside.all():
+            remoteness[~is_inside] = self.remoteness(table.take(~is_inside))
         return remoteness
 
     @cached_property
-    def _in_float32(self) -> tuple[Floats, ...]:
-        reach = (1 - _SLACK) * self.radii**2 - (1 + _SLACK) * self._squared_centers[:, 0]
-        bounds = (self.low, self.high, self.gaps.starts, self.gaps.stops, self.slopes[self.axes])
-        parts = (*(part[:, None] for part in bounds), 2 * self.centers, reach[:, None])
-        return tuple(part.astype(np.float32) for part in parts)
+    def _screen(self) -> tuple[Array, ...]:
+        """A point p is within the radius r of a center c if 2 c.p - p.p > c.c - r r."""
+        codes = np.ones(len(self.unknown) - len(self.low))
+        least, most = np.r_[self.low, (UNSEEN + 1) * codes], np.r_[self.high, np.inf * codes]
+        bounds = (least, most, self.gaps.starts, self.gaps.stops, self.slopes[self.axes])
+        centers = np.hstack([2 * self.centers, np.full_like(self.centers, -1 - _SLACK)])
+        reach = (1 + _SLACK) * self._squared_centers - (1 - _SLACK) * self.radii[:, None] ** 2
+        parts = (*(part[:, None] for part in bounds), centers, reach)
+        return self.gaps.columns, *(part.astype(np.float32) for part in parts)
 
     @cached_property
     def _squared_centers(self) -> Floats:

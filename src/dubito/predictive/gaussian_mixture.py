@@ -11,7 +11,7 @@ import numpy as np
 from dubito.arrays import Array, Floats
 from dubito.predictive.fallback import Shares
 from dubito.predictive.mixture import Components, joined_remoteness, log_weighted_sum
-from dubito.predictive.transform import LARGEST, TargetTransform
+from dubito.predictive.transform import LARGEST, TargetTransform, clamped
 
 _LARGEST_LOG_STD = 20.0
 _LEAST_SPREAD = 1e-6
@@ -89,8 +89,8 @@ class GaussianMixture:
         cls, components: Components, transform: TargetTransform, marginal: Marginal | None = None
     ) -> Self:
         """From outputs that are a mean and a log standard deviation."""
-        means, log_stds = components.outputs.transpose(2, 0, 1).astype(np.float64, order="C")
-        stds = np.exp(np.clip(log_stds, -_LARGEST_LOG_STD, _LARGEST_LOG_STD))
+        outputs = components.outputs.transpose(2, 0, 1).astype(np.float64, order="C")
+        means, stds = outputs[0], np.exp(clamped(outputs[1], _LARGEST_LOG_STD))
         if marginal is not None and transform.knee is not None:
             # The mean grows as exp(std ** 2), so extrapolated noise would make it run away.
             stds = np.minimum(stds, _WIDEST_NOISE * marginal.spread)
@@ -206,7 +206,7 @@ class GaussianMixture:
         components, rows = self.means.shape
         each = components // self.members
         shares = self.weights[:each] * self.members
-        return np.repeat(shares @ self.means.reshape(self.members, each, rows), each, axis=0)
+        return (shares @ self.means.reshape(self.members, each, rows)).repeat(each, axis=0)
 
 
 def _log_normal(gaps: Floats, stds: Floats | float) -> Floats:

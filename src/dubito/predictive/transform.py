@@ -34,13 +34,13 @@ class TargetTransform:
         y = np.asarray(y, dtype=np.float64)
         with np.errstate(over="ignore"):
             bent = y if self.knee is None else np.arcsinh(y / self.knee)
-            return _bounded((bent - self.center) / self.scale)
+            return clamped((bent - self.center) / self.scale)
 
     def inverse(self, z: Floats) -> Floats:
         """From z to the target's units."""
         with np.errstate(over="ignore"):
             bent = self.center + self.scale * z.astype(np.float64)
-            return _bounded(bent if self.knee is None else self.knee * np.sinh(bent))
+            return clamped(bent if self.knee is None else self.knee * np.sinh(bent))
 
     def log_jacobian(self, y: Floats) -> Floats:
         """log dz/dy: add it to a log density of z to get that of y."""
@@ -65,18 +65,19 @@ class TargetTransform:
         within, between = weights @ variances, weights @ (means - mean) ** 2
         with np.errstate(over="ignore"):  # the unit comes last, so that it is never squared
             return (
-                _bounded(offset + unit * mean),
-                _bounded(unit * np.sqrt(within)),
-                _bounded(unit * np.sqrt(between)),
+                clamped(offset + unit * mean),
+                clamped(unit * np.sqrt(within)),
+                clamped(unit * np.sqrt(between)),
             )
 
 
 def _sinh_moments(mean: Floats, std: Floats) -> tuple[Floats, Floats]:
     """Mean and variance of sinh(u) for Gaussian u: Johnson's S_U distribution."""
-    mean = np.clip(mean, -_LARGEST_ANGLE, _LARGEST_ANGLE)
+    mean = clamped(mean, _LARGEST_ANGLE)
     growth = np.expm1(np.minimum(std, _WIDEST_ANGLE_STD) ** 2)
     return np.sqrt(1 + growth) * np.sinh(mean), growth * ((1 + growth) * np.cosh(2 * mean) + 1) / 2
 
 
-def _bounded(values: Floats) -> Floats:
-    return np.minimum(np.maximum(values, -LARGEST), LARGEST)  # `clip` is slow on a few rows
+def clamped(values: Floats, limit: float = LARGEST) -> Floats:
+    """Within the `limit` either way. `clip` is slow on a few rows."""
+    return np.minimum(np.maximum(values, -limit), limit)

@@ -7,21 +7,43 @@ from typing import Any, Self
 import numpy as np
 
 from dubito.arrays import Array, Floats
-from dubito.predictive.novelty.detector import Detector, measure, measure_each
+from dubito.data.encoded import Encoded
+from dubito.predictive.novelty.detector import Detector, measure_each
 from dubito.predictive.policy import Policy
 from dubito.predictive.task import Task
+from dubito.runtime.domain import Domain
 from dubito.runtime.passes import Pass, joined_columns, joined_records
 
 
+@dataclass(frozen=True)
+class Scored:
+    """The part of `assess` that no policy changes."""
+
+    summary: Any
+    parts: tuple[Floats, ...]  # each signal's [row, measure], if there are columns to name
+    novelty_scores: Floats  # [row]
+
+    @classmethod
+    def of(cls, detector: Detector, chunk: Pass) -> Self:
+        """The export traces this too."""
+        parts = tuple(measure_each(detector.signals, chunk.evidence()))
+        scores = detector.scores(np.hstack(parts))
+        return cls(chunk.mixture.summary(), () if chunk.table is None else parts, scores)
+
+
 def assess_table(
-    chunks: Iterable[Pass], task: Task[Any], detector: Detector, policy: Policy
+    chunks: Iterable[tuple[Encoded, Scored]],
+    domain: Domain,
+    task: Task[Any],
+    detector: Detector,
+    policy: Policy,
 ) -> tuple[dict[str, Array], Any]:
     """The columns of `assess`, and the summary of the mixture behind them."""
     detector.check_rows(policy.false_alarm)
     summaries, novelties = [], []
-    for chunk in chunks:
-        summaries.append(chunk.mixture.summary())
-        novelties.append(_novelty_columns(chunk, detector, policy))
+    for inputs, scored in chunks:
+        summaries.append(scored.summary)
+        novelties.append(_novelty_columns(inputs, scored, domain, detector, policy))
     summary = joined_records(summaries)
     return task.spelled_out(decided(task, summary, joined_columns(novelties), policy)), summary
 
@@ -53,8 +75,9 @@ class Outcomes:
         """From one pass over the rows. Foreign rows have no `targets`."""
         summaries, novelties, losses = [], [], []
         for chunk in chunks:
-            summaries.append(chunk.mixture.summary())
-            novelties.append(_novelty_scores(chunk, detector))
+            scored = Scored.of(detector, chunk)
+            summaries.append(scored.summary)
+            novelties.append(scored.novelty_scores)
             losses.append({} if targets is None else chunk.mixture.losses(targets[chunk.rows]))
         summary, scores = joined_records(summaries), np.concatenate(novelties)
         targets = np.full(len(scores), np.nan) if targets is None else targets
@@ -100,19 +123,14 @@ class Outcomes:
         }
 
 
-def _novelty_scores(chunk: Pass, detector: Detector) -> Floats:
-    return detector.scores(measure(detector.signals, chunk.evidence()))
-
-
-def _novelty_columns(chunk: Pass, detector: Detector, policy: Policy) -> dict[str, Array]:
-    evidence = chunk.evidence()
-    parts = measure_each(detector.signals, evidence)
-    scores = detector.scores(np.hstack(parts))
-    ranks = detector.ranks(scores)
-    unfamiliar = policy.unfamiliar(ranks)
-    names = np.empty(len(scores), dtype=object)
+def _novelty_columns(
+    inputs: Encoded, scored: Scored, domain: Domain, detector: Detector, policy: Policy
+) -> dict[str, Array]:
+    ranks = detector.ranks(scored.novelty_scores)
+    names = np.empty(len(ranks), dtype=object)
     names.fill(())
-    if evidence.table is not None and unfamiliar.any():
-        parts = [measures[unfamiliar] for measures in parts]
-        names[unfamiliar] = detector.columns(evidence.take(unfamiliar), parts)
-    return {"novelty_score": scores, "novelty": ranks, "novelty_columns": names}
+    if scored.parts and (unfamiliar := policy.unfamiliar(ranks)).any():
+        table = domain.timeless(inputs.take(unfamiliar))
+        assert table is not None
+        names[unfamiliar] = detector.columns(table, [part[unfamiliar] for part in scored.parts])
+    return {"novelty_score": scored.novelty_scores, "novelty": ranks, "novelty_columns": names}

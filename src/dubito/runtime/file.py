@@ -16,13 +16,11 @@ from dubito.data.targets import Labels, target_from_json
 from dubito.predictive.classification import Classification
 from dubito.predictive.policy import Policy
 from dubito.runtime.archive import check_sizes, damaged, read_archive, write_archive
-from dubito.runtime.assessing import assess_table
 from dubito.runtime.domain import Domain
 from dubito.runtime.graph_check import check_graph
 from dubito.runtime.model import Model
 from dubito.runtime.network import FrozenNetwork
 from dubito.runtime.packing import pack, unpack
-from dubito.runtime.passes import passes
 from dubito.runtime.record import FitRecord
 
 _GRAPH = "network.onnx"
@@ -126,7 +124,7 @@ def _try_out(model: Model) -> None:
         raise ValueError(f"its graph gives outputs of shape {shape}, not {expected}")
     # Needs few held-out rows, so never warns. The rows are unfamiliar, so their columns are named.
     policy = Policy(coverage=0.5, false_alarm=0.999)
-    assess_table(passes(network, model.task, rows), model.task, model.detector, policy)
+    model.answers(rows, policy)
 
 
 def _tensor_bytes(arrays: dict[str, Array]) -> bytes:

@@ -1,8 +1,9 @@
 """A fitted model: raw rows in, answers out."""
 
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass, field, replace
-from functools import partial
+from dataclasses import dataclass, field, fields, replace
+from functools import cached_property, partial
+from operator import attrgetter
 from typing import Any, Self
 
 import numpy as np
@@ -24,8 +25,10 @@ from dubito.predictive.policy import Policy
 from dubito.predictive.profile import AnswerProfile, Profile
 from dubito.predictive.regression import ValueTask
 from dubito.predictive.task import Task
-from dubito.runtime.assessing import Outcomes, assess_table
+from dubito.runtime.assessing import Outcomes, Scored, assess_table
 from dubito.runtime.calibrating import HeldOut, Sample, calibrate_on_fresh, calibrate_on_held_out
+from dubito.runtime.formula import Formula
+from dubito.runtime.frame import as_dataframe
 from dubito.runtime.latency import median_ms
 from dubito.runtime.network import FrozenNetwork
 from dubito.runtime.passes import Pass, joined_records, passes, whole_mixture
@@ -150,7 +153,7 @@ class Model:
 
     def predict(self, X: Any, costs: Costs | None = None) -> Array:
         """[row] the likeliest label, the label of least expected cost, or the mean."""
-        if costs is None:
+        if costs is None and not isinstance(self.target, Labels):
             return self.task.predictions(self._summary(X))
         policy = self.policy(costs=costs)
         assert isinstance(self.target, Labels)
@@ -160,8 +163,8 @@ class Model:
         """[row, class] in the order of `target.classes`."""
         if not isinstance(self.task, Classification):
             raise InputError("A regressor has no class probabilities. Ask for an interval.")
-        mixtures: Iterator[Any] = (chunk.mixture for chunk in self._passes(self._encode(X)))
-        return np.concatenate([mixture.probabilities for mixture in mixtures])
+        parts = [part for _, part in self._probabilities(self._encode(X))]
+        return parts[0] if len(parts) == 1 else np.concatenate(parts)
 
     def expectations(self, X: Any) -> Floats:
         """[row, class] the probabilities, or [row, 1] the mean."""
@@ -202,13 +205,17 @@ class Model:
         """
         policy = self.policy(**options)
         inputs, index = self.schema.read(X)
-        chunks = self._passes(inputs)
-        answers, summary = assess_table(chunks, self.task, self.detector, policy)
+        answers, summary = self.answers(inputs, policy)
         if reasons:
             answers["reason"] = reasons_for(X, inputs, answers, self.schema, self.profile, policy)
         if probabilities:
             answers |= self.task.probability_columns(summary)
-        return pd.DataFrame(answers, index=index, copy=False)
+        return as_dataframe(answers, index)
+
+    def answers(self, inputs: Encoded, policy: Policy) -> tuple[dict[str, Array], Any]:
+        """The columns of `assess`, and the summary of the mixture behind them."""
+        chunks = self._scored(inputs)
+        return assess_table(chunks, self.network.domain, self.task, self.detector, policy)
 
     def acceptance(self, **options: Any) -> str:
         """A sentence: the share of held-out rows that is accepted, or that a limit is unmet."""
@@ -297,7 +304,23 @@ class Model:
         return passes(self.network, self.task, inputs)
 
     def _summary(self, X: Any) -> Any:
-        return joined_records([chunk.mixture.summary() for chunk in self._passes(self._encode(X))])
+        return joined_records([part for _, part in self._summaries(self._encode(X))])
+
+    @cached_property
+    def _probabilities(self) -> Formula[Floats]:
+        return Formula(self.network, self.task, attrgetter("mixture.probabilities"))
+
+    @cached_property
+    def _summaries(self) -> Formula[Any]:
+        return Formula(self.network, self.task, lambda chunk: chunk.mixture.summary())
+
+    @cached_property
+    def _scored(self) -> Formula[Scored]:
+        return Formula(self.network, self.task, partial(Scored.of, self.detector))
+
+    def __getstate__(self) -> dict[str, Any]:
+        """The fields alone: a session cannot be pickled, and is rebuilt when needed."""
+        return {part.name: getattr(self, part.name) for part in fields(self)}
 
     def _some_expectations(self, inputs: Encoded) -> Floats:
         rows = np.random.default_rng(0).permutation(len(inputs))[:_PROFILED_ANSWERS]

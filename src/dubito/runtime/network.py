@@ -45,7 +45,7 @@ class FrozenNetwork:
         given = self.domain.held(inputs).feeds()
         feeds = {name: _padded(given[name], inputs.row_block) for name in self._inputs}
         outputs, features = self._session.run(["outputs", "features"], feeds)
-        return self.components(_tamed(outputs[:, :rows])), _tamed(features[:rows])
+        return self.components(_tamed(outputs)[:, :rows]), _tamed(features)[:rows]
 
     def components(self, outputs: Floats) -> Components:
         """The graph's `outputs`, with their weights."""
@@ -75,14 +75,14 @@ def finite(values: Floats) -> Floats:
 
 
 def _tamed(values: Floats) -> Floats:
-    return values if np.abs(values).max(initial=0) <= _LARGEST_OUTPUT else finite(values)
+    return values if np.vdot(values, values) <= _LARGEST_OUTPUT**2 else finite(values)
 
 
 def _padded(values: Array, block: int) -> Array:
     """Whole blocks of rows, and at least one."""
-    rows = max(-(-len(values) // block), 1) * block
-    if rows == len(values):
+    rows = len(values)
+    if rows and not rows % block:
         return np.ascontiguousarray(values)
-    padded = np.zeros((rows, *values.shape[1:]), values.dtype)
-    padded[: len(values)] = values
+    padded = np.zeros((rows + block - rows % block, *values.shape[1:]), values.dtype)
+    padded[:rows] = values
     return padded

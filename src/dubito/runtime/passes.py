@@ -14,7 +14,7 @@ from dubito.predictive.task import Task
 from dubito.runtime.network import FrozenNetwork
 
 _CELLS = 4_000_000  # in the largest array of one chunk
-_MOST_ROWS = 4096
+_MOST_ROWS = 4040  # at a power of two, the columns of a transposed array collide in the cache
 _HIDDEN_WIDTH = 64  # a guess at each component's activations inside the graph
 
 Record = TypeVar("Record")
@@ -55,21 +55,41 @@ def passes(
     replaces the network's own measure, to which every training row is near. `outputs` [row, output]
     replace its components.
     """
+    for rows, chunk in chunks(network, task, inputs):
+        known: Any = [None if x is None else x[rows] for x in (members, remoteness, outputs)]
+        yield replace(one_pass(network, task, chunk, *known), rows=rows)
+
+
+def chunks(
+    network: FrozenNetwork, task: Task[Any], inputs: Encoded
+) -> Iterator[tuple[slice, Encoded]]:
+    """As many rows at a time as fit in bounded memory, and their positions."""
     per_row = len(network.component_weights) * max(task.outputs, _HIDDEN_WIDTH)
-    size = min(max(_CELLS // per_row, 1), inputs.batch_size, _MOST_ROWS)
-    for start in range(0, max(len(inputs), 1), size):
+    size, count = min(max(_CELLS // per_row, 1), inputs.batch_size, _MOST_ROWS), len(inputs)
+    for start in range(0, max(count, 1), size):
         rows = slice(start, start + size)
-        chunk = inputs.take(rows)
-        components, features = network.run(chunk)
-        if outputs is not None:
-            components = Components(outputs[None, rows], np.ones(1))
-        elif members is not None:
-            components = components.of_members(members[rows])
-        table = network.domain.timeless(chunk)
-        remote = network.domain.remoteness(table) if remoteness is None else remoteness[rows]
-        if remote is not None and remote.any():
-            components = replace(components, remoteness=remote)
-        yield Pass(rows, table, task.mixture(components), features, network.feature_groups)
+        yield rows, inputs if count <= size else inputs.take(rows)
+
+
+def one_pass(
+    network: FrozenNetwork,
+    task: Task[Any],
+    chunk: Encoded,
+    members: Ints | None = None,
+    remoteness: Floats | None = None,
+    outputs: Floats | None = None,
+) -> Pass:
+    """As `passes`, for a single chunk."""
+    components, features = network.run(chunk)
+    if outputs is not None:
+        components = Components(outputs[None], np.ones(1))
+    elif members is not None:
+        components = components.of_members(members)
+    table = network.domain.timeless(chunk)
+    remote = network.domain.remoteness(table) if remoteness is None else remoteness
+    if remote is not None and remote.any():
+        components = replace(components, remoteness=remote)
+    return Pass(slice(None), table, task.mixture(components), features, network.feature_groups)
 
 
 def whole_mixture(chunks: Iterable[Pass]) -> Mixture[Any]:

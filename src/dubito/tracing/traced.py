@@ -122,6 +122,9 @@ class Traced(NDArrayOperatorsMixin):
     def clip(self, low: Any, high: Any) -> Any:
         return np.clip(self, low, high)
 
+    def repeat(self, repeats: int, axis: int) -> Any:
+        return np.repeat(self, repeats, axis)
+
     def reshape(self, *shape: int) -> Self:
         name = self.graph.op("Reshape", self.name, list(shape))
         return self._result(name, lambda sample: sample.reshape(shape), self)

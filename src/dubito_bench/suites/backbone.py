@@ -15,9 +15,7 @@ from sklearn.preprocessing import Normalizer, StandardScaler
 from dubito import Classifier, load, metrics
 from dubito.arrays import Array, Floats
 from dubito.data.images.features import FeatureSchema
-from dubito.runtime.assessing import assess_table
 from dubito.runtime.model import Model
-from dubito.runtime.passes import passes
 from dubito_bench.datasets import load_images
 from dubito_bench.internals import backbone_features, backbone_inputs, model_of
 from dubito_bench.report import cell, paragraphs, table
@@ -105,8 +103,7 @@ def _latency(model: Model, image: Array) -> Figures:
     features = schema.backbone.features(pixels)[None]
 
     def head() -> object:
-        chunks = passes(model.network, model.task, schema.encode(features))
-        return assess_table(chunks, model.task, model.detector, policy)
+        return model.answers(schema.encode(features), policy)
 
     timings = interleaved({"head": head, "backbone": lambda: schema.backbone.features(pixels)})
     return timings.figures("head", over="backbone")

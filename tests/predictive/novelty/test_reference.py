@@ -25,14 +25,6 @@ def test_cross_fitting_keeps_false_alarms_down_where_statistics_overfit(copies):
     assert 0.01 < false_alarms(cross_measure(reference, np.repeat(range(200), copies), rng)) < 0.08
 
 
-def test_without_a_table_no_column_is_named():
-    rng = np.random.default_rng(0)
-    evidence = without_a_table(rng.normal(size=(30, 3)))
-    signals = fit_signals(evidence, rng)
-    detector = Detector.ranked_against(signals, cross_measure(evidence, np.zeros(30, int), rng))
-    assert set(detector.columns(evidence)) == {()}
-
-
 @pytest.mark.parametrize(("rows", "rate"), [(21, 0.05), (43, 0.05), (101, 0.01), (21, 0.01)])
 def test_false_alarms_stay_under_the_rate_on_few_rows(rows, rate):
     rng = np.random.default_rng(0)

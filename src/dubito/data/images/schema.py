@@ -67,6 +67,10 @@ class ImageSchema:
 
     def read(self, X: Any) -> tuple[EncodedImages, pd.Index]:
         """The caller's images in the model's shape, and their index."""
+        if isinstance(X, np.ndarray) and X.dtype == np.uint8:
+            pixels = X[..., None] if X.ndim == 3 else X
+            if pixels.shape[1:] == self.shape:  # as a camera gives them, with nothing to look into
+                return EncodedImages(pixels), pd.RangeIndex(len(X))
         images = find_images(X, self.column)
         return images.encode(self.shape), images.index
 

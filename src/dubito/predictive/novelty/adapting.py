@@ -57,7 +57,10 @@ def _has_broken_cell(detector: Detector, parts: list[Floats]) -> Bools:
 
 def _complaint(detector: Detector, fresh: Evidence, is_strange: Bools) -> str:
     some = fresh.take(np.flatnonzero(is_strange)[:_ROWS_FOR_NAMES])
-    worst = Counter(names[0] for names in detector.columns(some) if names)
+    worst = Counter[str]()
+    if some.table is not None:
+        columns = detector.columns(some.table, measure_each(detector.signals, some))
+        worst.update(names[0] for names in columns if names)
     names = ", ".join(repr(name) for name, _ in worst.most_common(_MOST_NAMED))
     return (
         f"{is_strange.mean():.0%} of the {len(fresh):,} rows given to calibrate look unfamiliar, "

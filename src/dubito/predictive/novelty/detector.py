@@ -3,7 +3,7 @@
 import math
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
-from functools import reduce
+from functools import cached_property, reduce
 from typing import Self
 
 import numpy as np
@@ -70,9 +70,15 @@ class Detector:
 
         It is 1 far beyond all of them, so that a wild row is flagged however few they are.
         """
-        lower = np.searchsorted(self.ordinary, scores, side="left")
-        is_wild = scores > self.ordinary[-1] + _WILD
-        return np.where(is_wild, 1.0, lower / (len(self.ordinary) + self.is_conformal))
+        edges, ranks = self._steps
+        return looked_up(np.searchsorted(edges, scores, side="left"), ranks)
+
+    @cached_property
+    def _steps(self) -> tuple[Floats, Floats]:
+        """Scores, rising, and the rank of a score that passes so many of them."""
+        rows = len(self.ordinary)
+        ranks = np.arange(rows + 1) / (rows + self.is_conformal)
+        return np.append(self.ordinary, self.ordinary[-1] + _WILD), np.append(ranks, 1.0)
 
     def check_rows(self, false_alarm: float) -> None:
         """Warn if the ordinary rows are too few for any rank to be under `false_alarm`."""
@@ -91,22 +97,19 @@ class Detector:
             own = slice(start, start := start + measures.shape[1])
             yield ((measures - self.typical[own]) / self.unit[own]).max(axis=1)
 
-    def columns(self, evidence: Evidence, parts: Sequence[Floats] | None = None) -> Array:
+    def columns(self, table: EncodedTable, parts: Sequence[Floats]) -> Array:
         """[row] a tuple of the user's columns that make each row strange, the worst first.
 
-        `parts` are the rows' `measure_each`, if that is at hand.
+        `parts` are the rows' `measure_each`.
         """
-        worst = self.worst_columns(evidence, parts).tolist()
+        worst = self.worst_columns(table, parts).tolist()
         return np.fromiter((tuple(filter(_is_name, names)) for names in worst), dtype=object)
 
-    def worst_columns(self, evidence: Evidence, parts: Sequence[Floats] | None = None) -> Array:
+    def worst_columns(self, table: EncodedTable, parts: Sequence[Floats]) -> Array:
         """[row, place] the same names, with None in the places left over."""
-        if evidence.table is None:
-            return looked_up(np.zeros_like(evidence.uncertainty[:, None], int), np.array([None]))
-        layout = evidence.table.layout
+        layout = table.layout
         groups, names = pd.factorize(np.array(layout.number_sources + layout.category_sources, "O"))
-        parts = parts or measure_each(self.signals, evidence)
-        blame = group_maxima(self._blame(parts, evidence.table), groups)
+        blame = group_maxima(self._blame(parts, table), groups)
         worst = np.argsort(-blame, axis=1, kind="stable")[:, :_MOST_NAMED]
         named = np.take_along_axis(blame, worst, 1) > blame.max(axis=1, keepdims=True) / 2
         return looked_up(np.where(named, worst, len(names)), np.array([*names.tolist(), None]))

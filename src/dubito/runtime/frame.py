@@ -1,0 +1,54 @@
+"""The DataFrame of `assess`. For one row, pandas' constructor would take as long as all the rest.
+
+It infers a type for every column and for their names. Ours are known, so the blocks are handed
+over as they are, as Arrow does.
+"""
+
+from functools import lru_cache
+from typing import Any
+
+import numpy as np
+import pandas as pd
+
+from dubito.arrays import Array
+
+_HAS_TEXT_TYPE = pd.Series([""]).dtype != object  # from pandas 3
+
+try:
+    from pandas.api.internals import create_dataframe_from_blocks
+except ImportError:  # pandas 2 has only its parts
+    from pandas.core.internals.api import make_block
+    from pandas.core.internals.managers import BlockManager
+
+    def create_dataframe_from_blocks(blocks: Any, index: Any, columns: Any) -> Any:
+        made = [make_block(values, place, ndim=2) for values, place in blocks]
+        manager = BlockManager(made, [columns, index], verify_integrity=False)
+        return pd.DataFrame._from_mgr(manager, manager.axes)  # type: ignore[attr-defined]
+
+
+def as_dataframe(columns: dict[str, Array], index: pd.Index) -> pd.DataFrame:
+    """`pd.DataFrame(columns, index)` of [row] arrays."""
+    numbers, others = dict[int, Array](), []
+    for place, values in enumerate(columns.values()):
+        if values.dtype == np.float64:
+            numbers[place] = values
+        else:
+            others.append((_block(values), np.array([place])))
+    blocks = [(np.array([*numbers.values()]), np.array([*numbers])), *others]
+    frame: pd.DataFrame = create_dataframe_from_blocks(blocks, index, _names(*columns).view())
+    return frame
+
+
+def _block(values: Array) -> Any:
+    """[1, row], or one of pandas' own arrays."""
+    first = values[0] if len(values) else None
+    is_text = isinstance(first, str)
+    if values.dtype.kind in "biuf" or isinstance(first, tuple) or (is_text and not _HAS_TEXT_TYPE):
+        return values.astype(object if is_text else values.dtype, copy=False)[None]
+    series = pd.Series(values, copy=False)
+    return series.to_numpy()[None] if isinstance(series.dtype, np.dtype) else series.array
+
+
+@lru_cache(maxsize=64)
+def _names(*names: str) -> pd.Index:
+    return pd.Index(names)
