@@ -9,7 +9,7 @@ import pytest
 import dubito
 from dubito.config import METHODS
 from dubito.errors import ExportError
-from dubito.export import composites
+from dubito.tracing import composites
 
 
 @pytest.fixture(scope="module")
