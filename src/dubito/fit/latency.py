@@ -1,6 +1,7 @@
 """Keeping a model within `max_latency_ms`, by a cost model fitted to timings on this machine.
 
-A checkpoint keeps the timings, so that a resumed fit decides alike.
+`runtime.latency` takes the machine's load out of each timing. A checkpoint keeps the timings, so
+that a resumed fit decides alike.
 """
 
 import time
@@ -28,8 +29,8 @@ from dubito.runtime.record import FitRecord
 HEADROOM = 0.85  # of the limit is planned for, since timings vary
 _NEGLIGIBLE = 0.05  # of the fixed cost, such as a backbone's, which no smaller network would save
 _RUNGS_TIMED = 6
-_ROUNDS, _ENOUGH_SECONDS = 15, 2.0
-_SLOW_ROUND = 0.75  # a quantile: the limit should also hold in the machine's slower spells
+_ROUNDS, _ENOUGH_SECONDS = 9, 2.0
+_SLOW_ROUND = 0.75  # a quantile: what error the reference leaves should fall on the safe side
 _MOCK_ROWS = 300
 
 T = TypeVar("T")
@@ -148,8 +149,8 @@ def untrained_model(architecture: Architecture, draws: int, problem: Problem) ->
 
 def _in_rounds(measure: Callable[[], T]) -> list[T]:
     """Fewer rounds of a slow model, whose timings also vary less."""
-    began, readings = time.monotonic(), [measure()]
-    while len(readings) < _ROUNDS and time.monotonic() - began < _ENOUGH_SECONDS:
+    began, readings = time.thread_time(), [measure()]
+    while len(readings) < _ROUNDS and time.thread_time() - began < _ENOUGH_SECONDS:
         readings.append(measure())
     return readings
 

@@ -146,8 +146,7 @@ def _within_budget(fit: Fit, trained: Trained, call_again: Callable[[], Trained]
         if cheaper == slow or len(run.fallbacks) == _FALLBACKS or is_late:
             message = (
                 f"The model took {took:.3g} ms for one row, over "
-                f"max_latency_ms={budget.limit_ms:g}. If the machine was busy, fit again; else "
-                "allow more time."
+                f"max_latency_ms={budget.limit_ms:g}. Allow more time."
             )
             warnings.warn(message, DubitoWarning, stacklevel=2)
             record = replace(fit.model.record, notes=(*fit.model.record.notes, message))

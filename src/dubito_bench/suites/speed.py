@@ -81,8 +81,10 @@ _BUDGET = """
 Milliseconds for `assess` on one real row, after a short fit on 1,000 rows. Each budget lies half
 way, on a log scale, between the least possible and the template, but not below what a refusal
 would advise. Where the template is already within it, the case is easy. A refusal counts as a miss.
-NLL is on the fit's held-out rows. One row's time can vary twofold on a virtual machine, even with
-the other cores idle, and most of it is a fixed cost that no smaller network avoids.
+NLL is on the fit's held-out rows. The fitted model is timed by the wall clock and not as the fit
+times it, in 60 rounds over a few seconds. `took` is the median round, and `quiet` the fastest: one
+row's time can vary twofold on a virtual machine, and most of it is a fixed cost that no smaller
+network avoids.
 """
 
 
@@ -204,9 +206,11 @@ def within_budget(workspace: Workspace, seed: int, dataset: str, method: str) ->
     try:
         estimator.set_params(max_latency_ms=budget).fit(X, y)
     except InputError as refusal:
-        return figures | {"is_within": 0, "refusal": str(refusal)}
-    took = interleaved({"row": _on_batches(estimator.assess, X, 1)}).milliseconds("row")
-    outcome = {"is_within": int(took.median <= budget), "nll": estimator.held_out_scores_["nll"]}
+        return figures | {"is_within": 0, "is_within_if_quiet": 0, "refusal": str(refusal)}
+    timings = interleaved({"row": _on_batches(estimator.assess, X, 1)}, rounds=60)
+    took, quiet = timings.milliseconds("row"), 1000 * float(timings.seconds["row"].min())
+    figures |= {"is_within": int(took.median <= budget), "is_within_if_quiet": int(quiet <= budget)}
+    outcome = {"quiet_ms": quiet, "nll": estimator.held_out_scores_["nll"]}
     return figures | took.figures("took_ms") | outcome
 
 
@@ -272,8 +276,8 @@ def _aims(results: Results) -> Iterator[list[str]]:
     def of(part: str, case: str, figure: str = "ratio") -> Callable[[], float]:
         return partial(results.mean, figure, part=part, case=case)
 
-    def fits_within_budget() -> float:
-        return sum(of("budget", case, "is_within")() for case in _BUDGETED)
+    def fits(figure: str) -> float:
+        return sum(of("budget", case, figure)() for case in _BUDGETED)
 
     for name, batch in _BATCHES.items():
         yield from _ensemble_aims(results.where(part="ensemble", case=name), name)
@@ -284,8 +288,9 @@ def _aims(results: Results) -> Iterator[list[str]]:
         yield [title, *against_aim(of("catboost", name, f"{size}_ratio"), most=most)]
     title = "`dubito predict` on ten rows over importing pandas and onnxruntime"
     yield [title, *against_aim(of("process", "adult"), most=1.6)]
-    title = f"Fits within `max_latency_ms`, of {len(_BUDGETED)}"
-    yield [title, *against_aim(fits_within_budget, least=9)]
+    for figure, which in (("is_within", ""), ("is_within_if_quiet", " in the quietest round")):
+        title = f"Fits within `max_latency_ms`{which}, of {len(_BUDGETED)}"
+        yield [title, *against_aim(partial(fits, figure), least=9)]
 
 
 def _ensemble_aims(results: Results, name: str) -> Iterator[list[str]]:
@@ -344,7 +349,8 @@ def _overhead_table(results: Results) -> str:
 
 
 def _budget_table(results: Results) -> str:
-    before, after, rows = ("template_ms", "least_ms", "budget_ms"), ("took_ms", "nll"), []
+    before, after = ("template_ms", "least_ms", "budget_ms"), ("quiet_ms", "took_ms", "nll")
+    rows = []
     for case, own in results.by("case", _BUDGETED).items():
         outcome = ("refused" if own.has("refusal") else cell(own, figure, 2) for figure in after)
         rows.append([case, *(cell(own, figure, 2) for figure in before), *outcome])
