@@ -132,6 +132,7 @@ class Config:
         members: Networks in an ensemble, or folds of `auto`.
         dropout: Share of hidden units dropped.
         noise: Whether regression noise depends on the `input` or is `constant`.
+        precision: Of a backbone's matrix products: `float32` or `int8`.
         alpha: The search's penalty on variance over draws at ordinary rows.
         gamma: The search's reward for variance over draws at outliers.
         beta: What is added to the VAE's latent standard deviation to make outliers.
@@ -166,6 +167,7 @@ class Config:
     members: int | None = _setting(_whole(1))
     dropout: float | None = _setting(_RATE)
     noise: Literal["input", "constant"] | None = _setting(_one_of(["input", "constant"]))
+    precision: str | None = _setting(_one_of(["float32", "int8"]))
     alpha: float | None = _setting(_NOT_NEGATIVE)
     gamma: float | None = _setting(_NOT_NEGATIVE)
     beta: float | None = _setting(_NOT_NEGATIVE)

@@ -17,6 +17,7 @@ from sklearn.utils.validation import check_consistent_length, check_is_fitted, c
 from dubito.arrays import Array, Floats
 from dubito.config import Config
 from dubito.data.frames import as_series
+from dubito.data.images.features import FeatureSchema
 from dubito.data.images.schema import ImageSize
 from dubito.data.schema import TableSchema, as_table
 from dubito.data.targets import Labels, Quantity, missing_targets
@@ -82,8 +83,9 @@ class _Estimator(BaseEstimator):  # type: ignore[misc]
                 or `auto` to find them in the training targets.
             image_size: The side, or the height and width, to which images are resized.
             augment: How images are varied in training: `auto`, `none` or a list of names.
-            backbone: A pretrained network under the head: a Hugging Face name, a folder of
-                such a model, or a `torch.nn.Module` from images to features.
+            backbone: A pretrained network under the head: a Hugging Face name, perhaps with
+                `@revision`; a folder of such a model; a `torch.nn.Module` from images to features;
+                or `auto`. Its precision is searched and, under `max_latency_ms`, its image size.
             config: The methods' own settings.
             device: Where to train: `auto`, `cpu`, `cuda` or `cuda:N`. Prediction uses the CPU.
             n_jobs: Cores for training; by default, all.
@@ -312,7 +314,8 @@ class _Estimator(BaseEstimator):  # type: ignore[misc]
     def _adopt(self, model: Model) -> Self:
         self._model = model
         self.architecture_ = model.architecture
-        self.search_results_ = search_results(model.record)
+        backbones = model.schema.backbone.trials if isinstance(model.schema, FeatureSchema) else ()
+        self.search_results_ = search_results(model.record, backbones)
         self.held_out_scores_ = dict(model.held_out_scores)
         for name in ("n_features_in_", "feature_names_in_", "image_shape_"):
             self.__dict__.pop(name, None)

@@ -66,7 +66,9 @@ class Parameters:
         if self.backbone is None:
             return None
         from dubito.backbones.extraction import Extraction  # needs torch
+        from dubito.fit.devices import choose_device
 
+        choose_device(self.options.device, for_images=False)  # refuses now, before the features
         return Extraction(self.backbone, self.options, progress, started)
 
     def attached_to(self, model: Model) -> Model:
@@ -167,7 +169,9 @@ def _seed(random_state: object) -> int | None:
 
 
 def _hub_name(backbone: object) -> str | None:
-    is_name = isinstance(backbone, str) and not Path(backbone).expanduser().is_dir()
+    is_name = isinstance(backbone, str) and (
+        backbone == "auto" or not Path(backbone).expanduser().is_dir()
+    )
     return str(backbone) if is_name else None
 
 

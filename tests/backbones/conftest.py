@@ -3,7 +3,9 @@ import pytest
 import torch
 from torch import nn
 
-from dubito.backbones.loading import load_backbone
+from dubito.backbones.exporting import freeze
+from dubito.backbones.loading import load_models
+from dubito.progress import Silent
 
 SIDE = 16
 COLOURS = {"red": (200, 60, 60), "green": (60, 200, 60), "blue": (60, 60, 200)}
@@ -28,7 +30,17 @@ def make_module():
 
 
 @pytest.fixture(scope="session")
-def backbone(make_module):
+def load_backbone():
+    """Freezes a source as it is, with no search."""
+
+    def load_backbone(source, size=(SIDE, SIDE)):
+        return freeze(*load_models(source, np.array([[*size, 3]]), None, Silent()))
+
+    return load_backbone
+
+
+@pytest.fixture(scope="session")
+def backbone(make_module, load_backbone):
     """Frozen once, since that is slow. A fit takes it in place of the module."""
     return load_backbone(make_module(), (SIDE, SIDE))
 

@@ -1,4 +1,5 @@
 import itertools
+from functools import partial
 from types import SimpleNamespace
 
 import numpy as np
@@ -111,7 +112,7 @@ def test_a_resumed_fit_takes_the_same_images(prepare, photos, set_clock, tmp_pat
 
 
 def test_faults_are_found_before_the_backbone_is_loaded(prepare, photos, monkeypatch):
-    monkeypatch.delattr(extraction, "load_backbone")
+    monkeypatch.delattr(extraction, "load_models")
     X, y = photos(12)
     with pytest.raises(InputError, match=r"--backbone \(backbone\) is for images"):
         prepare(X.reshape(12, -1), y)
@@ -119,6 +120,14 @@ def test_faults_are_found_before_the_backbone_is_loaded(prepare, photos, monkeyp
         prepare(X, y, augment=("flip",))
     with pytest.raises(InputError, match=r"absent\.png"):
         prepare([*X[:11], "absent.png"], y)
+
+
+def test_a_frozen_backbone_keeps_its_size(backbone, photos, notes):
+    extractor, (X, y) = Extraction(backbone, FitOptions(), notes, started=0.0), photos(12)
+    prepare = partial(TrainingSet.prepare, X, y, target_type=Labels, extractor=extractor)
+    assert prepare(image_size=16).schema.backbone is backbone
+    with pytest.raises(InputError, match="frozen at 16 x 16"):
+        prepare(image_size=32)
 
 
 def test_images_that_all_look_the_same_are_refused(prepare, photos):

@@ -106,7 +106,7 @@ def test_a_regressor_takes_a_backbone(backbone, photos):
 
 
 def test_a_latency_that_the_backbone_alone_exceeds_is_refused(backbone, photos):
-    with pytest.raises(dubito.InputError, match="Sequential alone takes"):
+    with pytest.raises(dubito.InputError, match=r"Sequential, alone takes .* Allow"):
         dubito.Classifier(backbone=backbone, max_latency_ms=1e-6).fit(*photos(30))
 
 
@@ -114,6 +114,12 @@ def test_a_latency_that_the_backbone_alone_exceeds_is_refused(backbone, photos):
 def test_a_time_limit_that_is_over_at_once_still_gives_a_good_model(backbone, photos):
     model = dubito.Classifier(backbone=backbone, time_limit=1e-3, random_state=0).fit(*photos(90))
     assert model.score(*photos(60, seed=1)) > 0.9
+
+
+def test_a_device_that_is_absent_is_refused_before_the_features(backbone, photos, cache_folder):
+    with pytest.raises(dubito.InputError, match="CUDA devices"):
+        dubito.Classifier(backbone=backbone, device="cuda:99").fit(*photos(30))
+    assert not cache_folder.exists()
 
 
 def test_a_folder_is_not_remembered_by_its_path(tmp_path):
@@ -138,7 +144,7 @@ def fit_folder(photos, tmp_path, capsys):
 
 @pytest.mark.slow
 def test_the_command_takes_a_name(fit_folder, backbone, monkeypatch, tmp_path):
-    monkeypatch.setattr(extraction, "load_backbone", lambda name, _: {"a/b": backbone}[name])
+    monkeypatch.setattr(extraction.Extraction, "_searched", lambda *_: backbone)
     said = fit_folder("--backbone", "a/b", "--report", tmp_path / "report.html")
     assert "as 12 features of Sequential" in said
     assert "from scratch" not in said

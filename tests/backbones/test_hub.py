@@ -8,9 +8,9 @@ from huggingface_hub.utils import are_progress_bars_disabled
 from PIL import Image
 from sklearn.datasets import load_sample_images
 
-from dubito.backbones.loading import load_backbone
+from dubito.backbones.loading import AUTO, load_models
 from dubito.backbones.pretrained import PixelsToFeatures
-from dubito.errors import InputError
+from dubito.errors import DubitoWarning, InputError
 
 pytestmark = pytest.mark.slow
 
@@ -62,7 +62,9 @@ def folder(vit_folder, tmp_path):
 
 
 @torch.no_grad()
-def test_a_classifiers_folder_gives_the_features_that_it_classified_by(vit, vit_folder, photo):
+def test_a_classifiers_folder_gives_the_features_that_it_classified_by(
+    vit, vit_folder, photo, load_backbone
+):
     backbone = load_backbone(vit_folder)
     features = backbone.features(np.asarray(backbone.framing.applied_to(photo)))
     expected = vit.vit(prepared(vit_folder, photo)).last_hidden_state[0, 0]
@@ -82,7 +84,7 @@ def test_of_a_model_for_images_and_text_the_vision_half_is_taken(tmp_path, photo
 
 
 @torch.no_grad()
-def test_a_real_model_gives_what_transformers_gives(photo):
+def test_a_real_model_gives_what_transformers_gives(photo, load_backbone):
     try:
         folder = hub._download(REAL)
     except InputError as error:
@@ -102,7 +104,7 @@ def test_preparation_that_cannot_be_reproduced_is_refused(folder):
         hub.from_hub(str(folder))
 
 
-def test_a_models_own_code_is_not_run(folder):
+def test_a_models_own_code_is_not_run(folder, load_backbone):
     (folder / "own.py").write_text(f"open({str(folder / 'ran')!r}, 'w')")
     config = {"model_type": "own", "auto_map": {"AutoConfig": "own.C", "AutoModel": "own.M"}}
     (folder / "config.json").write_text(json.dumps(config))
@@ -111,7 +113,7 @@ def test_a_models_own_code_is_not_run(folder):
     assert not (folder / "ran").exists()
 
 
-def test_pickled_weights_are_not_opened(vit, folder):
+def test_pickled_weights_are_not_opened(vit, folder, load_backbone):
     (folder / "model.safetensors").unlink()
     torch.save(vit.state_dict(), folder / "pytorch_model.bin")
     with pytest.raises(InputError, match="pickled weights"):
@@ -128,7 +130,7 @@ def test_pickled_weights_are_not_opened(vit, folder):
         ("model.safetensors", "cut short", "Cannot load the backbone"),
     ],
 )
-def test_a_faulty_folder_is_refused(folder, file, content, words):
+def test_a_faulty_folder_is_refused(folder, file, content, words, load_backbone):
     (folder / file).unlink()
     if content is not None:
         (folder / file).write_text(content)
@@ -141,11 +143,12 @@ def test_a_faulty_folder_is_refused(folder, file, content, words):
     [
         (errors.RepositoryNotFoundError, "Check the spelling"),
         (errors.GatedRepoError, "Accept its terms"),
+        (errors.RevisionNotFoundError, "has no revision"),
         (ConnectionError, "hf download some/model --local-dir"),
     ],
 )
-def test_a_name_that_cannot_be_had_says_what_to_do(fault, words, monkeypatch):
-    def download(name, allow_patterns):
+def test_a_name_that_cannot_be_had_says_what_to_do(fault, words, monkeypatch, load_backbone):
+    def download(name, **options):
         raise fault.__new__(fault)  # the hub's errors want a response that we do not have
 
     monkeypatch.setattr(hub, "snapshot_download", download)
@@ -153,7 +156,7 @@ def test_a_name_that_cannot_be_had_says_what_to_do(fault, words, monkeypatch):
         load_backbone("some/model")
 
 
-def test_a_timm_model_gets_advice_of_its_own(folder, monkeypatch):
+def test_a_timm_model_gets_advice_of_its_own(folder, monkeypatch, load_backbone):
     monkeypatch.delattr(hub, "snapshot_download")
     (folder / "config.json").write_text('{"architecture": "resnet18", "pretrained_cfg": {}}')
     for source in ("timm/resnet18.a1_in1k", folder):
@@ -162,7 +165,7 @@ def test_a_timm_model_gets_advice_of_its_own(folder, monkeypatch):
 
 
 def test_a_download_draws_no_bars(folder, monkeypatch):
-    def download(name, allow_patterns):
+    def download(name, **options):
         assert are_progress_bars_disabled()
         return folder
 
@@ -170,12 +173,32 @@ def test_a_download_draws_no_bars(folder, monkeypatch):
     assert hub.from_hub("some/model").name == "some/model"
 
 
-def test_a_mistyped_path_is_not_looked_for_on_the_hub(tmp_path, monkeypatch):
+def test_a_revision_is_pinned_or_the_fit_says_how(folder, monkeypatch, notes):
+    asked = []
+
+    def download(name, revision, **options):
+        asked.append((name, revision))
+        return folder
+
+    monkeypatch.setattr(hub, "snapshot_download", download)
+    for source in ("some/model@v2", "some/model"):
+        load_models(source, None, None, notes)
+    assert asked == [("some/model", "v2"), ("some/model", None)]
+    assert notes == [f"To pin this backbone, name it some/model@{folder.name}."]
+
+
+def test_auto_goes_on_without_a_model_that_cannot_be_had(folder, monkeypatch, notes):
+    monkeypatch.setattr(hub, "snapshot_download", lambda name, **_: {AUTO[1]: folder}[name])
+    with pytest.warns(DubitoWarning, match=f"one model fewer.*{AUTO[0]}"):
+        assert [model.name for model in load_models("auto", None, None, notes)] == [AUTO[1]]
+
+
+def test_a_mistyped_path_is_not_looked_for_on_the_hub(tmp_path, monkeypatch, load_backbone):
     monkeypatch.delattr(hub, "snapshot_download")
     with pytest.raises(InputError, match="is not a folder"):
         load_backbone(tmp_path / "absent")
 
 
-def test_a_bare_transformers_model_is_not_fed_raw_pixels(vit):
+def test_a_bare_transformers_model_is_not_fed_raw_pixels(vit, load_backbone):
     with pytest.raises(InputError, match="resized and normalised"):
         load_backbone(vit)

@@ -4,8 +4,8 @@ import torch
 from torch import nn
 
 from dubito.backbones import exporting, faults
-from dubito.backbones.loading import load_backbone
-from dubito.errors import InputError
+from dubito.backbones.loading import load_models
+from dubito.errors import DubitoWarning, InputError
 from dubito.sessions import open_session
 
 
@@ -31,7 +31,9 @@ def test_the_graph_gives_the_modules_features_for_any_number_of_images(
 
 
 @pytest.mark.slow
-def test_the_module_stays_as_it_was_and_gives_the_same_graph_again(backbone, make_module, capfd):
+def test_the_module_stays_as_it_was_and_gives_the_same_graph_again(
+    backbone, make_module, capfd, load_backbone
+):
     module, random_state = make_module().double(), torch.get_rng_state()
     assert load_backbone(module, backbone.shape[:2]).digest == backbone.digest
     assert all(part.training for part in module.modules())
@@ -49,7 +51,7 @@ def test_the_graph_holds_no_path_of_this_machine(backbone):
 @pytest.mark.parametrize(
     ("module", "words"),
     [
-        (nn.Linear(5, 2), r"failed on a batch of shape \(3, 3, 8, 8\).*image_size"),
+        (nn.Linear(5, 2), r"failed on a batch of shape \(2, 3, 8, 8\).*image_size"),
         (Calling(lambda x: {"features": x}), "gave a dict"),
         (Calling(lambda x: x.mean(0)[:1]), r"features of shape \(1, 8\)"),
         (Calling(lambda x: x * torch.nan), "not finite"),
@@ -60,30 +62,51 @@ def test_the_graph_holds_no_path_of_this_machine(backbone):
         ("", "must be the name"),
     ],
 )
-def test_what_cannot_be_a_backbone_is_refused(module, words):
+def test_what_cannot_be_a_backbone_is_refused(module, words, load_backbone):
     with pytest.raises(InputError, match=words):
         load_backbone(module, (8, 8))
 
 
 @pytest.mark.filterwarnings("ignore:.*torch.jit.script")
-def test_torchscript_is_refused_by_name(make_module):
+def test_torchscript_is_refused_by_name(make_module, load_backbone):
     with pytest.raises(InputError, match="TorchScript"):
         load_backbone(nn.Sequential(torch.jit.script(make_module())))
 
 
-def test_weights_too_large_for_a_model_file_are_refused_at_once(make_module, monkeypatch):
+def test_weights_too_large_for_a_model_file_are_refused_at_once(
+    make_module, monkeypatch, load_backbone
+):
     monkeypatch.setattr(exporting, "_MOST_BYTES", 1000)
     with pytest.raises(InputError, match="Choose a smaller one"):
         load_backbone(make_module())
 
 
-def test_a_frozen_backbone_keeps_its_size(backbone):
-    assert load_backbone(backbone, backbone.shape[:2]) is backbone
-    with pytest.raises(InputError, match="frozen at 16 x 16"):
-        load_backbone(backbone, (32, 32))
+def seen_as(module, own, notes, size=None):
+    (model,) = load_models(module, np.array([own]), size, notes)
+    return model.framing.shape
 
 
-def test_without_the_extra_the_message_says_how_to_get_it(monkeypatch):
+@pytest.mark.parametrize("own", [(28, 20, 1), (300, 300, 3)])
+def test_a_module_keeps_the_images_own_shape(own, notes):
+    assert seen_as(nn.Conv2d(own[2], 4, 3), own, notes) == own
+    assert seen_as(nn.Conv2d(own[2], 4, 3), own, notes, size=(9, 8)) == (9, 8, own[2])
+
+
+@pytest.mark.parametrize(
+    ("module", "own", "seen", "why"),
+    [
+        (nn.Conv2d(3, 4, 3), (28, 28, 1), (28, 28, 3), "fails"),
+        (nn.Conv2d(1, 4, 3), (28, 28, 3), (28, 28, 1), "fails"),
+        (nn.Linear(224, 4), (28, 28, 3), (224, 224, 3), "fails"),
+        (nn.Conv2d(3, 4, 3), (3000, 4000, 3), (224, 224, 3), "large"),
+    ],
+)
+def test_any_other_shape_comes_with_a_warning(module, own, seen, why, notes):
+    with pytest.warns(DubitoWarning, match="see them as {} x {} x {}.*".format(*seen) + why):
+        assert seen_as(module, own, notes) == seen
+
+
+def test_without_the_extra_the_message_says_how_to_get_it(monkeypatch, load_backbone):
     monkeypatch.setattr(faults, "find_spec", lambda package: None)
     with pytest.raises(InputError, match=r"transformers.*pip install 'dubito\[backbone\]'"):
         load_backbone("facebook/dinov2-small")

@@ -1,20 +1,22 @@
-"""Running a fit's images through its backbone, within the time that the fit has."""
+"""Choosing a fit's backbone and running the images through it, within the time that the fit has."""
 
+import json
 import math
 import time
-import timeit
 from contextlib import closing, suppress
-from dataclasses import dataclass
+from dataclasses import asdict, dataclass
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 
-from dubito.arrays import Floats
+from dubito.arrays import Array, Floats, Ints
 from dubito.atomic import write_atomically
 from dubito.backbones.cache import FeatureCache, cache_folder
-from dubito.backbones.loading import load_backbone
+from dubito.backbones.loading import load_models
+from dubito.backbones.search import Search, check_latency, latency_ms
 from dubito.config import FitOptions
-from dubito.data.images.backbone import Backbone
+from dubito.data.images.backbone import Backbone, Trial
 from dubito.data.images.collection import Images
 from dubito.errors import InputError
 from dubito.progress import Progress
@@ -22,8 +24,9 @@ from dubito.progress import Progress
 LEAST_TIME_SHARE = 0.3
 """Of a time limit: the features and the head each get this much, however long loading took."""
 
-_COUNT = "images-reached.txt"  # in the checkpoint directory
-_TIMINGS = 5
+_SEARCH_TIME_SHARE = 0.3
+_JUDGED_IMAGES = 256
+_COUNT, _CHOICE = "images-reached.txt", "backbone.json"  # in the checkpoint directory
 
 
 @dataclass(frozen=True)
@@ -42,20 +45,54 @@ class Extraction:
             )
 
     def __call__(
-        self, images: Images, size: tuple[int, int] | None, fewest: int
+        self, images: Images, targets: Array, size: tuple[int, int] | None, fewest: int
     ) -> tuple[Backbone, Floats]:
         """The backbone, and [row, feature] of the first images: `fewest`, and as time allows."""
-        images.check_headers()  # a bad file should not wait for a download, or for the others
+        shapes = images.shapes()  # a bad file should not wait for a download, or for the others
         self.progress.update("backbone", 0.0)
-        backbone = load_backbone(self.source, size)
+        if isinstance(self.source, Backbone):
+            backbone = self._as_frozen(self.source, size)
+        else:
+            judged = np.arange(len(images))[: max(_JUDGED_IMAGES, fewest)]
+            backbone = self._searched(images.take(judged), targets[judged], shapes, size)
         self.progress.update("backbone", 1.0)
-        if self.options.max_latency_ms is not None:
-            _check_latency(backbone, self.options.max_latency_ms)
-        if (earlier := self._reached_before()) is not None:
+        # With the cache's head start, a resumed fit would reach other images than its stages.
+        is_timed = self.options.time_limit is not None
+        if is_timed and isinstance(earlier := self._recalled(_COUNT), int) and earlier > 0:
             images, fewest = images.take(np.arange(len(images))[:earlier]), earlier
         features = self._features(backbone, images, fewest)
-        self._remember(len(features))
+        if is_timed and earlier is None:
+            self._remember(_COUNT, len(features))
         return backbone, features
+
+    def _as_frozen(self, backbone: Backbone, size: tuple[int, int] | None) -> Backbone:
+        """One from a model file leaves nothing to choose."""
+        height, width, _ = backbone.shape
+        if size not in (None, (height, width)):
+            raise InputError(
+                f"The backbone {backbone.name} is frozen at {height} x {width} pixels. Leave "
+                "image_size out, or give the original."
+            )
+        if self.options.max_latency_ms is not None:
+            check_latency(backbone.name, latency_ms(backbone), self.options.max_latency_ms)
+        return backbone
+
+    def _searched(
+        self, images: Images, targets: Array, shapes: Ints, size: tuple[int, int] | None
+    ) -> Backbone:
+        """A resumed fit takes the first one's choice, since timings never repeat."""
+        models = {m.name: m for m in load_models(self.source, shapes, size, self.progress)}
+        limit_ms, precision = self.options.max_latency_ms, self.options.config.precision
+        deadline = time.monotonic() + _SEARCH_TIME_SHARE * (self.options.time_limit or math.inf)
+        search = Search(images, targets, self.progress, limit_ms, size, precision, deadline)
+        question = repr((list(models), limit_ms and float(limit_ms), size, precision))
+        choices = self._recalled(_CHOICE) or {}  # one each, in case a mistaken call came between
+        if question in choices:
+            trials = tuple(Trial(**trial) for trial in choices[question])
+            return search.repeat(models[trials[0].model], trials)
+        backbone = search.choose(list(models.values()))
+        self._remember(_CHOICE, choices | {question: [*map(asdict, backbone.trials)]})
+        return backbone
 
     def _features(self, backbone: Backbone, images: Images, fewest: int) -> Floats:
         began, rows = time.monotonic(), []
@@ -77,32 +114,14 @@ class Extraction:
             return math.inf
         return max(self.started + (1 - LEAST_TIME_SHARE) * limit - now, LEAST_TIME_SHARE * limit)
 
-    @property
-    def _count_file(self) -> Path | None:
-        """With the cache's head start, a resumed fit would reach other images than its stages."""
-        folder = self.options.checkpoint_dir
-        return None if folder is None or self.options.time_limit is None else Path(folder) / _COUNT
-
-    def _reached_before(self) -> int | None:
+    def _recalled(self, name: str) -> Any:
         with suppress(OSError, ValueError):
-            if self._count_file is not None and (count := int(self._count_file.read_text())) > 0:
-                return count
+            if self.options.checkpoint_dir is not None:
+                return json.loads(Path(self.options.checkpoint_dir, name).read_bytes())
         return None
 
-    def _remember(self, count: int) -> None:
-        if self._count_file is not None and not self._count_file.exists():
+    def _remember(self, name: str, value: object) -> None:
+        if (folder := self.options.checkpoint_dir) is not None:
             with suppress(OSError):  # then the write says what is wrong
-                self._count_file.parent.mkdir(parents=True, exist_ok=True)
-            write_atomically(self._count_file, str(count).encode())
-
-
-def _check_latency(backbone: Backbone, limit_ms: float) -> None:
-    """The search can make the head cheaper, but not the backbone."""
-    image = np.zeros(backbone.shape, np.uint8)
-    took = 1000 * min(timeit.repeat(lambda: backbone.features(image), number=1, repeat=_TIMINGS))
-    if took > limit_ms:
-        raise InputError(
-            f"max_latency_ms is {limit_ms:g}, but on this machine the backbone {backbone.name} "
-            f"alone takes {took:.3g} ms for one image. Allow more, or choose a smaller backbone "
-            "or --image-size (image_size)."
-        )
+                Path(folder).mkdir(parents=True, exist_ok=True)
+            write_atomically(Path(folder, name), json.dumps(value).encode())

@@ -3,6 +3,7 @@
 import json
 from collections.abc import Iterator
 from contextlib import contextmanager
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -21,8 +22,8 @@ _AS_MODULE = "If you trust it, load it yourself and pass the torch.nn.Module as 
 
 
 def from_hub(source: str) -> Pretrained:
-    """The model in the folder `source`, or else the one of that name on the hub."""
-    folder = Path(source).expanduser()
+    """The model in the folder `source`, or else the hub's of that `name` or `name@revision`."""
+    folder, revision = Path(source).expanduser(), None
     if folder.is_dir():
         name = folder.resolve().name  # a model file is shared, so the path stays out
     else:
@@ -30,6 +31,7 @@ def from_hub(source: str) -> Pretrained:
             raise _from_timm(source)
         with _quietly():
             name, folder = source, _download(source)
+        revision = folder.name  # the hub's cache keeps each commit in a folder of its name
     _check_files(source, folder)
     try:
         with _quietly():
@@ -37,7 +39,7 @@ def from_hub(source: str) -> Pretrained:
             processor = transformers.AutoImageProcessor.from_pretrained(
                 folder, trust_remote_code=False, local_files_only=True
             )
-            return as_preprocessed(name, model, processor)
+            return replace(as_preprocessed(name, model, processor), revision=revision)
     except InputError:
         raise
     except Exception as error:  # a foreign folder can make transformers raise anything
@@ -54,8 +56,14 @@ def _download(name: str) -> Path:
             f"The backbone {name} is not a folder. Give the folder that holds {_CONFIG}, or a "
             f"name such as {_EXAMPLE}."
         )
+    repository, _, revision = name.partition("@")
     try:
-        return Path(snapshot_download(name, allow_patterns=_FILES))
+        return Path(snapshot_download(repository, revision=revision or None, allow_patterns=_FILES))
+    except errors.RevisionNotFoundError as error:
+        raise InputError(
+            f"The backbone {repository} has no revision {revision!r}. After the @, give a branch, "
+            "a tag or a commit from its Hugging Face page."
+        ) from error
     except errors.GatedRepoError as error:
         raise InputError(
             f"The backbone {name} is gated. Accept its terms on its Hugging Face page, and run "
@@ -67,9 +75,10 @@ def _download(name: str) -> Path:
             f"spelling, as in {_EXAMPLE}. For a private model, run `hf auth login`."
         ) from error
     except Exception as error:  # the hub's HTTP client differs between its versions
+        pinned = f"{repository} --revision {revision}" if revision else repository
         raise InputError(
             f"Cannot download the backbone {name}: {gist(error)}. Check the name and the "
-            f"connection. Or run `hf download {name} --local-dir DIR` on a machine that is "
+            f"connection. Or run `hf download {pinned} --local-dir DIR` on a machine that is "
             "online, and give that folder."
         ) from error
 

@@ -68,7 +68,7 @@ def fit(
         str | None,
         Option(
             metavar="NAME",
-            help="A pretrained network for images: a Hugging Face name, or a folder of one.",
+            help="A pretrained network for images: a Hugging Face name, a folder, or auto.",
         ),
     ] = None,
     device: Annotated[

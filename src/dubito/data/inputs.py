@@ -8,7 +8,7 @@ from typing import Any, Protocol, Self, TypeAlias
 import numpy as np
 import pandas as pd
 
-from dubito.arrays import Floats, Ints
+from dubito.arrays import Array, Floats, Ints
 from dubito.data.cells import is_total, name_row, spell
 from dubito.data.columns import CategoryColumn, NumberColumn, UnusedColumn
 from dubito.data.encoded import Encoded, EncodedTable
@@ -38,7 +38,7 @@ class Extractor(Protocol):
     """Runs images through a backbone."""
 
     def __call__(
-        self, images: Images, size: tuple[int, int] | None, fewest: int
+        self, images: Images, targets: Array, size: tuple[int, int] | None, fewest: int
     ) -> tuple[Backbone, Floats]:
         """The backbone, and [row, feature] of the first images: `fewest`, and as time allows."""
 
@@ -122,10 +122,12 @@ class RawImages:
         self._warn_of_unused_columns()
         return Learned(schema, self.images.encode(schema.shape), notes)
 
-    def learn_through(self, extractor: Extractor, order: Ints, fewest: int) -> tuple[Learned, Ints]:
+    def learn_through(
+        self, extractor: Extractor, targets: Array, order: Ints, fewest: int
+    ) -> tuple[Learned, Ints]:
         """Features, and the positions that they are of: as many of `order` as time allowed."""
         size = checked_size(self.image_size)
-        backbone, features = extractor(self.images.take(order), size, fewest)
+        backbone, features = extractor(self.images.take(order), targets[order], size, fewest)
         reached = order[: len(features)]
         features = features[np.argsort(reached)]
         schema = FeatureSchema.infer(backbone, features, self.images.column)

@@ -87,7 +87,8 @@ class TrainingSet:
         if extractor is None:
             learned = raw.learn()
         elif isinstance(raw, RawImages):
-            learned, reached = raw.learn_through(extractor, *_stratified_order(target, answers))
+            order, fewest = _stratified_order(target, answers)
+            learned, reached = raw.learn_through(extractor, target.encode(answers), order, fewest)
             kept, answers, weights = kept[reached], answers.iloc[reached], weights[reached]
             times = times and times.take(reached)
         else:

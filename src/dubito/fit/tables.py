@@ -137,6 +137,10 @@ class TableProblem(Problem):
 class FeatureProblem(TableProblem):
     """A backbone's features have no names that the user knows."""
 
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        self.settings.get("precision", None)  # the backbone's search has had its use
+
     def outlier_record(self, outliers: Batch) -> dict[str, Any]:
         return {}
 

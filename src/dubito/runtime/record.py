@@ -1,9 +1,12 @@
 """What a fit remembers of its own course, for `show` and the report. It holds no row."""
 
+from collections.abc import Sequence
 from dataclasses import asdict, dataclass
 from typing import Any, Self
 
 import pandas as pd
+
+from dubito.data.images.backbone import Trial
 
 
 @dataclass(frozen=True)
@@ -85,8 +88,8 @@ class FitRecord:
         return cls(**fields | parts)
 
 
-def search_results(record: FitRecord) -> pd.DataFrame:
-    """A row for each network that could have been served, then for each part of the teacher."""
+def search_results(record: FitRecord, backbones: Sequence[Trial] = ()) -> pd.DataFrame:
+    """A row for each network that could be served, each part of the teacher and each backbone."""
     rows = [
         {"role": "network" if finalist.divergence is None else "student", "chosen": i == 0}
         | asdict(finalist)
@@ -96,7 +99,11 @@ def search_results(record: FitRecord) -> pd.DataFrame:
         {"role": "teacher", "chosen": False, "architecture": part.name} | asdict(part)
         for part in record.teacher
     ]
+    rows += [
+        {"role": "backbone", "chosen": i == 0, "architecture": str(trial)} | asdict(trial)
+        for i, trial in enumerate(backbones)
+    ]
     types = {"role": object, "architecture": object, "chosen": bool} | dict.fromkeys(
-        ("nll", "divergence", "multiply_adds", "latency_ms", "share"), float
+        ("nll", "divergence", "multiply_adds", "latency_ms", "share", "auroc"), float
     )
     return pd.DataFrame(rows, columns=list(types)).astype(types)

@@ -1,7 +1,9 @@
 """A searched head on a pretrained network, from few CIFAR-10 images, beside a linear probe."""
 
 import tempfile
+import time
 from collections.abc import Iterator, Mapping
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -14,11 +16,16 @@ from sklearn.preprocessing import Normalizer, StandardScaler
 
 from dubito import Classifier, load, metrics
 from dubito.arrays import Array, Floats
+from dubito.backbones.exporting import freeze
+from dubito.backbones.loading import load_models
+from dubito.backbones.search import latency_ms
+from dubito.data.images.collection import find_images
 from dubito.data.images.features import FeatureSchema
+from dubito.progress import Silent
 from dubito.runtime.model import Model
 from dubito_bench.datasets import load_images
 from dubito_bench.internals import backbone_features, backbone_inputs, model_of
-from dubito_bench.report import cell, paragraphs, table
+from dubito_bench.report import against_aim, cell, paragraphs, table
 from dubito_bench.results import Results
 from dubito_bench.suite import Figures, Run, Schedule, Suite, Workspace, prefixed
 from dubito_bench.timing import command_cost, interleaved, metered
@@ -27,6 +34,16 @@ _BACKBONE = "facebook/dinov2-small"
 _TRAINING_IMAGES = 2_000
 _TESTED = {"reduced": (2_000, 1_000), "paper": (10_000, 5_000)}  # of CIFAR-10, and of SVHN
 _SCORES = ("accuracy", "nll", "ece", "ood_auroc")
+_KNOWN_CLASSES, _FEW_IMAGES, _JUDGED_IMAGES = 5, 300, 500
+_SHARES = {"eighth": 1 / 8, "free": None}  # of the full time, as a budget
+_AIMS = (
+    ("eighth", "time over the full time", "ratio", {"most": 0.125}),
+    ("eighth", "accuracy", "accuracy", {"least": 0.92}),
+    ("eighth", "AUROC against the other classes", "ood_auroc", {"least": 0.85}),
+    ("free", "time over the full time", "ratio", {"most": 0.5}),
+    ("free", "AUROC against the other classes", "ood_auroc", {"least": 0.93}),
+)
+_CASES = {"eighth": "An eighth of the full time", "free": "No budget"}
 
 
 def quality(
@@ -49,6 +66,39 @@ def quality(
         | prefixed("linear", linear)
         | cost
         | _latency(model, X_test[:1])
+    )
+
+
+def searched(
+    workspace: Workspace, seed: int, backbone: Any, share: float | None, train: int, test: int
+) -> Figures:
+    """A fit on half the classes, within a `share` of the full backbone's time if there is one."""
+    (X, y), (X_test, y_test) = (
+        load_images(workspace.data, "cifar10", p) for p in ("train", "test")
+    )
+    learnt = np.flatnonzero(y < _KNOWN_CLASSES)[:train]
+    known, unknown = (
+        np.flatnonzero((y_test < _KNOWN_CLASSES) == is_known)[:test] for is_known in (True, False)
+    )
+    (pretrained,) = load_models(backbone, find_images(X[:1], None).shapes(), None, Silent())
+    full, image = freeze(pretrained, streamlined=False), X_test[:1]
+    (pixels,) = find_images(image, None).framed(full.framing)
+    limit = share and share * latency_ms(full)
+    estimator = Classifier(
+        backbone=backbone, max_latency_ms=limit, random_state=seed, verbose=False
+    )
+    with metered() as cost:
+        estimator.fit(X[learnt], y[learnt])
+    scores = estimator.evaluate(X_test[known], y_test[known], ood=X_test[unknown])
+    contenders = {
+        "assess": partial(estimator.assess, image),
+        "full": partial(full.features, pixels),
+    }
+    trials = _schema(model_of(estimator)).backbone.trials
+    return (
+        {name: scores[name] for name in (*_SCORES, "unfamiliar", "ood_unfamiliar")}
+        | {"chosen": str(trials[0]), "candidates": len(trials), "cpu_minutes": cost["cpu_minutes"]}
+        | interleaved(contenders, rounds=25, clock=time.process_time).figures("assess", over="full")
     )
 
 
@@ -117,9 +167,45 @@ def _runs(schedule: Schedule) -> Iterator[Run]:
     tested = {"fit": {"backbone": _BACKBONE}} | sizes
     yield Run(quality, {"part": "quality"}, 0, tested, ("cifar10", "svhn"), minutes, alone=True)
     yield Run(whole_fit, {"part": "time"}, 0, timed, ("cifar10",), minutes=8, alone=True)
+    for case, share in _SHARES.items():
+        few = {"backbone": _BACKBONE, "share": share, "train": _FEW_IMAGES, "test": _JUDGED_IMAGES}
+        yield Run(searched, {"part": "search", "case": case}, 0, few, ("cifar10",), 3, alone=True)
 
 
 def _report(results: Results) -> str:
+    return paragraphs(
+        "### The search for size and precision",
+        _search_report(results.where(part="search")),
+        "### Against a linear probe",
+        _probe_report(results),
+    )
+
+
+def _search_report(results: Results) -> str:
+    aims = [
+        [f"{_CASES[case]}: {title}", *against_aim(partial(results.mean, figure, case=case), **aim)]
+        for case, title, figure, aim in _AIMS
+    ]
+    shown = {"assess_ms": 1, "full_ms": 1, "nll": 3, "unfamiliar": 3, "ood_unfamiliar": 3}
+    shown["cpu_minutes"] = 1
+    fits = [
+        [_CASES[case], str(own.records[0].figures["chosen"])]
+        + [cell(own, figure, decimals) for figure, decimals in shown.items()]
+        for case, own in results.by("case", _CASES).items()
+        if own.records
+    ]
+    return paragraphs(
+        f"`{_BACKBONE}` on the first {_FEW_IMAGES} training images of CIFAR-10's first five "
+        f"classes, judged on their first {_JUDGED_IMAGES} test images and against as many of the "
+        "other five. The full time is that of the backbone alone, at 224 pixels in float32 and as "
+        "exported. It takes turns with the whole of `assess` on one image, in processor time on "
+        "one thread. The search was designed on other training images of CIFAR-10.",
+        table(["Figure", "Aim", "Outcome", "Here"], aims, text_columns=3),
+        table(["", "chosen", *(name.replace("_", " ") for name in shown)], fits, text_columns=2),
+    )
+
+
+def _probe_report(results: Results) -> str:
     scored, (test, foreign) = results.where(part="quality"), _TESTED[results.schedule]
     fits = {"with the cache as it was": scored, "whole, with no cache": results.where(part="time")}
     costs = {"fit_minutes": 1, "cpu_minutes": 1, "backbone_ms": 0, "head_ms": 2, "ratio": 4}

@@ -1,3 +1,8 @@
+import json
+import re
+from dataclasses import asdict
+from pathlib import Path
+
 import numpy as np
 import pytest
 from PIL import Image
@@ -26,3 +31,14 @@ def test_another_size_keeps_the_share_that_is_cropped():
 def test_a_frame_that_cannot_be_cut_is_refused(sizes):
     with pytest.raises(InputError, match="cannot be resized"):
         Framing(*sizes)
+
+
+@pytest.mark.parametrize("size", [(51, 34), (33, 80), (7, 200), (24, 24)])
+@pytest.mark.parametrize("framing", [Framing(21, 24, 27), Framing(20, 15, (23, 18), 2, channels=1)])
+def test_the_manuals_conversion_is_ours_to_the_pixel(size, framing):
+    manual = (Path(__file__).parents[3] / "docs/deployment.md").read_text(encoding="utf-8")
+    names = {"np": np}
+    exec(re.search(r"def framed\(.*?\n\n\n", manual, re.DOTALL)[0], names)
+    pixels = np.random.default_rng(0).integers(256, size=(*size, 3), dtype=np.uint8)
+    theirs = names["framed"](Image.fromarray(pixels), **json.loads(json.dumps(asdict(framing))))
+    np.testing.assert_array_equal(theirs, framed_pixels(pixels, framing))

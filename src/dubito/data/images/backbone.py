@@ -12,24 +12,43 @@ from dubito.data.images.pictures import Shape
 from dubito.sessions import open_session
 
 
+@dataclass(frozen=True)
+class Trial:
+    """A candidate for the backbone. What the search had no need to measure is None."""
+
+    model: str
+    height: int
+    width: int
+    precision: str
+    multiply_adds: int  # for one image
+    latency_ms: float | None
+    nll: float | None  # of a linear model, on held-out images
+    auroc: float | None  # against images of classes, or of targets, that were left out
+
+    def __str__(self) -> str:
+        return f"{self.model} at {self.height} x {self.width} in {self.precision}"
+
+
 @dataclass(frozen=True, eq=False)
 class Backbone:
     """It can be pickled, and shared between threads.
 
     Attributes:
         name: What to call it in front of the user.
-        graph: A self-contained ONNX model from `images` [row, height, width, 3] uint8, already
-            framed, to `features` [row, feature] float32.
+        graph: A self-contained ONNX model from `images` [row, height, width, channel] uint8,
+            already framed, to `features` [row, feature] float32.
+        trials: The candidates from which it was chosen, itself first. Format 1 has none.
     """
 
     name: str
     graph: bytes = field(repr=False)
     framing: Framing
+    trials: tuple[Trial, ...] = field(default=(), repr=False)
 
     @property
     def shape(self) -> Shape:
         """Of the images that the graph takes."""
-        return Shape(self.framing.height, self.framing.width, 3)
+        return Shape(*self.framing.shape)
 
     @cached_property
     def digest(self) -> str:
@@ -43,7 +62,12 @@ class Backbone:
 
     def to_json(self) -> dict[str, Any]:
         """Plain data, for the model file, which holds the graph beside it."""
-        return {"name": self.name, "sha256": self.digest, "framing": asdict(self.framing)}
+        return {
+            "name": self.name,
+            "sha256": self.digest,
+            "framing": asdict(self.framing),
+            "trials": [*map(asdict, self.trials)],
+        }
 
     @classmethod
     def from_json(cls, record: Mapping[str, Any], graph: bytes) -> Self:
@@ -52,7 +76,8 @@ class Backbone:
             name: tuple(value) if isinstance(value, list) else value
             for name, value in record["framing"].items()
         }
-        return cls(record["name"], graph, Framing(**framing))
+        trials = tuple(Trial(**trial) for trial in record.get("trials", ()))
+        return cls(record["name"], graph, Framing(**framing), trials)
 
     @cached_property
     def _session(self) -> Any:

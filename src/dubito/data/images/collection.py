@@ -88,10 +88,6 @@ class Images:
         """[row, 3] each image's own height, width and channels."""
         return np.array(list(self._each(shape_of)))
 
-    def check_headers(self) -> None:
-        """Refuse now an image that is missing, or is none. Nothing is decoded."""
-        self.shapes()
-
     def encode(self, shape: Shape) -> EncodedImages:
         """Every image in this shape. An array that has it already is not copied."""
         stack = self.items[..., None] if self.items.ndim == 3 else self.items
@@ -101,7 +97,7 @@ class Images:
         return EncodedImages(store(pieces, (len(self), *shape), np.dtype(np.uint8)))
 
     def framed(self, framing: Framing) -> Iterator[Pixels]:
-        """Each [height, width, 3], decoded only when it is asked for."""
+        """Each [height, width, channel], decoded only when it is asked for."""
         return self._each(partial(framed_pixels, framing=framing))
 
     def _each(self, read: Callable[[Picture], Result]) -> Iterator[Result]:

@@ -83,6 +83,7 @@ class FeatureSchema:
         """A name, a kind and a remark, as a table's schema gives for each column."""
         height, width, _ = self.shape
         remark = f"{height} x {width}, as {len(self.centre):,} features of {self.backbone.name}"
+        remark += "".join(f" in {chosen.precision}" for chosen in self.backbone.trials[:1])
         return [(self.column or "images", "image", remark)]
 
     def to_json(self) -> dict[str, Any]:

@@ -18,14 +18,18 @@ class Framing:
     Attributes:
         resized: The shorter side, which keeps the proportions, or a height and a width.
         resample: One of Pillow's filters.
+        channels: 3 for RGB, or 1 for grey.
     """
 
     height: int
     width: int
     resized: int | tuple[int, int]
     resample: int = Image.Resampling.BICUBIC.value
+    channels: int = 3
 
     def __post_init__(self) -> None:
+        if self.channels not in (1, 3):
+            raise InputError(f"Images have 1 or 3 channels, not {self.channels!r}.")
         height, width = self._size_for(1, 1)
         if not (0 < self.height <= height <= LARGEST_FRAME) or not (
             0 < self.width <= width <= LARGEST_FRAME
@@ -34,6 +38,11 @@ class Framing:
                 f"Images cannot be resized to {height} x {width} pixels and then cropped to "
                 f"{self.height} x {self.width}. Choose another backbone."
             )
+
+    @property
+    def shape(self) -> tuple[int, int, int]:
+        """Of a framed image."""
+        return self.height, self.width, self.channels
 
     def scaled_to(self, height: int, width: int) -> Self:
         """A frame of another size, around the same share of the image."""

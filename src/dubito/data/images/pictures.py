@@ -68,11 +68,12 @@ def pixels_of(picture: Picture, shape: Shape) -> Pixels:
 
 
 def framed_pixels(picture: Picture, framing: Framing) -> Pixels:
-    """[height, width, 3]. A file is decoded whole, as it was when the backbone was trained."""
+    """[height, width, channel]. A file is decoded whole, as when the backbone was trained."""
     if isinstance(picture, np.ndarray):
         picture = _from_pixels(_eight_bit(_with_channels(picture)))
     with _opened(picture) as image:
-        return np.asarray(framing.applied_to(_plain(_upright(image), "RGB")))
+        plain = _plain(_upright(image), "L" if framing.channels == 1 else "RGB")
+        return np.asarray(framing.applied_to(plain)).reshape(framing.shape)
 
 
 def _upright(image: Image.Image) -> Image.Image:

@@ -1,0 +1,139 @@
+"""PyTorch stands in for the frozen graphs, and a formula for their timings."""
+
+import re
+from dataclasses import dataclass, replace
+
+import numpy as np
+import pytest
+import torch
+from torch import nn
+
+from dubito.backbones import extraction, search
+from dubito.backbones.pretrained import Pretrained
+from dubito.config import Config, FitOptions
+from dubito.data.images.backbone import Backbone
+from dubito.data.images.collection import find_images
+from dubito.data.images.framing import Framing
+from dubito.errors import InputError
+from dubito.progress import Silent
+
+LABELS = np.arange(60) % 3
+IMAGES = np.random.default_rng(0).integers(40, size=(60, 32, 32, 3), dtype=np.uint8)
+IMAGES += np.uint8(200 * np.eye(3))[LABELS, None, None]
+
+
+class Seeing(nn.Module):
+    """It sees the colour at the sizes for which `sees` holds, and noise at the others."""
+
+    def __init__(self, sees):
+        super().__init__()
+        self.sees = sees
+
+    def forward(self, pixels):
+        colours = torch.einsum("nchw,cd->ndhw", pixels, torch.eye(3)).mean((2, 3))
+        return colours if self.sees(pixels.shape[-1]) else torch.sin(1e5 * colours)
+
+
+@dataclass(frozen=True, eq=False)
+class Unfrozen(Backbone):
+    model: Pretrained = None
+    blur: float | None = None  # how much its int8 spoils
+
+    def features(self, pixels):
+        exact = self.model.features(pixels[None])[0]
+        return exact + (self.blur or 0) * np.sin(1e5 * exact)
+
+
+def made_up_ms(backbone):
+    return 2 + backbone.shape.height**2 / (10 if backbone.blur is None else 20)
+
+
+@pytest.fixture
+def fit(monkeypatch):
+    monkeypatch.setenv("DUBITO_CACHE", "off")
+    monkeypatch.setattr(search, "freeze", lambda m: Unfrozen(m.name, b"", m.framing, model=m))
+    monkeypatch.setattr(search, "latency_ms", made_up_ms)
+    monkeypatch.setattr(search, "_head_ms", lambda: 1.0)
+
+    def fit(*sights, blur=0.0, size=None, keeps_size=False, **options):
+        models = [
+            Pretrained(f"m{i}", Seeing(sees), Framing(32, 32, 32), keeps_size=keeps_size)
+            for i, sees in enumerate(sights or [lambda side: True])
+        ]
+        monkeypatch.setattr(extraction, "load_models", lambda *_: models)
+        monkeypatch.setattr(search, "quantized", lambda backbone: replace(backbone, blur=blur))
+        extract = extraction.Extraction("auto", FitOptions(**options), Silent(), started=0.0)
+        return extract(find_images(IMAGES, None), LABELS, size, 6)[0]
+
+    return fit
+
+
+def chosen(backbone):
+    trial = backbone.trials[0]
+    assert (trial.height, trial.precision == "int8") == (
+        backbone.shape[0],
+        backbone.blur is not None,
+    )
+    return trial.model, trial.height, trial.precision
+
+
+def test_without_a_budget_a_smaller_size_is_taken_only_at_no_loss(fit, monkeypatch):
+    monkeypatch.delattr(search, "latency_ms")
+    assert chosen(fit()) == ("m0", 26, "int8")
+    assert chosen(fit(lambda side: side == 32)) == ("m0", 32, "int8")
+    assert chosen(fit(keeps_size=True)) == ("m0", 32, "int8")
+
+
+def test_int8_that_spoils_the_features_loses(fit):
+    assert chosen(fit(blur=3.0))[2] == "float32"
+    assert chosen(fit(blur=3.0, max_latency_ms=30))[2] == "float32"
+
+
+def test_a_size_and_a_precision_that_are_asked_for_are_kept(fit):
+    assert chosen(fit(size=(20, 20), config=Config(precision="float32"))) == ("m0", 20, "float32")
+    assert chosen(fit(blur=3.0, config=Config(precision="int8")))[2] == "int8"
+
+
+def test_the_best_size_within_the_budget_wins_and_not_the_largest(fit):
+    backbone = fit(lambda side: side == 18, max_latency_ms=26)
+    assert chosen(backbone) == ("m0", 18, "int8")
+    assert {trial.height for trial in backbone.trials} >= {32, 20, 18}
+    assert backbone.trials[0].nll < 0.1 < next(t.nll for t in backbone.trials if t.height == 20)
+
+
+def test_a_size_that_proves_slower_than_expected_gives_way(fit):
+    backbone = fit(lambda side: side >= 12, max_latency_ms=11.2)  # 14 is expected at 10.2
+    assert chosen(backbone) == ("m0", 12, "int8")
+
+
+def test_a_size_that_cannot_be_frozen_gives_way(fit, monkeypatch):
+    def fussy(model, freeze=search.freeze):
+        if model.framing.height == 26:
+            raise InputError("Not at this size.")
+        return freeze(model)
+
+    monkeypatch.setattr(search, "freeze", fussy)
+    assert chosen(fit()) == ("m0", 24, "int8")
+
+
+def test_the_better_of_two_models_wins(fit):
+    assert chosen(fit(lambda side: False, lambda side: True, max_latency_ms=26))[0] == "m1"
+
+
+def test_a_refusal_names_the_least_budget_that_is_met(fit, tmp_path):
+    with pytest.raises(InputError, match=r"m0 at 8 x 8 in int8, alone takes 5\.2 ms") as refusal:
+        fit(max_latency_ms=1, checkpoint_dir=tmp_path)
+    advice = float(re.search(r"Allow ([\d.]+)", str(refusal.value))[1])
+    assert made_up_ms(fit(max_latency_ms=advice, checkpoint_dir=tmp_path)) + 1 <= advice
+
+
+def test_a_resumed_fit_takes_the_same_backbone_whatever_the_timings(fit, tmp_path, monkeypatch):
+    first = fit(max_latency_ms=26, checkpoint_dir=tmp_path)
+    monkeypatch.delattr(search, "latency_ms")
+    assert fit(max_latency_ms=26, checkpoint_dir=tmp_path).to_json() == first.to_json()
+
+
+def test_a_time_limit_that_is_over_still_meets_the_budget(fit):
+    backbone = fit(max_latency_ms=26, time_limit=1e-9)
+    assert made_up_ms(backbone) + 1 <= 26
+    assert all(trial.nll is None for trial in backbone.trials)
