@@ -34,5 +34,11 @@ def test_a_quiet_moment_at_the_end_corrects_the_turns_before_it():
     assert machine.timed(1) == pytest.approx(1)
 
 
+def test_calm_turns_are_waited_for_where_load_slows_the_two_unlike():
+    machine = Machine(lambda now: 2 if 0.005 < now < 0.07 else 1)
+    took = machine.stopwatch.milliseconds(lambda: machine.work(machine.slowdown(machine.now)))
+    assert took == pytest.approx(1)
+
+
 def test_a_machine_that_is_always_slow_is_taken_for_slow():
     assert Machine(lambda now: 2).timed(1) == pytest.approx(2)

@@ -15,7 +15,7 @@ from dubito.errors import InputError, gist
 _MOST_FEATURES = 8192
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, eq=False)
 class Pretrained:
     """A module that is ours to change, and the input that it expects."""
 

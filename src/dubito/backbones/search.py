@@ -14,15 +14,15 @@ import math
 import time
 from collections.abc import Iterator, Sequence
 from contextlib import closing, suppress
-from dataclasses import dataclass, field, replace
-from functools import cached_property, partial
+from dataclasses import dataclass, replace
+from functools import cache, cached_property, partial
 from itertools import islice
 from operator import attrgetter
 
 import numpy as np
 from torch.utils.flop_counter import FlopCounterMode
 
-from dubito.arrays import Array, Floats, Ints
+from dubito.arrays import Array, Floats
 from dubito.backbones.cache import FeatureCache, cache_folder
 from dubito.backbones.exporting import freeze
 from dubito.backbones.judging import distortion, held_out_nll, separation
@@ -41,8 +41,8 @@ _HARMLESS_DISTORTION = 0.05
 _RIVAL_COST = 2 / 3  # of the multiply-adds at the model's own size
 _FREEZING_COST = 4e11  # multiply-adds that take about as long
 _COST_WEIGHT = 0.05  # nats for e times the multiply-adds, of which one in int8 counts half
-_HEADROOM = 0.92  # of the limit is planned for; more than for a head, whose time is only expected
-_HEAD_REFERENCES = 4  # about what the head, novelty and the DataFrame take
+_HEADROOM = 0.95  # of the limit is planned for; more than for a head, whose time is only expected
+_HEAD_REFERENCES = 3  # about what the head, novelty and the DataFrame take
 
 
 class _UnfreezableError(Exception):
@@ -95,7 +95,11 @@ class Search:
     size: tuple[int, int] | None = None  # if the user has fixed it
     precision: str | None = None  # likewise
     deadline: float = math.inf  # on the clock of time.monotonic; later, nothing more is judged
-    _originals: dict[int, Floats] = field(default_factory=dict)
+
+    def __post_init__(self) -> None:
+        self._few = self.images.take(np.arange(len(self.images))[:_COMPARED_IMAGES])
+        self._few_in_torch = cache(partial(_in_torch, images=self._few))
+        self._resized = cache(self._closest_resizing)
 
     def choose(self, models: Sequence[Pretrained]) -> Backbone:
         """The best, with the record of all that were tried."""
@@ -127,8 +131,7 @@ class Search:
         rounded = None if self.precision == "float32" else quantized(exact)
         tops = [self._timed(Candidate(model, sizes[-1], "float32"), exact)]
         if rounded is not None:
-            few = self._few_rows
-            lost = distortion(self._through(rounded, few), self._through(exact, few))
+            lost = distortion(self._through(rounded, self._few), self._through(exact, self._few))
             int8 = Candidate(model, sizes[-1], "int8", is_lossy=lost > _HARMLESS_DISTORTION)
             self._timed(int8, rounded)
             is_faster = (int8.latency_ms or 0) <= (tops[0].latency_ms or 0)
@@ -181,7 +184,7 @@ class Search:
         if candidate.backbone is None and (candidate.is_lossy or is_dear):
             self._freeze(candidate)
         if candidate.backbone is not None:
-            features = self._through(candidate.backbone, np.arange(len(self.images)))
+            features = self._through(candidate.backbone, self.images)
         else:
             features = _in_torch(self._resized(candidate.original, candidate.size), self.images)
         candidate.scores = held_out_nll(features, self.targets), separation(features, self.targets)
@@ -200,26 +203,17 @@ class Search:
             candidate.latency_ms = latency_ms(backbone)
         return candidate
 
-    def _resized(self, model: Pretrained, size: tuple[int, int]) -> Pretrained:
-        """In the way that stays closest to the model at its own size."""
-        ways = resized(model, size)
+    def _closest_resizing(self, model: Pretrained, size: tuple[int, int]) -> Pretrained:
+        """The way whose features stay closest to those at the model's own size."""
+        ways, features = resized(model, size), self._few_in_torch
         if len(ways) == 1:
             return ways[0]
-        few = self.images.take(self._few_rows)
-        if id(model) not in self._originals:
-            self._originals[id(model)] = _in_torch(model, few)
-        original = self._originals[id(model)]
-        return min(ways, key=lambda way: distortion(_in_torch(way, few), original))
+        return min(ways, key=lambda way: distortion(features(way), features(model)))
 
-    @property
-    def _few_rows(self) -> Ints:
-        return np.arange(min(len(self.images), _COMPARED_IMAGES))
-
-    def _through(self, backbone: Backbone, rows: Ints) -> Floats:
+    def _through(self, backbone: Backbone, images: Images) -> Floats:
         """[row, feature]. The cache spares the winner from seeing these images again."""
-        framed = self.images.take(rows).framed(backbone.framing)
-        with closing(FeatureCache(backbone, cache_folder(), self.progress)) as cache:
-            return np.array([cache.features(pixels) for pixels in framed])
+        with closing(FeatureCache(backbone, cache_folder(), self.progress)) as kept:
+            return np.array([kept.features(pixels) for pixels in images.framed(backbone.framing)])
 
 
 def latency_ms(backbone: Backbone) -> float:

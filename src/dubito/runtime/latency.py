@@ -2,7 +2,7 @@
 
 Other work slows a call in two ways. It takes turns on the core, which the thread's own clock leaves
 out. And it slows the core itself, through shared caches and a lower frequency. So a call is timed
-against a fixed reference computation just before and after it, which is slowed alike:
+against a fixed reference computation just before and after it. Over the calmest of its turns,
 
     latency = median(call / reference) * the reference's best time in this process
 """
@@ -13,6 +13,7 @@ import sys
 import time
 from collections.abc import Callable
 from dataclasses import dataclass
+from itertools import pairwise
 from typing import Any
 
 import numpy as np
@@ -25,16 +26,16 @@ from dubito.data.schema import TableSchema
 # The thread that calls ONNX Runtime works or spins until the others are done, so its clock covers
 # them too. On Windows that clock ticks only 64 times a second.
 _CLOCK = time.perf_counter if sys.platform == "win32" else time.thread_time
-_TURNS = 3
+_KEPT_TURNS, _MOST_TURNS = 3, 12
+_CALM = 1.1  # times the reference's best
 _CALL_SECONDS, _REFERENCE_SECONDS = 0.008, 0.002  # of a turn; a slow spell lasts far longer
-_MATRIX = np.full((48, 48), 0.01, np.float32)  # too small for BLAS to share among threads
+_MATRIX = np.full((60, 60), 0.01, np.float32)  # too small for BLAS to share among threads
 
 
 def _reference() -> None:
-    """Like an answer, it is part arithmetic and part interpreter."""
-    values = _MATRIX
-    for _ in range(8):
-        values = np.hstack(np.split(np.tanh(values @ _MATRIX + 1), 2, axis=1))
+    """Arithmetic, which load slows less than it does Python. So no timing is corrected too far."""
+    for _ in range(30):
+        _MATRIX @ _MATRIX
 
 
 @dataclass
@@ -48,25 +49,27 @@ class Stopwatch:
     def milliseconds(self, call: Callable[[], object]) -> float:
         """What `call` takes at that pace."""
         call()  # sessions open on the first call
-        ratios, before = [], self._pace()
-        for _ in range(_TURNS):
-            took, after = self._turn(call, _CALL_SECONDS), self._pace()
-            ratios.append(took / statistics.fmean((before, after)))
-            before = after
-        return 1000 * statistics.median(ratios) * self.best
+        turns, before = [], self._pace()
+        for _ in range(_MOST_TURNS):
+            took, after = statistics.median(self._turn(call, _CALL_SECONDS)), self._pace()
+            turns.append(((before + after) / 2, took))
+            calmest, before = sorted(turns)[:_KEPT_TURNS], after
+            if len(calmest) == _KEPT_TURNS and calmest[-1][0] <= _CALM * self.best:
+                break
+        return 1000 * self.best * statistics.median(took / pace for pace, took in calmest)
 
     def _pace(self) -> float:
-        seconds = self._turn(self.reference, _REFERENCE_SECONDS)
+        seconds = min(self._turn(self.reference, _REFERENCE_SECONDS))
         self.best = min(self.best, seconds)
         return seconds
 
-    def _turn(self, call: Callable[[], object], seconds: float) -> float:
-        """The median of the calls that fill a turn, since the first finds the caches cold."""
+    def _turn(self, call: Callable[[], object], seconds: float) -> list[float]:
+        """The times of the calls that fill a turn. The first finds the caches cold."""
         readings = [self.clock()]
         while readings[-1] - readings[0] < seconds:
             call()
             readings.append(self.clock())
-        return float(np.median(np.diff(readings)))
+        return [end - start for start, end in pairwise(readings)]
 
 
 STOPWATCH = Stopwatch()

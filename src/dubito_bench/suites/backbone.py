@@ -89,12 +89,13 @@ def searched(
     )
     with metered() as cost:
         estimator.fit(X[learnt], y[learnt])
-    scores = estimator.evaluate(X_test[known], y_test[known], ood=X_test[unknown])
+    model = model_of(estimator)
+    scores = model.evaluate(X_test[known], y_test[known], ood=X_test[unknown])
     contenders = {
         "assess": partial(estimator.assess, image),
         "full": partial(full.features, pixels),
     }
-    trials = _schema(model_of(estimator)).backbone.trials
+    trials = _schema(model).backbone.trials
     return (
         {name: scores[name] for name in (*_SCORES, "unfamiliar", "ood_unfamiliar")}
         | {"chosen": str(trials[0]), "candidates": len(trials), "cpu_minutes": cost["cpu_minutes"]}
