@@ -35,7 +35,8 @@ def file(model, tmp_path_factory):
 
 def test_a_searched_head_learns_from_images_of_any_size(model, photos):
     assert model.score(*photos(60, seed=1, side=40)) > 0.95
-    assert (model.image_shape_, model.search_results_["role"][0]) == ((16, 16, 3), "student")
+    assert model.image_shape_ == (16, 16, 3)
+    assert {"student", "teacher"} <= set(model.search_results_["role"])
 
 
 def test_a_colour_never_seen_is_unfamiliar_and_few_others_are(model, photos):

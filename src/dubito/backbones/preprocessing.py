@@ -22,8 +22,8 @@ def as_preprocessed(name: str, module: nn.Module, processor: Any) -> Pretrained:
         mean, std = processor.image_mean, processor.image_std
     framing = _framing(processor)
     if framing is not None:
-        mean_and_std = (tuple((np.ravel(part) / white).tolist()) for part in (mean, std))
-        pretrained = Pretrained(name, module, framing, *mean_and_std)
+        means, stds = (tuple((np.ravel(part) / white).tolist()) for part in (mean, std))
+        pretrained = Pretrained(name, module, framing, means, stds)
         if _agrees(pretrained, processor):
             return pretrained
     raise InputError(

@@ -58,8 +58,8 @@ class _FixedPositions(nn.Module):
     def __init__(self, transformer: nn.Module, antialias: bool) -> None:
         super().__init__()
         shared = {id(weight): weight for weight in transformer.parameters()}
-        self.transformer: Any = copy.deepcopy(transformer, shared)
-        embeddings = self.transformer.embeddings
+        self.transformer = copy.deepcopy(transformer, shared)
+        embeddings: Any = self.transformer.embeddings
         interpolate, tables = embeddings.interpolate_pos_encoding, list[Tensor]()
 
         def positions(*arguments: Any, **options: Any) -> Tensor:

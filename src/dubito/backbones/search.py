@@ -80,8 +80,9 @@ class Candidate:
         return nll + (1 - auroc) + _COST_WEIGHT * math.log(cost)
 
     def trial(self) -> Trial:
-        known = (self.multiply_adds, self.latency_ms, *(self.scores or (None, None)))
-        return Trial(self.original.name, *self.size, self.precision, *known)
+        nll, auroc = self.scores or (None, None)
+        known = (self.multiply_adds, self.latency_ms, nll, auroc)
+        return Trial(self.original.name, self.size[0], self.size[1], self.precision, *known)
 
 
 @dataclass

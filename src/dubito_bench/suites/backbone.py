@@ -28,7 +28,7 @@ from dubito_bench.internals import backbone_features, backbone_inputs, model_of
 from dubito_bench.report import against_aim, cell, paragraphs, table
 from dubito_bench.results import Results
 from dubito_bench.suite import Figures, Run, Schedule, Suite, Workspace, prefixed
-from dubito_bench.timing import command_cost, interleaved, metered
+from dubito_bench.timing import Contender, command_cost, interleaved, metered
 
 _BACKBONE = "facebook/dinov2-small"
 _TRAINING_IMAGES = 2_000
@@ -36,12 +36,12 @@ _TESTED = {"reduced": (2_000, 1_000), "paper": (10_000, 5_000)}  # of CIFAR-10, 
 _SCORES = ("accuracy", "nll", "ece", "ood_auroc")
 _KNOWN_CLASSES, _FEW_IMAGES, _JUDGED_IMAGES = 5, 300, 500
 _SHARES = {"eighth": 1 / 8, "free": None}  # of the full time, as a budget
-_AIMS = (
-    ("eighth", "time over the full time", "ratio", {"most": 0.125}),
-    ("eighth", "accuracy", "accuracy", {"least": 0.92}),
-    ("eighth", "AUROC against the other classes", "ood_auroc", {"least": 0.85}),
-    ("free", "time over the full time", "ratio", {"most": 0.5}),
-    ("free", "AUROC against the other classes", "ood_auroc", {"least": 0.93}),
+_AIMS = (  # each ends with its least and its most
+    ("eighth", "time over the full time", "ratio", (None, 0.125)),
+    ("eighth", "accuracy", "accuracy", (0.92, None)),
+    ("eighth", "AUROC against the other classes", "ood_auroc", (0.85, None)),
+    ("free", "time over the full time", "ratio", (None, 0.5)),
+    ("free", "AUROC against the other classes", "ood_auroc", (0.93, None)),
 )
 _CASES = {"eighth": "An eighth of the full time", "free": "No budget"}
 
@@ -91,7 +91,7 @@ def searched(
         estimator.fit(X[learnt], y[learnt])
     model = model_of(estimator)
     scores = model.evaluate(X_test[known], y_test[known], ood=X_test[unknown])
-    contenders = {
+    contenders: dict[str, Contender] = {
         "assess": partial(estimator.assess, image),
         "full": partial(full.features, pixels),
     }
@@ -184,7 +184,7 @@ def _report(results: Results) -> str:
 
 def _search_report(results: Results) -> str:
     aims = [
-        [f"{_CASES[case]}: {title}", *against_aim(partial(results.mean, figure, case=case), **aim)]
+        [f"{_CASES[case]}: {title}", *against_aim(partial(results.mean, figure, case=case), *aim)]
         for case, title, figure, aim in _AIMS
     ]
     shown = {"assess_ms": 1, "full_ms": 1, "nll": 3, "unfamiliar": 3, "ood_unfamiliar": 3}
