@@ -1,6 +1,7 @@
-"""Tables and images as arrays: what the networks and the novelty signals see."""
+"""Tables, images and tensors as arrays: what the networks and the novelty signals see."""
 
 import hashlib
+import math
 from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import ClassVar, Self, TypeAlias
@@ -18,6 +19,7 @@ FARTHEST = 1e6
 
 _CELLS_PER_BATCH = 4_000_000
 _PIXELS_PER_BATCH = 256 * 32 * 32  # each pixel becomes hundreds of activations
+_VALUES_PER_BATCH, _FEWEST_VALUES = 3 * _PIXELS_PER_BATCH, 3 * 32 * 32  # a token may become as many
 
 
 @dataclass(frozen=True)
@@ -89,18 +91,70 @@ class EncodedTable:
 
 
 @dataclass(frozen=True, eq=False)
-class EncodedImages:
-    """Images of one size, in memory or mapped from a file. Each image is a row."""
+class _Stack:
+    """Rows of one shape, in memory or mapped from a file."""
 
-    pixels: Pixels  # [stored image, height, width, channel] with 1 or 3 channels
-    chosen: Ints | None = None  # [row] positions in `pixels`; None for all of them
+    values: Array  # [stored row, ...]
+    chosen: Ints | None = None  # [row] positions in `values`; None for all of them
 
+    feed: ClassVar[str]  # the name of the graph's input
     row_block: ClassVar[int] = 1  # padding would multiply the cost of answering one image
     table: ClassVar[None] = None
     columns: ClassVar[int] = 0
 
     def __len__(self) -> int:
-        return len(self.pixels if self.chosen is None else self.chosen)
+        return len(self.values if self.chosen is None else self.chosen)
+
+    @property
+    def batch_size(self) -> int:
+        """The most rows to run through a network at once."""
+        return max(_VALUES_PER_BATCH // max(math.prod(self.values.shape[1:]), _FEWEST_VALUES), 1)
+
+    def take(self, rows: Array | slice) -> Self:
+        """The rows at these positions. No value is copied."""
+        return type(self)(self.values, self._positions()[rows])
+
+    def load(self) -> Array:
+        """[row, ...] a copy in memory."""
+        return np.ascontiguousarray(self.values[self._positions()])
+
+    def batches(self) -> Iterator[Array]:
+        """The same as `load`, a bounded part at a time."""
+        for start in range(0, len(self), self.batch_size):
+            yield self.take(slice(start, start + self.batch_size)).load()
+
+    def feeds(self) -> dict[str, Array]:
+        """The inputs of a frozen network's graph, by name."""
+        is_whole = self.chosen is None
+        return {self.feed: np.ascontiguousarray(self.values) if is_whole else self.load()}
+
+    def patterns(self) -> Ints:
+        """[row] dense ids, equal for identical rows."""
+        digests = [
+            hashlib.sha256(row.tobytes()).digest() for part in self.batches() for row in part
+        ]
+        ids = {digest: number for number, digest in enumerate(dict.fromkeys(digests))}
+        return np.array([ids[digest] for digest in digests], dtype=np.int64)
+
+    def _positions(self) -> Ints:
+        return np.arange(len(self.values)) if self.chosen is None else self.chosen
+
+
+class EncodedTensors(_Stack):
+    """Rows in the layout and the scale that the user's own network takes."""
+
+    feed = "inputs"
+
+
+class EncodedImages(_Stack):
+    """Images of one size. Each image is a row."""
+
+    feed = "images"
+
+    @property
+    def pixels(self) -> Pixels:
+        """[stored image, height, width, channel] with 1 or 3 channels."""
+        return self.values
 
     @property
     def shape(self) -> tuple[int, int, int]:
@@ -114,33 +168,5 @@ class EncodedImages:
         height, width, _ = self.shape
         return max(_PIXELS_PER_BATCH // (height * width), 1)
 
-    def take(self, rows: Array | slice) -> Self:
-        """The images at these positions. No pixel is copied."""
-        return type(self)(self.pixels, self._positions()[rows])
 
-    def load(self) -> Pixels:
-        """[row, height, width, channel] a copy in memory."""
-        return np.ascontiguousarray(self.pixels[self._positions()])
-
-    def batches(self) -> Iterator[Pixels]:
-        """The same as `load`, a bounded part at a time."""
-        for start in range(0, len(self), self.batch_size):
-            yield self.take(slice(start, start + self.batch_size)).load()
-
-    def feeds(self) -> dict[str, Array]:
-        """The inputs of a frozen network's graph, by name."""
-        return {"images": np.ascontiguousarray(self.pixels) if self.chosen is None else self.load()}
-
-    def patterns(self) -> Ints:
-        """[row] dense ids, equal for identical images."""
-        digests = [
-            hashlib.sha256(image.tobytes()).digest() for batch in self.batches() for image in batch
-        ]
-        ids = {digest: number for number, digest in enumerate(dict.fromkeys(digests))}
-        return np.array([ids[digest] for digest in digests], dtype=np.int64)
-
-    def _positions(self) -> Ints:
-        return np.arange(len(self.pixels)) if self.chosen is None else self.chosen
-
-
-Encoded: TypeAlias = EncodedTable | EncodedImages
+Encoded: TypeAlias = EncodedTable | EncodedImages | EncodedTensors

@@ -1,13 +1,14 @@
-"""Tables and images as tensors, behind one interface."""
+"""Tables, images and the user's own arrays as tensors, behind one interface."""
 
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Generic, NamedTuple, Protocol, Self, TypeAlias, TypeVar, final
 
 import numpy as np
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
-from dubito.data.encoded import EncodedImages, EncodedTable
+from dubito.data.encoded import Encoded, EncodedImages, EncodedTable, EncodedTensors
 
 _MOST_RESIDENT_BYTES = 1 << 30
 
@@ -45,7 +46,16 @@ class ImageTensors(NamedTuple):
         return type(self)(self.pixels[rows])
 
 
-Batch: TypeAlias = TableTensors | ImageTensors
+class PlainTensors(NamedTuple):
+    """A batch that the user's own network takes as it is."""
+
+    values: Tensor  # [row, ...]
+
+    def take(self, rows: Tensor) -> Self:
+        return type(self)(self.values[rows])
+
+
+Batch: TypeAlias = TableTensors | ImageTensors | PlainTensors
 
 
 class Rows(Protocol):
@@ -72,6 +82,32 @@ class ImageStore:
         else:
             stored = self.resident[rows]
         return ImageTensors.of_stored(stored)
+
+
+@dataclass(frozen=True)
+class StoredRows:
+    """Rows of any kind, which stay where they are until they are batched."""
+
+    inputs: Encoded
+
+    @property
+    def batch_of(self) -> Callable[..., Batch]:
+        """From the arrays of `Encoded.feeds`."""
+        if isinstance(self.inputs, EncodedImages):
+            return ImageTensors.of_stored
+        return PlainTensors if isinstance(self.inputs, EncodedTensors) else TableTensors
+
+    def take(self, rows: Tensor) -> Batch:
+        feeds = self.inputs.take(rows.cpu().numpy()).feeds()
+        return self.batch_of(*map(torch.as_tensor, feeds.values()))
+
+
+@final
+class AsGiven(nn.Module):
+    """The embedding of a batch that needs none."""
+
+    def forward(self, batch: Batch) -> Tensor:
+        return batch[0].contiguous()
 
 
 RowsT = TypeVar("RowsT", bound=Rows, covariant=True)
