@@ -89,3 +89,10 @@ def test_scores_against_foreign_rows():
 def test_bad_labels_are_refused(labels, cause):
     with pytest.raises(InputError, match=cause):
         metrics.accuracy(labels, BINARY)
+
+
+@pytest.mark.parametrize("score", ["accuracy", "auroc", "brier", "ece", "f1", "nll"])
+@pytest.mark.parametrize("rows", [[[2.0, -1.0], [0.3, 0.7]], [[0.2, 0.1], [0.3, 0.7]]])
+def test_logits_are_not_taken_for_probabilities(score, rows):
+    with pytest.raises(InputError, match="apply a softmax"):
+        getattr(metrics, score)([0, 1], rows)

@@ -11,6 +11,7 @@ from scipy import linalg, special
 from sklearn.metrics import f1_score, roc_auc_score
 
 from dubito.arrays import Floats, Ints
+from dubito.data.tensors import as_array
 from dubito.errors import InputError
 
 __all__ = [
@@ -36,6 +37,7 @@ __all__ = [
 ]
 
 _REGRESSION_BINS = 10
+_ROUNDING = 0.05  # of probabilities that were written with two digits, or in half precision
 
 
 def accuracy(labels: ArrayLike, probabilities: ArrayLike) -> float:
@@ -90,7 +92,7 @@ def ece(labels: ArrayLike, probabilities: ArrayLike, *, bins: int = 10) -> float
 
 def set_coverage(labels: ArrayLike, sets: ArrayLike) -> float:
     """Share of rows whose set holds the true class. `sets` [row, class] are booleans."""
-    labels, sets = _labelled(labels, sets)
+    labels, sets = _by_class(labels, sets)
     return float(sets[np.arange(len(labels)), labels].mean())
 
 
@@ -179,6 +181,8 @@ def fpr_at_95(ordinary: ArrayLike, foreign: ArrayLike) -> float:
 def delta_certainty(ordinary: ArrayLike, foreign: ArrayLike) -> float:
     """The drop in mean top probability from ordinary to foreign rows (Wang et al., 2022)."""
     (ordinary,), (foreign,) = _rows(ordinary=(ordinary, 2)), _rows(foreign=(foreign, 2))
+    _check_probabilities(ordinary, "ordinary")
+    _check_probabilities(foreign, "foreign")
     return float(ordinary.max(axis=1).mean() - foreign.max(axis=1).mean())
 
 
@@ -187,7 +191,7 @@ def _rows(**named: tuple[ArrayLike, int]) -> list[Floats]:
     arrays: list[Floats] = []
     for name, (values, axes) in named.items():
         try:
-            array = np.asarray(values, dtype=np.float64)
+            array = np.asarray(as_array(values), dtype=np.float64)
         except (TypeError, ValueError) as error:
             raise InputError(f"{name} must be numbers: {error}.") from error
         if array.ndim != axes or not array.size or (arrays and len(array) != len(arrays[0])):
@@ -199,7 +203,24 @@ def _rows(**named: tuple[ArrayLike, int]) -> list[Floats]:
     return arrays
 
 
-def _labelled(labels: ArrayLike, by_class: ArrayLike) -> tuple[Ints, Floats]:
+def _labelled(labels: ArrayLike, probabilities: ArrayLike) -> tuple[Ints, Floats]:
+    labels, probabilities = _by_class(labels, probabilities)
+    _check_probabilities(probabilities, "probabilities")
+    return labels, probabilities
+
+
+def _check_probabilities(rows: Floats, name: str) -> None:
+    is_wrong = (rows.min(axis=1) < -_ROUNDING) | (np.abs(rows.sum(axis=1) - 1) > _ROUNDING)
+    if is_wrong.any():
+        row = rows[is_wrong.argmax()]
+        raise InputError(
+            f"Each row of {name} must be at least 0 and sum to 1, but one runs from "
+            f"{row.min():.3g} to {row.max():.3g} and sums to {row.sum():.3g}. If these are logits, "
+            "apply a softmax first."
+        )
+
+
+def _by_class(labels: ArrayLike, by_class: ArrayLike) -> tuple[Ints, Floats]:
     labels, by_class = _rows(labels=(labels, 1), probabilities=(by_class, 2))
     if len(strays := np.setdiff1d(labels, np.arange(by_class.shape[1]))):
         raise InputError(
