@@ -1,5 +1,6 @@
 """Variational layers and depth uncertainty, for people who write their own PyTorch."""
 
+from dubito.nn.conversion import to_bayesian
 from dubito.nn.convolution import VariationalConv2d
 from dubito.nn.depth import DepthPosterior, DepthUncertainty
 from dubito.nn.variational import VariationalLinear, total_kl
@@ -9,5 +10,6 @@ __all__ = [
     "DepthUncertainty",
     "VariationalConv2d",
     "VariationalLinear",
+    "to_bayesian",
     "total_kl",
 ]

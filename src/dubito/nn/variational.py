@@ -2,12 +2,15 @@
 
 import math
 from abc import ABC, abstractmethod
-from typing import final
+from typing import Self, final
 
 import torch
 from torch import Tensor, nn
 
+from dubito.nn.inputs import default_device
 from dubito.nn.linear import Linear, affine, corner
+
+_NO_SPREAD = -20.0  # a log standard deviation whose square is still a float32
 
 
 class Variational(nn.Module, ABC):
@@ -33,6 +36,9 @@ class VariationalLinear(Variational):
     Args:
         in_features: Width of the input.
         out_features: Width of the output.
+        bias: Whether it has one.
+        device: Of the parameters.
+        dtype: Of the parameters.
         prior_std: Of the zero-mean Gaussian prior. The default is sqrt(2 / in_features).
         initial_std: Of the posterior at the start, as a share of `prior_std`.
         members: Independent layers side by side. Above 1, the input is [member, ..., in].
@@ -44,6 +50,9 @@ class VariationalLinear(Variational):
         self,
         in_features: int,
         out_features: int,
+        bias: bool = True,
+        device: torch.device | str | None = None,
+        dtype: torch.dtype | None = None,
         *,
         prior_std: float | None = None,
         initial_std: float = 0.05,
@@ -58,6 +67,29 @@ class VariationalLinear(Variational):
         )
         self.weight_log_std = nn.Parameter(torch.full_like(self.mean.weight, log_std))
         self.bias_log_std = nn.Parameter(torch.full_like(self.mean.bias, log_std))
+        self.in_features, self.out_features, self.has_bias = in_features, out_features, bias
+        if not bias:  # it is then a constant 0
+            zeros = self.mean.bias.detach()
+            del self.mean.bias, self.bias_log_std
+            self.mean.register_buffer("bias", zeros)
+            self.register_buffer("bias_log_std", zeros + _NO_SPREAD)
+        self.to(device=device, dtype=dtype)
+
+    @classmethod
+    def from_layer(
+        cls, layer: nn.Linear, *, prior_std: float | None = None, initial_std: float = 0.05
+    ) -> Self:
+        """A layer whose means are the weights of `layer`. The prior is at least as wide as they."""
+        weight, bias = layer.weight.detach(), layer.bias
+        variational = cls(
+            *(layer.in_features, layer.out_features, bias is not None, weight.device, weight.dtype),
+            prior_std=prior_std_around(weight) if prior_std is None else prior_std,
+            initial_std=initial_std,
+            generator=torch.Generator(default_device()),  # its draws are overwritten
+        )
+        variational.mean.weight.data[:] = weight.T
+        variational.mean.bias.data[:] = 0 if bias is None else bias.detach()
+        return variational
 
     def forward(self, x: Tensor, *, generator: torch.Generator | None = None) -> Tensor:
         """[..., in] -> [..., out], as if each row had drawn its own weights."""
@@ -99,15 +131,19 @@ class VariationalLinear(Variational):
         of_weights = gaussian_kl(
             self.mean.weight[weights], self.weight_log_std[weights], self.prior_std
         )
-        return of_weights + gaussian_kl(
-            self.mean.bias[biases], self.bias_log_std[biases], self.prior_std
-        )
+        of_biases = gaussian_kl(self.mean.bias[biases], self.bias_log_std[biases], self.prior_std)
+        return of_weights + of_biases if self.has_bias else of_weights
 
 
 def gaussian_kl(mean: Tensor, log_std: Tensor, prior_std: float) -> Tensor:
     """KL(N(mean, std) || N(0, prior_std)), summed."""
     log_ratio = 2 * (log_std - math.log(prior_std))  # of the variances
     return 0.5 * (log_ratio.exp() + (mean / prior_std).square() - 1 - log_ratio).sum()
+
+
+def prior_std_around(weight: Tensor) -> float:
+    """The usual one for a `weight` [out, in, ...], unless that has grown larger in training."""
+    return math.sqrt(max(2 / weight[0].numel(), float(weight.detach().square().mean())))
 
 
 def prior_and_initial_log_std(
