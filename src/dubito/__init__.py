@@ -14,7 +14,7 @@ if TYPE_CHECKING:
     from dubito.architecture import Architecture
     from dubito.comparison import compare
     from dubito.config import Config
-    from dubito.estimators import Classifier, Regressor, load
+    from dubito.estimators import Classifier, Regressor, load, wrap
     from dubito.io.datasets import read_images
 
     __version__: str
@@ -37,6 +37,7 @@ __all__ = [
     "metrics",
     "nn",
     "read_images",
+    "wrap",
 ]
 
 _HOMES = {
@@ -47,6 +48,7 @@ _HOMES = {
     "compare": "comparison",
     "load": "estimators",
     "read_images": "io.datasets",
+    "wrap": "estimators",
 }
 
 

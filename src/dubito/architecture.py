@@ -3,7 +3,7 @@
 from collections.abc import Iterator, Sequence
 from dataclasses import asdict, dataclass, replace
 from itertools import islice
-from typing import Any, Literal, Self
+from typing import Any, ClassVar, Literal, Self
 
 ACTIVATIONS = ("relu", "elu", "selu", "sigmoid", "relu6", "leaky_relu", "silu")
 
@@ -121,7 +121,7 @@ class Architecture:
         return asdict(self)
 
     @classmethod
-    def from_json(cls, fields: dict[str, Any]) -> Self:
+    def from_json(cls, fields: dict[str, Any]) -> "Architecture":
         """The inverse of `to_json`."""
 
         def layers(records: list[dict[str, Any]]) -> tuple[Layer, ...]:
@@ -133,6 +133,10 @@ class Architecture:
         }
         parts["layers"] = layers(fields["layers"])
         parts["tail"] = fields["tail"] and Layer(**fields["tail"])
+        if "sites" in fields:
+            sites = (Site(**site | {"layer": Layer(**site["layer"])}) for site in fields["sites"])
+            parts |= {"sites": tuple(sites), "exits": tuple(fields["exits"])}
+            return OwnArchitecture(**fields | parts)
         return cls(**fields | parts)
 
     def rows(self) -> list[tuple[str, str, str, str]]:
@@ -179,3 +183,55 @@ class Architecture:
         yield from (f"{noun} {i}" for i in range(1, len(self.layers) + 1))
         if self.tail:
             yield "tail"
+
+
+@dataclass(frozen=True)
+class Site:
+    """A hidden layer of the user's own network, as it came."""
+
+    name: str
+    layer: Layer  # its activation is "-" if it has none of its own
+    weights: int
+    positions: int  # at which it is applied to one row
+    is_resizable: bool
+    source: int | None  # the resizable layer that it reads
+
+
+@dataclass(frozen=True, kw_only=True)
+class OwnArchitecture(Architecture):
+    """The shape of the user's own network. Its `layers` are all the hidden ones, as they run.
+
+    Attributes:
+        sites: What each layer was, and whether it can change.
+        exits: For each exit, how many layers run before it.
+        features: How many the output layer read.
+    """
+
+    sites: tuple[Site, ...]
+    exits: tuple[int, ...]
+    features: int
+
+    KEPT: ClassVar[str] = "own"
+    """In the place of an activation: whichever the layer came with."""
+
+    @property
+    def depth(self) -> int:
+        return len(self.exits) - 1
+
+    def with_hidden(self, hidden: Sequence[Layer]) -> Self:
+        """A width or an activation that the graph does not let change stays as it came."""
+
+        def allowed(layer: Layer, site: Site) -> Layer:
+            is_kept = layer.activation == self.KEPT or site.layer.activation == "-"
+            width = layer.width if site.is_resizable else site.layer.width
+            return Layer(width, site.layer.activation if is_kept else layer.activation)
+
+        return replace(self, layers=tuple(map(allowed, hidden, self.sites)))
+
+    def pruned(self, depth: int) -> Self:
+        layers, tail = self.layers[: self.exits[depth]], self.bayesian_layers
+        tail = max(tail - len(self.layers) + len(layers), min(tail, 1))
+        return replace(self, layers=layers, exits=self.exits[: depth + 1], bayesian_layers=tail)
+
+    def _names(self) -> Iterator[str]:
+        return (site.name for site in self.sites[: len(self.layers)])

@@ -25,6 +25,9 @@ METHODS = {
 }
 """Each method's function in `dubito.methods`, which is not imported until a fit needs PyTorch."""
 
+OWN_METHODS = {"wrap": "laplace:wrap"}
+"""Those that need the user's own network."""
+
 EFFORTS = ("quick", "standard", "thorough", "paper")
 
 AUGMENTATIONS = ("shift", "rotate", "zoom", "flip", "blur", "brightness", "noise")
@@ -33,7 +36,7 @@ TEMPLATES = ("mlp", "lenet", "resnet", "resnet50")
 ControllerKind = Literal["score", "gate", "random"]
 DepthObjective = Literal["elbo", "marginal"]
 DepthPrior = Literal["uniform", "decaying"]
-PruningRule = Literal["mode", "mean", "near_max"]
+PruningRule = Literal["mode", "mean", "near_max", "validation"]
 
 
 class _Rule(NamedTuple):
@@ -151,7 +154,8 @@ class Config:
         depth_objective: Train on the `elbo` or on the `marginal` likelihood.
         depth_posterior: Predict with the `variational` posterior or the `exact` one.
         prune: Drop the blocks past the posterior's `mode`, its `mean`, or the first depth
-            that is `near_max`, within 95% of the mode's probability.
+            that is `near_max`, within 95% of the mode's probability. Or past the first depth
+            that does as well on the `validation` rows, which is the default for your own network.
         epochs: Passes over the training rows in each stage. On images the search and its VAE
             take as many steps at half the batch size, unless the effort is `paper`.
         learning_rate: Adam's peak rate for the weights. Muon's, for convolutions, is in proportion.
@@ -184,7 +188,7 @@ class Config:
     depth_posterior: Literal["variational", "exact"] | None = _setting(
         _one_of(["variational", "exact"])
     )
-    prune: PruningRule | None = _setting(_one_of(["mode", "mean", "near_max"]))
+    prune: PruningRule | None = _setting(_one_of(["mode", "mean", "near_max", "validation"]))
     epochs: int | None = _setting(_whole(1))
     learning_rate: float | None = _setting(_POSITIVE)
 
@@ -241,10 +245,13 @@ class FitOptions:
     scheduler: Any = None  # a Dask address or client
     checkpoint_dir: str | Path | None = None
     bounds: Literal["auto"] | tuple[float | None, float | None] = "auto"
+    network: Any = None  # the user's own `torch.nn.Module`
     seed: int | None = None  # None takes the checkpoint's seed, or else a fresh one
 
     def __post_init__(self) -> None:
-        _check("method", self.method, _one_of(METHODS))
+        if self.network is None and self.method in tuple(OWN_METHODS):
+            raise InputError(f"Method {self.method!r} needs your trained module: give network.")
+        _check("method", self.method, _one_of(METHODS | OWN_METHODS))
         _check("effort", self.effort, _one_of(EFFORTS))
         _check("coverage", self.coverage, _SHARE)
         _check("false_alarm", self.false_alarm, _RATE)

@@ -5,7 +5,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from pathlib import Path
 from time import monotonic
-from typing import Any, ClassVar, Literal, Self, TypeAlias, final, overload
+from typing import TYPE_CHECKING, Any, ClassVar, Literal, Self, TypeAlias, final, overload
 
 import numpy as np
 import pandas as pd
@@ -21,6 +21,7 @@ from dubito.data.images.features import FeatureSchema
 from dubito.data.images.schema import ImageSize
 from dubito.data.schema import TableSchema, as_table
 from dubito.data.targets import Labels, Quantity, missing_targets
+from dubito.data.tensors import TensorSchema, unstreamed
 from dubito.data.times import column_or_values
 from dubito.data.training import TrainingSet
 from dubito.display import Verbosity, progress_display
@@ -34,11 +35,17 @@ from dubito.runtime.file import load_model, save_model
 from dubito.runtime.model import Model
 from dubito.runtime.record import search_results
 
+if TYPE_CHECKING:
+    from dubito.nn.fitted import FittedModule
+
 FilePath: TypeAlias = str | os.PathLike[str]
 
 
 class _Estimator(BaseEstimator):  # type: ignore[misc]
-    """What the two estimators share. `X` is a raw table, a 2-D array, or images."""
+    """What the two estimators share. `X` is a raw table, a 2-D array, images or a tensor.
+
+    A PyTorch `Dataset` or `DataLoader` may stand for `X`, or for `X, y`. It is read once.
+    """
 
     _target_type: ClassVar[type[Labels] | type[Quantity]]
     # Under scikit-learn's metadata routing, these reach `fit` with no `set_fit_request`.
@@ -59,6 +66,7 @@ class _Estimator(BaseEstimator):  # type: ignore[misc]
         image_size: ImageSize | None = None,
         augment: str | Sequence[str] = "auto",
         backbone: Any = None,
+        network: Any = None,
         config: Config | None = None,
         device: str = "auto",
         n_jobs: int | None = None,
@@ -71,7 +79,7 @@ class _Estimator(BaseEstimator):  # type: ignore[misc]
 
         Args:
             method: `auto`, `nas`, `dun`, `ensemble`, `dropout`, `bayes`, `laplace`, `mimo` or
-                `plain`.
+                `plain`; or, for a trained `network`, `wrap`.
             effort: `quick`, `standard`, `thorough` or `paper`; counted in steps, so repeatable.
             time_limit: Seconds from the start of `fit`. It shortens the plan.
             max_latency_ms: The most that one row may take, as timed on this machine.
@@ -86,6 +94,10 @@ class _Estimator(BaseEstimator):  # type: ignore[misc]
             backbone: A pretrained network under the head: a Hugging Face name, perhaps with
                 `@revision`; a folder of such a model; a `torch.nn.Module` from images to features;
                 or `auto`. Its precision is searched and, under `max_latency_ms`, its image size.
+            network: Your own `torch.nn.Module`, trained or not, in place of our templates. A copy
+                of it is adapted, starting from its weights. It takes one tensor, and gives a logit
+                for each class in sorted order, or one number. Tensors and arrays reach it as they
+                are, a table as encoded columns, and images as [row, channel, h, w] from 0 to 1.
             config: The methods' own settings.
             device: Where to train: `auto`, `cpu`, `cuda` or `cuda:N`. Prediction uses the CPU.
             n_jobs: Cores for training; by default, all.
@@ -106,6 +118,7 @@ class _Estimator(BaseEstimator):  # type: ignore[misc]
         self.image_size = image_size
         self.augment = augment
         self.backbone = backbone
+        self.network = network
         self.config = config
         self.device = device
         self.n_jobs = n_jobs
@@ -115,7 +128,13 @@ class _Estimator(BaseEstimator):  # type: ignore[misc]
         self.verbose = verbose
 
     def fit(
-        self, X: Any, y: Any, sample_weight: Any = None, groups: Any = None, *, time: Any = None
+        self,
+        X: Any,
+        y: Any = None,
+        sample_weight: Any = None,
+        groups: Any = None,
+        *,
+        time: Any = None,
     ) -> Self:
         """Find, train and calibrate a network.
 
@@ -131,9 +150,11 @@ class _Estimator(BaseEstimator):  # type: ignore[misc]
         parameters = Parameters.checked(**self.get_params(deep=False))
         if isinstance(y, np.ndarray) and y.shape[1:] == (1,):
             y = column_or_1d(y, warn=True)
+        is_aligned = any(each is not None for each in (y, sample_weight, groups, time))
+        X, y = unstreamed(X, y, keeps_order=is_aligned)
         with progress_display(self.verbose) as progress:
             data = TrainingSet.prepare(
-                X,
+                parameters.inputs(X),
                 y,
                 target_type=self._target_type,
                 column_types=self.column_types,
@@ -147,12 +168,14 @@ class _Estimator(BaseEstimator):  # type: ignore[misc]
             model, _ = train(data, parameters, progress, started=started)
         return self._adopt(model)
 
-    def calibrate(self, X: Any, y: Any) -> Self:
+    def calibrate(self, X: Any, y: Any = None) -> Self:
         """Set calibration, coverage and novelty again from fresh rows. The weights stay."""
+        X, y = unstreamed(X, y, keeps_order=y is not None)
         return self._adopt(self._current().recalibrated(self._rows(X), y))
 
-    def log_likelihood(self, X: Any, y: Any) -> Floats:
+    def log_likelihood(self, X: Any, y: Any = None) -> Floats:
         """[row] natural log of the probability of `y`, or of its density in its own units."""
+        X, y = unstreamed(X, y, keeps_order=True)
         return self._current().log_likelihood(self._rows(X), y)
 
     def assess(
@@ -237,7 +260,7 @@ class _Estimator(BaseEstimator):  # type: ignore[misc]
         self,
         path: FilePath,
         X: Any,
-        y: Any,
+        y: Any = None,
         *,
         positive_label: object = None,
         by: Any = None,
@@ -260,6 +283,7 @@ class _Estimator(BaseEstimator):  # type: ignore[misc]
         from dubito.report.page import write_report  # Matplotlib is slow to import
         from dubito.report.slices import subgroup_columns
 
+        X, y = unstreamed(X, y, keeps_order=any(each is not None for each in (y, by, time)))
         model, X, rows = self._current(), self._rows(X), len(as_series(y))
         if time is None and model.time_column in [str(c) for c in getattr(X, "columns", ())]:
             time = model.time_column
@@ -303,6 +327,21 @@ class _Estimator(BaseEstimator):  # type: ignore[misc]
         )
         export_model(model, path, policy)
 
+    def to_torch(self) -> "FittedModule":
+        """A copy of the fitted network as a module: log-probabilities [row, class], or means [row].
+
+        A model file holds no PyTorch code, so call this before `save` and not after `load`.
+        """
+        model = self._current()
+        if model.module is None:
+            raise InputError(
+                "A model file holds its network as ONNX, so to_torch works only on the estimator "
+                "that was fitted. Keep the module from then, with torch.save or torch.export."
+            )
+        from dubito.nn.fitted import FittedModule  # needs torch
+
+        return FittedModule(model, model.module)
+
     def __sklearn_is_fitted__(self) -> bool:
         return hasattr(self, "_model")
 
@@ -323,7 +362,7 @@ class _Estimator(BaseEstimator):  # type: ignore[misc]
             self.n_features_in_ = len(model.schema.names)
             if not model.schema.integer_labels:
                 self.feature_names_in_ = np.array(model.schema.names, dtype=object)
-        else:
+        elif not isinstance(model.schema, TensorSchema):
             self.image_shape_ = tuple(model.schema.shape)
         if isinstance(model.target, Labels):
             self.classes_ = model.target.classes
@@ -331,6 +370,7 @@ class _Estimator(BaseEstimator):  # type: ignore[misc]
 
     def _rows(self, X: Any) -> Any:
         """Named columns may be more, or in another order. An array's have only their places."""
+        X, _ = unstreamed(X, keeps_order=True)
         if not isinstance(self._model.schema, TableSchema):
             return X
         frame = as_table(X)
@@ -378,8 +418,9 @@ class Classifier(ClassifierMixin, _Estimator):  # type: ignore[misc]
         """[row, class] calibrated probabilities, in the order of `classes_`."""
         return self._current().probabilities(self._rows(X))
 
-    def score(self, X: Any, y: Any, sample_weight: Any = None) -> float:
+    def score(self, X: Any, y: Any = None, sample_weight: Any = None) -> float:
         """Accuracy on the rows that have a target. `y` is read as `fit` reads it."""
+        X, y = unstreamed(X, y, keeps_order=y is not None or sample_weight is not None)
         guesses, y, weights = self._answered(self.predict_proba(X).argmax(axis=1), y, sample_weight)
         return float(accuracy_score(Labels(self.classes_).find(y), guesses, sample_weight=weights))
 
@@ -407,10 +448,41 @@ class Regressor(RegressorMixin, _Estimator):  # type: ignore[misc]
         """[row, level] calibrated quantiles. Those at 0.05 and 0.95 are the interval at 0.9."""
         return self._current().quantiles(self._rows(X), quantiles)
 
-    def score(self, X: Any, y: Any, sample_weight: Any = None) -> float:
+    def score(self, X: Any, y: Any = None, sample_weight: Any = None) -> float:
         """R² on the rows that have a target. `y` is read as `fit` reads it."""
+        X, y = unstreamed(X, y, keeps_order=y is not None or sample_weight is not None)
         means, y, weights = self._answered(self.predict(X), y, sample_weight)
         return float(r2_score(self._model.target.encode(y), means, sample_weight=weights))
+
+
+def wrap(
+    network: Any,
+    X: Any,
+    y: Any = None,
+    *,
+    task: Literal["auto", "classification", "regression"] = "auto",
+    **parameters: Any,
+) -> Classifier | Regressor:
+    """A fitted estimator around a trained `torch.nn.Module`, whose weights stay as they are.
+
+    It gains calibration, a last-layer Laplace posterior, sets or intervals, and novelty from its
+    own inner features. These hold only if the module has never seen the rows given here.
+
+    Args:
+        network: It takes one tensor, and gives a logit for each class or one number.
+        X: A tensor or an array in the module's own layout and scale, a table of numbers, or a
+            `Dataset` or `DataLoader` of pairs.
+        y: The targets: class numbers, labels whose sorted order is that of the logits, or numbers.
+        task: By default, floats of more than two values are for regression.
+        **parameters: Those of `Classifier`, such as `coverage` and `random_state`.
+    """
+    if task not in ("auto", "classification", "regression"):
+        raise InputError(f"task must be auto, classification or regression, but is {task!r}.")
+    X, y = unstreamed(X, y, keeps_order=y is not None)
+    targets = as_series(y)
+    is_quantity = targets.dtype.kind == "f" and targets.nunique() > 2
+    kind = Regressor if task == "regression" or (task == "auto" and is_quantity) else Classifier
+    return kind(method="wrap", network=network, **parameters).fit(X, targets)
 
 
 def load(path: FilePath) -> Classifier | Regressor:

@@ -13,13 +13,14 @@ import numpy as np
 from dubito.config import Config, FitOptions
 from dubito.data.images.features import FeatureSchema
 from dubito.data.images.schema import ImageSize, backbone_advice, checked_size
-from dubito.data.inputs import Extractor
+from dubito.data.inputs import Extractor, for_own_network
 from dubito.data.training import TrainingSet
 from dubito.data.vocabulary import marker_list
 from dubito.display import Verbosity, column_table
 from dubito.errors import InputError
 from dubito.findings import Findings
 from dubito.findings.leaks import find_leaks, leak_warnings
+from dubito.findings.memorisation import memorisation_warnings
 from dubito.findings.neglect import held_out_neglect
 from dubito.predictive.policy import warn
 from dubito.progress import Progress
@@ -42,6 +43,11 @@ class Parameters:
 
     def __post_init__(self) -> None:
         checked_size(self.image_size)
+        if self.backbone is not None and self.options.network is not None:
+            raise InputError(
+                "Give network, which is adapted whole, or backbone, which stays frozen under a "
+                "searched head, but not both."
+            )
 
     @classmethod
     def checked(
@@ -60,6 +66,12 @@ class Parameters:
         config = Config() if config is None else config
         options = FitOptions(config=config, seed=_seed(random_state), **others)
         return cls(options, column_types, verbose, image_size, backbone, missing)
+
+    def inputs(self, X: Any) -> Any:
+        """`X`, marked if it is to reach the user's own network as it is."""
+        if self.options.network is None:
+            return X
+        return for_own_network(X, is_fixed=self.options.method == "wrap")
 
     def extractor(self, progress: Progress, started: float) -> Extractor | None:
         """What runs the training images through the backbone, if there is one."""
@@ -143,6 +155,7 @@ def train(
         advice = "call fit again with the same" if kept else "next time give a"
         interrupt.add_note(f"To resume, {advice} checkpoint_dir.")
         raise
+    data = data.with_target(fit.model.target)
     findings = Findings(*compare_with_baseline(fit.model, data, fit.held_out), leaks)
     model = parameters.attached_to(findings.attached_to(fit.model))
     if data.times is not None:
@@ -150,7 +163,7 @@ def train(
         first, last = (data.times.spell(end) for end in (held.min(), held.max()))
         progress.note(f"The held-out rows are the latest: {len(held):,} from {first} to {last}.")
         model = replace(model, settings=model.settings | {"time_column": data.times.name})
-    for warning in held_out_neglect(model.task):
+    for warning in (*held_out_neglect(model.task), *memorisation_warnings(model, data.targets)):
         warn(warning)
     return model, fit.held_out
 

@@ -18,7 +18,7 @@ from torch import Tensor, nn
 from dubito.architecture import Architecture
 from dubito.arrays import Array, Floats
 from dubito.backbones.cache import FeatureCache, cache_folder
-from dubito.data.encoded import EncodedTable
+from dubito.data.encoded import EncodedImages, EncodedTable
 from dubito.data.images.collection import find_images
 from dubito.data.images.features import FeatureSchema
 from dubito.data.targets import Labels
@@ -163,8 +163,9 @@ def _untrained_network(model: Model, members: int) -> Network:
     blank, generator = model.schema.blank(), torch.Generator().manual_seed(0)
     architecture = replace(model.architecture, members=members)
     likelihood = Categorical(model.task.outputs) if isinstance(model.target, Labels) else Gaussian()
-    if not isinstance(blank, EncodedTable):
+    if isinstance(blank, EncodedImages):
         return ConvNetwork(architecture, ImageEmbedding(blank), likelihood, generator).eval()
+    assert isinstance(blank, EncodedTable)
     # The embedding's sizes come from the training rows, so they are restored from its buffers.
     stored = model.network.parameters
     is_student = "embedding.shifts" in stored

@@ -14,6 +14,7 @@ from typer import Option
 from dubito.cli import options as shared
 from dubito.cli.files import check_outputs
 from dubito.cli.messages import score_table, tell
+from dubito.cli.networks import find_network
 from dubito.cli.roles import Roles
 from dubito.config import AUGMENTATIONS, METHODS, Config, FitOptions
 from dubito.data.images.schema import ImageSize, checked_size
@@ -36,7 +37,7 @@ def fit(
     data: shared.Data,
     output: shared.ModelOutput,
     method: Annotated[
-        str, Option(metavar="NAME", help=f"{', '.join(METHODS)}.")
+        str, Option(metavar="NAME", help=f"{', '.join(METHODS)}; or wrap, for a trained --network.")
     ] = _DEFAULTS.method,
     effort: shared.Effort = _DEFAULTS.effort,
     time_limit: shared.TimeLimit = None,
@@ -69,6 +70,13 @@ def fit(
         Option(
             metavar="NAME",
             help="A pretrained network for images: a Hugging Face name, a folder, or auto.",
+        ),
+    ] = None,
+    network: Annotated[
+        str | None,
+        Option(
+            metavar="FILE.py:NAME",
+            help="Adapt your own PyTorch module, or what this function returns. Runs the file.",
         ),
     ] = None,
     device: Annotated[
@@ -108,6 +116,7 @@ def fit(
         scheduler=scheduler,
         checkpoint_dir=checkpoint_dir,
         bounds="auto" if bounds == "auto" else _parse_bounds(bounds),
+        network=None if network is None else find_network(network),
         seed=seed,
     )
     size = None if image_size is None else _parse_size(image_size)
@@ -115,7 +124,8 @@ def fit(
     started = context.obj - (0 if report is None else _REPORT_SECONDS)
     with _saying_how_to_resume(checkpoint_dir), progress_display(not quiet) as progress:
         extractor = parameters.extractor(progress, started)
-        rows, kinds = roles.apply(read_dataset(data, reading), size, progress, extractor)
+        dataset = read_dataset(data, reading)
+        rows, kinds = roles.apply(dataset, size, progress, extractor, parameters.inputs)
         positive = positive_class(rows.target, positive_label)
         parameters = replace(parameters, column_types=kinds, missing=reading.missing)
         model, held_out = train(rows, parameters, progress, started=started)
@@ -132,7 +142,7 @@ def fit(
     if report is not None:
         from dubito.report.page import write_report  # Matplotlib is slow to import
 
-        write_report(report, Evidence.of_held_out(model, rows, held_out))
+        write_report(report, Evidence.of_held_out(model, rows.with_target(model.target), held_out))
         if not quiet:
             tell(f"Wrote the report to {report}.")
 

@@ -1,6 +1,6 @@
 """From the options of `dubito fit` that name columns to a training set."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -52,9 +52,11 @@ class Roles:
         image_size: ImageSize | None,
         progress: Progress,
         extractor: Extractor | None = None,
+        inputs: Callable[[Any], Any] = lambda X: X,
     ) -> tuple[TrainingSet, dict[str, str]]:
         """The training set, and the kinds of column that were asked for."""
         task, given, note = self.assigned(dataset)
+        given["X"] = inputs(given["X"])
         data = TrainingSet.prepare(
             **given, target_type=_TARGET_TYPES[task], image_size=image_size, extractor=extractor
         )

@@ -1,7 +1,8 @@
-"""The one place that tells a caller's images from a caller's table."""
+"""The one place that tells a caller's images, tables and tensors apart."""
 
 import warnings
 from collections.abc import Mapping
+from contextlib import suppress
 from dataclasses import dataclass, replace
 from typing import Any, Protocol, Self, TypeAlias
 
@@ -21,12 +22,14 @@ from dubito.data.kinds import AS_ASKED, MIXED_UNITS
 from dubito.data.names import find_name, listed, match_names
 from dubito.data.numerals import same_currency
 from dubito.data.schema import TableSchema
+from dubito.data.tensors import TensorSchema, as_array, as_numbers, is_tensor
 from dubito.data.vocabulary import case_twin_notes
 from dubito.errors import DubitoWarning, InputError
 
-Schema: TypeAlias = TableSchema | ImageSchema | FeatureSchema
+Schema: TypeAlias = TableSchema | ImageSchema | FeatureSchema | TensorSchema
 
-_SCHEMAS: dict[str, type[TableSchema] | type[ImageSchema]] = {
+_SCHEMAS: dict[str, type[TableSchema | ImageSchema | TensorSchema]] = {
+    TensorSchema.kind: TensorSchema,
     TableSchema.kind: TableSchema,
     ImageSchema.kind: ImageSchema,
 }
@@ -148,13 +151,59 @@ class RawImages:
             )
 
 
+@dataclass(frozen=True)
+class RawTensors:
+    """Rows that reach the user's own network as they are."""
+
+    values: Array  # [row, ...]
+    columns: tuple[str, ...] = ()
+
+    def __len__(self) -> int:
+        return len(self.values)
+
+    def take(self, rows: Ints) -> Self:
+        """The rows at these positions."""
+        return replace(self, values=self.values[rows])
+
+    def learn(self) -> Learned:
+        """Note their shape and their type, and check them."""
+        schema = TensorSchema.infer(self.values, self.columns)
+        return Learned(schema, schema.encode(self.values), [])
+
+
+def for_own_network(X: Any, *, is_fixed: bool) -> Any:
+    """Tensors and arrays become `RawTensors`, but for NumPy's uint8 images.
+
+    So does a table of numbers if the network `is_fixed`: it could not learn our encoding.
+    """
+    if isinstance(X, pd.DataFrame):
+        with suppress(InputError):
+            return (
+                RawTensors(as_numbers(X).astype(np.float32), tuple(map(str, X))) if is_fixed else X
+            )
+        return X
+    if isinstance(X, np.ndarray):
+        is_as_given = X.dtype.kind in "fiub" and not (X.dtype == np.uint8 and X.ndim > 2)
+    else:
+        is_as_given = is_tensor(X) or (isinstance(X, list | tuple) and all(map(is_tensor, X)))
+    return RawTensors(as_numbers(X)) if is_as_given else X
+
+
 def as_raw(
     X: Any,
     column_types: Mapping[Any, str] | None,
     image_size: ImageSize | None,
     missing: tuple[str, ...] = (),
-) -> RawTable | RawImages:
-    """Training inputs. An option that is for the other kind is refused."""
+) -> RawTable | RawImages | RawTensors:
+    """Training inputs. An option that is for another kind is refused."""
+    if isinstance(X, RawTensors):
+        if column_types or image_size is not None:
+            raise InputError(
+                "These inputs reach the network as they are, so column_types and image_size have "
+                "nothing to change. Leave them out."
+            )
+        return X
+    X = as_array(X)
     if (images := as_images(X)) is not None:
         if column_types:
             raise types_on_images()

@@ -51,6 +51,13 @@ class TrainingSet:
     def __len__(self) -> int:
         return len(self.targets)
 
+    def with_target(self, target: Target) -> Self:
+        """The same rows under a target that may have more classes."""
+        if not (isinstance(self.target, Labels) and isinstance(target, Labels)):
+            return self
+        targets = target.encode(self.target.classes)[self.targets]
+        return replace(self, target=target, targets=targets)
+
     @classmethod
     def prepare(
         cls,

@@ -12,10 +12,11 @@ from dubito.data.encoded import Encoded, EncodedImages
 from dubito.data.images.features import FeatureSchema
 from dubito.data.inputs import Schema
 from dubito.data.schema import TableSchema
+from dubito.data.tensors import TensorSchema
 from dubito.errors import DubitoWarning, InputError
 from dubito.export.checking import check_export, expected_outputs
 from dubito.export.inputs import warn_of_unread_dates
-from dubito.export.probes import made_up_images, made_up_rows
+from dubito.export.probes import made_up_images, made_up_rows, made_up_tensors
 from dubito.export.ties import with_slack
 from dubito.export.writing import IMAGES, write_graph
 from dubito.predictive.policy import Policy
@@ -46,6 +47,9 @@ def _probes(schema: Schema, rng: np.random.Generator) -> tuple[dict[str, Array],
     if isinstance(schema, TableSchema):
         frame = made_up_rows(schema, rng)
         return {str(name): cells.to_numpy() for name, cells in frame.items()}, schema.encode(frame)
+    if isinstance(schema, TensorSchema):
+        tensors = schema.encode(made_up_tensors(schema, rng))
+        return tensors.feeds(), tensors
     images = made_up_images(schema.shape, rng)
     if isinstance(schema, FeatureSchema):
         features = np.stack([schema.backbone.features(image) for image in images])

@@ -7,6 +7,7 @@ from dubito.arrays import Array, Pixels
 from dubito.data.columns import CategoryColumn, DateColumn, NumberColumn
 from dubito.data.images.pictures import Shape
 from dubito.data.schema import TableSchema
+from dubito.data.tensors import TensorSchema
 from dubito.data.vocabulary import marker_numbers
 
 _ROWS = 203
@@ -41,6 +42,14 @@ def made_up_images(shape: Shape, rng: np.random.Generator) -> Pixels:
             for image, side in zip(noise, sides, strict=True)
         ]
     )
+
+
+def made_up_tensors(schema: TensorSchema, rng: np.random.Generator) -> Array:
+    """Noise of several sizes, or any tokens."""
+    count = int(np.clip(_IMAGE_PIXELS // np.prod(schema.shape), _FEWEST_IMAGES, _MOST_IMAGES))
+    if np.dtype(schema.dtype).kind != "f":
+        return rng.integers(schema.tokens or 2, size=(count, *schema.shape))
+    return np.stack([rng.normal(0, std, schema.shape) for std in np.geomspace(0.1, 1, count)])
 
 
 def _cells(

@@ -7,10 +7,11 @@ from typing import Any
 import numpy as np
 
 from dubito.arrays import looked_up
-from dubito.data.encoded import EncodedImages, EncodedTable
+from dubito.data.encoded import EncodedImages, EncodedTable, EncodedTensors
 from dubito.data.images.features import FeatureSchema
 from dubito.data.schema import TableSchema
 from dubito.data.targets import Labels
+from dubito.data.tensors import TensorSchema
 from dubito.export.inputs import encoded_table, input_names
 from dubito.predictive.policy import Policy
 from dubito.runtime.assessing import Scored, decided
@@ -40,8 +41,9 @@ def write_graph(model: Model, policy: Policy, outputs: list[str]) -> Exported:
         inputs = encoded_table(graph, schema, names)
         rows = graph.op("Shape", next(iter(names.values())), end=1)
     else:
-        inputs = EncodedImages(declared(graph, IMAGES, np.uint8, *schema.shape))
-        rows = graph.op("Shape", IMAGES, end=1)
+        kind = EncodedTensors if isinstance(schema, TensorSchema) else EncodedImages
+        inputs = kind(declared(graph, kind.feed, getattr(schema, "dtype", np.uint8), *schema.shape))
+        rows = graph.op("Shape", kind.feed, end=1)
     if isinstance(schema, FeatureSchema):
         feeds = {IMAGES: _padded(inputs.pixels, inputs.row_block).name}
         features = graph.include(schema.backbone.graph, feeds)["features"]
@@ -62,7 +64,7 @@ def _through_network(graph: Graph, model: Model, inputs: Any) -> Pass:
         held: Any = network.domain.held(inputs)
         feeds = {"numbers": held.numbers.name, "codes": codes.name}
     else:
-        feeds = {IMAGES: _padded(inputs.pixels, block).name}
+        feeds = {inputs.feed: _padded(inputs.values, block).name}
     names = graph.include(network.graph, feeds)
     components, features = network.run(model.schema.blank())  # for their shapes
     shape = [len(components.outputs), ROWS, model.task.outputs]

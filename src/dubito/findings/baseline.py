@@ -12,7 +12,8 @@ from sklearn.linear_model import LogisticRegression, Ridge
 
 from dubito import metrics
 from dubito.arrays import Floats, Ints, Pixels
-from dubito.data.encoded import EncodedImages, EncodedTable, TableLayout
+from dubito.data.encoded import EncodedImages, EncodedTable, EncodedTensors, TableLayout
+from dubito.data.splits import assign_folds
 from dubito.data.targets import Labels
 from dubito.data.training import TrainingSet
 from dubito.predictive.classification import Classification
@@ -20,7 +21,7 @@ from dubito.predictive.regression import ValueTask
 from dubito.runtime.model import HeldOut, Model
 
 _MOST_CELLS = 1_000_000  # in the training rows of all folds together: about a second
-_FEWEST_ROWS = 200
+_FEWEST_ROWS, _FOLDS = 200, 3
 _MOST_CLASSES = 20
 _MOST_NUMBERS = 200  # of a thumbnail: 14 x 14 in grey, 8 x 8 in colour
 _FARTHEST = 10.0  # in robust scales; one wild cell must not ruin a linear fit
@@ -52,8 +53,11 @@ def baseline_scores(
     data: TrainingSet, held_out: HeldOut, rng: np.random.Generator
 ) -> dict[str, float]:
     """Scores of a logistic or a ridge regression, named as the model's own are."""
-    inputs = data.inputs
-    table = inputs if isinstance(inputs, EncodedTable) else thumbnail_table(inputs)
+    table = data.inputs
+    if isinstance(table, EncodedImages):
+        table = thumbnail_table(table)
+    elif isinstance(table, EncodedTensors):
+        table = _coarse_table(table)
     folds = list(_folds(data, table, held_out, rng))
     score = _logistic_scores if isinstance(data.target, Labels) else _ridge_scores
     with warnings.catch_warnings():
@@ -79,6 +83,8 @@ def _folds(
 ) -> Iterator[_Fold]:
     members = held_out.members
     fold_of = np.zeros(len(held_out.rows), int) if members is None else members[:, 0]
+    if members is None and len(held_out.rows) == len(data):  # nothing was trained
+        fold_of = assign_folds(data.groups, None, _FOLDS, rng)
     tests = [held_out.rows[fold_of == fold] for fold in np.unique(fold_of)]
     outputs = len(data.target.classes) if isinstance(data.target, Labels) else 1
     width = table.columns + outputs
@@ -155,6 +161,17 @@ def thumbnail_table(images: EncodedImages) -> EncodedTable:
     numbers = (numbers - numbers.mean(axis=0)) / 255
     layout = TableLayout(("pixels",) * numbers.shape[1], (), ())
     return EncodedTable(numbers, np.empty((len(images), 0), np.int64), layout)
+
+
+def _coarse_table(tensors: EncodedTensors) -> EncodedTable:
+    """Each row as the means of runs of its values, standardised."""
+    size = math.prod(tensors.values.shape[1:])
+    starts = np.unique(np.arange(_MOST_NUMBERS) * size // _MOST_NUMBERS)
+    flat = (batch.reshape(len(batch), size) for batch in tensors.batches())
+    sums = np.concatenate([np.add.reduceat(part, starts, 1, np.float64) for part in flat])
+    numbers = (sums - sums.mean(axis=0)) / (sums.std(axis=0) + 1e-12)
+    layout = TableLayout(("inputs",) * len(starts), (), ())
+    return EncodedTable(numbers, np.empty((len(tensors), 0), np.int64), layout)
 
 
 def _block_means(pixels: Pixels, side: int) -> Floats:

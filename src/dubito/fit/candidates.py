@@ -32,13 +32,18 @@ _TIME_BEFORE_FALLBACK = 0.7  # of what a time limit leaves
 Builder = Callable[[Problem, Architecture, torch.Generator], Network]
 
 
+def fresh(problem: Problem, architecture: Architecture, generator: torch.Generator) -> Network:
+    """The usual `Builder`."""
+    return problem.network(architecture, generator)
+
+
 @dataclass(frozen=True)
 class Candidate:
     """A network, and a way to train it."""
 
     architecture: Architecture
     schedule: Schedule
-    build: Builder = Problem.network
+    build: Builder = fresh
 
     def shortened(self, share: float) -> "Candidate":
         """With this share of its steps."""

@@ -13,7 +13,7 @@ from typing import Any, Self
 
 import numpy as np
 import safetensors.torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from dubito.arrays import Array
 from dubito.atomic import check_writable, write_atomically
@@ -139,7 +139,17 @@ def _identity(data: TrainingSet, options: FitOptions) -> dict[str, Any]:
         "device": default_device().type,  # each kind has its own random generator
         "config": json.loads(json.dumps(options.config.to_json())),
     }
+    if options.network is not None:
+        identity["network"] = _weights_digest(options.network)
     return identity if options.seed is None else identity | {"seed": int(options.seed)}
+
+
+def _weights_digest(network: nn.Module) -> str:
+    digest = hashlib.sha256(repr(network).encode())
+    for tensor in network.state_dict().values():
+        if isinstance(tensor, Tensor) and not nn.parameter.is_lazy(tensor):
+            digest.update(tensor.cpu().double().numpy().tobytes())
+    return digest.hexdigest()
 
 
 def _arrays(inputs: Encoded) -> Iterator[Array]:
@@ -170,9 +180,10 @@ def _matching_seed(manifest: Path, identity: dict[str, Any]) -> int:
             f"{manifest} has format {version}, and this version reads up to {FORMAT}. "
             "Upgrade dubito."
         )
-    for name, value in identity.items():
+    for name, value in ({"network": None} | identity).items():
         if saved.get(name) != value:
-            cause = "other data" if name == "data" else f"{name} {saved.get(name)}, not {value}"
+            causes = {"data": "other data", "network": "another network"}
+            cause = causes.get(name, f"{name} {saved.get(name)}, not {value}")
             raise InputError(
                 f"The checkpoint in {manifest.parent} was made with {cause}. {_REMEDY}"
             )

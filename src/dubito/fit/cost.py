@@ -3,9 +3,10 @@
 import math
 from collections.abc import Iterator
 from dataclasses import replace
+from functools import singledispatch
 from typing import NamedTuple
 
-from dubito.architecture import Architecture, Shape
+from dubito.architecture import Architecture, OwnArchitecture, Shape
 
 _STEP = 0.85  # from one rung of the ladder to the next
 _LEAST_WIDTH = 8
@@ -27,6 +28,7 @@ def multiply_adds(
     return counted.convolutional + counted.dense
 
 
+@singledispatch
 def work(architecture: Architecture, shape: Shape, outputs: int = 0, draws: int = 1) -> Work:
     """A layer runs once for each draw if it, or a layer before it, is random."""
     hidden = len(architecture.hidden)
@@ -55,6 +57,7 @@ def work(architecture: Architecture, shape: Shape, outputs: int = 0, draws: int 
     return Work(architecture.members * convolutional, architecture.members * dense, hidden + 1)
 
 
+@singledispatch
 def stored_weights(architecture: Architecture, shape: Shape, outputs: int, draws: int) -> int:
     """About how many a model file holds: the trained ones, and the graph's with every draw."""
     architecture = replace(architecture, dropout=0.0)  # its draws share their weights
@@ -63,6 +66,34 @@ def stored_weights(architecture: Architecture, shape: Shape, outputs: int, draws
         + work(architecture, shape, outputs, copies).dense
         for copies in (1, draws)
     )
+
+
+@work.register
+def _own_work(own: OwnArchitecture, shape: Shape, outputs: int = 0, draws: int = 1) -> Work:
+    """Of its linear layers and convolutions. What else it does is left to the timings."""
+    hidden = sum(
+        weights * site.positions
+        for weights, site in zip(_own_weights(own, draws), own.sites, strict=False)
+    )
+    last = len(own.exits) * own.features * outputs * draws
+    return Work(own.members * hidden, own.members * last, len(own.layers) + len(own.exits))
+
+
+@stored_weights.register
+def _own_stored_weights(own: OwnArchitecture, shape: Shape, outputs: int, draws: int) -> int:
+    own = replace(own, dropout=0.0)
+    return own.members * sum(sum(_own_weights(own, copies)) for copies in (1, draws))
+
+
+def _own_weights(own: OwnArchitecture, draws: int) -> Iterator[int]:
+    """Of each hidden layer, times the draws that it runs for."""
+    first_random = 1 if own.dropout else len(own.layers) + 1 - own.bayesian_layers
+    growth = [
+        now.width / site.layer.width for now, site in zip(own.layers, own.sites, strict=False)
+    ]
+    for i, site in enumerate(own.sites[: len(growth)]):
+        scale = growth[i] * (1 if site.source is None else growth[site.source])
+        yield round(scale * site.weights) * (draws if i >= first_random else 1)
 
 
 def ladder(architecture: Architecture) -> Iterator[Architecture]:

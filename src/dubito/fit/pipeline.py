@@ -1,5 +1,6 @@
 """The one way through a fit: pose the problem, call the method, freeze and calibrate."""
 
+import pickle
 import pkgutil
 import time
 import warnings
@@ -13,7 +14,7 @@ from typing import NamedTuple
 import torch
 
 from dubito.cluster import cluster
-from dubito.config import METHODS, FitOptions
+from dubito.config import METHODS, OWN_METHODS, FitOptions
 from dubito.data.encoded import EncodedImages, EncodedTable
 from dubito.data.images.features import EncodedFeatures
 from dubito.data.training import TrainingSet
@@ -23,6 +24,7 @@ from dubito.fit.checkpoints import Checkpoints, fresh_seed
 from dubito.fit.devices import choose_device, torch_settings, usable_cores
 from dubito.fit.images import ImageProblem
 from dubito.fit.latency import measured_ms
+from dubito.fit.own import OwnProblem
 from dubito.fit.problem import Problem
 from dubito.fit.run import Run
 from dubito.fit.settings import Settings
@@ -40,6 +42,7 @@ _PROBLEMS: dict[type, type[Problem]] = {
     EncodedFeatures: FeatureProblem,
     EncodedImages: ImageProblem,
 }
+_METHODS = METHODS | OWN_METHODS
 _SMALL_CELLS = 30_000
 _START_UP_SECONDS = 4.0  # mostly importing PyTorch
 _EXPORT_SECONDS = 4.0
@@ -67,7 +70,7 @@ def fit_model(
     Independent parts run through `options.scheduler`, or else `executor`, if there is one.
     """
     started = time.monotonic() if started is None else started
-    method: Method = pkgutil.resolve_name(f"dubito.methods.{METHODS[options.method]}")
+    method: Method = pkgutil.resolve_name(f"dubito.methods.{_METHODS[options.method]}")
     device = choose_device(options.device, for_images=data.inputs.table is None)
     cores = usable_cores(options.n_jobs)
     with (
@@ -80,6 +83,11 @@ def fit_model(
             run.checkpoints = Checkpoints.open(Path(options.checkpoint_dir), data, options)
             run.seed = run.checkpoints.seed
         problem = pose(data, options, run)
+        if problem.pretrained:
+            run.note(
+                f"The {problem.pretrained} came trained. Coverage and the held-out scores hold "
+                "only if it has never seen these rows. If it has, calibrate on fresh rows."
+            )
         if options.time_limit is not None:
             _set_deadline(run, problem, started, options.time_limit)
         trained = method(problem, run)
@@ -89,8 +97,10 @@ def fit_model(
 
 def pose(data: TrainingSet, options: FitOptions, run: Run) -> Problem:
     """The problem of this kind of data."""
-    kind = _PROBLEMS[type(data.inputs)]
     seed = run.seed_for("partition")
+    if options.network is not None:
+        return OwnProblem.of(data, options, seed)
+    kind = _PROBLEMS[type(data.inputs)]
     usual = kind(data, options, Settings(options), standard_likelihood(data), seed)
     chosen = choose_likelihood(data, options, lambda: usual.rows.held_out.rows, run.checkpoints)
     return replace(usual, likelihood=chosen)
@@ -105,6 +115,7 @@ def finish(trained: Trained, run: Run) -> Fit:
     run.progress.update("calibration", 0.0)
     with torch_settings(torch.device("cpu"), None):
         frozen = freeze(trained.network.cpu(), trained.draws, run.generator("draws"), data.inputs)
+        module = pickle.dumps(trained.network.frozen(trained.draws, run.generator("draws")))
     record = FitRecord(
         method=options.method,
         effort=options.effort,
@@ -112,6 +123,7 @@ def finish(trained: Trained, run: Run) -> Fit:
         rows=len(data),
         repeated_rows=data.repeated_rows,
         augmentations=loss.augmentation.names,
+        pretrained=problem.pretrained,
         notes=(*data.notes, *run.notes),
         **trained.record,
     )
@@ -130,7 +142,7 @@ def finish(trained: Trained, run: Run) -> Fit:
         calibrate_spread=trained.calibrate_spread,
     )
     run.progress.update("calibration", 1.0)
-    return Fit(model, held_out)
+    return Fit(replace(model, module=module), held_out)
 
 
 def _within_budget(fit: Fit, trained: Trained, call_again: Callable[[], Trained], run: Run) -> Fit:

@@ -11,7 +11,7 @@ from torch import nn
 
 from dubito.architecture import Architecture, Shape
 from dubito.arrays import Bools, Ints
-from dubito.config import FitOptions
+from dubito.config import FitOptions, PruningRule
 from dubito.data.encoded import EncodedImages
 from dubito.data.training import TrainingSet
 from dubito.fit.partition import Partition, partition, partition_in_time
@@ -20,12 +20,10 @@ from dubito.fit.settings import Settings
 from dubito.fit.space import SearchSpace
 from dubito.fit.training import Schedule
 from dubito.nn.augmentation import Augmentation
-from dubito.nn.conv_network import ConvNetwork
 from dubito.nn.inputs import Batch, Examples, Rows
 from dubito.nn.likelihoods import Likelihood
 from dubito.nn.network import Network
 from dubito.nn.objectives import TrainingLoss
-from dubito.nn.table_network import TableNetwork
 from dubito.nn.vae import VAE
 
 PUBLISHED_EPOCHS = 100
@@ -45,6 +43,7 @@ class SearchScale(NamedTuple):
     vae_steps: int
     vae_width: int
     vae_augmentation: Augmentation = Augmentation()
+    learning_rate: float = 3e-3  # of the shared weights
 
 
 class NoveltyExamples(NamedTuple):
@@ -70,9 +69,10 @@ class Problem(ABC):
     by_folds: bool = False  # each member leaves out a fold of its own
     division: Partition | None = None  # in place of the usual one
 
-    network_type: ClassVar[type[TableNetwork] | type[ConvNetwork]]
+    network_type: ClassVar[type[Any]]
     has_costly_rows: ClassVar[bool] = False
     """Whether a row takes so long that members gain nothing by training as one batch."""
+    pruning: ClassVar[PruningRule | None] = None  # of `dun`, unless the user names a rule
 
     # The rows
 
@@ -136,7 +136,8 @@ class Problem(ABC):
     def network(self, architecture: Architecture, generator: torch.Generator) -> Network:
         """A fresh one."""
         embedding = self.embedding(architecture)
-        return self.network_type(architecture, embedding, self.likelihood, generator)
+        network: Network = self.network_type(architecture, embedding, self.likelihood, generator)
+        return network
 
     @abstractmethod
     def embedding(self, architecture: Architecture) -> nn.Module:
@@ -195,6 +196,11 @@ class Problem(ABC):
         return round(standard * EFFORT_FACTORS[self.options.effort])
 
     # What the user is told, and the model keeps
+
+    @property
+    def pretrained(self) -> str | None:
+        """The part that came trained, and so may have seen the rows that calibrate."""
+        return None
 
     def announce(self, run: Run, multiply_adds: float) -> None:  # noqa: B027
         """Before training on rows of so many multiply-adds in all."""

@@ -46,13 +46,13 @@ class Settings:
 
     def unsearched(self, template: Architecture) -> Architecture:
         """`template` with the one width, activation and kernel size that the user may name."""
-        width, activation = self._only("widths", 1.0), self._only("activations", "relu")
+        width, activation = self._only("widths", 1.0), self._only("activations", "")
         kernel = self._only("kernels", 3) if template.convolutions else None
         hidden = [
             replace(
                 layer,
                 width=max(1, round(layer.width * width)),
-                activation=activation,
+                activation=activation or layer.activation,
                 kernel=kernel if layer.kernel == 3 else layer.kernel,
             )
             for layer in template.hidden

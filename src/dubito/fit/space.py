@@ -37,6 +37,7 @@ class SearchSpace:
     cost: Callable[[Architecture], int] = lambda path: 1  # multiply-adds at prediction
     # Narrow paths learn fastest, so a short search would always choose them if it were let.
     least_cost: float = 0.0  # as a share of the template's
+    kept_layers: int = 0  # so many first ones keep their width, and take the first activation
 
     @property
     def option_counts(self) -> list[int]:
@@ -106,7 +107,9 @@ class SearchSpace:
         options: list[tuple[Any, ...]] = []
         pinned = self._pinned
         for i, layer in enumerate(self.template.hidden):
-            options += [(1.0,) if i in pinned else self.widths, self.activations]
+            is_kept = i < self.kept_layers
+            options.append((1.0,) if is_kept or i in pinned else self.widths)
+            options.append(self.activations[:1] if is_kept else self.activations)
             if self.kernels:
                 options.append(self._kernels_for(i, layer))
         return [*options, self.bayesian_layers]

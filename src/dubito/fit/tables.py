@@ -141,6 +141,10 @@ class FeatureProblem(TableProblem):
         super().__post_init__()
         self.settings.get("precision", None)  # the backbone's search has had its use
 
+    @property
+    def pretrained(self) -> str:
+        return "backbone"
+
     def outlier_record(self, outliers: Batch) -> dict[str, Any]:
         return {}
 

@@ -5,6 +5,7 @@ the network, and each likelihood is judged on rows that they did not see.
 """
 
 from collections.abc import Callable, Sequence
+from dataclasses import replace
 
 import numpy as np
 import torch
@@ -60,6 +61,14 @@ def standard_likelihood(data: TrainingSet) -> Likelihood:
             "Check that the right column is the target."
         )
     return Gaussian(_standardising(data.targets))
+
+
+def plain_likelihood(data: TrainingSet, options: FitOptions) -> Likelihood:
+    """For a network whose output already stands for the target: no transform, and no bins."""
+    standard = standard_likelihood(data)
+    if isinstance(standard, Gaussian):
+        return replace(standard, bounds=_bounds(data.targets, options))
+    return choose_likelihood(data, options, lambda: np.arange(0))
 
 
 def choose_likelihood(

@@ -19,7 +19,7 @@ from dubito.nn.objectives import TrainingLoss, mixture_nll
 
 _WARM_UP_STEPS = 30
 _AVERAGING_WINDOW = 0.02  # share of the steps over which weights are averaged
-_GATE_BOOST = 5.0  # gates must move faster than the weights that they scale
+_GATE_BOOST = 5.0  # gates must move faster than their weights, and new exits than a trained trunk
 _TEMPERATURES = (0.8, 1.0, 1.25, 1.6)  # calibration will set it, so it need not stop training
 _VALIDATION_DRAWS = 3
 _FEWEST_CHUNKS, _STANDARD_ERRORS = 5, 2  # to tell two sets of weights apart
@@ -164,7 +164,7 @@ def optimisers_for(network: Network, schedule: Schedule) -> list[torch.optim.Opt
         if name.endswith("posterior.logits"):
             # A quick posterior settles on whichever depth leads early, and starves the others.
             return schedule.depth_travel / schedule.steps, 0.0
-        if name.endswith(("gates", "log_noise", "log_std")):
+        if name.endswith(("gates", "log_noise", "log_std")) or ".adaption." in name:
             return _GATE_BOOST * rate, 0.0
         is_matrix = name.endswith(".weight") and parameter.ndim > 1
         return rate, schedule.weight_decay if is_matrix else 0.0

@@ -47,6 +47,7 @@ def _wiring(network: Network) -> object:
     layers = [replace(layer, width=0) for layer in architecture.hidden]
     return (
         architecture.with_hidden(layers),
+        network.signature,
         network.likelihood.n_outputs,
         network.likelihood.n_scales,
     )

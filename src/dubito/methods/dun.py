@@ -10,7 +10,9 @@ is exact. `dubito.nn.DepthUncertainty` is the network, and its `DepthPosterior` 
 from dataclasses import replace
 
 import torch
+from torch import Tensor
 
+from dubito.architecture import Architecture
 from dubito.config import DepthObjective, PruningRule
 from dubito.errors import InputError
 from dubito.fit.candidates import Candidate, Trained, train_best
@@ -22,13 +24,15 @@ from dubito.nn.objectives import TrainingLoss
 
 _DEPTH_TRAVEL = 6.0  # see `Schedule.depth_travel`
 _CHUNK = 512
+_TOLERANCE = 0.01  # nats a row that pruning may cost
+_TEMPERATURES = [1.1**power for power in range(-4, 13)]
 
 
 def fit(problem: Problem, run: Run) -> Trained:
     settings = problem.settings
     objective: DepthObjective = settings.get("depth_objective", "elbo")
     posterior = settings.get("depth_posterior", "variational" if objective == "elbo" else "exact")
-    rule = settings.get("prune", None)
+    rule = settings.get("prune", problem.pruning)
     if (objective, posterior) == ("marginal", "variational"):
         raise InputError(
             "The marginal likelihood trains no variational posterior. Set depth_posterior to "
@@ -42,12 +46,8 @@ def fit(problem: Problem, run: Run) -> Trained:
     )
 
     # 2. The weights and q(depth) climb the bound together.
-    schedule = replace(
-        problem.schedule(architecture, TrainingLoss(depth_objective=objective)),
-        depth_prior=settings.get("depth_prior", "uniform"),
-        depth_travel=_DEPTH_TRAVEL,
-    )
-    trained = train_best(problem, run, [Candidate(architecture, schedule)])
+    loss = TrainingLoss(depth_objective=objective)
+    trained = train_best(problem, run, [candidate(problem, architecture, loss)])
 
     # 3. Given the weights, the posterior over depth is also known exactly.
     if posterior == "exact":
@@ -57,13 +57,42 @@ def fit(problem: Problem, run: Run) -> Trained:
     return pruned(trained, rule)
 
 
+def candidate(problem: Problem, architecture: Architecture, loss: TrainingLoss) -> Candidate:
+    """With a schedule under which q(depth) can settle."""
+    schedule = replace(
+        problem.schedule(architecture, loss),
+        depth_prior=problem.settings.get("depth_prior", "uniform"),
+        depth_travel=_DEPTH_TRAVEL,
+    )
+    return Candidate(architecture, schedule)
+
+
 def pruned(trained: Trained, rule: PruningRule | None) -> Trained:
     """Without the blocks past the depth that `rule` chooses. The record keeps q as it was."""
     network = trained.network
     posterior = tuple(network.posterior.probs.tolist()) if network.architecture.depth else ()
-    if rule:
+    if rule == "validation":
+        # On the training rows one more block nearly always helps, above all one that came trained.
+        nlls = nll_by_depth(network, trained.problem.validation)
+        network.prune(int((nlls <= nlls.min() + _TOLERANCE).nonzero()[0]))
+    elif rule:
         network.prune(rule)
     return replace(trained, record=trained.record | {"depth_posterior": posterior})
+
+
+@torch.no_grad()
+def nll_by_depth(network: Network, rows: Examples[Rows]) -> Tensor:
+    """[depth] the mean NLL if the network were pruned there, at the best temperature."""
+    posterior, total = network.posterior, torch.zeros(())
+    log_qs = [posterior.truncated(d).logits.log_softmax(0) for d in range(len(posterior.logits))]
+    for chunk in map(rows.take, torch.arange(len(rows)).split(_CHUNK)):
+        outputs = network(chunk.inputs)[0, :, 0]
+        log_p = torch.stack(  # [temperature, depth, row]
+            [network.likelihood.log_prob(outputs, chunk.targets, t) for t in _TEMPERATURES]
+        )
+        mixed = [(log_p[:, : len(log_q)] + log_q[:, None]).logsumexp(1) for log_q in log_qs]
+        total = total - torch.stack(mixed) @ chunk.weights[0]
+    return total.amin(1) / rows.weights[0].sum()
 
 
 @torch.no_grad()

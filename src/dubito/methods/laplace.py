@@ -16,7 +16,10 @@ import torch
 from scipy.optimize import minimize_scalar
 from torch import Tensor, nn
 
-from dubito.fit.candidates import DRAWS, Trained, chain_candidates, train_best
+from dubito.arrays import Floats
+from dubito.fit.candidates import DRAWS, Candidate, Trained, chain_candidates, train_best
+from dubito.fit.own import OwnProblem
+from dubito.fit.partition import Partition
 from dubito.fit.problem import Problem
 from dubito.fit.run import Run
 from dubito.methods.baselines import template
@@ -24,20 +27,88 @@ from dubito.nn.head import FrozenDense
 from dubito.nn.inputs import Examples, Rows
 from dubito.nn.likelihoods import Likelihood
 from dubito.nn.network import Network, recording
+from dubito.nn.objectives import TrainingLoss
+from dubito.predictive.calibration import fit_widening
+from dubito.predictive.mixture import Components
+from dubito.predictive.policy import warn
+from dubito.runtime.calibrating import HeldOut
 
 _LOG_PRECISIONS = (-12.0, 16.0)
+_SPREADS = [0.5**power for power in range(6)]  # as shares of the posterior's
+_NEGLIGIBLE = 1e-4  # nats a row
 _CHUNK, _MOST_CELLS = 512, 4_000_000
 
 
 def fit(problem: Problem, run: Run) -> Trained:
     draws = problem.settings.get("draws", DRAWS)
     trained = train_best(problem, run, chain_candidates(problem, template(problem)), draws)
-    network, last = trained.network, trained.network.head.output_layer
-    weights = torch.cat([last.weight[0], last.bias[0]])  # [input and 1, output]
-    curvature = Curvature.of(network, trained.problem.training)
-    network.head[-1] = LaplaceLayer(weights, curvature)
+    network = trained.network
+    network.head[-1] = LaplaceLayer(
+        _weights(network), Curvature.of(network, trained.problem.training)
+    )
     network.architecture = replace(network.architecture, bayesian_layers=1)
     return trained
+
+
+def wrap(problem: OwnProblem, run: Run) -> Trained:
+    """The same posterior around the user's weights, with no training. Every row calibrates."""
+    everything = np.ones((1, len(problem.data)), dtype=bool)
+    rows = Partition(everything, everything, HeldOut(np.arange(len(problem.data)), None))
+    problem, draws = replace(problem, division=rows), problem.settings.get("draws", DRAWS)
+    problem.settings.warn_of_unread()
+    if not problem.is_trained:
+        warn(
+            "On these rows the network does hardly better than a constant. Check that X has the "
+            "layout and the scale that it was trained on, and y its order of classes or its units."
+        )
+    architecture = replace(problem.chain_template(), noise="constant")
+    network = problem.network(architecture, run.generator("weights")).eval().requires_grad_(False)
+    layer = LaplaceLayer(_weights(network), Curvature.of(network, problem.training))
+    network.head[-1] = _best_draws(layer, network, problem, draws, run)
+    network.architecture = replace(architecture, bayesian_layers=1)
+    candidate = Candidate(architecture, problem.schedule(architecture, TrainingLoss()))
+    return Trained(network, problem, candidate, 0.0, draws)
+
+
+def _weights(network: Network) -> Tensor:
+    """[input and 1, output] of the last layer."""
+    last = network.head.output_layer
+    return torch.cat([last.weight[0], last.bias[0]])
+
+
+@torch.no_grad()
+def _best_draws(
+    layer: "LaplaceLayer", network: Network, problem: Problem, draws: int, run: Run
+) -> FrozenDense:
+    """Draws at the widest spread that makes the targets as likely as any, after calibration.
+
+    These rows are not those that trained the weights, and are usually fewer, so their curvature
+    gives too wide a posterior. As the spread vanishes, this becomes temperature scaling.
+    """
+    data, likelihood = problem.data, problem.likelihood
+    most = _MOST_CELLS // max(draws * likelihood.n_outputs, len(layer.mean))
+    rows = np.random.default_rng(0).permutation(len(data))[:most]
+    with recording([network.head[-1]]) as calls:
+        for chunk in torch.as_tensor(rows).split(_CHUNK):
+            network(problem.training.inputs.take(chunk))
+    features, stds = torch.cat([x for x, _ in calls], dim=3), layer.stds
+
+    def drawn(spread: float) -> FrozenDense:
+        layer.stds = spread * stds
+        return layer.frozen(draws, run.generator("draws"))
+
+    def losses(dense: FrozenDense) -> Floats:
+        outputs = network.with_noise(dense(features))[0, 0].cpu().numpy()
+        raw = likelihood.task(data.target).mixture(Components(outputs, np.full(draws, 1 / draws)))
+        targets, weights = data.targets[rows], data.weights[rows]
+        return -weights * raw.widened(fit_widening(raw, targets, weights)).log_likelihood(targets)
+
+    candidates = [*map(drawn, _SPREADS)]
+    excess = np.array([*map(losses, candidates)])  # [spread, row]
+    excess -= excess[-1]
+    # So few draws can suit these rows by luck, hence the two standard errors.
+    bounds = excess.mean(1) + 2 * excess.std(1) / len(rows) ** 0.5
+    return candidates[np.argmax(bounds <= bounds.min() + _NEGLIGIBLE)]
 
 
 class Curvature(NamedTuple):

@@ -13,6 +13,7 @@ import torch
 from torch import Tensor, nn
 
 from dubito.architecture import Architecture, Shape
+from dubito.errors import InputError
 from dubito.fit.candidates import Trained, chain_candidates, train_best
 from dubito.fit.problem import Problem
 from dubito.fit.run import Run
@@ -29,6 +30,11 @@ _INPUT_REPETITION = 0.5
 
 
 def fit(problem: Problem, run: Run) -> Trained:
+    if problem.options.network is not None:
+        raise InputError(
+            "Method 'mimo' needs a first layer that reads several rows, so it cannot start from "
+            "your network. Use 'ensemble'."
+        )
     members, architecture = problem.settings.get("members", _MEMBERS), template(problem)
     if not problem.settings.is_given("widths"):
         least = _LEAST_WIDTH * members
@@ -45,7 +51,7 @@ def mimo_network(
     """The subnetworks lie along the axis of the draws."""
     shape = problem.embedded_shape(architecture)
     embedding = MultiInput(problem.embedding(architecture), shape, members)
-    network = problem.network_type(architecture, embedding, problem.likelihood, generator)
+    network: Network = problem.network_type(architecture, embedding, problem.likelihood, generator)
     _, inputs, outputs = network.head.output_layer.weight.shape
     layers = Linear(inputs, outputs, members=members, gain=OUTPUT_GAIN, generator=generator)
     network.head[-1] = MultiOutput(layers)

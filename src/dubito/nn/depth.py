@@ -137,9 +137,9 @@ class DepthUncertainty(nn.Module):
             hidden = self._next(hidden, block(hidden, *context))
             yield self.adapters[depth](hidden)
 
-    def pruned(self, rule: PruningRule = "near_max") -> "DepthUncertainty":
-        """A copy without the blocks past `posterior.choose_depth(rule)`."""
-        depth = self.posterior.choose_depth(rule)
+    def pruned(self, rule: PruningRule | int = "near_max") -> "DepthUncertainty":
+        """A copy without the blocks past `posterior.choose_depth(rule)`, or past that depth."""
+        depth = rule if isinstance(rule, int) else self.posterior.choose_depth(rule)
         shorter = copy.deepcopy(self)
         shorter.blocks = nn.ModuleList(list(shorter.blocks)[:depth])
         shorter.adapters = nn.ModuleList(list(shorter.adapters)[: depth + 1])

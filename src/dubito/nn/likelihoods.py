@@ -124,6 +124,12 @@ class Gaussian:
     def prediction(self, outputs: Tensor) -> Tensor:
         return outputs[..., :1]
 
+    def mean(self, outputs: Tensor, widening: float) -> Tensor:
+        """[..., row] in the target's units."""
+        center, scale, knee = self.transform.center, self.transform.scale, self.transform.knee
+        location, std = center + scale * outputs[..., 0], scale * widening * outputs[..., 1].exp()
+        return location if knee is None else knee * location.sinh() * (std.square() / 2).exp()
+
     def beta_weights(self, outputs: Tensor, beta: float) -> Tensor:
         # Seitzer, Tavakoli, Antic and Martius (2022). Each row counts variance ** beta.
         weights = torch.exp(2 * beta * outputs[..., 1].detach().clamp(*LOG_STD_RANGE))
@@ -171,6 +177,10 @@ class Histogram:
 
     def prediction(self, outputs: Tensor) -> Tensor:
         return (_constant(self.bins.scores, outputs) @ self._log_probs(outputs).exp())[..., None]
+
+    def mean(self, outputs: Tensor, widening: float) -> Tensor:
+        """[..., row] in the target's units."""
+        return _constant(self.bins.means, outputs) @ self._log_probs(outputs, widening).exp()
 
     def beta_weights(self, outputs: Tensor, beta: float) -> float:
         return 1.0

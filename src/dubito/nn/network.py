@@ -28,6 +28,7 @@ class Network(nn.Module, ABC):
     """
 
     is_convolutional: ClassVar[bool]
+    signature = ""  # whatever its wiring depends on beside its class and its architecture
 
     def __init__(
         self,
@@ -56,7 +57,7 @@ class Network(nn.Module, ABC):
     ) -> Tensor:
         """-> [member, depth, draw, row, output]"""
         path = path or self.architecture
-        return self._with_noise(self.outputs(self.embedding(batch), path, sampling))
+        return self.with_noise(self.outputs(self.embedding(batch), path, sampling))
 
     def on_own_rows(self, batch: Batch, sampling: Sampling) -> Tensor:
         """Each member of a `joint` table network on its equal part of the batch.
@@ -64,7 +65,7 @@ class Network(nn.Module, ABC):
         -> [1, depth, draw, row, output]
         """
         embedded = self.embedding(batch).unflatten(0, (self.architecture.members, -1))
-        outputs = self._with_noise(self.outputs(embedded, self.architecture, sampling))
+        outputs = self.with_noise(self.outputs(embedded, self.architecture, sampling))
         return outputs.movedim(0, 2).flatten(2, 3)[None]
 
     @abstractmethod
@@ -91,8 +92,8 @@ class Network(nn.Module, ABC):
         """The L1 norm of one member's column gates."""
         return torch.zeros(())
 
-    def prune(self, rule: PruningRule) -> None:
-        """Drop the blocks past the depth that `rule` chooses."""
+    def prune(self, rule: PruningRule | int) -> None:
+        """Drop the blocks past the depth that `rule` chooses, or that it is."""
         self.body = self.body.pruned(rule)
         self.architecture = self.architecture.pruned(len(self.body.blocks))
 
@@ -103,10 +104,10 @@ class Network(nn.Module, ABC):
 
     def _freeze(self, draws: int, generator: torch.Generator) -> Self:
         for part in (self.head, self.body):
-            _freeze_layers(part, draws, generator)
+            freeze_layers(part, draws, generator)
         return self
 
-    def _with_noise(self, outputs: Tensor) -> Tensor:
+    def with_noise(self, outputs: Tensor) -> Tensor:
         """The noise is a trained constant, plus any part that depends on the input.
 
         Without the constant, a slope in the log noise would claim near certainty far from the data.
@@ -168,10 +169,10 @@ def recording(modules: Sequence[nn.Module]) -> Iterator[list[tuple[Tensor, Tenso
         yield calls
 
 
-def _freeze_layers(module: nn.Module, draws: int, generator: torch.Generator) -> None:
+def freeze_layers(module: nn.Module, draws: int, generator: torch.Generator) -> None:
     """Put `layer.frozen(draws, generator)` in the place of every layer that has that method."""
     for name, child in module.named_children():
         if callable(frozen := getattr(child, "frozen", None)):
             setattr(module, name, frozen(draws, generator))
         else:
-            _freeze_layers(child, draws, generator)
+            freeze_layers(child, draws, generator)

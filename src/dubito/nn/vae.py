@@ -12,13 +12,14 @@ from torch.nn import functional
 from dubito.data.encoded import FARTHEST, UNSEEN, EncodedTable
 from dubito.nn.convolution import Conv
 from dubito.nn.embedding import SOFTENING, TableEmbedding, soften
-from dubito.nn.inputs import Batch, ImageTensors, TableTensors
+from dubito.nn.inputs import Batch, ImageTensors, PlainTensors, TableTensors
 from dubito.nn.linear import Linear
 
 _LATENTS = 32
 _SHRINKAGE = 16  # of an image's side, by four layers at stride 2
 # The decoder's noise, in scaled units. At 1 the code carries nothing and every sample is the mean.
 _NUMBER_NOISE = 0.25
+_MOST_VALUES = 4096  # of a row that a dense VAE reads
 
 
 class VAE(nn.Module, ABC):
@@ -91,6 +92,58 @@ class TableVAE(VAE):
         numbers = numbers.clamp(-FARTHEST, FARTHEST).masked_fill(like.numbers.isnan(), torch.nan)
         codes = [UNSEEN + 1 + column.argmax(1) for column in logits]
         return TableTensors(numbers, torch.stack(codes, dim=1) if codes else like.codes)
+
+
+@final
+class TensorVAE(VAE):
+    """For rows of any shape. It sees a large one at a stride, and repeats what it decodes."""
+
+    centre: Tensor
+    low: Tensor
+    high: Tensor
+
+    def __init__(self, sample: Tensor, width: int, generator: torch.Generator) -> None:
+        super().__init__()
+        self.strides = [1] * (sample.ndim - 1)
+        while (shape := self._thinned(sample).shape[1:]).numel() > _MOST_VALUES:
+            self.strides[shape.index(max(shape))] *= 2
+        values = self._thinned(sample).float()
+        for name, part in (
+            ("centre", values.mean(0)),
+            ("low", values.min()),
+            ("high", values.max()),
+        ):
+            self.register_buffer(name, part)
+        self.scale, latents = (
+            float((values - self.centre).std()) or 1.0,
+            min(shape.numel(), _LATENTS),
+        )
+        self.encoder = _mlp(shape.numel(), width, 2 * latents, generator)
+        self.decoder = _mlp(latents, width, shape.numel(), generator)
+
+    def encoder_outputs(self, rows: Batch) -> Tensor:
+        outputs: Tensor = self.encoder(self._standardised(rows))
+        return outputs
+
+    def reconstruction_loss(self, code: Tensor, rows: Batch) -> Tensor:
+        errors: Tensor = self.decoder(code) - self._standardised(rows)
+        return 0.5 * (errors / _NUMBER_NOISE).square().sum()
+
+    def decode(self, code: Tensor, like: Batch) -> PlainTensors:
+        x = self.centre + self.scale * self.decoder(code).view(-1, *self.centre.shape)
+        for axis, stride in enumerate(self.strides, start=1):
+            x = x.repeat_interleave(stride, axis).narrow(axis, 0, like[0].shape[axis])
+        if not like[0].is_floating_point():  # tokens or pixels, which must stay valid
+            x = x.round().clamp(self.low, self.high)
+        return PlainTensors(x.to(like[0].dtype))
+
+    def _thinned(self, x: Tensor) -> Tensor:
+        return x[(slice(None), *(slice(None, None, stride) for stride in self.strides))]
+
+    def _standardised(self, rows: Batch) -> Tensor:
+        return ((self._thinned(rows[0]).float() - self.centre) / self.scale).reshape(
+            len(rows[0]), -1
+        )
 
 
 def _mlp(

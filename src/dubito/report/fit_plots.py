@@ -9,7 +9,7 @@ from matplotlib.axes import Axes
 from matplotlib.patches import Rectangle
 from matplotlib.ticker import EngFormatter, MaxNLocator, PercentFormatter
 
-from dubito.architecture import Architecture
+from dubito.architecture import Architecture, OwnArchitecture
 from dubito.data.inputs import Schema
 from dubito.report.style import BLUE, GREY, INK, MUTED, ORANGE, Plot, embedded, new_axes
 from dubito.runtime.record import Finalist, OutlierHistogram, SearchPoint
@@ -49,6 +49,8 @@ def network_plot(architecture: Architecture, schema: Schema, outputs: int) -> Pl
 
 def _exits(architecture: Architecture) -> list[int]:
     """The places in the plot of the layers that have an exit after them."""
+    if isinstance(architecture, OwnArchitecture):
+        return list(architecture.exits)
     first = sum(len(block.layers) for block in architecture.input_convolutions) or 1
     lengths = [len(block.layers) for block in architecture.exit_convolutions]
     return list(accumulate([first, *(lengths or [1] * len(architecture.blocks))]))

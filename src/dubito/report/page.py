@@ -11,7 +11,7 @@ import numpy as np
 
 import dubito
 from dubito.atomic import write_atomically
-from dubito.data.encoded import Encoded, EncodedImages, EncodedTable
+from dubito.data.encoded import Encoded, EncodedImages, EncodedTable, EncodedTensors
 from dubito.data.schema import TableSchema
 from dubito.data.targets import Labels
 from dubito.display import format_score
@@ -226,6 +226,9 @@ def _shuffled(inputs: Encoded) -> dict[str, Encoded]:
     if isinstance(inputs, EncodedImages):
         some = inputs.take(slice(_SHUFFLED_IMAGES))
         return {"Tiles shuffled (auto trains on such)": tiles_shuffled(some, rng)}
+    if isinstance(inputs, EncodedTensors):
+        values = inputs.take(slice(_SHUFFLED_IMAGES)).load()
+        return {"Values shuffled among rows": EncodedTensors(rng.permuted(values, axis=0))}
     return {"Columns shuffled": each_column_shuffled(inputs, rng)}
 
 

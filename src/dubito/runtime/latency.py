@@ -84,7 +84,7 @@ def median_ms(answer: Callable[[Any], object], schema: Schema) -> float:
 
 def _raw_row(schema: Schema) -> Any:
     if not isinstance(schema, TableSchema):
-        return np.zeros((1, *schema.shape), np.uint8)
+        return np.zeros((1, *schema.shape), getattr(schema, "dtype", np.uint8))
     cells = {column.name: _typical(column) for column in schema.measured}
     cells |= {column.name: next(iter(column.levels), None) for column in schema.categories}
     return pd.DataFrame([cells])

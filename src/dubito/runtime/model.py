@@ -59,6 +59,7 @@ class Model:
     held_out_scores: dict[str, float]
     settings: dict[str, Any] = field(default_factory=dict)  # the estimator's parameters, as JSON
     profile: Profile | None = None  # a file of format 1 has none
+    module: bytes | None = None  # the network in PyTorch, pickled; it never goes into a file
 
     @classmethod
     def assemble(

@@ -43,7 +43,7 @@ def reasons_for(
         elif cells is not None and answer["novelty_columns"]:
             reasons[row] = cells.strangeness(row, answer["novelty_columns"])
         else:
-            what = "the image" if cells is None else "the row as a whole"
+            what = "the image" if schema.kind in ("images", "features") else "the row as a whole"
             reasons[row] = f"{what} is unlike those of training: {_rank(answer['novelty'])}"
     return reasons
 

@@ -66,6 +66,7 @@ class FitRecord:
     outliers: tuple[OutlierHistogram, ...] = ()
     outlier_pictures: tuple[str, ...] = ()  # the VAE's outliers among images, as base64 PNGs
     augmentations: tuple[str, ...] = ()
+    pretrained: str | None = None  # "network" or "backbone", if that may have seen the rows
     notes: tuple[str, ...] = ()  # such as a plan cut short by `time_limit`
 
     def to_json(self) -> dict[str, Any]:

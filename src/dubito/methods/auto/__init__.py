@@ -9,11 +9,12 @@ from dataclasses import replace
 
 from dubito.config import PruningRule
 from dubito.fit.candidates import Trained, begin, check_size
+from dubito.fit.own import OwnProblem
 from dubito.fit.problem import Problem
 from dubito.fit.run import Run
 from dubito.fit.tables import TableProblem
 from dubito.fit.workers import on_every_core
-from dubito.methods.auto import joint, population
+from dubito.methods.auto import joint, own, population
 from dubito.methods.auto.search import StudentSearch, StudentSpace
 from dubito.methods.auto.student import train_student
 from dubito.methods.auto.teacher import Teacher, train_teacher
@@ -24,6 +25,8 @@ _STEPS_TO_SHARE = 1_000  # with fewer, other processes would hardly have started
 
 
 def fit(problem: Problem, run: Run) -> Trained:
+    if isinstance(problem, OwnProblem):
+        return own.fit(problem, run)
     if joint.is_needed(problem, run):
         return joint.fit(problem, run)
     assert isinstance(problem, TableProblem)

@@ -120,7 +120,7 @@ class SearchSettings:
         return replace(
             usual,
             beta=get("beta", beta),
-            learning_rate=get("learning_rate", usual.learning_rate, published=1e-4),
+            learning_rate=get("learning_rate", usual.scale.learning_rate, published=1e-4),
             controller=get("controller", usual.controller),
             controller_rate=get("controller_rate", pace * usual.controller_rate, published=1e-3),
             warm_up=warm_up,

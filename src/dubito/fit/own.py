@@ -1,0 +1,291 @@
+"""The problem of a network that the user brings, on tensors, a table or images."""
+
+import math
+import re
+from dataclasses import dataclass, field, replace
+from functools import cached_property
+from typing import Self, final
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+
+from dubito.architecture import Architecture, OwnArchitecture, Shape
+from dubito.arrays import Array, Ints
+from dubito.config import FitOptions
+from dubito.data.encoded import Encoded, EncodedImages, EncodedTable, EncodedTensors
+from dubito.data.targets import Labels
+from dubito.data.tensors import TensorSchema
+from dubito.data.training import TrainingSet
+from dubito.errors import InputError, gist
+from dubito.fit.candidates import DRAWS
+from dubito.fit.devices import torch_settings
+from dubito.fit.images import ImageProblem
+from dubito.fit.problem import Problem, SearchScale
+from dubito.fit.settings import Settings
+from dubito.fit.space import SearchSpace
+from dubito.fit.targets import plain_likelihood
+from dubito.fit.training import Schedule
+from dubito.freezing.network import freeze
+from dubito.nn.anatomy import Anatomy
+from dubito.nn.augmentation import Augmentation
+from dubito.nn.embedding import TableEmbedding
+from dubito.nn.inputs import AsGiven, Rows, StoredRows, default_device
+from dubito.nn.likelihoods import Gaussian, Likelihood
+from dubito.nn.objectives import TrainingLoss
+from dubito.nn.own_network import OwnNetwork
+from dubito.nn.program import Program
+from dubito.nn.vae import VAE, ImageVAE, TableVAE, TensorVAE
+from dubito.predictive.policy import warn
+from dubito.runtime.graph_check import check_graph
+
+_EXAMPLE_ROWS, _JUDGED_ROWS = 5, 256
+_LEAST_CLASSES_SEEN = 0.75  # of the outputs; with fewer, the network was made for another target
+_SMALLEST_BATCH = 8
+_VALUES_PER_BATCH = 100_000_000  # of all layers' outputs together
+_WIDTHS, _ACTIVATIONS = (0.5, 1.0, 1.5), (OwnArchitecture.KEPT, "relu", "silu", "elu")
+_LONGEST_TAIL, _LAYERS_SEARCHED_IF_TRAINED = 4, 6
+_SMALL_NETWORK, _RATE = 100_000, 3e-3  # weights; a larger one gets a lower rate
+_TUNING_SHARE = 0.2  # of that rate, for one that came trained
+# Epochs, and the fewest and the most steps.
+_WORK_TO_TRAIN, _WORK_TO_TUNE, _WORK_FOR_EXITS = (20, 600, 3000), (4, 200, 600), (10, 500, 1500)
+_TRAINED_ERROR, _LEAST_ERROR = 0.8, 1e-6
+_TOLERANCE = 1e-3  # of the largest output
+
+
+@final
+@dataclass(frozen=True)
+class OwnProblem(Problem):
+    """The templates are the user's network, and every candidate starts from its weights."""
+
+    anatomy: Anatomy = field(kw_only=True)  # its outputs are in the likelihood's units
+    embedder: nn.Module = field(kw_only=True)
+    error: float = field(kw_only=True)  # its mistakes or squared errors, over those of a constant
+
+    network_type = OwnNetwork
+    has_costly_rows = True
+    pruning = "validation"
+
+    @classmethod
+    def of(cls, data: TrainingSet, options: FitOptions, seed: int) -> Self:
+        """Traces `options.network`, and refuses one that could not be served."""
+        with torch_settings(torch.device("cpu"), None), torch.random.fork_rng(devices=[]):
+            torch.manual_seed(seed)  # lazy layers draw their first weights
+            table = data.inputs.table
+            embedder = AsGiven() if table is None else TableEmbedding(table, bins=0)
+            rows = np.random.default_rng(0).permutation(len(data))[:_JUDGED_ROWS]
+            x = embedder(StoredRows(data.inputs.take(rows)).take(torch.arange(len(rows))))
+            example, has_classes = x[:_EXAMPLE_ROWS], isinstance(data.target, Labels)
+            anatomy = Anatomy.of(_traced(options, example, data), example, has_classes=has_classes)
+            data = _with_vocabulary(data, anatomy.vocabulary)
+            if has_classes:
+                anatomy, data = _for_classes(anatomy, data)
+            likelihood = plain_likelihood(data, options)
+            anatomy, error = _judged(anatomy, likelihood, x, data.targets[rows], options)
+            problem = cls(
+                *(data, options, Settings(options), likelihood, seed),
+                anatomy=anatomy,
+                embedder=embedder,
+                error=float(np.clip(error, _LEAST_ERROR, 1)),
+            )
+            problem._check_export(data.inputs.take(rows[:_EXAMPLE_ROWS]))
+        embedder.to(default_device())
+        return problem
+
+    @property
+    def is_trained(self) -> bool:
+        """Whether the network came already knowing something of the target."""
+        return self.error < _TRAINED_ERROR
+
+    @property
+    def pretrained(self) -> str | None:
+        return "network" if self.is_trained else None
+
+    def tensors(self, rows: Ints) -> Rows:
+        return StoredRows(self.data.inputs.take(rows))
+
+    def network(self, architecture: Architecture, generator: torch.Generator) -> OwnNetwork:
+        assert isinstance(architecture, OwnArchitecture)
+        batch_of, log_noise = StoredRows(self.data.inputs).batch_of, math.log(self.error) / 2
+        parts = (architecture, self.embedder, self.likelihood, generator)
+        return OwnNetwork(*parts, anatomy=self.anatomy, batch_of=batch_of, log_noise=log_noise)
+
+    def embedding(self, architecture: Architecture) -> nn.Module:
+        return self.embedder
+
+    def embedded_shape(self, architecture: Architecture) -> Shape:
+        return 1, 1, 1  # the architecture knows its own costs
+
+    def vae(self, width: int, generator: torch.Generator) -> VAE:
+        inputs = self.data.inputs.take(self._trained_rows)
+        if isinstance(inputs, EncodedTable):
+            return TableVAE(inputs, width, generator)
+        if isinstance(inputs, EncodedImages):
+            return ImageVAE(inputs.shape, width // 4, generator)
+        sample = torch.arange(0, len(inputs), 1 + len(inputs) // _JUDGED_ROWS)
+        return TensorVAE(StoredRows(inputs).take(sample)[0], width, generator)
+
+    def chain_template(self, *, searched: bool = False) -> OwnArchitecture:
+        return self.anatomy.architecture
+
+    def depth_template(self) -> OwnArchitecture:
+        exits = tuple(block.layers for block in self.anatomy.blocks)
+        whole = replace(self.anatomy.architecture, exits=exits)
+        return whole.pruned(min(whole.depth, self.settings.get("max_depth", whole.depth)))
+
+    def search_space(self, template: Architecture, bayesian_layers: tuple[int, ...]) -> SearchSpace:
+        # Changing many trained layers at once leaves nothing of the training to compare paths by.
+        searched = _LAYERS_SEARCHED_IF_TRAINED if self.is_trained else len(template.hidden)
+        return SearchSpace(
+            template,
+            self.settings.get("widths", _WIDTHS),
+            self.settings.get("activations", _ACTIVATIONS),
+            bayesian_layers[:_LONGEST_TAIL],
+            kept_layers=max(len(template.hidden) - searched, 0),
+        )
+
+    @cached_property
+    def batch_size(self) -> int:
+        calls = self.anatomy.program.calls.values()
+        values = sum(abs(math.prod(call.shape)) for call in calls if call.op != "reshape")
+        most = 64 if len(self.data) < 10_000 else 128
+        return int(np.clip(_VALUES_PER_BATCH // values, _SMALLEST_BATCH, most))
+
+    def usual_schedule(self, template: Architecture, loss: TrainingLoss) -> Schedule:
+        tuning = _WORK_FOR_EXITS if template.depth else _WORK_TO_TUNE
+        epochs, fewest, most = tuning if self.is_trained else _WORK_TO_TRAIN
+        steps = self.steps(min(max(epochs * len(self.data) / self.batch_size, fewest), most))
+        return Schedule(
+            steps=steps,
+            batch_size=self.batch_size,
+            learning_rate=self._rate,
+            loss=replace(loss, augmentation=self._augmentation),
+            patience=steps // 2,
+            check_growth=1.25,
+        )
+
+    def search_scale(self, template: Architecture) -> SearchScale:
+        return SearchScale(
+            steps=self.steps(150 if self.is_trained else 400),
+            batch_size=max(self.batch_size // 2, _SMALLEST_BATCH),
+            draws=2,
+            time_share=0.2,
+            vae_steps=self.steps(300),
+            vae_width=128,
+            learning_rate=self._rate,
+        )
+
+    @property
+    def calibration_seconds(self) -> float:
+        return 1 + 5e-4 * min(len(self.data), 10_000)
+
+    @property
+    def _rate(self) -> float:
+        """About 1e-3 for a million weights and 1e-4 for a hundred million, as is usual for Adam."""
+        weights = sum(tensor.numel() for tensor in self.anatomy.program.tensors.values())
+        rate = _RATE * math.sqrt(_SMALL_NETWORK / max(weights, _SMALL_NETWORK))
+        return _TUNING_SHARE * rate if self.is_trained else rate
+
+    @cached_property
+    def _augmentation(self) -> Augmentation:
+        if isinstance(self.data.inputs, EncodedImages):
+            shared = (self.data, self.options, self.settings, self.likelihood, self.seed)
+            return ImageProblem(*shared).augmentation
+        if self.options.augment not in ("auto", "none"):
+            raise InputError(
+                "augment changes images that dubito reads, and these inputs reach the network "
+                "as they are. Leave it at 'auto'."
+            )
+        return Augmentation()
+
+    def _check_export(self, rows: Encoded) -> None:
+        """The graph is kept, so a fit that ends in this shape need not export again."""
+        architecture = replace(self.chain_template(), bayesian_layers=1)
+        network = self.network(architecture, torch.Generator().manual_seed(0))
+        try:
+            frozen = freeze(network, DRAWS, torch.Generator().manual_seed(0), rows)
+            check_graph(frozen.graph)
+            for some in (rows.take(slice(1)), rows):
+                feeds = map(torch.from_numpy, some.feeds().values())
+                expected = network.frozen(DRAWS, torch.Generator().manual_seed(0))(*feeds)[0]
+                gap = np.abs(frozen.run(some)[0].outputs - expected.numpy()).max()
+                if not gap <= _TOLERANCE * float(expected.abs().max()):
+                    raise ValueError(f"its outputs differ from PyTorch's by {gap:.2g}")
+        except Exception as error:  # the exporter and ONNX Runtime raise anything
+            said, calls = gist(error), self.anatomy.program.calls.values()
+            blamed = (call.module for call in calls if call.op in re.split(r"\W", said.lower()))
+            place = next((f", in layer {module!r}" for module in blamed if module), "")
+            raise InputError(
+                f"The network cannot be exported to ONNX{place}: {said}. Write that step with "
+                "other operators, or take it before the network."
+            ) from error
+
+
+def _traced(options: FitOptions, example: Tensor, data: TrainingSet) -> Program:
+    try:
+        return Program.of(options.network, example)
+    except InputError as error:
+        if data.inputs.table is not None and "fails on" in str(error):
+            raise InputError(
+                f"{error} This table is encoded as {example.shape[1]} columns: begin the network "
+                "with nn.LazyLinear, or give your own tensor."
+            ) from error
+        raise
+
+
+def _with_vocabulary(data: TrainingSet, tokens: int | None) -> TrainingSet:
+    if not isinstance(data.schema, TensorSchema) or tokens is None:
+        return data
+    assert isinstance(data.inputs, EncodedTensors)
+    schema = replace(data.schema, tokens=tokens)
+    return replace(data, schema=schema, inputs=schema.encode(data.inputs.values))
+
+
+def _for_classes(anatomy: Anatomy, data: TrainingSet) -> tuple[Anatomy, TrainingSet]:
+    """Output i stands for the i-th label in sorted order, or for the label i."""
+    assert isinstance(data.target, Labels)
+    classes, outputs = data.target.classes, len(anatomy.bias)
+    if (outputs, len(classes)) == (1, 2):  # the log odds of the second
+        weight, bias = (torch.cat([-v / 2, v / 2], -1) for v in (anatomy.weight, anatomy.bias))
+        return replace(anatomy, weight=weight, bias=bias), data
+    if outputs == len(classes):
+        return anatomy, data
+    are_positions = classes.dtype.kind in "iu" and classes[0] >= 0
+    if not (are_positions and _LEAST_CLASSES_SEEN * outputs < classes[-1] + 1 <= outputs):
+        raise InputError(
+            f"The network gives {outputs} output{'s' * (outputs > 1)} for each row, and the target "
+            f"has {len(classes)} classes. Give it one output for each class, in sorted order. If "
+            "the target is a quantity, use --task regression (in Python, Regressor)."
+        )
+    warn(
+        f"The target has only {len(classes)} of the network's {outputs} classes. The others are "
+        "kept, but nothing is known of how well they are predicted."
+    )
+    return anatomy, data.with_target(
+        replace(data.target, classes=np.arange(outputs, dtype=classes.dtype))
+    )
+
+
+@torch.no_grad()
+def _judged(
+    anatomy: Anatomy, likelihood: Likelihood, x: Tensor, targets: Array, options: FitOptions
+) -> tuple[Anatomy, float]:
+    """The network in the likelihood's units, and its `OwnProblem.error` on these rows."""
+    features = torch.cat([anatomy.program(part) for part in x.split(_SMALLEST_BATCH)])
+    outputs = (features @ anatomy.weight + anatomy.bias).numpy()
+    if not isinstance(likelihood, Gaussian):
+        by_chance = 1 - np.bincount(targets).max() / (len(targets) + 1)
+        return anatomy, float(np.mean(outputs.argmax(1) != targets) / by_chance)
+    if outputs.shape[1] != 1:
+        raise InputError(
+            f"The network gives {outputs.shape[1]} outputs for each row, and a regressor's must "
+            "give one: the prediction. dubito adds the noise."
+        )
+    transform, z = likelihood.transform, likelihood.transform.forward(targets)
+    as_given = float(np.mean((transform.forward(outputs[:, 0]) - z) ** 2))
+    as_standardised = float(np.mean((outputs[:, 0] - z) ** 2))
+    # One that is new, or that learnt a standardised target, goes on to learn that.
+    if options.method != "wrap" and as_given > min(as_standardised, 1):
+        return anatomy, as_standardised
+    bias = ((anatomy.bias.double() - transform.center) / transform.scale).float()
+    return replace(anatomy, weight=anatomy.weight / transform.scale, bias=bias), as_given

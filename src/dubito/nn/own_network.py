@@ -1,0 +1,441 @@
+"""The user's own network, rebuilt from its trace with exits, other widths and a Bayesian tail.
+
+Each value of the program is held as a list of copies, one for each member or draw. A list stays of
+length 1 until a layer that is random, so everything before that layer runs once, whatever the
+layout of its tensors.
+"""
+
+import math
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any, Self, TypeAlias, final
+
+import torch
+from torch import Tensor, nn
+from torch.nn import functional
+
+from dubito.architecture import Architecture, OwnArchitecture
+from dubito.nn.anatomy import DROPOUTS, Anatomy, Block, HiddenLayer, groups_of
+from dubito.nn.convolution import sampled
+from dubito.nn.depth import DepthUncertainty
+from dubito.nn.head import Dense, Head, Sampling, activation, dropout_mask
+from dubito.nn.inputs import Batch, default_device
+from dubito.nn.likelihoods import Likelihood
+from dubito.nn.linear import Linear
+from dubito.nn.network import Network, freeze_layers, head_outputs
+from dubito.nn.program import DEVICE, INPUT, ROWS, Call, Program
+from dubito.nn.variational import VariationalLinear, gaussian_kl, prior_std_around, total_kl
+
+Values: TypeAlias = dict[str, list[Any]]
+
+_INITIAL_STD = 0.05  # of the prior's
+_QUIET = -2.0  # the log of the share of the noise that depends on the input, at the start
+
+
+@final
+class OwnNetwork(Network):
+    """It starts as the function that the user's module computes, if no layer is changed."""
+
+    is_convolutional = True
+    architecture: OwnArchitecture
+
+    def __init__(
+        self,
+        architecture: OwnArchitecture,
+        embedding: nn.Module,
+        likelihood: Likelihood,
+        generator: torch.Generator,
+        *,
+        anatomy: Anatomy,
+        batch_of: Callable[..., Batch],
+        log_noise: float,
+    ) -> None:
+        tensors, weight, ranks = _resized(anatomy, architecture, generator)
+        layers = [
+            _Layer(i, layer, architecture, tensors, ranks.get(i))
+            for i, layer in enumerate(anatomy.layers[: len(architecture.layers)])
+        ]
+        outputs = head_outputs(architecture, likelihood)
+        missing = (0, outputs - len(anatomy.bias))  # an output for the noise
+        bias = functional.pad(anatomy.bias, missing, value=log_noise + _QUIET)
+        head = Head([_output_layer(functional.pad(weight, missing), bias, architecture, generator)])
+
+        def segment(start: str, end: str) -> _Segment:
+            calls = anatomy.program.between(start, end)
+            return _Segment(calls, end, tensors, layers, architecture.members)
+
+        def channels(block: Block) -> int:
+            is_resized = block.layers and anatomy.layers[block.layers - 1].feeds
+            if is_resized and block.layers <= len(layers):
+                return architecture.layers[block.layers - 1].width
+            return block.end.shape[block.channel_axis]
+
+        last, neck = (
+            anatomy.blocks[-1],
+            segment(anatomy.blocks[-1].end.name, anatomy.program.output),
+        )
+        exits = []
+        for i, block in enumerate(anatomy.blocks):
+            if block.layers in architecture.exits:
+                # Where all later blocks only add to it, the output block can read it as it is.
+                fits = all(
+                    later.is_residual and later.end.shape == block.end.shape
+                    for later in anatomy.blocks[i + 1 :]
+                )
+                widths = channels(block), channels(last)
+                adaption = None if fits else _Adaption(block, last, *widths, generator)
+                exits.append(_Exit(block, adaption, last, neck))
+        ends = [INPUT, *(each.start for each in exits)]
+        stem, *blocks = map(segment, ends, ends[1:])
+        body = DepthUncertainty(stem, blocks, head, adapters=exits, skips=False)
+        super().__init__(architecture, embedding, body, likelihood)
+        self.log_noise.data.fill_(log_noise)
+        self.signature, self._batch_of = anatomy.program.digest, batch_of
+        self.tappable = anatomy.blocks[:-1]  # the features stand for the last
+        self.taps = nn.ModuleList()
+
+    def outputs(self, embedded: Tensor, path: Architecture, sampling: Sampling | None) -> Tensor:
+        values: Values = {INPUT: [embedded], DEVICE: [embedded.device]}
+        exits = []
+        for block, adapter in zip(self._segments, self.body.adapters, strict=True):
+            block(values, path, sampling)
+            exits.append(adapter(values, path, sampling))
+        for tap in self.taps:
+            tap(values)
+        copies = max(map(len, exits))
+        x = torch.stack([torch.stack(each * (copies // len(each))) for each in exits])
+        # [depth, copy, row, feature] -> [member, depth, draw, row, feature]
+        x = x.transpose(0, 1)[:, :, None] if path.members > 1 else x[None]
+        outputs: Tensor = self.head[0](x, None, sampling, path.bayesian_layers > 0)
+        return outputs
+
+    def batch_of(self, *stored: Tensor) -> Batch:
+        return self._batch_of(*stored)
+
+    def hidden_modules(self) -> Sequence["_Layer"]:
+        layers = {module for module in self.modules() if isinstance(module, _Layer)}
+        return sorted(layers, key=lambda layer: layer.index)[: len(self.architecture.layers)]
+
+    def novelty_features(self) -> Sequence[nn.Module]:
+        return list(self.taps)
+
+    def weights_kl(self, path: Architecture) -> Tensor:
+        if not path.bayesian_layers:
+            return torch.zeros(())
+        hidden = (layer.kl() for layer in self.hidden_modules() if layer.is_bayesian(path))
+        return sum(hidden, start=total_kl(self.head))
+
+    @property
+    def _segments(self) -> list[Any]:
+        return [self.body.input_block, *self.body.blocks]
+
+    def _freeze(self, draws: int, generator: torch.Generator) -> Self:
+        blocks = [block for block in self.tappable if block.layers <= len(self.architecture.layers)]
+        # Foreign inputs differ most plainly in the first blocks: 1, 2, 4 and so on.
+        tapped = [block for i, block in enumerate(blocks, start=1) if i.bit_count() == 1]
+        self.taps.extend(map(_Tap, tapped))
+        for segment in self._segments:
+            segment.kept.update(block.end.name for block in tapped)
+        for layer in self.hidden_modules():
+            layer.fix_draws(draws, generator)
+        freeze_layers(self.head, draws, generator)
+        return self
+
+
+@final
+class _Segment(nn.Module):
+    """Some calls of the program, with their tensors under the names that the user gave them."""
+
+    def __init__(
+        self,
+        calls: Sequence[Call],
+        end: str,
+        tensors: Mapping[str, Tensor],
+        layers: Sequence["_Layer"],
+        members: int,
+    ) -> None:
+        super().__init__()
+        self.calls, self.end, self.members, self.kept = calls, end, members, {end}
+        self.last_reader = {name: call.name for call in calls for name in call.inputs}
+        self.stored, self.made = nn.Module(), {call.name for call in calls}
+        for name in filter(tensors.__contains__, self.last_reader):
+            _register(self.stored, name, tensors[name])
+        self.layer_of = {name: layer for layer in layers for name in self.made & layer.touched}
+        self.layers = nn.ModuleList(layer for layer in layers if self.made & layer.touched)
+
+    def forward(self, values: Values, path: Architecture, sampling: Sampling | None) -> None:
+        """Adds its results to `values`, and drops each one that has served."""
+        for name, tensor in self.stored.state_dict(keep_vars=True).items():
+            is_stacked = self.members > 1 and tensor.ndim
+            values[name] = list(tensor.chunk(self.members)) if is_stacked else [tensor]
+        for call in self.calls:
+            layer = self.layer_of.get(call.name)
+            copies = max((len(values[name]) for name in call.inputs), default=1)
+            if layer and layer.call == call.name:
+                copies = max(copies, layer.draws(path, sampling))
+            values[call.name] = []
+            for copy in range(copies):
+                own = {name: values[name][copy % len(values[name])] for name in call.inputs}
+                values[call.name].append(self._result(call, own, layer, copy, path, sampling))
+            for name in self.made.intersection(call.inputs) - self.kept:
+                if self.last_reader[name] == call.name:
+                    del values[name]
+
+    def _result(
+        self,
+        call: Call,
+        inputs: Mapping[str, Any],
+        layer: "_Layer | None",
+        copy: int,
+        path: Architecture,
+        sampling: Sampling | None,
+    ) -> Any:
+        args, kwargs = call.bound(inputs)
+        if layer and layer.call == call.name:
+            result = layer(call.function, args, copy, path, sampling)
+        elif layer and layer.activation == call.name and (name := layer.changed_activation(path)):
+            result = activation(name)(args[0])
+        elif call.op in DROPOUTS:
+            x, rate = args[:2]
+            shape = x.shape if call.op == "dropout" else (*x.shape[:2], *[1] * (x.ndim - 2))
+            is_on = self.training and sampling and 0 < rate < 1
+            result = x * dropout_mask(shape, rate, sampling.generator) if is_on and sampling else x
+        elif call.op == "batch_norm":  # x, weight, bias, mean, variance, training, ...
+            x, weight = args[:2]
+            learns = self.training and (weight is None or weight.requires_grad)
+            result = call.function(*args[:5], learns and x.numel() > x.shape[1], *args[6:])
+        else:
+            result = call.function(*args, **kwargs)
+        return layer.narrowed(result, path) if layer and layer.feeds == call.name else result
+
+
+@final
+class _Layer(nn.Module):
+    """What a path can change in a hidden layer: its width, its activation and its randomness."""
+
+    rank: Tensor | None  # [channel] from the most important
+    offsets: Tensor | None  # [draw, *weight] once frozen
+    masks: Tensor | None  # [draw, input channel, 1, ...] likewise
+
+    def __init__(
+        self,
+        index: int,
+        layer: HiddenLayer,
+        architecture: OwnArchitecture,
+        tensors: Mapping[str, Tensor],
+        rank: Tensor | None,
+    ) -> None:
+        super().__init__()
+        self.index, self.call, self.feeds = index, layer.call.name, layer.feeds
+        self.activation = layer.activation and layer.activation.name
+        self.touched = {name for name in (self.call, self.activation, self.feeds) if name}
+        self.own_activation = architecture.sites[index].layer.activation
+        self.dropout = architecture.dropout if index else 0.0
+        weight, self.log_std = tensors[layer.weight], None
+        self.channels = (-1, *[1] * (weight.ndim - 2))  # the shape that broadcasts over them
+        self.inputs = weight.shape[1] * groups_of(layer.call)
+        if self.is_bayesian(architecture):
+            self.mean = weight
+            self.prior_std = prior_std_around(weight)
+            log_std = math.log(_INITIAL_STD * self.prior_std)
+            self.log_std = nn.Parameter(torch.full_like(weight, log_std))
+        for name, value in (("rank", rank), ("offsets", None), ("masks", None)):
+            self.register_buffer(name, value, persistent=False)
+
+    def forward(
+        self,
+        apply: Callable[..., Tensor],
+        args: Sequence[Any],
+        draw: int,
+        path: Architecture,
+        sampling: Sampling | None,
+    ) -> Tensor:
+        """`apply` is the linear map or the convolution, and `args` are x, weight, bias, ..."""
+        x, weight, *rest = args
+        if self.masks is not None:
+            x = x * self.masks[draw]
+        elif sampling and self.dropout:
+            shape = (*x.shape[: x.ndim + 1 - len(self.channels)], *self.channels[1:])
+            x = x * dropout_mask(shape, self.dropout, sampling.generator)
+        if self.offsets is not None:
+            weight = weight + self.offsets[draw]
+        mean = apply(x, weight, *rest)
+        if not (sampling and self.log_std is not None and self.is_bayesian(path)):
+            return mean
+        variance = apply(x.square(), (2 * self.log_std).exp(), None, *rest[1:])
+        return sampled(mean, variance, sampling.generator)
+
+    def is_bayesian(self, path: Architecture) -> bool:
+        return self.index > len(path.layers) - path.bayesian_layers
+
+    def draws(self, path: Architecture, sampling: Sampling | None) -> int:
+        if sampling and (self.dropout or self.is_bayesian(path)):
+            return sampling.draws
+        return max(
+            (len(each) for each in (self.offsets, self.masks) if each is not None), default=1
+        )
+
+    def changed_activation(self, path: Architecture) -> str | None:
+        name = path.layers[self.index].activation
+        return None if name == self.own_activation else name
+
+    def narrowed(self, x: Tensor, path: Architecture) -> Tensor:
+        """On a narrower path, the least important channels are silent."""
+        if self.rank is None or (width := path.layers[self.index].width) == len(self.rank):
+            return x
+        return x * (self.rank < width).view(self.channels)
+
+    def kl(self) -> Tensor:
+        assert self.log_std is not None
+        return gaussian_kl(self.mean, self.log_std, self.prior_std)
+
+    def fix_draws(self, draws: int, generator: torch.Generator) -> None:
+        if self.log_std is not None:
+            noise = torch.randn(draws, *self.log_std.shape, generator=generator)
+            self.offsets = self.log_std.exp() * noise
+        if self.dropout:
+            shape = (draws, self.inputs, *self.channels[1:])
+            self.masks = dropout_mask(shape, self.dropout, generator)
+
+
+@final
+class _Exit(nn.Module):
+    """Puts a block's output in the place of the last block's, and runs what follows that."""
+
+    def __init__(
+        self, block: Block, adaption: "_Adaption | None", last: Block, neck: _Segment
+    ) -> None:
+        super().__init__()
+        self.start, self.place = block.end.name, last.end.name
+        self.adaption, self.neck = adaption, neck
+
+    def forward(self, values: Values, path: Architecture, sampling: Sampling | None) -> list[Any]:
+        """-> copies of the features [row, feature]"""
+        hidden = values[self.start]
+        values = values | {self.place: [*map(self.adaption, hidden)] if self.adaption else hidden}
+        self.neck(values, path, sampling)
+        return values[self.neck.end]
+
+
+@final
+class _Adaption(nn.Module):
+    """Pools a block's output to the positions of the last one, and maps it to its channels."""
+
+    def __init__(
+        self, block: Block, last: Block, inputs: int, outputs: int, generator: torch.Generator
+    ) -> None:
+        super().__init__()
+        self.source, self.target = _axes(block), _axes(last)
+        self.positions = [n for axis, n in enumerate(last.end.shape) if axis not in self.target]
+        self.linear = Linear(inputs, outputs, gain=math.sqrt(2), generator=generator)
+
+    def forward(self, x: Tensor) -> Tensor:
+        x = x.movedim(self.source, (0, 1))
+        if 0 < x.ndim - 2 == len(self.positions) <= 3:
+            x = getattr(functional, f"adaptive_avg_pool{x.ndim - 2}d")(x, self.positions)
+        else:
+            x = _channel_means(x)[(..., *[None] * len(self.positions))]
+        x = self.linear.forward(x.movedim(1, -1)).relu().movedim(-1, 1)
+        return x.expand(-1, -1, *self.positions).movedim((0, 1), self.target)
+
+
+@final
+class _Tap(nn.Module):
+    """A block's channel means in the first copy. After a ReLU, their roots are more Gaussian."""
+
+    def __init__(self, block: Block) -> None:
+        super().__init__()
+        self.name, self.axes, self.is_positive = (
+            block.end.name,
+            _axes(block),
+            block.end.op == "relu",
+        )
+
+    def forward(self, values: Values) -> Tensor:
+        means = _channel_means(values[self.name][0].movedim(self.axes, (0, 1)))
+        return means.sqrt() if self.is_positive else means
+
+
+def _axes(block: Block) -> tuple[int, int]:
+    """Of the rows and of the channels."""
+    return block.end.shape.index(ROWS), block.channel_axis
+
+
+def _channel_means(x: Tensor) -> Tensor:
+    """[row, channel, ...] -> [row, channel]"""
+    if x.ndim == 4:  # pooling, unlike a mean, keeps the maps in ONNX Runtime's fast layout
+        return functional.avg_pool2d(x, x.shape[2:]).flatten(1)
+    return x.flatten(2).mean(2) if x.ndim > 2 else x
+
+
+def _resized(
+    anatomy: Anatomy, architecture: OwnArchitecture, generator: torch.Generator
+) -> tuple[dict[str, Tensor], Tensor, dict[int, Tensor]]:
+    """Copies of the program's tensors and of the output weights, and each channel's rank.
+
+    A narrower layer keeps the channels that weigh most in the next. A wider one gains channels that
+    the next does not read yet, so its function stays (Chen, Goodfellow and Shlens, 2016).
+    """
+    program, ranks = anatomy.program, {}
+    tensors = {k: v.detach().to(default_device(), copy=True) for k, v in program.tensors.items()}
+    tensors[INPUT] = anatomy.weight.T.to(default_device())  # [out, in], under a name that is free
+    for i, (layer, wanted) in enumerate(zip(anatomy.layers, architecture.layers, strict=False)):
+        if layer.feeds is None:
+            continue
+        reader = layer.reader.args[1].name if layer.reader else INPUT
+        importance = _strength(program, layer, tensors)
+        importance = importance * tensors[reader].transpose(0, 1).flatten(1).norm(dim=1)
+        own, order = len(importance), importance.argsort(descending=True)
+        kept = order[: wanted.width].sort().values
+        added = order[torch.arange(max(wanted.width - own, 0)) % own]
+        for name in layer.tied:
+            tensors[name] = tensors[name][torch.cat([kept, added])]
+        fresh = tensors[layer.weight][own:]
+        fresh += fresh.square().mean().sqrt() * torch.randn(fresh.shape, generator=generator)
+        unread = torch.zeros_like(tensors[reader][:, added])
+        tensors[reader] = torch.cat([tensors[reader][:, kept], unread], dim=1)
+        importance = torch.cat([importance[kept], -torch.ones(len(added))])
+        ranks[i] = importance.argsort(descending=True, stable=True).argsort()
+    weight = tensors.pop(INPUT).T
+    for name, tensor in tensors.items():
+        tensor = torch.cat([tensor] * architecture.members) if tensor.ndim else tensor
+        original = program.tensors[name]
+        is_parameter = isinstance(original, nn.Parameter)
+        tensors[name] = nn.Parameter(tensor, original.requires_grad) if is_parameter else tensor
+    return tensors, weight, ranks
+
+
+def _strength(program: Program, layer: HiddenLayer, tensors: Mapping[str, Tensor]) -> Tensor:
+    """[channel] how large each is: the scale of a batch norm, or else the norm of its weights."""
+    chain = program.between(layer.call.name, str(layer.feeds))
+    scales = [call.args[1] for call in chain if call.op == "batch_norm" and call.args[1]]
+    if scales:
+        return tensors[scales[-1].name].abs()
+    norm: Tensor = tensors[layer.weight].flatten(1).norm(dim=1)
+    return norm
+
+
+def _output_layer(
+    weight: Tensor, bias: Tensor, shape: Architecture, generator: torch.Generator
+) -> Dense:
+    """With the user's `weight` [feature, output] and `bias`."""
+    layer: Linear | VariationalLinear
+    if shape.bayesian_layers:
+        prior_std = prior_std_around(weight.T)
+        layer = VariationalLinear(*weight.shape, prior_std=prior_std, generator=generator)
+    else:
+        layer = Linear(*weight.shape, members=shape.members, generator=generator)
+    dense = Dense(layer, shape.dropout)
+    dense.mean.weight.data[:], dense.mean.bias.data[:] = weight, bias
+    return dense
+
+
+def _register(root: nn.Module, name: str, tensor: Tensor) -> None:
+    *parents, leaf = name.split(".")
+    for parent in parents:
+        if not hasattr(root, parent):
+            root.add_module(parent, nn.Module())
+        root = root.get_submodule(parent)
+    if isinstance(tensor, nn.Parameter):
+        root.register_parameter(leaf, tensor)
+    else:
+        root.register_buffer(leaf, tensor)

@@ -1,0 +1,280 @@
+"""Any module's forward pass, as a list of calls to PyTorch's operators.
+
+`torch.export` traces through loops, shape arithmetic and library code alike, so what follows never
+depends on how the module was written. A `Program` holds none of the module's code, and pickles.
+"""
+
+import copy
+import hashlib
+import pkgutil
+import traceback
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager
+from dataclasses import dataclass, replace
+from functools import cache, cached_property
+from operator import attrgetter
+from typing import Any
+
+import torch
+from torch import Tensor, fx, nn
+from torch.utils._pytree import tree_leaves
+
+from dubito.errors import InputError, gist, quietly
+
+INPUT, DEVICE = "<input>", "<device>"
+"""The names of the two values that a program is given."""
+
+ROWS, WITH_ROWS = -1, -2
+"""In a shape: the axis of the rows, and another whose length depends on theirs."""
+
+_TOLERANCE = 1e-3  # of the largest output
+_VIEW = "aten.view.default"
+
+
+@dataclass(frozen=True)
+class Ref:
+    """An argument that is the result of a call, a stored tensor, `INPUT` or `DEVICE`."""
+
+    name: str
+
+
+@dataclass(frozen=True, eq=False)
+class Call:
+    """One operator, applied without changing its arguments."""
+
+    name: str  # of the result
+    target: str  # as `pkgutil.resolve_name` takes it
+    args: tuple[Any, ...]
+    kwargs: Mapping[str, Any]
+    shape: tuple[int, ...] = ()
+    module: str = ""  # the path of the submodule that made the call
+
+    @cached_property
+    def op(self) -> str:
+        """As in `conv2d`."""
+        return self.target.removeprefix("torch:ops.aten.").partition(".")[0]
+
+    @cached_property
+    def inputs(self) -> tuple[str, ...]:
+        leaves = tree_leaves((self.args, self.kwargs))
+        return tuple(dict.fromkeys(leaf.name for leaf in leaves if isinstance(leaf, Ref)))
+
+    @property
+    def function(self) -> Callable[..., Any]:
+        return _resolved(self.target)
+
+    def bound(self, values: Mapping[str, Any]) -> tuple[list[Any], dict[str, Any]]:
+        """The arguments, with `values` in the place of each `Ref`."""
+
+        def fill(argument: Any) -> Any:
+            if isinstance(argument, list):
+                return [*map(fill, argument)]
+            return values[argument.name] if isinstance(argument, Ref) else argument
+
+        return [*map(fill, self.args)], {key: fill(value) for key, value in self.kwargs.items()}
+
+
+@dataclass(frozen=True, eq=False)
+class Program:
+    """A module in evaluation mode, for any number of rows."""
+
+    calls: dict[str, Call]  # by name, in an order in which they can run
+    tensors: dict[str, Tensor]  # under the module's names; those that train are `nn.Parameter`
+    output: str
+
+    @classmethod
+    def of(cls, network: nn.Module, example: Tensor) -> "Program":
+        """From a copy of `network`. `example` is three or more different rows of its input."""
+        if not isinstance(network, nn.Module) or isinstance(network, torch.jit.ScriptModule):
+            raise InputError(
+                f"network must be a torch.nn.Module whose forward is Python code, but is of type "
+                f"{type(network).__name__}. Build the module, and load its weights into it."
+            )
+        with _refusing(network, "cannot be copied", "Detach the tensors that it keeps."):
+            module = _OneOutput(copy.deepcopy(network).cpu().float().eval())
+        with torch.no_grad():
+            expected = _checked_outputs(module, example)
+            with quietly(), _refusing(module.network, "cannot be traced", _HOW_TO_TRACE):
+                program = _exported(module, example[:2])
+                if not _agree(program(example), expected):
+                    raise ValueError("its trace gives other answers than it does")
+        return program
+
+    @cached_property
+    def digest(self) -> str:
+        """Equal for programs that differ only in the values of their tensors."""
+        return hashlib.sha256(repr(self.calls).encode()).hexdigest()
+
+    def __call__(self, x: Tensor) -> Tensor:
+        values = {**self.tensors, INPUT: x, DEVICE: x.device}
+        for call in self.calls.values():
+            args, kwargs = call.bound(values)
+            values[call.name] = call.function(*args, **kwargs)
+        output: Tensor = values[self.output]  # type: ignore[assignment]
+        return output
+
+    def between(self, start: str, end: str) -> tuple[Call, ...]:
+        """The calls that `end` needs, once `start` is known."""
+        needed, calls = {end}, []
+        for call in reversed(self.calls.values()):
+            if call.name in needed and call.name != start:
+                needed.update(call.inputs)
+                calls.append(call)
+        return tuple(reversed(calls))
+
+    def ending_at(self, output: str) -> "Program":
+        """Without the calls that `output` has no need of."""
+        calls = {call.name: call for call in self.between(INPUT, output)}
+        return replace(self, calls=calls, output=output)
+
+    def then(self, op: str, *args: Any, shape: tuple[int, ...]) -> "Program":
+        """With one more operator of ATen on the output."""
+        name = f"{self.output}.{op}"
+        call = Call(name, f"torch:ops.aten.{op}", (Ref(self.output), *args), {}, shape)
+        return replace(self, calls=self.calls | {name: call}, output=name)
+
+
+_HOW_TO_TRACE = (
+    "Its forward must take any number of rows, and must not branch on a tensor's values or leave "
+    "PyTorch: use torch.where, and x.shape[0] or -1 for the rows."
+)
+
+
+class _OneOutput(nn.Module):
+    """Takes the logits from a tuple, a mapping or the output of a Hugging Face model."""
+
+    def __init__(self, network: nn.Module) -> None:
+        super().__init__()
+        self.network = network
+
+    def forward(self, x: Tensor) -> Tensor:
+        output = self.network(x.clone())  # it may work in place
+        if isinstance(output, Mapping):
+            is_plain = "logits" not in output and len(output) == 1
+            output = next(iter(output.values())) if is_plain else output.get("logits")
+        output = getattr(output, "logits", output)
+        output = output[0] if isinstance(output, tuple | list) else output
+        if not (isinstance(output, Tensor) and output.is_floating_point()):
+            raise InputError(
+                "The network must return its logits or its predictions as floats: in a tensor, "
+                "first in a tuple, or under the name 'logits'."
+            )
+        return output
+
+
+def _checked_outputs(module: _OneOutput, example: Tensor) -> Tensor:
+    batch = f"fails on a {example.dtype} batch of shape {tuple(example.shape)}"
+    with _refusing(module.network, batch, "It must take one such tensor."):
+        outputs, again, alone = (module(x) for x in (example, example, example[:1]))
+    if outputs.shape[:1] != example.shape[:1] or sum(n > 1 for n in outputs.shape[1:]) > 1:
+        raise InputError(
+            f"For {len(example)} rows the network's output has shape {tuple(outputs.shape)}. It "
+            "must be [row, class], or one number for each row. Pool over any other axis."
+        )
+    if not outputs.isfinite().all():
+        raise InputError("The network's outputs are not finite. Check its weights and the inputs.")
+    if not _agree(again, outputs):
+        raise InputError(
+            "The network is random even in evaluation mode. Give any dropout in its forward "
+            "training=self.training. For Monte Carlo dropout, use method='dropout'."
+        )
+    if not _agree(alone, outputs[:1]):
+        raise InputError(
+            "The network's answer for a row depends on the other rows of its batch. Give batch "
+            "norm running statistics, and attention or recurrent layers batch_first=True."
+        )
+    result: Tensor = outputs
+    return result
+
+
+def _exported(module: _OneOutput, example: Tensor) -> Program:
+    rows = ({0: torch.export.Dim.DYNAMIC},)
+    exported = torch.export.export(module, (example,), dynamic_shapes=rows, strict=False)
+    traced = exported.module()
+    if any(_writes_through_a_view(node) for node in traced.graph.nodes):
+        traced = exported.run_decompositions({}).module()  # slower, and it loses the dropout
+    (placeholder,), stored = (traced.graph.find_nodes(op=op) for op in ("placeholder", "output"))
+    rows_symbol = str(placeholder.meta["val"].shape[0])
+    (output,) = tree_leaves(stored[0].args)
+
+    def name_of(node: fx.Node) -> str:
+        if node.op == "get_attr":
+            return str(node.target).removeprefix("network.")
+        return INPUT if node is placeholder else f"%{node.name}"
+
+    def argument(value: Any) -> Any:
+        if isinstance(value, list | tuple):
+            return [*map(argument, value)]
+        if isinstance(value, torch.device):
+            return Ref(DEVICE)
+        return Ref(name_of(value)) if isinstance(value, fx.Node) else value
+
+    def length(size: int | torch.SymInt) -> int:
+        if str(size).isdecimal():
+            return int(size)
+        return ROWS if str(size) == rows_symbol else WITH_ROWS
+
+    calls: dict[str, Call] = {}
+    for node in traced.graph.nodes:
+        if node.op == "call_function":
+            value, target, args = node.meta.get("val"), _target(node), argument(node.args)
+            if isinstance(value, torch.SymInt) and str(value) == rows_symbol:
+                target, args = "torch:ops.aten.sym_size.int", [Ref(INPUT), 0]
+            kwargs = {key: argument(each) for key, each in node.kwargs.items()}
+            shape = tuple(map(length, value.shape)) if isinstance(value, Tensor) else ()
+            path, _ = [("", None), *node.meta.get("nn_module_stack", {}).values()][-1]
+            path = path.removeprefix("network").removeprefix(".")
+            calls[name_of(node)] = Call(name_of(node), target, tuple(args), kwargs, shape, path)
+    nodes = traced.graph.find_nodes(op="get_attr")
+    tensors = {name_of(node): attrgetter(str(node.target))(traced) for node in nodes}
+    if not all(isinstance(tensor, Tensor) for tensor in tensors.values()):
+        raise ValueError("it has a branch, a loop or an autocast region")
+    return Program(calls, tensors, name_of(output)).ending_at(name_of(output))
+
+
+def _target(node: fx.Node) -> str:
+    """An operator that works in place gives way to its twin, whose result all later calls use."""
+    target: Any = node.target
+    if not isinstance(target, torch._ops.OpOverload):
+        return f"{target.__module__}:{target.__name__}"
+    name = str(target).replace("_.", ".") if _is_in_place(node) else str(target)
+    return f"torch:ops.{'aten.reshape.default' if name == _VIEW else name}"
+
+
+def _is_in_place(node: fx.Node) -> bool:
+    return isinstance(node.target, torch._ops.OpOverload) and node.target._schema.is_mutable
+
+
+def _writes_through_a_view(node: fx.Node) -> bool:
+    """Whether anything but the call's result could show what it changed, as in `x[:, 0] = 1`."""
+    if not _is_in_place(node):
+        return False
+    changed: Any = node.args[0]
+    is_read_later = any(user > node for user in changed.users)
+    return is_read_later or not node.users or changed.meta["val"]._base is not None
+
+
+def _agree(found: Tensor, expected: Tensor) -> bool:
+    gap = (found.flatten() - expected.flatten()).abs().max()
+    return bool(gap <= _TOLERANCE * expected.abs().max() + 1e-6)
+
+
+@contextmanager
+def _refusing(network: nn.Module, fault: str, remedy: str) -> Iterator[None]:
+    """Turns any error into a refusal that names the innermost layer on its way."""
+    try:
+        yield
+    except InputError:
+        raise
+    except Exception as error:  # the user's code and the tracer raise anything
+        names = {id(module): name for name, module in network.named_modules() if name}
+        owners = (frame.f_locals.get("self") for frame, _ in traceback.walk_tb(error.__traceback__))
+        layers = [f"layer {names[id(m)]!r} ({type(m).__name__})" for m in owners if id(m) in names]
+        place = layers[-1] if layers else f"{type(network).__name__}.forward"
+        raise InputError(f"The network {fault}, in {place}: {gist(error)}. {remedy}") from error
+
+
+@cache
+def _resolved(target: str) -> Callable[..., Any]:
+    function: Callable[..., Any] = pkgutil.resolve_name(target)
+    return function

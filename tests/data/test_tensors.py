@@ -1,0 +1,67 @@
+import numpy as np
+import pytest
+import torch
+from torch.utils.data import DataLoader, IterableDataset, TensorDataset
+
+from dubito import DubitoWarning, InputError
+from dubito.data import tensors
+from dubito.data.tensors import TensorSchema, unstreamed
+
+X, Y = torch.arange(60.0).view(10, 2, 3), torch.arange(10)
+
+
+class Stream(IterableDataset):
+    def __iter__(self):
+        return ({"pixel_values": x, "label": int(y)} for x, y in zip(X, Y, strict=True))
+
+
+@pytest.mark.parametrize(
+    "source",
+    [
+        TensorDataset(X.bfloat16(), Y),
+        DataLoader(TensorDataset(X, Y), batch_size=4),
+        DataLoader(TensorDataset(X, Y), batch_size=None),
+        Stream(),
+        DataLoader(Stream(), batch_size=3),
+    ],
+)
+@pytest.mark.parametrize("room", [100, 10_000])
+def test_a_stream_gives_its_rows_in_memory_or_on_disk(source, room, monkeypatch):
+    monkeypatch.setattr(tensors, "MOST_IN_MEMORY", room)
+    x, y = unstreamed(source)
+    np.testing.assert_array_equal(x, X)
+    np.testing.assert_array_equal(y, Y)
+    assert isinstance(x.base.base, bytes) == (room > 100)
+
+
+def test_shuffling_is_warned_of_where_the_order_matters():
+    with pytest.warns(DubitoWarning, match="shuffle=False"):
+        unstreamed(DataLoader(TensorDataset(X), shuffle=True), Y, keeps_order=True)
+
+
+@pytest.mark.parametrize(
+    ("items", "complaint"),
+    [
+        ([(X[0], 0), (X[1, :1], 1)], r"Row 2 is float32 of shape \(1, 3\)"),
+        ([{"input_ids": Y, "attention_mask": Y, "labels": 0}], "takes one tensor"),
+        ([(X[0], X[0], 0)], "3 parts"),
+        ([], "no rows"),
+    ],
+)
+def test_a_stream_that_is_not_of_pairs_of_one_shape_is_refused(items, complaint):
+    with pytest.raises(InputError, match=complaint):
+        unstreamed(DataLoader(items))
+
+
+@pytest.mark.parametrize(
+    ("dtype", "rows", "complaint"),
+    [
+        ("float32", X[0], r"a single one is X\[None\]"),
+        ("float32", X.double() * 1e300, "Row 1 of X holds 1e.300.*finite"),
+        ("int64", X / 2, "holds 0.5.*type int64"),
+        ("float32", [["a"]], "rows of numbers"),
+    ],
+)
+def test_rows_that_the_network_cannot_take_are_refused(dtype, rows, complaint):
+    with pytest.raises(InputError, match=complaint):
+        TensorSchema((2, 3), dtype).read(rows)
