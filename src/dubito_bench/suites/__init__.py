@@ -17,6 +17,7 @@ NAMES: list[str] = [
     "ablations",
     "speed",  # after the suites whose fits it shares, since its own runs go one at a time
     "backbone",
+    "adapt",
     "cost",
 ]
 
