@@ -36,6 +36,8 @@ from dubito.nn.objectives import TrainingLoss
 from dubito.nn.own_network import OwnNetwork
 from dubito.nn.program import Program
 from dubito.nn.vae import VAE, ImageVAE, TableVAE, TensorVAE
+from dubito.predictive.calibration import fit_widening
+from dubito.predictive.class_mixture import ClassMixture
 from dubito.predictive.policy import warn
 from dubito.runtime.graph_check import check_graph
 
@@ -50,6 +52,7 @@ _TUNING_SHARE = 0.2  # of that rate, for one that came trained
 # Epochs, and the fewest and the most steps.
 _WORK_TO_TRAIN, _WORK_TO_TUNE, _WORK_FOR_EXITS = (20, 600, 3000), (4, 200, 600), (10, 500, 1500)
 _TRAINED_ERROR, _LEAST_ERROR = 0.8, 1e-6
+_MOST_TEMPERATURE = 1.4
 _TOLERANCE = 1e-3  # of the largest output
 
 
@@ -275,7 +278,11 @@ def _judged(
     outputs = (features @ anatomy.weight + anatomy.bias).numpy()
     if not isinstance(likelihood, Gaussian):
         by_chance = 1 - np.bincount(targets).max() / (len(targets) + 1)
-        return anatomy, float(np.mean(outputs.argmax(1) != targets) / by_chance)
+        error = float(np.mean(outputs.argmax(1) != targets) / by_chance)
+        # Validation and calibration expect a temperature near 1. An overfitted network's may be 10.
+        mixture = ClassMixture(outputs[None], np.ones(1))
+        cut = max(fit_widening(mixture, targets, np.ones(len(targets))) / _MOST_TEMPERATURE, 1.0)
+        return replace(anatomy, weight=anatomy.weight / cut, bias=anatomy.bias / cut), error
     if outputs.shape[1] != 1:
         raise InputError(
             f"The network gives {outputs.shape[1]} outputs for each row, and a regressor's must "
