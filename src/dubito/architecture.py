@@ -21,6 +21,12 @@ class Layer:
     activation: str = "relu"
     kernel: int | None = None
     stride: int = 1
+    padded: bool = True
+
+    def side_after(self, side: int) -> int:
+        """Of a convolution's maps, from those of its input."""
+        lost = 0 if self.padded else (self.kernel or 1) - 1
+        return -(-(side - lost) // self.stride)
 
 
 @dataclass(frozen=True)
@@ -178,7 +184,8 @@ class Architecture:
             for i, block in enumerate(blocks, start=1):
                 for layer in block.layers:
                     stride = f"/{layer.stride}" if layer.stride > 1 else ""
-                    yield f"{noun} {i} {layer.kernel}x{layer.kernel}{stride}"
+                    name = f"{noun} {i} {layer.kernel}x{layer.kernel}{stride}"
+                    yield name if layer.padded else f"{name} unpadded"
         noun = "hidden" if self.family == "chain" else "block"
         yield from (f"{noun} {i}" for i in range(1, len(self.layers) + 1))
         if self.tail:

@@ -39,7 +39,7 @@ def work(architecture: Architecture, shape: Shape, outputs: int = 0, draws: int 
     for block in architecture.convolutions:
         block_channels = channels
         for layer in block.layers:
-            height, width = -(-height // layer.stride), -(-width // layer.stride)
+            height, width = layer.side_after(height), layer.side_after(width)
             positions = next(runs) * height * width
             convolutional += positions * channels * layer.width * (layer.kernel or 1) ** 2
             channels = layer.width

@@ -67,8 +67,9 @@ class ConvNetwork(Network):
         shapes, members = architecture.convolutions, architecture.members
         *size, colours = embedding.shape  # type: ignore[misc]
         channels = [int(colours), *(block.layers[-1].width for block in shapes)]
-        stride = math.prod(layer.stride for layer in architecture.hidden)
-        positions = 1 if architecture.pooled else math.prod(-(-int(s) // stride) for s in size)
+        for layer in architecture.hidden:
+            size = [layer.side_after(int(side)) for side in size]
+        positions = 1 if architecture.pooled else math.prod(size)
         outputs = head_outputs(architecture, likelihood)
         head = Head.build(architecture, channels[-1] * positions, outputs, generator)
         blocks = [_Block(architecture, i, channels[i], generator) for i in range(len(shapes))]
@@ -155,7 +156,9 @@ class _Block(nn.Module):
             conv = (
                 VariationalConv2d(*shape, stride=stride, generator=generator)
                 if self.first_layer + i >= _first_bayesian(architecture)
-                else Conv(*shape, stride=stride, members=members, generator=generator)
+                else Conv(
+                    *shape, stride=stride, padded=layer.padded, members=members, generator=generator
+                )
             )
             self.convs.append(last := _NormedConv(conv))
         self.projection = None  # never Bayesian
@@ -229,7 +232,7 @@ class _NormedConv(nn.Module):
             weight = self.conv.sample_weights(draws, generator=generator)
         scale, shift = (part.view(self.mean.members, -1) for part in self.norm.folded())
         folded = weight * scale[..., None, None, None]
-        return _FrozenConv(folded, shift.expand(len(weight), -1), self.mean.stride)
+        return _FrozenConv(folded, shift.expand(len(weight), -1), self.mean)
 
 
 @final
@@ -239,9 +242,10 @@ class _FrozenConv(nn.Module):
     weight: Tensor  # [copy * out, in, kernel, kernel]
     bias: Tensor
 
-    def __init__(self, weight: Tensor, bias: Tensor, stride: int) -> None:
+    def __init__(self, weight: Tensor, bias: Tensor, like: Conv) -> None:
         super().__init__()
-        self.copies, self.stride = len(weight), stride
+        self.copies, self.stride = len(weight), like.stride
+        self.padding = like.padded * (weight.shape[-1] // 2)
         self.register_buffer("weight", weight.flatten(0, 1).contiguous())
         self.register_buffer("bias", bias.flatten().contiguous())
 
@@ -249,7 +253,7 @@ class _FrozenConv(nn.Module):
         weight, bias, groups = self.weight, self.bias, x.shape[1] // self.weight.shape[1]
         if groups > self.copies:
             weight, bias = weight.repeat(groups, 1, 1, 1), bias.repeat(groups)
-        return functional.conv2d(x, weight, bias, self.stride, weight.shape[-1] // 2, groups=groups)
+        return functional.conv2d(x, weight, bias, self.stride, self.padding, groups=groups)
 
 
 @final

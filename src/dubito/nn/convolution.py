@@ -25,7 +25,7 @@ ConvNd: TypeAlias = nn.Conv1d | nn.Conv2d | nn.Conv3d
 
 @final
 class Conv(nn.Module):
-    """`members` convolutions side by side along the channels, padded to keep the size.
+    """`members` convolutions side by side along the channels.
 
     A narrower input, a `width` or a smaller `kernel` selects a corner of the weights.
     """
@@ -37,13 +37,14 @@ class Conv(nn.Module):
         kernel: int | Sequence[int],
         *,
         stride: int = 1,
+        padded: bool = True,
         members: int = 1,
         generator: torch.Generator | None = None,
     ) -> None:
         super().__init__()
         if isinstance(kernel, int) and kernel % 2 == 0:
             raise ValueError(f"The kernel size must be odd, but is {kernel}.")
-        self.stride, self.members = stride, members
+        self.stride, self.padded, self.members = stride, padded, members
         sides = (kernel, kernel) if isinstance(kernel, int) else kernel
         noise = torch.randn(members, out_channels, in_channels, *sides, generator=generator)
         self.weight = nn.Parameter(noise / math.sqrt(in_channels * math.prod(sides)))
@@ -57,8 +58,8 @@ class Conv(nn.Module):
     ) -> Tensor:
         """`forward`, with another tensor in place of the weights."""
         weight = corner(weight, x.shape[1] // self.members, width, kernel).flatten(0, 1)
-        padding, stride = weight.shape[-1] // 2, self.stride
-        if not padding:
+        padding, stride = self.padded * (weight.shape[-1] // 2), self.stride
+        if weight.shape[-1] == 1:
             # With AVX2, the gradient of a strided 1x1 kernel on under 8 channels corrupts memory.
             x, stride = x[:, :, ::stride, ::stride], 1
         precision: AbstractContextManager[object] = nullcontext()
