@@ -10,6 +10,9 @@ from dubito.architecture import Architecture, OwnArchitecture, Shape
 
 _STEP = 0.85  # from one rung of the ladder to the next
 _LEAST_WIDTH = 8
+# Writing and reading one value of a map takes as long as so many multiply-adds. Fitted to the times
+# of 48 networks in ONNX Runtime, it cut the error from 21% to 12%.
+_COST_OF_A_VALUE = 60
 
 
 class Work(NamedTuple):
@@ -26,6 +29,15 @@ def multiply_adds(
     """Both kinds together."""
     counted = work(architecture, shape, outputs, draws)
     return counted.convolutional + counted.dense
+
+
+def running_time(architecture: Architecture, shape: Shape, outputs: int, draws: int) -> int:
+    """Of a convolutional network, for one row of a batch, in the time of a multiply-add."""
+    (height, width, _), values = shape, 0
+    for layer in (layer for layer in architecture.hidden if layer.kernel):
+        height, width = layer.side_after(height), layer.side_after(width)
+        values += height * width * layer.width
+    return multiply_adds(architecture, shape, outputs, draws) + _COST_OF_A_VALUE * values
 
 
 @singledispatch

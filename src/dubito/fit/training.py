@@ -85,8 +85,12 @@ class Training(Stage):
 
         network, rows = self.network, self.training_rows
         batch = rows.take(self.batches.draw(self.generator))
-        loss = self.schedule.loss(network, network.architecture, batch, len(rows), self.generator)
-        descend(loss, *self.optimisers)
+        loss = self.schedule.loss
+        if loss.teacher and self.best_nll < loss.teacher.nll:  # it would now hold the network back
+            loss = replace(loss, teacher=None)
+        descend(
+            loss(network, network.architecture, batch, len(rows), self.generator), *self.optimisers
+        )
 
         with torch.no_grad():
             share = min(1.0, max(done / steps / _AVERAGING_WINDOW, 5 / (index + 5)))

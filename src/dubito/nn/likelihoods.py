@@ -47,7 +47,7 @@ class Likelihood(Protocol):
     def log_prob(self, outputs: Tensor, targets: Tensor, temperature: float = 1.0) -> Tensor:
         """[..., row]. A `temperature` above 1 widens each distribution."""
 
-    def kl(self, teacher: Tensor, outputs: Tensor) -> Tensor:
+    def kl(self, teacher: Tensor, outputs: Tensor, temperature: float = 1.0) -> Tensor:
         """[..., row] KL(teacher || outputs), between the distributions that they stand for."""
 
     def prediction(self, outputs: Tensor) -> Tensor:
@@ -80,8 +80,11 @@ class Categorical:
         log_probs = (outputs.transpose(-1, -2) / temperature).log_softmax(-2)  # [..., class, row]
         return log_probs.gather(-2, targets.expand(*outputs.shape[:-2], 1, -1)).squeeze(-2)
 
-    def kl(self, teacher: Tensor, outputs: Tensor) -> Tensor:
-        log_p, log_q = (logits.transpose(-1, -2).log_softmax(-2) for logits in (teacher, outputs))
+    def kl(self, teacher: Tensor, outputs: Tensor, temperature: float = 1.0) -> Tensor:
+        log_p, log_q = (
+            (logits.transpose(-1, -2) / temperature).log_softmax(-2)
+            for logits in (teacher, outputs)
+        )
         return (log_p.exp() * (log_p - log_q)).sum(-2)
 
     def prediction(self, outputs: Tensor) -> Tensor:
@@ -116,9 +119,9 @@ class Gaussian:
         standardised = (targets - mean) * torch.exp(-log_std)
         return -0.5 * standardised.square() - log_std - 0.5 * math.log(2 * math.pi)
 
-    def kl(self, teacher: Tensor, outputs: Tensor) -> Tensor:
+    def kl(self, teacher: Tensor, outputs: Tensor, temperature: float = 1.0) -> Tensor:
         log_p, log_q = (each[..., 1].clamp(*LOG_STD_RANGE) for each in (teacher, outputs))
-        gap = (teacher[..., 0] - outputs[..., 0]) * torch.exp(-log_q)
+        gap = (teacher[..., 0] - outputs[..., 0]) * torch.exp(-log_q) / temperature
         return log_q - log_p + 0.5 * (torch.exp(2 * (log_p - log_q)) + gap.square() - 1)
 
     def prediction(self, outputs: Tensor) -> Tensor:
@@ -171,8 +174,8 @@ class Histogram:
         positions = (targets > between[:, None]).sum(0).expand(*outputs.shape[:-2], 1, -1)
         return self._log_probs(outputs, temperature).gather(-2, positions).squeeze(-2)
 
-    def kl(self, teacher: Tensor, outputs: Tensor) -> Tensor:
-        log_p, log_q = self._log_probs(teacher), self._log_probs(outputs)
+    def kl(self, teacher: Tensor, outputs: Tensor, temperature: float = 1.0) -> Tensor:
+        log_p, log_q = (self._log_probs(each, temperature) for each in (teacher, outputs))
         return (log_p.exp() * (log_p - log_q)).sum(-2)
 
     def prediction(self, outputs: Tensor) -> Tensor:

@@ -14,6 +14,22 @@ from dubito.nn.head import Sampling
 from dubito.nn.inputs import Batch, Examples, Rows, joined
 from dubito.nn.network import Network
 
+_TEACHER_SHARE, _TEACHER_TEMPERATURE = 0.7, 2.0
+
+
+@dataclass(frozen=True, eq=False)
+class Teaching:
+    """Networks whose answers are learnt beside the targets (Hinton, Vinyals and Dean, 2015)."""
+
+    networks: Sequence[Network]
+    nll: float  # on the validation rows
+
+    @torch.no_grad()
+    def __call__(self, batch: Batch) -> Tensor:
+        """[row, output] the mean over the networks and their depths."""
+        each = (n(batch)[0, :, 0].movedim(0, -1) @ n.posterior.probs for n in self.networks)
+        return torch.stack(list(each)).mean(0)
+
 
 @dataclass(frozen=True, kw_only=True)
 class TrainingLoss:
@@ -29,6 +45,7 @@ class TrainingLoss:
     # Makes outliers from a batch, on which the network should claim to know nothing.
     outliers: Callable[[Batch, torch.Generator], Batch] | None = None
     outlier_weight: float = 0.2
+    teacher: Teaching | None = None
 
     def __call__(
         self,
@@ -42,7 +59,8 @@ class TrainingLoss:
         inputs = batch.inputs
         if self.outliers:
             inputs = joined(inputs, self.outliers(inputs, generator))
-        everything = network(self.augmentation(inputs, generator), sampling, path)
+        inputs = self.augmentation(inputs, generator)
+        everything = network(inputs, sampling, path)
         # Each is [member, depth, draw, row, output].
         outputs, foreign = everything.tensor_split([len(batch)], dim=3)
         log_likelihood = network.likelihood.log_prob(outputs, batch.targets)
@@ -50,6 +68,10 @@ class TrainingLoss:
             log_likelihood = log_likelihood * network.likelihood.beta_weights(
                 outputs, self.beta_nll
             )
+        if self.teacher:
+            taught, t = self.teacher(inputs.take(torch.arange(len(batch)))), _TEACHER_TEMPERATURE
+            agreement = -(t**2) * network.likelihood.kl(taught, outputs, t)
+            log_likelihood = torch.lerp(log_likelihood, agreement, _TEACHER_SHARE)
         by_depth = (log_likelihood.mean(2) * batch.weights[:, None]).mean(0)  # [depth, row]
 
         posterior = network.posterior

@@ -13,7 +13,7 @@ from torch.nn import functional
 
 from dubito.nn.inputs import Batch, ImageTensors
 
-_SHARE_EACH = 1 / 12  # of the batch's size
+_SHARE_EACH = 1 / 16  # of the batch's size
 _GRID = 4
 _OVERLAID = 4
 

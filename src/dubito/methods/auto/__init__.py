@@ -1,7 +1,8 @@
 """A searched network that answers in one pass.
 
 On a table, or on a backbone's features, a population and some trees make a teacher, and the search
-finds the cheapest student of it. On images, `joint` has the two papers' own search.
+finds the cheapest student of it. `images` does the like for images, and `joint` has the two papers'
+own search.
 """
 
 import math
@@ -9,12 +10,13 @@ from dataclasses import replace
 
 from dubito.config import PruningRule
 from dubito.fit.candidates import Trained, begin, check_size
+from dubito.fit.images import ImageProblem
 from dubito.fit.own import OwnProblem
 from dubito.fit.problem import Problem
 from dubito.fit.run import Run
 from dubito.fit.tables import TableProblem
 from dubito.fit.workers import on_every_core
-from dubito.methods.auto import joint, own, population
+from dubito.methods.auto import images, joint, own, population
 from dubito.methods.auto.search import StudentSearch, StudentSpace
 from dubito.methods.auto.student import train_student
 from dubito.methods.auto.teacher import Teacher, train_teacher
@@ -29,6 +31,8 @@ def fit(problem: Problem, run: Run) -> Trained:
         return own.fit(problem, run)
     if joint.is_needed(problem, run):
         return joint.fit(problem, run)
+    if isinstance(problem, ImageProblem):
+        return images.fit(problem, run)
     assert isinstance(problem, TableProblem)
     settings, draws = population.settings(problem)
     problem = replace(problem, members=settings[0].architecture.members, by_folds=True)

@@ -21,6 +21,8 @@ from dubito.fit.templates import joint_template
 from dubito.methods import dun, nas, starts
 from dubito.methods.auto import population
 from dubito.methods.nas.bilevel import SearchSettings
+from dubito.nn.inputs import Batch
+from dubito.nn.objectives import TrainingLoss
 from dubito.nn.outliers import OutlierMaker
 
 _TRIAL_SHARE = 0.2  # of a candidate's steps
@@ -44,10 +46,11 @@ def is_needed(problem: Problem, run: Run) -> bool:
     settings, saved = problem.settings, run.checkpoints
     is_asked = settings.as_published or any(map(settings.is_given, _OWN_SETTINGS))
     has_begun = saved is not None and saved.first_format == 1
-    # A student keeps its teacher's disagreement between folds, and keeps it in a Bayesian tail.
-    has_no_room = problem.options.config.members == 1 or problem.options.config.bayesian_layers == 0
+    # A table's student keeps its teacher's disagreement between folds, in a Bayesian tail.
+    config, is_table = problem.options.config, isinstance(problem, TableProblem)
+    has_no_room = is_table and (config.members == 1 or config.bayesian_layers == 0)
     has_no_time = run.is_hurried or not starts.fit_in_time(problem)
-    return problem.has_costly_rows or is_asked or has_begun or has_no_room or has_no_time
+    return is_asked or has_begun or has_no_room or has_no_time
 
 
 def fit(problem: Problem, run: Run) -> Trained:
@@ -73,11 +76,7 @@ def fit(problem: Problem, run: Run) -> Trained:
     record = nas.search_record(problem, run, search, nas.among_rivals(run, search, found))
 
     # 3. Each fold trains the network found, with outlier exposure where that helps.
-    loss = origin.schedule.loss
-    if outlier_weight:
-        # Decoded images are blurred, and need blurred images with true labels beside them.
-        decoded = outliers[0] if "blur" in loss.augmentation.names else None
-        loss = replace(loss, outliers=OutlierMaker(decoded), outlier_weight=outlier_weight)
+    loss = exposed(origin.schedule.loss, outliers, outlier_weight)
     final = replace(
         origin,
         architecture=replace(found, members=problem.members),
@@ -87,6 +86,13 @@ def fit(problem: Problem, run: Run) -> Trained:
 
     # 4. The blocks past the posterior's mode are dropped.
     return dun.pruned(trained, rule)
+
+
+def exposed(loss: TrainingLoss, outliers: Batch, weight: float) -> TrainingLoss:
+    """With outlier exposure, if it has any weight."""
+    # Decoded images are blurred, and need blurred images with true labels beside them.
+    decoded = outliers[0] if "blur" in loss.augmentation.names else None
+    return replace(loss, outliers=OutlierMaker(decoded), outlier_weight=weight) if weight else loss
 
 
 @singledispatch

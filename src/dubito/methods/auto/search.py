@@ -1,4 +1,4 @@
-"""The search for the student's shape.
+"""The search for the shape of a table's student.
 
 On a few hundred validation rows, architectures differ by less than the noise. A teacher labels any
 number of rows, so a short training ranks them reliably.
@@ -17,8 +17,9 @@ from dubito.fit.problem import Problem
 from dubito.fit.run import Run
 from dubito.fit.tables import TableProblem
 from dubito.fit.workers import run_each
+from dubito.methods.auto.distillation import Lessons
 from dubito.methods.auto.population import tails
-from dubito.methods.auto.student import Lessons, distil, student_steps
+from dubito.methods.auto.student import distil, lessons_from, student_steps
 from dubito.methods.auto.teacher import Teacher
 from dubito.runtime.record import Finalist
 
@@ -99,7 +100,7 @@ class StudentSearch:
 
     @cached_property
     def lessons(self) -> Lessons:
-        return self.run.once("lessons", lambda: Lessons.of(self.teacher, self.problem, self.run))
+        return self.run.once("lessons", lambda: lessons_from(self.teacher, self.problem, self.run))
 
     def best(self, allowed: float) -> Architecture | None:
         """Pattern search (Hooke and Jeeves, 1961). None if no student will diverge so little.

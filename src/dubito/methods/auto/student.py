@@ -1,9 +1,8 @@
-"""The student: one small network that learns the teacher's answers, and its disagreement."""
+"""The student of a table: one small network that learns the teacher's answers and doubts."""
 
 import time
 from dataclasses import replace
 from functools import partial
-from typing import NamedTuple, Self, final
 
 import torch
 from torch import Tensor
@@ -12,8 +11,8 @@ from dubito.architecture import Architecture
 from dubito.fit.candidates import Trained, final_time_share
 from dubito.fit.problem import EFFORT_FACTORS, Problem
 from dubito.fit.run import Run
-from dubito.fit.stage import Stage, descend
 from dubito.fit.workers import run_each
+from dubito.methods.auto.distillation import Distillation, Lessons
 from dubito.methods.auto.teacher import Teacher
 from dubito.nn.embedding import StudentEmbedding
 from dubito.nn.head import Dense, Particles
@@ -27,47 +26,39 @@ STEPS = 1_000
 _BATCH = 256
 _RATE, _USUAL_WIDTH = 0.025, 64
 _MUON_RATE = 0.05
-_WARM_UP_STEPS = 10
 _MIXED_ROWS, _ROWS_TO_JUDGE = 24_000, 2_000
 _MOST_CELLS = 20_000_000
 _SWAPPED = (0.02, 0.4)  # the least and the most of a mixed row's cells
 _LABELLING_TIME_SHARE, _LABELLING_PARTS, _CHUNK = 0.15, 4, 8_192
 
 
-class Lessons(NamedTuple):
-    """Rows, and each fold's teacher's outputs for them. The first rows only judge."""
+def lessons_from(teacher: Teacher, problem: Problem, run: Run) -> Lessons:
+    """Mixtures of training rows, the rows that some fold left out, and the VAE's outliers."""
+    generator = run.generator("lessons")
+    columns = problem.data.inputs.columns + problem.members * problem.likelihood.n_outputs
+    usable = min(_MOST_CELLS // columns, _BATCH * student_steps(problem))
+    count = min(round(_MIXED_ROWS * _effort(problem)), usable)
+    everyone = problem.training.take(torch.randperm(len(problem.training), generator=generator))
+    real = everyone.take((everyone.weights == 0).any(0).nonzero()[: count // 4, 0])
+    mixed = _mixed_rows(everyone.inputs, _ROWS_TO_JUDGE + count, generator)
+    inputs = joined(mixed, teacher.outliers, real.inputs)
+    assert isinstance(inputs, TableTensors)
+    made_up = torch.ones(problem.members, len(inputs.numbers) - len(real))
+    weights = torch.cat([made_up, (real.weights == 0) * problem.members], dim=1)
 
-    inputs: TableTensors
-    outputs: Tensor  # [fold, row, output]
-    weights: Tensor  # [fold, row] 0 where that teacher trained on the row, and is too sure of it
-
-    @classmethod
-    def of(cls, teacher: Teacher, problem: Problem, run: Run) -> Self:
-        """Mixtures of training rows, the rows that some fold left out, and the VAE's outliers."""
-        generator = run.generator("lessons")
-        columns = problem.data.inputs.columns + problem.members * problem.likelihood.n_outputs
-        usable = min(_MOST_CELLS // columns, _BATCH * student_steps(problem))
-        count = min(round(_MIXED_ROWS * _effort(problem)), usable)
-        everyone = problem.training.take(torch.randperm(len(problem.training), generator=generator))
-        real = everyone.take((everyone.weights == 0).any(0).nonzero()[: count // 4, 0])
-        mixed = _mixed_rows(everyone.inputs, _ROWS_TO_JUDGE + count, generator)
-        inputs = joined(mixed, teacher.outliers, real.inputs)
-        assert isinstance(inputs, TableTensors)
-        made_up = torch.ones(problem.members, len(inputs.numbers) - len(real))
-        weights = torch.cat([made_up, (real.weights == 0) * problem.members], dim=1)
-
-        # In random order, so that a time limit may end the labelling anywhere.
-        order = torch.arange(weights.shape[1])
-        learnt = order[_ROWS_TO_JUDGE:]
-        learnt[:] = learnt[torch.randperm(len(learnt), generator=generator)]
-        shares = order.chunk(_LABELLING_PARTS)
-        parts = {
-            f"labelling {i}": partial(_labels, teacher, inputs.take(rows))
-            for i, rows in enumerate(shares, start=1)
-        }
-        labels = run_each(problem, run, parts, _LABELLING_TIME_SHARE)
-        done = torch.cat([rows[: own.shape[1]] for rows, own in zip(shares, labels, strict=True)])
-        return cls(inputs.take(done), torch.cat(labels, dim=1), weights[:, done])
+    # In random order, so that a time limit may end the labelling anywhere.
+    order = torch.arange(weights.shape[1])
+    learnt = order[_ROWS_TO_JUDGE:]
+    learnt[:] = learnt[torch.randperm(len(learnt), generator=generator)]
+    shares = order.chunk(_LABELLING_PARTS)
+    parts = {
+        f"labelling {i}": partial(_labels, teacher, inputs.take(rows))
+        for i, rows in enumerate(shares, start=1)
+    }
+    labels = run_each(problem, run, parts, _LABELLING_TIME_SHARE)
+    done = torch.cat([rows[: own.shape[1]] for rows, own in zip(shares, labels, strict=True)])
+    outputs = torch.cat(labels, dim=1)
+    return Lessons(inputs.take(done), outputs, weights[:, done], _ROWS_TO_JUDGE, _BATCH)
 
 
 def _labels(
@@ -96,49 +87,6 @@ def _mixed_rows(rows: Batch, count: int, generator: torch.Generator) -> TableTen
     )
 
 
-@final
-class Distillation(Stage):
-    """Descends KL(teacher || student). Each fold's teacher has a draw of the tail to itself."""
-
-    def __init__(
-        self, network: Network, lessons: Lessons, slowdown: float, generator: torch.Generator
-    ) -> None:
-        super().__init__(generator)
-        self.network, self.lessons = network, lessons
-        # Muon leaves the student a quarter nearer its teacher than Adam does, in fewer steps.
-        matrices = [dense.mean.weight for dense in network.head if isinstance(dense, Dense)]
-        others = [p for p in network.parameters() if not any(p is each for each in matrices)]
-        # At one rate, a narrow network would learn more slowly, and seem worse than it is.
-        rate = _RATE * (_USUAL_WIDTH / network.architecture.layers[0].width) ** 0.5
-        self.optimisers = [
-            torch.optim.Adam(others, slowdown * rate, betas=(0.9, 0.95), fused=True),
-            Muon(matrices, slowdown * _MUON_RATE, weight_decay=0.0),
-        ]
-
-    def step(self, index: int, done: float) -> None:
-        self.set_pace(min((index + 1) / _WARM_UP_STEPS, 1 - done * index / (index + 1)))
-        inputs, outputs, weights = self.lessons
-        rows = torch.randint(_ROWS_TO_JUDGE, weights.shape[1], (_BATCH,), generator=self.generator)
-        kl = self.network.likelihood.kl(outputs[:, rows], self._outputs(inputs.take(rows)))
-        # The logarithm keeps a few wild rows, where a teacher is very sure, from taking over.
-        descend((weights[:, rows] * kl.log1p()).mean(), *self.optimisers)
-
-    @torch.no_grad()
-    def divergence(self) -> float:
-        """Between the folds' mean outputs, on rows that it has not learnt."""
-        rows = torch.arange(_ROWS_TO_JUDGE)
-        teacher, student = (
-            self.lessons.outputs[:, rows],
-            self._outputs(self.lessons.inputs.take(rows)),
-        )
-        return float(self.network.likelihood.kl(teacher.mean(0), student.mean(0)).log1p().mean())
-
-    def _outputs(self, batch: Batch) -> Tensor:
-        """[fold, row, output]"""
-        outputs: Tensor = self.network(batch)
-        return outputs[0, 0]
-
-
 def distil(
     problem: Problem,
     run: Run,
@@ -157,10 +105,23 @@ def distil(
         if isinstance(embedding := network.embedding, StudentEmbedding):
             # A repeated value's weights are seldom trained, so they start with no effect.
             layers[0].weight.data[:, embedding.embedding.width :] = 0
+        optimisers = _optimisers(network, slowdown)
         # All students see the same batches, so that only their shapes differ.
-        return Distillation(network, lessons, slowdown, run.generator("batches"))
+        return Distillation(network, lessons, optimisers, run.generator("batches"))
 
     return run.stage(name, make, steps, time_share)
+
+
+def _optimisers(network: Network, slowdown: float) -> list[torch.optim.Optimizer]:
+    """Muon leaves the student a quarter nearer its teacher than Adam does, in fewer steps."""
+    matrices = [dense.mean.weight for dense in network.head if isinstance(dense, Dense)]
+    others = [p for p in network.parameters() if not any(p is each for each in matrices)]
+    # At one rate, a narrow network would learn more slowly, and seem worse than it is.
+    rate = _RATE * (_USUAL_WIDTH / network.architecture.layers[0].width) ** 0.5
+    return [
+        torch.optim.Adam(others, slowdown * rate, betas=(0.9, 0.95), fused=True),
+        Muon(matrices, slowdown * _MUON_RATE, weight_decay=0.0),
+    ]
 
 
 def train_student(

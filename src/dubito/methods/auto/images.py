@@ -1,0 +1,219 @@
+"""`auto` on images: a teacher judges networks of every size, and then teaches the winner.
+
+An easy task gets a tiny network, and a hard one a large network.
+"""
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass, field, replace
+from functools import partial
+
+import numpy as np
+import torch
+
+from dubito.architecture import Architecture
+from dubito.config import PruningRule
+from dubito.data.encoded import EncodedImages
+from dubito.fit.candidates import (
+    Candidate,
+    Outcome,
+    Trained,
+    begin,
+    restored,
+    train_each,
+    train_final,
+)
+from dubito.fit.cost import multiply_adds
+from dubito.fit.images import ImageProblem
+from dubito.fit.problem import Problem
+from dubito.fit.run import Run
+from dubito.fit.training import optimisers_for
+from dubito.fit.workers import run_each
+from dubito.methods import dun, nas
+from dubito.methods.auto import joint
+from dubito.methods.auto.distillation import Distillation, Lessons
+from dubito.methods.auto.image_space import ImageSpace
+from dubito.methods.nas.bilevel import SearchSettings
+from dubito.nn.inputs import ImageStore, ImageTensors, as_images
+from dubito.nn.objectives import Teaching
+from dubito.runtime.record import Finalist, TeacherPart
+
+_TEACHERS = {"thorough": (3, 0.33)}  # how many, and each one's share of the template's steps
+_USUAL_TEACHER = (1, 0.15)
+_ROUND_SHARE = 0.12  # of the template's work, at half its batch size
+_FEWEST_STEPS = 30  # fewer would not tell two networks apart
+_KEPT = 1 / 3  # of the entrants, by each round
+_MOST_LESSONS, _LESSONS_TO_JUDGE, _MOST_BYTES, _CHUNK = 16_000, 1_000, 200_000_000, 250
+_COST_WEIGHT = 0.005
+_STEPS_BY_COST, _MOST_STEPS = -0.75, 1.3  # the winner's, over the template's
+_TEACHER_TIME_SHARE, _ROUND_TIME_SHARE = 0.15, 0.06
+
+
+def fit(problem: ImageProblem, run: Run) -> Trained:
+    get, design = problem.settings.get, joint.design(problem)
+    template = replace(design.space.template, bayesian_layers=min(design.space.bayesian_layers))
+    space = ImageSpace.of(problem, template, design.draws)
+    settings = SearchSettings(scale=problem.search_scale(template), beta=get("beta", design.beta))
+    rule: PruningRule = get("prune", "mode")
+    cost_weight = get("cost_weight", _COST_WEIGHT)
+    usual = replace(design.candidates[0], architecture=space.start)
+    (winner,) = begin(problem, run, [usual], design.draws)
+
+    outliers = nas.make_outliers(problem, run, settings)
+    loss = joint.exposed(usual.schedule.loss, outliers, design.outlier_weight)
+    record = problem.outlier_record(outliers)
+
+    work = _ROUND_SHARE * usual.schedule.steps  # of each round, in steps of the template
+    if len(entrants := _affordable(space, work, run)) > 1:
+        # 1. The teacher is the template, trained briefly; or with `thorough`, an ensemble.
+        teacher, parts = _train_teacher(problem, run, usual)
+
+        # 2. Successive halving, by each entrant's divergence from it and its running time.
+        lessons = run.once("lessons", lambda: _lessons_from(teacher, problem, run, usual, work))
+        race = Halving(space, run, usual, teacher, lessons, cost_weight)
+        shape = race.winner(entrants, work)
+        record |= {"teacher": parts, "finalists": () if run.fallbacks else race.finalists(shape)}
+
+        # 3. A dearer winner takes fewer steps, so the time of a fit depends little on the choice.
+        winner, loss = replace(usual, architecture=shape), replace(loss, teacher=teacher)
+        if not problem.settings.is_given("epochs"):
+            winner = winner.shortened(min(space.cost(shape) ** _STEPS_BY_COST, _MOST_STEPS))
+
+    # 4. It learns from the teacher, targets and outliers, and its depth posterior prunes it.
+    winner = replace(winner, schedule=replace(winner.schedule, loss=loss))
+    return dun.pruned(replace(train_final(problem, run, winner, design.draws), record=record), rule)
+
+
+@dataclass
+class Halving:
+    """Successive halving (Jamieson and Talwalkar, 2016): each round shares the same work."""
+
+    space: ImageSpace
+    run: Run
+    usual: Candidate
+    teacher: Teaching
+    lessons: Lessons
+    cost_weight: float
+    divergences: dict[Architecture, float] = field(default_factory=dict)  # in its last round
+    nlls: dict[Architecture, float] = field(default_factory=dict)  # expected of a full training
+
+    def winner(self, entrants: Sequence[Architecture], work: float) -> Architecture:
+        left: dict[Architecture, Outcome | None] = dict.fromkeys(entrants)
+        while len(left) > 1:
+            steps = math.ceil(work / sum(map(self.space.cost, left)))
+            parts = {
+                f"student {entrants.index(shape) + 1} of the best {len(left)}": partial(
+                    _distilled, self._candidate(shape, outcome, steps), self.lessons
+                )
+                for shape, outcome in left.items()
+            }
+            results = run_each(self.space.problem, self.run, parts, _ROUND_TIME_SHARE)
+            outcomes = dict(zip(left, results, strict=True))
+            self._judge({shape: outcome.nll for shape, outcome in outcomes.items()})
+            kept = sorted(left, key=self.loss)[: math.ceil(_KEPT * len(left))]
+            left = {shape: outcomes[shape] for shape in kept}
+        return next(iter(left))
+
+    def loss(self, shape: Architecture) -> float:
+        return self.nlls[shape] + self.cost_weight * math.log(self.space.cost(shape))
+
+    def finalists(self, chosen: Architecture) -> tuple[Finalist, ...]:
+        """Every entrant, with the chosen one first."""
+        problem, budget = self.space.problem, self.run.budget
+        sizes = (problem.images.shape, problem.likelihood.n_outputs, self.space.draws)
+        return tuple(
+            Finalist(
+                self.nlls[shape],
+                multiply_adds(shape, *sizes),
+                budget.expected_ms(shape) if budget else None,
+                shape.summary(),
+                self.divergences[shape],
+            )
+            for shape in sorted(self.nlls, key=lambda shape: (shape != chosen, self.loss(shape)))
+        )
+
+    def _judge(self, divergences: dict[Architecture, float]) -> None:
+        """An entrant's NLL is now about the teacher's plus its divergence.
+
+        Training will bring the best one to the teacher's. The NLL of classes falls towards zero,
+        so the others fall in proportion; that of a number has no floor, and they fall as far.
+        """
+        nll, least = self.teacher.nll, min(divergences.values())
+        shrinkage = 1.0 if self.space.problem.strata is None else nll / (nll + least + 1e-9)
+        self.divergences |= divergences
+        self.nlls |= {shape: nll + shrinkage * (own - least) for shape, own in divergences.items()}
+
+    def _candidate(self, shape: Architecture, before: Outcome | None, steps: int) -> Candidate:
+        fresh = Candidate(shape, replace(self.usual.schedule, steps=steps))
+        return replace(fresh, build=partial(restored, outcome=before)) if before else fresh
+
+
+def _affordable(space: ImageSpace, work: float, run: Run) -> list[Architecture]:
+    """The entrants within any latency budget, as far as a round's work gives each enough steps."""
+    shapes, chosen = space.entrants(), list[Architecture]()
+    for shape in dict.fromkeys(map(run.budget.largest_allowed, shapes) if run.budget else shapes):
+        if not chosen or _FEWEST_STEPS * sum(map(space.cost, [*chosen, shape])) <= work:
+            chosen.append(shape)
+    return chosen
+
+
+def _train_teacher(
+    problem: ImageProblem, run: Run, usual: Candidate
+) -> tuple[Teaching, tuple[TeacherPart, ...]]:
+    count, share = _TEACHERS.get(problem.options.effort, _USUAL_TEACHER)
+    members = {f"teacher {i + 1}": usual.shortened(share) for i in range(count)}
+    trained = train_each(problem, run, members, _TEACHER_TIME_SHARE)
+    outcomes = dict(zip(members, trained, strict=True))
+    networks = [
+        restored(problem, usual.architecture, run.generator(name), outcome).eval()
+        for name, outcome in outcomes.items()
+    ]
+    # An ensemble is better than its members, and goes on teaching a student that is as good.
+    nll = trained[0].nll if count == 1 else _validation_nll(Teaching(networks, 0.0), problem)
+    parts = (TeacherPart(name, outcome.nll, 1 / count) for name, outcome in outcomes.items())
+    return Teaching(networks, nll), tuple(parts)
+
+
+def _validation_nll(teacher: Teaching, problem: ImageProblem) -> float:
+    rows = problem.validation
+    total = sum(
+        float(problem.likelihood.log_prob(teacher(chunk.inputs), chunk.targets) @ chunk.weights[0])
+        for chunk in map(rows.take, torch.arange(len(rows)).split(_CHUNK))
+    )
+    return -total / float(rows.weights.sum())
+
+
+def _lessons_from(
+    teacher: Teaching, problem: ImageProblem, run: Run, usual: Candidate, work: float
+) -> Lessons:
+    """Augmented training images, labelled once for all the entrants."""
+    rows, generator, size = problem.training, run.generator("lessons"), problem.batch_size // 2
+    count = min(_MOST_LESSONS, round(work * size), _MOST_BYTES // math.prod(problem.images.shape))
+    images, outputs = [], []
+    for chunk in torch.randint(len(rows), (max(count, size),), generator=generator).split(_CHUNK):
+        batch = usual.schedule.loss.augmentation(rows.inputs.take(chunk), generator)
+        images.append(as_images(ImageTensors(*batch)).load())
+        outputs.append(teacher(batch))
+    labels = torch.cat(outputs)[None]
+    inputs, judged = ImageStore(EncodedImages(np.concatenate(images))), labels.shape[1] // 4
+    return Lessons(
+        inputs, labels, torch.ones(labels.shape[:2]), min(judged, _LESSONS_TO_JUDGE), size
+    )
+
+
+def _distilled(
+    candidate: Candidate, lessons: Lessons, problem: Problem, run: Run, name: str, time_share: float
+) -> Outcome:
+    """Its `nll` is the divergence."""
+    schedule = candidate.schedule
+
+    def make(slowdown: float, generator: torch.Generator) -> Distillation:
+        network = candidate.build(problem, candidate.architecture, generator)
+        slowed = replace(schedule, learning_rate=slowdown * schedule.learning_rate)
+        # The entrants of a round see the same batches, so that only their shapes differ.
+        batches = run.generator(f"batches of {schedule.steps} steps")
+        return Distillation(network, lessons, optimisers_for(network, slowed), batches)
+
+    stage = run.stage(name, make, schedule.steps, time_share)
+    weights = {name: tensor.cpu().numpy() for name, tensor in stage.network.state_dict().items()}
+    return Outcome(weights, stage.divergence(), math.inf)
