@@ -23,6 +23,12 @@ class Layer:
     stride: int = 1
     padded: bool = True
 
+    @property
+    def window(self) -> str:
+        """As in ` 5x5/2 unpadded`; nothing for a dense layer."""
+        stride = f"/{self.stride}" * (self.stride > 1) + " unpadded" * (not self.padded)
+        return f" {self.kernel}x{self.kernel}{stride}" if self.kernel else ""
+
     def side_after(self, side: int) -> int:
         """Of a convolution's maps, from those of its input."""
         lost = 0 if self.padded else (self.kernel or 1) - 1
@@ -158,8 +164,9 @@ class Architecture:
         ]
 
     def summary(self) -> str:
-        """One line, as in `32 relu, 32 relu; 24 bins; 1 Bayesian`."""
-        layers = ", ".join(f"{width} {name}".rstrip(" -") for _, width, name, _ in self.rows()[:-1])
+        """One line, as in `32 relu, 32 relu; 24 bins; 1 Bayesian` or `16 5x5/2 relu`."""
+        stream = [str(self.stream_width)] if self.stream_width else []
+        layers = ", ".join(stream + [f"{x.width}{x.window} {x.activation}" for x in self.hidden])
         counts = {"bins": self.bins, "Bayesian": self.bayesian_layers}
         counts["members"] = self.members * (self.members > 1)
         parts = [layers, *(f"{count} {name}" for name, count in counts.items() if count)]
@@ -182,10 +189,7 @@ class Architecture:
     def _names(self) -> Iterator[str]:
         for noun, blocks in (("conv", self.input_convolutions), ("block", self.exit_convolutions)):
             for i, block in enumerate(blocks, start=1):
-                for layer in block.layers:
-                    stride = f"/{layer.stride}" if layer.stride > 1 else ""
-                    name = f"{noun} {i} {layer.kernel}x{layer.kernel}{stride}"
-                    yield name if layer.padded else f"{name} unpadded"
+                yield from (f"{noun} {i}{layer.window}" for layer in block.layers)
         noun = "hidden" if self.family == "chain" else "block"
         yield from (f"{noun} {i}" for i in range(1, len(self.layers) + 1))
         if self.tail:

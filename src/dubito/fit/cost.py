@@ -36,7 +36,8 @@ def running_time(architecture: Architecture, shape: Shape, outputs: int, draws: 
     (height, width, _), values = shape, 0
     for layer in (layer for layer in architecture.hidden if layer.kernel):
         height, width = layer.side_after(height), layer.side_after(width)
-        values += height * width * layer.width
+        # ONNX Runtime fuses a rectifier into its convolution, and the others pass once more.
+        values += height * width * layer.width * (1 if "relu" in layer.activation else 2)
     return multiply_adds(architecture, shape, outputs, draws) + _COST_OF_A_VALUE * values
 
 

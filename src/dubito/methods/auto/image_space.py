@@ -13,6 +13,7 @@ from dubito.fit.cost import running_time
 from dubito.fit.images import ImageProblem
 
 _WIDTHS = tuple(2 ** (step / 4) for step in range(-6, 7))
+_ACTIVATIONS = ("relu", "silu")  # in a LeNet the second is mostly cost
 _CHANNELS_AT_ONCE = 8  # ONNX Runtime pads a convolution's channels to a multiple
 _RANGE = (0.25, 4.0)
 _ENTRANTS = (4, 2, 2, 2, 1)  # for each doubling of the cost in that range, as the cheap cost less
@@ -37,19 +38,22 @@ class ImageSpace:
     draws: int
     widths: Sequence[float]
     structures: Sequence[Structure]  # the template's first
+    cost_range: tuple[float, float]
 
     @classmethod
     def of(cls, problem: ImageProblem, template: Architecture, draws: int) -> Self:
+        """Widths that the user names say how large it is, so the rest of its size then stays."""
         get, stride = problem.settings.get, template.hidden[0].stride
+        is_free = not problem.settings.is_given("widths")
         structures = product(
-            dict.fromkeys((stride, stride + 1, max(1, stride - 1))),
-            range(3),
-            range(template.depth, -1, -1),
-            get("activations", ("relu",)),
+            dict.fromkeys((stride, stride + 1, max(1, stride - 1))) if is_free else [stride],
+            range(3) if is_free else [0],
+            range(template.depth, -1, -1) if is_free else [template.depth],
+            get("activations", _ACTIVATIONS[: 2 if template.pooled else 1]),
             get("kernels", (None,)),
         )
-        widths = get("widths", _WIDTHS)
-        return cls(problem, template, draws, widths, [*map(Structure._make, structures)])
+        choices = get("widths", _WIDTHS), [*map(Structure._make, structures)]
+        return cls(problem, template, draws, *choices, _RANGE if is_free else (0, math.inf))
 
     @property
     def start(self) -> Architecture:
@@ -65,10 +69,12 @@ class ImageSpace:
     def entrants(self) -> list[Architecture]:
         """`start`, and at each level of cost those most like it. Any first few span the levels."""
         levels: dict[int, dict[Structure, Architecture]] = defaultdict(dict)
+        least, most = self.cost_range
         for structure, width in sorted(product(self.structures, self.widths), key=self._distance):
             shape = self._network(structure, width)
-            if self._is_sound(shape) and _RANGE[0] <= (cost := self.cost(shape)) <= _RANGE[1]:
-                levels[round(math.log2(cost / _RANGE[0]))].setdefault(structure, shape)
+            if self._is_sound(shape) and least <= (cost := self.cost(shape)) <= most:
+                level = round(math.log2(min(max(cost, _RANGE[0]), _RANGE[1]) / _RANGE[0]))
+                levels[level].setdefault(structure, shape)
         quotas = ([*levels[level].values()][:count] for level, count in enumerate(_ENTRANTS))
         by_turns = (shape for turn in zip_longest(*quotas) for shape in turn if shape)
         return list(dict.fromkeys([self.start, *by_turns]))

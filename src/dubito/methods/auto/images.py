@@ -44,8 +44,8 @@ _ROUND_SHARE = 0.12  # of the template's work, at half its batch size
 _FEWEST_STEPS = 30  # fewer would not tell two networks apart
 _KEPT = 1 / 3  # of the entrants, by each round
 _MOST_LESSONS, _LESSONS_TO_JUDGE, _MOST_BYTES, _CHUNK = 16_000, 1_000, 200_000_000, 250
-_COST_WEIGHT = 0.005
-_STEPS_BY_COST, _MOST_STEPS = -0.75, 1.3  # the winner's, over the template's
+_COST_WEIGHT = 0.02  # so twice the time must buy 0.014 nats
+_STEPS_BY_COST, _MOST_STEPS = -0.75, 1.3  # a network's, over the template's
 _TEACHER_TIME_SHARE, _ROUND_TIME_SHARE = 0.15, 0.06
 
 
@@ -74,12 +74,11 @@ def fit(problem: ImageProblem, run: Run) -> Trained:
         shape = race.winner(entrants, work)
         record |= {"teacher": parts, "finalists": () if run.fallbacks else race.finalists(shape)}
 
-        # 3. A dearer winner takes fewer steps, so the time of a fit depends little on the choice.
         winner, loss = replace(usual, architecture=shape), replace(loss, teacher=teacher)
         if not problem.settings.is_given("epochs"):
-            winner = winner.shortened(min(space.cost(shape) ** _STEPS_BY_COST, _MOST_STEPS))
+            winner = winner.shortened(_step_share(space.cost(shape)))
 
-    # 4. It learns from the teacher, targets and outliers, and its depth posterior prunes it.
+    # 3. The winner learns from the teacher, targets and outliers. Its depth posterior prunes it.
     winner = replace(winner, schedule=replace(winner.schedule, loss=loss))
     return dun.pruned(replace(train_final(problem, run, winner, design.draws), record=record), rule)
 
@@ -100,10 +99,15 @@ class Halving:
     def winner(self, entrants: Sequence[Architecture], work: float) -> Architecture:
         left: dict[Architecture, Outcome | None] = dict.fromkeys(entrants)
         while len(left) > 1:
-            steps = math.ceil(work / sum(map(self.space.cost, left)))
+            costs = {shape: self.space.cost(shape) for shape in left}
+            unit = work / sum(map(_work_share, costs.values()))
+            steps = {shape: math.ceil(unit * _step_share(cost)) for shape, cost in costs.items()}
             parts = {
                 f"student {entrants.index(shape) + 1} of the best {len(left)}": partial(
-                    _distilled, self._candidate(shape, outcome, steps), self.lessons
+                    _distilled,
+                    self._candidate(shape, outcome, steps[shape]),
+                    self.lessons,
+                    len(left),
                 )
                 for shape, outcome in left.items()
             }
@@ -148,11 +152,21 @@ class Halving:
         return replace(fresh, build=partial(restored, outcome=before)) if before else fresh
 
 
+def _step_share(cost: float) -> float:
+    """A dearer network takes fewer steps, so the time of a fit depends little on the choice."""
+    return min(float(cost**_STEPS_BY_COST), _MOST_STEPS)
+
+
+def _work_share(cost: float) -> float:
+    return cost * _step_share(cost)
+
+
 def _affordable(space: ImageSpace, work: float, run: Run) -> list[Architecture]:
     """The entrants within any latency budget, as far as a round's work gives each enough steps."""
     shapes, chosen = space.entrants(), list[Architecture]()
     for shape in dict.fromkeys(map(run.budget.largest_allowed, shapes) if run.budget else shapes):
-        if not chosen or _FEWEST_STEPS * sum(map(space.cost, [*chosen, shape])) <= work:
+        needed = _FEWEST_STEPS * sum(_work_share(space.cost(each)) for each in [*chosen, shape])
+        if not chosen or needed <= work:
             chosen.append(shape)
     return chosen
 
@@ -202,7 +216,13 @@ def _lessons_from(
 
 
 def _distilled(
-    candidate: Candidate, lessons: Lessons, problem: Problem, run: Run, name: str, time_share: float
+    candidate: Candidate,
+    lessons: Lessons,
+    rivals: int,
+    problem: Problem,
+    run: Run,
+    name: str,
+    time_share: float,
 ) -> Outcome:
     """Its `nll` is the divergence."""
     schedule = candidate.schedule
@@ -211,7 +231,7 @@ def _distilled(
         network = candidate.build(problem, candidate.architecture, generator)
         slowed = replace(schedule, learning_rate=slowdown * schedule.learning_rate)
         # The entrants of a round see the same batches, so that only their shapes differ.
-        batches = run.generator(f"batches of {schedule.steps} steps")
+        batches = run.generator(f"batches of the best {rivals}")
         return Distillation(network, lessons, optimisers_for(network, slowed), batches)
 
     stage = run.stage(name, make, schedule.steps, time_share)
