@@ -24,11 +24,14 @@ class Augmentation:
 
     names: tuple[str, ...] = ()
 
-    def __call__(self, batch: Batch, generator: torch.Generator) -> Batch:
+    def __call__(self, batch: Batch, generator: torch.Generator, share: float = 1.0) -> Batch:
         if not self.names:
             return batch
         assert isinstance(batch, ImageTensors)
         x = batch.pixels
+        if share < 1:
+            rows = torch.randperm(len(x), generator=generator)[: math.ceil(share * len(x))]
+            return ImageTensors(x.index_copy(0, rows, self(batch.take(rows), generator)[0]))
         if _GEOMETRIC.intersection(self.names):
             x = self._warp(x, generator)
         for name, change in (("blur", _blur), ("brightness", _brightness), ("noise", _noise)):

@@ -42,6 +42,7 @@ class TrainingLoss:
     block_dropout: float = 0.0
     column_dropout: float = 0.0
     augmentation: Augmentation = field(default_factory=Augmentation)
+    augmented_share: float = 1.0  # of each batch
     # Makes outliers from a batch, on which the network should claim to know nothing.
     outliers: Callable[[Batch, torch.Generator], Batch] | None = None
     outlier_weight: float = 0.2
@@ -59,7 +60,7 @@ class TrainingLoss:
         inputs = batch.inputs
         if self.outliers:
             inputs = joined(inputs, self.outliers(inputs, generator))
-        inputs = self.augmentation(inputs, generator)
+        inputs = self.augmentation(inputs, generator, self.augmented_share)
         everything = network(inputs, sampling, path)
         # Each is [member, depth, draw, row, output].
         outputs, foreign = everything.tensor_split([len(batch)], dim=3)

@@ -23,7 +23,7 @@ from dubito.fit.candidates import (
     train_each,
     train_final,
 )
-from dubito.fit.cost import multiply_adds
+from dubito.fit.cost import multiply_adds, stored_weights
 from dubito.fit.images import ImageProblem
 from dubito.fit.problem import Problem
 from dubito.fit.run import Run
@@ -45,7 +45,8 @@ _FEWEST_STEPS = 30  # fewer would not tell two networks apart
 _KEPT = 1 / 3  # of the entrants, by each round
 _MOST_LESSONS, _LESSONS_TO_JUDGE, _MOST_BYTES, _CHUNK = 16_000, 1_000, 200_000_000, 250
 _COST_WEIGHT = 0.02  # so twice the time must buy 0.014 nats
-_STEPS_BY_COST, _MOST_STEPS = -0.75, 1.3  # a network's, over the template's
+_STEPS_BY_COST, _MOST_STEPS = -0.75, 1.3  # the winner's, over the template's
+_LEAST_RESTRAINT = 0.3
 _TEACHER_TIME_SHARE, _ROUND_TIME_SHARE = 0.15, 0.06
 
 
@@ -60,7 +61,6 @@ def fit(problem: ImageProblem, run: Run) -> Trained:
     (winner,) = begin(problem, run, [usual], design.draws)
 
     outliers = nas.make_outliers(problem, run, settings)
-    loss = joint.exposed(usual.schedule.loss, outliers, design.outlier_weight)
     record = problem.outlier_record(outliers)
 
     work = _ROUND_SHARE * usual.schedule.steps  # of each round, in steps of the template
@@ -73,12 +73,10 @@ def fit(problem: ImageProblem, run: Run) -> Trained:
         race = Halving(space, run, usual, teacher, lessons, cost_weight)
         shape = race.winner(entrants, work)
         record |= {"teacher": parts, "finalists": () if run.fallbacks else race.finalists(shape)}
-
-        winner, loss = replace(usual, architecture=shape), replace(loss, teacher=teacher)
-        if not problem.settings.is_given("epochs"):
-            winner = winner.shortened(_step_share(space.cost(shape)))
+        winner = _suited(usual, shape, space, teacher)
 
     # 3. The winner learns from the teacher, targets and outliers. Its depth posterior prunes it.
+    loss = joint.exposed(winner.schedule.loss, outliers, design.outlier_weight)
     winner = replace(winner, schedule=replace(winner.schedule, loss=loss))
     return dun.pruned(replace(train_final(problem, run, winner, design.draws), record=record), rule)
 
@@ -99,15 +97,10 @@ class Halving:
     def winner(self, entrants: Sequence[Architecture], work: float) -> Architecture:
         left: dict[Architecture, Outcome | None] = dict.fromkeys(entrants)
         while len(left) > 1:
-            costs = {shape: self.space.cost(shape) for shape in left}
-            unit = work / sum(map(_work_share, costs.values()))
-            steps = {shape: math.ceil(unit * _step_share(cost)) for shape, cost in costs.items()}
+            steps = math.ceil(work / sum(map(self.space.cost, left)))
             parts = {
                 f"student {entrants.index(shape) + 1} of the best {len(left)}": partial(
-                    _distilled,
-                    self._candidate(shape, outcome, steps[shape]),
-                    self.lessons,
-                    len(left),
+                    _distilled, self._candidate(shape, outcome, steps), self.lessons
                 )
                 for shape, outcome in left.items()
             }
@@ -152,21 +145,28 @@ class Halving:
         return replace(fresh, build=partial(restored, outcome=before)) if before else fresh
 
 
-def _step_share(cost: float) -> float:
-    """A dearer network takes fewer steps, so the time of a fit depends little on the choice."""
-    return min(float(cost**_STEPS_BY_COST), _MOST_STEPS)
-
-
-def _work_share(cost: float) -> float:
-    return cost * _step_share(cost)
+def _suited(
+    usual: Candidate, shape: Architecture, space: ImageSpace, teacher: Teaching
+) -> Candidate:
+    """The template's training, for a network of another size."""
+    problem, schedule = space.problem, usual.schedule
+    # One with fewer weights than there are rows cannot memorise them, and needs less restraint.
+    weights = stored_weights(shape, problem.images.shape, problem.likelihood.n_outputs, 1) / 2
+    restraint = min(max(weights / len(problem.training), _LEAST_RESTRAINT), 1.0)
+    loss = replace(schedule.loss, augmented_share=restraint, teacher=teacher)
+    schedule = replace(schedule, loss=loss, weight_decay=restraint * schedule.weight_decay)
+    suited = replace(usual, architecture=shape, schedule=schedule)
+    if problem.settings.is_given("epochs"):
+        return suited
+    # A dearer one takes fewer steps, so the time of a fit depends little on the choice.
+    return suited.shortened(min(space.cost(shape) ** _STEPS_BY_COST, _MOST_STEPS))
 
 
 def _affordable(space: ImageSpace, work: float, run: Run) -> list[Architecture]:
     """The entrants within any latency budget, as far as a round's work gives each enough steps."""
     shapes, chosen = space.entrants(), list[Architecture]()
     for shape in dict.fromkeys(map(run.budget.largest_allowed, shapes) if run.budget else shapes):
-        needed = _FEWEST_STEPS * sum(_work_share(space.cost(each)) for each in [*chosen, shape])
-        if not chosen or needed <= work:
+        if not chosen or _FEWEST_STEPS * sum(map(space.cost, [*chosen, shape])) <= work:
             chosen.append(shape)
     return chosen
 
@@ -216,13 +216,7 @@ def _lessons_from(
 
 
 def _distilled(
-    candidate: Candidate,
-    lessons: Lessons,
-    rivals: int,
-    problem: Problem,
-    run: Run,
-    name: str,
-    time_share: float,
+    candidate: Candidate, lessons: Lessons, problem: Problem, run: Run, name: str, time_share: float
 ) -> Outcome:
     """Its `nll` is the divergence."""
     schedule = candidate.schedule
@@ -231,7 +225,7 @@ def _distilled(
         network = candidate.build(problem, candidate.architecture, generator)
         slowed = replace(schedule, learning_rate=slowdown * schedule.learning_rate)
         # The entrants of a round see the same batches, so that only their shapes differ.
-        batches = run.generator(f"batches of the best {rivals}")
+        batches = run.generator(f"batches of {schedule.steps} steps")
         return Distillation(network, lessons, optimisers_for(network, slowed), batches)
 
     stage = run.stage(name, make, schedule.steps, time_share)
