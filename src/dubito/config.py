@@ -139,10 +139,10 @@ class Config:
         alpha: The search's penalty on variance over draws at ordinary rows.
         gamma: The search's reward for variance over draws at outliers.
         beta: What is added to the VAE's latent standard deviation to make outliers.
-        cost_weight: The search's penalty on the logarithm of a network's multiply-adds.
+        cost_weight: The search's penalty on the logarithm of a network's cost.
         outlier_weight: How strongly `auto` trains its weights against outliers, on images.
         controller: The controller's gradient: `score` function, or straight-through `gate`.
-            Or no controller, but `random` search at the same cost. On a table, naming this or
+            Or no controller, but `random` search at the same cost. Naming this or
             another of the controller's settings gives `auto` that search in place of a student.
         controller_rate: Adam's rate for the controller.
         warm_up: Share of the search before the controller starts to learn.
