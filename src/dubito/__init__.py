@@ -7,6 +7,7 @@ import os
 from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
+from dubito import errors
 from dubito.errors import DubitoWarning, InputError, TrainingError
 
 if TYPE_CHECKING:
@@ -56,6 +57,7 @@ def __getattr__(name: str) -> Any:
     if name in _HOMES:
         return getattr(import_module(f"dubito.{_HOMES[name]}"), name)
     if name in ("metrics", "nn"):
+        errors.require("torch" if name == "nn" else "sklearn")
         return import_module(f"dubito.{name}")
     if name == "__version__":
         return import_module("importlib.metadata").version("dubito")

@@ -15,7 +15,7 @@ from dubito.data.schema import as_table
 from dubito.data.targets import Labels, infer_task
 from dubito.data.times import column_or_values
 from dubito.data.training import TrainingSet
-from dubito.errors import InputError
+from dubito.errors import InputError, require
 from dubito.estimators import Classifier, Regressor
 
 _ESTIMATORS = {"classification": Classifier, "regression": Regressor}
@@ -50,6 +50,7 @@ def compare(
         A row for each method, with the lowest NLL first. `nll_gap` is its NLL less that one, and
         `nll_gap_error` the standard error of that: a gap of less than two errors may be chance.
     """
+    require("torch")
     names = _checked(methods, parameters)
     task = infer_task(as_series(y))[0] if task == "auto" else task
     if task not in _ESTIMATORS:

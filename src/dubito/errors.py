@@ -4,6 +4,7 @@ import logging
 import warnings
 from collections.abc import Iterator
 from contextlib import contextmanager
+from importlib.util import find_spec
 
 _LONGEST_GIST = 200
 _CHATTY_LOGGERS = ("torch.onnx", "torch.export", "onnxscript", "onnx_ir")
@@ -23,6 +24,20 @@ class ExportError(RuntimeError):
 
 class DubitoWarning(UserWarning):
     """The answer stands, but is weaker than what was asked for."""
+
+
+def not_installed(module: str | None) -> InputError:
+    """For a module that an install for serving leaves out."""
+    return InputError(
+        f"This needs the module {module}, which an install for serving leaves out. "
+        "For all of dubito, run `pip install .` in its source folder."
+    )
+
+
+def require(module: str) -> None:
+    """Refuse at once, and not after the data has been read. The module is not imported."""
+    if find_spec(module) is None:
+        raise not_installed(module)
 
 
 def gist(error: BaseException) -> str:

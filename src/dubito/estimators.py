@@ -9,12 +9,9 @@ from typing import TYPE_CHECKING, Any, ClassVar, Literal, Self, TypeAlias, final
 
 import numpy as np
 import pandas as pd
-from sklearn.base import BaseEstimator, ClassifierMixin, RegressorMixin
-from sklearn.metrics import accuracy_score, r2_score
-from sklearn.utils import Tags
-from sklearn.utils.validation import check_consistent_length, check_is_fitted, column_or_1d
 
 from dubito.arrays import Array, Floats
+from dubito.bases import BaseEstimator, ClassifierMixin, RegressorMixin
 from dubito.config import Config
 from dubito.data.frames import as_series
 from dubito.data.images.features import FeatureSchema
@@ -25,11 +22,11 @@ from dubito.data.tensors import TensorSchema, unstreamed
 from dubito.data.times import column_or_values
 from dubito.data.training import TrainingSet
 from dubito.display import Verbosity, progress_display
-from dubito.errors import InputError
+from dubito.errors import InputError, require
 from dubito.job import Parameters, train
 from dubito.predictive.costs import Costs
 from dubito.predictive.policy import Policy
-from dubito.review.drift import FALSE_ALARM, drift
+from dubito.review import FALSE_ALARM
 from dubito.review.shapley import explain
 from dubito.runtime.file import load_model, save_model
 from dubito.runtime.model import Model
@@ -147,6 +144,9 @@ class _Estimator(BaseEstimator):  # type: ignore[misc]
                 validate and calibrate, as suits a model for later ones.
         """
         started = monotonic()
+        require("torch")
+        from sklearn.utils.validation import column_or_1d
+
         parameters = Parameters.checked(**self.get_params(deep=False))
         if isinstance(y, np.ndarray) and y.shape[1:] == (1,):
             y = column_or_1d(y, warn=True)
@@ -170,6 +170,7 @@ class _Estimator(BaseEstimator):  # type: ignore[misc]
 
     def calibrate(self, X: Any, y: Any = None) -> Self:
         """Set calibration, coverage and novelty again from fresh rows. The weights stay."""
+        require("sklearn")
         X, y = unstreamed(X, y, keeps_order=y is not None)
         return self._adopt(self._current().recalibrated(self._rows(X), y))
 
@@ -231,6 +232,9 @@ class _Estimator(BaseEstimator):  # type: ignore[misc]
         The last two rows are for `prediction` and `novelty`. `false_alarm` is the chance that an
         ordinary batch is said to have drifted anywhere.
         """
+        require("scipy")
+        from dubito.review.drift import drift
+
         model = self._current()
         return drift(model, [model.schema.read(self._rows(X))[0]], false_alarm)
 
@@ -279,6 +283,7 @@ class _Estimator(BaseEstimator):  # type: ignore[misc]
             time: For scores by period, as in `fit`. By default, the column that the fit was given.
             **options: How to decide, as for `acceptance`: `costs`, `refer_cost` and the others.
         """
+        require("matplotlib")
         from dubito.report.evidence import Evidence
         from dubito.report.page import write_report  # Matplotlib is slow to import
         from dubito.report.slices import subgroup_columns
@@ -345,7 +350,7 @@ class _Estimator(BaseEstimator):  # type: ignore[misc]
     def __sklearn_is_fitted__(self) -> bool:
         return hasattr(self, "_model")
 
-    def __sklearn_tags__(self) -> Tags:
+    def __sklearn_tags__(self) -> Any:
         tags = super().__sklearn_tags__()
         tags.input_tags.allow_nan = tags.input_tags.string = tags.input_tags.sparse = True
         return tags
@@ -386,6 +391,8 @@ class _Estimator(BaseEstimator):  # type: ignore[misc]
         self, predictions: Array, y: Any, weights: Any
     ) -> tuple[Array, pd.Series, Array | None]:
         """The predictions, targets and weights of the rows that have a target."""
+        from sklearn.utils.validation import check_consistent_length
+
         targets = as_series(y)
         check_consistent_length(predictions, targets, weights)
         kept = ~missing_targets(targets, self._model.target.missing)
@@ -395,6 +402,9 @@ class _Estimator(BaseEstimator):  # type: ignore[misc]
     def _current(self) -> Model:
         """The fitted model, with the two parameters that may have been set since."""
         if not self.__sklearn_is_fitted__():  # much quicker than the call that words the error
+            require("sklearn")
+            from sklearn.utils.validation import check_is_fitted
+
             check_is_fitted(self)
         if (self.coverage, self.false_alarm) != (self._model.coverage, self._model.false_alarm):
             asked = Policy(coverage=self.coverage, false_alarm=self.false_alarm)
@@ -420,6 +430,9 @@ class Classifier(ClassifierMixin, _Estimator):  # type: ignore[misc]
 
     def score(self, X: Any, y: Any = None, sample_weight: Any = None) -> float:
         """Accuracy on the rows that have a target. `y` is read as `fit` reads it."""
+        require("sklearn")
+        from sklearn.metrics import accuracy_score
+
         X, y = unstreamed(X, y, keeps_order=y is not None or sample_weight is not None)
         guesses, y, weights = self._answered(self.predict_proba(X).argmax(axis=1), y, sample_weight)
         return float(accuracy_score(Labels(self.classes_).find(y), guesses, sample_weight=weights))
@@ -450,6 +463,9 @@ class Regressor(RegressorMixin, _Estimator):  # type: ignore[misc]
 
     def score(self, X: Any, y: Any = None, sample_weight: Any = None) -> float:
         """R² on the rows that have a target. `y` is read as `fit` reads it."""
+        require("sklearn")
+        from sklearn.metrics import r2_score
+
         X, y = unstreamed(X, y, keeps_order=y is not None or sample_weight is not None)
         means, y, weights = self._answered(self.predict(X), y, sample_weight)
         return float(r2_score(self._model.target.encode(y), means, sample_weight=weights))

@@ -17,7 +17,7 @@ from dubito.data.inputs import Extractor, for_own_network
 from dubito.data.training import TrainingSet
 from dubito.data.vocabulary import marker_list
 from dubito.display import Verbosity, column_table
-from dubito.errors import InputError
+from dubito.errors import InputError, require
 from dubito.findings import Findings
 from dubito.findings.leaks import find_leaks, leak_warnings
 from dubito.findings.memorisation import memorisation_warnings
@@ -42,6 +42,7 @@ class Parameters:
     missing: Any = ()
 
     def __post_init__(self) -> None:
+        require("torch")
         checked_size(self.image_size)
         if self.backbone is not None and self.options.network is not None:
             raise InputError(

@@ -1,6 +1,13 @@
 import numpy as np
+import pytest
+from scipy.special import bdtr
 
-from dubito.predictive.risk import RISK, least_confidence
+from dubito.predictive.risk import RISK, binomial_cdf, least_confidence
+
+
+@pytest.mark.parametrize("case", [(0, 9, 0.1), (9, 9, 0.5), (3, 200, 0.05), (4900, 10**5, 0.05)])
+def test_the_binomial_tail_is_scipys(case):
+    assert binomial_cdf(*case) == pytest.approx(bdtr(*case), rel=1e-8)
 
 
 def test_the_limit_holds_on_the_population_without_giving_up_much():

@@ -9,7 +9,7 @@ import typer
 
 import dubito
 from dubito.cli.messages import answer, drop_unwritable_output, plain_warnings, tell
-from dubito.errors import ExportError, InputError, TrainingError
+from dubito.errors import ExportError, InputError, TrainingError, not_installed
 
 COMMANDS = (
     "demo",
@@ -72,6 +72,9 @@ def run(app: typer.Typer, arguments: Sequence[str] | None, started: float) -> in
         return int(ending.code or 0)
     except InputError as error:
         tell(f"Error: {error}")
+        return 2
+    except ModuleNotFoundError as error:
+        tell(f"Error: {not_installed(error.name)}")
         return 2
     except (TrainingError, ExportError) as error:
         tell(f"Error: {error}")

@@ -11,7 +11,7 @@ from dubito.data.names import listed
 from dubito.display import aligned, printable
 from dubito.io.datasets import stream_dataset
 from dubito.io.tables import ReadOptions
-from dubito.review import drift as comparing
+from dubito.review import FALSE_ALARM
 from dubito.runtime.file import load_model
 
 DRIFTED = 3
@@ -24,7 +24,7 @@ def drift(
     data: shared.Data,
     false_alarm: Annotated[
         float, Option(metavar="SHARE", help="Share of ordinary batches that may raise an alarm.")
-    ] = comparing.FALSE_ALARM,
+    ] = FALSE_ALARM,
     fail_on_drift: Annotated[
         bool, Option("--fail-on-drift", help=f"Exit with status {DRIFTED} if anything has drifted.")
     ] = False,
@@ -33,6 +33,8 @@ def drift(
     reading: ReadOptions,
 ) -> None:
     """Compare a batch with the training rows. It needs no labels."""
+    from dubito.review import drift as comparing  # SciPy: `--help` does without it
+
     model = load_model(model_file)
     parts = (model.schema.read(c.X)[0] for c in stream_dataset(data, reading, model.schema))
     table = comparing.drift(model, parts, false_alarm)

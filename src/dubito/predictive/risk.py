@@ -20,8 +20,6 @@ def least_confidence(confidence: Floats, wrong: Bools, max_error: float) -> floa
     failure needs no correction for multiple tests (fixed-sequence testing). Several starts share
     the risk, so that a few early errors do not end the search.
     """
-    from scipy.special import bdtr  # slow to import, and needed only with `max_error`
-
     level = RISK / _STARTS
     fewest = math.log(level) / math.log1p(-max_error)  # rows that pass if none of them is wrong
     if len(confidence) < fewest:
@@ -30,8 +28,16 @@ def least_confidence(confidence: Floats, wrong: Bools, max_error: float) -> floa
     doubt, errors = -confidence[order], np.cumsum(wrong[order])
     sizes = np.geomspace(math.ceil(fewest), len(doubt), _STEPS).round().astype(int)
     sizes = np.searchsorted(doubt, doubt[sizes - 1], side="right")  # ties go together
-    passed = bdtr(errors[sizes - 1], sizes, max_error) <= level
+    passed = np.array([binomial_cdf(errors[n - 1], n, max_error) <= level for n in sizes])
     starts = np.linspace(0, _STEPS - 1, _STARTS).astype(int)
     reached = [sizes[start:][np.logical_and.accumulate(passed[start:])] for start in starts]
     most = np.concatenate(reached).max(initial=0)
     return float(-doubt[most - 1]) if most else math.inf
+
+
+def binomial_cdf(events: int, trials: int, chance: float) -> float:
+    """P(at most `events`). Written out, since an install for serving has no SciPy."""
+    k = np.arange(events)
+    log_ratios = np.log((trials - k) / (k + 1) * chance / (1 - chance))  # of P(k + 1) to P(k)
+    log_masses = trials * math.log1p(-chance) + np.cumsum(np.append(0, log_ratios))
+    return float(np.exp(log_masses).sum())

@@ -1,9 +1,9 @@
 """What is wrong with a model on the rows that judge it: the sentences that open the report."""
 
 from collections.abc import Iterator, Mapping
+from statistics import NormalDist
 
 import numpy as np
-from scipy.special import ndtri
 
 from dubito.data.names import listed
 from dubito.data.targets import Labels
@@ -185,4 +185,4 @@ def _flags_too_many(scores: Mapping[str, float], rows: float, evidence: Evidence
 
 def _z(tests: int) -> float:
     """The one-sided bound that any of so many sound scores passes 5% of the time."""
-    return float(-ndtri(0.05 / tests))
+    return -NormalDist().inv_cdf(0.05 / tests)

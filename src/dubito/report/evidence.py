@@ -16,7 +16,6 @@ from dubito.findings import Findings
 from dubito.predictive.costs import class_number
 from dubito.predictive.policy import Policy
 from dubito.report.slices import Slicing, by_period, by_value, times_of
-from dubito.review.drift import FEWEST_ROWS, drift
 from dubito.runtime.assessing import Outcomes
 from dubito.runtime.calibrating import Sample
 from dubito.runtime.model import HeldOut, Model
@@ -134,6 +133,8 @@ class Evidence:
     @cached_property
     def drift(self) -> pd.DataFrame | None:
         """Of new rows against training, if there are enough and the model has a profile."""
+        from dubito.review.drift import FEWEST_ROWS, drift  # SciPy: `--help` does without it
+
         if not self.is_new or self.model.profile is None or self.rows < FEWEST_ROWS:
             return None
         return drift(self.model, [self.some(20_000).inputs])

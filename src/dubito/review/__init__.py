@@ -4,6 +4,9 @@ from dubito.errors import InputError
 from dubito.predictive.profile import Profile
 from dubito.runtime.model import Model
 
+FALSE_ALARM = 0.02
+"""The chance that an ordinary batch raises an alarm of drift in any column."""
+
 
 def profile_of(model: Model, purpose: str) -> Profile:
     """The model's profile, or a refusal that says what it lacks."""

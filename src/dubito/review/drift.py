@@ -17,12 +17,9 @@ from dubito.data.schema import TableSchema
 from dubito.errors import InputError
 from dubito.predictive.policy import Policy
 from dubito.predictive.profile import TableProfile, Tally
-from dubito.review import profile_of
+from dubito.review import FALSE_ALARM, profile_of
 from dubito.review.shapley import free_name
 from dubito.runtime.model import Model
-
-FALSE_ALARM = 0.02
-"""The chance that an ordinary batch raises an alarm in any column."""
 
 FEWEST_ROWS = 30
 
