@@ -2,6 +2,8 @@
 PYTHON ?= python3
 BIN := .venv/bin
 INSTALLED := .venv/.installed
+# Each process takes a run of neighbouring tests, so that few fixtures are fitted twice.
+PYTEST := $(BIN)/pytest -n 2 --dist worksteal
 
 .PHONY: install demo test test-quick lint
 
@@ -9,7 +11,7 @@ install: $(INSTALLED)
 
 $(INSTALLED): pyproject.toml constraints.txt
 	test -x $(BIN)/pip || $(PYTHON) -m venv .venv
-	$(BIN)/python -m pip install --quiet --constraint constraints.txt --editable ".[backbone,bench,cluster,dev]"
+	$(BIN)/python -m pip install --quiet $(PIP_FLAGS) --constraint constraints.txt --editable ".[backbone,bench,cluster,dev]"
 	$(BIN)/python -m compileall -q src
 	touch $@
 
@@ -17,10 +19,10 @@ demo: install
 	$(BIN)/dubito demo --out build/demo
 
 test: install
-	$(BIN)/pytest -n 2
+	$(PYTEST) $(TESTS)
 
 test-quick: install
-	$(BIN)/pytest -n 2 -m "not slow"
+	$(PYTEST) -m "not slow"
 
 lint: install
 	$(BIN)/ruff check src tests

@@ -11,7 +11,7 @@ os.environ["DUBITO_CACHE"] = "off"  # a test leaves no features in the home fold
 
 @pytest.fixture(scope="session")
 def data_dir():
-    """The public data sets. Without them a test skips, except in CI."""
+    """The public data sets. Without them a test skips, unless CI was given them."""
     folder = os.environ.get("DUBITO_DATA")
     if folder and Path(folder).is_dir():
         return Path(folder).resolve()
