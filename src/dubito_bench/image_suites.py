@@ -73,8 +73,7 @@ speed can drift 1.7 times between runs. The `speed` suite has ratios from one ru
 """
 _ABOUT_NOVELTY = """
 `foreign` is `{foreign}`, which takes no part in any fit, and `noise` is uniform noise. `auroc` is
-of `novelty_score`. Each fit has one thread. Runs share the cores, so its processor time, and not
-`fit minutes`, is what it takes on a quiet machine.
+of `novelty_score`. Each fit has one thread, so `cpu minutes` is what it takes on a quiet machine.
 """
 
 
@@ -103,7 +102,7 @@ class Aim(NamedTuple):
 
 @dataclass(frozen=True, kw_only=True)
 class ImageExperiment:
-    """All seven methods on one set of images."""
+    """The methods on one set of images."""
 
     dataset: str
     models: Mapping[Schedule, Mapping[str, ModelSpec]]
@@ -111,6 +110,7 @@ class ImageExperiment:
     published: Mapping[str, Mapping[str, float]]  # by figure, then by model
     aims: Sequence[Aim]
     notes: str
+    summarised: Sequence[str] = ()  # the models on the figures page, if not all
 
     def suite(self, title: str, claims: Sequence[Claim]) -> Suite:
         plots = {
@@ -120,7 +120,14 @@ class ImageExperiment:
             "compute": _compute,
             "depths": _depths,
         }
-        return Suite(title=title, runs=self.runs, report=self.report, plots=plots, claims=claims)
+        return Suite(
+            title=title,
+            runs=self.runs,
+            report=self.report,
+            summary=self.summary,
+            plots=plots,
+            claims=claims,
+        )
 
     def runs(self, schedule: Schedule) -> Iterator[Run]:
         needs = (self.dataset, FOREIGN[self.dataset])
@@ -159,6 +166,24 @@ class ImageExperiment:
             "the likeliest.",
             means_table({"dun": results.where(model=DEPTH_SEARCH)}, _DEPTH_FIGURES, 4),
         )
+
+    def summary(self, results: Results) -> str:
+        models = self.models[results.schedule]
+        names = [m for m in models if m != DEPTH_SEARCH and m in (self.summarised or models)]
+        figures = {
+            "accuracy": "accuracy",
+            "nll": "NLL",
+            "foreign_auroc": f"AUROC against {FOREIGN[self.dataset]}",
+            "foreign_unfamiliar": "of those, flagged",
+            "cpu_minutes": "minutes to fit",
+            "batch_ms": f"ms for {self.batch} images",
+        }
+        rows = (
+            [name, models[name].effort, str(len(group.where(part="scores")))]
+            + [cell(group, figure, _DECIMALS.get(figure, 4)) for figure in figures]
+            for name, group in results.by("model", names).items()
+        )
+        return table(["", "effort", "seeds", *figures.values()], rows, text_columns=2)
 
     def _rows(
         self,

@@ -1,39 +1,44 @@
-"""A suite's results as Markdown and plots, and the page that holds those of every suite."""
+"""A page for each suite, with all its tables and plots, and the short page of their summaries."""
 
 import io
 import os
+import re
 from collections.abc import Iterator, Mapping
+from contextlib import suppress
 from pathlib import Path
 
 from dubito.atomic import write_atomically
 from dubito.report.style import house_style
-from dubito_bench.report import NOT_RUN, paragraphs, table
+from dubito_bench.report import MISSED, NOT_RUN, paragraphs, table
 from dubito_bench.results import NotRun, Results
 from dubito_bench.suite import SCHEDULES, Claim, Schedule, Suite
 
 _SCHEDULE_NAMES = {"reduced": "Reduced schedule", "paper": "Published schedule"}
 _DOTS_PER_INCH = 80
 
+_KEY = """
+NLL is per row, in nats and the target's own units; lower is better. A figure in [brackets] is the
+published one, and ± is the standard deviation over seeds or splits, unless a table says otherwise.
+"""
 _INTRODUCTION = """
 # Figures
 
-`dubito bench figures` writes this page from `results/`; do not edit it.
-[Benchmarks](benchmarks.md) says how to run the suites. NLL is per row, in nats and the target's own
-units; lower is better. A figure in [brackets] is the published one, and ± is the standard deviation
-over seeds or splits. A `+` after a commit means that the code had changes that were not committed.
-A figure is true of the commit that its section names. In the sections on toy problems,
-classification tables, a backbone and cost, on UCI gap splits, and in the tables of overhead and of
-latency budgets, `auto` on tables and on features is the papers' search, as with
-`Config(controller="score")`. Only the section on the searches has `nas` with its race of three
-finalists and its cap on the cost of draws.
+`dubito bench figures` writes this page from `results/`, and [Benchmarks](benchmarks.md) says how to
+run a suite again. NLL is per row, in nats; lower is better. Test rows never reach a fit, but some
+defaults were chosen with these sets in view: each suite's full tables say which. Every figure is
+from one or two cores, and none from a GPU.
+
+A figure is true of the commit that its record names. In the suites `tables`, `toy`, `backbone` and
+`cost`, and on the gap splits of `uci`, `auto` on a table or on features is the papers' search, as
+with `Config(controller="score")`. Only in `search` does `nas` end with its race of three finalists.
 """
 _ABOUT_CLAIMS = """
 ## The papers' claims
 
 Wang is Wang, Zhao, Shumailov and Mullins (2022), and Antorán is the talk on Antorán, Allingham and
-Hernández-Lobato (2020). Code decides each claim from the means below, by the rule in its row, with
-no test of significance; a tie counts against the claim. The published schedule decides where it has
-been run. A claim that fails at the reduced schedule may yet hold at the published one.
+Hernández-Lobato (2020). Code decides each claim from the means, with no test of significance, and a
+tie counts against it. Each verdict links to its evidence. A claim that fails at the reduced
+schedule may yet hold at the published one.
 """
 
 
@@ -43,9 +48,9 @@ def records_path(out: Path, name: str) -> Path:
 
 def write_suite(out: Path, name: str, suite: Suite, schedule: Schedule) -> str:
     """Draw the plots that the results allow, and write the tables beside them. Returns those."""
-    results = Results.read(records_path(out, name), schedule)
+    results, pictures = Results.read(records_path(out, name), schedule), []
     for plot, draw in suite.plots.items():
-        path, picture = _plot_path(out, name, schedule, plot), io.BytesIO()
+        path, picture = out / "plots" / f"{name}-{schedule}-{plot}.png", io.BytesIO()
         try:
             with house_style():
                 draw(results).savefig(picture, format="png", dpi=_DOTS_PER_INCH)
@@ -54,61 +59,84 @@ def write_suite(out: Path, name: str, suite: Suite, schedule: Schedule) -> str:
             continue
         path.parent.mkdir(exist_ok=True)
         write_atomically(path, picture.getvalue())
-    text = paragraphs(f"## {suite.title}", _section(out, name, suite, results, out))
+        pictures.append(f"![{plot}](plots/{path.name})")
+    text = paragraphs(suite_text(name, suite, results), *pictures)
     write_atomically(out / f"{name}-{schedule}.md", f"{text}\n".encode())
     return text
 
 
+def suite_text(name: str, suite: Suite, results: Results) -> str:
+    """All of a suite's tables, and its claims with their evidence."""
+    head = paragraphs(f"## {suite.title}", " ".join(_provenance(name, suite, results)))
+    if not results:
+        return head
+    claims = [[c.source, c.statement, *_decided(c, results)] for c in suite.claims]
+    claim_table = table(["Source", "Claim", "Here", "Evidence"], claims, text_columns=4)
+    of_claims = ("### Claims", claim_table) if claims else ()
+    return paragraphs(head, _KEY, suite.report(results), *of_claims)
+
+
 def figures_page(out: Path, suites: Mapping[str, Suite], folder: Path) -> str:
-    """The whole page, with links that work from `folder`."""
+    """Each suite's summary and then every claim, with links that work from `folder`."""
     claims, sections = [], []
     for name, suite in suites.items():
         reduced, paper = (Results.read(records_path(out, name), s) for s in SCHEDULES)
+        stem = Path(os.path.relpath(out / name, folder)).as_posix()
         claims += [
-            [c.source, c.statement, *_verdict_cells(c, paper, reduced)] for c in suite.claims
+            [c.source, c.statement, _linked_verdict(c, stem, paper, reduced)] for c in suite.claims
         ]
-        shown = [results for results in (paper, reduced) if results] or [reduced]
-        sections += [f"## {suite.title}", *(_section(out, name, suite, r, folder) for r in shown)]
-    claim_table = table(["Source", "Claim", "Here", "Evidence"], claims, text_columns=4)
-    return paragraphs(_INTRODUCTION, _ABOUT_CLAIMS, claim_table, *sections) + "\n"
+        sections.append(f"## {suite.title}")
+        for results in [each for each in (paper, reduced) if each] or [reduced]:
+            sections.append(_summary(name, suite, results, stem))
+    claim_table = table(["Source", "Claim", "Here"], claims, text_columns=3)
+    return paragraphs(_INTRODUCTION, *sections, _ABOUT_CLAIMS, claim_table) + "\n"
 
 
-def _verdict_cells(claim: Claim, *preferred: Results) -> list[str]:
-    for results in preferred:
-        try:
-            held, evidence = claim.decide(results)
-        except NotRun:
-            continue
-        return ["held" if held else "**failed**", f"{evidence} ({results.schedule})"]
-    return [NOT_RUN, ""]
-
-
-def _section(out: Path, name: str, suite: Suite, results: Results, folder: Path) -> str:
-    command = f"    dubito bench {name}" + " --schedule paper" * (results.schedule == "paper")
+def _summary(name: str, suite: Suite, results: Results, stem: str) -> str:
+    words = [*_provenance(name, suite, results)]
     if not results:
-        return paragraphs(command, "Not run.")
-    paths = {plot: _plot_path(out, name, results.schedule, plot) for plot in suite.plots}
-    pictures = (
-        f"![{plot}]({Path(os.path.relpath(path, folder)).as_posix()})"
-        for plot, path in paths.items()
-        if path.exists()
-    )
-    return paragraphs(
-        command, " ".join(_provenance(suite, results)), suite.report(results), *pictures
-    )
+        return " ".join(words)
+    missed = suite.report(results).count(MISSED)
+    aims = f", with {missed} of our aims missed" * bool(missed)
+    words.append(f"[All the tables]({stem}-{results.schedule}.md){aims}.")
+    return paragraphs(suite.summary(results), " ".join(words))
 
 
-def _provenance(suite: Suite, results: Results) -> Iterator[str]:
+def _decided(claim: Claim, results: Results) -> tuple[str, str]:
+    """The verdict in words, and its evidence."""
+    try:
+        verdict = claim.decide(results)
+    except NotRun:
+        return NOT_RUN, ""
+    words = "held" if verdict.held else "**failed**"
+    with suppress(NotRun):  # if the first seed alone gives the same figures, it is all there is
+        words += ", on one seed" * (claim.decide(results.first(1)) == verdict)
+    return words, verdict.evidence
+
+
+def _linked_verdict(claim: Claim, stem: str, *preferred: Results) -> str:
+    for results in preferred:
+        words, _ = _decided(claim, results)
+        if words != NOT_RUN:
+            note = ", at the published schedule" * (results.schedule == "paper")
+            return f"[{words}{note}]({stem}-{results.schedule}.md#claims)"
+    return NOT_RUN
+
+
+def _provenance(name: str, suite: Suite, results: Results) -> Iterator[str]:
+    yield f"`dubito bench {name}{' --schedule paper' * (results.schedule == 'paper')}`."
+    if not results:
+        yield "Not run."
+        return
     runs = list(suite.runs(results.schedule))
     finished = len(runs) - len(results.unfinished(runs))
-    yield f"**{_SCHEDULE_NAMES[results.schedule]}**: {finished} of its {len(runs)} runs are done."
+    machines = sorted({_machine(record.hardware) for record in results.records})
+    schedule = _SCHEDULE_NAMES[results.schedule]
+    yield f"{schedule}: {finished} of {len(runs)} runs, on {' and '.join(machines)}."
     if others := len(results) - finished:
         yield f"Records with other settings, shown until their runs are done: {others}."
-    for hardware in sorted({record.hardware for record in results.records}):
-        there = [record for record in results.records if record.hardware == hardware]
-        commits = ", ".join(sorted({record.commit or "no commit" for record in there}))
-        yield f"Measured on {hardware}: {len(there)}, at {commits}."
 
 
-def _plot_path(out: Path, name: str, schedule: Schedule, plot: str) -> Path:
-    return out / "plots" / f"{name}-{schedule}-{plot}.png"
+def _machine(hardware: str) -> str:
+    """The processor's family and any GPU. The records have the rest."""
+    return re.sub(r"\((R|TM)\)| Processor| (@|at) [\d.]+ ?GHz|, \d+ cores", "", hardware)

@@ -9,7 +9,8 @@ from matplotlib.figure import Figure
 from dubito_bench.results import NotRun, Results
 from dubito_bench.suite import METHODS
 
-NOT_RUN = "not run"
+NOT_RUN, MISSED = "not run", "**missed**"
+_COLOURS = (0, 1, 2, 3, 4, 5, 6, 8, 9)  # 7 is grey, for whatever is not a method
 
 
 def table(header: Sequence[str], rows: Iterable[Sequence[str]], *, text_columns: int = 1) -> str:
@@ -58,7 +59,15 @@ def against_aim(
     except NotRun:
         return [aim, NOT_RUN, NOT_RUN]
     is_met = (least is None or value >= least) and (most is None or value <= most)
-    return [aim, "met" if is_met else "**missed**", format(value, spec)]
+    return [aim, "met" if is_met else MISSED, format(value, spec)]
+
+
+def some_aims(rows: Iterable[Sequence[str]], *titles: str) -> str:
+    """A table of those rows, each a title and `against_aim`, whose title has one of these words."""
+    chosen = [row for row in rows if any(words in row[0] for words in titles)]
+    if absent := [words for words in titles if not any(words in row[0] for row in chosen)]:
+        raise ValueError(f"No aim's title has the words {absent}.")
+    return table(["Figure", "Aim", "Outcome", "Here"], chosen, text_columns=3)
 
 
 def paragraphs(*parts: str) -> str:
@@ -68,7 +77,7 @@ def paragraphs(*parts: str) -> str:
 
 def colour(method: str) -> str:
     """A method has the same colour in every plot."""
-    return f"C{METHODS.index(method)}" if method in METHODS else "C7"
+    return f"C{_COLOURS[METHODS.index(method)]}" if method in METHODS else "C7"
 
 
 def panels(

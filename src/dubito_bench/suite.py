@@ -14,7 +14,8 @@ Schedule: TypeAlias = Literal["reduced", "paper"]
 SCHEDULES: tuple[Schedule, ...] = ("reduced", "paper")
 
 # The methods that the suites compare. A new one needs runs, so it is not taken from the product.
-METHODS = ("auto", "nas", "dun", "ensemble", "dropout", "bayes", "plain")
+CORE_METHODS = ("auto", "nas", "dun", "ensemble", "dropout", "bayes", "plain")
+METHODS = (*CORE_METHODS, "laplace", "mimo")
 
 Figures: TypeAlias = dict[str, Any]  # numbers, arrays of numbers, and text
 
@@ -78,6 +79,7 @@ class Suite:
         title: The heading of its section on the figures page.
         runs: All the runs of a schedule.
         report: Markdown from the results so far, with headings from `###` down.
+        summary: The few of those figures that a user decides by, for the figures page.
         plots: Figures by file name, from the results so far.
         claims: What the papers say of these experiments.
     """
@@ -85,6 +87,7 @@ class Suite:
     title: str
     runs: Callable[[Schedule], Iterable[Run]]
     report: Callable[["Results"], str]
+    summary: Callable[["Results"], str] = lambda _: ""
     plots: Mapping[str, Callable[["Results"], "Figure"]] = field(default_factory=dict)
     claims: Sequence[Claim] = ()
 

@@ -78,9 +78,7 @@ def test_a_suite_resumes_and_times_last(tmp_path):
     assert "| cube | not run |" in run(only=["square"], seeds=2)
     assert "| square | 1.667 |\n| cube | 3.000 |" in run()
     assert calls(tmp_path) == ["0^2", "1^2", "0^3", "1^3", "2^2", "2^3", "0^1"]
-    assert (
-        "**Reduced schedule**: 7 of its 7" in (tmp_path / "results/powers-reduced.md").read_text()
-    )
+    assert "Reduced schedule: 7 of 7" in (tmp_path / "results/powers-reduced.md").read_text()
     assert (tmp_path / "results/plots/powers-reduced-cubes.png").read_bytes()[1:4] == b"PNG"
 
 
@@ -142,11 +140,14 @@ def test_claims_are_decided_by_the_results(tmp_path):
         return figures_page(tmp_path / "results", {"powers": POWERS}, tmp_path / "docs")
 
     assert "| Cubes are small | not run |" in page()
-    run()
-    assert "| Cubes are small | held | 3 (reduced) |" in page()
-    assert "![cubes](../results/plots/powers-reduced-cubes.png)" in page()
-    run(schedule="paper")
-    assert "| Cubes are small | **failed** | 9 (paper) |" in page()
+    run(seeds=1)
+    assert "| [held, on one seed](../results/powers-reduced.md#claims) |" in page()
+    tables = run()
+    assert "| Cubes are small | [held](../results/powers-reduced.md#claims) |" in page()
+    assert "| Cubes are small | held | 3 |" in tables
+    assert "![cubes](plots/powers-reduced-cubes.png)" in tables
+    assert "| Cubes are small | **failed** | 9 |" in run(schedule="paper")
+    assert "| [**failed**, at the published schedule](../results/powers-paper.md" in page()
     assert len(Results.read(tmp_path / "results/powers.jsonl", "reduced")) == 7
 
 

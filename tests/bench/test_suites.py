@@ -72,11 +72,11 @@ def test_a_suite_fills_its_tables_plots_and_claims(name, workspace, tmp_path):
             )
             if run.seed == 0:
                 record.append_to(records_path(tmp_path, name))
-    write_suite(tmp_path, name, suite, "reduced")
+    tables = write_suite(tmp_path, name, suite, "reduced")
     assert len(list(tmp_path.glob("plots/*.png"))) == len(suite.plots)
     page = figures_page(tmp_path, {name: suite}, tmp_path)
-    assert "not run" not in page.lower()
-    assert page.count("| held |") + page.count("| **failed** |") == len(suite.claims)
+    assert "not run" not in (page + tables).lower()
+    assert page.count("| [held") + page.count("| [**failed**") == len(suite.claims)
 
 
 @pytest.mark.parametrize("name", SAMPLES)

@@ -6,19 +6,19 @@ from dubito.errors import InputError
 from dubito_bench.suite import Suite
 
 NAMES: list[str] = [
+    "search",
+    "uci",
+    "tables",
+    "shift",
+    "review",
     "mnist",
     "cifar10",
-    "search",
-    "tables",
-    "uci",
-    "review",
-    "toy",
-    "shift",
-    "ablations",
     "speed",  # after the suites whose fits it shares, since its own runs go one at a time
     "backbone",
     "adapt",
     "cost",
+    "toy",
+    "ablations",
 ]
 
 

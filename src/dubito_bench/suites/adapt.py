@@ -205,7 +205,7 @@ _AIMS: list[tuple[str, str, Callable[[Results], float], float | None, float | No
 ]
 
 
-def _report(results: Results) -> str:
+def _aims(results: Results) -> str:
     def verdicts(
         method: str,
         what: str,
@@ -219,6 +219,10 @@ def _report(results: Results) -> str:
         shown = (value if met in ("met", NOT_RUN) else f"{value} {met}" for _, met, value in judged)
         return [f"`{method}`: {what}" if method else what, judged[0][0], *shown]
 
+    return table(["", "aim", *SUBJECTS], (verdicts(*aim) for aim in _AIMS), text_columns=2)
+
+
+def _report(results: Results) -> str:
     def scores(name: str, method: str, prefix: str, label: str) -> list[str]:
         run = results.where(network=name, method=method)
         quality = "rmse" if run.has("rmse") else "accuracy"
@@ -243,7 +247,7 @@ def _report(results: Results) -> str:
         "share by which its RMSE grows. `signal`, a 1-D convolutional network, reads MNIST line by "
         "line, and `transformer` reads Fashion-MNIST; each set is foreign to the other. The deeper "
         "networks repeat the last block. There is one seed.",
-        table(["", "aim", *SUBJECTS], (verdicts(*aim) for aim in _AIMS), text_columns=2),
+        _aims(results),
         "A module's AUROC is by its entropy, or by the spread of an ensemble's means. Times are "
         f"processor time for {_TIMED_ROWS} rows in ONNX Runtime. The export gives all of `assess`, "
         "whose fixed cost is more than a tiny network's own.",
@@ -251,4 +255,4 @@ def _report(results: Results) -> str:
     )
 
 
-SUITE = Suite(title="Your own network", runs=_runs, report=_report)
+SUITE = Suite(title="Your own network", runs=_runs, report=_report, summary=_aims)

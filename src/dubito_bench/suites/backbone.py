@@ -182,11 +182,20 @@ def _report(results: Results) -> str:
     )
 
 
-def _search_report(results: Results) -> str:
+def _aims(results: Results) -> str:
     aims = [
         [f"{_CASES[case]}: {title}", *against_aim(partial(results.mean, figure, case=case), *aim)]
         for case, title, figure, aim in _AIMS
     ]
+    return table(["Figure", "Aim", "Outcome", "Here"], aims, text_columns=3)
+
+
+def _summary(results: Results) -> str:
+    about = f"`{_BACKBONE}` on {_FEW_IMAGES} images of five CIFAR-10 classes, on one seed."
+    return paragraphs(about, _aims(results.where(part="search")))
+
+
+def _search_report(results: Results) -> str:
     shown = {"assess_ms": 1, "full_ms": 1, "nll": 3, "unfamiliar": 3, "ood_unfamiliar": 3}
     shown["cpu_minutes"] = 1
     fits = [
@@ -201,7 +210,7 @@ def _search_report(results: Results) -> str:
         "other five. The full time is that of the backbone alone, at 224 pixels in float32 and as "
         "exported. It takes turns with the whole of `assess` on one image, in processor time on "
         "one thread. The search was designed on other training images of CIFAR-10.",
-        table(["Figure", "Aim", "Outcome", "Here"], aims, text_columns=3),
+        _aims(results),
         table(["", "chosen", *(name.replace("_", " ") for name in shown)], fits, text_columns=2),
     )
 
@@ -239,4 +248,4 @@ def _probe_report(results: Results) -> str:
     )
 
 
-SUITE = Suite(title="A pretrained backbone", runs=_runs, report=_report)
+SUITE = Suite(title="A pretrained backbone", runs=_runs, report=_report, summary=_summary)

@@ -57,13 +57,12 @@ first 5,000 of SVHN. Only `auto-standard` has the default schedule. **The seven 
 `dropout` and `bayes`, which are slow to answer, meet the harmless shifts on 1,000 images.
 
 The paper names only rotation as its augmentation; our published schedule adds shifts and mirroring.
-The section on MNIST says which test shifts resemble an augmentation.
+The `mnist` suite says which test shifts resemble an augmentation.
 
 The template and schedule of `auto` and the novelty score were settled with figures on these test
 sets in view, those of SVHN too, which may flatter them a little. The score's signals and weights
 were chosen on MNIST and on crops of scikit-image's sample pictures. On those crops the distance in
-the last layer is no better than chance, yet none of 13 other ways to pool the signals gains 0.01 of
-AUROC.
+the last layer is no better than chance.
 """
 
 _EXPERIMENT = shared.ImageExperiment(
@@ -77,6 +76,7 @@ _EXPERIMENT = shared.ImageExperiment(
         Aim("auto-standard", "cpu_minutes", most=40),
     ),
     notes=_NOTES,
+    summarised=("auto-standard", "auto", "ensemble"),
 )
 
 

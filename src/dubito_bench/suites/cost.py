@@ -7,7 +7,7 @@ from pathlib import Path
 import numpy as np
 import pandas as pd
 
-from dubito_bench.report import means_table, paragraphs
+from dubito_bench.report import cell, means_table, paragraphs, table
 from dubito_bench.results import Results
 from dubito_bench.suite import Figures, Run, Schedule, Suite, Workspace
 from dubito_bench.timing import command_cost
@@ -39,13 +39,13 @@ def fit_public(
 def on_synthetic_rows(workspace: Workspace, seed: int, command: str, rows: int) -> Figures:
     """`predict` uses a model of a hundredth of the rows."""
     with tempfile.TemporaryDirectory(dir=workspace.work) as folder:
-        table, model = Path(folder, "table.csv"), Path(folder, "model.dubito")
-        _write_table(table, rows if command == "fit" else rows // 100)
-        cost = command_cost("fit", table, "--target", "outcome", "--seed", seed, "-o", model)
+        file, model = Path(folder, "table.csv"), Path(folder, "model.dubito")
+        _write_table(file, rows if command == "fit" else rows // 100)
+        cost = command_cost("fit", file, "--target", "outcome", "--seed", seed, "-o", model)
         if command == "fit":
             return cost
-        _write_table(table, rows)
-        return command_cost("predict", model, table, "-o", Path(folder, "answers.csv"))
+        _write_table(file, rows)
+        return command_cost("predict", model, file, "-o", Path(folder, "answers.csv"))
 
 
 def _write_table(path: Path, rows: int) -> None:
@@ -89,4 +89,18 @@ def _report(results: Results) -> str:
     )
 
 
-SUITE = Suite(title="Time and memory", runs=_runs, report=_report)
+def _summary(results: Results) -> str:
+    cases = {
+        "loan": "fit, 614 rows",
+        "adult": "fit, 32,561 rows",
+        "fit-500000": "fit, 500,000 rows",
+        "predict-5000000": "predict, 5,000,000 rows",
+    }
+    rows = (
+        [name, *(cell(results.where(case=case), figure, 0) for case in cases)]
+        for figure, name in (("wall_seconds", "seconds"), ("peak_mb", "peak MB"))
+    )
+    return table(["The whole command", *cases.values()], rows)
+
+
+SUITE = Suite(title="Time and memory", runs=_runs, report=_report, summary=_summary)

@@ -15,6 +15,8 @@ _REDUCED = {
     "dropout": ModelSpec({"method": "dropout", "effort": "standard"}, 1, 6),
     "bayes": ModelSpec({"method": "bayes", "effort": "standard"}, 1, 13),
     "plain": ModelSpec({"method": "plain", "effort": "standard"}, 1, 4.5),
+    "laplace": ModelSpec({"method": "laplace", "effort": "standard"}, 1, 5),
+    "mimo": ModelSpec({"method": "mimo", "effort": "standard"}, 1, 7),
     "auto-quick": ModelSpec({"method": "auto", "effort": "quick"}, 1, 2.5),
     DEPTH_SEARCH: ModelSpec(
         {"method": "dun", "effort": "quick", "config": {"max_depth": 8, "depth_prior": "decaying"}},

@@ -13,7 +13,7 @@ from dubito import Classifier, Regressor, load
 from dubito.arrays import Bools, Floats
 from dubito.sessions import open_session
 from dubito_bench.datasets import FOLDS, load_split
-from dubito_bench.report import means_table, paragraphs, table
+from dubito_bench.report import cell, means_table, paragraphs, table
 from dubito_bench.results import Results
 from dubito_bench.suite import Figures, Run, Schedule, Suite, Workspace
 
@@ -233,4 +233,15 @@ def _report(results: Results) -> str:
     )
 
 
-SUITE = Suite(title="Model review", runs=_runs, report=_report)
+def _summary(results: Results) -> str:
+    costs, explained = results.where(part="costs"), results.where(part="explain")
+    return (
+        f"On bank, where a miss costs {_MISS} and a wasted call 1, `costs` lowers the cost of a "
+        f"row from {cell(costs, 'likeliest_label')} to {cell(costs, 'with_costs')}; the best "
+        f"threshold, with hindsight, gives {cell(costs, 'best_threshold')}. `explain` takes "
+        f"{cell(explained, 'batch_ms', 1)} ms a row in a batch. `drift` raises an alarm on a share "
+        f"of {cell(results.where(part='drift'), 'false_alarms')} of ordinary batches. One seed."
+    )
+
+
+SUITE = Suite(title="Model review", runs=_runs, report=_report, summary=_summary)

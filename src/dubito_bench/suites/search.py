@@ -12,7 +12,15 @@ from dubito import Classifier
 from dubito.arrays import Floats
 from dubito_bench.datasets import UCI, count_splits, load_images, load_split
 from dubito_bench.models import as_separate_graphs, cached_model, model_to_time
-from dubito_bench.report import NOT_RUN, against_aim, cell, means_table, paragraphs, table
+from dubito_bench.report import (
+    NOT_RUN,
+    against_aim,
+    cell,
+    means_table,
+    paragraphs,
+    some_aims,
+    table,
+)
 from dubito_bench.results import NotRun, Results
 from dubito_bench.suite import Figures, Run, Schedule, Suite, Workspace
 from dubito_bench.table_scores import (
@@ -273,4 +281,17 @@ def _report(results: Results) -> str:
     )
 
 
-SUITE = Suite(title="The searches", runs=_runs, report=_report)
+def _summary(results: Results) -> str:
+    tables = results.where(part="peers").by("table", _MINUTES)
+    rows = (
+        [method, *(cell(group.where(method=method), "nll") for group in tables.values())]
+        for method in ("auto", *_PEERS)
+    )
+    return paragraphs(
+        table(["Test NLL", *tables], rows),
+        some_aims(_aims(results), "geometric mean", "fixed student's", "random search"),
+        coverage_summary({name: group.where(method="auto") for name, group in tables.items()}),
+    )
+
+
+SUITE = Suite(title="Classification tables", runs=_runs, report=_report, summary=_summary)

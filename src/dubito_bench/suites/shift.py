@@ -16,7 +16,7 @@ from dubito.errors import DubitoWarning
 from dubito_bench import toy_problems
 from dubito_bench.datasets import UCI, Split, count_splits, load_split
 from dubito_bench.internals import Estimator, model_of, without_fallback
-from dubito_bench.report import against_aim, cell, paragraphs, table, with_published
+from dubito_bench.report import against_aim, cell, paragraphs, some_aims, table, with_published
 from dubito_bench.results import Results
 from dubito_bench.suite import Figures, Run, Schedule, Suite, Workspace, prefixed
 from dubito_bench.suites.uci import published_nll
@@ -297,4 +297,14 @@ def _aims(
         yield [what, *against_aim(partial(results.mean, figure), least, most)]
 
 
-SUITE = Suite(title="Away from the training rows", runs=_runs, report=_report)
+def _summary(results: Results) -> str:
+    gaps, standard = (results.where(part=part).by("table", UCI) for part in ("gap", "standard"))
+    aims = _aims(results, gaps, standard)
+    return paragraphs(
+        "In a gap split of a UCI set, the test rows lie in a range that training never saw. "
+        "Coverage is at 0.9, and `meddol` is skewed medical spending.",
+        some_aims(aims, "mean coverage", "set's coverage", "meddol: interval", "May's flights"),
+    )
+
+
+SUITE = Suite(title="Away from the training rows", runs=_runs, report=_report, summary=_summary)

@@ -22,7 +22,7 @@ from dubito_bench import internals
 from dubito_bench.datasets import FOREIGN, UCI, load_images, load_split, training_rows
 from dubito_bench.image_scores import Predictions
 from dubito_bench.models import as_separate_graphs, cached_model
-from dubito_bench.report import NOT_RUN, against_aim, cell, paragraphs, table
+from dubito_bench.report import NOT_RUN, against_aim, cell, paragraphs, some_aims, table
 from dubito_bench.results import Results
 from dubito_bench.suite import Figures, Run, Schedule, Suite, Workspace, prefixed
 from dubito_bench.suites.cifar10 import SHORT_EPOCHS
@@ -364,4 +364,11 @@ def _quartiles(results: Results, figure: str) -> str:
     return f"{median:.3g} ({lower:.3g} to {upper:.3g})"
 
 
-SUITE = Suite(title="Speed", runs=_runs, report=_report)
+def _summary(results: Results) -> str:
+    return paragraphs(
+        "Ratios of times that are taken by turns in one process. The ensemble is ten networks.",
+        some_aims(_aims(results), "speed-up", "behind", "adult: `predict_proba`", "Fits within"),
+    )
+
+
+SUITE = Suite(title="Speed", runs=_runs, report=_report, summary=_summary)

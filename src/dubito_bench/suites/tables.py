@@ -84,6 +84,14 @@ def _report(results: Results) -> str:
     return paragraphs(*parts)
 
 
+def _summary(results: Results) -> str:
+    rows = (
+        [name, *(cell(results.where(table=name, method=method), "nll") for method in METHODS)]
+        for name in ("heart", "loan")
+    )
+    return table([f"Test NLL, {_SEEDS} folds", *METHODS], rows)
+
+
 def _papers_table(results: Results, name: str) -> str:
     if not results:
         return "Not run."
@@ -147,9 +155,10 @@ _CLAIMS = (
 )
 
 SUITE = Suite(
-    title="Classification tables",
+    title="Every method on two small tables",
     runs=_runs,
     report=_report,
+    summary=_summary,
     plots={"noise": _plot},
     claims=_CLAIMS,
 )

@@ -22,7 +22,7 @@ from dubito_bench.report import (
 )
 from dubito_bench.results import Results
 from dubito_bench.suite import (
-    METHODS,
+    CORE_METHODS,
     Claim,
     Run,
     Schedule,
@@ -34,7 +34,7 @@ from dubito_bench.suite import (
 )
 
 _SEEDS = 3
-_MODELS = (*METHODS, "dun-mlp", "gp")
+_MODELS = (*CORE_METHODS, "dun-mlp", "gp")
 _WITH_FUNCTIONS = ("dun", "dun-mlp", "ensemble")
 _MINUTES = {"auto": 1.1, "nas": 0.7, "bayes": 0.65, "plain": 0.3, "gp": 0.02}
 _WITH_GAPS = ("clusters", "matern")
@@ -135,7 +135,7 @@ def _draw_data(axes: Axes, curve: str) -> toy.Curve:
 
 
 def _fits(results: Results) -> Figure:
-    models = with_figures(results.by("model", (*METHODS, "gp")), "mean")
+    models = with_figures(results.by("model", (*CORE_METHODS, "gp")), "mean")
     plot, grid = panels(len(models), len(toy.CURVES), (3.2, 1.45))
     for axes, (model, curve) in zip(grid, product(models, toy.CURVES), strict=True):
         points, group = _draw_data(axes, curve), models[model].where(curve=curve)

@@ -164,11 +164,21 @@ def _report(results: Results) -> str:
         _ABOUT_RANKS,
         _rank_table(shared),
         "### Answers on UCI",
-        "Of `auto`, on the standard splits. The `tables` suite explains the columns. Five "
+        "Of `auto`, on the standard splits. The `search` suite explains the columns. Five "
         "splits of boston and yacht hold only 255 and 155 test rows.",
         means_table(auto, _ANSWERS),
         coverage_summary(auto),
     )
+
+
+def _summary(results: Results) -> str:
+    tables = _beside_auto(results).by("table", UCI)
+    rows = [
+        [method, *(cell(group.where(method=method), "nll", 2) for group in tables.values())]
+        for method in ("auto", *_PEERS)
+    ]
+    splits = ["splits", *(str(len(group.where(method="auto"))) for group in tables.values())]
+    return table(["Test NLL", *tables], [*rows, splits])
 
 
 def _beside_auto(results: Results) -> Results:
@@ -260,5 +270,10 @@ _CLAIMS = (
 )
 
 SUITE = Suite(
-    title="UCI regression", runs=_runs, report=_report, plots={"ranks": _plot}, claims=_CLAIMS
+    title="UCI regression",
+    runs=_runs,
+    report=_report,
+    summary=_summary,
+    plots={"ranks": _plot},
+    claims=_CLAIMS,
 )
