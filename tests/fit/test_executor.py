@@ -1,5 +1,7 @@
-from concurrent.futures import ProcessPoolExecutor
+from concurrent.futures import BrokenExecutor, Future, ProcessPoolExecutor
 from multiprocessing import get_context
+from threading import Event
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -8,7 +10,10 @@ from sklearn.datasets import load_digits
 from dubito.config import Config, FitOptions
 from dubito.data.targets import Labels
 from dubito.data.training import TrainingSet
+from dubito.errors import DubitoWarning
 from dubito.fit.pipeline import fit_model
+from dubito.fit.run import Run
+from dubito.fit.workers import run_each
 from dubito.progress import Silent
 
 
@@ -40,3 +45,25 @@ def test_a_member_answers_the_same_whatever_its_company(digits):
     )
     np.testing.assert_allclose(three[:2], two, atol=1e-5)
     assert np.abs(two[0] - two[1]).max() > 0.01
+
+
+def test_the_parts_of_a_helper_that_has_died_are_done_here(problem_of, labels):
+    is_taken, is_ready = Event(), Future()
+    is_ready.set_result(None)
+
+    def submit(*_):
+        is_taken.set()
+        raise BrokenExecutor
+
+    def part(problem, run, name, time_share):
+        assert is_taken.wait(60)
+        return name
+
+    run = Run(0, Silent(), helpers=[(SimpleNamespace(submit=submit), is_ready)])
+    assert run_each(problem_of(labels), run, dict.fromkeys("abc", part), 1.0) == [*"abc"]
+
+
+def test_a_scheduler_that_is_given_no_work_gives_a_warning(fit, labels):
+    client = SimpleNamespace(get_executor=lambda pure: object())
+    with pytest.warns(DubitoWarning, match="'plain' had no independent parts"):
+        fit(labels, "plain", options={"scheduler": client}, epochs=1)

@@ -13,8 +13,8 @@ from dubito.data.targets import Quantity
 from dubito.data.training import TrainingSet
 from dubito.errors import DubitoWarning, InputError, TrainingError
 from dubito.fit import run as runner
-from dubito.fit.checkpoints import FORMAT
-from dubito.fit.stage import Stage
+from dubito.fit.checkpoints import FORMAT, Checkpoints
+from dubito.fit.stage import DivergedError, Stage
 from dubito.progress import Silent
 
 
@@ -113,6 +113,29 @@ def test_a_diverging_loss_is_retried_at_a_lower_rate(fit, values):
 def test_a_loss_that_always_diverges_is_reported(fit, values):
     with pytest.raises(TrainingError, match="lower learning_rate"):
         fit(values, "plain", epochs=10, learning_rate=1e9)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("stage", ["nas.VAETraining", "auto.student.Distillation"])
+def test_learning_rate_is_not_blamed_where_it_does_not_reach(fit, labels, monkeypatch, stage):
+    def diverge(*_):
+        raise DivergedError
+
+    monkeypatch.setattr(f"dubito.methods.{stage}.step", diverge)
+    monkeypatch.setattr("dubito.methods.auto._TOLERANCE", 10.0)
+    with pytest.raises(TrainingError, match="No setting reaches that rate"):
+        fit(labels, "auto", options={"effort": "quick"}, epochs=1, members=2)
+
+
+@pytest.mark.parametrize(("first_limit", "second_limit", "done"), [(3, 99, 2), (99, 3, 5)])
+def test_unsaved_work_goes_as_far_in_a_resumed_fit_as_it_first_did(
+    monkeypatch, tmp_path, first_limit, second_limit, done
+):
+    for limit in first_limit, second_limit:
+        monkeypatch.setattr(runner, "time", SimpleNamespace(monotonic=itertools.count().__next__))
+        run = runner.Run(0, Silent(), Checkpoints(tmp_path, 0), deadline=limit - 0.5)
+        assert list(run.in_time("trees", range(5), 1.0)) == list(range(done))
+        assert bool(run.notes) == (done < 5)
 
 
 @pytest.mark.slow

@@ -80,7 +80,8 @@ def fit_model(
         run = Run(fresh_seed() if options.seed is None else int(options.seed), progress)
         run.executor, run.cores = workers, cores
         if options.checkpoint_dir is not None:
-            run.checkpoints = Checkpoints.open(Path(options.checkpoint_dir), data, options)
+            folder = Path(options.checkpoint_dir).absolute()  # a cluster's workers run elsewhere
+            run.checkpoints = Checkpoints.open(folder, data, options)
             run.seed = run.checkpoints.seed
         problem = pose(data, options, run)
         if problem.pretrained:
@@ -91,6 +92,12 @@ def fit_model(
         if options.time_limit is not None:
             _set_deadline(run, problem, started, options.time_limit)
         trained = method(problem, run)
+        if options.scheduler is not None and not run.has_used_executor:
+            message = (
+                f"This fit of method {options.method!r} had no independent parts, so it ran on "
+                "this machine alone. Leave scheduler out."
+            )
+            warnings.warn(message, DubitoWarning, stacklevel=2)
         fit = finish(trained, run)
         return _within_budget(fit, trained, lambda: method(problem, run), run)
 

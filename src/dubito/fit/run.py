@@ -3,7 +3,7 @@
 import hashlib
 import math
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import Executor, Future
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any, TypeVar, cast
@@ -26,6 +26,7 @@ SAVE_INTERVAL = 5.0
 _QUICK_SAVE, _MOST_STRETCH = 0.25, 6.0  # seconds; the interval stretches for a slower save
 
 _SLOWDOWNS = (1.0, 0.1, 0.01)  # of the learning rate, after each divergence
+_SHORTENED = "time_limit shortened the plan, so another run may give another model."
 
 StageT = TypeVar("StageT", bound=Stage)
 T = TypeVar("T")
@@ -41,6 +42,7 @@ class Run:
     deadline: float = math.inf  # on the clock of time.monotonic
     is_hurried: bool = False  # the time limit leaves no time for trials or a search
     executor: Executor | None = None  # for stages that are independent of each other
+    has_used_executor: bool = False
     cores: int = 1
     # Local processes, each with what is done once it has started.
     helpers: list[tuple[Executor, Future[None]]] = field(default_factory=list)
@@ -80,15 +82,39 @@ class Run:
             self.results[name] = work()
         return cast(T, self.results[name])
 
+    def in_time(
+        self, name: str, pieces: Sequence[T], time_share: float, *, least: int = 0
+    ) -> Iterator[T]:
+        """The pieces of some work that no checkpoint holds, until its share of the time is spent.
+
+        A resumed fit does as many of them again, since its saved stages were built on those.
+        """
+        saved = self.checkpoints and self.checkpoints.load(name)
+        deadline, count = math.inf if saved else self.deadline_of(time_share), 0
+        for piece in pieces[: int(saved["pieces"])] if saved else pieces:
+            if count >= least and time.monotonic() > deadline:
+                break
+            yield piece
+            count += 1
+        if count < len(pieces):
+            self.note(_SHORTENED)
+        if self.checkpoints and deadline < math.inf:
+            self.checkpoints.save(name, {"pieces": torch.tensor(count, device="cpu")})
+
     def stage(
         self,
         name: str,
         make: Callable[[float, torch.Generator], StageT],
         steps: int,
         time_share: float,
+        *,
+        has_own_rate: bool = False,
     ) -> StageT:
-        """Run `make(factor on the rate, generator)` to its end, within a share of the time left."""
-        return self.once(name, lambda: self._retrying(name, make, steps, time_share))
+        """Run `make(factor on the rate, generator)` to its end, within a share of the time left.
+
+        `has_own_rate` says that the user's `learning_rate` does not reach it.
+        """
+        return self.once(name, lambda: self._retrying(name, make, steps, time_share, has_own_rate))
 
     def _retrying(
         self,
@@ -96,6 +122,7 @@ class Run:
         make: Callable[[float, torch.Generator], StageT],
         steps: int,
         time_share: float,
+        has_own_rate: bool,
     ) -> StageT:
         deadline = self.deadline_of(time_share)
         for retry, slowdown in enumerate(_SLOWDOWNS):
@@ -108,9 +135,13 @@ class Run:
             except DivergedError:
                 continue
             return stage
+        remedy = (
+            "No setting reaches that rate, so try another random_state, or the method 'ensemble'."
+            if has_own_rate
+            else "Set a lower learning_rate in the config."
+        )
         raise TrainingError(
-            f"The {name} diverged, even at {_SLOWDOWNS[-1]:g} times the learning rate. "
-            "Set a lower learning_rate in the config."
+            f"The {name} diverged, even at {_SLOWDOWNS[-1]:g} times the learning rate. {remedy}"
         )
 
     def _drive(self, name: str, stage: Stage, steps: int, deadline: float) -> None:
@@ -132,7 +163,7 @@ class Run:
                 stretch = min(max(1.0, (saved - saving) / _QUICK_SAVE), _MOST_STRETCH)
         stage.conclude()
         if index < steps and not stage.finished:
-            self.note("time_limit shortened the plan, so another run may give another model.")
+            self.note(_SHORTENED)
         self.progress.update(name, 1.0)
 
     def _resume(self, name: str, stage: Stage) -> tuple[int, float]:

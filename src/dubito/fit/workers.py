@@ -7,7 +7,7 @@ import multiprocessing
 import time
 from collections import deque
 from collections.abc import Callable, Iterator, Mapping
-from concurrent.futures import Executor, Future
+from concurrent.futures import BrokenExecutor, Executor, Future
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from importlib import import_module
@@ -54,7 +54,7 @@ def on_every_core(run: Run, module: str, *, is_worthwhile: bool = True) -> Itera
             return
         count = min(run.cores - 1, _MOST_PROCESSES)
         pool = ProcessPoolExecutor(count, env={"OMP_NUM_THREADS": "1"})
-        run.helpers = [(pool, pool.submit(_warm_up, module)) for _ in range(count)]
+        run.helpers = [(pool, pool.submit(warm_up, module)) for _ in range(count)]
         try:
             yield
         finally:
@@ -62,7 +62,8 @@ def on_every_core(run: Run, module: str, *, is_worthwhile: bool = True) -> Itera
             pool.shutdown(kill_workers=True)
 
 
-def _warm_up(module: str) -> None:
+def warm_up(module: str) -> None:
+    """Load all that a first training would, which takes seconds."""
     import_module(module)
     torch.optim.Adam([torch.zeros(1)])  # the first optimiser loads a good deal more
 
@@ -80,21 +81,21 @@ def _run_each(
         default_device(),
         torch.get_num_threads(),
     )
-    sent: dict[str, Future[tuple[T, list[str]]]] = {}
+    sent = {name: Future[tuple[T, list[str]]]() for name in parts}
     waiting, results = deque(parts.items()), dict[str, T]()
     if run.executor is not None:
         sent = {name: run.executor.submit(remote.call, name, part) for name, part in waiting}
         waiting.clear()
+        run.has_used_executor = True
 
     def feed(pool: Executor, is_ready: Future[Any]) -> None:
         if is_ready.exception() is None:  # else this process does the work alone
             for name, part in _taken(waiting):
                 try:
-                    future = pool.submit(remote.call, name, part)
-                except RuntimeError:  # the fit has been interrupted
+                    sent[name].set_result(pool.submit(remote.call, name, part).result())
+                except BaseException as error:  # the fit's own thread deals with it
+                    sent[name].set_exception(error)
                     return
-                sent[name] = future
-                future.exception()
 
     # This process works too, so it need not wait for a helper that is still starting.
     for helper in run.helpers:
@@ -105,9 +106,11 @@ def _run_each(
     finally:
         waiting.clear()
     for name in (name for name in parts if name not in results):
-        while name not in sent:  # taken a moment ago
-            time.sleep(0.001)
-        results[name], notes = sent[name].result()
+        try:
+            results[name], notes = sent[name].result()
+        except BrokenExecutor:  # killed, perhaps for want of memory
+            run.progress.note(f"A worker process died, so this one took over its part: {name}.")
+            results[name], notes = parts[name](problem, run, name, share), []
         for note in notes:
             run.note(note)
         run.progress.update(name, 1.0)

@@ -1,6 +1,5 @@
 """scikit-learn's trees on the teacher's folds. They find sharp rules, which no network does."""
 
-import time
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple, Self, final
 
@@ -81,19 +80,19 @@ class Forest:
 def grow(problem: Problem, run: Run, name: str, time_share: float) -> Forest | None:
     """The forest of that name, or None if time runs out or a fold has but one class."""
     assert isinstance(problem, TableProblem)
-    deadline, rng = run.deadline_of(time_share), np.random.default_rng(run.seed_for(name))
+    rng = np.random.default_rng(run.seed_for(name))
     classes = problem.likelihood.n_outputs if problem.strata is not None else 0
     forest = Forest(_Levels.of(problem, is_used=name.endswith("means")), classes)
     is_boosted = name.startswith("boosted")
     most = _MOST_CELLS if is_boosted else _MOST_CELLS_UNBINNED
-    for fold in range(problem.members):
+    for fold in run.in_time(name, range(problem.members), time_share):
         run.progress.update(name, fold / problem.members)
         rows, held = (
             _of_fold(examples, fold, most // problem.table.columns, forest.levels, rng)
             for examples in (problem.training, problem.validation)
         )
         held = held.take(np.isin(held.targets, rows.targets)) if classes else held
-        if len(np.unique(rows.targets)) < 2 or not len(held.cells) or time.monotonic() > deadline:
+        if len(np.unique(rows.targets)) < 2 or not len(held.cells):
             return None
         means, X = _means(rows, forest), _beside_others_means(rows, forest)
         settings = FORESTS[name] | {"random_state": int(rng.integers(2**31))}
@@ -111,7 +110,7 @@ def grow(problem: Problem, run: Run, name: str, time_share: float) -> Forest | N
             )
         forest.folds.append((model, means))
     run.progress.update(name, 1.0)
-    return forest
+    return forest if len(forest.folds) == problem.members else None
 
 
 def _bagging(name: str, classes: int, rows: int, settings: dict[str, Any]) -> Any:

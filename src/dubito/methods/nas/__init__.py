@@ -121,7 +121,8 @@ def make_outliers(problem: Problem, run: Run, settings: SearchSettings) -> Batch
     def make(slowdown: float, generator: torch.Generator) -> VAETraining:
         return VAETraining(problem, settings, slowdown, generator)
 
-    vae = run.stage("outlier model", make, settings.scale.vae_steps, _VAE_TIME_SHARE).vae
+    steps = settings.scale.vae_steps
+    vae = run.stage("outlier model", make, steps, _VAE_TIME_SHARE, has_own_rate=True).vae
     rows, generator = problem.training, run.generator("outliers")
     values = sum(part.numel() for part in rows.inputs.take(torch.arange(1)))
     count = min(max(_OUTLIER_VALUES // values, _FEWEST_OUTLIERS), _MOST_OUTLIERS)
