@@ -47,6 +47,13 @@ def test_the_scores_are_of_rows_that_no_method_saw(table, fits):
     np.testing.assert_allclose(scores["nll_gap_error"], [0, gaps.std() / len(gaps) ** 0.5])
 
 
+@pytest.mark.parametrize("random_state", [None, np.random.RandomState(0)])
+def test_all_the_methods_get_one_seed(table, fits, random_state):
+    config = dubito.Config(epochs=1)
+    dubito.compare(*table, ["plain", "bayes"], config=config, random_state=random_state)
+    assert fits[0][0].record.seed == fits[1][0].record.seed
+
+
 def test_groups_stay_whole_and_the_latest_rows_are_held_out(table, fits):
     groups = np.arange(400) % 20
     dubito.compare(*table, "plain", groups=groups, **BRIEF)
@@ -68,6 +75,7 @@ def test_images_are_compared_too():
         ({"methods": ["plain", "forest"]}, "one of auto"),
         ({"methods": []}, "is empty"),
         ({"task": "ranking"}, "task must be"),
+        ({"random_state": -1}, "The seed"),
         ({"checkpoint_dir": "somewhere"}, "for one fit"),
     ],
 )

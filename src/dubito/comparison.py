@@ -1,5 +1,6 @@
 """The methods side by side, on the same held-out rows of the caller's data."""
 
+import secrets
 from collections.abc import Sequence
 from time import perf_counter
 from typing import Any
@@ -17,6 +18,7 @@ from dubito.data.times import column_or_values
 from dubito.data.training import TrainingSet
 from dubito.errors import InputError, require
 from dubito.estimators import Classifier, Regressor
+from dubito.job import Parameters
 
 _ESTIMATORS = {"classification": Classifier, "regression": Regressor}
 _TEST_FOLDS = 4  # one of them is held out
@@ -56,6 +58,9 @@ def compare(
     if task not in _ESTIMATORS:
         raise InputError(f"task must be classification, regression or auto, not {task!r}.")
     estimator = _ESTIMATORS[task](**parameters)
+    # With one seed, all the methods choose one likelihood, and so their NLLs compare.
+    seed = Parameters.checked(**estimator.get_params(deep=False)).options.seed
+    estimator.set_params(random_state=secrets.randbits(32) if seed is None else seed)
     X, y = X if as_images(X) is not None else as_table(X), as_series(y)
     if time is not None:
         time = column_or_values(X, time, len(y), "time")
@@ -63,6 +68,9 @@ def compare(
     training, test, test_groups = _split(estimator, X, y, by_row)
     of_training = {k: as_series(v).iloc[training] for k, v in by_row.items() if v is not None}
 
+    from dubito.fit.workers import warm_up  # needs torch
+
+    warm_up("dubito.fit.pipeline")  # or the first method's time would include the imports
     rows, losses = {}, {}
     for name in names:
         began = perf_counter()
