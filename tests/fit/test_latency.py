@@ -1,6 +1,7 @@
 """A made-up clock stands in for the machine: no test here depends on real time."""
 
 from collections import defaultdict
+from dataclasses import replace
 from itertools import cycle
 
 import numpy as np
@@ -13,7 +14,8 @@ from dubito.data.targets import Labels
 from dubito.data.training import TrainingSet
 from dubito.errors import DubitoWarning, InputError
 from dubito.fit.cost import ladder, multiply_adds, work
-from dubito.fit.latency import LatencyBudget, untrained_model
+from dubito.fit.latency import LatencyBudget, measure_budget, untrained_model
+from dubito.fit.run import Run
 from dubito.progress import Silent
 from dubito.runtime.model import Model
 from dubito_bench.internals import plan
@@ -66,6 +68,17 @@ def test_the_ladder_only_descends_and_its_last_rung_still_answers(make_table, me
     least = untrained_model(rungs[-1], draws, problem)
     if method in ("auto", "dun", "ensemble", "bayes", "dropout"):
         assert len(least.network.component_weights) > 1
+
+
+def test_the_cost_model_counts_repeated_values_and_the_ladder_drops_them(problem_of, clock):
+    days = np.arange(800)[:, None] % 40
+    problem = problem_of(TrainingSet.prepare(days, days[:, 0] % 2, target_type=Labels))
+    student = Architecture(layers=(Layer(32),), bayesian_layers=1)
+    budget = measure_budget(100, [student], 2, problem, Run(0, Silent()))
+    repeating = replace(student, repeats=True)
+    added = budget.work(repeating).dense - budget.work(student).dense
+    assert added == 32 * len(problem.repeated_values) > 0
+    assert not [*ladder(repeating)][-1].repeats
 
 
 def test_an_impossible_budget_is_refused_before_any_training(fit, labels, clock):

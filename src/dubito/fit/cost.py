@@ -138,5 +138,6 @@ def _scaled(architecture: Architecture, factor: float) -> Architecture:
         narrow.pruned(fewer(narrow.depth, least=int(certain))) if narrow.depth else narrow,
         stream_width=architecture.stream_width and narrowed(architecture.stream_width),
         bins=round(factor * architecture.bins),
+        repeats=architecture.repeats and factor > 0.5,
         members=fewer(architecture.members, least=1 + certain),
     )

@@ -98,11 +98,12 @@ def measure_budget(
         return list(np.quantile(turns, _SLOW_ROUND, axis=0))
 
     @cache
-    def shape(bins: int) -> Shape:
-        return problem.embedded_shape(replace(architectures[0], bins=bins))
+    def shape(bins: int, repeats: bool) -> Shape:
+        return problem.embedded_shape(replace(architectures[0], bins=bins, repeats=repeats))
 
     def work_of(architecture: Architecture) -> Work:
-        return work(architecture, shape(architecture.bins), problem.likelihood.n_outputs, draws)
+        inputs = shape(architecture.bins, architecture.repeats)
+        return work(architecture, inputs, problem.likelihood.n_outputs, draws)
 
     timings = _remembered("cost model", measure, run)
     return LatencyBudget.fitted(limit_ms, work_of, dict(zip(probes, timings, strict=True)))

@@ -1,5 +1,6 @@
 """The problem of a table, or of a backbone's features."""
 
+import copy
 import math
 from dataclasses import dataclass, replace
 from functools import cached_property
@@ -61,7 +62,9 @@ class TableProblem(Problem):
         fixed = TableEmbedding(self.table.take(self._trained_rows), architecture.bins)
         if architecture.family != "chain" or not (architecture.bins or architecture.repeats):
             return fixed
-        return StudentEmbedding(fixed, self.repeated_values if architecture.repeats else None)
+        # A copy, since freezing moves a network to the CPU, and the trees share these values.
+        repeats = copy.deepcopy(self.repeated_values) if architecture.repeats else None
+        return StudentEmbedding(fixed, repeats)
 
     def vae(self, width: int, generator: torch.Generator) -> TableVAE:
         return TableVAE(self.table.take(self._trained_rows), width, generator)
