@@ -204,7 +204,7 @@ def test_a_constant_target_is_refused(fit, make_table):
 def test_weights_of_any_size_train(fit, make_table):
     weights = np.r_[1.0, np.full(99, 1e-60)]
     data = TrainingSet.prepare(*make_table(100, 0), target_type=Quantity, sample_weight=weights)
-    assert not fit(data, "auto", epochs=1).record.notes
+    assert "diverged" not in " ".join(fit(data, "auto", epochs=1).record.notes)
 
 
 @pytest.mark.parametrize(("saving", "steps_between"), [(0.0, 6), (1.0, 21), (100.0, 31)])

@@ -180,14 +180,34 @@ def test_a_student_of_noise_is_not_calibrated_on_what_it_has_memorised(monkeypat
     # Only randomised trees teach, and they know their own training rows by heart.
     def only_trees(experts, problem, generator):
         shares = torch.tensor([float(e.name == "extra trees") for e in experts]).expand(4, -1)
-        return blended(experts, problem, generator)._replace(shares=shares, nll=0.0)
+        return blended(experts, problem, generator)._replace(shares=shares)
 
     monkeypatch.setattr(auto.teacher, "blended", only_trees)
+    monkeypatch.setattr(auto, "_TOLERANCE", 10.0)
     rng = np.random.default_rng(0)
     X, y = rng.normal(size=(200, 6)), rng.random(200) < 0.5
     model = dubito.Classifier(effort="quick", random_state=0).fit(X, y)
     assert model.score(X, y) > 0.75
     assert model.held_out_scores_["accuracy"] < 0.6
+
+
+def test_a_student_far_behind_its_teacher_is_not_given_the_teachers_scores(monkeypatch):
+    monkeypatch.setattr(auto, "_TOLERANCE", 10.0)  # as under a latency budget
+    config = Config(widths=[1 / 64], epochs=10, members=2)
+    model = dubito.Classifier(effort="quick", config=config, random_state=0).fit(*rules(800, 0))
+    X, y = rules(4000, 1)
+    assert model.held_out_scores_["accuracy"] == pytest.approx(model.score(X, y), abs=0.05)
+    sets = model.assess(X)["prediction_set"]
+    assert np.mean([label in labels for label, labels in zip(y, sets, strict=True)]) > 0.86
+    assert "well behind its teacher" in model._current().record.notes[-1]
+
+
+def test_settings_that_a_student_has_no_use_for_give_a_warning(fit, labels, monkeypatch):
+    monkeypatch.setattr(auto, "_TOLERANCE", 10.0)
+    unused = {"draws": 7, "cost_weight": 0.1}
+    with pytest.warns(dubito.DubitoWarning) as told:
+        fit(labels, "auto", options={"effort": "quick"}, epochs=1, members=2, **unused)
+    assert all(f"no use for {name}" in " ".join(map(str, told)) for name in unused)
 
 
 def test_the_results_of_the_search_are_kept_in_the_model_file(taught, tmp_path):
@@ -235,6 +255,7 @@ def test_a_seed_gives_one_model_on_any_number_of_cores(monkeypatch):
     np.testing.assert_array_equal(one.predict_proba(X), two.predict_proba(X))
 
 
+@pytest.mark.filterwarnings("error:.*no independent parts")
 def test_a_cluster_gives_the_same_model():
     distributed = pytest.importorskip("distributed")
     (X, y), model = (

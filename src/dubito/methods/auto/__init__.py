@@ -6,9 +6,11 @@ own search.
 """
 
 import math
+import warnings
 from dataclasses import replace
 
 from dubito.config import PruningRule
+from dubito.errors import DubitoWarning
 from dubito.fit.candidates import Trained, begin, check_size
 from dubito.fit.images import ImageProblem
 from dubito.fit.own import OwnProblem
@@ -57,6 +59,7 @@ def fit(problem: Problem, run: Run) -> Trained:
             search.divergences[student.network.architecture] = divergence
             if divergence <= allowed:
                 finalists = search.finalists(student.network.architecture)
+                student = _to_serve(student, teacher, run)
                 return replace(student, record=teacher.record | {"finalists": finalists})
 
     # 4. On nearly noiseless targets no one small network is as good as several.
@@ -66,6 +69,24 @@ def fit(problem: Problem, run: Run) -> Trained:
     served = teacher.served(problem, draws, rule)
     finalists = search.finalists_behind(served, teacher.networks_nll)
     return replace(served, record=served.record | teacher.record | {"finalists": finalists})
+
+
+def _to_serve(student: Trained, teacher: Teacher, run: Run) -> Trained:
+    """Its teacher stands in for it in calibration, unless it is too far behind for that."""
+    problem = student.problem
+    if unused := [name for name in ("draws", "prune") if problem.settings.is_given(name)]:
+        message = (
+            f"A student is served, which has no use for {', '.join(unused)}. "
+            "It has one exit, and a draw for each of the `members` folds."
+        )
+        warnings.warn(message, DubitoWarning, stacklevel=2)
+    if student.held_out_outputs is None or not teacher.flatters(student.network, problem):
+        return student
+    run.note(
+        "The student is well behind its teacher, so it was calibrated on its own answers. These "
+        "may be a little too good: calibrate it again on fresh rows, if you have some."
+    )
+    return replace(student, held_out_outputs=None)
 
 
 def _allowed_divergence(teacher: Teacher, rows: int, run: Run) -> float:

@@ -57,7 +57,10 @@ class StudentSpace:
             "activation": get("activations", ("relu", "silu")),
             "tail": tails(problem),
         }
-        return cls(options, Architecture(noise=shapes[0].noise), get("cost_weight", _COST_WEIGHT))
+        has_rounds = _ROUNDS[problem.options.effort] > 0
+        # With no rounds it stays unread, so that the user is told that it has no effect.
+        cost_weight = get("cost_weight", _COST_WEIGHT) if has_rounds else _COST_WEIGHT
+        return cls(options, Architecture(noise=shapes[0].noise), cost_weight)
 
     @property
     def start(self) -> Position:

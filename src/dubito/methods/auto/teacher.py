@@ -23,7 +23,7 @@ from dubito.fit.workers import Part, run_each
 from dubito.methods import dun, nas, starts
 from dubito.methods.auto import trees
 from dubito.methods.nas.bilevel import SearchSettings
-from dubito.nn.inputs import Batch
+from dubito.nn.inputs import Batch, Examples
 from dubito.nn.likelihoods import Likelihood
 from dubito.nn.network import Network
 from dubito.runtime.record import TeacherPart
@@ -38,6 +38,7 @@ _LEAST_SHARE = 0.04  # an expert with less is not worth the time that it takes t
 _TEMPERATURES = (0.8, 1.0, 1.25)
 _CELLS_OF_A_BAG, _CELLS_AT_ONCE = 5_000, 100_000  # rows times outputs
 _FEWEST_ROWS, _MOST_ROWS = 200, 8_192
+_CLEARLY_WORSE = 0.02  # nats a row
 
 Model = Callable[[Batch], Tensor]
 """-> [variant, fold, row, output]. A network has a variant for each depth."""
@@ -86,6 +87,15 @@ class Teacher:
             return None
         outputs = self(problem.tensors(held_out.rows).take(torch.arange(len(held_out.rows))))
         return outputs.cpu().numpy()[held_out.members[:, 0], range(len(held_out.rows))]
+
+    @torch.no_grad()
+    def flatters(self, student: Network, problem: Problem) -> bool:
+        """Whether even on rows that it has seen, the student scores worse than this out of fold."""
+        rows = _rows_to_judge(problem)
+        fold, row = rows.weights.nonzero().T
+        outputs = student(rows.inputs)[0, 0, fold, row]  # each fold has a draw
+        nll = _least_nll(problem.likelihood, outputs, rows.targets[row], rows.weights[fold, row])
+        return nll > self.nll + _CLEARLY_WORSE
 
 
 def train_teacher(
@@ -149,8 +159,7 @@ def blended(experts: Sequence[Expert], problem: Problem, generator: torch.Genera
     On a few hundred rows it would follow the noise, so it is repeated on bootstrap samples. Each
     fold's shares are chosen on the other folds' rows, so that they do not flatter its own.
     """
-    likelihood, count = problem.likelihood, len(problem.validation)
-    rows = problem.validation.take(torch.arange(0, count, 1 + count // _rows_at_once(likelihood)))
+    likelihood, rows = problem.likelihood, _rows_to_judge(problem)
     fold, row = rows.weights.nonzero().T
     outputs = _outputs(experts, rows.inputs, likelihood)[:, fold, row]  # [expert, pair, output]
     targets, weights = rows.targets[row], rows.weights[fold, row]
@@ -177,9 +186,18 @@ def blended(experts: Sequence[Expert], problem: Problem, generator: torch.Genera
     counts *= is_needed | (counts.sum(0) >= _LEAST_SHARE * counts.sum())
     shares = counts / counts.sum(1, keepdim=True)
     blends = _blend(outputs, shares)[fold, torch.arange(len(fold))]
-    each = [-likelihood.log_prob(blends, targets, t) @ weights for t in _TEMPERATURES]
     own_nlls = nlls(one_of_each, torch.arange(len(fold)))
-    return Blend(shares, float(min(each) / weights.sum()), own_nlls)
+    return Blend(shares, _least_nll(likelihood, blends, targets, weights), own_nlls)
+
+
+def _rows_to_judge(problem: Problem) -> Examples[Batch]:
+    count, most = len(problem.validation), _rows_at_once(problem.likelihood)
+    return problem.validation.take(torch.arange(0, count, 1 + count // most))
+
+
+def _least_nll(likelihood: Likelihood, outputs: Tensor, targets: Tensor, weights: Tensor) -> float:
+    each = [-likelihood.log_prob(outputs, targets, t) @ weights for t in _TEMPERATURES]
+    return float(min(each) / weights.sum())
 
 
 def _rows_at_once(likelihood: Likelihood) -> int:
