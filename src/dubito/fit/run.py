@@ -57,6 +57,11 @@ class Run:
         """The name of the stage whose network is served."""
         return f"training of fallback {len(self.fallbacks)}" if self.fallbacks else "training"
 
+    @property
+    def is_shortened(self) -> bool:
+        """Whether the time limit has cut any work short."""
+        return _SHORTENED in self.notes
+
     def deadline_of(self, time_share: float) -> float:
         """For work that may take this share of the time left."""
         now = time.monotonic()

@@ -122,6 +122,8 @@ class StudentSearch:
             tried = {step: space.moved(here, [step]) for step in steps}
             base, *losses = self.losses([here, *tried.values()])
             if min(self.divergences.values()) > hopeless:
+                if self.run.is_shortened:  # then these trainings say little of the last one
+                    break
                 return None
             paid = sorted(
                 (loss, step) for step, loss in zip(steps, losses, strict=True) if loss < base

@@ -65,12 +65,8 @@ def _labels(
     teacher: Teacher, rows: TableTensors, problem: Problem, run: Run, name: str, time_share: float
 ) -> Tensor:
     """[fold, row, output] for as many of the rows as time allows."""
-    deadline, outputs = run.deadline_of(time_share), []
-    for chunk in torch.arange(len(rows.numbers)).split(_CHUNK):
-        outputs.append(teacher(rows.take(chunk)))
-        if time.monotonic() > deadline:
-            break
-    return torch.cat(outputs, dim=1)
+    chunks = run.in_time(name, torch.arange(len(rows.numbers)).split(_CHUNK), time_share, least=1)
+    return torch.cat([teacher(rows.take(chunk)) for chunk in chunks], dim=1)
 
 
 def _mixed_rows(rows: Batch, count: int, generator: torch.Generator) -> TableTensors:
@@ -109,7 +105,7 @@ def distil(
         # All students see the same batches, so that only their shapes differ.
         return Distillation(network, lessons, optimisers, run.generator("batches"))
 
-    return run.stage(name, make, steps, time_share)
+    return run.stage(name, make, steps, time_share, has_own_rate=True)
 
 
 def _optimisers(network: Network, slowdown: float) -> list[torch.optim.Optimizer]:
@@ -130,6 +126,7 @@ def train_student(
     """The student that may be served, and its divergence."""
     if run.fallbacks and run.fallbacks[-1].family == architecture.family:
         architecture = run.fallbacks[-1]
+    held_out_outputs = teacher.held_out_outputs(problem)  # before the training spends the time
     began, name, steps = time.monotonic(), f"student's {run.final_stage}", student_steps(problem)
     stage = distil(
         problem,
@@ -146,7 +143,7 @@ def train_student(
         replace(teacher.setting, architecture=architecture),
         time.monotonic() - began,
         draws=problem.members,
-        held_out_outputs=teacher.held_out_outputs(problem),
+        held_out_outputs=held_out_outputs,
     )
     return trained, stage.divergence()
 
