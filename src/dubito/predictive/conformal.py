@@ -1,6 +1,7 @@
 """Thresholds that a new row's conformity score meets with a stated probability."""
 
 import math
+from functools import lru_cache
 from statistics import NormalDist
 
 import numpy as np
@@ -10,6 +11,7 @@ from dubito.arrays import Floats
 _ROUNDING = 1e-9  # so that a target at the very edge of a bin is covered
 
 
+@lru_cache  # each call of `assess` asks, and rounding to decimals is slow
 def allowed_misses(rows: int, coverage: float) -> int:
     """floor((rows + 1)(1 - coverage)): the threshold is this far in from the worst score.
 

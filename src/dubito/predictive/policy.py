@@ -12,6 +12,7 @@ from dubito.errors import DubitoWarning, InputError
 from dubito.predictive.costs import CostMatrix, checked_cost
 
 _DECISIONS = np.array(["accept", "refer", "unfamiliar"], dtype=object)
+_REAL = (float, Real)  # the first is much quicker to test
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -60,5 +61,5 @@ def warn(message: str) -> None:
 
 
 def _check_between(name: str, value: object, limit: float, rule: str) -> None:
-    if isinstance(value, bool) or not isinstance(value, Real) or not 0 < float(value) < limit:
+    if isinstance(value, bool) or not isinstance(value, _REAL) or not 0 < float(value) < limit:
         raise InputError(f"{name} is {value!r}. Give a number {rule}.")

@@ -276,7 +276,8 @@ class Model:
             if not isinstance(self.target, Labels):
                 raise InputError("Costs are for classifiers. For a regressor, use max_width.")
             costs = cost_matrix({} if costs is None else costs, self.target.classes)
-        if (levels := _levels(quantiles)) and isinstance(self.target, Labels):
+        levels = quantiles if isinstance(quantiles, tuple) and not quantiles else _levels(quantiles)
+        if levels and isinstance(self.target, Labels):
             raise InputError("Quantiles are for regressors. A classifier gives probabilities.")
         return Policy(
             coverage=self.coverage if coverage is None else coverage,

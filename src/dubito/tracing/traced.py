@@ -131,9 +131,10 @@ class Traced(NDArrayOperatorsMixin):
 
     def transpose(self, *axes: int) -> Self:
         name = self.graph.op("Transpose", self.name, perm=axes)
-        # Changes nothing, but keeps ONNX Runtime 1.18 from fusing it with a MatMul into an
-        # operator that it lacks in float64.
-        name = self.graph.op("Reshape", name, [0] * self.ndim)
+        if self.dtype == np.float64:
+            # Changes nothing, but keeps ONNX Runtime 1.18 from fusing it with a MatMul into an
+            # operator that it lacks in this type.
+            name = self.graph.op("Reshape", name, [0] * self.ndim)
         return self._result(name, lambda sample: sample.transpose(axes), self)
 
     @property

@@ -71,7 +71,7 @@ class Detector:
         It is 1 far beyond all of them, so that a wild row is flagged however few they are.
         """
         edges, ranks = self._steps
-        return looked_up(np.searchsorted(edges, scores, side="left"), ranks)
+        return looked_up(np.searchsorted(edges, scores), ranks)
 
     @cached_property
     def _steps(self) -> tuple[Floats, Floats]:
