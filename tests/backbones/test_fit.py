@@ -48,6 +48,12 @@ def test_a_colour_never_seen_is_unfamiliar_and_few_others_are(model, photos):
     assert set(answers["novelty_columns"]) == {()}
 
 
+def test_half_a_frame_is_unfamiliar_though_its_colour_is_right(model, photos):
+    X, _ = photos(30, seed=1)
+    X[:, :, 8:] = X.mean(axis=(1, 2), keepdims=True)
+    assert (model.assess(X)["decision"] == "unfamiliar").all()
+
+
 def test_an_image_gets_one_answer_in_any_batch_and_after_a_reload(model, file, photos):
     X, _ = photos(9, seed=2)
     expected = model.assess(X)

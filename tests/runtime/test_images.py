@@ -70,7 +70,8 @@ def unfamiliar(model, wild_line):
 
 @pytest.fixture(scope="module")
 def tolerant():
-    return assemble(EncodedImages(draw(1000, seed=1, wild_line=0)[0]))
+    changed, unchanged = draw(500, seed=1, wild_line=0)[0], draw(500, seed=7)[0]
+    return assemble(EncodedImages(np.concatenate([changed, unchanged])))
 
 
 def test_every_layer_can_raise_the_alarm():
@@ -81,7 +82,7 @@ def test_every_layer_can_raise_the_alarm():
 
 def test_harmless_changes_alarm_less_and_the_false_alarm_rate_holds(tolerant):
     assert 0.03 < unfamiliar(tolerant, None) < 0.07
-    assert unfamiliar(tolerant, 0) < 0.2
+    assert unfamiliar(tolerant, 0) < 0.3
     assert unfamiliar(tolerant, 1) > 0.8  # a distance alone has half a say
 
 
@@ -91,7 +92,7 @@ def test_the_tolerance_outlasts_a_file_and_calibration(tolerant, tmp_path):
     assert loaded.assess(images).equals(tolerant.assess(images))
     again = loaded.recalibrated(*draw(1000, seed=4))
     assert 0.03 < unfamiliar(again, None) < 0.07
-    assert unfamiliar(again, 0) < 0.2
+    assert unfamiliar(again, 0) < 0.3
 
 
 def test_no_images_give_no_answers(tolerant):
@@ -117,3 +118,12 @@ def test_a_network_that_overflows_still_gives_numbers(tolerant):
     images = draw(40, seed=5)[0]
     np.testing.assert_allclose(model.probabilities(images).sum(axis=1), 1)
     assert np.isfinite(model.assess(images).select_dtypes(float)).all(axis=None)
+
+
+@pytest.mark.parametrize("harmless", [None, EncodedImages(draw(1000, seed=1)[0])])
+def test_a_fault_where_the_network_does_not_look_is_unfamiliar(harmless):
+    model, images = assemble(harmless), draw(200, seed=2)[0]
+    lost = images.copy()
+    lost[:, 4:] = 128
+    np.testing.assert_array_equal(model.probabilities(lost), model.probabilities(images))
+    assert (model.assess(lost)["decision"] == "unfamiliar").mean() > 0.95

@@ -18,6 +18,7 @@ from dubito.backbones.search import Search, check_latency, latency_ms
 from dubito.config import FitOptions
 from dubito.data.images.backbone import Backbone, Trial
 from dubito.data.images.collection import Images
+from dubito.data.images.statistics import pixel_statistics
 from dubito.errors import InputError
 from dubito.progress import Progress
 
@@ -46,8 +47,8 @@ class Extraction:
 
     def __call__(
         self, images: Images, targets: Array, size: tuple[int, int] | None, fewest: int
-    ) -> tuple[Backbone, Floats]:
-        """The backbone, and [row, feature] of the first images: `fewest`, and as time allows."""
+    ) -> tuple[Backbone, Floats, Floats]:
+        """See `Extractor`."""
         shapes = images.shapes()  # a bad file should not wait for a download, or for the others
         self.progress.update("backbone", 0.0)
         if isinstance(self.source, Backbone):
@@ -60,10 +61,10 @@ class Extraction:
         is_timed = self.options.time_limit is not None
         if is_timed and isinstance(earlier := self._recalled(_COUNT), int) and earlier > 0:
             images, fewest = images.take(np.arange(len(images))[:earlier]), earlier
-        features = self._features(backbone, images, fewest)
+        features, statistics = self._features(backbone, images, fewest)
         if is_timed and earlier is None:
             self._remember(_COUNT, len(features))
-        return backbone, features
+        return backbone, features, statistics
 
     def _as_frozen(self, backbone: Backbone, size: tuple[int, int] | None) -> Backbone:
         """One from a model file leaves nothing to choose."""
@@ -94,12 +95,13 @@ class Extraction:
         self._remember(_CHOICE, choices | {question: [*map(asdict, backbone.trials)]})
         return backbone
 
-    def _features(self, backbone: Backbone, images: Images, fewest: int) -> Floats:
-        began, rows = time.monotonic(), []
+    def _features(self, backbone: Backbone, images: Images, fewest: int) -> tuple[Floats, Floats]:
+        began, rows, statistics = time.monotonic(), [], []
         seconds = self._seconds_from(began)
         with closing(FeatureCache(backbone, cache_folder(), self.progress)) as cache:
             for pixels in images.framed(backbone.framing):
                 rows.append(cache.features(pixels))
+                statistics.append(pixel_statistics(pixels[None]))
                 by_clock = (time.monotonic() - began) / seconds
                 if by_clock >= 1 and len(rows) >= fewest:
                     break
@@ -107,7 +109,7 @@ class Extraction:
         self.progress.update("features", 1.0)
         if reused := len(rows) - cache.computed:
             self.progress.note(f"The features of {reused:,} images came from the cache.")
-        return np.array(rows)
+        return np.array(rows), np.vstack(statistics)
 
     def _seconds_from(self, now: float) -> float:
         if (limit := self.options.time_limit) is None:

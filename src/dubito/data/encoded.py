@@ -10,6 +10,7 @@ import numpy as np
 import pandas as pd
 
 from dubito.arrays import Array, Floats, Ints, Pixels
+from dubito.data.images.statistics import pixel_statistics
 
 UNSEEN = 0
 """The code of a category that the training rows did not have."""
@@ -59,6 +60,11 @@ class EncodedTable:
     def table(self) -> Self:
         """The columns, for whatever looks at them one by one."""
         return self
+
+    @property
+    def statistics(self) -> Floats | None:
+        """Those of the pixels, if the rows stand for images."""
+        return None
 
     @property
     def columns(self) -> int:
@@ -144,6 +150,7 @@ class EncodedTensors(_Stack):
     """Rows in the layout and the scale that the user's own network takes."""
 
     feed = "inputs"
+    statistics = None
 
 
 class EncodedImages(_Stack):
@@ -167,6 +174,11 @@ class EncodedImages(_Stack):
         """The most images to run through a network at once."""
         height, width, _ = self.shape
         return max(_PIXELS_PER_BATCH // (height * width), 1)
+
+    @property
+    def statistics(self) -> Floats:
+        """[row, statistic] of the pixels."""
+        return pixel_statistics(self.pixels if self.chosen is None else self.load())
 
 
 Encoded: TypeAlias = EncodedTable | EncodedImages | EncodedTensors

@@ -42,8 +42,11 @@ class Extractor(Protocol):
 
     def __call__(
         self, images: Images, targets: Array, size: tuple[int, int] | None, fewest: int
-    ) -> tuple[Backbone, Floats]:
-        """The backbone, and [row, feature] of the first images: `fewest`, and as time allows."""
+    ) -> tuple[Backbone, Floats, Floats]:
+        """The backbone, and the features and `pixel_statistics` of the first images.
+
+        Those are `fewest`, and as many more as time allows.
+        """
 
 
 @dataclass(frozen=True)
@@ -130,9 +133,11 @@ class RawImages:
     ) -> tuple[Learned, Ints]:
         """Features, and the positions that they are of: as many of `order` as time allowed."""
         size = checked_size(self.image_size)
-        backbone, features = extractor(self.images.take(order), targets[order], size, fewest)
+        backbone, features, statistics = extractor(
+            self.images.take(order), targets[order], size, fewest
+        )
         reached = order[: len(features)]
-        features = features[np.argsort(reached)]
+        features, statistics = (rows[np.argsort(reached)] for rows in (features, statistics))
         schema = FeatureSchema.infer(backbone, features, self.images.column)
         self._warn_of_unused_columns()
         notes = []
@@ -141,7 +146,7 @@ class RawImages:
                 f"time_limit let only {len(reached):,} of the {len(self):,} images through the "
                 "backbone, and the model learned from those. To use them all, raise it."
             )
-        return Learned(schema, schema.encode(features), notes), np.sort(reached)
+        return Learned(schema, schema.encode(features, statistics), notes), np.sort(reached)
 
     def _warn_of_unused_columns(self) -> None:
         if self.unused:

@@ -52,6 +52,5 @@ def _probes(schema: Schema, rng: np.random.Generator) -> tuple[dict[str, Array],
         return tensors.feeds(), tensors
     images = made_up_images(schema.shape, rng)
     if isinstance(schema, FeatureSchema):
-        features = np.stack([schema.backbone.features(image) for image in images])
-        return {IMAGES: images}, schema.encode(features)
+        return {IMAGES: images}, schema.encode_frames(images)
     return {IMAGES: images}, EncodedImages(images)

@@ -9,6 +9,7 @@ import numpy as np
 from dubito.arrays import looked_up
 from dubito.data.encoded import EncodedImages, EncodedTable, EncodedTensors
 from dubito.data.images.features import FeatureSchema
+from dubito.data.images.statistics import pixel_statistics
 from dubito.data.schema import TableSchema
 from dubito.data.targets import Labels
 from dubito.data.tensors import TensorSchema
@@ -45,9 +46,11 @@ def write_graph(model: Model, policy: Policy, outputs: list[str]) -> Exported:
         inputs = kind(declared(graph, kind.feed, getattr(schema, "dtype", np.uint8), *schema.shape))
         rows = graph.op("Shape", kind.feed, end=1)
     if isinstance(schema, FeatureSchema):
-        feeds = {IMAGES: _padded(inputs.pixels, inputs.row_block).name}
-        features = graph.include(schema.backbone.graph, feeds)["features"]
-        inputs = schema.encode(Traced.of(graph, features, np.float32, [ROWS, len(schema.centre)]))
+        frames = _padded(inputs.pixels, inputs.row_block)
+        name = graph.include(schema.backbone.graph, {IMAGES: frames.name})["features"]
+        features = Traced.of(graph, name, np.float32, [ROWS, len(schema.centre)])
+        statistics = _padded(pixel_statistics(frames), EncodedTable.row_block)
+        inputs = schema.encode(features, statistics)
     answers = _answers(model, _through_network(graph, model, inputs), policy)
     for name in outputs:
         value = answers[name]
@@ -64,7 +67,8 @@ def _through_network(graph: Graph, model: Model, inputs: Any) -> Pass:
         held: Any = network.domain.held(inputs)
         feeds = {"numbers": held.numbers.name, "codes": codes.name}
     else:
-        feeds = {inputs.feed: _padded(inputs.values, block).name}
+        inputs = replace(inputs, values=_padded(inputs.values, block))
+        feeds = {inputs.feed: inputs.values.name}
     names = graph.include(network.graph, feeds)
     components, features = network.run(model.schema.blank())  # for their shapes
     shape = [len(components.outputs), ROWS, model.task.outputs]
@@ -74,9 +78,8 @@ def _through_network(graph: Graph, model: Model, inputs: Any) -> Pass:
     region = network.domain.region  # its own formula, since a graph cannot pick out rows
     remoteness = None if region is None or table is None else region.remoteness(table)
     components = replace(network.components(outputs), remoteness=remoteness)
-    return Pass(
-        slice(None), table, model.task.mixture(components), features, network.feature_groups
-    )
+    mixture = model.task.mixture(components)
+    return Pass(slice(None), table, mixture, features, network.feature_groups, inputs)
 
 
 def _answers(model: Model, rows: Pass, policy: Policy) -> dict[str, Any]:

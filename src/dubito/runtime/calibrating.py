@@ -225,12 +225,14 @@ def _evidence(
     network: FrozenNetwork, task: Task[Any], inputs: Encoded, members: Ints | None = None
 ) -> Evidence:
     chunks = [chunk.evidence() for chunk in passes(network, task, inputs, members)]
+    statistics: list[Any] = [chunk.statistics for chunk in chunks]
     return Evidence(
         np.concatenate([chunk.features for chunk in chunks]),
         np.concatenate([chunk.disagreement for chunk in chunks]),
         np.concatenate([chunk.uncertainty for chunk in chunks]),
         network.domain.timeless(inputs),
         network.feature_groups,
+        None if statistics[0] is None else np.concatenate(statistics),
     )
 
 

@@ -63,7 +63,8 @@ class Formula(Generic[Result]):
             graph.output(ports[-1], value.name, ["row", *value.shape[1:]], tensor_type(value.dtype))
             return itemgetter(len(ports) - 1)
 
-        traced = Pass(slice(None), None, mixture, features, network.feature_groups)
+        inputs = type(example)(*feeds.values())
+        traced = Pass(slice(None), None, mixture, features, network.feature_groups, inputs)
         rebuilt = _builder(self.function(traced), output)
         session = open_session(graph.serialise())
 

@@ -19,8 +19,10 @@ from dubito.predictive.novelty.network_signals import (
     FeatureDistance,
     LayerDistance,
     Resemblance,
+    TextureDistance,
     Uncertainty,
 )
+from dubito.predictive.novelty.pixel_signals import PixelRarity
 from dubito.predictive.novelty.table_signals import Combination, Coordinates, OutOfRange, Unseen
 from dubito.predictive.profile import AnswerProfile, Profile, TableProfile, Tally
 from dubito.predictive.regression import HeldOutValues, Regression
@@ -41,6 +43,8 @@ _RECORDS: dict[str, type[Any]] = {
     "uncertainty": Uncertainty,
     "disagreement": Disagreement,
     "resemblance": Resemblance,
+    "texture_distance": TextureDistance,
+    "pixel_rarity": PixelRarity,
     "out_of_range": OutOfRange,
     "unseen": Unseen,
     "combination": Combination,

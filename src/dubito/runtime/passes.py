@@ -29,6 +29,7 @@ class Pass:
     mixture: Mixture[Any]
     features: Floats  # [row, feature]
     feature_groups: tuple[int, ...]
+    inputs: Encoded
 
     def evidence(self) -> Evidence:
         """What the novelty signals look at."""
@@ -38,6 +39,7 @@ class Pass:
             self.mixture.uncertainty(),
             self.table,
             self.feature_groups,
+            self.inputs.statistics,
         )
 
 
@@ -89,7 +91,8 @@ def one_pass(
     remote = network.domain.remoteness(table) if remoteness is None else remoteness
     if remote is not None and remote.any():
         components = replace(components, remoteness=remote)
-    return Pass(slice(None), table, task.mixture(components), features, network.feature_groups)
+    mixture = task.mixture(components)
+    return Pass(slice(None), table, mixture, features, network.feature_groups, chunk)
 
 
 def whole_mixture(chunks: Iterable[Pass]) -> Mixture[Any]:

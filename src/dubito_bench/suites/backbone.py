@@ -21,6 +21,7 @@ from dubito.backbones.loading import load_models
 from dubito.backbones.search import latency_ms
 from dubito.data.images.collection import find_images
 from dubito.data.images.features import FeatureSchema
+from dubito.data.images.statistics import pixel_statistics
 from dubito.progress import Silent
 from dubito.runtime.model import Model
 from dubito_bench.datasets import load_images
@@ -59,7 +60,10 @@ def quality(
     X_test, y_test = _first(workspace, "cifar10", "test", test)
     X_foreign, _ = _first(workspace, "svhn", "test", foreign)
     trained, tested, ood = (backbone_features(schema, images) for images in (X, X_test, X_foreign))
-    scores = model.evaluate(schema.encode(tested), y_test, ood=schema.encode(ood))
+    own, other = (
+        pixel_statistics(np.array(backbone_inputs(schema, x))) for x in (X_test, X_foreign)
+    )
+    scores = model.evaluate(schema.encode(tested, own), y_test, ood=schema.encode(ood, other))
     linear = _linear_probe(trained, y, tested, y_test, ood)
     return (
         {name: scores[name] for name in (*_SCORES, "coverage", "unfamiliar", "ood_unfamiliar")}
@@ -154,7 +158,7 @@ def _latency(model: Model, image: Array) -> Figures:
     features = schema.backbone.features(pixels)[None]
 
     def head() -> object:
-        return model.answers(schema.encode(features), policy)
+        return model.answers(schema.encode(features, pixel_statistics(pixels[None])), policy)
 
     timings = interleaved({"head": head, "backbone": lambda: schema.backbone.features(pixels)})
     return timings.figures("head", over="backbone")

@@ -1,22 +1,30 @@
 """What the model knows about images that it sees through a backbone."""
 
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field
 from typing import Any, ClassVar, Self
 
 import numpy as np
 import pandas as pd
 
-from dubito.arrays import Floats
+from dubito.arrays import Array, Floats, Pixels
 from dubito.data.encoded import FARTHEST, EncodedTable, TableLayout
 from dubito.data.images.backbone import Backbone
 from dubito.data.images.collection import find_images
 from dubito.data.images.pictures import Shape
+from dubito.data.images.statistics import pixel_statistics
 from dubito.errors import InputError
 
 
+@dataclass(frozen=True)
 class EncodedFeatures(EncodedTable):
     """A table whose columns mean nothing one by one."""
+
+    statistics: Floats | None = None  # [row, statistic] of the pixels, which are not kept
+
+    def take(self, rows: Array | slice) -> Self:
+        statistics = None if self.statistics is None else self.statistics[rows]
+        return type(self)(self.numbers[rows], self.codes[rows], self.layout, statistics)
 
 
 @dataclass(frozen=True, eq=False)
@@ -61,15 +69,23 @@ class FeatureSchema:
     def read(self, X: Any) -> tuple[EncodedFeatures, pd.Index]:
         """The features of the caller's images, and their index."""
         images = find_images(X, self.column)
-        rows = [self.backbone.features(pixels) for pixels in images.framed(self.backbone.framing)]
-        return self.encode(np.reshape(rows, (len(images), len(self.centre)))), images.index
+        return self.encode_frames(images.framed(self.backbone.framing)), images.index
 
-    def encode(self, features: Floats) -> EncodedFeatures:
-        """From what the backbone gave: [row, feature]."""
+    def encode_frames(self, frames: Iterable[Pixels]) -> EncodedFeatures:
+        """From images [height, width, 3] that are already framed."""
+        features = [np.empty((0, len(self.centre)), np.float32)]
+        statistics = [pixel_statistics(np.empty((0, *self.shape), np.uint8))]
+        for pixels in frames:
+            features.append(self.backbone.features(pixels)[None])
+            statistics.append(pixel_statistics(pixels[None]))
+        return self.encode(np.vstack(features), np.vstack(statistics))
+
+    def encode(self, features: Floats, statistics: Floats) -> EncodedFeatures:
+        """From what the backbone gave [row, feature], and the same frames' `pixel_statistics`."""
         numbers = (features.astype(np.float32) - self.centre) / np.float32(self.scale)
         layout = TableLayout((self.column or "images",) * len(self.centre), (), ())
         codes = numbers[:, :0].astype(np.int64)
-        return EncodedFeatures(numbers.clip(-FARTHEST, FARTHEST), codes, layout)
+        return EncodedFeatures(numbers.clip(-FARTHEST, FARTHEST), codes, layout, statistics)
 
     def passed_through(self, X: Any) -> dict[str, Any]:
         """What an output should show of each row: the path, if there is one."""
@@ -77,7 +93,7 @@ class FeatureSchema:
 
     def blank(self) -> EncodedFeatures:
         """One black image. Each call runs the backbone, so timing it gives that latency."""
-        return self.encode(self.backbone.features(np.zeros(self.shape, np.uint8))[None])
+        return self.encode_frames([np.zeros(self.shape, np.uint8)])
 
     def describe(self) -> list[tuple[str, str, str]]:
         """A name, a kind and a remark, as a table's schema gives for each column."""

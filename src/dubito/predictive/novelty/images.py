@@ -5,12 +5,14 @@ from dataclasses import replace
 import numpy as np
 
 from dubito.predictive.novelty.detector import Detector
-from dubito.predictive.novelty.network_signals import Resemblance, Uncertainty
+from dubito.predictive.novelty.network_signals import Resemblance, TextureDistance, Uncertainty
+from dubito.predictive.novelty.pixel_signals import PixelRarity
 from dubito.predictive.novelty.reference import cross_measure, fit_signals
 from dubito.predictive.novelty.signal import Evidence
 
 _SHARPNESS = 1.0  # no one signal is sure here, so they pool their evidence more than a table's do
-_BACKSTOP_SAY = 0.5  # distances catch what is far out, but would spend most of the false alarms
+_SAYS = {Uncertainty: 1.0, Resemblance: 1.0, TextureDistance: 1.0, PixelRarity: 0.7}
+_BACKSTOP_SAY = 0.5  # the others catch what is far out, but would spend most of the false alarms
 
 
 def tolerant_detector(
@@ -30,7 +32,7 @@ def tolerant_detector(
         signals.append(Resemblance.fit(harmless, outliers))
         measures = np.hstack([measures, signals[-1].measure(harmless)])
     even = Detector.ranked_against(signals, measures)
-    says = [1.0 if isinstance(s, Uncertainty | Resemblance) else _BACKSTOP_SAY for s in signals]
+    says = [_SAYS.get(type(signal), _BACKSTOP_SAY) for signal in signals]
     return replace(even, unit=even.unit / says, fixed_scale=True, sharpness=_SHARPNESS)
 
 

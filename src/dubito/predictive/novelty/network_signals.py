@@ -10,6 +10,7 @@ from dubito.predictive.novelty.geometry import Whitening
 from dubito.predictive.novelty.signal import Evidence
 
 _MOST_LAYER_AXES = 256
+_FLOOR_SHARE = 0.1  # of the mean feature; responses weaker than this count alike
 _PROBE_VARIANCE = 0.02  # of the prior on a standardised feature's weight
 _LEAST_UNCERTAINTY = 1e-6  # below this, an entropy is mostly rounding
 
@@ -25,8 +26,7 @@ class FeatureDistance:
     whitening: Whitening
 
     def measure(self, evidence: Evidence) -> Floats:
-        squared: Floats = (self.whitening(evidence.features) ** 2).sum(axis=1, keepdims=True)
-        return np.log1p(squared)
+        return _log_distance(self.whitening(evidence.features))
 
 
 @dataclass(frozen=True)
@@ -41,13 +41,33 @@ class LayerDistance:
         """One for each group of the reference rows' features."""
         positions = np.arange(reference.features.shape[1])
         layers = np.split(positions, np.cumsum(reference.feature_groups[:-1], dtype=np.int64))
-        points = reference.features.astype(np.float64)
-        return [cls(layer, Whitening.fit(points[:, layer], _MOST_LAYER_AXES)) for layer in layers]
+        return [cls(layer, _whitening(reference.features[:, layer])) for layer in layers]
 
     def measure(self, evidence: Evidence) -> Floats:
-        points = self.whitening(evidence.features[:, self.features[0] : self.features[-1] + 1])
-        squared: Floats = (points**2).sum(axis=1, keepdims=True)
-        return np.log1p(squared)
+        own = evidence.features[:, self.features[0] : self.features[-1] + 1]
+        return _log_distance(self.whitening(own))
+
+
+@dataclass(frozen=True)
+class TextureDistance:
+    """Mahalanobis distance on the logarithms of an image's earliest features.
+
+    A filter that hardly fires, as on a smooth image, is then as far out as one that fires hard.
+    """
+
+    floor: float
+    whitening: Whitening
+
+    @classmethod
+    def fit(cls, reference: Evidence) -> Self:
+        """On the first two groups of the reference rows' features together."""
+        sizes = abs(reference.features[:, : sum(reference.feature_groups[:2]) or None])
+        floor = _FLOOR_SHARE * float(sizes.mean()) + 1e-6
+        return cls(floor, _whitening(np.log(sizes + floor)))
+
+    def measure(self, evidence: Evidence) -> Floats:
+        sizes = abs(evidence.features[:, : len(self.whitening.mean)])
+        return _log_distance(self.whitening(np.log(sizes + self.floor)))
 
 
 @dataclass(frozen=True)
@@ -96,9 +116,20 @@ class Resemblance:
         weights = (
             regression.fit((points - points.mean(axis=0)) / units, is_outlier).coef_[0] / units
         )
-        return cls(weights[:-1, None], float(weights[-1]))
+        return cls(weights[:-1, None].astype(np.float32), float(weights[-1]))
 
     def measure(self, evidence: Evidence) -> Floats:
         doubt = Uncertainty().measure(evidence)
         odds: Floats = evidence.features @ self.of_features + self.of_uncertainty * doubt
         return odds
+
+
+def _whitening(points: Floats) -> Whitening:
+    """In float32, as features are: their own rounding is as large as that of the product."""
+    wide = Whitening.fit(points.astype(np.float64), _MOST_LAYER_AXES)
+    return Whitening(wide.mean.astype(np.float32), wide.matrix.astype(np.float32))
+
+
+def _log_distance(whitened: Floats) -> Floats:
+    logged: Floats = np.log1p((whitened**2).sum(axis=1, keepdims=True))
+    return logged

@@ -9,7 +9,13 @@ from dubito.data.images.features import EncodedFeatures
 from dubito.data.splits import assign_folds
 from dubito.predictive.novelty.detector import Detector, measure
 from dubito.predictive.novelty.feature_signals import Direction
-from dubito.predictive.novelty.network_signals import Disagreement, LayerDistance, Uncertainty
+from dubito.predictive.novelty.network_signals import (
+    Disagreement,
+    LayerDistance,
+    TextureDistance,
+    Uncertainty,
+)
+from dubito.predictive.novelty.pixel_signals import PixelRarity
 from dubito.predictive.novelty.signal import Evidence, Signal
 from dubito.predictive.novelty.table_signals import fit_table_signals
 
@@ -30,10 +36,14 @@ def fit_signals(
     table = reference.table
     if table is None:  # without cells to look at, look deeper into the network
         signals = [*LayerDistance.fit_each(reference), Uncertainty()]
+        if reference.statistics is not None:
+            signals.append(TextureDistance.fit(reference))
     elif isinstance(table, EncodedFeatures):
         signals = [Direction.fit(table), Uncertainty()]
     else:
         signals = fit_table_signals(table, rng)
+    if reference.statistics is not None:
+        signals.append(PixelRarity.fit(reference.statistics))
     return [*signals, Disagreement.fit(reference.disagreement)] if disagreement else signals
 
 

@@ -16,6 +16,7 @@ class Evidence:
     uncertainty: Floats  # [row]
     table: EncodedTable | None = None  # the inputs, if they are a table
     feature_groups: tuple[int, ...] = ()  # the features' widths, layer by layer; empty for one
+    statistics: Floats | None = None  # [row, statistic] of the pixels, if the rows are images
 
     def __len__(self) -> int:
         return len(self.features)
@@ -28,6 +29,7 @@ class Evidence:
             disagreement=self.disagreement[rows],
             uncertainty=self.uncertainty[rows],
             table=None if self.table is None else self.table.take(rows),
+            statistics=None if self.statistics is None else self.statistics[rows],
         )
 
     def cells(self) -> EncodedTable:
