@@ -14,6 +14,7 @@ NAMES: list[str] = [
     "mnist",
     "cifar10",
     "speed",  # after the suites whose fits it shares, since its own runs go one at a time
+    "frames",
     "backbone",
     "adapt",
     "cost",
