@@ -1,3 +1,5 @@
+from dataclasses import replace
+
 import numpy as np
 from sklearn.metrics import roc_auc_score
 
@@ -36,3 +38,15 @@ def test_outliers_teach_the_detector_what_distances_miss():
 
     assert auroc_with(None) < 0.65
     assert auroc_with(outliers) > 0.85
+
+
+def test_a_network_that_is_far_surer_of_its_own_images_has_more_say():
+    rng = np.random.default_rng(0)
+    harmless, outliers = evidence(rng, 300), evidence(rng, 200, shift=3)
+
+    def units(times):
+        unsure = replace(outliers, uncertainty=times * outliers.uncertainty)
+        return tolerant_detector(harmless, unsure, np.random.default_rng(0)).unit
+
+    np.testing.assert_allclose(units(10)[:3], units(1)[:3])
+    np.testing.assert_allclose(units(1e5)[:3], units(1)[:3] * [1, 1, 0.5])  # two layers, entropy
