@@ -45,7 +45,7 @@ _FEWEST_STEPS = 30  # fewer would not tell two networks apart
 _KEPT = 1 / 3  # of the entrants, by each round
 _MOST_LESSONS, _LESSONS_TO_JUDGE, _MOST_BYTES, _CHUNK = 16_000, 1_000, 200_000_000, 250
 _COST_WEIGHT = 0.02  # so twice the time must buy 0.014 nats
-_STEPS_BY_COST, _MOST_STEPS = -0.75, 1.3  # the winner's, over the template's
+_MOST_WORK, _MOST_STEPS = 1.7, 1.3  # the winner's, over the template's
 _LEAST_RESTRAINT = 0.3
 _TEACHER_TIME_SHARE, _ROUND_TIME_SHARE = 0.15, 0.06
 
@@ -58,12 +58,12 @@ def fit(problem: ImageProblem, run: Run) -> Trained:
     rule: PruningRule = get("prune", "mode")
     cost_weight = get("cost_weight", _COST_WEIGHT)
     usual = replace(design.candidates[0], architecture=space.start)
-    (winner,) = begin(problem, run, [usual], design.draws)
+    shape = begin(problem, run, [usual], design.draws)[0].architecture
 
     outliers = nas.make_outliers(problem, run, settings)
     record = problem.outlier_record(outliers)
 
-    work = _ROUND_SHARE * usual.schedule.steps  # of each round, in steps of the template
+    teacher, work = None, _ROUND_SHARE * usual.schedule.steps  # a round's, in steps of the template
     if len(entrants := _affordable(space, work, run)) > 1:
         # 1. The teacher is the template, trained briefly; or with `thorough`, an ensemble.
         teacher, parts = _train_teacher(problem, run, usual)
@@ -73,9 +73,9 @@ def fit(problem: ImageProblem, run: Run) -> Trained:
         race = Halving(space, run, usual, teacher, lessons, cost_weight)
         shape = race.winner(entrants, work)
         record |= {"teacher": parts, "finalists": () if run.fallbacks else race.finalists(shape)}
-        winner = _suited(usual, shape, space, teacher)
 
     # 3. The winner learns from the teacher, targets and outliers. Its depth posterior prunes it.
+    winner = _suited(usual, shape, space, teacher)
     loss = joint.exposed(winner.schedule.loss, outliers, design.outlier_weight)
     winner = replace(winner, schedule=replace(winner.schedule, loss=loss))
     return dun.pruned(replace(train_final(problem, run, winner, design.draws), record=record), rule)
@@ -146,7 +146,7 @@ class Halving:
 
 
 def _suited(
-    usual: Candidate, shape: Architecture, space: ImageSpace, teacher: Teaching
+    usual: Candidate, shape: Architecture, space: ImageSpace, teacher: Teaching | None
 ) -> Candidate:
     """The template's training, for a network of another size."""
     problem, schedule = space.problem, usual.schedule
@@ -158,8 +158,8 @@ def _suited(
     suited = replace(usual, architecture=shape, schedule=schedule)
     if problem.settings.is_given("epochs"):
         return suited
-    # A dearer one takes fewer steps, so the time of a fit depends little on the choice.
-    return suited.shortened(min(space.cost(shape) ** _STEPS_BY_COST, _MOST_STEPS))
+    # A dearer one takes fewer steps, which bounds the time of a fit.
+    return suited.shortened(min(_MOST_WORK / space.cost(shape), _MOST_STEPS))
 
 
 def _affordable(space: ImageSpace, work: float, run: Run) -> list[Architecture]:
