@@ -66,15 +66,18 @@ class ImageSpace:
         rest = (problem.images.shape, problem.likelihood.n_outputs, self.draws)
         return running_time(shape, *rest) / running_time(self.start, *rest)
 
+    def level(self, shape: Architecture) -> int:
+        """How many doublings its cost lies above the least of the usual range."""
+        return round(math.log2(min(max(self.cost(shape), _RANGE[0]), _RANGE[1]) / _RANGE[0]))
+
     def entrants(self) -> list[Architecture]:
         """`start`, and at each level of cost those most like it. Any first few span the levels."""
         levels: dict[int, dict[Structure, Architecture]] = defaultdict(dict)
         least, most = self.cost_range
         for structure, width in sorted(product(self.structures, self.widths), key=self._distance):
             shape = self._network(structure, width)
-            if self._is_sound(shape) and least <= (cost := self.cost(shape)) <= most:
-                level = round(math.log2(min(max(cost, _RANGE[0]), _RANGE[1]) / _RANGE[0]))
-                levels[level].setdefault(structure, shape)
+            if self._is_sound(shape) and least <= self.cost(shape) <= most:
+                levels[self.level(shape)].setdefault(structure, shape)
         quotas = ([*levels[level].values()][:count] for level, count in enumerate(_ENTRANTS))
         by_turns = (shape for turn in zip_longest(*quotas) for shape in turn if shape)
         return list(dict.fromkeys([self.start, *by_turns]))

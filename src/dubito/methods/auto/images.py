@@ -45,7 +45,8 @@ _FEWEST_STEPS = 30  # fewer would not tell two networks apart
 _KEPT = 1 / 3  # of the entrants, by each round
 _MOST_LESSONS, _LESSONS_TO_JUDGE, _MOST_BYTES, _CHUNK = 16_000, 1_000, 200_000_000, 250
 _COST_WEIGHT = 0.02  # so twice the time must buy 0.014 nats
-_MOST_WORK, _MOST_STEPS = 1.7, 1.3  # the winner's, over the template's
+_MOST_WORK, _MOST_STEPS = 1.9, 1.3  # the winner's, over the template's
+_LEARNING_EXPONENT = 0.1  # late in training, error falls about as this power of the steps
 _LEAST_RESTRAINT = 0.3
 _TEACHER_TIME_SHARE, _ROUND_TIME_SHARE = 0.15, 0.06
 
@@ -107,8 +108,7 @@ class Halving:
             results = run_each(self.space.problem, self.run, parts, _ROUND_TIME_SHARE)
             outcomes = dict(zip(left, results, strict=True))
             self._judge({shape: outcome.nll for shape, outcome in outcomes.items()})
-            kept = sorted(left, key=self.loss)[: math.ceil(_KEPT * len(left))]
-            left = {shape: outcomes[shape] for shape in kept}
+            left = {shape: outcomes[shape] for shape in self._kept(sorted(left, key=self.loss))}
         return next(iter(left))
 
     def loss(self, shape: Architecture) -> float:
@@ -129,6 +129,13 @@ class Halving:
             for shape in sorted(self.nlls, key=lambda shape: (shape != chosen, self.loss(shape)))
         )
 
+    def _kept(self, ranked: list[Architecture]) -> list[Architecture]:
+        """A crowded round is too short to show what size is worth, so each size keeps its best."""
+        bests = {self.space.level(shape): shape for shape in reversed(ranked)}
+        if 2 * len(bests) <= len(ranked):
+            return [shape for shape in ranked if shape in bests.values()]
+        return ranked[: math.ceil(_KEPT * len(ranked))]
+
     def _judge(self, divergences: dict[Architecture, float]) -> None:
         """An entrant's NLL is now about the teacher's plus its divergence.
 
@@ -136,9 +143,12 @@ class Halving:
         so the others fall in proportion; that of a number has no floor, and they fall as far.
         """
         nll, least = self.teacher.nll, min(divergences.values())
-        shrinkage = 1.0 if self.space.problem.strata is None else nll / (nll + least + 1e-9)
+        has_floor = self.space.problem.strata is not None
+        shrinkage, scale = (nll / (nll + least + 1e-9), nll) if has_floor else (1.0, 1.0)
         self.divergences |= divergences
-        self.nlls |= {shape: nll + shrinkage * (own - least) for shape, own in divergences.items()}
+        for shape, own in divergences.items():
+            cut_short = -_LEARNING_EXPONENT * math.log(_step_share(shape, self.space) / _MOST_STEPS)
+            self.nlls[shape] = nll + shrinkage * (own - least) + scale * cut_short
 
     def _candidate(self, shape: Architecture, before: Outcome | None, steps: int) -> Candidate:
         fresh = Candidate(shape, replace(self.usual.schedule, steps=steps))
@@ -156,10 +166,17 @@ def _suited(
     loss = replace(schedule.loss, augmented_share=restraint, teacher=teacher)
     schedule = replace(schedule, loss=loss, weight_decay=restraint * schedule.weight_decay)
     suited = replace(usual, architecture=shape, schedule=schedule)
-    if problem.settings.is_given("epochs"):
-        return suited
-    # A dearer one takes fewer steps, which bounds the time of a fit.
-    return suited.shortened(min(_MOST_WORK / space.cost(shape), _MOST_STEPS))
+    return (
+        suited
+        if problem.settings.is_given("epochs")
+        else suited.shortened(_step_share(shape, space))
+    )
+
+
+def _step_share(shape: Architecture, space: ImageSpace) -> float:
+    """A dear winner takes fewer steps, which bounds the time of a fit."""
+    is_bounded = not space.problem.settings.is_given("epochs")
+    return min(_MOST_WORK / space.cost(shape), _MOST_STEPS) if is_bounded else _MOST_STEPS
 
 
 def _affordable(space: ImageSpace, work: float, run: Run) -> list[Architecture]:
