@@ -71,7 +71,7 @@ def test_named_widths_keep_the_rest_of_the_size(space_of):
 
 @pytest.mark.parametrize(
     ("teacher_nll", "gain", "least", "most"),
-    [(0.03, 0.01, 0.25, 0.36), (0.8, 0.08, 1.4, 2), (0.8, 0.25, 2.8, 4)],
+    [(0.03, 0.3, 0.25, 0.36), (0.8, 0.02, 0.25, 0.36), (0.8, 0.5, 1.4, 2)],
 )
 def test_an_easy_task_gets_a_tiny_network_and_a_hard_one_a_large(
     space_of, monkeypatch, teacher_nll, gain, least, most
@@ -81,14 +81,14 @@ def test_an_easy_task_gets_a_tiny_network_and_a_hard_one_a_large(
     def distilled(candidate, *_):
         cost = space.cost(candidate.architecture)
         spent.append(cost * candidate.schedule.steps)
-        return Outcome({}, 0.4 - gain * np.log(cost), np.inf)
+        return Outcome({}, 0.2 * cost**-gain, np.inf)
 
     monkeypatch.setattr(images, "_distilled", distilled)
     usual, teacher = joint.design(space.problem).candidates[0], Teaching([], teacher_nll)
     race = images.Halving(space, Run(0, Silent()), usual, teacher, None, images._COST_WEIGHT)
     winner = race.winner(space.entrants(), work=1_000)
     assert least <= space.cost(winner) <= most
-    assert len(spent) == 11 + 5 + 2
+    assert len(spent) == 11 + 3
     assert sum(spent) == pytest.approx(3 * 1_000, rel=0.02)
     assert race.finalists(winner)[0].architecture == winner.summary()
 
@@ -145,6 +145,6 @@ def test_a_searched_fit_reads_digits_and_resumes_exactly(fit, tmp_path, monkeypa
     assert len(model.record.finalists) > 2
     assert [part.name for part in model.record.teacher] == ["teacher 1"]
 
-    for stage in [*tmp_path.glob("student-*-best-2*"), *tmp_path.glob("training*")]:
+    for stage in [*tmp_path.glob("student-*-final*"), *tmp_path.glob("training*")]:
         stage.unlink()
     assert fit(data, "auto", options=options, epochs=12).network.graph == model.network.graph

@@ -4,7 +4,7 @@ An easy task gets a tiny network, and a hard one a large network.
 """
 
 import math
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from functools import partial
 
@@ -40,15 +40,15 @@ from dubito.runtime.record import Finalist, TeacherPart
 
 _TEACHERS = {"thorough": (3, 0.33)}  # how many, and each one's share of the template's steps
 _USUAL_TEACHER = (1, 0.15)
-_ROUND_SHARE = 0.12  # of the template's work, at half its batch size
+_HEAT_SHARE = 0.12  # of the template's work, at half its batch size; the final has twice that
 _FEWEST_STEPS = 30  # fewer would not tell two networks apart
-_KEPT = 1 / 3  # of the entrants, by each round
+_FINALISTS = 3
 _MOST_LESSONS, _LESSONS_TO_JUDGE, _MOST_BYTES, _CHUNK = 16_000, 1_000, 200_000_000, 250
 _COST_WEIGHT = 0.02  # so twice the time must buy 0.014 nats
 _MOST_WORK, _MOST_STEPS = 1.9, 1.3  # the winner's, over the template's
 _LEARNING_EXPONENT = 0.1  # late in training, error falls about as this power of the steps
 _LEAST_RESTRAINT = 0.3
-_TEACHER_TIME_SHARE, _ROUND_TIME_SHARE = 0.15, 0.06
+_TEACHER_TIME_SHARE, _ROUND_TIME_SHARE = 0.15, 0.09
 
 
 def fit(problem: ImageProblem, run: Run) -> Trained:
@@ -64,7 +64,7 @@ def fit(problem: ImageProblem, run: Run) -> Trained:
     outliers = nas.make_outliers(problem, run, settings)
     record = problem.outlier_record(outliers)
 
-    teacher, work = None, _ROUND_SHARE * usual.schedule.steps  # a round's, in steps of the template
+    teacher, work = None, _HEAT_SHARE * usual.schedule.steps  # in steps of the template
     if len(entrants := _affordable(space, work, run)) > 1:
         # 1. The teacher is the template, trained briefly; or with `thorough`, an ensemble.
         teacher, parts = _train_teacher(problem, run, usual)
@@ -84,7 +84,11 @@ def fit(problem: ImageProblem, run: Run) -> Trained:
 
 @dataclass
 class Halving:
-    """Successive halving (Jamieson and Talwalkar, 2016): each round shares the same work."""
+    """Successive halving (Jamieson and Talwalkar, 2016), in a heat and a final.
+
+    Size shows its worth only after hundreds of steps, which only small networks can afford. So the
+    heat compares entrants of one size, and the final the smallest sizes, whose trend goes on.
+    """
 
     space: ImageSpace
     run: Run
@@ -96,20 +100,18 @@ class Halving:
     nlls: dict[Architecture, float] = field(default_factory=dict)  # expected of a full training
 
     def winner(self, entrants: Sequence[Architecture], work: float) -> Architecture:
-        left: dict[Architecture, Outcome | None] = dict.fromkeys(entrants)
-        while len(left) > 1:
-            steps = math.ceil(work / sum(map(self.space.cost, left)))
-            parts = {
-                f"student {entrants.index(shape) + 1} of the best {len(left)}": partial(
-                    _distilled, self._candidate(shape, outcome, steps), self.lessons
-                )
-                for shape, outcome in left.items()
-            }
-            results = run_each(self.space.problem, self.run, parts, _ROUND_TIME_SHARE)
-            outcomes = dict(zip(left, results, strict=True))
-            self._judge({shape: outcome.nll for shape, outcome in outcomes.items()})
-            left = {shape: outcomes[shape] for shape in self._kept(sorted(left, key=self.loss))}
-        return next(iter(left))
+        space = self.space
+        heat = self._round(dict.fromkeys(entrants), work, "heat")
+        self._judge({shape: outcome.nll for shape, outcome in heat.items()})
+        best_of = {space.level(s): s for s in sorted(entrants, key=self.loss, reverse=True)}
+        behind = {s: self.nlls[s] - self.nlls[best_of[space.level(s)]] for s in entrants}
+
+        sizes = sorted(best_of.values(), key=space.cost)
+        if len(sizes) > 1:
+            final = self._round({s: heat[s] for s in sizes[:_FINALISTS]}, 2 * work, "final")
+            self._judge(self._with_trend([outcome.nll for outcome in final.values()], sizes))
+            self.nlls = {s: self.nlls[best_of[space.level(s)]] + behind[s] for s in entrants}
+        return min(sizes, key=self.loss)
 
     def loss(self, shape: Architecture) -> float:
         return self.nlls[shape] + self.cost_weight * math.log(self.space.cost(shape))
@@ -129,12 +131,30 @@ class Halving:
             for shape in sorted(self.nlls, key=lambda shape: (shape != chosen, self.loss(shape)))
         )
 
-    def _kept(self, ranked: list[Architecture]) -> list[Architecture]:
-        """A crowded round is too short to show what size is worth, so each size keeps its best."""
-        bests = {self.space.level(shape): shape for shape in reversed(ranked)}
-        if 2 * len(bests) <= len(ranked):
-            return [shape for shape in ranked if shape in bests.values()]
-        return ranked[: math.ceil(_KEPT * len(ranked))]
+    def _round(
+        self, entrants: Mapping[Architecture, Outcome | None], work: float, name: str
+    ) -> dict[Architecture, Outcome]:
+        """Each takes as many more steps."""
+        steps = math.ceil(work / sum(map(self.space.cost, entrants)))
+        parts = {
+            f"student {i} of the {name}": partial(
+                _distilled, self._candidate(shape, before, steps), self.lessons
+            )
+            for i, (shape, before) in enumerate(entrants.items(), start=1)
+        }
+        results = run_each(self.space.problem, self.run, parts, _ROUND_TIME_SHARE)
+        outcomes = dict(zip(entrants, results, strict=True))
+        self.divergences |= {shape: outcome.nll for shape, outcome in outcomes.items()}
+        return outcomes
+
+    def _with_trend(
+        self, divergences: Sequence[float], sizes: Sequence[Architecture]
+    ) -> dict[Architecture, float]:
+        """Those of the first sizes, continued to the others as a power of the cost."""
+        x, n = np.log([self.space.cost(shape) for shape in sizes]), len(divergences)
+        exponent = np.polyfit(x[:n], np.log(np.maximum(divergences, 1e-9)), 1)[0]
+        further = divergences[-1] * np.exp(exponent * (x[n:] - x[n - 1]))
+        return dict(zip(sizes, [*divergences, *further.tolist()], strict=True))
 
     def _judge(self, divergences: dict[Architecture, float]) -> None:
         """An entrant's NLL is now about the teacher's plus its divergence.
@@ -145,7 +165,6 @@ class Halving:
         nll, least = self.teacher.nll, min(divergences.values())
         has_floor = self.space.problem.strata is not None
         shrinkage, scale = (nll / (nll + least + 1e-9), nll) if has_floor else (1.0, 1.0)
-        self.divergences |= divergences
         for shape, own in divergences.items():
             cut_short = -_LEARNING_EXPONENT * math.log(_step_share(shape, self.space) / _MOST_STEPS)
             self.nlls[shape] = nll + shrinkage * (own - least) + scale * cut_short
