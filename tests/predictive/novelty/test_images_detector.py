@@ -40,13 +40,14 @@ def test_outliers_teach_the_detector_what_distances_miss():
     assert auroc_with(outliers) > 0.85
 
 
-def test_a_network_that_is_far_surer_of_its_own_images_has_more_say():
+def test_backstops_have_less_say_if_the_network_is_far_surer_of_its_own_images():
     rng = np.random.default_rng(0)
-    harmless, outliers = evidence(rng, 300), evidence(rng, 200, shift=3)
+    harmless = replace(evidence(rng, 300), statistics=rng.normal(size=(300, 7)))
+    outliers = evidence(rng, 200, shift=3)
 
     def units(times):
         unsure = replace(outliers, uncertainty=times * outliers.uncertainty)
         return tolerant_detector(harmless, unsure, np.random.default_rng(0)).unit
 
-    np.testing.assert_allclose(units(10)[:3], units(1)[:3])
-    np.testing.assert_allclose(units(1e5)[:3], units(1)[:3] * [1, 1, 0.5])  # two layers, entropy
+    np.testing.assert_allclose(units(10)[:5], units(1)[:5])
+    np.testing.assert_allclose(units(1e5)[3], 2 * units(1)[3])  # the texture's

@@ -11,9 +11,14 @@ from dubito.predictive.novelty.reference import cross_measure, fit_signals
 from dubito.predictive.novelty.signal import Evidence
 
 _SHARPNESS = 1.0  # no one signal is sure here, so they pool their evidence more than a table's do
-_SAYS: dict[type, float] = {TextureDistance: 1.0, PixelRarity: 0.7}
-_BACKSTOP_SAY = 0.5  # the others catch what is far out, but would spend most of the false alarms
-_WIDE_GAP, _MOST_TRUST = 4.0, 2.0
+_SAYS: dict[type, tuple[float, float]] = {  # on a hard task, and on an easy one
+    Uncertainty: (1.0, 1.0),
+    Resemblance: (1.0, 1.25),
+    TextureDistance: (1.0, 0.5),
+    PixelRarity: (0.7, 0.35),
+}
+_BACKSTOP_SAY = (0.5, 0.5)  # a distance catches what is far out, but would spend the false alarms
+_GAPS = (4.0, 8.0)  # of those two tasks
 
 
 def tolerant_detector(
@@ -33,20 +38,18 @@ def tolerant_detector(
         signals.append(Resemblance.fit(harmless, outliers))
         measures = np.hstack([measures, signals[-1].measure(harmless)])
     even = Detector.ranked_against(signals, measures)
-    by_kind = _SAYS | dict.fromkeys((Uncertainty, Resemblance), _trust(harmless, outliers))
-    says = [by_kind.get(type(signal), _BACKSTOP_SAY) for signal in signals]
+    gap = 0.0 if outliers is None else _gap(harmless, outliers)
+    says = [np.interp(gap, _GAPS, _SAYS.get(type(signal), _BACKSTOP_SAY)) for signal in signals]
     return replace(even, unit=even.unit / says, fixed_scale=True, sharpness=_SHARPNESS)
 
 
-def _trust(harmless: Evidence, outliers: Evidence | None) -> float:
-    """The say of the trained signals. It grows if the network is far surer of its own images.
+def _gap(harmless: Evidence, outliers: Evidence) -> float:
+    """The log of how much surer the network is of its own images than of outliers.
 
-    On so easy a task they are seldom wrong, and a backstop's false alarms would outrank them.
+    Where that is wide it is seldom wrong, and a backstop's false alarms would outrank its own.
     """
-    if outliers is None:
-        return 1.0
     ordinary, strange = (np.median(Uncertainty().measure(rows)) for rows in (harmless, outliers))
-    return float(np.clip((strange - ordinary) / _WIDE_GAP, 1, _MOST_TRUST))
+    return float(strange - ordinary)
 
 
 def _without_the_head(evidence: Evidence) -> Evidence:
