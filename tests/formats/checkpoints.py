@@ -42,7 +42,7 @@ def small_auto_fits(folder):
     one_path = {"widths": [0.5], "activations": ["relu"], "bayesian_layers": 1, "max_depth": 1}
     for kind, data, more in (
         ("table", table(), {"members": 2, "controller": "score"}),
-        ("images", images(), {}),
+        ("images", images(), {"controller": "score"}),
     ):
         config = dubito.Config(epochs=2, **one_path, **more)
         dubito.Classifier(config=config, checkpoint_dir=folder / kind, **_SETTINGS).fit(*data)
