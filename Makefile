@@ -2,10 +2,11 @@
 PYTHON ?= python3
 BIN := .venv/bin
 INSTALLED := .venv/.installed
+CODE := src tests examples scripts
 # Each process takes a run of neighbouring tests, so that few fixtures are fitted twice.
 PYTEST := $(BIN)/pytest -n 2 --dist worksteal
 
-.PHONY: install demo test test-quick lint
+.PHONY: install demo test test-quick lint docs
 
 install: $(INSTALLED)
 
@@ -25,7 +26,11 @@ test-quick: install
 	$(PYTEST) -m "not slow"
 
 lint: install
-	$(BIN)/ruff check src tests
-	$(BIN)/ruff format --check src tests
+	$(BIN)/ruff check $(CODE)
+	$(BIN)/ruff format --check $(CODE)
 	$(BIN)/mypy
 	$(BIN)/lint-imports
+
+# A broken link or anchor fails it.
+docs: install
+	$(BIN)/mkdocs build --strict

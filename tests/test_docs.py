@@ -1,6 +1,9 @@
-"""The Python blocks of the README and of each page under docs/ run as they stand, in order."""
+"""The Python blocks of each page run as they stand, in order; so do docstrings and examples/."""
 
+import doctest
 import re
+import runpy
+from importlib import import_module
 from pathlib import Path
 
 import pytest
@@ -8,9 +11,11 @@ import typer
 
 import dubito
 from dubito.cli.app import build_app
+from dubito.job import Parameters
 
 ROOT = Path(__file__).parent.parent
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
+SOURCE = ROOT / "src"
 BLOCK = re.compile(r"^```python\n(.*?)^```", re.MULTILINE | re.DOTALL)
 
 
@@ -30,10 +35,28 @@ def test_the_examples_run(page, tmp_path, monkeypatch):
         exec(compile(padding + block[1], str(page), "exec"), names)
 
 
-@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
-def test_links_lead_somewhere(page):
-    targets = re.findall(r"\]\((?!\w+:)([^)#\s]+)[^)]*\)", BLOCK.sub("", text_of(page)))
-    assert [target for target in targets if not (page.parent / target).exists()] == []
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    "file", [p for p in sorted(SOURCE.rglob("*.py")) if ">>> " in text_of(p)], ids=lambda p: p.name
+)
+def test_the_docstrings_examples_give_what_they_show(file):
+    module = import_module(".".join(file.relative_to(SOURCE).with_suffix("").parts))
+    failed, attempted = doctest.testmod(module)
+    assert (failed, attempted) == (0, text_of(file).count(">>> "))
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("script", sorted(ROOT.glob("examples/*.py")), ids=lambda p: p.name)
+def test_a_script_runs_to_its_end_with_short_fits(script, tmp_path, monkeypatch, capsys):
+    def short(**given):
+        epochs = None if given["method"] == "wrap" else 2
+        return checked(**given | {"config": dubito.Config(epochs=epochs), "n_jobs": 1})
+
+    checked = Parameters.checked
+    monkeypatch.setattr(Parameters, "checked", short)
+    monkeypatch.chdir(tmp_path)
+    runpy.run_path(str(script), run_name="__main__")
+    assert "unfamiliar" in capsys.readouterr().out  # each shows an input that it must refuse
 
 
 def test_every_option_of_every_command_is_documented():
@@ -43,5 +66,6 @@ def test_every_option_of_every_command_is_documented():
 
 
 def test_every_public_name_and_parameter_is_documented():
-    names = {*dubito.__all__, *dubito.Classifier().get_params()}
-    assert names <= set(re.findall(r"\w+", text_of(ROOT / "docs/api.md")))
+    assert {*dubito.__all__} <= set(re.findall(r"dubito\.(\w+)", text_of(ROOT / "docs/api.md")))
+    described = re.findall(r"^ +(\w+): ", dubito.Classifier.__init__.__doc__, re.MULTILINE)
+    assert {*described} == {*dubito.Classifier().get_params()}

@@ -36,7 +36,7 @@ def compare(
     time: Any = None,
     **parameters: Any,
 ) -> pd.DataFrame:
-    """Fit each method to three quarters of the rows, and score it on the rest.
+    """Fit each method to three quarters of the rows, with one seed, and score it on the rest.
 
     Args:
         X: A table, or images.
@@ -50,7 +50,8 @@ def compare(
 
     Returns:
         A row for each method, with the lowest NLL first. `nll_gap` is its NLL less that one, and
-        `nll_gap_error` the standard error of that: a gap of less than two errors may be chance.
+            `nll_gap_error` the standard error of that: a gap under two errors may be chance. Then
+            come the scores, `fit_seconds`, and `latency_ms` for `assess` on one row.
     """
     require("torch")
     names = _checked(methods, parameters)

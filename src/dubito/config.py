@@ -159,6 +159,10 @@ class Config:
         epochs: Passes over the training rows in each stage. On images the search and its VAE
             take as many steps at half the batch size, unless the effort is `paper`.
         learning_rate: Adam's peak rate for the weights. Muon's, for convolutions, is in proportion.
+
+    Examples:
+        >>> Config(max_depth=5, widths=[0.5, 1])
+        Config(widths=(0.5, 1), max_depth=5)
     """
 
     template: str | None = _setting(_one_of(TEMPLATES))

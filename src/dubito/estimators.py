@@ -72,17 +72,20 @@ class _Estimator(BaseEstimator):  # type: ignore[misc]
         random_state: int | np.random.RandomState | np.random.Generator | None = None,
         verbose: Verbosity = "auto",
     ) -> None:
-        """Keep the parameters. `fit` checks them.
+        """`fit` checks the parameters. `coverage` and `false_alarm` also act on a fitted model.
 
         Args:
             method: `auto`, `nas`, `dun`, `ensemble`, `dropout`, `bayes`, `laplace`, `mimo` or
                 `plain`; or, for a trained `network`, `wrap`.
             effort: `quick`, `standard`, `thorough` or `paper`; counted in steps, so repeatable.
-            time_limit: Seconds from the start of `fit`. It shortens the plan.
-            max_latency_ms: The most that one row may take, as timed on this machine.
-            coverage: Of prediction sets and intervals. It can be changed after the fit.
-            false_alarm: Share of ordinary rows that may be called unfamiliar; likewise.
-            column_types: Overrules how columns are read, as in `{"zip": "category"}`.
+            time_limit: Seconds from the start of `fit`. It shortens the plan, so the model then
+                depends on the machine's speed.
+            max_latency_ms: The most that `assess` may take for one row, as timed on this machine.
+                A budget that no network meets is refused early.
+            coverage: Of prediction sets and intervals.
+            false_alarm: Share of ordinary rows that may be called unfamiliar.
+            column_types: Overrules how columns are read, as in `{"zip": "category"}`. The kinds
+                are `number`, `category`, `date`, `id` and `ignore`.
             missing: Your own markers for a gap, in any column or the target: `("***", -200)`.
             bounds: What a regressor's answers stay within: `(low, high)` with None for no bound,
                 or `auto` to find them in the training targets.
@@ -96,12 +99,20 @@ class _Estimator(BaseEstimator):  # type: ignore[misc]
                 for each class in sorted order, or one number. Tensors and arrays reach it as they
                 are, a table as encoded columns, and images as [row, channel, h, w] from 0 to 1.
             config: The methods' own settings.
-            device: Where to train: `auto`, `cpu`, `cuda` or `cuda:N`. Prediction uses the CPU.
-            n_jobs: Cores for training; by default, all.
-            scheduler: A Dask address or client, on whose workers the search's candidates train.
-            checkpoint_dir: A folder from which a broken fit carries on.
-            random_state: One seed gives one model. Global random state is never used.
-            verbose: `"auto"` shows progress on a terminal or in a notebook, and not in a log.
+            device: Where to train: `auto`, `cpu`, `cuda` or `cuda:N`. `auto` takes a GPU only for
+                images. Prediction uses the CPU.
+            n_jobs: Cores for training; by default all, within `OMP_NUM_THREADS`. On a table `auto`
+                takes a process for each, and the other methods threads, but by default only one
+                under 30,000 cells. On a busy machine, 1 can be many times faster.
+            scheduler: A Dask address or client, on whose workers the search's candidates train,
+                with the same result. It needs the extra `cluster`. A fit with no independent
+                parts, such as one of `plain`, warns that it ran locally.
+            checkpoint_dir: A folder from which a broken fit carries on. It serves one fit, so
+                leave it out of a cross-validation.
+            random_state: A whole number, or a NumPy generator to draw one from. One seed gives one
+                model. Global random state is neither used nor changed.
+            verbose: `"auto"` shows progress on a terminal or in a notebook, and not in a log,
+                where `True` gives plain lines. It goes to standard error.
         """
         self.method = method
         self.effort = effort
@@ -416,7 +427,39 @@ class _Estimator(BaseEstimator):  # type: ignore[misc]
 
 @final
 class Classifier(ClassifierMixin, _Estimator):  # type: ignore[misc]
-    """A searched neural network that predicts a label, and says how far to trust it."""
+    """A searched neural network that predicts a label, and says how far to trust it.
+
+    A table is a pandas, Polars or Arrow one, a 2-D array or a list of rows. It may be sparse, up
+    to 50 million cells. After the fit, one row may be a dict or a Series.
+
+    Attributes:
+        architecture_ (Architecture): The shape of the network.
+        held_out_scores_ (dict): The scores on the rows that calibrated it.
+        classes_ (array): The labels, sorted.
+        n_features_in_ (int): Of a table.
+        feature_names_in_ (array): Of a table that was not an array.
+        image_shape_ (tuple): Of images: height, width and channels.
+        search_results_ (DataFrame): A row for each candidate of a search. Its columns are
+
+            - `role`: `student`; `network`, which trained on the rows themselves; a part of the
+              `teacher`; or a `backbone` at one size and precision.
+            - `architecture`, and `chosen` for the one that is served and its backbone.
+            - `nll`: on validation rows, in the network's units. A student's is its teacher's
+              plus `divergence`, which is the mean of ln(1 + KL(teacher ‖ student)).
+            - `multiply_adds` for one row and, under `max_latency_ms`, the expected `latency_ms`.
+            - `share`, in the teacher's blend; `auroc`, of a backbone against classes left out.
+
+    Examples:
+        >>> import dubito
+        >>> from sklearn.datasets import load_iris
+        >>> X, y = load_iris(return_X_y=True, as_frame=True)
+        >>> model = dubito.Classifier(method="plain", effort="quick", random_state=0).fit(X, y)
+        >>> model.predict(X.iloc[[0, 100]]).tolist()
+        [0, 2]
+        >>> in_millimetres = 10 * X.head(2)
+        >>> model.assess(in_millimetres)["decision"].tolist()
+        ['unfamiliar', 'unfamiliar']
+    """
 
     _target_type = Labels
 
@@ -440,7 +483,23 @@ class Classifier(ClassifierMixin, _Estimator):  # type: ignore[misc]
 
 @final
 class Regressor(RegressorMixin, _Estimator):  # type: ignore[misc]
-    """A searched neural network that predicts a number, and says how far to trust it."""
+    """A searched neural network that predicts a number, and says how far to trust it.
+
+    It has the parameters of `Classifier`, and its attributes but for `classes_`.
+
+    Examples:
+        >>> import dubito
+        >>> import numpy as np
+        >>> rng = np.random.default_rng(0)
+        >>> X = rng.uniform(0, 10, (500, 1))
+        >>> y = 2 * X[:, 0] + rng.normal(0, 1, 500)
+        >>> model = dubito.Regressor(method="plain", effort="quick", random_state=0).fit(X, y)
+        >>> model.predict([[5.0]]).round()
+        array([10.])
+        >>> near, far = np.diff(model.predict_interval([[5.0], [50.0]]))[:, 0]
+        >>> bool(far > 3 * near)
+        True
+    """
 
     _target_type = Quantity
 
@@ -491,6 +550,15 @@ def wrap(
         y: The targets: class numbers, labels whose sorted order is that of the logits, or numbers.
         task: By default, floats of more than two values are for regression.
         **parameters: Those of `Classifier`, such as `coverage` and `random_state`.
+
+    Examples:
+        >>> import dubito, torch
+        >>> network = torch.nn.Linear(2, 2)  # in practice, one that you have trained
+        >>> _ = torch.nn.init.eye_(network.weight), torch.nn.init.zeros_(network.bias)
+        >>> X = torch.randn(200, 2, generator=torch.Generator().manual_seed(0))
+        >>> model = dubito.wrap(network, X, (X + 0.5 * X.roll(1, 0)).argmax(1), random_state=0)
+        >>> model.assess(torch.tensor([[1.5, -0.5], [40.0, 0.0]]))["decision"].tolist()
+        ['accept', 'unfamiliar']
     """
     if task not in ("auto", "classification", "regression"):
         raise InputError(f"task must be auto, classification or regression, but is {task!r}.")
@@ -502,7 +570,12 @@ def wrap(
 
 
 def load(path: FilePath) -> Classifier | Regressor:
-    """The estimator that `save` or `dubito fit` wrote. Loading runs no code from the file."""
+    """The estimator that `save` or `dubito fit` wrote. Loading runs no code from the file.
+
+    It has the parameters of the fit, but for `checkpoint_dir`, `device` and `scheduler`, since
+    model files get shared. Estimators can be pickled too, but only a model file is safe to take
+    from a stranger.
+    """
     model = load_model(path)
     kind = Classifier if isinstance(model.target, Labels) else Regressor
     return kind(**Parameters.stored_in(model))._adopt(model)

@@ -1,6 +1,11 @@
 """Scores of predictions and of their uncertainty, as plain functions on arrays.
 
 `labels` [row] are class numbers, that is, columns of `probabilities` [row, class].
+
+Examples:
+    >>> labels, probabilities = [0, 1, 1], [[0.8, 0.2], [0.3, 0.7], [0.6, 0.4]]
+    >>> round(accuracy(labels, probabilities), 3), round(nll(labels, probabilities), 3)
+    (0.667, 0.499)
 """
 
 import math

@@ -38,7 +38,7 @@ def to_bayesian(
         prior_std: Of the zero-mean Gaussian prior. By default it suits each layer's weights.
         initial_std: Of the posterior at the start, as a share of `prior_std`.
 
-    Example:
+    Examples:
         >>> network = nn.Sequential(nn.Linear(4, 8), nn.ReLU(), nn.Linear(8, 2))
         >>> [type(layer).__name__ for layer in to_bayesian(network)]
         ['Linear', 'ReLU', 'VariationalLinear']

@@ -99,6 +99,12 @@ class DepthUncertainty(nn.Module):
 
     Attributes:
         posterior: The distribution over depths, with the objectives.
+
+    Examples:
+        >>> blocks = [nn.Sequential(nn.Linear(8, 8), nn.ReLU()) for _ in range(3)]
+        >>> network = DepthUncertainty(nn.Linear(1, 8), blocks, nn.Linear(8, 2))
+        >>> network(torch.zeros(5, 1)).shape  # [depth, row, output]
+        torch.Size([4, 5, 2])
     """
 
     def __init__(

@@ -44,6 +44,11 @@ class VariationalLinear(Variational):
         members: Independent layers side by side. Above 1, the input is [member, ..., in].
         gain: Standard deviation of the initial means, times sqrt(in_features).
         generator: Source of the initial means. The default is PyTorch's global one.
+
+    Examples:
+        >>> layer, x = VariationalLinear(3, 2), torch.ones(1, 3)
+        >>> torch.equal(layer(x), layer(x))
+        False
     """
 
     def __init__(

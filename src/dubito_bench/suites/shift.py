@@ -37,7 +37,7 @@ _DRAWS, _WIDE, _SGD_STEPS = 100, 5_000, 4_000
 _ABOUT = f"""
 `auto` with its defaults, but at the reduced schedule with the quick effort on the UCI sets, on the
 classification tables and for the times. A cell with an arrow is one fit without
-[the fallback](answers.md#far-from-the-training-rows), then with it.
+[the fallback](../docs/answers.md#far-from-the-training-rows), then with it.
 Its constants were chosen on gap splits of {", ".join(_TUNED_ON)}, and on the clusters.
 With n rows to calibrate, false alarms are expected at ⌊rate (n + 1)⌋ / (n + 1), just under the
 rate, and a mean of {_DRAWS} draws varies by about a tenth of that.
