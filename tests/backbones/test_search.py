@@ -137,3 +137,11 @@ def test_a_time_limit_that_is_over_still_meets_the_budget(fit):
     backbone = fit(max_latency_ms=26, time_limit=1e-9)
     assert made_up_ms(backbone) + 1 <= 26
     assert all(trial.nll is None for trial in backbone.trials)
+
+
+def test_a_checkpoint_of_format_1_gets_the_backbone_that_it_began_with(fit, tmp_path, monkeypatch):
+    (tmp_path / "checkpoint.json").write_text('{"format": 1}')
+    monkeypatch.setattr(extraction, "freeze", lambda model, streamlined: search.freeze(model))
+    record = fit(checkpoint_dir=tmp_path).to_json()
+    assert list(record) == ["name", "sha256", "framing"]
+    assert record["framing"] == {"height": 32, "width": 32, "resized": 32, "resample": 3}

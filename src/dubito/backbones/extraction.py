@@ -4,7 +4,7 @@ import json
 import math
 import time
 from contextlib import closing, suppress
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, replace
 from pathlib import Path
 from typing import Any
 
@@ -13,7 +13,8 @@ import numpy as np
 from dubito.arrays import Array, Floats, Ints
 from dubito.atomic import write_atomically
 from dubito.backbones.cache import FeatureCache, cache_folder
-from dubito.backbones.loading import load_models
+from dubito.backbones.exporting import freeze
+from dubito.backbones.loading import USUAL_SIZE, load_models
 from dubito.backbones.search import Search, check_latency, latency_ms
 from dubito.config import FitOptions
 from dubito.data.images.backbone import Backbone, Trial
@@ -27,7 +28,8 @@ LEAST_TIME_SHARE = 0.3
 
 _SEARCH_TIME_SHARE = 0.3
 _JUDGED_IMAGES = 256
-_COUNT, _CHOICE = "images-reached.txt", "backbone.json"  # in the checkpoint directory
+# In the checkpoint directory.
+_COUNT, _CHOICE, _MANIFEST = "images-reached.txt", "backbone.json", "checkpoint.json"
 
 
 @dataclass(frozen=True)
@@ -53,6 +55,8 @@ class Extraction:
         self.progress.update("backbone", 0.0)
         if isinstance(self.source, Backbone):
             backbone = self._as_frozen(self.source, size)
+        elif self._began_in_format_1():
+            backbone = self._unsearched(size)
         else:
             judged = np.arange(len(images))[: max(_JUDGED_IMAGES, fewest)]
             backbone = self._searched(images.take(judged), targets[judged], shapes, size)
@@ -77,6 +81,18 @@ class Extraction:
         if self.options.max_latency_ms is not None:
             check_latency(backbone.name, latency_ms(backbone), self.options.max_latency_ms)
         return backbone
+
+    def _began_in_format_1(self) -> bool:
+        saved = self._recalled(_MANIFEST)
+        return isinstance(saved, dict) and saved.get("first_format", saved.get("format")) == 1
+
+    def _unsearched(self, size: tuple[int, int] | None) -> Backbone:
+        """As format 1 froze every backbone, since its checkpoints fit no other features."""
+        usual = np.array([[*(size or USUAL_SIZE), 3]])
+        model = load_models(self.source, usual, size, self.progress)[0]
+        if size is not None:
+            model = replace(model, framing=model.framing.scaled_to(*size))
+        return freeze(model, streamlined=False)
 
     def _searched(
         self, images: Images, targets: Array, shapes: Ints, size: tuple[int, int] | None

@@ -17,7 +17,7 @@ from dubito.progress import Progress
 AUTO = ("facebook/dinov2-small", "microsoft/resnet-50")
 """What `backbone="auto"` chooses among. Both are under the Apache License 2.0."""
 
-_USUAL_SIZE = (224, 224)
+USUAL_SIZE = (224, 224)
 _LARGEST_KEPT = 512  # pixels a side; few networks were trained on more
 
 
@@ -81,7 +81,7 @@ def _at_own_shape(module: nn.Module, shapes: Ints, size: tuple[int, int] | None)
     """At the images' median size and their channels or, with a warning, at what it can take."""
     height, width = size or np.median(shapes[:, :2], axis=0).round().astype(int).tolist()
     own = (height, width, int(shapes[:, 2].max()))
-    sizes = [size] if size else [own[:2]] * (max(own) <= _LARGEST_KEPT) + [_USUAL_SIZE]
+    sizes = [size] if size else [own[:2]] * (max(own) <= _LARGEST_KEPT) + [USUAL_SIZE]
     faults = []
     for tried in sizes:
         for channels in (own[2], 1 if own[2] == 3 else 3):

@@ -62,12 +62,12 @@ class Backbone:
 
     def to_json(self) -> dict[str, Any]:
         """Plain data, for the model file, which holds the graph beside it."""
-        return {
-            "name": self.name,
-            "sha256": self.digest,
-            "framing": asdict(self.framing),
-            "trials": [*map(asdict, self.trials)],
-        }
+        framing = asdict(self.framing)
+        record: dict[str, Any] = {"name": self.name, "sha256": self.digest, "framing": framing}
+        if self.trials or self.framing.channels != 3:
+            return record | {"trials": [*map(asdict, self.trials)]}
+        del framing["channels"]  # as format 1 wrote it, whose checkpoints hold a digest of this
+        return record
 
     @classmethod
     def from_json(cls, record: Mapping[str, Any], graph: bytes) -> Self:
