@@ -17,6 +17,8 @@ from dubito_bench.suite import Workspace
 
 _BATCH = 128
 _SHIFT = 2  # pixels
+# The test images before these served to choose dubito's settings.
+_REPORTED, _REPORTED_FOREIGN = slice(3_000, None), slice(1_000, 5_000)
 
 
 class Rows(NamedTuple):
@@ -108,7 +110,7 @@ def _pictures(folder: Path, name: str, foreign: str, train: int, unseen: int) ->
         return Rows(x, torch.tensor(labels.astype(np.int64)))
 
     x, y = read(name, "train", slice(train + unseen))
-    tests = read(name, "test", slice(None)), read(foreign, "test", slice(5_000)).x
+    tests = read(name, "test", _REPORTED), read(foreign, "test", _REPORTED_FOREIGN).x
     return Parts(Rows(x[:train], y[:train]), Rows(x[train:], y[train:]), *tests)
 
 
