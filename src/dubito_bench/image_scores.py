@@ -4,12 +4,14 @@
 """
 
 import io
+import os
 import time
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import dataclass
-from functools import cached_property
+from functools import cached_property, partial
 from typing import Any, Self
+from unittest import mock
 
 import numpy as np
 from PIL import Image
@@ -25,7 +27,7 @@ from dubito_bench.datasets import FOREIGN, load_images
 from dubito_bench.depths import depth_figures
 from dubito_bench.models import as_separate_graphs, cached_model, model_to_time
 from dubito_bench.suite import Figures, Workspace, prefixed
-from dubito_bench.timing import Contender, interleaved
+from dubito_bench.timing import Contender, Quartiles, interleaved
 
 DEGREES = tuple(range(0, 181, 15))
 REJECTION_RATES = tuple(percent / 100 for percent in range(0, 100, 5))
@@ -195,11 +197,39 @@ def latency(workspace: Workspace, seed: int, fit: Mapping[str, Any], batch: int)
     """Processor time for the probabilities of one batch, which other work disturbs little."""
     model = model_to_time(workspace, seed, fit)
     images = load_images(workspace.data, fit["dataset"], "test")[0][:batch]
-    forms: dict[str, Contender] = {"whole": lambda: model.probabilities(images)}
-    if model.architecture.members > 1:
-        forms["separate"] = as_separate_graphs(model, images)
+    forms = _forms(model, images)
     timings = interleaved(forms, clock=time.process_time)
     return min(map(timings.milliseconds, forms), key=lambda ms: ms.median).figures("batch_ms")
+
+
+def speed_ups(
+    workspace: Workspace,
+    seed: int,
+    fit: Mapping[str, Any],
+    rival: Mapping[str, Any],
+    batch: int,
+    threads: int,
+) -> Figures:
+    """The time of the rival's probabilities, in its faster form, over those of our two calls."""
+    images = load_images(workspace.data, fit["dataset"], "test")[0][:batch]
+    with mock.patch.dict(os.environ, OMP_NUM_THREADS=str(threads)):  # as each session opens
+        ours, theirs = model_to_time(workspace, seed, fit), model_to_time(workspace, 0, rival)
+        calls = {"proba": ours.probabilities, "assess": ours.assess}
+        contenders = {name: partial(call, images) for name, call in calls.items()}
+        timings = interleaved(contenders | _forms(theirs, images), rounds=31)
+    fastest = np.min([s for name, s in timings.seconds.items() if name not in calls], axis=0)
+    figures: Figures = Quartiles.of(1000 * fastest).figures("rival_ms")
+    for name in calls:
+        figures |= timings.milliseconds(name).figures(f"{name}_ms")
+        figures |= Quartiles.of(fastest / timings.seconds[name]).figures(f"{name}_speed_up")
+    return figures | {"found": ours.architecture.summary()}
+
+
+def _forms(model: Model, images: Array) -> dict[str, Contender]:
+    forms: dict[str, Contender] = {"whole": partial(model.probabilities, images)}
+    if model.architecture.members > 1:
+        forms["separate"] = as_separate_graphs(model, images)
+    return forms
 
 
 def _jpeg(images: Array) -> Array:

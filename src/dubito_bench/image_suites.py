@@ -1,8 +1,9 @@
 """What the `mnist` and `cifar10` suites share: their runs, tables, plots and kinds of claim."""
 
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from functools import partial
+from itertools import product
 from typing import Any, NamedTuple
 
 from matplotlib.figure import Figure
@@ -29,6 +30,14 @@ from dubito_bench.suite import METHODS, Claim, Run, Schedule, Suite, Verdict, am
 
 WANG_METHODS = ("plain", "bayes", "dropout", "ensemble", "nas")  # the columns of their tables
 DEPTH_SEARCH = "depth-search"
+TEMPLATE = {
+    "method": "auto",
+    "effort": "standard",
+    "config": {"widths": (1.0,), "activations": ("relu",)},
+}
+"""The fit of `auto` with nothing to search."""
+
+_RIVALS = (("ensemble", 1), ("ensemble", 2), ("template", 1))  # and the threads
 
 _SIZES = {
     "reduced": {"rotated": 1_000, "corrupted": 100},
@@ -69,7 +78,13 @@ published schedule. `dun` and `auto` have templates of their own.
 `batch ms` is processor time in ONNX Runtime on one thread, with the ensemble in the faster of its
 two forms; the paper's is on an RTX 2080 Ti. The four baselines are timed after a token training,
 since their graphs do not depend on it. Each model has a run of its own, and a virtual machine's
-speed can drift 1.7 times between runs. The `speed` suite has ratios from one run.
+speed can drift 1.7 times between runs. The speed-ups below are each from one run.
+"""
+_ABOUT_SPEED_UPS = """
+The rival's time for the probabilities of {batch} images, over that of the default `auto`. They take
+turns in one process, and a ratio is the median of 31 rounds. The ensemble is ten networks of the
+paper's template, in the faster of one grouped graph and ten graphs. `template` is `auto` with
+nothing to search, and so with no teacher.
 """
 _ABOUT_NOVELTY = """
 `foreign` is `{foreign}`, which takes no part in any fit, and `noise` is uniform noise. `auroc` is
@@ -110,6 +125,8 @@ class ImageExperiment:
     published: Mapping[str, Mapping[str, float]]  # by figure, then by model
     aims: Sequence[Aim]
     notes: str
+    default: str = "auto"  # the model that has the default settings
+    comparisons: Callable[[Results], Iterable[list[str]]] = lambda _: ()  # more rows of aims
     summarised: Sequence[str] = ()  # the models on the figures page, if not all
 
     def suite(self, title: str, claims: Sequence[Claim]) -> Suite:
@@ -145,6 +162,16 @@ class ImageExperiment:
             if model != DEPTH_SEARCH:
                 labels, timed = {"part": "latency", "model": model}, fit | {"batch": self.batch}
                 yield Run(image_scores.latency, labels, 0, timed, needs, 0.2, alone=True)
+        if schedule == "reduced":
+            yield from self._speed_runs(self.models[schedule], needs)
+
+    def _speed_runs(self, models: Mapping[str, ModelSpec], needs: tuple[str, ...]) -> Iterator[Run]:
+        fits = {name: {"dataset": self.dataset, **spec.fit} for name, spec in models.items()}
+        for (rival, threads), seed in product(_RIVALS, range(models[self.default].seeds)):
+            labels = {"part": "speed", "rival": rival, "threads": str(threads)}
+            sides = {"fit": fits[self.default], "rival": fits[rival]}
+            settings = sides | {"batch": self.batch, "threads": threads}
+            yield Run(image_scores.speed_ups, labels, seed, settings, needs, 0.5, alone=True)
 
     def report(self, results: Results) -> str:
         models = self.models[results.schedule]
@@ -160,7 +187,7 @@ class ImageExperiment:
             table(["", *groups], self._rows(groups, _OUR_FIGURES, {})),
             _ABOUT_NOVELTY.format(foreign=FOREIGN[self.dataset]),
             self.notes,
-            *(("### Our aims", self._aims(results)) if results.schedule == "reduced" else ()),
+            *(self._speed_and_aims(results) if results.schedule == "reduced" else ()),
             "### Depth search",
             "`dun` with a prior that decays with depth, pruned to the first depth within 95% of "
             "the likeliest.",
@@ -183,7 +210,8 @@ class ImageExperiment:
             + [cell(group, figure, _DECIMALS.get(figure, 4)) for figure in figures]
             for name, group in results.by("model", names).items()
         )
-        return table(["", "effort", "seeds", *figures.values()], rows, text_columns=2)
+        scores = table(["", "effort", "seeds", *figures.values()], rows, text_columns=2)
+        return paragraphs(scores, self._speed_table(results) * (results.schedule == "reduced"))
 
     def _rows(
         self,
@@ -199,15 +227,27 @@ class ImageExperiment:
             )
             yield [figure.replace("_", " "), *cells]
 
-    def _aims(self, results: Results) -> str:
-        rows = []
+    def _speed_and_aims(self, results: Results) -> Iterator[str]:
+        yield from ("### Speed-ups", _ABOUT_SPEED_UPS.format(batch=self.batch))
+        yield self._speed_table(results)
+        timed = results.where(part="speed", rival="ensemble", threads="1").records
+        yield "\n".join(f"- Seed {r.seed} found: {r.figures['found']}." for r in timed)
+        rows = [*self.comparisons(results)]
         for model, figure, least, most in self.aims:
-            mean, spec = (
-                partial(results.mean, figure, model=model),
-                f",.{_DECIMALS.get(figure, 4)}f",
-            )
-            rows.append([model, figure.replace("_", " "), *against_aim(mean, least, most, spec)])
-        return table(["Model", "Figure", "Aim", "Outcome", "Here"], rows, text_columns=4)
+            mean = partial(results.mean, figure, model=model)
+            verdict = against_aim(mean, least, most, f",.{_DECIMALS.get(figure, 4)}f")
+            rows.append([f"{model}: {figure.replace('_', ' ')}", *verdict])
+        yield "### Our aims"
+        yield table(["Figure", "Aim", "Outcome", "Here"], rows, text_columns=3)
+
+    def _speed_table(self, results: Results) -> str:
+        rows = []
+        for rival, threads in _RIVALS:
+            own = results.where(part="speed", rival=rival, threads=str(threads))
+            cells = (cell(own, f"{call}_speed_up", 1) for call in ("proba", "assess"))
+            rows.append([rival, str(threads), cell(own, "rival_ms", 1), *cells])
+        calls = (f"speed-up of `{call}`" for call in ("predict_proba", "assess"))
+        return table([f"`{self.default}` against", "threads", "its ms", *calls], rows)
 
 
 def published_models(

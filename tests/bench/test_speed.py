@@ -16,13 +16,13 @@ pytestmark = pytest.mark.filterwarnings("ignore::dubito.errors.DubitoWarning")  
 
 # Each stands for all the runs that measure as it does.
 SAMPLES = (
-    *("ensemble/mnist/0", "overhead/mnist-1/0", "overhead/adult-1/0"),
+    *("overhead/mnist-1/0", "overhead/adult-1/0"),
     *("catboost/adult/0", "process/adult/0", "budget/mnist-dropout/0"),
 )
 
 
 def tiny_model(workspace, dataset, method, seed, config=None):
-    members = {"members": 2} if method == "ensemble" or dataset == "adult" else {}
+    members = {"members": 2} if dataset == "adult" else {}
     return cached_model(workspace, dataset, method, seed, "quick", {"epochs": 1} | members)
 
 
@@ -35,12 +35,10 @@ def test_every_kind_of_run_fills_its_part_of_the_report(workspace, monkeypatch):
     runs = {run.name: run for run in suite.runs("reduced")}
     done = {run.measure: execute(run, "reduced", workspace) for run in map(runs.get, SAMPLES)}
     records = [
-        replace(done[run.measure], name=run.name, labels=dict(run.labels))
-        for run in runs.values()
-        if run.name != "ensemble/cifar10/0"
+        replace(done[run.measure], name=run.name, labels=dict(run.labels)) for run in runs.values()
     ]
     report = suite.report(Results("reduced", tuple(records)))
-    assert sum("not run" in line for line in report.splitlines()) == 3 + 6  # its aims and rows
+    assert "not run" not in report
 
     for measure, top, bottom in (
         (speed.overhead, "assess_ms", "bare_ms"),

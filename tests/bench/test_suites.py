@@ -23,10 +23,11 @@ from dubito_bench.suites import load_suite
 from dubito_bench.suites.uci import mean_ranks
 from dubito_bench.table_scores import white_noise
 
+SPEED_UP = "speed/ensemble/2/0"
 # The runs that are really done, in miniature. Each stands for all that measure as it does.
 SAMPLES = {
-    "mnist": ["scores/plain/0", "latency/plain/0", "scores/depth-search/0"],
-    "cifar10": ["scores/dun/0", "latency/dun/0", "scores/depth-search/0"],
+    "mnist": ["scores/plain/0", "latency/plain/0", "scores/depth-search/0", SPEED_UP],
+    "cifar10": ["scores/dun/0", "latency/dun/0", "scores/depth-search/0", SPEED_UP],
     "tables": ["noise/heart/plain/0", "noise/heart/catboost/0"],
     "uci": ["gap/yacht/plain/0", "standard/yacht/catboost/0", "latency/0"],
     "toy": [
@@ -48,6 +49,9 @@ def miniature(settings):
     changes = {"steps": 3, "rotated": 4, "corrupted": 1}
     if "fit" in settings:
         changes["fit"] = brief(settings["fit"])
+    if "rival" in settings:  # networks that the other samples have fitted or exported
+        method = "plain" if settings["fit"]["dataset"] == "mnist" else "dun"
+        changes["fit"] = changes["rival"] = brief(settings["rival"] | {"method": method})
     if "fits" in settings:
         changes["fits"] = {method: brief(fit) for method, fit in settings["fits"].items()}
     return {name: changes.get(name, value) for name, value in settings.items()}

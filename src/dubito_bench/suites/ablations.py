@@ -56,7 +56,7 @@ _AUTO_ON_IMAGES: Cases = {
     "whole": {},
     "no-depth": {"max_depth": 0},
     "no-bayesian-tail": {"bayesian_layers": 0},
-    "no-outliers-in-search": {"gamma": 0.0},
+    "papers-search": {"controller": "score"},
     "no-cost": {"cost_weight": 0.0},
     "no-search": _ONE_PATH | {"activations": ("relu",)},
     "no-outlier-training": {"outlier_weight": 0.0},

@@ -1,17 +1,20 @@
 """Table 4 of Wang et al., and the talk's experiments, on CIFAR-10."""
 
+from collections.abc import Iterator
 from functools import partial
 
 from dubito_bench import image_suites as shared
 from dubito_bench.image_suites import DEPTH_SEARCH, Aim, ModelSpec, wang_row
+from dubito_bench.report import against_aim
 from dubito_bench.results import Results
 from dubito_bench.suite import Claim, Verdict, listed
 
-SHORT_EPOCHS = 3  # for the seven methods, since the default ensemble alone takes seven hours
+_SHORT_EPOCHS = 3  # for the seven methods, since the default ensemble alone takes seven hours
 
-_SHORT = {"effort": "standard", "config": {"epochs": SHORT_EPOCHS}}
+_SHORT = {"effort": "standard", "config": {"epochs": _SHORT_EPOCHS}}
 _REDUCED = {
     "auto-standard": ModelSpec({"method": "auto", "effort": "standard"}, 1, 35),
+    "template": ModelSpec(shared.TEMPLATE, 1, 25),
     "auto": ModelSpec({"method": "auto", **_SHORT}, 1, 10),
     "nas": ModelSpec({"method": "nas", **_SHORT}, 1, 22),
     "dun": ModelSpec({"method": "dun", **_SHORT}, 1, 3),
@@ -23,7 +26,7 @@ _REDUCED = {
         {
             "method": "dun",
             "effort": "standard",
-            "config": {"epochs": SHORT_EPOCHS, "max_depth": 8, "depth_prior": "decaying"},
+            "config": {"epochs": _SHORT_EPOCHS, "max_depth": 8, "depth_prior": "decaying"},
         },
         1,
         4,
@@ -52,8 +55,9 @@ _PUBLISHED = {
 
 _NOTES = f"""
 The reduced schedule trains on the first 20,000 images, where the paper had 50,000, and tests on the
-first 5,000 of SVHN. Only `auto-standard` has the default schedule. **The seven methods train for
-{SHORT_EPOCHS} epochs**, where the paper had 100, which favours those that learn fast.
+first 5,000 of SVHN. Only `auto-standard` and `template` have the default schedule.
+**The seven methods train for {_SHORT_EPOCHS} epochs**, where the paper had 100, which
+favours those that learn fast.
 `dropout` and `bayes`, which are slow to answer, meet the harmless shifts on 1,000 images.
 
 The paper names only rotation as its augmentation; our published schedule adds shifts and mirroring.
@@ -65,18 +69,28 @@ were chosen on MNIST, on crops of scikit-image's sample pictures, and on drawn l
 The letters resemble SVHN more than the crops do.
 """
 
+
+def _comparisons(results: Results) -> Iterator[list[str]]:
+    def ratio() -> float:
+        return results.mean("nll", model="auto-standard") / results.mean("nll", model="template")
+
+    yield ["NLL over the template's", *against_aim(ratio, most=0.95)]
+
+
 _EXPERIMENT = shared.ImageExperiment(
     dataset="cifar10",
     models={"reduced": _REDUCED, "paper": _PAPER},
     batch=32,
     published=_PUBLISHED,
     aims=(
-        Aim("auto-standard", "accuracy", least=0.82),
-        Aim("auto-standard", "foreign_auroc", least=0.95),
+        Aim("auto-standard", "accuracy", least=0.87),
+        Aim("auto-standard", "foreign_auroc", least=0.96),
         Aim("auto-standard", "cpu_minutes", most=40),
     ),
     notes=_NOTES,
-    summarised=("auto-standard", "auto", "ensemble"),
+    default="auto-standard",
+    comparisons=_comparisons,
+    summarised=("auto-standard", "template", "auto", "ensemble"),
 )
 
 

@@ -1,14 +1,18 @@
 """Table 3 of Wang et al., and the talk's experiments, on MNIST."""
 
+from collections.abc import Callable, Iterator
 from functools import partial
 
 from dubito_bench import image_suites as shared
 from dubito_bench.image_scores import HARMLESS
 from dubito_bench.image_suites import DEPTH_SEARCH, Aim, ModelSpec, wang_row
+from dubito_bench.report import against_aim
+from dubito_bench.results import Results
 from dubito_bench.suite import Claim
 
 _REDUCED = {
-    "auto": ModelSpec({"method": "auto", "effort": "standard"}, 1, 9),
+    "auto": ModelSpec({"method": "auto", "effort": "standard"}, 3, 7),
+    "template": ModelSpec(shared.TEMPLATE, 1, 7),
     "nas": ModelSpec({"method": "nas", "effort": "standard"}, 1, 9),
     "dun": ModelSpec({"method": "dun", "effort": "standard"}, 1, 12),
     "ensemble": ModelSpec({"method": "ensemble", "effort": "standard"}, 1, 50),
@@ -85,6 +89,34 @@ CIFAR-10 in grey, printed letters, upturned digits and the sample pictures of sc
 | uniform noise | no outlier maker produces it |
 """
 
+
+def _comparisons(results: Results) -> Iterator[list[str]]:
+    def of(model: str, figure: str) -> float:
+        return results.mean(figure, model=model)
+
+    def speed_up(call: str, rival: str = "ensemble") -> float:
+        return results.mean(f"{call}_speed_up", part="speed", rival=rival, threads="1")
+
+    aims: dict[str, tuple[Callable[[], float], float | None, float | None]] = {
+        "Speed-up of `predict_proba` over the ensemble": (partial(speed_up, "proba"), 50, None),
+        "Speed-up of `assess`": (partial(speed_up, "assess"), 30, None),
+        "Accuracy behind the ensemble's": (
+            lambda: of("ensemble", "accuracy") - of("auto", "accuracy"),
+            None,
+            0.002,
+        ),
+        "NLL over the ensemble's": (lambda: of("auto", "nll") / of("ensemble", "nll"), None, 1.15),
+        "AUROC ahead of the ensemble's": (
+            lambda: of("auto", "foreign_auroc") - of("ensemble", "foreign_auroc"),
+            0,
+            None,
+        ),
+        "Time over the template's": (lambda: 1 / speed_up("proba", "template"), None, 0.67),
+        "NLL over the template's": (lambda: of("auto", "nll") / of("template", "nll"), None, 1),
+    }
+    return ([title, *against_aim(*aim)] for title, aim in aims.items())
+
+
 _EXPERIMENT = shared.ImageExperiment(
     dataset="mnist",
     models={"reduced": _REDUCED, "paper": _PAPER},
@@ -92,6 +124,7 @@ _EXPERIMENT = shared.ImageExperiment(
     published=_PUBLISHED,
     aims=_AIMS,
     notes=_NOTES,
+    comparisons=_comparisons,
 )
 
 _SHIFTED = {

@@ -20,27 +20,14 @@ from dubito.runtime.passes import passes
 from dubito.sessions import open_session, threads
 from dubito_bench import internals
 from dubito_bench.datasets import FOREIGN, UCI, load_images, load_split, training_rows
-from dubito_bench.image_scores import Predictions
-from dubito_bench.models import as_separate_graphs, cached_model
+from dubito_bench.models import cached_model
 from dubito_bench.report import NOT_RUN, against_aim, cell, paragraphs, some_aims, table
 from dubito_bench.results import Results
 from dubito_bench.suite import Figures, Run, Schedule, Suite, Workspace, prefixed
-from dubito_bench.suites.cifar10 import SHORT_EPOCHS
 from dubito_bench.table_scores import catboost_frame, fit_catboost
-from dubito_bench.timing import Contender, Quartiles, interleaved
+from dubito_bench.timing import Contender, interleaved
 
 _BATCHES = {"mnist": 128, "cifar10": 32}
-_FIT_MINUTES = {"mnist": 55, "cifar10": 450}  # of the default `auto` and ensemble, unless cached
-_SHORT_FIT_MINUTES = 85
-_SPEED_UPS = {"mnist": 20, "cifar10": 9}
-_ACCURACY_GAPS = {"mnist": 0.002, "cifar10": 0.02}
-_SCORES = ("accuracy", "nll", "auroc", "entropy_auroc")
-_CONTENDERS = {
-    "assess": ("auto", "`assess`"),
-    "proba": ("auto", "`predict_proba`"),
-    "grouped": ("ensemble", "as one grouped graph"),
-    "separate": ("ensemble", "as ten graphs"),
-}
 _AGAINST_CATBOOST = (
     ("adult", "one", "one row", 0.4),
     ("adult", "all", "all test rows", 0.5),
@@ -60,19 +47,6 @@ _METHOD = """
 Contenders take turns in one process, with the same threads (one, unless `--workers 0`), and a ratio
 is taken within each round. A time is the median, with its quartiles in brackets.
 """
-_ENSEMBLE = """
-The ensemble is ten networks of the paper's template, each with the optimiser, augmentation and
-calibration of `auto`. On MNIST a member takes half as many steps as `auto`, which is about the same
-arithmetic. A speed-up is the time of the ensemble's probabilities alone, in the faster of its two
-forms in ONNX Runtime, over that of `auto`. AUROC is against the foreign set, of `novelty_score` and
-of entropy; the aim takes the ensemble's better one.
-"""
-_SHORT = f"""
-**On CIFAR-10 both sides trained for only {SHORT_EPOCHS} epochs**, since the default ensemble
-would take about seven hours of a core. The search keeps to the same band of cost, but pruning and
-the gap in quality may differ at the default schedule, which `--schedule paper` runs. The later
-tables time the default `auto`.
-"""
 _OVERHEAD = """
 Milliseconds. `bare` reads the rows and runs one draw at one depth. `graph` adds the other draws and
 depths and the features, `predict` their mixture, and `assess` novelty, decisions and the DataFrame.
@@ -86,37 +60,6 @@ times it, in 60 rounds over a few seconds. `took` is the median round, and `quie
 row's time can vary twofold on a virtual machine, and most of it is a fixed cost that no smaller
 network avoids.
 """
-
-
-def against_ensemble(
-    workspace: Workspace, seed: int, dataset: str, config: dict[str, int] | None, batches: list[int]
-) -> Figures:
-    """Quality on the test set, then times. A ratio is of the ensemble's faster form."""
-    images, labels = load_images(workspace.data, dataset, "test")
-    foreign = load_images(workspace.data, FOREIGN[dataset], "test")[0]
-    figures: Figures = {}
-    models = {}
-    for method in ("auto", "ensemble"):
-        cached = cached_model(workspace, dataset, method, seed, config=config)
-        models[method] = cached.model
-        clean, ood = (Predictions.of(cached.model, rows) for rows in (images, foreign))
-        figures |= prefixed(method, clean.scores(labels) | clean.ood_scores(ood) | cached.cost)
-    for batch in batches:
-        rows = images[:batch]
-        contenders: dict[str, Contender] = {
-            "assess": partial(models["auto"].assess, rows),
-            "proba": partial(models["auto"].probabilities, rows),
-            "grouped": partial(models["ensemble"].probabilities, rows),
-            "separate": as_separate_graphs(models["ensemble"], rows),
-        }
-        timings = interleaved(contenders, rounds=31)
-        for name in contenders:
-            figures |= timings.milliseconds(name).figures(f"{name}_{batch}_ms")
-        fastest = np.minimum(timings.seconds["grouped"], timings.seconds["separate"])
-        for name in ("assess", "proba"):
-            speed_up = Quartiles.of(fastest / timings.seconds[name])
-            figures |= speed_up.figures(f"{name}_{batch}_ratio")
-    return figures
 
 
 def overhead(workspace: Workspace, seed: int, dataset: str, batch: int) -> Figures:
@@ -238,11 +181,6 @@ def _runs(schedule: Schedule) -> Iterator[Run]:
         labels, settings = {"part": part, "case": case}, {"dataset": dataset, **settings}
         return Run(measure, labels, 0, settings, needs, minutes, alone=True)
 
-    for name, batch in _BATCHES.items():
-        is_short = (name, schedule) == ("cifar10", "reduced")
-        config = {"epochs": SHORT_EPOCHS} if is_short else None
-        minutes = _SHORT_FIT_MINUTES if is_short else _FIT_MINUTES[name]
-        yield run("ensemble", name, against_ensemble, minutes, config=config, batches=[1, batch])
     yield run("catboost", "adult", against_catboost, 4)
     yield run("catboost", "rules", against_catboost, 1, rows=50_000)
     yield run("process", "adult", start_up, 0.5)
@@ -257,10 +195,6 @@ def _report(results: Results) -> str:
     return paragraphs(
         _METHOD,
         table(["Figure", "Aim", "Outcome", "Here"], _aims(results), text_columns=3),
-        "### Against a deep ensemble",
-        _ENSEMBLE,
-        _SHORT if results.schedule == "reduced" else "",
-        *(_ensemble_table(results.where(part="ensemble", case=name), name) for name in _BATCHES),
         "### Against CatBoost",
         _catboost_table(results.where(part="catboost")),
         "### `assess` over the bare network",
@@ -280,7 +214,6 @@ def _aims(results: Results) -> Iterator[list[str]]:
         return sum(of("budget", case, figure)() for case in _BUDGETED)
 
     for name, batch in _BATCHES.items():
-        yield from _ensemble_aims(results.where(part="ensemble", case=name), name)
         title = f"{name}: `assess` over the bare network, batch {batch}"
         yield [title, *against_aim(of("overhead", f"{name}-{batch}"), most=1.2)]
     for name, size, rows, most in _AGAINST_CATBOOST:
@@ -291,44 +224,6 @@ def _aims(results: Results) -> Iterator[list[str]]:
     for figure, which in (("is_within", ""), ("is_within_if_quiet", " in the quietest round")):
         title = f"Fits within `max_latency_ms`{which}, of {len(_BUDGETED)}"
         yield [title, *against_aim(partial(fits, figure), least=9)]
-
-
-def _ensemble_aims(results: Results, name: str) -> Iterator[list[str]]:
-    mean, batch = results.mean, _BATCHES[name]
-
-    def accuracy_gap() -> float:
-        return round(mean("ensemble_accuracy") - mean("auto_accuracy"), 6)
-
-    def auroc_lead() -> float:
-        return mean("auto_auroc") - max(mean("ensemble_auroc"), mean("ensemble_entropy_auroc"))
-
-    is_short = (name, results.schedule) == ("cifar10", "reduced")
-    on = f"{name}, {SHORT_EPOCHS} epochs" if is_short else name
-    for way in ("proba", "assess"):
-        speed_up = against_aim(partial(mean, f"{way}_{batch}_ratio"), least=_SPEED_UPS[name])
-        yield [
-            f"{on}: speed-up of {_CONTENDERS[way][1]} over the ensemble, batch {batch}",
-            *speed_up,
-        ]
-    gap = against_aim(accuracy_gap, most=_ACCURACY_GAPS[name])
-    yield [f"{on}: accuracy behind the ensemble's", *gap]
-    if name == "mnist":
-        nll = against_aim(lambda: mean("auto_nll") / mean("ensemble_nll"), most=1.15)
-        yield [f"{on}: NLL over the ensemble's", *nll]
-        yield [f"{on}: AUROC ahead of the ensemble's", *against_aim(auroc_lead, least=0)]
-
-
-def _ensemble_table(results: Results, name: str) -> str:
-    batches, rows = (1, _BATCHES[name]), []
-    for contender, (model, way) in _CONTENDERS.items():
-        times = (_quartiles(results, f"{contender}_{batch}_ms") for batch in batches)
-        scores = (cell(results, f"{model}_{score}", 4) for score in _SCORES)
-        rows.append([f"{model}, {way}", *times, *scores])
-    for contender in ("assess", "proba"):
-        ratios = (_quartiles(results, f"{contender}_{batch}_ratio") for batch in batches)
-        rows.append([f"speed-up of {_CONTENDERS[contender][1]}", *ratios, *[""] * len(_SCORES)])
-    header = [name, *(f"ms, batch {n}" for n in batches), *(s.replace("_", " ") for s in _SCORES)]
-    return table(header, rows)
 
 
 def _catboost_table(results: Results) -> str:
@@ -366,8 +261,8 @@ def _quartiles(results: Results, figure: str) -> str:
 
 def _summary(results: Results) -> str:
     return paragraphs(
-        "Ratios of times that are taken by turns in one process. The ensemble is ten networks.",
-        some_aims(_aims(results), "speed-up", "behind", "adult: `predict_proba`", "Fits within"),
+        "Ratios of times that are taken by turns in one process.",
+        some_aims(_aims(results), "adult: `predict_proba`", "Fits within"),
     )
 
 
