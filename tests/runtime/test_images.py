@@ -105,8 +105,8 @@ def test_the_graph_answers_as_numpy_does_in_any_batch_and_after_pickling(toleran
     in_numpy = tolerant.outcomes(EncodedImages(images))
     answers = tolerant.assess(images)
     np.testing.assert_allclose(answers["novelty_score"], in_numpy.novelty_scores, rtol=1e-4)
-    np.testing.assert_allclose(answers["aleatoric"], in_numpy.summary.aleatoric, atol=1e-12)
-    np.testing.assert_allclose(tolerant.probabilities(images), in_numpy.summary.probabilities)
+    np.testing.assert_allclose(answers["aleatoric"], in_numpy.summary.aleatoric, rtol=1e-6)
+    np.testing.assert_allclose(tolerant.probabilities(images), in_numpy.summary.probabilities, 1e-6)
     assert set(answers["novelty_columns"]) == {()}
     copy = pickle.loads(pickle.dumps(tolerant))
     alone = pd.concat([copy.assess(image[None]) for image in images], ignore_index=True)

@@ -8,7 +8,7 @@ along the batch axis instead.
 import math
 from collections.abc import Sequence
 from itertools import accumulate
-from typing import Self, final
+from typing import Any, Self, final
 
 import torch
 from torch import Tensor, nn
@@ -45,6 +45,29 @@ class ImageEmbedding(nn.Module):
 
     def forward(self, images: ImageTensors) -> Tensor:
         return (images.pixels - self.centre) * self.scale
+
+
+@final
+class _FoldedEmbedding(nn.Module):
+    """What the first convolutions cannot absorb of an `ImageEmbedding`. Pixels run from 0 to 255.
+
+    Each pass over the pixels costs a tiny network a fiftieth of its time.
+    """
+
+    centre: Tensor | None
+
+    def __init__(self, embedding: ImageEmbedding, convs: Sequence["_FrozenConv"]) -> None:
+        super().__init__()
+        centre = 255 * embedding.centre
+        is_padded = any(conv.padding for conv in convs)  # then the mean must be what is padded
+        self.register_buffer("centre", centre if is_padded else None)
+        for conv in convs:
+            conv.weight = conv.weight * embedding.scale / 255
+            if not is_padded:
+                conv.bias = conv.bias - (conv.weight * centre).sum((1, 2, 3))
+
+    def forward(self, images: ImageTensors) -> Tensor:
+        return images.pixels if self.centre is None else images.pixels - self.centre
 
 
 @final
@@ -99,6 +122,8 @@ class ConvNetwork(Network):
         return outputs
 
     def batch_of(self, *stored: Tensor) -> ImageTensors:
+        if isinstance(self.embedding, _FoldedEmbedding):
+            return ImageTensors(stored[0].permute(0, 3, 1, 2).float())
         return ImageTensors.of_stored(*stored)
 
     def hidden_modules(self) -> Sequence[nn.Module]:
@@ -125,7 +150,12 @@ class ConvNetwork(Network):
         blocks, self.layout = self._blocks, torch.contiguous_format
         for i in torch.linspace(0, len(blocks) - 1, _MOST_TAPS).long().unique().tolist():
             blocks[i].tap = _ChannelMeans()
-        return super()._freeze(draws, generator)
+        super()._freeze(draws, generator)
+        first = self.architecture.input_convolutions[:1]
+        if isinstance(self.embedding, ImageEmbedding) and first and first[0].skip != "identity":
+            convs: list[Any] = [blocks[0].convs[0], blocks[0].projection]
+            self.embedding = _FoldedEmbedding(self.embedding, [*filter(None, convs)])
+        return self
 
     def _flat(self, maps: Tensor, rows: int) -> Tensor:
         """[draw * row, member * draw * channel, h, w] -> [member, draw, row, width]"""

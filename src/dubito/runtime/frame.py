@@ -10,18 +10,19 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
-from dubito.arrays import Array
+from dubito.arrays import Array, Ints
 
 _HAS_TEXT_TYPE = pd.Series([""]).dtype != object  # from pandas 3
 
 try:
     from pandas.api.internals import create_dataframe_from_blocks
 except ImportError:  # pandas 2 has only its parts
-    from pandas.core.internals.api import make_block
+    from pandas._libs.internals import BlockPlacement
+    from pandas.core.internals.blocks import new_block_2d
     from pandas.core.internals.managers import BlockManager
 
     def create_dataframe_from_blocks(blocks: Any, index: Any, columns: Any) -> Any:
-        made = [make_block(values, place, ndim=2) for values, place in blocks]
+        made = [new_block_2d(values, BlockPlacement(places)) for values, places in blocks]
         manager = BlockManager(made, [columns, index], verify_integrity=False)
         return pd.DataFrame._from_mgr(manager, manager.axes)  # type: ignore[attr-defined]
 
@@ -33,8 +34,8 @@ def as_dataframe(columns: dict[str, Array], index: pd.Index) -> pd.DataFrame:
         if values.dtype == np.float64:
             numbers[place] = values
         else:
-            others.append((_block(values), np.array([place])))
-    blocks = [(np.array([*numbers.values()]), np.array([*numbers])), *others]
+            others.append((_block(values), _places(place)))
+    blocks = [(np.array([*numbers.values()]), _places(*numbers)), *others]
     frame: pd.DataFrame = create_dataframe_from_blocks(blocks, index, _names(*columns).view())
     return frame
 
@@ -46,7 +47,14 @@ def _block(values: Array) -> Any:
     if values.dtype.kind in "biuf" or isinstance(first, tuple) or (is_text and not _HAS_TEXT_TYPE):
         return values.astype(object if is_text else values.dtype, copy=False)[None]
     series = pd.Series(values, copy=False)
-    return series.to_numpy()[None] if isinstance(series.dtype, np.dtype) else series.array
+    array: Any = series.array
+    if series.dtype.kind in "mM":
+        return array.reshape(1, -1)
+    return series.to_numpy()[None] if isinstance(series.dtype, np.dtype) else array
+
+
+def _places(*places: int) -> Ints:
+    return np.array(places, np.intp)
 
 
 @lru_cache(maxsize=64)

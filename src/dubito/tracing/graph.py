@@ -17,9 +17,13 @@ _FIRST_OPSETS = {"RegexFullMatch": 20, "StringConcat": 20, "StringSplit": 20}
 
 
 class Graph:
-    """An operand is the name of a value, or a constant: an array, a float32, or a list of int64."""
+    """An operand is the name of a value, or a constant: an array, a float32, or a list of int64.
 
-    def __init__(self) -> None:
+    With `quick_exp`, exponentials are taken in float32, where ONNX Runtime vectorises them.
+    """
+
+    def __init__(self, *, quick_exp: bool = False) -> None:
+        self.quick_exp = quick_exp
         self._inputs: list[onnx.ValueInfoProto] = []
         self._outputs: list[onnx.ValueInfoProto] = []
         self._nodes: list[onnx.NodeProto] = []

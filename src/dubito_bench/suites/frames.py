@@ -17,7 +17,7 @@ _AIM = 0.95
 _BACKBONE = {"backbone": "facebook/dinov2-small", "image_size": 84}
 _FITS: dict[str, tuple[str, dict[str, Any], int, int]] = {  # training images, and of each fault
     "mnist-auto": ("mnist", {"method": "auto"}, 2_000, 500),
-    "cifar10-plain": ("cifar10", {"method": "plain", "config": {"epochs": 6}}, 2_000, 500),
+    "cifar10-plain": ("cifar10", {"method": "plain"}, 1_000, 500),
     "cifar10-dun": ("cifar10", {"method": "dun", "augment": "none"}, 300, 500),
     "cifar10-backbone": ("cifar10", _BACKBONE, 300, 100),
 }
