@@ -22,6 +22,7 @@ from dubito.fit.candidates import DRAWS
 from dubito.fit.devices import torch_settings
 from dubito.fit.images import ImageProblem
 from dubito.fit.problem import Problem, SearchScale
+from dubito.fit.run import Run
 from dubito.fit.settings import Settings
 from dubito.fit.space import SearchSpace
 from dubito.fit.targets import plain_likelihood
@@ -37,7 +38,7 @@ from dubito.nn.own_network import OwnNetwork
 from dubito.nn.program import Program
 from dubito.nn.vae import VAE, ImageVAE, TableVAE, TensorVAE
 from dubito.predictive.calibration import fit_widening
-from dubito.predictive.class_mixture import ClassMixture
+from dubito.predictive.class_mixture import ClassMixture, base_rates
 from dubito.predictive.policy import warn
 from dubito.runtime.graph_check import check_graph
 
@@ -50,7 +51,7 @@ _LONGEST_TAIL, _LAYERS_SEARCHED_IF_TRAINED = 4, 6
 _SMALL_NETWORK, _RATE = 100_000, 3e-3  # weights; a larger one gets a lower rate
 _TUNING_SHARE = 0.2  # of that rate, for one that came trained
 # Epochs, and the fewest and the most steps.
-_WORK_TO_TRAIN, _WORK_TO_TUNE, _WORK_FOR_EXITS = (20, 600, 3000), (4, 200, 600), (10, 500, 1500)
+_WORK_TO_TRAIN, _WORK_TO_TUNE, _WORK_FOR_EXITS = (20, 600, 3000), (4, 200, 600), (6, 400, 1500)
 _TRAINED_ERROR, _LEAST_ERROR = 0.8, 1e-6
 _MOST_TEMPERATURE = 1.4
 _TOLERANCE = 1e-3  # of the largest output
@@ -63,7 +64,7 @@ class OwnProblem(Problem):
 
     anatomy: Anatomy = field(kw_only=True)  # its outputs are in the likelihood's units
     embedder: nn.Module = field(kw_only=True)
-    error: float = field(kw_only=True)  # its mistakes or squared errors, over those of a constant
+    error: float = field(kw_only=True)  # its loss, over that of a constant
 
     network_type = OwnNetwork
     has_costly_rows = True
@@ -182,6 +183,13 @@ class OwnProblem(Problem):
     def calibration_seconds(self) -> float:
         return 1 + 5e-4 * min(len(self.data), 10_000)
 
+    def announce(self, run: Run, multiply_adds: float) -> None:
+        if not self.is_trained:  # a new output layer hides whatever lies under it
+            run.progress.note(
+                "The network does no better than a constant yet. If part of it came trained on "
+                "these rows, coverage holds only after you calibrate on fresh ones."
+            )
+
     @property
     def _rate(self) -> float:
         """About 1e-3 for a million weights and 1e-4 for a hundred million, as is usual for Adam."""
@@ -258,7 +266,7 @@ def _for_classes(anatomy: Anatomy, data: TrainingSet) -> tuple[Anatomy, Training
         raise InputError(
             f"The network gives {outputs} output{'s' * (outputs > 1)} for each row, and the target "
             f"has {len(classes)} classes. Give it one output for each class, in sorted order. If "
-            "the target is a quantity, use --task regression (in Python, Regressor)."
+            "the target is a quantity, use Regressor, or give task='regression' (--task)."
         )
     warn(
         f"The target has only {len(classes)} of the network's {outputs} classes. The others are "
@@ -277,12 +285,7 @@ def _judged(
     features = torch.cat([anatomy.program(part) for part in x.split(_SMALLEST_BATCH)])
     outputs = (features @ anatomy.weight + anatomy.bias).numpy()
     if not isinstance(likelihood, Gaussian):
-        by_chance = 1 - np.bincount(targets).max() / (len(targets) + 1)
-        error = float(np.mean(outputs.argmax(1) != targets) / by_chance)
-        # Validation and calibration expect a temperature near 1. An overfitted network's may be 10.
-        mixture = ClassMixture(outputs[None], np.ones(1))
-        cut = max(fit_widening(mixture, targets, np.ones(len(targets))) / _MOST_TEMPERATURE, 1.0)
-        return replace(anatomy, weight=anatomy.weight / cut, bias=anatomy.bias / cut), error
+        return _judged_classes(anatomy, outputs, targets)
     if outputs.shape[1] != 1:
         raise InputError(
             f"The network gives {outputs.shape[1]} outputs for each row, and a regressor's must "
@@ -296,3 +299,16 @@ def _judged(
         return anatomy, as_standardised
     bias = ((anatomy.bias.double() - transform.center) / transform.scale).float()
     return replace(anatomy, weight=anatomy.weight / transform.scale, bias=bias), as_given
+
+
+def _judged_classes(anatomy: Anatomy, logits: Array, labels: Array) -> tuple[Anatomy, float]:
+    raw, weights = ClassMixture(logits[None], np.ones(1)), np.ones(len(labels))
+    temperature = fit_widening(raw, labels, weights)
+    shares = base_rates(labels, weights, logits.shape[1])
+    mistakes = np.mean(logits.argmax(1) != labels) / (1 - shares.max())
+    # Where one class is rare, a good network makes about as many mistakes as a constant.
+    nll = raw.widened(temperature).log_likelihood(labels).sum() / np.log(shares[labels]).sum()
+    # Validation and calibration expect a temperature near 1. An overfitted network's may be 10.
+    cut = max(temperature / _MOST_TEMPERATURE, 1.0)
+    scaled = replace(anatomy, weight=anatomy.weight / cut, bias=anatomy.bias / cut)
+    return scaled, float(min(mistakes, nll))

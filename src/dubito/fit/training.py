@@ -62,9 +62,10 @@ class Training(Stage):
         generator: torch.Generator,
     ) -> None:
         super().__init__(generator)
-        network.body.posterior = DepthPosterior(
-            len(network.body.blocks), prior=schedule.depth_prior
-        )
+        if schedule.depth_travel:  # else the network keeps the posterior that it has
+            network.body.posterior = DepthPosterior(
+                len(network.body.blocks), prior=schedule.depth_prior
+            )
         self.network, self.schedule = network, schedule
         self.training_rows, self.validation_rows = rows
         self.averaged = copy.deepcopy(network).eval().requires_grad_(False)

@@ -8,6 +8,7 @@ is exact. `dubito.nn.DepthUncertainty` is the network, and its `DepthPosterior` 
 """
 
 from dataclasses import replace
+from functools import partial
 
 import torch
 from torch import Tensor
@@ -15,16 +16,18 @@ from torch import Tensor
 from dubito.architecture import Architecture
 from dubito.config import DepthObjective, PruningRule
 from dubito.errors import InputError
-from dubito.fit.candidates import Candidate, Trained, train_best
+from dubito.fit.candidates import Candidate, Trained, final_time_share, train, train_best
+from dubito.fit.own import OwnProblem
 from dubito.fit.problem import Problem
 from dubito.fit.run import Run
 from dubito.nn.inputs import Examples, Rows
 from dubito.nn.network import Network
-from dubito.nn.objectives import TrainingLoss
+from dubito.nn.objectives import Teaching, TrainingLoss
 
 _DEPTH_TRAVEL = 6.0  # see `Schedule.depth_travel`
 _CHUNK = 512
 _TOLERANCE = 0.01  # nats a row that pruning may cost
+_REACH, _CUTS = 0.1, 2  # nats that a cut may hope to win back, and how many are tried
 _TEMPERATURES = [1.1**power for power in range(-4, 13)]
 
 
@@ -54,6 +57,8 @@ def fit(problem: Problem, run: Run) -> Trained:
         _set_exact_posterior(trained.network, trained.problem.training)
 
     # 4. Depth search: drop the blocks that the posterior has no use for.
+    if rule == "validation" and isinstance(problem, OwnProblem):
+        return _cut_and_tuned(trained, problem, run) or pruned(trained, rule)
     return pruned(trained, rule)
 
 
@@ -74,10 +79,47 @@ def pruned(trained: Trained, rule: PruningRule | None) -> Trained:
     if rule == "validation":
         # On the training rows one more block nearly always helps, above all one that came trained.
         nlls = nll_by_depth(network, trained.problem.validation)
-        network.prune(int((nlls <= nlls.min() + _TOLERANCE).nonzero()[0]))
+        network.prune(_first_within(_TOLERANCE, nlls))
     elif rule:
         network.prune(rule)
     return replace(trained, record=trained.record | {"depth_posterior": posterior})
+
+
+def _cut_and_tuned(trained: Trained, problem: OwnProblem, run: Run) -> Trained | None:
+    """A shallower cut that catches up with the whole network, or with the one that the user gave.
+
+    q soon starves an exit that is a little behind, so only training the cut shows what it can do.
+    """
+    whole, rows = trained.network, problem.validation
+    nlls = nll_by_depth(whole, rows)
+    bar = float(nlls.min()) + _TOLERANCE
+    if problem.is_trained:
+        given = problem.network(problem.chain_template(), run.generator("weights")).eval()
+        bar = max(bar, float(nll_by_depth(given, rows)[0]))
+    schedule = trained.candidate.schedule
+    loss = replace(schedule.loss, teacher=Teaching([whole], float(nlls.min())))
+    schedule = replace(schedule, loss=loss, depth_travel=0.0)
+    for depth in range(_first_within(_REACH, nlls), _first_within(_TOLERANCE, nlls))[:_CUTS]:
+        cut = Candidate(whole.architecture, schedule, partial(_cut, whole, depth))
+        name = f"{run.final_stage} at depth {depth}"
+        network = train(problem, run, name, cut, final_time_share(run)).best
+        if nll_by_depth(network, rows)[-1] <= bar:
+            return replace(pruned(trained, None), network=network)
+    return None
+
+
+def _cut(
+    whole: Network, depth: int, problem: Problem, shape: Architecture, generator: torch.Generator
+) -> Network:
+    """A copy that can be trained again."""
+    network = problem.network(shape, generator)
+    network.load_state_dict(whole.state_dict())
+    network.prune(depth)
+    return network
+
+
+def _first_within(nats: float, nlls: Tensor) -> int:
+    return int((nlls <= nlls.min() + nats).nonzero()[0])
 
 
 @torch.no_grad()

@@ -340,19 +340,23 @@ class _Adaption(nn.Module):
 
 @final
 class _Tap(nn.Module):
-    """A block's channel means in the first copy. After a ReLU, their roots are more Gaussian."""
+    """A block's channels in the first copy, each summed up over its positions."""
 
     def __init__(self, block: Block) -> None:
         super().__init__()
-        self.name, self.axes, self.is_positive = (
-            block.end.name,
-            _axes(block),
-            block.end.op == "relu",
-        )
+        self.name, self.axes = block.end.name, _axes(block)
+        self.is_rectified = block.end.op == "relu"
 
     def forward(self, values: Values) -> Tensor:
-        means = _channel_means(values[self.name][0].movedim(self.axes, (0, 1)))
-        return means.sqrt() if self.is_positive else means
+        x = values[self.name][0].movedim(self.axes, (0, 1))
+        means = _channel_means(x)
+        if self.is_rectified:
+            return means.sqrt()  # which is more Gaussian
+        if math.prod(x.shape[2:]) == 1:
+            return means
+        # Signed values cancel in a mean, as along a transformer's tokens.
+        stds = _channel_means((x - means[(..., *[None] * (x.ndim - 2))]).square()).sqrt()
+        return torch.cat([means, stds], dim=1)
 
 
 def _axes(block: Block) -> tuple[int, int]:

@@ -90,6 +90,9 @@ class Program:
                 f"network must be a torch.nn.Module whose forward is Python code, but is of type "
                 f"{type(network).__name__}. Build the module, and load its weights into it."
             )
+        network = getattr(network, "_orig_mod", network)  # from under `torch.compile`
+        if isinstance(network, nn.DataParallel | nn.parallel.DistributedDataParallel):
+            network = network.module
         with _refusing(network, "cannot be copied", "Detach the tensors that it keeps."):
             module = _OneOutput(copy.deepcopy(network).cpu().float().eval())
         with torch.no_grad():

@@ -18,6 +18,7 @@ from dubito.fit.run import Run
 from dubito.methods import dun, nas
 from dubito.methods.baselines import kl_weight
 from dubito.methods.nas.bilevel import SearchSettings
+from dubito.nn.objectives import Teaching
 
 _MOST_COST = 1.1  # of a searched path, in multiples of the network's own
 _TUNING_TIME_SHARE = 0.2
@@ -50,14 +51,16 @@ def fit(problem: OwnProblem, run: Run) -> Trained:
 
     # 2. The network in its own shape is tuned, or left as it came if that validates best.
     time_share = _TUNING_TIME_SHARE * final_time_share(run)
-    tuned = train(problem, run, "tuning", origin, time_share).best
+    tuning = train(problem, run, "tuning", origin, time_share)
+    tuned = tuning.best
 
-    # 3. The network found gets exits after its later blocks, and sheds any needless depth.
+    # 3. The network found learns from it, with exits after its later blocks, and is pruned.
     assert isinstance(found, OwnArchitecture)
     deep = replace(found, exits=exits[len(exits) // 3 :])
     deep = deep.pruned(deep.depth)  # `max_depth` may leave layers after the last exit
     allowed = run.budget.largest_allowed(deep) if run.budget else deep
-    candidate = dun.candidate(problem, allowed, origin.schedule.loss)
+    loss = replace(origin.schedule.loss, teacher=Teaching([tuned], float(tuning.best_nll)))
+    candidate = dun.candidate(problem, allowed, loss)
     adapted = dun.pruned(replace(train_final(problem, run, candidate, draws), record=record), rule)
 
     # 4. It is served if it is as good.
