@@ -32,7 +32,7 @@ def held_out_nll(features: Floats, targets: Array) -> float:
         return float(minimize_scalar(nll, bounds=(-3, 4)).fun)
     values = ((targets - targets.mean()) / (targets.std() + _TINY))[:, None]
     variance = ((_left_out_outputs(features, values) - values) ** 2).mean()
-    return float(np.log(2 * np.pi * np.e * variance + _TINY) / 2)
+    return float((1 + np.log(2 * np.pi * variance + _TINY)) / 2)
 
 
 def separation(features: Floats, targets: Array) -> float:
