@@ -143,6 +143,7 @@ class _Estimator(BaseEstimator):  # type: ignore[misc]
         groups: Any = None,
         *,
         time: Any = None,
+        unfamiliar: Any = None,
     ) -> Self:
         """Find, train and calibrate a network.
 
@@ -153,6 +154,9 @@ class _Estimator(BaseEstimator):  # type: ignore[misc]
             groups: Rows of one group stay together in every split.
             time: A column's name, or a date or number for each row. The latest rows then
                 validate and calibrate, as suits a model for later ones.
+            unfamiliar: Examples of rows that must be refused, in the form of `X`. They teach the
+                detector and never become a class. The share that it catches, with each held out,
+                is `held_out_scores_["known_bad_caught"]`.
         """
         started = monotonic()
         require("torch")
@@ -176,6 +180,8 @@ class _Estimator(BaseEstimator):  # type: ignore[misc]
                 groups=groups,
                 time=time,
             )
+            if unfamiliar is not None:
+                data = data.with_unfamiliar(unstreamed(unfamiliar, keeps_order=False)[0])
             model, _ = train(data, parameters, progress, started=started)
         return self._adopt(model)
 
@@ -280,6 +286,7 @@ class _Estimator(BaseEstimator):  # type: ignore[misc]
         positive_label: object = None,
         by: Any = None,
         time: Any = None,
+        contact_sheet: bool = False,
         **options: Any,
     ) -> None:
         """Write one HTML page that judges the model on rows that it did not train on.
@@ -292,6 +299,8 @@ class _Estimator(BaseEstimator):  # type: ignore[misc]
             by: For scores by subgroup: a column's name, a list of names, a value for each row,
                 or a DataFrame of such values.
             time: For scores by period, as in `fit`. By default, the column that the fit was given.
+            contact_sheet: Show the most unfamiliar images, and the most confidently wrong. The
+                page then holds those images.
             **options: How to decide, as for `acceptance`: `costs`, `refer_cost` and the others.
         """
         require("matplotlib")
@@ -312,6 +321,8 @@ class _Estimator(BaseEstimator):  # type: ignore[misc]
             by=subgroup_columns(X, by, rows),
             time=None if time is None else column_or_values(X, time, rows, "time"),
         )
+        if contact_sheet:
+            evidence = evidence.showing(X, ~missing_targets(as_series(y), model.target.missing))
         write_report(path, evidence)
 
     def save(self, path: FilePath) -> None:

@@ -28,6 +28,7 @@ from dubito.runtime.model import HeldOut, Model
 
 _KEY = "parameters"
 _MOST_COLUMNS_SHOWN = 60
+_LEAST_CAUGHT = 0.5
 
 
 @dataclass(frozen=True)
@@ -164,9 +165,22 @@ def train(
         first, last = (data.times.spell(end) for end in (held.min(), held.max()))
         progress.note(f"The held-out rows are the latest: {len(held):,} from {first} to {last}.")
         model = replace(model, settings=model.settings | {"time_column": data.times.name})
+    if data.unfamiliar is not None:
+        _say_what_was_caught(model, len(data.unfamiliar), progress)
     for warning in (*held_out_neglect(model.task), *memorisation_warnings(model, data.targets)):
         warn(warning)
     return model, fit.held_out
+
+
+def _say_what_was_caught(model: Model, examples: int, progress: Progress) -> None:
+    share = model.held_out_scores["known_bad_caught"]
+    found = (
+        f"The detector caught {share:.0%} of the {examples:,} unfamiliar examples, each held out."
+    )
+    if share >= _LEAST_CAUGHT:
+        progress.note(found)
+    else:
+        warn(f"{found} The rest look ordinary to it. Give more of them, or raise false_alarm.")
 
 
 def _seed(random_state: object) -> int | None:

@@ -214,9 +214,11 @@ def speed_ups(
     images = load_images(workspace.data, fit["dataset"], "test")[0][:batch]
     with mock.patch.dict(os.environ, OMP_NUM_THREADS=str(threads)):  # as each session opens
         ours, theirs = model_to_time(workspace, seed, fit), model_to_time(workspace, 0, rival)
-        calls = {"proba": ours.probabilities, "assess": ours.assess}
-        contenders = {name: partial(call, images) for name, call in calls.items()}
-        timings = interleaved(contenders | _forms(theirs, images), rounds=31)
+        calls: dict[str, Contender] = {
+            "proba": partial(ours.probabilities, images),
+            "assess": partial(ours.assess, images),
+        }
+        timings = interleaved(calls | _forms(theirs, images), rounds=31)
     fastest = np.min([s for name, s in timings.seconds.items() if name not in calls], axis=0)
     figures: Figures = Quartiles.of(1000 * fastest).figures("rival_ms")
     for name in calls:

@@ -7,6 +7,7 @@ import subprocess
 import sys
 
 import numpy as np
+import onnxruntime
 import pandas as pd
 import pytest
 from PIL import Image
@@ -184,3 +185,55 @@ def test_a_list_of_paths_needs_no_header(run, model, new_photos):
     answers = run("predict", model, new_photos / "bare.txt", "--no-header").table()
     assert answers["prediction"].tolist() == ["top", "bottom"]
     run("predict", model, new_photos / "bare.txt").assert_refused("--no-header")
+
+
+def test_known_bad_images_are_caught_explained_exported_and_shown(run, photos, small, tmp_path):
+    def scratched(count, seed):
+        images = bars(count, seed)[0]
+        images[:, 10, 2:10] += 45
+        return images
+
+    np.savez(tmp_path / "bad.npz", images=scratched(30, seed=2))
+    model, page = tmp_path / "m.dubito", tmp_path / "page.html"
+    asked = [
+        "--false-alarm",
+        0.1,
+        "--unfamiliar",
+        tmp_path / "bad.npz",
+        "--report",
+        page,
+        "--contact-sheet",
+    ]
+    fitted = run("fit", photos, "-o", model, *small, *asked)
+    assert re.search(r"caught \d+% of the 30 unfamiliar examples", fitted.err), fitted.err
+    estimator, new = dubito.load(model), scratched(40, seed=3)
+    assert f"Held-out scores, on {len(estimator._model.detector.ordinary)} rows" in fitted.err
+    assert estimator.classes_.tolist() == ["bottom", "top"]
+    answers = estimator.assess(new, reasons=True)
+    assert answers["reason"].str.contains("resembles the examples").mean() > 0.7
+    estimator.export_onnx(tmp_path / "m.onnx")
+    session = onnxruntime.InferenceSession(tmp_path / "m.onnx")
+    (scores,) = session.run(["novelty_score"], {"images": new[..., None]})
+    np.testing.assert_allclose(scores, answers["novelty_score"], rtol=1e-3, atol=1e-3)
+    assert len(re.findall(r'alt="\d{3}\.png"', page.read_text())) >= 16
+
+
+def test_a_contact_sheet_shows_the_right_images_and_only_on_request(run, photos, small, tmp_path):
+    run("fit", photos, "-o", tmp_path / "m.dubito", *small)
+    estimator, page = dubito.load(tmp_path / "m.dubito"), tmp_path / "page.html"
+    images, labels, _ = bars(40, seed=5)
+    labels = labels.astype(object)
+    images[7], labels[7], labels[1], labels[10] = (
+        255,
+        estimator.predict(255 + 0 * images)[0],
+        None,
+        "bottom",
+    )
+    estimator.report(page, images, labels, contact_sheet=True)
+    _, strange, wrong = re.split("The most unfamiliar|The most confidently wrong", page.read_text())
+    assert re.findall(r'alt="image (\d+)"', strange)[0] == "8"
+    assert re.findall(r'alt="image (\d+)"', wrong) == ["11"]
+    assert "bottom, taken for top" in wrong
+    estimator.report(page, images, labels)
+    assert 'alt="image' not in page.read_text()
+    run("evaluate", tmp_path / "m.dubito", photos, "--contact-sheet").assert_refused("--report")

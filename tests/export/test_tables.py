@@ -178,3 +178,17 @@ def test_the_fallback_later_dates_and_a_moved_base_rate_are_built_in(fit, visits
     regressor = fit(table, values)
     answers = served(regressor).assert_answers_as(regressor, later)
     assert answers.prediction.iloc[-1] == pytest.approx(values.mean())
+
+
+def test_known_bad_examples_are_refused_by_the_export_too(served):
+    rng = np.random.default_rng(0)
+    X = pd.DataFrame({"a": rng.normal(size=400), "b": rng.choice(["x", "y", None], 400)})
+    X.loc[::9, "a"] = np.nan
+    is_bad = (X["a"].abs() < 0.3) & (X["b"] == "x")
+    model = dubito.Regressor(method="plain", effort="quick", config=dubito.Config(epochs=2))
+    model.set_params(random_state=0).fit(
+        X[~is_bad], rng.normal(size=400)[~is_bad], unfamiliar=X[is_bad]
+    )
+    answers = served(model).assert_answers_as(model, X)
+    scores = answers["novelty_score"]
+    assert dubito.metrics.ood_auroc(scores[~is_bad], scores[is_bad]) > 0.85

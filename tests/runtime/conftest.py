@@ -88,6 +88,8 @@ def fit_stand_in(
         sample_weight=sample_weight,
         groups=groups,
     )
+    if (unfamiliar := options.pop("unfamiliar", None)) is not None:
+        data = data.with_unfamiliar(unfamiliar)
     table, layout, transform = data.inputs, data.inputs.layout, None
     if is_number:
         bent = TargetTransform(0, 1, knee).forward(data.targets)

@@ -105,8 +105,9 @@ def test_the_graph_answers_as_numpy_does_in_any_batch_and_after_pickling(toleran
     in_numpy = tolerant.outcomes(EncodedImages(images))
     answers = tolerant.assess(images)
     np.testing.assert_allclose(answers["novelty_score"], in_numpy.novelty_scores, rtol=1e-4)
-    np.testing.assert_allclose(answers["aleatoric"], in_numpy.summary.aleatoric, rtol=1e-6)
-    np.testing.assert_allclose(tolerant.probabilities(images), in_numpy.summary.probabilities, 1e-6)
+    np.testing.assert_allclose(answers["aleatoric"], in_numpy.summary.aleatoric, atol=1e-12)
+    expected = in_numpy.summary.probabilities
+    np.testing.assert_allclose(tolerant.probabilities(images), expected)
     assert set(answers["novelty_columns"]) == {()}
     copy = pickle.loads(pickle.dumps(tolerant))
     alone = pd.concat([copy.assess(image[None]) for image in images], ignore_index=True)
@@ -127,3 +128,26 @@ def test_a_fault_where_the_network_does_not_look_is_unfamiliar(harmless):
     lost[:, 4:] = 128
     np.testing.assert_array_equal(model.probabilities(lost), model.probabilities(images))
     assert (model.assess(lost)["decision"] == "unfamiliar").mean() > 0.95
+
+
+@pytest.mark.parametrize(
+    ("spoil", "cause"),
+    [
+        (lambda images: images // 12, "is much darker than those of training"),
+        (lambda images: images // 12 + 240, "is much brighter than those of training"),
+        (lambda images: 0 * images + 128, "has far less contrast than those of training"),
+        (lambda images: np.where(np.arange(8)[:, None, None] > 3, 128, images), "at the bottom"),
+    ],
+)
+def test_the_reason_says_what_is_wrong_with_a_frame(tolerant, spoil, cause):
+    reasons = tolerant.assess(spoil(draw(20, seed=3)[0]).astype(np.uint8), reasons=True)["reason"]
+    assert reasons.str.contains(f"^the image .*{cause}.*: stranger than").mean() >= 0.9, reasons[0]
+
+
+def test_the_reason_names_the_network_where_the_pixels_look_ordinary():
+    images = draw(200, seed=3)[0]
+    images[::2, 0, 3] = 185
+    answers = assemble(None).assess(images, reasons=True)
+    reasons = answers["reason"][answers["decision"] == "unfamiliar"]
+    assert reasons.str.contains("features inside the network|texture").mean() > 0.8
+    assert set(answers["reason"][answers["decision"] == "accept"]) == {""}

@@ -33,5 +33,6 @@ def calibrate(
     model = model.recalibrated(dataset.X, targets)
     save_model(model, output)
     if not quiet:
-        tell(f"Scores on these rows, once calibrated:\n{score_table(model.held_out_scores)}")
+        tell(f"Scores on {model.held_out_rows:,} of these rows, once calibrated:")
+        tell(score_table(model.held_out_scores))
         tell(f"Wrote the model to {output}.")

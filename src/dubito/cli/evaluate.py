@@ -5,12 +5,16 @@ from typing import Annotated, Any
 from typer import Option
 
 from dubito.cli import options as shared
-from dubito.cli.files import check_outputs, read_with_targets
+from dubito.cli.files import (
+    check_contact_sheet,
+    check_outputs,
+    check_sources,
+    read_foreign,
+    read_with_targets,
+)
 from dubito.cli.messages import answer, answer_in_json, score_table, tell
-from dubito.data.inputs import Schema
+from dubito.data.targets import missing_targets
 from dubito.display import aligned, format_score, printable
-from dubito.errors import InputError
-from dubito.io.datasets import holds_images, read_dataset
 from dubito.io.tables import ReadOptions, find_column
 from dubito.report.concerns import concerns
 from dubito.report.evidence import Evidence
@@ -39,6 +43,7 @@ def evaluate(
     ] = None,
     as_json: shared.Json = False,
     report: shared.Report = None,
+    contact_sheet: shared.ContactSheet = False,
     positive_label: shared.PositiveLabel = None,
     quiet: shared.Quiet = False,
     *,
@@ -46,8 +51,8 @@ def evaluate(
     asked: dict[str, Any],
 ) -> None:
     """Score a model on rows that it did not train on."""
-    if data == ood == "-":
-        raise InputError("Standard input can be read only once. Give --ood a file.")
+    check_sources(data, ood, "--ood")
+    check_contact_sheet(contact_sheet, report)
     check_outputs([report], inputs=[model_file, data, ood])
     model = load_model(model_file)
     policy = model.policy(**asked)
@@ -55,7 +60,7 @@ def evaluate(
     columns = dataset.columns
     if time is None and model.time_column in columns:
         time = model.time_column
-    foreign = None if ood is None else _read_foreign(ood, reading, model.schema)
+    foreign = None if ood is None else read_foreign(ood, reading, model.schema)
     evidence = Evidence.of_new_rows(
         model,
         dataset.X,
@@ -66,6 +71,8 @@ def evaluate(
         by=[columns[find_column(columns, name)] for name in by or ()],
         time=None if time is None else columns[find_column(columns, time)],
     )
+    if contact_sheet:
+        evidence = evidence.showing(dataset.X, ~missing_targets(y, model.target.missing))
     if report is not None:
         from dubito.report.page import write_report  # Matplotlib is slow to import
 
@@ -105,9 +112,3 @@ def _description(evidence: Evidence) -> str:
     if found := concerns(evidence):
         sections.append("\n- ".join(["What is wrong:", *found]))
     return printable("\n\n".join(sections))
-
-
-def _read_foreign(source: str, reading: ReadOptions, schema: Schema) -> Any:
-    """The options for reading may be meant for the other source alone."""
-    options = ReadOptions() if holds_images(source) else reading
-    return read_dataset(source, options, schema=schema, labelled=False).X

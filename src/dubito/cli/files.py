@@ -2,13 +2,15 @@
 
 from collections.abc import Sequence
 from pathlib import Path
+from typing import Any
 
 import pandas as pd
 
 from dubito.atomic import check_writable
+from dubito.data.inputs import Schema
 from dubito.data.targets import missing_targets
 from dubito.errors import InputError
-from dubito.io.datasets import Dataset, read_dataset
+from dubito.io.datasets import Dataset, holds_images, read_dataset
 from dubito.io.tables import ReadOptions, find_column
 from dubito.predictive.policy import warn
 from dubito.runtime.model import Model
@@ -45,6 +47,24 @@ def read_with_targets(
     if 0 < unknown < len(dataset):
         warn(f"{unknown:,} of the {len(dataset):,} rows have no target, and are left out.")
     return dataset, targets
+
+
+def read_foreign(source: str, reading: ReadOptions, schema: Schema) -> Any:
+    """Rows that need no target. The options for reading may be meant for the other source alone."""
+    options = ReadOptions() if holds_images(source) else reading
+    return read_dataset(source, options, schema=schema, labelled=False).X
+
+
+def check_sources(data: str, other: str | None, flag: str) -> None:
+    """Refuse a second source on standard input."""
+    if data == other == "-":
+        raise InputError(f"Standard input can be read only once. Give {flag} a file.")
+
+
+def check_contact_sheet(is_asked: bool, report: Path | None) -> None:
+    """Refuse a contact sheet that has nowhere to go."""
+    if is_asked and report is None:
+        raise InputError("--contact-sheet is a part of the report. Add --report FILE.")
 
 
 def _same_file(first: Path, second: Path) -> bool:

@@ -12,7 +12,7 @@ import typer
 from typer import Option
 
 from dubito.cli import options as shared
-from dubito.cli.files import check_outputs
+from dubito.cli.files import check_contact_sheet, check_outputs, check_sources, read_foreign
 from dubito.cli.messages import score_table, tell
 from dubito.cli.networks import find_network
 from dubito.cli.roles import Roles
@@ -24,7 +24,7 @@ from dubito.findings import Findings
 from dubito.io.datasets import read_dataset
 from dubito.io.tables import ReadOptions
 from dubito.job import Parameters, train
-from dubito.report.evidence import Evidence, positive_class
+from dubito.report.evidence import Evidence, image_schema, positive_class
 from dubito.runtime.file import save_model
 
 _DEFAULTS = FitOptions()
@@ -36,6 +36,10 @@ def fit(
     context: typer.Context,
     data: shared.Data,
     output: shared.ModelOutput,
+    unfamiliar: Annotated[
+        str | None,
+        Option(metavar="DATA", help="Examples of rows or images that must be called unfamiliar."),
+    ] = None,
     method: Annotated[
         str, Option(metavar="NAME", help=f"{', '.join(METHODS)}; or wrap, for a trained --network.")
     ] = _DEFAULTS.method,
@@ -94,6 +98,7 @@ def fit(
     ] = None,
     seed: shared.Seed = None,
     report: shared.Report = None,
+    contact_sheet: shared.ContactSheet = False,
     positive_label: shared.PositiveLabel = None,
     quiet: shared.Quiet = False,
     *,
@@ -101,7 +106,9 @@ def fit(
     reading: ReadOptions,
 ) -> None:
     """Find, train and calibrate a network for a table or for images."""
-    check_outputs([output, report], inputs=[data, config, checkpoint_dir])
+    check_sources(data, unfamiliar, "--unfamiliar")
+    check_contact_sheet(contact_sheet, report)
+    check_outputs([output, report], inputs=[data, unfamiliar, config, checkpoint_dir])
     options = FitOptions(
         method=method,
         effort=effort,
@@ -126,6 +133,10 @@ def fit(
         extractor = parameters.extractor(progress, started)
         dataset = read_dataset(data, reading)
         rows, kinds = roles.apply(dataset, size, progress, extractor, parameters.inputs)
+        if unfamiliar is not None:
+            rows = rows.with_unfamiliar(read_foreign(unfamiliar, reading, rows.schema))
+        if contact_sheet:
+            image_schema(rows.schema)  # refuses a table now, before the fit
         positive = positive_class(rows.target, positive_label)
         parameters = replace(parameters, column_types=kinds, missing=reading.missing)
         model, held_out = train(rows, parameters, progress, started=started)
@@ -134,7 +145,8 @@ def fit(
     findings = Findings.of(model).about(positive)
     summary = [
         f"\n{model.architecture}\n",
-        f"Held-out scores:\n{score_table(findings.network, findings.baseline)}\n",
+        f"Held-out scores, on {model.held_out_rows:,} rows:",
+        f"{score_table(findings.network, findings.baseline)}\n",
         f"Wrote the model to {output} (seed {model.record.seed}).",
     ]
     if not quiet:
@@ -142,7 +154,10 @@ def fit(
     if report is not None:
         from dubito.report.page import write_report  # Matplotlib is slow to import
 
-        write_report(report, Evidence.of_held_out(model, rows.with_target(model.target), held_out))
+        evidence = Evidence.of_held_out(model, rows.with_target(model.target), held_out)
+        if contact_sheet:
+            evidence = evidence.showing(dataset.X, rows.kept[held_out.rows])
+        write_report(report, evidence)
         if not quiet:
             tell(f"Wrote the report to {report}.")
 

@@ -33,6 +33,10 @@ KnownTarget = Annotated[
     Option(metavar="COL", help="The column of true answers, if its name differs from the fit's."),
 ]
 Report = Annotated[Path | None, Option(metavar="FILE", help="Also write an HTML report.")]
+ContactSheet = Annotated[
+    bool,
+    Option("--contact-sheet", help="Show the strangest and the most wrong images in --report."),
+]
 Json = Annotated[bool, Option("--json", help="Print JSON.")]
 Quiet = Annotated[bool, Option("--quiet", "-q", help="Print only results, warnings and errors.")]
 PositiveLabel = Annotated[

@@ -51,6 +51,7 @@ def _record(model: Model) -> dict[str, Any]:
         "augmentations": list(record.augmentations),
         "architecture": model.architecture.to_json(),
         "depth_posterior": list(record.depth_posterior),
+        "held_out_rows": model.held_out_rows,
         "held_out_scores": model.held_out_scores,
         "baseline_scores": _comparable_baseline(model),
         "notes": [
@@ -78,7 +79,8 @@ def _description(model: Model) -> str:
         varied and f"Augmentation: {varied}",
         model.time_column and f"Held out: the latest rows by {model.time_column!r}",
         f"Architecture:\n{indent(str(model.architecture), '  ')}",
-        f"Held-out scores:\n{score_table(model.held_out_scores, facts['baseline_scores'])}",
+        f"Held-out scores, on {model.held_out_rows:,} rows:\n"
+        + score_table(model.held_out_scores, facts["baseline_scores"]),
         *facts["notes"],
         f"Latency: {facts['latency_ms']:.2g} ms to assess one row on this machine",
     ]

@@ -47,6 +47,7 @@ class TrainingSet:
     repeated_rows: int  # rows whose encoded inputs equal an earlier row's
     notes: tuple[str, ...]  # what the user should know about how the data was taken
     times: Times | None = None  # if the latest rows are to be held out
+    unfamiliar: Encoded | None = None  # examples for the detector; no network sees them
 
     def __len__(self) -> int:
         return len(self.targets)
@@ -57,6 +58,19 @@ class TrainingSet:
             return self
         targets = target.encode(self.target.classes)[self.targets]
         return replace(self, target=target, targets=targets)
+
+    def with_unfamiliar(self, X: Any) -> Self:
+        """With examples of rows that must be called unfamiliar, read as new rows are."""
+        try:
+            examples = self.schema.read(X)[0]
+        except InputError as error:
+            raise InputError(f"In the unfamiliar examples: {error}") from error
+        if len(examples) < 2 or not examples.patterns().any():
+            raise InputError(
+                "At least 2 different unfamiliar examples are needed, to learn from one and to "
+                "test on another. Give more, or none."
+            )
+        return replace(self, unfamiliar=examples)
 
     @classmethod
     def prepare(

@@ -1,7 +1,5 @@
 """The problem of images that are learnt from scratch."""
 
-import base64
-import io
 import time
 from dataclasses import dataclass, replace
 from functools import cached_property, partial
@@ -9,12 +7,12 @@ from typing import Any, final
 
 import numpy as np
 import torch
-from PIL import Image
 
 from dubito.architecture import Architecture
 from dubito.arrays import Array, Ints
 from dubito.config import AUGMENTATIONS
 from dubito.data.encoded import EncodedImages
+from dubito.data.images.pictures import png_text
 from dubito.fit import templates
 from dubito.fit.candidates import DRAWS
 from dubito.fit.cost import multiply_adds
@@ -162,7 +160,7 @@ class ImageProblem(Problem):
 
     def outlier_record(self, outliers: Batch) -> dict[str, Any]:
         pictures = as_images(ImageTensors(outliers[0][:_PICTURES])).load()
-        return {"outlier_pictures": tuple(map(_png, pictures))}
+        return {"outlier_pictures": tuple(map(png_text, pictures))}
 
     def novelty_examples(self, loss: TrainingLoss, run: Run) -> NoveltyExamples:
         if not loss.augmentation.names:
@@ -193,12 +191,6 @@ class ImageProblem(Problem):
 
     def _steps_within(self, most: int) -> float:
         return min(max(_EPOCHS * len(self.data) / self.batch_size, _FEWEST_STEPS), most)
-
-
-def _png(pixels: Array) -> str:
-    file = io.BytesIO()
-    Image.fromarray(pixels[..., 0] if pixels.shape[2] == 1 else pixels).save(file, "PNG")
-    return base64.b64encode(file.getvalue()).decode()
 
 
 def _seconds_per_multiply_add() -> float:

@@ -1,7 +1,7 @@
 """The rows on which a model is judged. No weight that answers for them trained on them."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Any, Self
 
@@ -9,6 +9,10 @@ import numpy as np
 import pandas as pd
 
 from dubito.arrays import Array, Bools
+from dubito.data.images.collection import Images, find_images
+from dubito.data.images.features import FeatureSchema
+from dubito.data.images.schema import ImageSchema
+from dubito.data.inputs import Schema
 from dubito.data.targets import Labels, Target, missing_targets
 from dubito.data.training import TrainingSet
 from dubito.errors import InputError
@@ -35,6 +39,7 @@ class Evidence:
     foreign: Outcomes | None = None
     subgroups: tuple[Slicing, ...] = ()
     periods: Slicing | None = None
+    images: Images | None = None  # the rows as they were given, for a contact sheet
 
     @classmethod
     def of_held_out(cls, model: Model, data: TrainingSet, held_out: HeldOut) -> Self:
@@ -86,6 +91,11 @@ class Evidence:
             subgroups=subgroups,
             periods=periods,
         )
+
+    def showing(self, X: Any, rows: Array) -> Self:
+        """With the images, which are these `rows` of `X`."""
+        schema = image_schema(self.model.schema)
+        return replace(self, images=find_images(X, schema.column).take(rows))
 
     @property
     def rows(self) -> int:
@@ -151,6 +161,13 @@ def positive_class(target: Target, label: object) -> int | None:
     if not isinstance(target, Labels):
         raise InputError(f"A regressor has no positive label, such as {label!r}. Omit it.")
     return class_number(label, target.classes, "The positive label")
+
+
+def image_schema(schema: Schema) -> ImageSchema | FeatureSchema:
+    """The same, if it can have a contact sheet."""
+    if not isinstance(schema, ImageSchema | FeatureSchema):
+        raise InputError("A contact sheet is for a model of images, and this is not one. Omit it.")
+    return schema
 
 
 def summarise(model: Model, sample: Sample) -> Any:

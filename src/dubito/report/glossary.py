@@ -23,6 +23,7 @@ SCORES = {
     "accepted_error": ("Error if accepted", "Share of the accepted predictions that are wrong"),
     "accepted_rmse": ("RMSE if accepted", "RMSE of the accepted rows"),
     "unfamiliar": ("Unfamiliar", "Share of rows unlike the training rows"),
+    "known_bad_caught": ("Known-bad caught", "Share of such examples flagged, each held out"),
     "ood_auroc": ("Foreign AUROC", "How well novelty tells the foreign rows apart"),
     "ood_fpr_at_95": ("Foreign FPR at 95%", "Foreign rows that pass where 95% of these rows do"),
     "ood_unfamiliar": ("Foreign unfamiliar", "Share of the foreign rows called unfamiliar"),

@@ -19,6 +19,7 @@ from dubito.findings.leaks import leak_warnings
 from dubito.predictive.profile import data_digest
 from dubito.report import fit_plots, quality_plots
 from dubito.report.concerns import concerns, slice_faults
+from dubito.report.contact_sheet import contact_sheets
 from dubito.report.digest import column_digests
 from dubito.report.effects import effect_plot, effects
 from dubito.report.evidence import Evidence, summarise
@@ -50,7 +51,7 @@ class _ScoreRow:
 
 
 def write_report(path: str | os.PathLike[str], evidence: Evidence) -> None:
-    """Write the page. It needs no network and no script, and it holds no row."""
+    """Write the page. It needs no network and no script, and holds no row unless asked."""
     environment = jinja2.Environment(
         loader=jinja2.PackageLoader("dubito.report", ""),
         autoescape=True,
@@ -94,6 +95,7 @@ def _contents(evidence: Evidence) -> dict[str, Any]:
         "confusion": view.confusion(),
         "prediction_plots": view.plots(),
         "quality_plots": _quality_plots(evidence, view),
+        "contact_sheets": contact_sheets(evidence),
         "subgroups": [_slice_table(evidence, slicing) for slicing in evidence.subgroups],
         "periods": evidence.periods and _slice_table(evidence, evidence.periods),
         "importance": list(importance.items())[:_MOST_BARS],

@@ -16,6 +16,7 @@ from dubito.predictive.fallback import Region
 from dubito.predictive.novelty.adapting import adapted
 from dubito.predictive.novelty.detector import Detector, measure
 from dubito.predictive.novelty.images import tolerant_detector
+from dubito.predictive.novelty.known_bad import Examples, KnownBad
 from dubito.predictive.novelty.reference import cross_measure, fit_signals, scaled_detector
 from dubito.predictive.novelty.signal import Evidence, Signal
 from dubito.predictive.policy import Policy
@@ -28,6 +29,7 @@ from dubito.runtime.passes import Pass, joined_columns, joined_records, passes, 
 # Beyond these sizes a random sample does as well, and keeps time, memory and the file small.
 _MOST_HELD_OUT = 50_000
 _MOST_REFERENCE = 20_000
+_MOST_CONTRASTED = 2_000  # training rows, against the unfamiliar examples
 _TABLE_CELLS = 10_000_000
 _MIXTURE_CELLS = 4_000_000
 _FEWEST_SAMPLED = 200
@@ -125,23 +127,40 @@ def calibrate_on_held_out(
     if calibrate_spread:
         task = _with_fitted_widening(network, task, sample, rng)
     task = _balanced(network, task, data)
-    if harmless is not None:
-        strange = None if outliers is None else _evidence(network, task, outliers)
-        detector = tolerant_detector(_evidence(network, task, harmless), strange, rng)
-        measures = _measures(network, task, detector.signals, sample.inputs)
-        return _judged(network, task, sample, detector.reranked(measures), measures, policy)
-    if len(others):
-        reference = _evidence(network, task, data.inputs.take(others))
-        groups = data.groups[others]
-        detector = scaled_detector(reference, groups, rng, disagreement=members is None)
-        measures = _measures(network, task, detector.signals, sample.inputs)
-        detector = detector.reranked(measures)
-    else:
+    is_cross_fitted = harmless is None and not len(others)
+    if is_cross_fitted:
         reference = _evidence(network, task, sample.inputs, members)
         signals = fit_signals(reference, rng)
         measures = cross_measure(reference, data.groups[rows], rng)
         detector = Detector.ranked_against(signals, measures)
-    return _judged(network, task, sample, detector, measures, policy)
+    else:
+        if harmless is not None:
+            strange = None if outliers is None else _evidence(network, task, outliers)
+            detector = tolerant_detector(_evidence(network, task, harmless), strange, rng)
+        else:
+            reference = _evidence(network, task, data.inputs.take(others))
+            groups = data.groups[others]
+            detector = scaled_detector(reference, groups, rng, disagreement=members is None)
+        measures = _measures(network, task, detector.signals, sample.inputs)
+        detector = detector.reranked(measures)
+    if data.unfamiliar is None:
+        return _judged(network, task, sample, detector, measures, policy)
+
+    # The held-out rows may be too few to learn from, but only they are ranked.
+    known = np.r_[rows, others[_some(len(others), _MOST_CONTRASTED, rng)]]
+    ordinary = Examples(_evidence(network, task, data.inputs.take(known)), data.groups[known])
+    bad = Examples(_evidence(network, task, data.unfamiliar), data.unfamiliar.patterns())
+    signal, of_ordinary, of_bad = KnownBad.cross_fitted(ordinary, bad, rng)
+    of_bad = np.hstack([measure(detector.signals, bad.evidence), of_bad])
+    measures = np.hstack([measures, of_ordinary[: len(rows)]])
+    detector = detector.joined_by(signal, of_ordinary)
+    if is_cross_fitted:
+        detector = Detector.ranked_against(detector.signals, measures)
+    else:
+        detector = detector.reranked(measures)
+    judged = _judged(network, task, sample, detector, measures, policy)
+    caught = policy.unfamiliar(detector.ranks(detector.scores(of_bad))).mean()
+    return replace(judged, scores=judged.scores | {"known_bad_caught": float(caught)})
 
 
 def calibrate_on_fresh(

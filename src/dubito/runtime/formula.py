@@ -48,8 +48,7 @@ class Formula(Generic[Result]):
         from dubito.tracing.graph import Graph  # onnx is slow to import, and tables do without it
         from dubito.tracing.traced import ROWS, Traced, declared, tensor_type
 
-        # An exponent comes from the network in float32, so its power is no more exact than that.
-        graph, network, ports = Graph(quick_exp=True), self.network, list[str]()
+        graph, network, ports = Graph(), self.network, list[str]()
         feeds = {n: declared(graph, n, x.dtype, *x.shape[1:]) for n, x in example.feeds().items()}
         names = graph.include(network.graph, {name: name for name in feeds})
         shapes = {

@@ -17,7 +17,7 @@ _HAS_TEXT_TYPE = pd.Series([""]).dtype != object  # from pandas 3
 try:
     from pandas.api.internals import create_dataframe_from_blocks
 except ImportError:  # pandas 2 has only its parts
-    from pandas._libs.internals import BlockPlacement
+    from pandas._libs.internals import BlockPlacement  # type: ignore[import-not-found]
     from pandas.core.internals.blocks import new_block_2d
     from pandas.core.internals.managers import BlockManager
 

@@ -20,6 +20,7 @@ from dubito.errors import InputError
 from dubito.predictive.classification import Classification, choose
 from dubito.predictive.costs import Costs, cost_matrix
 from dubito.predictive.mixture import Mixture
+from dubito.predictive.novelty.causes import novelty_causes
 from dubito.predictive.novelty.detector import Detector
 from dubito.predictive.policy import Policy
 from dubito.predictive.profile import AnswerProfile, Profile
@@ -132,6 +133,13 @@ class Model:
         return self.settings.get("positive")
 
     @property
+    def held_out_rows(self) -> int:
+        """How many rows stand behind `held_out_scores`."""
+        if isinstance(self.task, Classification):
+            return len(self.task.held_out.labels)
+        return len(self._regression().held_out)
+
+    @property
     def time_column(self) -> str | None:
         """The name of the times by which the fit held out its latest rows."""
         return self.settings.get("time_column")
@@ -208,7 +216,15 @@ class Model:
         inputs, index = self.schema.read(X)
         answers, summary = self.answers(inputs, policy)
         if reasons:
-            answers["reason"] = reasons_for(X, inputs, answers, self.schema, self.profile, policy)
+            strange = inputs.take(np.flatnonzero(answers["decision"] == "unfamiliar"))
+            causes = [
+                cause
+                for chunk in self._passes(strange)
+                for cause in novelty_causes(self.detector, chunk.evidence())
+            ]
+            answers["reason"] = reasons_for(
+                X, inputs, answers, causes, self.schema, self.profile, policy
+            )
         if probabilities:
             answers |= self.task.probability_columns(summary)
         return as_dataframe(answers, index)

@@ -14,6 +14,7 @@ from dubito.predictive.gaussian_mixture import Marginal
 from dubito.predictive.novelty.detector import Detector
 from dubito.predictive.novelty.feature_signals import Direction
 from dubito.predictive.novelty.geometry import Prototypes, Whitening
+from dubito.predictive.novelty.known_bad import KnownBad
 from dubito.predictive.novelty.network_signals import (
     Disagreement,
     FeatureDistance,
@@ -45,6 +46,7 @@ _RECORDS: dict[str, type[Any]] = {
     "resemblance": Resemblance,
     "texture_distance": TextureDistance,
     "pixel_rarity": PixelRarity,
+    "known_bad": KnownBad,
     "out_of_range": OutOfRange,
     "unseen": Unseen,
     "combination": Combination,

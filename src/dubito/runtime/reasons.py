@@ -1,7 +1,7 @@
 """One plain sentence for each row that is not accepted."""
 
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -13,6 +13,7 @@ from dubito.data.columns import CategoryColumn, NumberColumn
 from dubito.data.encoded import UNSEEN, EncodedTable
 from dubito.data.inputs import Schema
 from dubito.data.schema import TableSchema, as_table
+from dubito.predictive.novelty.causes import KNOWN_BAD
 from dubito.predictive.policy import Policy
 from dubito.predictive.profile import Profile, TableProfile
 
@@ -24,12 +25,17 @@ def reasons_for(
     X: Any,
     inputs: Any,
     answers: Mapping[str, Array],
+    causes: Iterable[str],
     schema: Schema,
     profile: Profile | None,
     policy: Policy,
 ) -> Array:
-    """[row] from the rows as given and as encoded, and the columns of `assess`; "" if accepted."""
-    decisions = answers["decision"]
+    """[row] from the rows as given and as encoded, and the columns of `assess`; "" if accepted.
+
+    `causes` has one for each unfamiliar row.
+    """
+    decisions, causes = answers["decision"], iter(causes)
+    what = "the image" if schema.kind in ("images", "features") else "the row"
     reasons = np.full(len(decisions), "", dtype=object)
     flagged = np.flatnonzero(decisions != "accept")
     cells = None
@@ -40,11 +46,13 @@ def reasons_for(
         if answer["decision"] == "refer":
             beyond = None if cells is None else cells.furthest_beyond(row)
             reasons[row] = _doubt(answer, policy) + (f", and {beyond}" if beyond else "")
-        elif cells is not None and answer["novelty_columns"]:
-            reasons[row] = cells.strangeness(row, answer["novelty_columns"])
+            continue
+        cause, named = next(causes), answer["novelty_columns"]
+        if cells is not None and named and cause != KNOWN_BAD:
+            reasons[row] = cells.strangeness(row, named)
         else:
-            what = "the image" if schema.kind in ("images", "features") else "the row as a whole"
-            reasons[row] = f"{what} is unlike those of training: {_rank(answer['novelty'])}"
+            cause = cause or "as a whole is unlike those of training"
+            reasons[row] = f"{what} {cause}: {_rank(answer['novelty'])}"
     return reasons
 
 

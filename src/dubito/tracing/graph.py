@@ -17,13 +17,9 @@ _FIRST_OPSETS = {"RegexFullMatch": 20, "StringConcat": 20, "StringSplit": 20}
 
 
 class Graph:
-    """An operand is the name of a value, or a constant: an array, a float32, or a list of int64.
+    """An operand is the name of a value, or a constant: an array, a float32, or a list of int64."""
 
-    With `quick_exp`, exponentials are taken in float32, where ONNX Runtime vectorises them.
-    """
-
-    def __init__(self, *, quick_exp: bool = False) -> None:
-        self.quick_exp = quick_exp
+    def __init__(self) -> None:
         self._inputs: list[onnx.ValueInfoProto] = []
         self._outputs: list[onnx.ValueInfoProto] = []
         self._nodes: list[onnx.NodeProto] = []

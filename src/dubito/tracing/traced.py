@@ -72,8 +72,6 @@ class Traced(NDArrayOperatorsMixin):
         if method == "__call__" and not options:
             if ufunc in COMPOSITES:
                 return COMPOSITES[ufunc](*operands)
-            if ufunc is np.exp and self.graph.quick_exp and self.dtype == np.float64:
-                return np.exp(self.astype(np.float32)).astype(np.float64)
             if ufunc in _ARITHMETIC or ufunc in _TESTS:
                 return self._elementwise(ufunc, operands)
         raise TypeError(f"numpy.{ufunc.__name__}.{method} cannot be exported")

@@ -1,5 +1,7 @@
 """One image, from a file, an array or Pillow, as upright 8-bit pixels of a given shape."""
 
+import base64
+import io
 import os
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -175,3 +177,10 @@ def _eight_bit(values: Array, white: int = 255) -> Pixels:
         )
     pixels: Pixels = np.rint(values.astype(np.float32) * (255 / white)).astype(np.uint8)
     return pixels
+
+
+def png_text(pixels: Pixels) -> str:
+    """An image [height, width, channel] as a PNG file in base64, which JSON or a page can hold."""
+    file = io.BytesIO()
+    Image.fromarray(pixels[..., 0] if pixels.shape[2] == 1 else pixels).save(file, "PNG")
+    return base64.b64encode(file.getvalue()).decode()

@@ -57,6 +57,11 @@ class Detector:
             scaled[own] = (measures[own] - typical) / unit
         return cls(tuple(signals), *_scale(measures), np.sort(_combined(scaled)), is_conformal=True)
 
+    def joined_by(self, signal: Signal, measures: Floats) -> Self:
+        """With one more signal, scaled by its ordinary `measures`. It is still to be `reranked`."""
+        typical, unit = map(np.append, (self.typical, self.unit), _scale(measures))
+        return replace(self, signals=(*self.signals, signal), typical=typical, unit=unit)
+
     def reranked(self, measures: Floats) -> Self:
         """The same signals on the same scale, ranked against other ordinary rows."""
         return replace(self, ordinary=np.sort(self.scores(measures)), is_conformal=True)

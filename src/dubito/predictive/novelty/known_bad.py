@@ -1,0 +1,131 @@
+"""The signal that the user's own examples of unfamiliar rows teach."""
+
+import warnings
+from dataclasses import dataclass
+from typing import NamedTuple, Self
+
+import numpy as np
+
+from dubito.arrays import Bools, Floats, Ints
+from dubito.data.images.features import EncodedFeatures
+from dubito.data.splits import assign_folds
+from dubito.predictive.novelty.signal import Evidence
+from dubito.predictive.novelty.table_signals import Coordinates, OutOfRange
+
+_FOLDS, _HIDDEN, _PENALTY, _STEPS = 5, 16, 1.0, 100
+_MOST_ROWS = 2_000  # of each kind, for one probe
+_FARTHEST = 5.0  # standard deviations
+# The signal is silent on most ordinary rows, and on all that are nothing like the examples. So it
+# is loud where it speaks, and spends no false alarms where the kinds lie far apart.
+_SILENT_SHARE, _LEAST_LOG_ODDS = 0.95, -4.0
+_UNIT = 4.0  # nats
+
+
+class Examples(NamedTuple):
+    """Rows of one kind. Those of one group are held out together."""
+
+    evidence: Evidence
+    groups: Ints  # [row]
+
+
+@dataclass(frozen=True)
+class KnownBad:
+    """How much a row resembles the examples, by a small ReLU network that tells them apart.
+
+    A linear probe would miss examples that lie on two sides of the ordinary rows, or among them.
+    """
+
+    coordinates: Coordinates | None  # for a table's own cells
+    center: Floats  # [input]
+    scale: Floats  # [input]
+    first: Floats  # [input, hidden]
+    shift: Floats  # [hidden]
+    second: Floats  # [hidden, 1]
+    bias: float
+
+    @classmethod
+    def cross_fitted(
+        cls, ordinary: Examples, bad: Examples, rng: np.random.Generator
+    ) -> tuple[Self, Floats, Floats]:
+        """The mean of a probe for each fold; then each kind's [row, 1], by the probe without it."""
+        table, coordinates = ordinary.evidence.table, None
+        if table is not None and not isinstance(table, EncodedFeatures):
+            coordinates = Coordinates.fit(table, OutOfRange.fit(table))
+        kinds = (ordinary, bad)
+        points = np.vstack([_points(kind.evidence, coordinates) for kind in kinds])
+        is_bad = np.arange(len(points)) >= len(ordinary.evidence)
+        center = points[~is_bad].mean(axis=0)
+        # What never varies in ordinary rows may be just what marks the examples.
+        spread = np.maximum(points[~is_bad].std(axis=0), abs(points - center).max(axis=0) / 20)
+        scale = np.maximum(spread, spread.mean() / 20) + 1e-9  # or rounding would be magnified
+        points = ((points - center) / scale).clip(-_FARTHEST, _FARTHEST)
+
+        groups = [np.unique(kind.groups, return_inverse=True)[1] for kind in kinds]
+        groups = [own if own.any() else np.arange(len(own)) for own in groups]
+        folds = min(_FOLDS, *(int(own.max()) + 1 for own in groups))
+        fold = np.concatenate([assign_folds(own, None, folds, rng) for own in groups])
+        probes, log_odds = [], np.empty((len(points), 1))
+        for own in fold == np.unique(fold)[:, None]:
+            probes.append(_Probe.fit(points[~own], is_bad[~own], rng))
+            log_odds[own] = probes[-1].log_odds(points[own])
+        floor = max(float(np.quantile(log_odds[~is_bad], _SILENT_SHARE)), _LEAST_LOG_ODDS)
+        first, shift, second, bias = zip(*probes, strict=True)
+        mean = np.hstack(first), np.hstack(shift), np.vstack(second) / len(probes)
+        signal = cls(coordinates, center, scale, *mean, float(np.mean(bias)) - floor)
+        measures = _measures(log_odds - floor)
+        return signal, measures[~is_bad], measures[is_bad]
+
+    def measure(self, evidence: Evidence) -> Floats:
+        points = (_points(evidence, self.coordinates) - self.center) / self.scale
+        probe = _Probe(self.first, self.shift, self.second, self.bias)
+        return _measures(probe.log_odds(points.clip(-_FARTHEST, _FARTHEST)))
+
+
+class _Probe(NamedTuple):
+    first: Floats
+    shift: Floats
+    second: Floats
+    bias: float
+
+    @classmethod
+    def fit(cls, points: Floats, is_bad: Bools, rng: np.random.Generator) -> Self:
+        """Each kind weighs as much, in all, as the geometric mean of their numbers."""
+        from sklearn.exceptions import ConvergenceWarning  # prediction does without scikit-learn
+        from sklearn.neural_network import MLPClassifier
+
+        kinds = [rng.permutation(np.flatnonzero(own))[:_MOST_ROWS] for own in (~is_bad, is_bad)]
+        rows, total = np.concatenate(kinds), np.sqrt(len(kinds[0]) * len(kinds[1]))
+        weights = np.concatenate([np.full(len(own), total / len(own)) for own in kinds])
+        network = MLPClassifier(
+            [_HIDDEN],
+            solver="lbfgs",
+            alpha=_PENALTY,
+            max_iter=_STEPS,
+            random_state=int(rng.integers(2**31)),
+        )
+        with warnings.catch_warnings():
+            warnings.simplefilter("ignore", ConvergenceWarning)  # the user cannot act on it
+            network.fit(points[rows], is_bad[rows], sample_weight=weights)
+        (first, second), (shift, bias) = network.coefs_, network.intercepts_
+        return cls(first, shift, second, float(bias[0]))
+
+    def log_odds(self, points: Floats) -> Floats:
+        """[row, 1] from even odds."""
+        odds: Floats = np.maximum(points @ self.first + self.shift, 0) @ self.second + self.bias
+        return odds
+
+
+def _measures(excess: Floats) -> Floats:
+    measures: Floats = np.maximum(excess, 0) / _UNIT
+    return measures
+
+
+def _points(evidence: Evidence, coordinates: Coordinates | None) -> Floats:
+    """[row, input] a table's cells and gaps; else the features, and the pixels' statistics."""
+    table = evidence.table
+    if coordinates is not None and table is not None:
+        parts = [coordinates(table), np.isnan(table.numbers)]
+    else:
+        parts = [evidence.features if table is None else table.numbers]
+        parts += [] if evidence.statistics is None else [evidence.statistics]
+    return np.hstack([part.astype(np.float64) for part in parts])
