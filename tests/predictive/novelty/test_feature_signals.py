@@ -13,19 +13,30 @@ def table(points):
     return EncodedFeatures(points.astype(np.float32), np.zeros((len(points), 0), int), layout)
 
 
+def evidence(points, uncertainty=1.0):
+    zeros = np.zeros(len(points))
+    return Evidence(zeros[:, None], zeros, zeros + uncertainty, table(points))
+
+
 def measures(reference, points):
-    signal, zeros = Direction.fit(table(reference)), np.zeros(len(points))
-    return signal.measure(Evidence(zeros[:, None], zeros, zeros, table(points)))
+    return Direction.fit(evidence(reference)).measure(evidence(points))
 
 
-def test_the_first_measure_is_the_mahalanobis_distance_of_probabilistic_pca():
+def test_the_first_measure_is_a_ridge_mahalanobis_distance():
     rng = np.random.default_rng(0)
-    reference, new = rng.normal(size=(400, 8)) * np.arange(1, 9), rng.normal(size=(20, 8))
+    reference, new = rng.normal(size=(400, 4)) @ rng.normal(size=(4, 8)), rng.normal(size=(20, 8))
     known, asked = (x / np.linalg.norm(x, axis=1, keepdims=True) for x in (reference, new))
-    variances, axes = np.linalg.eigh(known.T @ known / len(known))
-    variances[:4] = off_axes = variances[:4].mean()
-    expected = off_axes * ((asked @ axes) ** 2 / variances).sum(axis=1)
+    precision = np.linalg.inv(known.T @ known / len(known) + np.eye(8))  # 8 mean variances
+    expected = (asked @ precision * asked).sum(axis=1)
     np.testing.assert_allclose(np.exp(measures(reference, new)[:, 0]), expected, rtol=1e-3)
+
+
+def test_of_two_rows_in_one_direction_the_uncertain_one_is_the_stranger():
+    rng = np.random.default_rng(0)
+    reference = rng.normal(size=(100, 8))
+    signal = Direction.fit(evidence(reference, rng.random(100) ** 8))
+    sure, unsure = signal.measure(evidence(reference[[0, 0]], np.array([1e-4, 0.5])))[:, 0]
+    assert unsure > sure
 
 
 def test_rows_between_the_clusters_and_rows_far_beyond_them_stand_out():

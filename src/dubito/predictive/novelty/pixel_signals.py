@@ -13,6 +13,7 @@ from dubito.predictive.novelty.signal import Evidence
 _LEAST_SPREAD, _ORDINARY = 0.15, 2.0
 _BROKEN = 5.0  # a few sound images lie much further out, and would outrank all foreign ones
 _UNIT = 40.0  # so large that, with such images, the detector's least unit is reached at z = 2.8
+_QUIET_ORDINARY, _QUIET_UNIT = 3.0, 100.0  # and then at z = 4.4
 
 
 @dataclass(frozen=True)
@@ -25,11 +26,13 @@ class PixelRarity:
 
     center: Floats  # [statistic]
     scale: Floats  # [statistic]
+    is_quiet: bool = False  # beside a backbone, whose finds an odd but sound image must not outrank
 
     @classmethod
-    def fit(cls, statistics: Floats) -> Self:
+    def fit(cls, statistics: Floats, *, is_quiet: bool = False) -> Self:
         """From those of the reference images [row, statistic]."""
-        return cls(statistics.mean(axis=0), 1 / np.hypot(statistics.std(axis=0), _LEAST_SPREAD))
+        scale = 1 / np.hypot(statistics.std(axis=0), _LEAST_SPREAD)
+        return cls(statistics.mean(axis=0), scale, is_quiet)
 
     def deviations(self, evidence: Evidence) -> Floats:
         """[row, statistic] signed, in standard deviations."""
@@ -38,5 +41,6 @@ class PixelRarity:
 
     def measure(self, evidence: Evidence) -> Floats:
         furthest = abs(self.deviations(evidence)).max(axis=1, keepdims=True)
-        rarity: Floats = furthest.clip(_ORDINARY, _BROKEN) ** 2 / _UNIT
+        least, unit = (_QUIET_ORDINARY, _QUIET_UNIT) if self.is_quiet else (_ORDINARY, _UNIT)
+        rarity: Floats = furthest.clip(least, _BROKEN) ** 2 / unit
         return rarity

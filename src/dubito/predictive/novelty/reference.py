@@ -39,11 +39,11 @@ def fit_signals(
         if reference.statistics is not None:
             signals.append(TextureDistance.fit(reference))
     elif isinstance(table, EncodedFeatures):
-        signals = [Direction.fit(table), Uncertainty()]
+        signals = [Direction.fit(reference)]
     else:
         signals = fit_table_signals(table, rng)
     if reference.statistics is not None:
-        signals.append(PixelRarity.fit(reference.statistics))
+        signals.append(PixelRarity.fit(reference.statistics, is_quiet=table is not None))
     return [*signals, Disagreement.fit(reference.disagreement)] if disagreement else signals
 
 
