@@ -1,7 +1,9 @@
 """The fits whose checkpoints are kept. Run it to keep those of the current format."""
 
 import json
+import re
 import tempfile
+from collections import defaultdict
 from contextlib import suppress
 from pathlib import Path
 from unittest.mock import patch
@@ -64,6 +66,19 @@ def layouts(folder):
     return shapes
 
 
+def default_layouts(folder):
+    """The kinds of stage of the default searches, and of tensor in each. Winners vary in shape."""
+    names = defaultdict(set)
+    for kind, data, epochs in (("table", table(), 2), ("images", images(), 400)):
+        config = dubito.Config(epochs=epochs, widths=[0.25, 0.5], activations=["relu"], max_depth=1)
+        dubito.Classifier(config=config, checkpoint_dir=folder / kind, **_SETTINGS).fit(*data)
+        for path in (folder / kind).glob("*.stage"):
+            tensors = safetensors.torch.load(path.read_bytes()[_DIGEST_BYTES:])
+            stage = f"{kind}/{path.stem.partition('-')[0]}"
+            names[stage] |= {re.sub("[0-9]+", "N", name) for name in tensors}
+    return {stage: " ".join(sorted(names[stage])) for stage in sorted(names)}
+
+
 def main():
     folder, step = Path(__file__).parent / str(checkpoints.FORMAT), Training.step
 
@@ -79,10 +94,10 @@ def main():
         suppress(KeyboardInterrupt),
     ):
         small_fit(folder / "checkpoint")
-    with tempfile.TemporaryDirectory() as scratch:
-        (folder / "checkpoint-layouts.json").write_text(
-            json.dumps(layouts(Path(scratch)), indent=1)
-        )
+    for name, describe in (("checkpoint", layouts), ("default", default_layouts)):
+        with tempfile.TemporaryDirectory() as scratch:
+            described = json.dumps(describe(Path(scratch)), indent=1)
+        (folder / f"{name}-layouts.json").write_text(described)
 
 
 if __name__ == "__main__":

@@ -71,6 +71,17 @@ def models(rng):
     binned = dubito.Regressor(method="dropout", config=config, bounds=(0, 1e4), **settings)
     yield "table-histogram", binned.fit(X, claims), asked
 
+    is_bad = (X["kind"] == "blue") & (X["score"].abs() < 0.3)
+    taught = dubito.Regressor(method="plain", config=config, **settings)
+    asked.loc[0, ["kind", "score"]] = "blue", 0.0
+    yield "table-known-bad", taught.fit(X[~is_bad], amount[~is_bad], unfamiliar=X[is_bad]), asked
+
+    own = torch.nn.Sequential(torch.nn.Conv1d(2, 4, 3), torch.nn.Flatten(), torch.nn.Linear(16, 2))
+    signals, asked = (rng.normal(size=(rows, 2, 6)).astype(np.float32) for rows in (ROWS, ASKED))
+    asked[-1] *= 50
+    adapted = dubito.Classifier(network=own, config=dubito.Config(epochs=20), **settings)
+    yield "own-network", adapted.fit(signals, signals[:, 0].sum(axis=1) > 0), asked
+
 
 def main():
     for name, model, asked in models(np.random.default_rng(0)):

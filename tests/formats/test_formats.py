@@ -21,7 +21,9 @@ def rows_for(path):
     return pd.read_csv(table) if table.exists() else np.load(path.with_suffix(".rows.npy"))
 
 
-@pytest.mark.parametrize(("version", "added"), [("1", []), ("2", ["table-histogram"])])
+@pytest.mark.parametrize(
+    ("version", "added"), [("1", []), ("2", ["table-histogram", "table-known-bad", "own-network"])]
+)
 def test_each_format_has_every_kind_of_model(version, added):
     kinds = {path.stem for path in KEPT if path.parent.name == version}
     assert kinds == {

@@ -51,6 +51,13 @@ def test_what_auto_saves_changes_only_with_the_format_and_format_1_upgrades_to_i
         assert upgraded(shapes_in(old[name]), stage) == shapes_in(kept[name])
 
 
+@pytest.mark.slow
+def test_what_the_default_searches_save_changes_only_with_the_format(tmp_path):
+    kept = json.loads((HERE / str(FORMAT) / "default-layouts.json").read_text())
+    found = FITS["default_layouts"](tmp_path)
+    assert {stage: found.get(stage) for stage in kept} == kept
+
+
 def shapes_in(layout):
     return dict(re.findall(r"([^\s\[]+)(\[.*?\])?", layout))
 
