@@ -16,6 +16,7 @@ LABELS = [
     np.array([date(2024, 1, 1), date(2024, 1, 2)]),
     np.array([pd.Timestamp(2024, 1, 1, tz="UTC")] * 2),
     np.array(["2024-01-01", "2024-01-02"], "M8[D]"),
+    np.array([pd.Period("2024-01"), pd.Period("2024-02")]),
 ]
 
 

@@ -48,7 +48,7 @@ def _block(values: Array) -> Any:
         return values.astype(object if is_text else values.dtype, copy=False)[None]
     series = pd.Series(values, copy=False)
     array: Any = series.array
-    if series.dtype.kind in "mM":
+    if series.dtype.kind in "mM" or isinstance(series.dtype, pd.PeriodDtype):
         return array.reshape(1, -1)
     return series.to_numpy()[None] if isinstance(series.dtype, np.dtype) else array
 
