@@ -16,6 +16,7 @@ from dubito.config import Config
 from dubito.data.frames import as_series
 from dubito.data.images.features import FeatureSchema
 from dubito.data.images.schema import ImageSize
+from dubito.data.inputs import Schema
 from dubito.data.schema import TableSchema, as_table
 from dubito.data.targets import Labels, Quantity, missing_targets
 from dubito.data.tensors import TensorSchema, unstreamed
@@ -181,7 +182,8 @@ class _Estimator(BaseEstimator):  # type: ignore[misc]
                 time=time,
             )
             if unfamiliar is not None:
-                data = data.with_unfamiliar(unstreamed(unfamiliar, keeps_order=False)[0])
+                examples, _ = unstreamed(unfamiliar)
+                data = data.with_unfamiliar(self._for_schema(examples, data.schema, "unfamiliar"))
             model, _ = train(data, parameters, progress, started=started)
         return self._adopt(model)
 
@@ -396,16 +398,18 @@ class _Estimator(BaseEstimator):  # type: ignore[misc]
         return self
 
     def _rows(self, X: Any) -> Any:
+        return self._for_schema(unstreamed(X, keeps_order=True)[0], self._model.schema, "X")
+
+    def _for_schema(self, X: Any, schema: Schema, name: str) -> Any:
         """Named columns may be more, or in another order. An array's have only their places."""
-        X, _ = unstreamed(X, keeps_order=True)
-        if not isinstance(self._model.schema, TableSchema):
+        if not isinstance(schema, TableSchema):
             return X
-        frame = as_table(X)
+        frame, width = as_table(X), len(schema.names)
         is_array = frame is not X and isinstance(frame.columns, pd.RangeIndex)
-        if is_array and frame.shape[1] != self.n_features_in_:
+        if is_array and frame.shape[1] != width:
             raise InputError(
-                f"X has {frame.shape[1]} features, but {type(self).__name__} is expecting "
-                f"{self.n_features_in_} features as input. Give the columns of the fit, in order."
+                f"{name} has {frame.shape[1]} features, but {type(self).__name__} is expecting "
+                f"{width} features as input. Give the columns of the fit, in order."
             )
         return frame
 
@@ -547,6 +551,7 @@ def wrap(
     y: Any = None,
     *,
     task: Literal["auto", "classification", "regression"] = "auto",
+    unfamiliar: Any = None,
     **parameters: Any,
 ) -> Classifier | Regressor:
     """A fitted estimator around a trained `torch.nn.Module`, whose weights stay as they are.
@@ -560,6 +565,7 @@ def wrap(
             `Dataset` or `DataLoader` of pairs.
         y: The targets: class numbers, labels whose sorted order is that of the logits, or numbers.
         task: By default, floats of more than two values are for regression.
+        unfamiliar: Examples of rows that must be refused, as in `Classifier.fit`.
         **parameters: Those of `Classifier`, such as `coverage` and `random_state`.
 
     Examples:
@@ -577,7 +583,7 @@ def wrap(
     targets = as_series(y)
     is_quantity = targets.dtype.kind == "f" and targets.nunique() > 2
     kind = Regressor if task == "regression" or (task == "auto" and is_quantity) else Classifier
-    return kind(method="wrap", network=network, **parameters).fit(X, targets)
+    return kind(method="wrap", network=network, **parameters).fit(X, targets, unfamiliar=unfamiliar)
 
 
 def load(path: FilePath) -> Classifier | Regressor:

@@ -135,3 +135,9 @@ def test_refusals_come_before_any_training(noisy_classes, monkeypatch, estimator
     monkeypatch.delattr("dubito.fit.run.Run.stage")
     with pytest.raises(InputError, match=complaint):
         estimator(network=layer).fit(*noisy_classes[1])
+
+
+def test_it_learns_examples_that_must_be_refused(noisy_classes):
+    module, _, (x, y), _ = noisy_classes
+    model = dubito.wrap(module, x[:200], y[:200], unfamiliar=x[200:220] + 6, random_state=0)
+    assert model.held_out_scores_["known_bad_caught"] > 0.9

@@ -3,6 +3,7 @@
 import numpy as np
 import pytest
 
+from dubito import Classifier
 from dubito.data.targets import Labels
 from dubito.data.training import TrainingSet
 from dubito.errors import InputError
@@ -77,3 +78,11 @@ def test_unusable_examples_are_refused_before_training(people, spoil, words):
     table, labels, _ = people(50, seed=1)
     with pytest.raises(InputError, match=words):
         TrainingSet.prepare(table, labels, target_type=Labels).with_unfamiliar(spoil(table))
+
+
+def test_an_array_of_examples_must_have_the_columns_of_the_fit():
+    X = np.random.default_rng(0).normal(size=(50, 3))
+    with pytest.raises(
+        InputError, match="unfamiliar has 3 features, but Classifier is expecting 2"
+    ):
+        Classifier().fit(X[:, 1:], X[:, 1] > 0, unfamiliar=X)
