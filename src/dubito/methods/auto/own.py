@@ -63,9 +63,9 @@ def fit(problem: OwnProblem, run: Run) -> Trained:
     candidate = dun.candidate(problem, allowed, loss)
     adapted = dun.pruned(replace(train_final(problem, run, candidate, draws), record=record), rule)
 
-    # 4. It is served if it is as good.
+    # 4. It is served if it is as good, or if the other breaks a limit.
     nlls = [dun.nll_by_depth(each, problem.validation)[-1] for each in (adapted.network, tuned)]
-    if run.fallbacks or nlls[0] <= nlls[1]:
+    if run.fallbacks or problem.settings.is_given("max_depth") or nlls[0] <= nlls[1]:
         return adapted
     run.note("No change of shape did better on the validation rows, so the network keeps its own.")
     course = {name: part for name, part in record.items() if name != "finalists"}

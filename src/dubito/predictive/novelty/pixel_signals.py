@@ -13,7 +13,8 @@ from dubito.predictive.novelty.signal import Evidence
 _LEAST_SPREAD, _ORDINARY = 0.15, 2.0
 _BROKEN = 5.0  # a few sound images lie much further out, and would outrank all foreign ones
 _UNIT = 40.0  # so large that, with such images, the detector's least unit is reached at z = 2.8
-_QUIET_ORDINARY, _QUIET_UNIT = 3.0, 100.0  # and then at z = 4.4
+# Beside a backbone it begins later, and has no bound: no other signal there grows without one.
+_QUIET = (3.0, np.inf, 100.0)
 
 
 @dataclass(frozen=True)
@@ -41,6 +42,6 @@ class PixelRarity:
 
     def measure(self, evidence: Evidence) -> Floats:
         furthest = abs(self.deviations(evidence)).max(axis=1, keepdims=True)
-        least, unit = (_QUIET_ORDINARY, _QUIET_UNIT) if self.is_quiet else (_ORDINARY, _UNIT)
-        rarity: Floats = furthest.clip(least, _BROKEN) ** 2 / unit
+        least, most, unit = _QUIET if self.is_quiet else (_ORDINARY, _BROKEN, _UNIT)
+        rarity: Floats = furthest.clip(least, most) ** 2 / unit
         return rarity
