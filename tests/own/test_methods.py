@@ -122,3 +122,12 @@ def test_to_torch_serves_our_templates_too(method):
     module = model.to_torch()
     gaps = np.abs(module(*module.encode(X)).numpy() - model.predict(X))
     assert np.median(gaps) < 1e-4
+
+
+def test_auto_keeps_to_max_depth_even_where_the_whole_network_is_better():
+    with torch.random.fork_rng():
+        torch.manual_seed(0)
+        module, x = Deep(), torch.randn(300, 4)
+    config = Config(max_depth=1, epochs=2)
+    model = dubito.Regressor(network=module, config=config, **QUICK).fit(x, module(x).detach())
+    assert len(model.architecture_.hidden) <= 3  # the stem, and one block's two layers
