@@ -86,7 +86,7 @@ def pruned(trained: Trained, rule: PruningRule | None) -> Trained:
 
 
 def _cut_and_tuned(trained: Trained, problem: OwnProblem, run: Run) -> Trained | None:
-    """A cut, trained on, that catches up with the whole network, or with the one that the user gave.
+    """A cut, trained on, that catches up with the whole network or with the one given.
 
     q soon starves an exit that is a little behind, so only training the cut shows what it can do.
     """
