@@ -86,7 +86,7 @@ def pruned(trained: Trained, rule: PruningRule | None) -> Trained:
 
 
 def _cut_and_tuned(trained: Trained, problem: OwnProblem, run: Run) -> Trained | None:
-    """A cut, trained on, that catches up with the whole network or with the one given.
+    """A shallower cut that catches up with the whole network, or with the one that the user gave.
 
     q soon starves an exit that is a little behind, so only training the cut shows what it can do.
     """
@@ -99,9 +99,7 @@ def _cut_and_tuned(trained: Trained, problem: OwnProblem, run: Run) -> Trained |
     schedule = trained.candidate.schedule
     loss = replace(schedule.loss, teacher=Teaching([whole], float(nlls.min())))
     schedule = replace(schedule, loss=loss, depth_travel=0.0)
-    enough = _first_within(_TOLERANCE, nlls)
-    hopeful = range(_first_within(_REACH, nlls), enough)[:_CUTS]
-    for depth in [*hopeful, enough] if enough < len(nlls) - 1 else hopeful:
+    for depth in range(_first_within(_REACH, nlls), _first_within(_TOLERANCE, nlls))[:_CUTS]:
         cut = Candidate(whole.architecture, schedule, partial(_cut, whole, depth))
         name = f"{run.final_stage} at depth {depth}"
         network = train(problem, run, name, cut, final_time_share(run)).best
