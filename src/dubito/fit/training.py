@@ -102,19 +102,24 @@ class Training(Stage):
     @property
     def finished(self) -> bool:
         patience = self.schedule.patience
-        return patience is not None and bool(self.last_check > 2 * self.best_step + patience)
+        if patience is None or self._favours_last:  # one lucky check must not forestall the decline
+            return False
+        return bool(self.last_check > 2 * self.best_step + patience)
+
+    @property
+    def _favours_last(self) -> bool:
+        fewest = _FEWEST_CHUNKS * self.schedule.batch_size
+        return self.schedule.favours_last and len(self.validation_rows) >= fewest
 
     def conclude(self) -> None:
         # A head start can be nearly exact, and losing some of that is no divergence.
         if not self.least_nll < max(float(self.first_nll), 1.0) + _WORSE_THAN_UNTRAINED:
             raise DivergedError
-        if self.schedule.favours_last and not self.finished and self._last_is_as_good():
+        if self._favours_last and self._last_is_as_good():
             self.best.load_state_dict(self.averaged.state_dict())
 
     def _last_is_as_good(self) -> bool:
         """The best of many checks owes much to luck, and the declining rate gives a real gain."""
-        if len(self.validation_rows) < _FEWEST_CHUNKS * self.schedule.batch_size:
-            return False
         excess = self._losses(self.averaged) - self._losses(self.best)  # [chunk]
         return bool(excess.mean() <= _STANDARD_ERRORS * excess.std() / len(excess) ** 0.5)
 
