@@ -49,5 +49,5 @@ def test_backstops_have_less_say_if_the_network_is_far_surer_of_its_own_images()
         unsure = replace(outliers, uncertainty=times * outliers.uncertainty)
         return tolerant_detector(harmless, unsure, np.random.default_rng(0)).unit
 
-    np.testing.assert_allclose(units(10)[:5], units(1)[:5])
-    np.testing.assert_allclose(units(1e5)[3], 2 * units(1)[3])  # the texture's
+    np.testing.assert_allclose(units(10)[:5], units(30)[:5])
+    np.testing.assert_allclose(units(1e5)[4], units(10)[4] / 0.35)  # the pixels'

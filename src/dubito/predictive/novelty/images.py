@@ -11,14 +11,16 @@ from dubito.predictive.novelty.reference import cross_measure, fit_signals
 from dubito.predictive.novelty.signal import Evidence
 
 _SHARPNESS = 1.0  # no one signal is sure here, so they pool their evidence more than a table's do
-_SAYS: dict[type, tuple[float, float]] = {  # on a hard task, and on an easy one
-    Uncertainty: (1.0, 1.0),
-    Resemblance: (1.0, 1.25),
-    TextureDistance: (1.0, 0.5),
-    PixelRarity: (0.7, 0.35),
+# How much surer the network is of its own images than of outliers: not at all, as on a hard task,
+# and as on an easy one. Each signal has a say at each.
+_GAPS = (0.0, 1.5, 4.0, 8.0)
+_SAYS: dict[type, tuple[float, ...]] = {
+    Uncertainty: (1.0, 1.5, 1.5, 1.0),
+    Resemblance: (1.0, 0.5, 0.5, 1.25),
+    TextureDistance: (1.0, 0.5, 0.5, 0.5),
+    PixelRarity: (0.7, 1.0, 1.0, 0.35),
 }
-_BACKSTOP_SAY = (0.5, 0.5)  # a distance catches what is far out, but would spend the false alarms
-_GAPS = (4.0, 8.0)  # of those two tasks
+_BACKSTOP_SAY = (0.5,) * 4  # a distance catches what is far out, but would spend the false alarms
 
 
 def tolerant_detector(
