@@ -28,9 +28,10 @@ run a suite again. NLL is per row, in nats; lower is better. Test rows never rea
 defaults were chosen with these sets in view: each suite's full tables say which. Every figure is
 from one or two cores, and none from a GPU.
 
-A figure is true of the commit that its record names. In the suites `tables`, `toy`, `backbone` and
-`cost`, and on the gap splits of `uci`, `auto` on a table or on features is the papers' search, as
-with `Config(controller="score")`. Only in `search` does `nas` end with its race of three finalists.
+A figure is true of the commit that its record names. `auto` is the papers' search, as with
+`Config(controller="score")`, in `tables`, `toy` and `cost`, on the gap splits of `uci`, in three
+epochs of CIFAR-10, and against the linear probe in `backbone`. Only in `search` does `nas` end with
+its race of three finalists.
 """
 _ABOUT_CLAIMS = """
 ## The papers' claims

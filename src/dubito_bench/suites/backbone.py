@@ -241,7 +241,7 @@ def _probe_report(results: Results) -> str:
         f"calls a share of {cell(scored, 'unfamiliar')} of the test images unfamiliar, and "
         f"{cell(scored, 'ood_unfamiliar')} of SVHN.",
         "No setting was tuned on SVHN, but the novelty score is the better there of two designs, "
-        "which may flatter it. Without the head's uncertainty it misses the aim of 0.97.",
+        "which may flatter it.",
         table(
             ["fit", "minutes", "CPU minutes", "backbone, ms", "head, ms", "head over backbone"],
             [

@@ -65,8 +65,8 @@ The `mnist` suite says which test shifts resemble an augmentation.
 
 The template and schedule of `auto` and the novelty score were settled with figures on these test
 sets in view, those of SVHN too, which may flatter them a little. The score's signals and weights
-were chosen on MNIST, on crops of scikit-image's sample pictures, and on drawn letters and polygons.
-The letters resemble SVHN more than the crops do.
+were chosen on MNIST, on crops of sample photographs, on tinted digits and clothes, and on drawn
+letters and polygons. The letters and digits resemble SVHN more than the crops do.
 """
 
 
