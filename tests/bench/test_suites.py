@@ -117,7 +117,8 @@ def test_the_search_suite_scores_each_rival_and_pairs_it_with_its_split(workspac
     suite = load_suite("search")
     runs = {run.name: run for run in suite.runs("reduced")}
     run = runs["peers/loan/auto/0"]
-    done = execute(replace(run, settings=miniature(run.settings)), "reduced", workspace)
+    quick = {"fit": {"method": "auto", "effort": "quick"}}  # after one epoch no student is served
+    done = execute(replace(run, settings=run.settings | quick), "reduced", workspace)
     assert len({done.figures[f"{name}nll"] for name in ("", "one_setting_", "fixed_")}) == 3
     assert done.figures["cost"] < done.figures["fixed_cost"]
 
