@@ -54,6 +54,7 @@ def fit(monkeypatch):
     monkeypatch.setattr(search, "freeze", lambda m: Unfrozen(m.name, b"", m.framing, model=m))
     monkeypatch.setattr(search, "latency_ms", made_up_ms)
     monkeypatch.setattr(search, "_head_ms", lambda: 1.0)
+    monkeypatch.setattr(search.STOPWATCH, "paces", [1e-4])
 
     def fit(*sights, blur=0.0, size=None, keeps_size=False, **options):
         models = [

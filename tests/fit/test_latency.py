@@ -1,6 +1,6 @@
 """A made-up clock stands in for the machine: no test here depends on real time."""
 
-from collections import defaultdict
+from collections import defaultdict, deque
 from dataclasses import replace
 from itertools import cycle
 
@@ -17,6 +17,7 @@ from dubito.fit.cost import ladder, multiply_adds, work
 from dubito.fit.latency import LatencyBudget, measure_budget, untrained_model
 from dubito.fit.run import Run
 from dubito.progress import Silent
+from dubito.runtime.latency import STOPWATCH
 from dubito.runtime.model import Model
 from dubito_bench.internals import plan
 
@@ -36,6 +37,7 @@ def clock(monkeypatch):
         monkeypatch.setattr(Model, "latency_ms", latency_ms)
 
     set_to()
+    monkeypatch.setattr(STOPWATCH, "paces", deque([1e-4]))
     return set_to
 
 
@@ -88,6 +90,15 @@ def test_an_impossible_budget_is_refused_before_any_training(fit, labels, clock)
 
     with pytest.raises(InputError, match=r"takes 1\.2 ms for one row\. Allow 1\.41"):
         fit(labels, "plain", progress=NoWork(), options={"max_latency_ms": 0.5})
+
+
+def test_a_budget_that_only_slow_spells_break_gives_a_warning_and_no_refusal(
+    fit, labels, clock, monkeypatch
+):
+    monkeypatch.setattr(STOPWATCH, "paces", deque([1e-4, 2e-4, 2e-4]))
+    with pytest.warns(DubitoWarning, match="over max_latency_ms=1"):
+        model = fit(labels, "plain", options={"max_latency_ms": 1}, epochs=1)
+    assert {layer.width for layer in model.architecture.hidden} == {8}
 
 
 def test_a_loose_budget_changes_nothing(fit, labels, clock):

@@ -22,23 +22,24 @@ class Machine:
 
 
 @pytest.mark.parametrize("ms", [0.05, 1, 150])
-def test_a_busy_spell_changes_no_timing(ms):
+def test_once_both_kinds_of_spell_are_known_either_gives_the_slow_time(ms):
     machine = Machine(lambda now: 1)
     assert machine.timed(ms) == pytest.approx(ms)
-    machine.slowdown = lambda now: 3
-    assert machine.timed(ms) == pytest.approx(ms)
+    for slowdown in (1.6, 1, 1.6):
+        machine.slowdown = lambda now, slowdown=slowdown: slowdown
+        assert machine.timed(ms) == pytest.approx(1.6 * ms)
+    assert machine.stopwatch.at_best(1.6 * ms) == pytest.approx(ms)
 
 
-def test_a_quiet_moment_at_the_end_corrects_the_turns_before_it():
-    machine = Machine(lambda now: 2 if now < 0.026 else 1)
-    assert machine.timed(1) == pytest.approx(1)
+def test_a_spell_that_ends_within_a_reading_does_not_spoil_it():
+    assert Machine(lambda now: 2 if now < 0.026 else 1).timed(1) == pytest.approx(2)
 
 
-def test_calm_turns_are_waited_for_where_load_slows_the_two_unlike():
-    machine = Machine(lambda now: 2 if 0.005 < now < 0.07 else 1)
-    took = machine.stopwatch.milliseconds(lambda: machine.work(machine.slowdown(machine.now)))
-    assert took == pytest.approx(1)
+def test_a_rare_disturbance_is_no_slow_spell():
+    machine = Machine(lambda now: 5 if 0.1 < now < 0.12 else 1)
+    assert [machine.timed(1) for _ in range(10)][-1] == pytest.approx(1)
 
 
 def test_a_machine_that_is_always_slow_is_taken_for_slow():
-    assert Machine(lambda now: 2).timed(1) == pytest.approx(2)
+    machine = Machine(lambda now: 2)
+    assert machine.stopwatch.at_best(machine.timed(1)) == pytest.approx(2)

@@ -224,7 +224,7 @@ def latency_ms(backbone: Backbone) -> float:
 
 def check_latency(name: str, took_ms: float, limit_ms: float) -> None:
     """Refuse a budget that the fastest backbone exceeds even without a head."""
-    if took_ms > limit_ms:
+    if STOPWATCH.at_best(took_ms) > limit_ms:
         raise InputError(
             f"max_latency_ms is {limit_ms:g}, but on this machine the fastest choice, {name}, "
             f"alone takes {took_ms:.3g} ms for one image. Allow "
@@ -233,7 +233,7 @@ def check_latency(name: str, took_ms: float, limit_ms: float) -> None:
 
 
 def _head_ms() -> float:
-    return _HEAD_REFERENCES * 1000 * STOPWATCH.best
+    return _HEAD_REFERENCES * STOPWATCH.reference_ms
 
 
 def _possible(ladder: list[Candidate]) -> Iterator[Candidate]:

@@ -1,7 +1,7 @@
 """Keeping a model within `max_latency_ms`, by a cost model fitted to timings on this machine.
 
-`runtime.latency` takes the machine's load out of each timing. A checkpoint keeps the timings, so
-that a resumed fit decides alike.
+`runtime.latency` gives every timing at one pace. A checkpoint keeps the timings, so that a resumed
+fit decides alike.
 """
 
 import time
@@ -23,6 +23,7 @@ from dubito.fit.devices import torch_settings
 from dubito.fit.problem import Problem
 from dubito.fit.run import Run
 from dubito.freezing.network import freeze
+from dubito.runtime.latency import STOPWATCH
 from dubito.runtime.model import HeldOut, Model
 from dubito.runtime.record import FitRecord
 
@@ -157,7 +158,7 @@ def _in_rounds(measure: Callable[[], T]) -> list[T]:
 
 
 def _check_possible(limit_ms: float, least_ms: float) -> None:
-    if least_ms > limit_ms:
+    if STOPWATCH.at_best(least_ms) > limit_ms:
         raise InputError(
             f"max_latency_ms is {limit_ms:g}, but on this machine the smallest model of this "
             f"method takes {least_ms:.3g} ms for one row. Allow {least_ms / HEADROOM:.3g} or more."

@@ -1,18 +1,18 @@
-"""Timing a model on one made-up row, as it would run if the machine had nothing else to do.
+"""Timing a model on one made-up row, at a pace that the machine can be trusted to keep.
 
 Other work slows a call in two ways. It takes turns on the core, which the thread's own clock leaves
-out. And it slows the core itself, through shared caches and a lower frequency. So a call is timed
-against a fixed reference computation just before and after it. Over the calmest of its turns,
+out. And it slows the core itself, for seconds at a time: a virtual machine may spend half its life
+at 0.6 of its speed. So a call is timed against a reference computation just before and after it:
 
-    latency = median(call / reference) * the reference's best time in this process
+    latency = median(call / reference) * the reference's time in this process's slow spells
 """
 
-import math
 import statistics
 import sys
 import time
+from collections import deque
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from itertools import pairwise
 from typing import Any
 
@@ -26,42 +26,48 @@ from dubito.data.schema import TableSchema
 # The thread that calls ONNX Runtime works or spins until the others are done, so its clock covers
 # them too. On Windows that clock ticks only 64 times a second.
 _CLOCK = time.perf_counter if sys.platform == "win32" else time.thread_time
-_KEPT_TURNS, _MOST_TURNS = 3, 12
-_CALM = 1.1  # times the reference's best
+_TURNS, _REMEMBERED = 5, 2_000
+_SLOW_SPELL = 0.9  # a quantile of the reference's times
 _CALL_SECONDS, _REFERENCE_SECONDS = 0.008, 0.002  # of a turn; a slow spell lasts far longer
 _MATRIX = np.full((60, 60), 0.01, np.float32)  # too small for BLAS to share among threads
 
 
 def _reference() -> None:
-    """Arithmetic, which load slows less than it does Python. So no timing is corrected too far."""
+    """Small products called from Python, which load slows about as much as it does a model."""
     for _ in range(30):
         _MATRIX @ _MATRIX
 
 
 @dataclass
 class Stopwatch:
-    """It remembers the machine's best pace, so that a busy spell changes no later reading."""
+    """It remembers the machine's paces, so a reading does not depend on the spell it falls in."""
 
     clock: Callable[[], float] = _CLOCK
     reference: Callable[[], object] = _reference
-    best: float = math.inf  # seconds for the reference
+    paces: deque[float] = field(default_factory=lambda: deque(maxlen=_REMEMBERED))  # seconds
 
     def milliseconds(self, call: Callable[[], object]) -> float:
-        """What `call` takes at that pace."""
+        """What `call` takes in a slow spell."""
         call()  # sessions open on the first call
-        turns, before = [], self._pace()
-        for _ in range(_MOST_TURNS):
+        ratios, before = [], self._pace()
+        for _ in range(_TURNS):
             took, after = statistics.median(self._turn(call, _CALL_SECONDS)), self._pace()
-            turns.append(((before + after) / 2, took))
-            calmest, before = sorted(turns)[:_KEPT_TURNS], after
-            if len(calmest) == _KEPT_TURNS and calmest[-1][0] <= _CALM * self.best:
-                break
-        return 1000 * self.best * statistics.median(took / pace for pace, took in calmest)
+            ratios.append(2 * took / (before + after))
+            before = after
+        return statistics.median(ratios) * self.reference_ms
+
+    @property
+    def reference_ms(self) -> float:
+        """What the reference takes in a slow spell."""
+        return 1000 * float(np.quantile(self.paces or [self._pace()], _SLOW_SPELL))
+
+    def at_best(self, milliseconds: float) -> float:
+        """A reading, at the best pace seen. Only this may refuse a budget."""
+        return milliseconds / self.reference_ms * 1000 * min(self.paces)
 
     def _pace(self) -> float:
-        seconds = min(self._turn(self.reference, _REFERENCE_SECONDS))
-        self.best = min(self.best, seconds)
-        return seconds
+        self.paces.append(min(self._turn(self.reference, _REFERENCE_SECONDS)))
+        return self.paces[-1]
 
     def _turn(self, call: Callable[[], object], seconds: float) -> list[float]:
         """The times of the calls that fill a turn. The first finds the caches cold."""
