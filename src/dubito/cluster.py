@@ -1,11 +1,12 @@
 """Reaching the workers of a Dask cluster."""
 
+import warnings
 from collections.abc import Iterator
 from concurrent.futures import Executor
 from contextlib import contextmanager
 from typing import Any
 
-from dubito.errors import InputError
+from dubito.errors import DubitoWarning, InputError
 
 _CONNECT_SECONDS = 10
 
@@ -14,7 +15,7 @@ _CONNECT_SECONDS = 10
 def cluster(scheduler: Any) -> Iterator[Executor]:
     """From an address, or a client that stays open. Dask hands a lost worker's tasks to another."""
     if not isinstance(scheduler, str):
-        yield scheduler.get_executor(pure=False)
+        yield _executor(scheduler)
         return
     try:
         from distributed import Client
@@ -27,4 +28,12 @@ def cluster(scheduler: Any) -> Iterator[Executor]:
             f"No Dask scheduler answers at {scheduler}: {error}. Start one with `dask scheduler`."
         ) from error
     with client:
-        yield client.get_executor(pure=False)
+        yield _executor(client)
+
+
+def _executor(client: Any) -> Executor:
+    if not client.nthreads():  # no error, since an adaptive cluster starts with none
+        message = "The Dask scheduler has no workers yet. This waits for one: run `dask worker`."
+        warnings.warn(message, DubitoWarning, stacklevel=2)
+    executor: Executor = client.get_executor(pure=False)
+    return executor

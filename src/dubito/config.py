@@ -36,6 +36,7 @@ TEMPLATES = ("mlp", "lenet", "resnet", "resnet50")
 ControllerKind = Literal["score", "gate", "random"]
 DepthObjective = Literal["elbo", "marginal"]
 DepthPrior = Literal["uniform", "decaying"]
+Noise = Literal["input", "constant"]
 PruningRule = Literal["mode", "mean", "near_max", "validation"]
 
 
@@ -174,7 +175,7 @@ class Config:
     draws: int | None = _setting(_whole(1))
     members: int | None = _setting(_whole(1))
     dropout: float | None = _setting(_RATE)
-    noise: Literal["input", "constant"] | None = _setting(_one_of(["input", "constant"]))
+    noise: Noise | None = _setting(_one_of(["input", "constant"]))
     precision: str | None = _setting(_one_of(["float32", "int8"]))
     alpha: float | None = _setting(_NOT_NEGATIVE)
     gamma: float | None = _setting(_NOT_NEGATIVE)

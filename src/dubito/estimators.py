@@ -324,7 +324,7 @@ class _Estimator(BaseEstimator):  # type: ignore[misc]
             time=None if time is None else column_or_values(X, time, rows, "time"),
         )
         if contact_sheet:
-            evidence = evidence.showing(X, ~missing_targets(as_series(y), model.target.missing))
+            evidence = evidence.showing(X)
         write_report(path, evidence)
 
     def save(self, path: FilePath) -> None:

@@ -12,7 +12,7 @@ import pytest
 from distributed import Client, LocalCluster
 
 from dubito.cluster import cluster
-from dubito.errors import InputError
+from dubito.errors import DubitoWarning, InputError
 from dubito_bench import image_scores
 from dubito_bench.executors import SerialExecutor, local_processes
 from dubito_bench.results import Results
@@ -58,18 +58,19 @@ def serial(synthetic_data, tmp_path_factory):
     return found
 
 
+def on_loopback(workers):
+    return LocalCluster(
+        n_workers=workers,
+        threads_per_worker=1,
+        host="127.0.0.1",
+        dashboard_address=None,
+        scheduler_kwargs={"dashboard": False, "dashboard_address": "127.0.0.1:0"},
+    )
+
+
 @pytest.fixture(scope="module")
 def client():
-    with (
-        LocalCluster(
-            n_workers=2,
-            threads_per_worker=1,
-            host="127.0.0.1",
-            dashboard_address=None,
-            scheduler_kwargs={"dashboard": False, "dashboard_address": "127.0.0.1:0"},
-        ) as workers,
-        Client(workers, set_as_default=False) as client,
-    ):
+    with on_loopback(2) as workers, Client(workers, set_as_default=False) as client:
         yield client
 
 
@@ -128,5 +129,14 @@ def test_an_address_that_is_none_is_refused():
     with (
         pytest.raises(InputError, match="No Dask scheduler answers"),
         cluster("nonsense://127.0.0.1:1"),
+    ):
+        pass
+
+
+def test_a_cluster_without_workers_says_that_it_will_wait():
+    with (
+        on_loopback(0) as empty,
+        pytest.warns(DubitoWarning, match="no workers yet"),
+        cluster(empty.scheduler_address),
     ):
         pass

@@ -187,6 +187,11 @@ def test_a_list_of_paths_needs_no_header(run, model, new_photos):
     run("predict", model, new_photos / "bare.txt").assert_refused("--no-header")
 
 
+def test_a_mistyped_path_of_known_bad_images_is_refused_before_the_data_is_read(run, tmp_path):
+    refusal = run("fit", tmp_path / "unread", "-o", tmp_path / "m", "--unfamiliar", tmp_path / "x")
+    refusal.assert_refused("path after --unfamiliar")
+
+
 def test_known_bad_images_are_caught_explained_exported_and_shown(run, photos, small, tmp_path):
     def scratched(count, seed):
         images = bars(count, seed)[0]

@@ -9,6 +9,7 @@ from torch.utils.data import DataLoader, TensorDataset
 
 import dubito
 from dubito import Config, InputError, metrics
+from dubito.methods import dun
 
 pytestmark = pytest.mark.slow
 
@@ -59,14 +60,25 @@ class Deep(nn.Module):
         return self.head(x).squeeze(-1)
 
 
-def test_dun_prunes_the_blocks_that_a_target_does_not_need():
+def depth_of_a_good_fit():
     with torch.random.fork_rng():
         torch.manual_seed(0)
         module, x = Deep(), torch.randn(2500, 4)
         y = 500 + 100 * (x[:, 0].abs() + x[:, 1] + 0.5 * torch.randn(2500))
     model = dubito.Regressor(method="dun", network=module, **QUICK).fit(x[:1500], y[:1500])
-    assert 1 <= model.architecture_.depth <= 4  # without a block it would be linear
     assert metrics.rmse(y[1500:], model.predict(x[1500:])) < 55
+    return model.architecture_.depth
+
+
+def test_dun_prunes_the_blocks_that_a_target_does_not_need():
+    assert 1 <= depth_of_a_good_fit() <= 4  # without a block it would be linear
+
+
+def test_dun_serves_the_first_cut_that_catches_up(monkeypatch):
+    # As if every cut were within reach, and none as good as the whole without more training.
+    monkeypatch.setattr(dun, "_first_within", lambda nats, nlls: 0 if nats == dun._REACH else 6)
+    monkeypatch.setattr(dun, "_TOLERANCE", 0.05)
+    assert depth_of_a_good_fit() == 1
 
 
 def test_a_raw_table_reaches_the_module_encoded():

@@ -13,7 +13,6 @@ from dubito.cli.files import (
     read_with_targets,
 )
 from dubito.cli.messages import answer, answer_in_json, score_table, tell
-from dubito.data.targets import missing_targets
 from dubito.display import aligned, format_score, printable
 from dubito.io.tables import ReadOptions, find_column
 from dubito.report.concerns import concerns
@@ -72,7 +71,7 @@ def evaluate(
         time=None if time is None else columns[find_column(columns, time)],
     )
     if contact_sheet:
-        evidence = evidence.showing(dataset.X, ~missing_targets(y, model.target.missing))
+        evidence = evidence.showing(dataset.X)
     if report is not None:
         from dubito.report.page import write_report  # Matplotlib is slow to import
 

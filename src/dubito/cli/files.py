@@ -56,9 +56,11 @@ def read_foreign(source: str, reading: ReadOptions, schema: Schema) -> Any:
 
 
 def check_sources(data: str, other: str | None, flag: str) -> None:
-    """Refuse a second source on standard input."""
+    """Refuse a second source that cannot be read, before the first has cost any time."""
     if data == other == "-":
         raise InputError(f"Standard input can be read only once. Give {flag} a file.")
+    if other not in (None, "-") and not Path(str(other)).expanduser().exists():
+        raise InputError(f"There is no file {other}. Check the path after {flag}.")
 
 
 def check_contact_sheet(is_asked: bool, report: Path | None) -> None:

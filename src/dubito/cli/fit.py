@@ -156,7 +156,7 @@ def fit(
 
         evidence = Evidence.of_held_out(model, rows.with_target(model.target), held_out)
         if contact_sheet:
-            evidence = evidence.showing(dataset.X, rows.kept[held_out.rows])
+            evidence = evidence.showing(dataset.X)
         write_report(report, evidence)
         if not quiet:
             tell(f"Wrote the report to {report}.")

@@ -36,6 +36,12 @@ def assign_folds(groups: Ints, strata: Ints | None, folds: int, rng: np.random.G
     return rng.permutation(folds)[fold_of[group]]
 
 
+def separable(groups: Ints) -> Ints:
+    """[row] groups numbered from 0. A lone group cannot be left out, but its rows can."""
+    numbers = np.unique(groups, return_inverse=True)[1]
+    return numbers if numbers.any() else np.arange(len(numbers))
+
+
 def _neediest_fold(load: Floats, shares: Floats) -> int:
     """An empty fold; else the one with least of this group's strata; else the smallest."""
     rows = load.sum(axis=1)

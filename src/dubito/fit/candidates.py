@@ -78,7 +78,7 @@ def chain_candidates(
 ) -> list[Candidate]:
     """One at the usual learning rate or, as published, one for each of three rates."""
     settings = problem.settings
-    architecture = replace(architecture, noise=settings.get("noise", "input"))
+    architecture = replace(architecture, noise=problem.noise())
     loss = TrainingLoss(kl_weight=kl_weight, beta_nll=0.0 if settings.as_published else 0.5)
     rates = _PUBLISHED_RATES if settings.as_published else (None,)
     schedules = dict.fromkeys(problem.schedule(architecture, loss, rate) for rate in rates)

@@ -11,7 +11,7 @@ from torch import nn
 
 from dubito.architecture import Architecture, Shape
 from dubito.arrays import Bools, Ints
-from dubito.config import FitOptions, PruningRule
+from dubito.config import FitOptions, Noise, PruningRule
 from dubito.data.encoded import EncodedImages
 from dubito.data.training import TrainingSet
 from dubito.fit.partition import Partition, partition, partition_in_time
@@ -92,6 +92,12 @@ class Problem(ABC):
         """[row] what each side of a split should have its share of."""
         targets = self.data.targets
         return targets.astype(np.int64) if targets.dtype.kind == "i" else None
+
+    def noise(self, *, published: Noise | None = None) -> Noise:
+        """Classes have none, so there the setting stays unread, and the user is told."""
+        if self.strata is not None:
+            return "input"
+        return self.settings.get("noise", cast(Noise, "input"), published=published)
 
     @cached_property
     def training(self) -> Examples[Rows]:

@@ -45,7 +45,7 @@ def fit(problem: Problem, run: Run) -> Trained:
     # 1. Residual blocks, with one output block for every depth.
     architecture = replace(
         settings.unsearched(problem.depth_template()),
-        noise=settings.get("noise", "input", published="constant"),
+        noise=problem.noise(published="constant"),
     )
 
     # 2. The weights and q(depth) climb the bound together.

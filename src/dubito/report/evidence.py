@@ -8,7 +8,7 @@ from typing import Any, Self
 import numpy as np
 import pandas as pd
 
-from dubito.arrays import Array, Bools
+from dubito.arrays import Array, Bools, Ints
 from dubito.data.images.collection import Images, find_images
 from dubito.data.images.features import FeatureSchema
 from dubito.data.images.schema import ImageSchema
@@ -36,6 +36,7 @@ class Evidence:
     policy: Policy
     positive: int | None  # the class that F1 and the plots are about, if the user chose one
     is_new: bool  # else they are the fit's held-out rows
+    positions: Ints  # [row] among the rows that the caller gave
     foreign: Outcomes | None = None
     subgroups: tuple[Slicing, ...] = ()
     periods: Slicing | None = None
@@ -52,6 +53,7 @@ class Evidence:
             policy=model.policy(),
             positive=model.positive,
             is_new=False,
+            positions=data.kept[rows],
             periods=None if data.times is None else by_period(data.times.take(rows)),
         )
 
@@ -87,15 +89,16 @@ class Evidence:
             policy=policy,
             positive=model.positive if positive is None else positive,
             is_new=True,
+            positions=np.flatnonzero(known),
             foreign=foreign,
             subgroups=subgroups,
             periods=periods,
         )
 
-    def showing(self, X: Any, rows: Array) -> Self:
-        """With the images, which are these `rows` of `X`."""
+    def showing(self, X: Any) -> Self:
+        """With the images, from the `X` that the caller gave."""
         schema = image_schema(self.model.schema)
-        return replace(self, images=find_images(X, schema.column).take(rows))
+        return replace(self, images=find_images(X, schema.column).take(self.positions))
 
     @property
     def rows(self) -> int:

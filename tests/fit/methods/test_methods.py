@@ -119,6 +119,8 @@ def test_a_fit_leaves_pytorch_as_it_was(fit, labels):
 def test_a_setting_is_never_ignored_in_silence(fit, labels):
     with pytest.warns(DubitoWarning, match="no use for beta"):
         fit(labels, "plain", epochs=1, beta=2)
+    with pytest.warns(DubitoWarning, match="no use for noise"):
+        fit(labels, "dun", epochs=1, noise="constant")
     with pytest.raises(InputError, match="does not search"):
         fit(labels, "plain", widths=[1, 2])
     with pytest.raises(InputError, match="at most 4"):

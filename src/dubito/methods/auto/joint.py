@@ -120,7 +120,7 @@ def _for_images(problem: ImageProblem) -> Design:
     settings, name = problem.settings, problem.template_name(searched=True)
     is_tiny, draws = name == "lenet", settings.get("draws", DRAWS)
     template = joint_template(name, problem.side, settings.get("max_depth", 1 if is_tiny else 2))
-    template = replace(template, noise=settings.get("noise", "input"))
+    template = replace(template, noise=problem.noise())
     # ONNX Runtime cannot fuse SiLU into a convolution, which slows a tiny network by a seventh.
     activations = ("relu", "leaky_relu" if is_tiny else "silu")
     tails = population.tails(problem)

@@ -42,7 +42,7 @@ def template(problem: TableProblem, folds: int) -> Architecture:
         stream_width=width,
         tail=Layer(width // 2, "silu"),
         bayesian_layers=1,
-        noise=get("noise", "input"),
+        noise=problem.noise(),
         members=get("members", min(folds, len(set(problem.data.groups.tolist())))),
     )
 

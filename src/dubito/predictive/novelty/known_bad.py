@@ -8,7 +8,7 @@ import numpy as np
 
 from dubito.arrays import Bools, Floats, Ints
 from dubito.data.images.features import EncodedFeatures
-from dubito.data.splits import assign_folds
+from dubito.data.splits import assign_folds, separable
 from dubito.predictive.novelty.signal import Evidence
 from dubito.predictive.novelty.table_signals import Coordinates, OutOfRange
 
@@ -60,8 +60,7 @@ class KnownBad:
         scale = np.maximum(spread, spread.mean() / 20) + 1e-9  # or rounding would be magnified
         points = ((points - center) / scale).clip(-_FARTHEST, _FARTHEST)
 
-        groups = [np.unique(kind.groups, return_inverse=True)[1] for kind in kinds]
-        groups = [own if own.any() else np.arange(len(own)) for own in groups]
+        groups = [separable(kind.groups) for kind in kinds]
         folds = min(_FOLDS, *(int(own.max()) + 1 for own in groups))
         fold = np.concatenate([assign_folds(own, None, folds, rng) for own in groups])
         probes, log_odds = [], np.empty((len(points), 1))

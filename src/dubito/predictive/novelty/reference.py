@@ -6,7 +6,7 @@ import numpy as np
 
 from dubito.arrays import Bools, Floats, Ints
 from dubito.data.images.features import EncodedFeatures
-from dubito.data.splits import assign_folds
+from dubito.data.splits import assign_folds, separable
 from dubito.predictive.novelty.detector import Detector, measure
 from dubito.predictive.novelty.feature_signals import Direction
 from dubito.predictive.novelty.network_signals import (
@@ -74,10 +74,7 @@ def cross_measure(
 def _measured_folds(
     evidence: Evidence, groups: Ints, rng: np.random.Generator, disagreement: bool
 ) -> Iterator[tuple[Bools, Floats]]:
-    _, groups = np.unique(groups, return_inverse=True)
-    if not groups.any():  # one group cannot be left out, but its rows can
-        groups = np.arange(len(groups))
-    table = evidence.table
+    groups, table = separable(groups), evidence.table
     cells = evidence.features.size + (0 if table is None else table.numbers.size + table.codes.size)
     folds = min(max(_CELLS_FITTED // cells, _FEWEST_FOLDS), _MOST_FOLDS, int(groups.max()) + 1)
     fold = assign_folds(groups, None, folds, rng)
