@@ -87,7 +87,7 @@ class Training(Stage):
         network, rows = self.network, self.training_rows
         batch = rows.take(self.batches.draw(self.generator))
         loss = self.schedule.loss
-        if loss.teacher and self.best_nll < loss.teacher.nll:  # it would now hold the network back
+        if loss.teacher and not loss.teacher.helps(done, float(self.best_nll)):
             loss = replace(loss, teacher=None)
         descend(
             loss(network, network.architecture, batch, len(rows), self.generator), *self.optimisers

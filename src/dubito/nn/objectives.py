@@ -23,6 +23,11 @@ class Teaching:
 
     networks: Sequence[Network]
     nll: float  # on the validation rows
+    until: float = 1.0  # the share of a training in which they may teach
+
+    def helps(self, done: float, nll: float) -> bool:
+        """Whether a student that is so far along, and as good as `nll`, can still gain."""
+        return done <= self.until and nll >= self.nll
 
     @torch.no_grad()
     def __call__(self, batch: Batch) -> Tensor:

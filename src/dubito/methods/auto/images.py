@@ -221,7 +221,8 @@ def _train_teacher(
     # An ensemble is better than its members, and goes on teaching a student that is as good.
     nll = trained[0].nll if count == 1 else _validation_nll(Teaching(networks, 0.0), problem)
     parts = (TeacherPart(name, outcome.nll, 1 / count) for name, outcome in outcomes.items())
-    return Teaching(networks, nll), tuple(parts)
+    # A taught student nears its teacher and seldom passes it, so a brief teacher must leave early.
+    return Teaching(networks, nll, until=count * share), tuple(parts)
 
 
 def _validation_nll(teacher: Teaching, problem: ImageProblem) -> float:
