@@ -13,7 +13,7 @@ from torch.utils.flop_counter import FlopCounterMode
 from dubito.config import Config
 from dubito.data.targets import Labels
 from dubito.data.training import TrainingSet
-from dubito.fit.candidates import Outcome
+from dubito.fit.candidates import Outcome, train
 from dubito.fit.cost import work
 from dubito.fit.run import Run
 from dubito.methods.auto import images, joint
@@ -108,6 +108,22 @@ def test_the_teacher_has_most_of_the_loss(space_of):
         )
         p, q = (softmax(n(batch.inputs)[0, 0, 0].numpy() / 2, axis=1) for n in (teacher, student))
     assert taught == pytest.approx(0.3 * plain + 0.7 * 4 * rel_entr(p, q).sum(1).mean(), rel=1e-4)
+
+
+@pytest.mark.parametrize(
+    ("teacher_nll", "until", "taught"), [(0.0, 1.0, 10), (0.0, 0.3, 3), (99.0, 1.0, 0)]
+)
+def test_a_teacher_leaves_when_its_share_is_over_or_it_is_passed(
+    space_of, teacher_nll, until, taught
+):
+    problem = (space := space_of((8, 8))).problem
+    usual, run, lessons = joint.design(problem).candidates[0], Run(0, Silent()), []
+    network = problem.network(space.start, torch.Generator()).eval()
+    network.register_forward_hook(lambda *_: lessons.append(1))
+    loss = replace(usual.schedule.loss, teacher=Teaching([network], teacher_nll, until))
+    student = replace(usual, schedule=replace(usual.schedule, steps=10, loss=loss))
+    train(problem, run, "student", student, 1.0)
+    assert len(lessons) == taught
 
 
 def test_a_share_of_a_batch_is_augmented():
