@@ -9,6 +9,13 @@ for variable in ("OMP_NUM_THREADS", "OPENBLAS_NUM_THREADS", "MKL_NUM_THREADS"):
 os.environ["DUBITO_CACHE"] = "off"  # a test leaves no features in the home folder
 
 
+@pytest.fixture(scope="session", autouse=True)
+def _no_wait_for_slow_spells():
+    from dubito.runtime.latency import STOPWATCH  # after the threads are set
+
+    STOPWATCH.has_watched = True
+
+
 @pytest.fixture(scope="session")
 def data_dir():
     """The public data sets. Without them a test skips, unless CI was given them."""

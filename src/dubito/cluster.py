@@ -33,7 +33,7 @@ def cluster(scheduler: Any) -> Iterator[Executor]:
 
 def _executor(client: Any) -> Executor:
     if not client.nthreads():  # no error, since an adaptive cluster starts with none
-        message = "The Dask scheduler has no workers yet. This waits for one: run `dask worker`."
+        message = "The Dask scheduler has no workers yet. Its work will wait: run `dask worker`."
         warnings.warn(message, DubitoWarning, stacklevel=2)
     executor: Executor = client.get_executor(pure=False)
     return executor

@@ -82,7 +82,7 @@ class _Estimator(BaseEstimator):  # type: ignore[misc]
             time_limit: Seconds from the start of `fit`. It shortens the plan, so the model then
                 depends on the machine's speed.
             max_latency_ms: The most that `assess` may take for one row, as timed on this machine.
-                A budget that no network meets is refused early.
+                A budget that no network meets, even at the machine's best pace, is refused early.
             coverage: Of prediction sets and intervals.
             false_alarm: Share of ordinary rows that may be called unfamiliar.
             column_types: Overrules how columns are read, as in `{"zip": "category"}`. The kinds
@@ -94,7 +94,7 @@ class _Estimator(BaseEstimator):  # type: ignore[misc]
             augment: How images are varied in training: `auto`, `none` or a list of names.
             backbone: A pretrained network under the head: a Hugging Face name, perhaps with
                 `@revision`; a folder of such a model; a `torch.nn.Module` from images to features;
-                or `auto`. Its precision is searched and, under `max_latency_ms`, its image size.
+                or `auto`. Its precision and image size are searched, within `max_latency_ms`.
             network: Your own `torch.nn.Module`, trained or not, in place of our templates. A copy
                 of it is adapted, starting from its weights. It takes one tensor, and gives a logit
                 for each class in sorted order, or one number. Tensors and arrays reach it as they

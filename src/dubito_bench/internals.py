@@ -40,6 +40,7 @@ from dubito.nn.network import Network
 from dubito.nn.repeats import RepeatedValues
 from dubito.nn.table_network import TableNetwork
 from dubito.progress import Silent
+from dubito.runtime.latency import STOPWATCH
 from dubito.runtime.model import Model
 
 Estimator = Classifier | Regressor
@@ -93,6 +94,7 @@ def latency_range(estimator: Estimator, X: Any, y: Any) -> tuple[float, float, f
     """Milliseconds for a row: the template's, the smallest network's, and the least budget."""
     problem, architectures, draws = plan(estimator, X, y)
     top, *_, bottom = ladder(architectures[0])
+    STOPWATCH.watch()  # as a fit does before it advises a budget
     template, smallest = (
         untrained_model(shape, draws, problem).latency_ms() for shape in (top, bottom)
     )

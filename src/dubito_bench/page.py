@@ -79,18 +79,21 @@ def suite_text(name: str, suite: Suite, results: Results) -> str:
 
 def figures_page(out: Path, suites: Mapping[str, Suite], folder: Path) -> str:
     """Each suite's summary and then every claim, with links that work from `folder`."""
-    claims, sections = [], []
+    claims, sections, of_claims_alone = [], [], []
     for name, suite in suites.items():
         reduced, paper = (Results.read(records_path(out, name), s) for s in SCHEDULES)
         stem = Path(os.path.relpath(out / name, folder)).as_posix()
         claims += [
             [c.source, c.statement, _linked_verdict(c, stem, paper, reduced)] for c in suite.claims
         ]
-        sections.append(f"## {suite.title}")
-        for results in [each for each in (paper, reduced) if each] or [reduced]:
-            sections.append(_summary(name, suite, results, stem))
+        runs = [each for each in (paper, reduced) if each] or [reduced]
+        summaries = [_summary(name, suite, results, stem) for results in runs]
+        if suite.summary is None:
+            of_claims_alone += [f"{suite.title}: {summary}" for summary in summaries]
+        else:
+            sections += [f"## {suite.title}", *summaries]
     claim_table = table(["Source", "Claim", "Here"], claims, text_columns=3)
-    return paragraphs(_INTRODUCTION, *sections, _ABOUT_CLAIMS, claim_table) + "\n"
+    return paragraphs(_INTRODUCTION, *sections, _ABOUT_CLAIMS, claim_table, *of_claims_alone) + "\n"
 
 
 def _summary(name: str, suite: Suite, results: Results, stem: str) -> str:
@@ -100,7 +103,7 @@ def _summary(name: str, suite: Suite, results: Results, stem: str) -> str:
     missed = suite.report(results).count(MISSED)
     aims = f", with {missed} of our aims missed" * bool(missed)
     words.append(f"[All the tables]({stem}-{results.schedule}.md){aims}.")
-    return paragraphs(suite.summary(results), " ".join(words))
+    return paragraphs(suite.summary(results) if suite.summary else "", " ".join(words))
 
 
 def _decided(claim: Claim, results: Results) -> tuple[str, str]:

@@ -87,7 +87,7 @@ class Suite:
     title: str
     runs: Callable[[Schedule], Iterable[Run]]
     report: Callable[["Results"], str]
-    summary: Callable[["Results"], str] = lambda _: ""
+    summary: Callable[["Results"], str] | None = None
     plots: Mapping[str, Callable[["Results"], "Figure"]] = field(default_factory=dict)
     claims: Sequence[Claim] = ()
 

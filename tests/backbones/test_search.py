@@ -44,7 +44,7 @@ class Unfrozen(Backbone):
         return exact + (self.blur or 0) * np.sin(1e5 * exact)
 
 
-def made_up_ms(backbone):
+def made_up_ms(backbone, deadline=None):
     return 2 + backbone.shape.height**2 / (10 if backbone.blur is None else 20)
 
 
@@ -146,3 +146,13 @@ def test_a_checkpoint_of_format_1_gets_the_backbone_that_it_began_with(fit, tmp_
     record = fit(checkpoint_dir=tmp_path).to_json()
     assert list(record) == ["name", "sha256", "framing"]
     assert record["framing"] == {"height": 32, "width": 32, "resized": 32, "resample": 3}
+
+
+def test_a_slow_spell_between_two_timings_does_not_lose_the_faster_precision(fit, monkeypatch):
+    def in_a_slow_spell_from_the_second(backbone, deadline):
+        if backbone.blur is not None:
+            search.STOPWATCH.paces[:] = [1e-4, 3e-4, 3e-4]
+        return made_up_ms(backbone) * search.STOPWATCH.reference_ms / 0.1
+
+    monkeypatch.setattr(search, "latency_ms", in_a_slow_spell_from_the_second)
+    assert chosen(fit(lambda side: True, max_latency_ms=1000))[2] == "int8"

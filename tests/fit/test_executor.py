@@ -64,6 +64,6 @@ def test_the_parts_of_a_helper_that_has_died_are_done_here(problem_of, labels):
 
 
 def test_a_scheduler_that_is_given_no_work_gives_a_warning(fit, labels):
-    client = SimpleNamespace(get_executor=lambda pure: object())
+    client = SimpleNamespace(get_executor=lambda pure: object(), nthreads=lambda: {"worker": 1})
     with pytest.warns(DubitoWarning, match="'plain' had no independent parts"):
         fit(labels, "plain", options={"scheduler": client}, epochs=1)

@@ -96,8 +96,9 @@ def test_a_budget_that_only_slow_spells_break_gives_a_warning_and_no_refusal(
     fit, labels, clock, monkeypatch
 ):
     monkeypatch.setattr(STOPWATCH, "paces", deque([1e-4, 2e-4, 2e-4]))
-    with pytest.warns(DubitoWarning, match="over max_latency_ms=1"):
+    with pytest.warns(DubitoWarning, match="Allow 1.41 or more") as told:
         model = fit(labels, "plain", options={"max_latency_ms": 1}, epochs=1)
+    assert len(told) == 2  # before the training, and after it
     assert {layer.width for layer in model.architecture.hidden} == {8}
 
 

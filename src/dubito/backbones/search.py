@@ -58,7 +58,7 @@ class Candidate:
     precision: str  # float32 or int8
     is_lossy: bool = False  # so that PyTorch's features cannot stand for its own
     backbone: Backbone | None = None
-    latency_ms: float | None = None
+    references: float | None = None  # its time, in a unit that later spells leave alone
     scores: tuple[float, float] | None = None  # NLL and AUROC
 
     @cached_property
@@ -71,6 +71,10 @@ class Candidate:
         except InputError:
             return 0
         return max(int(counter.get_total_flops()) // 2, 1)
+
+    @property
+    def latency_ms(self) -> float | None:
+        return None if self.references is None else self.references * STOPWATCH.reference_ms
 
     @property
     def loss(self) -> float:
@@ -201,7 +205,7 @@ class Search:
     def _timed(self, candidate: Candidate, backbone: Backbone) -> Candidate:
         candidate.backbone = backbone
         if self.limit_ms is not None:
-            candidate.latency_ms = latency_ms(backbone)
+            candidate.references = latency_ms(backbone, self.deadline) / STOPWATCH.reference_ms
         return candidate
 
     def _closest_resizing(self, model: Pretrained, size: tuple[int, int]) -> Pretrained:
@@ -217,19 +221,20 @@ class Search:
             return np.array([kept.features(pixels) for pixels in images.framed(backbone.framing)])
 
 
-def latency_ms(backbone: Backbone) -> float:
+def latency_ms(backbone: Backbone, deadline: float = math.inf) -> float:
     """For one image."""
+    STOPWATCH.watch(deadline)
     return STOPWATCH.milliseconds(partial(backbone.features, np.zeros(backbone.shape, np.uint8)))
 
 
 def check_latency(name: str, took_ms: float, limit_ms: float) -> None:
     """Refuse a budget that the fastest backbone exceeds even without a head."""
-    if STOPWATCH.at_best(took_ms) > limit_ms:
-        raise InputError(
-            f"max_latency_ms is {limit_ms:g}, but on this machine the fastest choice, {name}, "
-            f"alone takes {took_ms:.3g} ms for one image. Allow "
-            f"{(took_ms + _head_ms()) / _HEADROOM:.3g} or more, or choose a smaller backbone."
-        )
+    message = (
+        f"max_latency_ms is {limit_ms:g}, but on this machine the fastest choice, {name}, "
+        f"alone takes {took_ms:.3g} ms for one image. Allow "
+        f"{(took_ms + _head_ms()) / _HEADROOM:.3g} or more, or choose a smaller backbone."
+    )
+    STOPWATCH.check(took_ms, limit_ms, message)
 
 
 def _head_ms() -> float:

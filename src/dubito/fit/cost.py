@@ -10,8 +10,8 @@ from dubito.architecture import Architecture, OwnArchitecture, Shape
 
 _STEP = 0.85  # from one rung of the ladder to the next
 _LEAST_WIDTH = 8
-# Writing and reading one value of a map takes as long as so many multiply-adds. Fitted to the times
-# of 48 networks in ONNX Runtime, it cut the error from 21% to 12%.
+# Writing and reading one value of a map takes as long as so many multiply-adds. With it, the cost
+# is within about 12% of the times of 48 networks in ONNX Runtime, to which it was fitted.
 _COST_OF_A_VALUE = 60
 
 

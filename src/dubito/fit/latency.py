@@ -1,7 +1,7 @@
 """Keeping a model within `max_latency_ms`, by a cost model fitted to timings on this machine.
 
-`runtime.latency` gives every timing at one pace. A checkpoint keeps the timings, so that a resumed
-fit decides alike.
+`runtime.latency` times for the machine's slow spells. A checkpoint keeps the timings, so that a
+resumed fit decides alike.
 """
 
 import time
@@ -17,7 +17,7 @@ from scipy.optimize import nnls
 
 from dubito.architecture import Architecture, Shape
 from dubito.arrays import Floats
-from dubito.errors import DubitoWarning, InputError
+from dubito.errors import DubitoWarning
 from dubito.fit.cost import Work, ladder, work
 from dubito.fit.devices import torch_settings
 from dubito.fit.problem import Problem
@@ -93,6 +93,7 @@ def measure_budget(
 
     def measure() -> list[float]:
         models = [untrained_model(probe, draws, problem) for probe in probes]
+        STOPWATCH.watch(run.deadline)
         # Taking turns spreads any disturbance over them all.
         turns = _in_rounds(lambda: [model.latency_ms() for model in models])
         _check_possible(limit_ms, np.median(turns, axis=0).min())
@@ -158,11 +159,11 @@ def _in_rounds(measure: Callable[[], T]) -> list[T]:
 
 
 def _check_possible(limit_ms: float, least_ms: float) -> None:
-    if STOPWATCH.at_best(least_ms) > limit_ms:
-        raise InputError(
-            f"max_latency_ms is {limit_ms:g}, but on this machine the smallest model of this "
-            f"method takes {least_ms:.3g} ms for one row. Allow {least_ms / HEADROOM:.3g} or more."
-        )
+    message = (
+        f"max_latency_ms is {limit_ms:g}, but on this machine the smallest model of this "
+        f"method takes {least_ms:.3g} ms for one row. Allow {least_ms / HEADROOM:.3g} or more."
+    )
+    STOPWATCH.check(least_ms, limit_ms, message)
 
 
 def _remembered(name: str, measure: Callable[[], list[float]], run: Run) -> list[float]:

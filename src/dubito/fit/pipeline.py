@@ -23,7 +23,7 @@ from dubito.fit.candidates import Trained
 from dubito.fit.checkpoints import Checkpoints, fresh_seed
 from dubito.fit.devices import choose_device, torch_settings, usable_cores
 from dubito.fit.images import ImageProblem
-from dubito.fit.latency import measured_ms
+from dubito.fit.latency import HEADROOM, measured_ms
 from dubito.fit.own import OwnProblem
 from dubito.fit.problem import Problem
 from dubito.fit.run import Run
@@ -165,7 +165,7 @@ def _within_budget(fit: Fit, trained: Trained, call_again: Callable[[], Trained]
         if cheaper == slow or len(run.fallbacks) == _FALLBACKS or is_late:
             message = (
                 f"The model took {took:.3g} ms for one row, over "
-                f"max_latency_ms={budget.limit_ms:g}. Allow more time."
+                f"max_latency_ms={budget.limit_ms:g}. Allow {took / HEADROOM:.3g} or more."
             )
             warnings.warn(message, DubitoWarning, stacklevel=2)
             record = replace(fit.model.record, notes=(*fit.model.record.notes, message))

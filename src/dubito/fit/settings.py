@@ -32,7 +32,7 @@ class Settings:
     def warn_of_unread(self) -> None:
         if self._unread:
             unread, self._unread = ", ".join(sorted(self._unread)), set()
-            message = f"Method {self.method!r} has no use for {unread}."
+            message = f"Method {self.method!r} has no use for {unread} on this data."
             warnings.warn(message, DubitoWarning, stacklevel=2)
 
     def template(self, default: str, choices: tuple[str, ...]) -> str:

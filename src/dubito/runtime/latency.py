@@ -7,9 +7,11 @@ at 0.6 of its speed. So a call is timed against a reference computation just bef
     latency = median(call / reference) * the reference's time in this process's slow spells
 """
 
+import math
 import statistics
 import sys
 import time
+import warnings
 from collections import deque
 from collections.abc import Callable
 from dataclasses import dataclass, field
@@ -22,11 +24,13 @@ import pandas as pd
 from dubito.data.columns import DateColumn, NumberColumn
 from dubito.data.inputs import Schema
 from dubito.data.schema import TableSchema
+from dubito.errors import DubitoWarning, InputError
 
 # The thread that calls ONNX Runtime works or spins until the others are done, so its clock covers
 # them too. On Windows that clock ticks only 64 times a second.
 _CLOCK = time.perf_counter if sys.platform == "win32" else time.thread_time
 _TURNS, _REMEMBERED = 5, 2_000
+_WATCH_SECONDS, _GLANCES = 5.0, 100
 _SLOW_SPELL = 0.9  # a quantile of the reference's times
 _CALL_SECONDS, _REFERENCE_SECONDS = 0.008, 0.002  # of a turn; a slow spell lasts far longer
 _MATRIX = np.full((60, 60), 0.01, np.float32)  # too small for BLAS to share among threads
@@ -40,11 +44,22 @@ def _reference() -> None:
 
 @dataclass
 class Stopwatch:
-    """It remembers the machine's paces, so a reading does not depend on the spell it falls in."""
+    """It remembers the machine's paces. Once it knows the slow spells, every reading is for one."""
 
     clock: Callable[[], float] = _CLOCK
     reference: Callable[[], object] = _reference
     paces: deque[float] = field(default_factory=lambda: deque(maxlen=_REMEMBERED))  # seconds
+    sleep: Callable[[float], object] = time.sleep
+    has_watched: bool = False
+
+    def watch(self, deadline: float = math.inf) -> None:
+        """Once, before a budget rests on it: a single reading may fall wholly within one spell."""
+        if not self.has_watched:
+            seconds = min(_WATCH_SECONDS, max(deadline - time.monotonic(), 0) / 20)
+            for _ in range(math.ceil(_GLANCES * seconds / _WATCH_SECONDS)):
+                self._pace()
+                self.sleep(_WATCH_SECONDS / _GLANCES)
+            self.has_watched = seconds == _WATCH_SECONDS
 
     def milliseconds(self, call: Callable[[], object]) -> float:
         """What `call` takes in a slow spell."""
@@ -61,9 +76,12 @@ class Stopwatch:
         """What the reference takes in a slow spell."""
         return 1000 * float(np.quantile(self.paces or [self._pace()], _SLOW_SPELL))
 
-    def at_best(self, milliseconds: float) -> float:
-        """A reading, at the best pace seen. Only this may refuse a budget."""
-        return milliseconds / self.reference_ms * 1000 * min(self.paces)
+    def check(self, least_ms: float, limit_ms: float, message: str) -> None:
+        """Refuse a limit that `least_ms` exceeds at the best pace seen; warn of one that it may."""
+        if least_ms / self.reference_ms * 1000 * min(self.paces) > limit_ms:
+            raise InputError(message)
+        if least_ms > limit_ms:
+            warnings.warn(message, DubitoWarning, stacklevel=2)
 
     def _pace(self) -> float:
         self.paces.append(min(self._turn(self.reference, _REFERENCE_SECONDS)))
@@ -79,7 +97,7 @@ class Stopwatch:
 
 
 STOPWATCH = Stopwatch()
-"""Shared, so that all the timings of a fit are at one pace."""
+"""Shared, so that each timing gains from what the others saw of the machine."""
 
 
 def median_ms(answer: Callable[[Any], object], schema: Schema) -> float:

@@ -272,7 +272,7 @@ class Model:
         return whole_mixture(passes(self.network, self.task, inputs, members))
 
     def latency_ms(self) -> float:
-        """The time of `assess` on one made-up row that is not flagged, on a quiet machine."""
+        """The time of `assess` on one made-up row that is not flagged, in a slow spell."""
         # These options ask nothing of the held-out rows, so they give no warning.
         return median_ms(partial(self.assess, coverage=0.5, false_alarm=0.0), self.schema)
 

@@ -36,7 +36,6 @@ _TRAINING_IMAGES = 2_000
 _TESTED = {"reduced": (2_000, 1_000), "paper": (10_000, 5_000)}  # of CIFAR-10, and of SVHN
 _SCORES = ("accuracy", "nll", "ece", "ood_auroc")
 _KNOWN_CLASSES, _FEW_IMAGES, _JUDGED_IMAGES = 5, 300, 500
-_READINGS = 20
 _SHARES = {"eighth": 1 / 8, "free": None}  # of the full time, as a budget
 _AIMS = (  # each ends with its least and its most
     ("eighth", "time over the full time", "ratio", (None, 0.125)),
@@ -88,8 +87,7 @@ def searched(
     (pretrained,) = load_models(backbone, find_images(X[:1], None).shapes(), None, Silent())
     full, image = freeze(pretrained, streamlined=False), X_test[:1]
     (pixels,) = find_images(image, None).framed(full.framing)
-    # By the last reading the stopwatch knows the machine's slow spells, as the fit's will.
-    limit = share and share * [latency_ms(full) for _ in range(_READINGS)][-1]
+    limit = share and share * latency_ms(full)
     estimator = Classifier(
         backbone=backbone, max_latency_ms=limit, random_state=seed, verbose=False
     )
