@@ -97,7 +97,7 @@ class Problem(ABC):
         """Classes have none, so there the setting stays unread, and the user is told."""
         if self.strata is not None:
             return "input"
-        return self.settings.get("noise", cast(Noise, "input"), published=published)
+        return self.settings.get("noise", "input", published=published)
 
     @cached_property
     def training(self) -> Examples[Rows]:
