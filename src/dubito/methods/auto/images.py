@@ -47,7 +47,7 @@ _MOST_LESSONS, _LESSONS_TO_JUDGE, _MOST_BYTES, _CHUNK = 16_000, 1_000, 200_000_0
 _COST_WEIGHT = 0.02  # so twice the time must buy 0.014 nats
 _MOST_WORK, _MOST_STEPS = 1.9, 1.3  # the winner's, over the template's
 _LEARNING_EXPONENT = 0.1  # late in training, error falls about as this power of the steps
-_LEAST_RESTRAINT = 0.3
+_LEAST_RESTRAINT, _WEIGHTS_TO_MEMORISE = 0.3, 2  # the second for each row
 _TEACHER_TIME_SHARE, _ROUND_TIME_SHARE = 0.15, 0.09
 
 
@@ -179,9 +179,10 @@ def _suited(
 ) -> Candidate:
     """The template's training, for a network of another size."""
     problem, schedule = space.problem, usual.schedule
-    # One with fewer weights than there are rows cannot memorise them, and needs less restraint.
+    # One with too few weights to memorise the rows needs less restraint.
     weights = stored_weights(shape, problem.images.shape, problem.likelihood.n_outputs, 1) / 2
-    restraint = min(max(weights / len(problem.training), _LEAST_RESTRAINT), 1.0)
+    capacity = weights / (_WEIGHTS_TO_MEMORISE * len(problem.training))
+    restraint = min(max(capacity, _LEAST_RESTRAINT), 1.0)
     loss = replace(schedule.loss, augmented_share=restraint, teacher=teacher)
     schedule = replace(schedule, loss=loss, weight_decay=restraint * schedule.weight_decay)
     suited = replace(usual, architecture=shape, schedule=schedule)
