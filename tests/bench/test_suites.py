@@ -8,7 +8,7 @@ import onnx
 import pandas as pd
 import pytest
 
-from dubito import Classifier
+from dubito import Classifier, Regressor
 from dubito.config import Config
 from dubito.predictive.class_mixture import ClassMixture
 from dubito_bench import image_scores, internals, toy_problems
@@ -100,7 +100,8 @@ def test_runs_have_their_own_names_and_settings_that_their_method_uses(
     runs = list(load_suite(name).runs(schedule))
     assert len({run.name for run in runs}) == len(runs)
     rows = np.random.default_rng(0).normal(size=(40, 2))
-    inputs = {None: (rows, rows[:, 0] > 0)} | {
+    kind, y = (Regressor, rows[:, 0]) if name in ("uci", "toy") else (Classifier, rows[:, 0] > 0)
+    inputs = {None: (rows, y)} | {
         images: load_images(synthetic_data, images, "train") for images in ("mnist", "cifar10")
     }
     for fit in {
@@ -108,7 +109,7 @@ def test_runs_have_their_own_names_and_settings_that_their_method_uses(
     }.values():
         dataset, config = fit.pop("dataset", None), Config(**fit.pop("config", {}))
         with warnings.catch_warnings(action="error"):
-            internals.plan(Classifier(**fit, config=config), *inputs[dataset])
+            internals.plan(kind(**fit, config=config), *inputs[dataset])
 
 
 @pytest.mark.slow
