@@ -76,7 +76,7 @@ mild corruptions cost a few points. Our probabilities are calibrated, except tho
 published schedule. `dun` and `auto` have templates of their own.
 
 `batch ms` is processor time in ONNX Runtime on one thread, with the ensemble in the faster of its
-two forms; the paper's is on an RTX 2080 Ti. The four baselines are timed after a token training,
+two forms; the paper's is on an RTX 2080 Ti. The baselines are timed after a token training,
 since their graphs do not depend on it. Each model has a run of its own, and a virtual machine's
 speed can drift 1.7 times between runs. The speed-ups below are each from one run.
 """
@@ -208,9 +208,11 @@ class ImageExperiment:
         rows = (
             [name, models[name].effort, str(len(group.where(part="scores")))]
             + [cell(group, figure, _DECIMALS.get(figure, 4)) for figure in figures]
+            + [group.where(part="scores").machines()]
             for name, group in results.by("model", names).items()
         )
-        scores = table(["", "effort", "seeds", *figures.values()], rows, text_columns=2)
+        header = ["", "effort", "seeds", *figures.values(), "fitted on"]
+        scores = table(header, rows, text_columns=2)
         return paragraphs(scores, self._speed_table(results) * (results.schedule == "reduced"))
 
     def _rows(

@@ -24,7 +24,8 @@ from dubito_bench.suite import Figures, Workspace
 from dubito_bench.timing import Contender, metered
 
 _IDENTITY = ("method", "effort", "random_state", "config", "augment", "time_limit", "backbone")
-_FIXED_GRAPHS = ("plain", "bayes", "dropout", "ensemble")  # training changes only their weights
+# Training changes only their weights.
+_FIXED_GRAPHS = ("plain", "bayes", "dropout", "ensemble", "laplace", "mimo")
 _PROXY_ROWS = 128
 
 

@@ -2,7 +2,6 @@
 
 import io
 import os
-import re
 from collections.abc import Iterator, Mapping
 from contextlib import suppress
 from pathlib import Path
@@ -134,13 +133,7 @@ def _provenance(name: str, suite: Suite, results: Results) -> Iterator[str]:
         return
     runs = list(suite.runs(results.schedule))
     finished = len(runs) - len(results.unfinished(runs))
-    machines = sorted({_machine(record.hardware) for record in results.records})
     schedule = _SCHEDULE_NAMES[results.schedule]
-    yield f"{schedule}: {finished} of {len(runs)} runs, on {' and '.join(machines)}."
+    yield f"{schedule}: {finished} of {len(runs)} runs, on {results.machines()}."
     if others := len(results) - finished:
         yield f"Records with other settings, shown until their runs are done: {others}."
-
-
-def _machine(hardware: str) -> str:
-    """The processor's family and any GPU. The records have the rest."""
-    return re.sub(r"\((R|TM)\)| Processor| (@|at) [\d.]+ ?GHz|, \d+ cores", "", hardware)

@@ -86,6 +86,11 @@ class Results:
         """The records under each of these values of a label. A group may be empty."""
         return {value: self.where(**{label: value}) for value in values}
 
+    def machines(self) -> str:
+        """The processors' families and any GPU. The records have the rest."""
+        details = r"\((R|TM)\)| Processor| (@|at) [\d.]+ ?GHz|, \d+ cores"
+        return " and ".join(sorted({re.sub(details, "", r.hardware) for r in self.records}))
+
     def has(self, figure: str) -> bool:
         return any(record.figures.get(figure) is not None for record in self.records)
 

@@ -205,7 +205,7 @@ def test_the_toy_clusters_leave_gaps():
 
 @pytest.mark.slow
 @pytest.mark.filterwarnings("ignore::dubito.errors.DubitoWarning")  # of the few rows
-@pytest.mark.parametrize("method", ["plain", "bayes", "dropout", "ensemble"])
+@pytest.mark.parametrize("method", ["plain", "bayes", "dropout", "ensemble", "laplace", "mimo"])
 def test_a_baseline_is_timed_on_a_proxy_with_the_same_operators(method, workspace):
     config = {"epochs": 2, "widths": [0.25]} | ({"members": 2} if method == "ensemble" else {})
     fit = {"dataset": "mnist", "method": method, "effort": "quick", "config": config}

@@ -54,11 +54,12 @@ depths and the features, `predict` their mixture, and `assess` novelty, decision
 _BUDGET = """
 Milliseconds for `assess` on one real row, after a short fit on 1,000 rows. Each budget lies half
 way, on a log scale, between the least possible and the template, but not below what a refusal
-would advise. Where the template is already within it, the case is easy. A refusal counts as a miss.
-NLL is on the fit's held-out rows. The fitted model is timed by the wall clock and not as the fit
-times it, in 60 rounds over a few seconds. `took` is the median round, and `quiet` the fastest: one
-row's time can vary twofold on a virtual machine, and most of it is a fixed cost that no smaller
-network avoids.
+would advise. The template and the least are timed as a fit times them, for the machine's slow
+spells, so the budgets allow for those too. Where the template is already within its budget, the
+case is easy. A refusal counts as a miss. NLL is on the fit's held-out rows. The fitted model is
+timed by the wall clock and not as the fit times it, in 60 rounds over a few seconds. `took` is the
+median round, and `quiet` the fastest: one row's time can vary twofold on a virtual machine, and
+most of it is a fixed cost that no smaller network avoids.
 """
 
 
