@@ -27,10 +27,10 @@ run a suite again. NLL is per row, in nats; lower is better. Test rows never rea
 defaults were chosen with these sets in view: each suite's full tables say which. Every figure is
 from one or two cores, and none from a GPU.
 
-A figure is true of the commit that its record names. `auto` is the papers' search, as with
-`Config(controller="score")`, in `tables`, `toy` and `cost`, on the gap splits of `uci`, in three
-epochs of CIFAR-10, and against the linear probe in `backbone`. Only in `search` does `nas` end with
-its race of three finalists.
+A figure is true of the commit and the machine that its record names. The same fit can take twice as
+long on a Xeon as on the EPYC. In three epochs of CIFAR-10, and against the linear probe in
+`backbone`, `auto` is the papers' search, as with `Config(controller="score")`. In `cifar10` and
+`ablations`, `nas` lacks its closing race of three finalists.
 """
 _ABOUT_CLAIMS = """
 ## The papers' claims
