@@ -67,8 +67,8 @@ def test_kinds(name, values, kind):
 
 
 def test_numbers_are_scaled_as_by_a_robust_scaler():
-    X = np.random.default_rng(0).lognormal(size=(101, 3)) + np.array([0, 5, 1e9])
-    X[3, 1] = np.nan
+    X = np.random.default_rng(0).lognormal(size=(100, 3)) + np.array([0, 5, 1e9])
+    X[3:5, 1] = np.nan
     frame = pd.DataFrame(X)
     encoded = TableSchema.infer(frame).encode(frame).numbers
     assert encoded.dtype == np.float32
@@ -76,8 +76,22 @@ def test_numbers_are_scaled_as_by_a_robust_scaler():
 
 
 def test_a_mostly_zero_column_is_scaled_by_its_other_values():
-    schema = fit([0] * 57 + [4000, 5000, 99999])
+    schema = fit([0] * 56 + [10, 4000, 6000, 99999])
     np.testing.assert_allclose(numbers(schema, [0, 5000]), [0, 1])
+
+
+@pytest.mark.parametrize("zeros", [0, 200])
+def test_a_scaling_is_no_row_s_own_value(zeros):
+    values = np.random.default_rng(0).lognormal(size=41)
+    scaling = fit([*values, *[0] * zeros]).columns[0].scaling
+    assert not np.isin([scaling.center, scaling.scale], values).any()
+    assert (scaling.scale if zeros else scaling.center) == pytest.approx(np.median(values), 0.1)
+
+
+def test_a_value_that_one_row_has_is_not_kept_and_reads_as_new():
+    schema = fit([*repeat("north", "south"), "Flat 3, Elm Road"])
+    assert "Elm" not in str(schema.to_json())
+    assert codes(schema, ["Flat 3, Elm Road", "west"]) == [0, 0]
 
 
 @pytest.mark.filterwarnings("error")
@@ -98,7 +112,7 @@ def test_a_stray_word_is_refused_until_the_kind_is_stated():
 
 
 def test_a_word_among_a_few_numbers_is_named():
-    assert "because of 'oops'" in fit([*repeat("1", "2", "3"), "oops"]).describe()[0][2]
+    assert "because of 'oops'" in fit(repeat("1", "2", "3", "oops")).describe()[0][2]
 
 
 def test_per_cent_signs_are_refused_where_they_could_mean_hundredths():

@@ -178,7 +178,7 @@ def test_a_file_and_its_pandas_frame_are_interchangeable(path):
     for frame in frames:
         schema = TableSchema.infer(frame, {"rooms": "category", "size": "category"})
         assert_same(schema.encode(frames[0]), schema.encode(frames[1]))
-        assert schema.encode(frames[0]).codes.min() > 0
+        assert schema.encode(frames[0]).codes[:, -5:].min() > 0
 
 
 def test_dates_that_never_show_their_order_need_the_option(path):

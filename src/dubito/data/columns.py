@@ -9,6 +9,7 @@ from typing import Any, Self, TypeAlias
 import numpy as np
 import pandas as pd
 
+from dubito.anonymity import SMALLEST_CLUSTER, shared_quantile
 from dubito.arrays import Floats, Ints
 from dubito.data.cells import GAPS, Cells, Dialect, category_gaps, may_be_gap, spell
 from dubito.data.dates import CYCLES, DAY, phase
@@ -19,7 +20,6 @@ from dubito.data.vocabulary import Vocabulary, are_truths, count_levels, merge_s
 from dubito.errors import DubitoWarning, InputError
 
 MAX_CARDINALITY = 256
-MANY_LEVELS = 32  # beyond this, a value that one row holds is more likely a name than a class
 _DAYS_AND_STEPS = {"month": (365.25, 12), "weekday": (7.0, 7), "hour": (1.0, 24)}
 _LARGEST = 1e300  # leaves room to subtract
 
@@ -37,12 +37,15 @@ class Scaling:
         finite = np.clip(values[np.isfinite(values)], -_LARGEST, _LARGEST)
         if not len(finite):
             return cls(0.0, 1.0)
-        lower, center, upper = np.quantile(finite, (0.25, 0.5, 0.75)).tolist()
+        lower, upper = np.quantile(finite, (0.25, 0.75)).tolist()
+        center = shared_quantile(finite, 0.5)
         distances = np.abs(finite[finite != center] - center)
         if 2 * len(distances) > len(finite) and upper > lower:
             return cls(center, upper - lower)
         # One value fills the column, as zero does in capital gains: measure the others from it.
-        return cls(center, float(np.median(distances)) if len(distances) else abs(center) or 1.0)
+        return cls(
+            center, shared_quantile(distances, 0.5) if len(distances) else abs(center) or 1.0
+        )
 
     def apply(self, values: Floats) -> Floats:
         """[row] in the units that a network sees."""
@@ -159,14 +162,14 @@ class CategoryColumn:
     name: str
     remark: str
     levels: tuple[str, ...]
-    has_other: bool  # rare values were pooled
+    has_other: bool  # the pooled values have rows enough for a code; else they are UNSEEN
     has_missing: bool
     # The other ways in which training rows wrote a level or a gap. An export cannot tidy text.
     variants: tuple[str, ...] = field(default=(), compare=False)
 
     @classmethod
     def fit(cls, name: str, cells: Cells) -> Self:
-        """Keeps the common values as levels, and pools the rest."""
+        """Keeps the common values as levels, and pools the rest. One row's value is not kept."""
         counts: Counter[str] = Counter()
         gaps = category_gaps(cells.spellings)
         for text, count, is_gap in zip(cells.spellings, cells.counts().tolist(), gaps, strict=True):
@@ -174,12 +177,12 @@ class CategoryColumn:
         has_missing = counts.pop("", 0) > 0
         levels = count_levels(counts)
         kept = sorted(levels, key=lambda level: (-levels[level], level.casefold(), level))
-        if len(kept) > MANY_LEVELS:
-            kept = [level for level in kept[: MAX_CARDINALITY - 3] if levels[level] > 1]
+        kept = [level for level in kept[: MAX_CARDINALITY - 3] if levels[level] > 1]
         kept.sort(key=lambda level: (level.casefold(), level))
         remark = _describe_levels(kept, pooled=len(levels) - len(kept))
         variants = _variants(cells, merge_spellings(counts), set(kept))
-        return cls(name, remark, tuple(kept), len(kept) < len(levels), has_missing, variants)
+        has_other = levels.total() - sum(levels[level] for level in kept) >= SMALLEST_CLUSTER
+        return cls(name, remark, tuple(kept), has_other, has_missing, variants)
 
     @property
     def kind(self) -> str:
@@ -204,7 +207,11 @@ class CategoryColumn:
             return 1 + position
         if may_be_gap(text) and (self.has_missing or not self.has_other):
             return self.missing_code
-        # The pooled values are not kept, so a new value cannot be told from a rare one.
+        return self.new_code
+
+    @property
+    def new_code(self) -> int:
+        """Of a new value. The pooled values are not kept, so it cannot be told from them."""
         return 1 + len(self.levels) if self.has_other else UNSEEN
 
     def code_of(self, cell: Any) -> int:
@@ -278,6 +285,6 @@ def _variants(cells: Cells, level_of: dict[str, str], kept: set[str]) -> tuple[s
 
 def _describe_levels(levels: list[str], pooled: int) -> str:
     if pooled:
-        return f"{len(levels)} levels, and {pooled:,} rare values pooled"
+        return f"{len(levels)} levels, and {pooled:,} rare value{'s' * (pooled > 1)} pooled"
     spelled = ", ".join(levels)
     return spelled if len(spelled) <= 40 else f"{len(levels)} levels"

@@ -40,6 +40,7 @@ class TableLayout:
     category_sources: tuple[str, ...]  # the user's column behind each code
     cardinalities: tuple[int, ...]  # codes of each category, UNSEEN included
     dates: tuple[DateLayout, ...] = ()  # those on the calendar; a time of day alone is not
+    new_codes: tuple[int, ...] = ()  # of each category: the code that a new value gets
 
 
 @dataclass(frozen=True)

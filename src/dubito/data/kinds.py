@@ -9,7 +9,6 @@ import pandas as pd
 from dubito.arrays import Bools, Floats
 from dubito.data.cells import Cells, Dialect, category_gaps, may_be_gap
 from dubito.data.columns import (
-    MANY_LEVELS,
     CategoryColumn,
     Column,
     DateColumn,
@@ -41,6 +40,7 @@ _NEARLY_UNIQUE = 0.9
 _MOSTLY = 0.8
 _FEW_VALUES = 12  # up to so many numbers beside a word are a scale, as in 0, 1, 2, 3+
 _MAX_STRAY_WORDS = 20
+_MANY_LEVELS = 32  # beyond this, a value is more likely a name than a class
 _WORDS_OF_PROSE = 5
 _TIME_TYPES = ("date", "datetime", "datetime64", "timedelta", "timedelta64")
 _FRACTION = re.compile(r"[-+]?[0-9]*[.,][0-9]+")
@@ -122,7 +122,7 @@ def _holds_codes(cells: Cells) -> bool:
 
 def _names_individuals(name: str, distinct: int, rows: int) -> bool:
     """A patient_id is an identifier even if each patient has a few rows."""
-    return bool(_ID_NAME.search(name)) and distinct > MANY_LEVELS and 10 * distinct >= rows
+    return bool(_ID_NAME.search(name)) and distinct > _MANY_LEVELS and 10 * distinct >= rows
 
 
 def _share(cells: Cells, values: Bools, words: Bools) -> float:

@@ -107,6 +107,7 @@ class TableSchema:
                 for column, start in zip(self.measured, starts, strict=False)
                 if isinstance(column, DateColumn) and not column.is_time_of_day
             ),
+            tuple(column.new_code for column in self.categories),
         )
 
     def read(self, X: Any) -> tuple[EncodedTable, pd.Index]:

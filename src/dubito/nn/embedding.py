@@ -10,6 +10,7 @@ from torch import Tensor, nn
 from torch.nn import functional
 from torch.nn.utils.rnn import pad_sequence
 
+from dubito.anonymity import microaggregated
 from dubito.architecture import Shape
 from dubito.arrays import Floats
 from dubito.data.encoded import UNSEEN, EncodedTable
@@ -215,15 +216,19 @@ def soften(numbers: Tensor) -> Tensor:
 
 
 def _knots(column: Floats, bins: int) -> Floats:
-    """Half follow the rows and half the distinct values, so a mostly-zero column keeps some."""
+    """Half follow the rows and half the distinct values, so a mostly-zero column keeps some.
+
+    They go into the model file, so none is one row's own value.
+    """
     if bins < 2:
         return column[:1]
-    knots = np.unique(column.round(4))  # rounding bounds the slopes
+    values = microaggregated(column).round(4)  # rounding bounds the slopes
+    knots = np.unique(values)
     if len(knots) > bins + 1:
         shares = np.linspace(0, 1, bins + 1)
-        by_rows = np.quantile(column.round(4), shares[::2], method="nearest")
+        by_rows = np.quantile(values, shares[::2], method="nearest")
         knots = np.union1d(by_rows, np.quantile(knots, shares[1::2], method="nearest"))
-    return knots if len(knots) > 2 else knots[:1]  # a lone ramp would repeat the number itself
+    return knots if len(knots) > 2 else column[:1]  # a lone ramp would repeat the number itself
 
 
 def _worth_a_lookup(columns: Tensor, fewest: int) -> Tensor:

@@ -8,9 +8,9 @@ from typing import NamedTuple, Self
 
 import numpy as np
 
+from dubito.anonymity import SMALLEST_CLUSTER
 from dubito.arrays import Floats, Ints, looked_up
 from dubito.predictive.bounds import Bounds, atoms_of
-from dubito.predictive.novelty.geometry import SMALLEST_CLUSTER
 
 _CUTS = 29
 _LEAST_TAIL = 5e-4  # of the rows lie beyond the outermost cut

@@ -4,8 +4,8 @@ from typing import TypeAlias
 
 import numpy as np
 
+from dubito.anonymity import SMALLEST_CLUSTER
 from dubito.arrays import Floats
-from dubito.predictive.novelty.geometry import SMALLEST_CLUSTER
 
 Bounds: TypeAlias = tuple[float | None, float | None]
 """The lowest and the highest value; None where there is no bound."""

@@ -12,9 +12,10 @@ from typing import Any, Self
 
 import numpy as np
 
+from dubito.anonymity import SMALLEST_CLUSTER
 from dubito.arrays import Array, Floats, Ints
 from dubito.data.encoded import UNSEEN, EncodedTable
-from dubito.predictive.novelty.geometry import SMALLEST_CLUSTER, cluster_means
+from dubito.predictive.novelty.geometry import cluster_means
 from dubito.predictive.support import Gaps, ends, filled
 
 # These four were chosen on the gap splits of boston, energy, kin8nm and naval.
@@ -80,7 +81,7 @@ class Region:
         slopes = np.maximum(effects.slopes, _LEAST_SLOPE / span)
         gaps = Gaps.find(ordered, low, high, _WIDE_GAP)
         gap_slopes = np.hypot(slopes, _LEAST_SLOPE_IN_GAP / span)[gaps.columns]
-        is_known = np.r_[np.isnan(table.numbers).any(axis=0), (table.codes == UNSEEN).any(axis=0)]
+        is_known = np.r_[np.isnan(table.numbers).any(axis=0), np.zeros(table.codes.shape[1], bool)]
         axes = np.sort(np.argsort(-slopes * span, kind="stable")[:_MOST_AXES])
         return cls(
             *_reach(ordered),

@@ -7,12 +7,12 @@ from typing import Self
 import numpy as np
 import pandas as pd
 
+from dubito.anonymity import SMALLEST_CLUSTER
 from dubito.arrays import Array, Bools, Floats, Ints
 from dubito.data.columns import NumberColumn
 from dubito.data.encoded import Encoded, EncodedTable
 from dubito.data.schema import TableSchema
 from dubito.data.training import TrainingSet
-from dubito.predictive.novelty.geometry import SMALLEST_CLUSTER
 from dubito.predictive.prototypes import prototypes
 
 _EDGES = 17

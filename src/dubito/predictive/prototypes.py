@@ -8,9 +8,9 @@ then have the table's means, most of its spread, and roughly its correlations.
 
 import numpy as np
 
+from dubito.anonymity import SMALLEST_CLUSTER
 from dubito.arrays import Floats, Ints
 from dubito.data.encoded import EncodedTable
-from dubito.predictive.novelty.geometry import SMALLEST_CLUSTER
 
 _MOST = 16
 _MOST_CLUSTERED = 200  # columns

@@ -5,11 +5,10 @@ from typing import Self
 
 import numpy as np
 
+from dubito.anonymity import SHARED_BY, SMALLEST_CLUSTER
 from dubito.arrays import Floats, Ints
-from dubito.predictive.novelty.geometry import SMALLEST_CLUSTER
 
 _END_SHARE = 0.005
-_SHARED_BY = 3  # rows, for a value to be neither a typo nor one row's own
 _MOST_GAPS = 256
 _GRID = 256  # steps in a range; a gap must be several of them wide
 
@@ -29,7 +28,7 @@ def ends(ordered: Floats) -> tuple[Floats, Floats]:
     few = min(SMALLEST_CLUSTER, len(ordered) // 4)
     count = max(few, int(_END_SHARE * len(ordered)), 2)
     low, high = (end.mean(0, dtype=np.float64) for end in (ordered[:count], ordered[-count:]))
-    values = ordered[_SHARED_BY - 1 :]
+    values = ordered[SHARED_BY - 1 :]
     is_shared = values == ordered[: len(values)]
     return (
         np.minimum(low, values.min(axis=0, where=is_shared, initial=np.inf)),

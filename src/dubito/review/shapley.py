@@ -14,13 +14,13 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
+from dubito.anonymity import SMALLEST_CLUSTER
 from dubito.arrays import Bools, Floats, Ints
 from dubito.data.encoded import EncodedTable
 from dubito.data.schema import TableSchema
 from dubito.data.targets import Labels
 from dubito.errors import InputError
 from dubito.predictive.costs import class_number
-from dubito.predictive.novelty.geometry import SMALLEST_CLUSTER
 from dubito.review import profile_of
 from dubito.runtime.model import Model
 

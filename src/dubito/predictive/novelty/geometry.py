@@ -6,10 +6,8 @@ from typing import Self
 
 import numpy as np
 
+from dubito.anonymity import SMALLEST_CLUSTER
 from dubito.arrays import Floats, Ints
-
-SMALLEST_CLUSTER = 10
-"""A prototype averages at least this many distinct rows, so that it gives none of them away."""
 
 _MOST_AXES = 64
 _MOST_PROTOTYPES = 32

@@ -8,9 +8,9 @@ from collections.abc import Iterator
 
 import numpy as np
 
+from dubito.anonymity import SMALLEST_CLUSTER
 from dubito.arrays import Bools, Floats, Ints
 from dubito.data.encoded import EncodedTable
-from dubito.predictive.novelty.geometry import SMALLEST_CLUSTER
 from dubito.predictive.support import filled
 
 _MOST_LEVELS = 16  # of one category, in distances; its other levels count as one
