@@ -14,8 +14,7 @@ from dubito.data.frames import as_series
 from dubito.data.images.collection import as_images
 from dubito.data.schema import as_table
 from dubito.data.targets import Labels, infer_task
-from dubito.data.times import column_or_values
-from dubito.data.training import TrainingSet
+from dubito.data.training import TrainingSet, check_aligned, one_per_row
 from dubito.errors import InputError, require
 from dubito.estimators import Classifier, Regressor
 from dubito.job import Parameters
@@ -34,6 +33,7 @@ def compare(
     sample_weight: Any = None,
     groups: Any = None,
     time: Any = None,
+    calibration: Any = None,
     **parameters: Any,
 ) -> pd.DataFrame:
     """Fit each method to three quarters of the rows, with one seed, and score it on the rest.
@@ -43,9 +43,10 @@ def compare(
         y: The targets.
         methods: Their names; by default, all.
         task: `classification`, `regression`, or `auto` to go by the targets.
-        sample_weight: As in `fit`. The scores are not weighted.
+        sample_weight: As in `fit`. It weighs the scores too.
         groups: Rows of one group, and repeated rows, stay on one side.
         time: As in `fit`. The latest rows are then the ones held out.
+        calibration: As in `fit`.
         **parameters: Of the estimators, such as `effort` and `random_state`.
 
     Returns:
@@ -62,31 +63,40 @@ def compare(
     # With one seed, all the methods choose one likelihood, and so their NLLs compare.
     seed = Parameters.checked(**estimator.get_params(deep=False)).options.seed
     estimator.set_params(random_state=secrets.randbits(32) if seed is None else seed)
-    X, y = X if as_images(X) is not None else as_table(X), as_series(y)
-    if time is not None:
-        time = column_or_values(X, time, len(y), "time")
+    X = X if as_images(X) is not None else as_table(X)
+    check_aligned(X, y, "y")
+    X, sample_weight, groups = estimator._without_roles(X, sample_weight, groups)
+    y = as_series(y)
+    time = None if time is None else one_per_row(X, time, "time", len(y))
     by_row = {"sample_weight": sample_weight, "groups": groups, "time": time}
     training, test, test_groups = _split(estimator, X, y, by_row)
     of_training = {k: as_series(v).iloc[training] for k, v in by_row.items() if v is not None}
 
+    weights = 1 if sample_weight is None else as_series(sample_weight).iloc[test]
     from dubito.fit.workers import warm_up  # needs torch
 
     warm_up("dubito.fit.pipeline")  # or the first method's time would include the imports
     rows, losses = {}, {}
     for name in names:
         began = perf_counter()
-        estimator.set_params(method=name).fit(_taken(X, training), y.iloc[training], **of_training)
+        estimator.set_params(method=name).fit(
+            _taken(X, training), y.iloc[training], **of_training, calibration=calibration
+        )
         seconds, model = perf_counter() - began, estimator._current()
-        inputs, targets = model.with_targets(_taken(X, test), y.iloc[test])
-        outcomes = model.outcomes(inputs, targets)
+        model.check_calibrated()
+        outcomes = model.held_out_outcomes(
+            model.labelled(_taken(X, test), y.iloc[test], weights)[0]
+        )
         scores, losses[name] = outcomes.scores(model.policy(), None), outcomes.losses["nll"]
         rows[name] = {score: scores[score] for score in _SCORES if score in scores}
         rows[name] |= {"fit_seconds": seconds, "latency_ms": model.latency_ms()}
     table = pd.DataFrame.from_dict(rows, "index").rename_axis("method").sort_values("nll")
     gaps = pd.DataFrame(losses).sub(losses[table.index[0]], axis=0)
-    by_group = (gaps - gaps.mean()).groupby(test_groups).sum()  # a group's rows err together
-    table.insert(1, "nll_gap", gaps.mean())
-    table.insert(2, "nll_gap_error", (by_group**2).sum() ** 0.5 / len(gaps))
+    shares = outcomes.weights / outcomes.weights.sum()
+    mean = shares @ gaps
+    by_group = (gaps - mean).mul(shares, axis=0).groupby(test_groups).sum()  # rows err together
+    table.insert(1, "nll_gap", mean)
+    table.insert(2, "nll_gap_error", (by_group**2).sum() ** 0.5)
     return table
 
 

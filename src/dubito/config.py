@@ -242,7 +242,7 @@ class FitOptions:
     time_limit: float | None = None
     max_latency_ms: float | None = None
     coverage: float = 0.9
-    false_alarm: float = 0.05
+    false_alarm: float | None = None
     config: Config = field(default_factory=Config)
     augment: str | Sequence[str] = "auto"
     device: str = "auto"
@@ -259,13 +259,13 @@ class FitOptions:
         _check("method", self.method, _one_of(METHODS | OWN_METHODS))
         _check("effort", self.effort, _one_of(EFFORTS))
         _check("coverage", self.coverage, _SHARE)
-        _check("false_alarm", self.false_alarm, _RATE)
         _check("config", self.config, _Rule("a dubito.Config", lambda v: isinstance(v, Config)))
         _check("augment", self.augment, _AUGMENT)
         _check("device", self.device, _DEVICE)
         object.__setattr__(self, "augment", _plain(self.augment))
         object.__setattr__(self, "bounds", _checked_bounds(self.bounds))
         optional = {
+            "false_alarm": _RATE,
             "time_limit": _number("a number of seconds above 0", lambda v: v > 0),
             "max_latency_ms": _number("a number of milliseconds above 0", lambda v: v > 0),
             "n_jobs": _number("a number of threads, or -1 for all", lambda v: v != 0, Integral),

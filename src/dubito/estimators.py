@@ -1,5 +1,6 @@
 """`Classifier` and `Regressor`: thin scikit-learn faces of a fitted model."""
 
+import copy
 import os
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
@@ -13,18 +14,17 @@ import pandas as pd
 from dubito.arrays import Array, Floats
 from dubito.bases import BaseEstimator, ClassifierMixin, RegressorMixin
 from dubito.config import Config
-from dubito.data.frames import as_series
+from dubito.data.frames import as_frame, as_series
 from dubito.data.images.features import FeatureSchema
 from dubito.data.images.schema import ImageSize
 from dubito.data.inputs import Schema
 from dubito.data.schema import TableSchema, as_table
 from dubito.data.targets import Labels, Quantity, missing_targets
 from dubito.data.tensors import TensorSchema, unstreamed
-from dubito.data.times import column_or_values
-from dubito.data.training import TrainingSet
+from dubito.data.training import TrainingSet, check_aligned, one_per_row
 from dubito.display import Verbosity, progress_display
 from dubito.errors import InputError, require
-from dubito.job import Parameters, train
+from dubito.job import FreshRows, Parameters, train, with_rate
 from dubito.predictive.costs import Costs
 from dubito.predictive.policy import Policy
 from dubito.review import FALSE_ALARM
@@ -57,7 +57,7 @@ class _Estimator(BaseEstimator):  # type: ignore[misc]
         time_limit: float | None = None,
         max_latency_ms: float | None = None,
         coverage: float = 0.9,
-        false_alarm: float = 0.05,
+        false_alarm: float | None = None,
         column_types: Mapping[Any, str] | None = None,
         missing: Sequence[str | float] = (),
         bounds: str | tuple[float | None, float | None] = "auto",
@@ -84,7 +84,8 @@ class _Estimator(BaseEstimator):  # type: ignore[misc]
             max_latency_ms: The most that `assess` may take for one row, as timed on this machine.
                 A budget that no network meets, even at the machine's best pace, is refused early.
             coverage: Of prediction sets and intervals.
-            false_alarm: Share of ordinary rows that may be called unfamiliar.
+            false_alarm: Share of ordinary rows that may be called unfamiliar. By default it is
+                0.01 on a table, where the rows allow it, and else up to 0.05: see `false_alarm_`.
             column_types: Overrules how columns are read, as in `{"zip": "category"}`. The kinds
                 are `number`, `category`, `date`, `id` and `ignore`.
             missing: Your own markers for a gap, in any column or the target: `("***", -200)`.
@@ -145,19 +146,24 @@ class _Estimator(BaseEstimator):  # type: ignore[misc]
         *,
         time: Any = None,
         unfamiliar: Any = None,
+        calibration: Any = None,
     ) -> Self:
         """Find, train and calibrate a network.
 
         Args:
             X: The rows.
             y: Their targets. Rows without one are left out.
-            sample_weight: The weight of each row.
-            groups: Rows of one group stay together in every split.
+            sample_weight: The weight of each row, or the name of the column that has them.
+            groups: Rows of one group stay together in every split, and count as one in the
+                guarantees. A column that either names is no input, unless `column_types` has it.
             time: A column's name, or a date or number for each row. The latest rows then
                 validate and calibrate, as suits a model for later ones.
             unfamiliar: Examples of rows that must be refused, in the form of `X`. They teach the
                 detector and never become a class. The share that it catches, with each held out,
                 is `held_out_scores_["known_bad_caught"]`.
+            calibration: The rows that calibrate, as the arguments of `calibrate`: `(X, y)`. Or
+                `"split"`, if a `network` or `backbone` that came trained has seen no row of `X`.
+                With neither, such a model gives no set, interval or decision until `calibrate`.
         """
         started = monotonic()
         require("torch")
@@ -168,6 +174,8 @@ class _Estimator(BaseEstimator):  # type: ignore[misc]
             y = column_or_1d(y, warn=True)
         is_aligned = any(each is not None for each in (y, sample_weight, groups, time))
         X, y = unstreamed(X, y, keeps_order=is_aligned)
+        X, sample_weight, groups = self._without_roles(X, sample_weight, groups)
+        check_aligned(X, y, "y")  # the user's own network gets the rows without their index
         with progress_display(self.verbose) as progress:
             data = TrainingSet.prepare(
                 parameters.inputs(X),
@@ -184,14 +192,28 @@ class _Estimator(BaseEstimator):  # type: ignore[misc]
             if unfamiliar is not None:
                 examples, _ = unstreamed(unfamiliar)
                 data = data.with_unfamiliar(self._for_schema(examples, data.schema, "unfamiliar"))
-            model, _ = train(data, parameters, progress, started=started)
+            model, _ = train(
+                data, parameters, progress, started=started, calibration=_fresh_rows(calibration)
+            )
         return self._adopt(model)
 
-    def calibrate(self, X: Any, y: Any = None) -> Self:
-        """Set calibration, coverage and novelty again from fresh rows. The weights stay."""
+    def calibrate(
+        self, X: Any, y: Any = None, sample_weight: Any = None, groups: Any = None
+    ) -> Self:
+        """Set calibration, coverage and novelty again from fresh rows. The network stays.
+
+        Args:
+            X: Rows that no part of the network has seen.
+            y: Their targets. A row without one is refused.
+            sample_weight: As in `fit`; by default, the column of the fit's weights. 1 counts each
+                row once.
+            groups: As in `fit`. By default, the fit's column or else groups of the fit's size.
+        """
         require("sklearn")
-        X, y = unstreamed(X, y, keeps_order=y is not None)
-        return self._adopt(self._current().recalibrated(self._rows(X), y))
+        X, y = unstreamed(X, y, keeps_order=any(v is not None for v in (y, sample_weight, groups)))
+        model = self._current()
+        sample, _ = model.labelled(self._rows(X), y, sample_weight, groups, whole=True)
+        return self._adopt(model.recalibrated(sample, keeps_rate=self.false_alarm is not None))
 
     def log_likelihood(self, X: Any, y: Any = None) -> Floats:
         """[row] natural log of the probability of `y`, or of its density in its own units."""
@@ -285,6 +307,7 @@ class _Estimator(BaseEstimator):  # type: ignore[misc]
         X: Any,
         y: Any = None,
         *,
+        sample_weight: Any = None,
         positive_label: object = None,
         by: Any = None,
         time: Any = None,
@@ -297,6 +320,7 @@ class _Estimator(BaseEstimator):  # type: ignore[misc]
             path: Where to write it.
             X: The rows.
             y: Their targets.
+            sample_weight: As in `calibrate`.
             positive_label: The label that F1 and the curves are about.
             by: For scores by subgroup: a column's name, a list of names, a value for each row,
                 or a DataFrame of such values.
@@ -318,10 +342,11 @@ class _Estimator(BaseEstimator):  # type: ignore[misc]
             model,
             X,
             y,
+            sample_weight=sample_weight,
             policy=model.policy(**options),
             positive_label=positive_label,
             by=subgroup_columns(X, by, rows),
-            time=None if time is None else column_or_values(X, time, rows, "time"),
+            time=None if time is None else one_per_row(X, time, "time", rows),
         )
         if contact_sheet:
             evidence = evidence.showing(X)
@@ -371,6 +396,23 @@ class _Estimator(BaseEstimator):  # type: ignore[misc]
 
         return FittedModule(model, model.module)
 
+    @property
+    def false_alarm_(self) -> float:
+        """The rate in use: `false_alarm` or, where that is None, the one that the fit chose."""
+        return self._current().false_alarm
+
+    def __getstate__(self) -> dict[str, Any]:
+        """A Dask client cannot be copied, so its address stands for it."""
+        state = dict(vars(self))
+        return state | {"scheduler": _address_of(state["scheduler"])}
+
+    def __sklearn_clone__(self) -> Self:
+        """A clone shares the Dask client."""
+        apart = copy.copy(self)  # which has the address
+        clone: Self = BaseEstimator.__sklearn_clone__(apart)
+        clone.scheduler = self.scheduler
+        return clone
+
     def __sklearn_is_fitted__(self) -> bool:
         return hasattr(self, "_model")
 
@@ -396,6 +438,17 @@ class _Estimator(BaseEstimator):  # type: ignore[misc]
         if isinstance(model.target, Labels):
             self.classes_ = model.target.classes
         return self
+
+    def _without_roles(self, X: Any, sample_weight: Any, groups: Any) -> tuple[Any, Any, Any]:
+        """`X` without the columns that the other two name, and those as values."""
+        roles = {"sample_weight": sample_weight, "groups": groups}
+        named = {what: given for what, given in roles.items() if isinstance(given, str)}
+        if not named:
+            return X, sample_weight, groups
+        columns = {what: one_per_row(X, name, what, len(X)) for what, name in named.items()}
+        spent = {column.name for column in columns.values()} - {*(self.column_types or ())}
+        sample_weight, groups = (roles | columns).values()
+        return as_frame(X).drop(columns=list(spent)), sample_weight, groups
 
     def _rows(self, X: Any) -> Any:
         return self._for_schema(unstreamed(X, keeps_order=True)[0], self._model.schema, "X")
@@ -432,11 +485,13 @@ class _Estimator(BaseEstimator):  # type: ignore[misc]
             from sklearn.utils.validation import check_is_fitted
 
             check_is_fitted(self)
-        if (self.coverage, self.false_alarm) != (self._model.coverage, self._model.false_alarm):
-            asked = Policy(coverage=self.coverage, false_alarm=self.false_alarm)
-            self._model = replace(  # kept, since a model builds its graphs at their first use
-                self._model, coverage=float(asked.coverage), false_alarm=float(asked.false_alarm)
-            )
+        model = self._model
+        rate = model.false_alarm if self.false_alarm is None else self.false_alarm
+        if (self.coverage, rate) != (model.coverage, model.false_alarm):
+            asked = Policy(coverage=self.coverage, false_alarm=rate)
+            model = replace(model, coverage=float(asked.coverage))
+            # Kept, since a model builds its graphs at their first use.
+            self._model = model if self.false_alarm is None else with_rate(model, rate)
         return self._model
 
 
@@ -449,6 +504,7 @@ class Classifier(ClassifierMixin, _Estimator):  # type: ignore[misc]
 
     Attributes:
         architecture_ (Architecture): The shape of the network.
+        false_alarm_ (float): The share of ordinary rows that may be called unfamiliar.
         held_out_scores_ (dict): The scores on the rows that calibrated it.
         classes_ (array): The labels, sorted.
         n_features_in_ (int): Of a table.
@@ -492,6 +548,7 @@ class Classifier(ClassifierMixin, _Estimator):  # type: ignore[misc]
         from sklearn.metrics import accuracy_score
 
         X, y = unstreamed(X, y, keeps_order=y is not None or sample_weight is not None)
+        check_aligned(X, y, "y")
         guesses, y, weights = self._answered(self.predict_proba(X).argmax(axis=1), y, sample_weight)
         return float(accuracy_score(Labels(self.classes_).find(y), guesses, sample_weight=weights))
 
@@ -541,6 +598,7 @@ class Regressor(RegressorMixin, _Estimator):  # type: ignore[misc]
         from sklearn.metrics import r2_score
 
         X, y = unstreamed(X, y, keeps_order=y is not None or sample_weight is not None)
+        check_aligned(X, y, "y")
         means, y, weights = self._answered(self.predict(X), y, sample_weight)
         return float(r2_score(self._model.target.encode(y), means, sample_weight=weights))
 
@@ -584,6 +642,21 @@ def wrap(
     is_quantity = targets.dtype.kind == "f" and targets.nunique() > 2
     kind = Regressor if task == "regression" or (task == "auto" and is_quantity) else Classifier
     return kind(method="wrap", network=network, **parameters).fit(X, targets, unfamiliar=unfamiliar)
+
+
+def _fresh_rows(calibration: Any) -> FreshRows | Literal["split"] | None:
+    if calibration is None or (isinstance(calibration, str) and calibration == "split"):
+        return calibration
+    is_listed = isinstance(calibration, tuple | list) and 2 <= len(calibration) <= 4
+    X, y, *others = calibration if is_listed else (calibration, None)
+    X, y = unstreamed(X, y, keeps_order=y is not None)
+    if y is None:
+        raise InputError("calibration must be 'split', a pair (X, y), or a Dataset of such pairs.")
+    return FreshRows(X, y, *others)
+
+
+def _address_of(scheduler: Any) -> Any:
+    return scheduler.scheduler.address if hasattr(scheduler, "get_executor") else scheduler
 
 
 def load(path: FilePath) -> Classifier | Regressor:

@@ -6,7 +6,7 @@ from concurrent.futures import Executor
 from dataclasses import dataclass, replace
 from numbers import Integral
 from pathlib import Path
-from typing import Any, Self
+from typing import Any, Literal, NamedTuple, Self
 
 import numpy as np
 
@@ -14,16 +14,19 @@ from dubito.config import Config, FitOptions
 from dubito.data.images.features import FeatureSchema
 from dubito.data.images.schema import ImageSize, backbone_advice, checked_size
 from dubito.data.inputs import Extractor, for_own_network
+from dubito.data.targets import Labels
 from dubito.data.training import TrainingSet
 from dubito.data.vocabulary import marker_list
 from dubito.display import Verbosity, column_table
 from dubito.errors import InputError, require
 from dubito.findings import Findings
 from dubito.findings.leaks import find_leaks, leak_warnings
-from dubito.findings.memorisation import memorisation_warnings
 from dubito.findings.neglect import held_out_neglect
 from dubito.predictive.policy import warn
+from dubito.predictive.profile import data_digest
 from dubito.progress import Progress
+from dubito.runtime.calibrating import Sample
+from dubito.runtime.labelled import Counting, labelled
 from dubito.runtime.model import HeldOut, Model
 
 _KEY = "parameters"
@@ -96,6 +99,7 @@ class Parameters:
             # Pairs, since JSON would turn an array's column numbers into text.
             "column_types": [[_plain(k), v] for k, v in (self.column_types or {}).items()],
             "missing": [*map(_plain, marker_list(self.missing))],
+            "false_alarm": _plain(options.false_alarm),
             "image_size": np.asarray(self.image_size).tolist(),
             "augment": options.augment,
             "bounds": options.bounds,
@@ -122,8 +126,28 @@ class Parameters:
             "column_types": dict(stored.get("column_types", ())) or None,
             "config": Config.from_json(config) if config else None,
             "coverage": model.coverage,
-            "false_alarm": model.false_alarm,
+            "false_alarm": model.false_alarm if keeps_rate(model) else None,
         }
+
+
+class FreshRows(NamedTuple):
+    """Rows that no part of the network has seen, as `calibrate` takes them."""
+
+    X: Any
+    y: Any
+    sample_weight: Any = None
+    groups: Any = None
+
+
+def keeps_rate(model: Model) -> bool:
+    """Whether its rate of false alarms was stated, or comes from before that could be left out."""
+    return model.settings.get(_KEY, {}).get("false_alarm", model.false_alarm) is not None
+
+
+def with_rate(model: Model, false_alarm: float) -> Model:
+    """The model, as if its fit had been given this rate of false alarms."""
+    stored = model.settings.get(_KEY, {}) | {"false_alarm": float(false_alarm)}
+    return replace(model, false_alarm=float(false_alarm), settings=model.settings | {_KEY: stored})
 
 
 def train(
@@ -132,9 +156,11 @@ def train(
     progress: Progress,
     *,
     started: float,
+    calibration: FreshRows | Literal["split"] | None = None,
     executor: Executor | None = None,
 ) -> tuple[Model, HeldOut]:
     """Say how the data was read, fit, and add what the report needs of the training rows."""
+    fresh = _read_fresh(calibration, data) if isinstance(calibration, FreshRows) else None
     leaks = {} if isinstance(data.schema, FeatureSchema) else find_leaks(data)
     progress.note(f"{len(data):,} rows. The inputs were read as:")
     progress.note(column_table(data.schema.describe(), most=_MOST_COLUMNS_SHOWN))
@@ -157,6 +183,8 @@ def train(
         advice = "call fit again with the same" if kept else "next time give a"
         interrupt.add_note(f"To resume, {advice} checkpoint_dir.")
         raise
+    if fresh is not None and isinstance(data.target, Labels):  # the network may have more classes
+        fresh = replace(fresh, targets=fit.model.target.encode(data.target.classes)[fresh.targets])
     data = data.with_target(fit.model.target)
     findings = Findings(*compare_with_baseline(fit.model, data, fit.held_out), leaks)
     model = parameters.attached_to(findings.attached_to(fit.model))
@@ -167,9 +195,36 @@ def train(
         model = replace(model, settings=model.settings | {"time_column": data.times.name})
     if data.unfamiliar is not None:
         _say_what_was_caught(model, len(data.unfamiliar), progress)
-    for warning in (*held_out_neglect(model.task), *memorisation_warnings(model, data.targets)):
+    if calibration != "split" and _may_have_learnt_the_rows(model, parameters):
+        # A temperature or a score from such rows would flatter it too.
+        model = replace(
+            model, task=model.task.with_widening(1.0), held_out_scores={}, is_calibrated=False
+        )
+        model = Findings(leaks=leaks).attached_to(model)
+    if fresh is not None:
+        model = model.recalibrated(fresh, keeps_rate=keeps_rate(model))
+    for warning in (
+        held_out_neglect(model.task) if model.is_calibrated else [model.why_uncalibrated]
+    ):
         warn(warning)
     return model, fit.held_out
+
+
+def _read_fresh(rows: FreshRows, data: TrainingSet) -> Sample:
+    """Before the fit, so that a fault in them costs no time."""
+    try:
+        sample, _ = labelled(data.schema, data.target, Counting.of(data), *rows, whole=True)
+    except InputError as error:
+        raise InputError(f"In the calibration rows: {error}") from error
+    if data_digest(sample.inputs, sample.targets) == data_digest(data.inputs, data.targets):
+        raise InputError("The calibration rows are the rows of the fit. Give other ones.")
+    return sample
+
+
+def _may_have_learnt_the_rows(model: Model, parameters: Parameters) -> bool:
+    """`wrap` is for rows that the network has not seen, and a public model has seen none."""
+    is_exempt = parameters.options.method == "wrap" or _hub_name(parameters.backbone) is not None
+    return model.record.pretrained is not None and not is_exempt
 
 
 def _say_what_was_caught(model: Model, examples: int, progress: Progress) -> None:

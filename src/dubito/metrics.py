@@ -1,6 +1,7 @@
 """Scores of predictions and of their uncertainty, as plain functions on arrays.
 
-`labels` [row] are class numbers, that is, columns of `probabilities` [row, class].
+`labels` [row] are class numbers, that is, columns of `probabilities` [row, class]. Under
+`sample_weight` [row], a row of weight 2 counts as two rows.
 
 Examples:
     >>> labels, probabilities = [0, 1, 1], [[0.8, 0.2], [0.3, 0.7], [0.6, 0.4]]
@@ -15,7 +16,7 @@ from numpy.typing import ArrayLike
 from scipy import linalg, special
 from sklearn.metrics import f1_score, roc_auc_score
 
-from dubito.arrays import Floats, Ints
+from dubito.arrays import Array, Floats, Ints
 from dubito.data.tensors import as_array
 from dubito.errors import InputError
 
@@ -45,76 +46,106 @@ _REGRESSION_BINS = 10
 _ROUNDING = 0.05  # of probabilities that were written with two digits, or in half precision
 
 
-def accuracy(labels: ArrayLike, probabilities: ArrayLike) -> float:
+def accuracy(
+    labels: ArrayLike, probabilities: ArrayLike, *, sample_weight: ArrayLike | None = None
+) -> float:
     """Share of rows whose likeliest class is the true one."""
     labels, probabilities = _labelled(labels, probabilities)
-    return float(np.mean(probabilities.argmax(axis=1) == labels))
+    return _mean(probabilities.argmax(axis=1) == labels, sample_weight)
 
 
-def f1(labels: ArrayLike, probabilities: ArrayLike, *, positive: int | None = None) -> float:
+def f1(
+    labels: ArrayLike,
+    probabilities: ArrayLike,
+    *,
+    positive: int | None = None,
+    sample_weight: ArrayLike | None = None,
+) -> float:
     """F1 of the class `positive`: by default the second of two, or the mean over more."""
     labels, probabilities = _labelled(labels, probabilities)
     predicted = probabilities.argmax(axis=1)
     scored = _scored_classes(np.union1d(labels, predicted), probabilities, positive)
-    return float(f1_score(labels, predicted, labels=scored, average="macro", zero_division=0.0))
+    options = {"sample_weight": _shares(sample_weight, labels), "zero_division": 0.0}
+    return float(f1_score(labels, predicted, labels=scored, average="macro", **options))
 
 
-def auroc(labels: ArrayLike, probabilities: ArrayLike, *, positive: int | None = None) -> float:
+def auroc(
+    labels: ArrayLike,
+    probabilities: ArrayLike,
+    *,
+    positive: int | None = None,
+    sample_weight: ArrayLike | None = None,
+) -> float:
     """Area under the ROC curve of a class against the rest; `positive` is as for `f1`.
 
     NaN if the rows do not have both that class and another.
     """
     labels, probabilities = _labelled(labels, probabilities)
+    shares = _shares(sample_weight, labels)
     areas = [
-        roc_auc_score(labels == i, probabilities[:, i])
+        roc_auc_score(labels == i, probabilities[:, i], sample_weight=shares)
         for i in _scored_classes(np.unique(labels), probabilities, positive)
-        if 0 < np.count_nonzero(labels == i) < len(labels)
+        if shares[labels == i].any() and shares[labels != i].any()
     ]
     return float(np.mean(areas)) if areas else math.nan
 
 
-def nll(labels: ArrayLike, probabilities: ArrayLike) -> float:
+def nll(
+    labels: ArrayLike, probabilities: ArrayLike, *, sample_weight: ArrayLike | None = None
+) -> float:
     """Mean negative log probability of the true class, in nats."""
     labels, probabilities = _labelled(labels, probabilities)
     of_truth = probabilities[np.arange(len(labels)), labels]
-    return float(-np.log(np.maximum(of_truth, np.finfo(float).tiny)).mean())
+    return _mean(-np.log(np.maximum(of_truth, np.finfo(float).tiny)), sample_weight)
 
 
-def brier(labels: ArrayLike, probabilities: ArrayLike) -> float:
+def brier(
+    labels: ArrayLike, probabilities: ArrayLike, *, sample_weight: ArrayLike | None = None
+) -> float:
     """Squared error of the probabilities, summed over classes: from 0 to 2, for two classes too."""
     labels, probabilities = _labelled(labels, probabilities)
     truth = labels[:, None] == np.arange(probabilities.shape[1])
-    return float(((probabilities - truth) ** 2).sum(axis=1).mean())
+    return _mean(((probabilities - truth) ** 2).sum(axis=1), sample_weight)
 
 
-def ece(labels: ArrayLike, probabilities: ArrayLike, *, bins: int = 10) -> float:
+def ece(
+    labels: ArrayLike,
+    probabilities: ArrayLike,
+    *,
+    bins: int = 10,
+    sample_weight: ArrayLike | None = None,
+) -> float:
     """Expected calibration error: the mean gap of confidence and accuracy in equal-width bins."""
     labels, probabilities = _labelled(labels, probabilities)
     confidence, right = probabilities.max(axis=1), probabilities.argmax(axis=1) == labels
-    gaps, _ = np.histogram(np.minimum(confidence, 1), bins, (0, 1), weights=confidence - right)
-    return float(np.abs(gaps).sum() / len(labels))
+    excess = _shares(sample_weight, labels) * (confidence - right)
+    gaps, _ = np.histogram(np.minimum(confidence, 1), bins, (0, 1), weights=excess)
+    return float(np.abs(gaps).sum())
 
 
-def set_coverage(labels: ArrayLike, sets: ArrayLike) -> float:
+def set_coverage(
+    labels: ArrayLike, sets: ArrayLike, *, sample_weight: ArrayLike | None = None
+) -> float:
     """Share of rows whose set holds the true class. `sets` [row, class] are booleans."""
     labels, sets = _by_class(labels, sets)
-    return float(sets[np.arange(len(labels)), labels].mean())
+    return _mean(sets[np.arange(len(labels)), labels], sample_weight)
 
 
-def set_size(sets: ArrayLike) -> float:
+def set_size(sets: ArrayLike, *, sample_weight: ArrayLike | None = None) -> float:
     """Mean number of classes in a set."""
-    return float(_rows(sets=(sets, 2))[0].sum(axis=1).mean())
+    return _mean(_rows(sets=(sets, 2))[0].sum(axis=1), sample_weight)
 
 
-def rmse(y: ArrayLike, mean: ArrayLike) -> float:
+def rmse(y: ArrayLike, mean: ArrayLike, *, sample_weight: ArrayLike | None = None) -> float:
     """Root mean squared error."""
     y, mean = _rows(y=(y, 1), mean=(mean, 1))
-    return float(linalg.norm(y - mean) / math.sqrt(len(y)))  # this norm does not overflow
+    errors = (y - mean) * np.sqrt(_shares(sample_weight, y))
+    return float(linalg.norm(errors))  # this norm does not overflow
 
 
-def crps(y: ArrayLike, draws: ArrayLike) -> float:
+def crps(y: ArrayLike, draws: ArrayLike, *, sample_weight: ArrayLike | None = None) -> float:
     """Mean continuous ranked probability score of forecasts given as `draws` [row, draw]."""
-    return float(crps_by_row(y, draws).mean())
+    return _mean(crps_by_row(y, draws), sample_weight)
 
 
 def crps_by_row(y: ArrayLike, draws: ArrayLike) -> Floats:
@@ -126,48 +157,61 @@ def crps_by_row(y: ArrayLike, draws: ArrayLike) -> Floats:
     return scores
 
 
-def rce(y: ArrayLike, mean: ArrayLike, std: ArrayLike) -> float:
+def rce(
+    y: ArrayLike, mean: ArrayLike, std: ArrayLike, *, sample_weight: ArrayLike | None = None
+) -> float:
     """Regression calibration error of Antorán et al. (2020): sum_s p_s |p_s - 0.1|.
 
     p_s is the share of rows in the s-th tenth of u = 2 Phi(|y - mean| / std) - 1.
     """
-    shares = _residual_shares(y, mean, std)
+    shares = _residual_shares(y, mean, std, sample_weight)
     return float(shares @ np.abs(shares - 1 / _REGRESSION_BINS))
 
 
-def tce(y: ArrayLike, mean: ArrayLike, std: ArrayLike) -> float:
+def tce(
+    y: ArrayLike, mean: ArrayLike, std: ArrayLike, *, sample_weight: ArrayLike | None = None
+) -> float:
     """Tail calibration error: `rce` over the two end bins, weighted by their counts."""
-    ends = _residual_shares(y, mean, std)[[0, -1]]
+    ends = _residual_shares(y, mean, std, sample_weight)[[0, -1]]
     gaps = np.abs(ends - 1 / _REGRESSION_BINS)
     return float(np.average(gaps, weights=ends if ends.any() else None))
 
 
-def interval_coverage(y: ArrayLike, intervals: ArrayLike) -> float:
+def interval_coverage(
+    y: ArrayLike, intervals: ArrayLike, *, sample_weight: ArrayLike | None = None
+) -> float:
     """Share of rows within their `intervals` [row, 2], ends included."""
     y, intervals = _rows(y=(y, 1), intervals=(intervals, 2))
-    return float(np.mean((intervals[:, 0] <= y) & (y <= intervals[:, 1])))
+    return _mean((intervals[:, 0] <= y) & (y <= intervals[:, 1]), sample_weight)
 
 
-def interval_width(intervals: ArrayLike) -> float:
+def interval_width(intervals: ArrayLike, *, sample_weight: ArrayLike | None = None) -> float:
     """Mean width of `intervals` [row, 2]."""
-    return float(np.diff(_rows(intervals=(intervals, 2))[0]).mean())
+    return _mean(np.diff(_rows(intervals=(intervals, 2))[0])[:, 0], sample_weight)
 
 
-def risk_coverage(losses: ArrayLike, confidence: ArrayLike) -> tuple[Floats, Floats]:
+def risk_coverage(
+    losses: ArrayLike, confidence: ArrayLike, *, sample_weight: ArrayLike | None = None
+) -> tuple[Floats, Floats]:
     """Share of rows kept, most confident first, and the mean loss of those kept.
 
     Rows of equal confidence share their losses, so the order of the rows does not matter.
     """
     losses, confidence = _rows(losses=(losses, 1), confidence=(confidence, 1))
-    _, level, counts = np.unique(-confidence, return_inverse=True, return_counts=True)
-    in_order = np.repeat(np.bincount(level, weights=losses) / counts, counts)
-    kept = np.arange(1, len(losses) + 1)
-    return kept / len(losses), np.cumsum(in_order) / kept
+    shares = _shares(sample_weight, losses)
+    order = np.argsort(-confidence, kind="stable")
+    order = order[shares[order] > 0]
+    level, shares = np.unique(-confidence[order], return_inverse=True)[1], shares[order]
+    shared = (np.bincount(level, shares * losses[order]) / np.bincount(level, shares))[level]
+    return np.cumsum(shares), np.cumsum(shares * shared) / np.cumsum(shares)
 
 
-def aurc(losses: ArrayLike, confidence: ArrayLike) -> float:
+def aurc(
+    losses: ArrayLike, confidence: ArrayLike, *, sample_weight: ArrayLike | None = None
+) -> float:
     """Area under the risk-coverage curve. Lower is better."""
-    return float(risk_coverage(losses, confidence)[1].mean())
+    kept, risk = risk_coverage(losses, confidence, sample_weight=sample_weight)
+    return float(np.diff(kept, prepend=0) @ risk)
 
 
 def ood_auroc(ordinary: ArrayLike, foreign: ArrayLike) -> float:
@@ -208,6 +252,22 @@ def _rows(**named: tuple[ArrayLike, int]) -> list[Floats]:
     return arrays
 
 
+def _shares(sample_weight: ArrayLike | None, rows: Array) -> Floats:
+    """[row] summing to 1."""
+    if sample_weight is None:
+        return np.full(len(rows), 1 / len(rows))
+    _, weights = _rows(rows=(rows, 1), sample_weight=(sample_weight, 1))
+    if weights.min() < 0 or not weights.any():
+        raise InputError("sample_weight must be at least 0 in every row, and above 0 in some.")
+    shares: Floats = weights / weights.sum()
+    return shares
+
+
+def _mean(values: Array, sample_weight: ArrayLike | None) -> float:
+    weights = None if sample_weight is None else _shares(sample_weight, values)
+    return float(np.average(values, weights=weights))
+
+
 def _labelled(labels: ArrayLike, probabilities: ArrayLike) -> tuple[Ints, Floats]:
     labels, probabilities = _by_class(labels, probabilities)
     _check_probabilities(probabilities, "probabilities")
@@ -243,9 +303,13 @@ def _scored_classes(present: Ints, probabilities: Floats, positive: int | None) 
     return [positive]
 
 
-def _residual_shares(y: ArrayLike, mean: ArrayLike, std: ArrayLike) -> Floats:
+def _residual_shares(
+    y: ArrayLike, mean: ArrayLike, std: ArrayLike, sample_weight: ArrayLike | None
+) -> Floats:
     y, mean, std = _rows(y=(y, 1), mean=(mean, 1), std=(std, 1))
     with np.errstate(over="ignore"):
         levels = 2 * special.ndtr(np.abs(y - mean) / np.maximum(std, np.finfo(float).tiny)) - 1
-    shares: Floats = np.histogram(levels, _REGRESSION_BINS, (0, 1))[0] / len(y)
+    shares: Floats = np.histogram(
+        levels, _REGRESSION_BINS, (0, 1), weights=_shares(sample_weight, y)
+    )[0]
     return shares

@@ -212,7 +212,7 @@ def test_known_bad_images_are_caught_explained_exported_and_shown(run, photos, s
     fitted = run("fit", photos, "-o", model, *small, *asked)
     assert re.search(r"caught \d+% of the 30 unfamiliar examples", fitted.err), fitted.err
     estimator, new = dubito.load(model), scratched(40, seed=3)
-    assert f"Held-out scores, on {len(estimator._model.detector.ordinary)} rows" in fitted.err
+    assert f"Held-out scores, on {estimator._model.held_out_rows} rows" in fitted.err
     assert estimator.classes_.tolist() == ["bottom", "top"]
     answers = estimator.assess(new, reasons=True)
     assert answers["reason"].str.contains("resembles the examples").mean() > 0.7

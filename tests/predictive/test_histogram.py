@@ -9,6 +9,7 @@ from dubito import metrics
 from dubito.errors import DubitoWarning
 from dubito.predictive.bins import Bins
 from dubito.predictive.bounds import UNBOUNDED, found_bounds
+from dubito.predictive.design import Design
 from dubito.predictive.histogram import HistogramRegression
 from dubito.predictive.mixture import Components
 
@@ -85,7 +86,7 @@ def test_no_information_and_a_remote_row_both_give_the_training_mean(kind):
 def test_each_tail_of_a_wrong_mixture_is_calibrated_by_itself(kind):
     task, y = task_of(kind)
     summary = alike(task, len(y)).summary()
-    task = task.with_held_out(summary, y, np.zeros(len(y)))
+    task = task.with_held_out(summary, y, Design.simple(len(y)), 0.9)
     levels = [0.05, 0.3, 0.5, 0.95]  # with one answer for all rows, these are the sample's own
     for level, quantile in zip(levels, task.quantiles(summary, levels)[0], strict=True):
         assert (y < quantile).mean() - 0.002 < level < (y <= quantile).mean() + 0.002
@@ -119,13 +120,14 @@ def test_balancing_restores_the_total():
 def test_fresh_rows_move_the_chance_of_a_spike_only_if_it_has_moved():
     task, y = task_of("claims")
     raw, rng = alike(task, 1000, spread=0), np.random.default_rng(4)
-    same = task.recalibrated(raw, TARGETS["claims"](rng, 1000))
-    moved = task.recalibrated(raw, rng.lognormal(5, 1, 1000) * (rng.random(1000) < 0.5))
+    ones = np.ones(1000)
+    same = task.recalibrated(raw, TARGETS["claims"](rng, 1000), ones)
+    moved = task.recalibrated(raw, rng.lognormal(5, 1, 1000) * (rng.random(1000) < 0.5), ones)
     zero = [alike(each, 1, spread=0).probabilities[0, 0] for each in (same, moved)]
     assert zero == pytest.approx([0.8, 0.5], abs=0.04)
     with pytest.warns(DubitoWarning, match="at least 0, and 1 of the 1,000 targets"):
-        task.recalibrated(raw, np.r_[-1, y[:999]])
-    assert replace(task, bounds=UNBOUNDED).recalibrated(raw, np.r_[-1, y[:999]]).widening > 0
+        task.recalibrated(raw, np.r_[-1, y[:999]], ones)
+    assert replace(task, bounds=UNBOUNDED).recalibrated(raw, np.r_[-1, y[:999]], ones).widening > 0
 
 
 @pytest.mark.parametrize(

@@ -2,6 +2,7 @@ import numpy as np
 import pytest
 
 from dubito.data.encoded import EncodedTable, TableLayout
+from dubito.predictive.design import Design
 from dubito.report.importance import each_column_shuffled, permutation_importance
 
 
@@ -19,12 +20,26 @@ def test_the_rises_are_those_of_theory(width):
         return 3 * rows.numbers[:, 2] + rows.numbers[:, 0] + rows.codes[:, 0]
 
     def loss(rows):
-        return np.mean((truth(rows) - truth(table)) ** 2)
+        return (truth(rows) - truth(table)) ** 2
 
-    rises = permutation_importance(table, loss, [rng.permutation(2000)])
+    rises = permutation_importance(table, loss, Design.simple(2000), [rng.permutation(2000)])
     # Shuffling a term adds twice its variance to the squared error.
-    assert list(rises)[:3] == ["x2", "x0", "kind"]
-    assert list(rises.values())[:4] == pytest.approx([18, 2, 0.5, 0], rel=0.12)
+    assert list(rises) == ["x2", "x0", "kind"]
+    assert [each.rise for each in rises.values()] == pytest.approx([18, 2, 0.5], rel=0.12)
+    assert rises["x2"].standard_error == pytest.approx(18 * np.sqrt(2 / 2000), rel=0.2)
+
+
+def test_a_column_whose_rise_is_noise_is_not_ranked():
+    rng = np.random.default_rng(0)
+    table = table_of(rng.normal(size=(2000, 30)), [f"x{i}" for i in range(30)])
+    y = table.numbers[:, 0] + 3 * rng.normal(size=2000)
+
+    def loss(rows):
+        return (y - rows.numbers[:, 0] - 0.02 * rows.numbers[:, 1:].sum(axis=1)) ** 2
+
+    assert list(
+        permutation_importance(table, loss, Design.simple(2000), [rng.permutation(2000)])
+    ) == ["x0"]
 
 
 def test_the_parts_of_one_column_move_together():

@@ -48,7 +48,9 @@ def test_the_cost_curve_is_the_mean_cost_at_each_threshold():
     stated, costs = rng.random(300).round(1), np.array([[0.5, 1], [8, 2]])
     truth, thresholds = rng.random(300) < stated, np.array([0, 0.3, 0.55, 1])
     expected = [costs[truth.astype(int), (stated > t).astype(int)].mean() for t in thresholds]
-    np.testing.assert_allclose(cost_curve(truth, stated, costs, thresholds), expected)
+    np.testing.assert_allclose(
+        cost_curve(truth, stated, np.ones(len(truth)), costs, thresholds), expected
+    )
 
 
 @pytest.mark.parametrize("rows", [400, ROWS])

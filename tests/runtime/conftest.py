@@ -57,7 +57,7 @@ def freeze(layout, constants):
     graph = helper.make_graph(nodes, "stand-in", inputs, outputs, initializers)
     model = helper.make_model(graph, ir_version=9, opset_imports=[helper.make_opsetid("", 18)])
     members = len(tensors["head"])
-    return FrozenNetwork(model.SerializeToString(), np.full(members, 1 / members), members, tensors)
+    return FrozenNetwork(model.SerializeToString(), np.full(members, 1 / members), members)
 
 
 def fit_logits(hidden, labels, classes, boldness):

@@ -53,7 +53,6 @@ def test_a_reloaded_model_is_the_same(model, people, tmp_path):
     assert loaded.acceptance() == model.acceptance()
     for part in ("architecture", "record", "settings", "held_out_scores"):
         assert getattr(loaded, part) == getattr(model, part)
-    np.testing.assert_equal(loaded.network.parameters, model.network.parameters)
     save_model(loaded, second)
     assert first.read_bytes() == second.read_bytes()
 
@@ -115,7 +114,7 @@ def test_an_edited_or_added_member_is_refused(saved):
 @pytest.mark.parametrize(
     ("changes", "cause"),
     [
-        ({"version": 3}, "newer format 3.*Upgrade"),
+        ({"version": 4}, "newer format 4.*Upgrade"),
         ({"format": "other"}, "not a dubito model"),
         ({"detector": {"record": "os.system", "fields": {}}}, "unknown"),
         ({"component_weights": [1.0]}, "shape"),

@@ -39,7 +39,7 @@ def stand_in(gain=0.1):
         [numpy_helper.from_array(np.asarray(value), name) for name, value in constants.items()],
     )
     model = helper.make_model(graph, ir_version=9, opset_imports=[helper.make_opsetid("", 18)])
-    return FrozenNetwork(model.SerializeToString(), np.ones(1), 1, {"head": head}, (8, 8))
+    return FrozenNetwork(model.SerializeToString(), np.ones(1), 1, (8, 8))
 
 
 def draw(rows, seed, *, wild_line=None):
@@ -90,7 +90,7 @@ def test_the_tolerance_outlasts_a_file_and_calibration(tolerant, tmp_path):
     save_model(tolerant, tmp_path / "model.dubito")
     loaded, images = load_model(tmp_path / "model.dubito"), draw(50, seed=3)[0]
     assert loaded.assess(images).equals(tolerant.assess(images))
-    again = loaded.recalibrated(*draw(1000, seed=4))
+    again = loaded.recalibrated(loaded.labelled(*draw(1000, seed=4))[0])
     assert 0.03 < unfamiliar(again, None) < 0.07
     assert unfamiliar(again, 0) < 0.3
 

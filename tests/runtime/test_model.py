@@ -10,7 +10,6 @@ from pandas.testing import assert_frame_equal
 from scipy import special
 
 from dubito.errors import DubitoWarning, InputError
-from dubito.predictive.novelty.network_signals import Disagreement
 
 pytestmark = pytest.mark.filterwarnings("error")
 
@@ -31,8 +30,17 @@ def test_a_classifiers_columns_agree_with_its_other_answers(classifier, fresh):
     assert (answers.prediction == classifier.predict(table)).all()
     assert np.array_equal(answers[["p_no", "p_yes"]], classifier.probabilities(table))
     assert set(answers.prediction_set) == {("no",), ("yes",), ("no", "yes")}
-    several = np.where(answers.prediction_set.map(len) > 1, "refer", "accept")
-    assert (answers.decision == np.where(answers.novelty > 0.95, "unfamiliar", several)).all()
+    close = np.where(answers.confidence <= 2 / 3, "refer", "accept")
+    assert (answers.decision == np.where(answers.novelty > 0.95, "unfamiliar", close)).all()
+
+
+def test_a_close_call_is_referred_at_any_coverage_unless_a_limit_decides(classifier, fresh):
+    answers = classifier.assess(fresh[0], coverage=0.5, false_alarm=0)
+    assert set(answers.prediction_set.map(len)) == {1}
+    assert ((answers.decision == "refer") == (answers.confidence <= 2 / 3)).all()
+    assert set(classifier.assess(fresh[0], max_error=0.7, false_alarm=0).decision) == {"accept"}
+    stated = float(classifier.acceptance(false_alarm=0).split()[3].rstrip("%")) / 100
+    assert stated == pytest.approx((answers.decision == "accept").mean(), abs=0.03)
 
 
 def test_a_regressors_columns_agree_with_its_other_answers(regressor, fresh):
@@ -87,7 +95,7 @@ def test_no_set_is_empty(classifier, fresh):
 def test_max_error_holds_on_new_rows(classifier, fresh):
     plain, limited = (classifier.evaluate(*fresh[:2], max_error=e) for e in (None, 0.07))
     assert limited["accepted_error"] < 0.07 < plain["accepted_error"]
-    promised = float(classifier.acceptance(max_error=0.07).split()[2].rstrip("%")) / 100
+    promised = float(classifier.acceptance(max_error=0.07).split()[3].rstrip("%")) / 100
     assert limited["accepted"] == pytest.approx(promised, abs=0.04)
     assert promised > 0.1
 
@@ -104,7 +112,7 @@ def test_max_width_refers_wide_intervals(skewed_regressor, fresh):
     answers = skewed_regressor.assess(fresh[0], max_width=limit, false_alarm=0)
     assert (answers.decision == np.where(widths > limit, "refer", "accept")).all()
     sentence = skewed_regressor.acceptance(max_width=limit, false_alarm=0)
-    assert 45 < float(sentence.split()[2].rstrip("%")) < 55
+    assert 45 < float(sentence.split()[3].rstrip("%")) < 55
     assert "cannot be met" in skewed_regressor.acceptance(max_width=1e-3)
     with pytest.warns(DubitoWarning, match="cannot be met"):
         skewed_regressor.assess(fresh[0], max_width=1e-3)
@@ -133,11 +141,6 @@ def test_a_strange_row_is_unfamiliar_and_its_columns_are_named(model, change, na
     assert set(answers.novelty_columns[1]) == named
 
 
-def test_disagreement_counts_only_if_held_out_rows_met_every_member(classifier, regressor):
-    assert Disagreement not in map(type, classifier.detector.signals)
-    assert Disagreement in map(type, regressor.detector.signals)
-
-
 def test_recalibration_follows_a_drift(regressor, people):
     def drifted(rows, seed):
         table, _, values = people(rows, seed)
@@ -145,7 +148,10 @@ def test_recalibration_follows_a_drift(regressor, people):
         return table.assign(weight=table.weight + 5), values + rng.normal(0, 10, rows)
 
     with pytest.warns(DubitoWarning, match="look unfamiliar.*mostly in 'weight'"):
-        updated, later = regressor.recalibrated(*drifted(2000, 3)), drifted(3000, 4)
+        updated, later = (
+            regressor.recalibrated(regressor.labelled(*drifted(2000, 3))[0]),
+            drifted(3000, 4),
+        )
     before, after = regressor.evaluate(*later), updated.evaluate(*later)
     assert before["coverage"] < 0.7
     assert before["unfamiliar"] > 0.2
@@ -157,7 +163,8 @@ def test_recalibration_follows_a_drift(regressor, people):
 
 def test_evaluate_leaves_out_rows_without_a_target_and_undefined_scores(classifier, fresh):
     table, labels = fresh[0][:200], fresh[1][:200]
-    scores = classifier.evaluate(table, np.where(labels == "yes", labels, None))
+    with pytest.warns(DubitoWarning, match="of the 200 rows have no target, and are left out"):
+        scores = classifier.evaluate(table, np.where(labels == "yes", labels, None))
     assert scores == classifier.evaluate(table[labels == "yes"], labels[labels == "yes"])
     assert "auroc" not in scores
 
@@ -216,7 +223,7 @@ def test_memory_does_not_grow_with_rows_times_components(regressor, people):
             outputs = np.repeat(components.outputs, 50, axis=0)
             return replace(components, outputs=outputs, weights=self.component_weights), features
 
-    model = replace(regressor, network=Repeated(b"", np.full(200, 1 / 200), 4, {}))
+    model = replace(regressor, network=Repeated(b"", np.full(200, 1 / 200), 4))
     table = people(40_000, seed=5)[0]
     tracemalloc.start()
     model.assess(table)

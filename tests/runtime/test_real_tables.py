@@ -39,7 +39,7 @@ def mean_scores(splits, **options):
 def test_coverage_and_false_alarms(splits, name):
     scores = mean_scores(splits[name])
     assert 0.88 <= scores["coverage"] <= max(0.94, scores.get("accuracy", 0))
-    assert 0.03 <= scores["unfamiliar"] <= 0.07
+    assert 0.02 <= scores["unfamiliar"] <= 0.06
 
 
 def test_per_class_coverage_holds_for_the_rare_class(splits):

@@ -6,6 +6,7 @@ from typer import Option
 
 from dubito.cli import options as shared
 from dubito.cli.files import (
+    Counted,
     check_contact_sheet,
     check_outputs,
     check_sources,
@@ -21,7 +22,7 @@ from dubito.report.glossary import slice_columns
 from dubito.runtime.file import load_model
 
 
-@shared.grouping(reading=shared.reading, asked=shared.decisions)
+@shared.grouping(reading=shared.reading, asked=shared.decisions, counted=shared.counting)
 def evaluate(
     model_file: shared.ModelFile,
     data: shared.Data,
@@ -48,6 +49,7 @@ def evaluate(
     *,
     reading: ReadOptions,
     asked: dict[str, Any],
+    counted: Counted,
 ) -> None:
     """Score a model on rows that it did not train on."""
     check_sources(data, ood, "--ood")
@@ -64,6 +66,7 @@ def evaluate(
         model,
         dataset.X,
         y,
+        **counted.columns(dataset, model.counting),
         policy=policy,
         positive_label=positive_label,
         ood=foreign,

@@ -1,6 +1,7 @@
 """The files that a command is given."""
 
 from collections.abc import Sequence
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
@@ -8,12 +9,33 @@ import pandas as pd
 
 from dubito.atomic import check_writable
 from dubito.data.inputs import Schema
-from dubito.data.targets import missing_targets
+from dubito.data.training import TrainingSet
 from dubito.errors import InputError
 from dubito.io.datasets import Dataset, holds_images, read_dataset
 from dubito.io.tables import ReadOptions, find_column
-from dubito.predictive.policy import warn
+from dubito.runtime.labelled import Counting, column_in
 from dubito.runtime.model import Model
+
+
+@dataclass(frozen=True)
+class Counted:
+    """The columns of weights and of groups, as the user named them. A weight may be 1 for all."""
+
+    weight: str | int | None = None
+    group: str | None = None
+
+    def columns(self, dataset: Dataset, counting: Counting) -> dict[str, Any]:
+        """`sample_weight` and `groups`, under those names."""
+
+        def column(given: str | int | None, remembered: str | None) -> Any:
+            if isinstance(given, str):
+                return dataset.columns[find_column(dataset.columns, given)]
+            return column_in(dataset.columns, remembered) if given is None else given
+
+        return {
+            "sample_weight": column(self.weight, counting.weight_column),
+            "groups": column(self.group, counting.group_column),
+        }
 
 
 def check_outputs(outputs: Sequence[Path | None], inputs: Sequence[str | Path | None]) -> None:
@@ -32,7 +54,7 @@ def check_outputs(outputs: Sequence[Path | None], inputs: Sequence[str | Path | 
 
 
 def read_with_targets(
-    source: str, reading: ReadOptions, model: Model, target: str | None
+    source: str, reading: ReadOptions, model: Model | TrainingSet, target: str | None
 ) -> tuple[Dataset, pd.Series]:
     """Rows for a fitted model, and their true answers."""
     dataset = read_dataset(source, reading, schema=model.schema)
@@ -43,9 +65,6 @@ def read_with_targets(
         targets = dataset.columns[find_column(dataset.columns, name)]
     except InputError as error:
         raise InputError(f"{error} Name the column of true answers with --target.") from error
-    unknown = int(missing_targets(targets, model.target.missing).sum())
-    if 0 < unknown < len(dataset):
-        warn(f"{unknown:,} of the {len(dataset):,} rows have no target, and are left out.")
     return dataset, targets
 
 

@@ -6,13 +6,20 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import replace
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, Literal
 
 import typer
 from typer import Option
 
 from dubito.cli import options as shared
-from dubito.cli.files import check_contact_sheet, check_outputs, check_sources, read_foreign
+from dubito.cli.files import (
+    Counted,
+    check_contact_sheet,
+    check_outputs,
+    check_sources,
+    read_foreign,
+    read_with_targets,
+)
 from dubito.cli.messages import score_table, tell
 from dubito.cli.networks import find_network
 from dubito.cli.roles import Roles
@@ -20,12 +27,13 @@ from dubito.config import AUGMENTATIONS, METHODS, Config, FitOptions
 from dubito.data.images.schema import ImageSize, checked_size
 from dubito.display import progress_display
 from dubito.errors import InputError
-from dubito.findings import Findings
+from dubito.findings import comparable_baseline
 from dubito.io.datasets import read_dataset
 from dubito.io.tables import ReadOptions
-from dubito.job import Parameters, train
+from dubito.job import FreshRows, Parameters, train
 from dubito.report.evidence import Evidence, image_schema, positive_class
 from dubito.runtime.file import save_model
+from dubito.runtime.labelled import Counting
 
 _DEFAULTS = FitOptions()
 _REPORT_SECONDS = 5.0  # kept back from --time-limit
@@ -40,6 +48,14 @@ def fit(
         str | None,
         Option(metavar="DATA", help="Examples of rows or images that must be called unfamiliar."),
     ] = None,
+    calibration: Annotated[
+        str | None,
+        Option(
+            metavar="DATA",
+            help="Rows to calibrate on, which no part of the network has seen. Or split, if a "
+            "trained --network or --backbone has seen no row of the fit.",
+        ),
+    ] = None,
     method: Annotated[
         str, Option(metavar="NAME", help=f"{', '.join(METHODS)}; or wrap, for a trained --network.")
     ] = _DEFAULTS.method,
@@ -50,7 +66,7 @@ def fit(
         Option(metavar="MS", help="The most that one row may take, as timed on this machine."),
     ] = None,
     coverage: shared.Coverage = _DEFAULTS.coverage,
-    false_alarm: shared.FalseAlarm = _DEFAULTS.false_alarm,
+    false_alarm: shared.FalseAlarm = None,
     bounds: Annotated[
         str,
         Option(
@@ -107,15 +123,16 @@ def fit(
 ) -> None:
     """Find, train and calibrate a network for a table or for images."""
     check_sources(data, unfamiliar, "--unfamiliar")
+    check_sources(data, None if calibration == "split" else calibration, "--calibration")
     check_contact_sheet(contact_sheet, report)
-    check_outputs([output, report], inputs=[data, unfamiliar, config, checkpoint_dir])
+    check_outputs([output, report], inputs=[data, unfamiliar, calibration, config, checkpoint_dir])
     options = FitOptions(
         method=method,
         effort=effort,
         time_limit=time_limit,
         max_latency_ms=max_latency_ms,
         coverage=_DEFAULTS.coverage if coverage is None else coverage,
-        false_alarm=_DEFAULTS.false_alarm if false_alarm is None else false_alarm,
+        false_alarm=false_alarm,
         config=Config() if config is None else Config.from_toml(config),
         augment=augment if augment in ("auto", "none") else augment.replace(",", " ").split(),
         device=device,
@@ -139,24 +156,29 @@ def fit(
             image_schema(rows.schema)  # refuses a table now, before the fit
         positive = positive_class(rows.target, positive_label)
         parameters = replace(parameters, column_types=kinds, missing=reading.missing)
-        model, held_out = train(rows, parameters, progress, started=started)
+        fresh: FreshRows | Literal["split"] | None = "split" if calibration else None
+        if calibration not in (None, "split"):
+            others, y = read_with_targets(str(calibration), reading, rows, None)
+            fresh = FreshRows(others.X, y, **Counted().columns(others, Counting.of(rows)))
+        model, held_out = train(rows, parameters, progress, started=started, calibration=fresh)
         model = model.with_positive(positive)
         save_model(model, output)
-    findings = Findings.of(model).about(positive)
-    summary = [
-        f"\n{model.architecture}\n",
-        f"Held-out scores, on {model.held_out_rows:,} rows:",
-        f"{score_table(findings.network, findings.baseline)}\n",
-        f"Wrote the model to {output} (seed {model.record.seed}).",
-    ]
+    summary = [f"\n{model.architecture}\n"]
+    if model.is_calibrated:
+        summary.append(f"Held-out scores, on {model.held_out_rows:,} rows:")
+        summary.append(f"{score_table(model.held_out_scores, comparable_baseline(model))}\n")
+    summary.append(f"Wrote the model to {output} (seed {model.record.seed}).")
     if not quiet:
         tell("\n".join(summary))
     if report is not None:
         from dubito.report.page import write_report  # Matplotlib is slow to import
 
-        evidence = Evidence.of_held_out(model, rows.with_target(model.target), held_out)
+        if isinstance(fresh, FreshRows):
+            evidence = Evidence.of_new_rows(model, **fresh._asdict())
+        else:
+            evidence = Evidence.of_held_out(model, rows.with_target(model.target), held_out)
         if contact_sheet:
-            evidence = evidence.showing(dataset.X)
+            evidence = evidence.showing(fresh.X if isinstance(fresh, FreshRows) else dataset.X)
         write_report(report, evidence)
         if not quiet:
             tell(f"Wrote the report to {report}.")

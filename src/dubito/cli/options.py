@@ -9,6 +9,7 @@ from typing import Annotated, Any
 from typer import Argument, Option
 
 from dubito.cli.costs import read_costs
+from dubito.cli.files import Counted
 from dubito.cli.roles import Roles
 from dubito.data.vocabulary import as_markers
 from dubito.errors import InputError
@@ -104,6 +105,23 @@ Quantiles = Annotated[
     str | None,
     Option(metavar="LEVELS", help="Add a regressor's quantiles, as in 0.05,0.5,0.95."),
 ]
+
+
+def counting(
+    weight: Annotated[
+        str | None, Option(metavar="COL", help="The weight of each row. By default, the fit's.")
+    ] = None,
+    unweighted: Annotated[
+        bool, Option("--unweighted", help="Count each row once, though the fit had weights.")
+    ] = False,
+    group: Annotated[
+        str | None, Option(metavar="COL", help="Rows that count as one. By default, the fit's.")
+    ] = None,
+) -> Counted:
+    """How rows with targets are to count."""
+    if unweighted and weight is not None:
+        raise InputError("Give --weight or --unweighted, but not both.")
+    return Counted(1 if unweighted else weight, group)
 
 
 def levels(text: str | None) -> list[float]:

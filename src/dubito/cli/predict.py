@@ -19,7 +19,7 @@ from dubito.data.schema import TableSchema
 from dubito.errors import InputError
 from dubito.io.datasets import Dataset, stream_dataset
 from dubito.io.tables import ReadOptions
-from dubito.predictive.policy import Policy
+from dubito.predictive.policy import Policy, warn
 from dubito.runtime.file import load_model
 from dubito.runtime.model import Model
 
@@ -50,11 +50,14 @@ def predict(
     destination = csv_destination(output, inputs=[model_file, data])
     model = load_model(model_file)
     policy = model.policy(**asked, quantiles=shared.levels(quantiles))
-    say_what_is_left(model, policy, quiet)
+    if model.is_calibrated:
+        say_what_is_left(model, policy, quiet)
+    else:
+        warn(model.why_uncalibrated)
     chunks = stream_dataset(data, reading, model.schema)
     with destination as file:
         decisions = write_answers(model, chunks, policy, file, reasons)
-    if not quiet:
+    if not quiet and model.is_calibrated:
         counts = ", ".join(f"{count:,} {decision}" for decision, count in decisions.items())
         tell(f"{decisions.total():,} row{'s' * (decisions.total() != 1)}: {counts}.")
 
@@ -80,8 +83,11 @@ def write_answers(
     if not isinstance(model.schema, TableSchema):  # a table comes in chunks, and images do not
         step = min(step, model.schema.blank().batch_size)
     for number, rows in enumerate(in_pieces(chunks, step)):
-        answers = model.assess(rows, **asdict(policy), reasons=reasons, probabilities=True)
-        decisions.update(answers["decision"].tolist())
+        if model.is_calibrated:
+            answers = model.assess(rows, **asdict(policy), reasons=reasons, probabilities=True)
+            decisions.update(answers["decision"].tolist())
+        else:
+            answers = model.predictions(rows, policy)
         add_identifiers(answers, rows, model)
         if number == 0:
             write_header(answers, file)

@@ -8,7 +8,7 @@ from dubito.cli.messages import answer, answer_in_json, score_table
 from dubito.data.names import listed
 from dubito.data.targets import Labels
 from dubito.display import column_table, printable
-from dubito.findings import Findings
+from dubito.findings import Findings, comparable_baseline
 from dubito.findings.leaks import leak_warnings
 from dubito.findings.neglect import held_out_neglect
 from dubito.predictive.bounds import described
@@ -37,6 +37,8 @@ def _record(model: Model) -> dict[str, Any]:
         "likelihood": task.likelihood if isinstance(task, ValueTask) else "categorical",
         "bounds": task.bounds if isinstance(task, ValueTask) else None,
         "time": model.time_column,
+        "weight": model.counting.weight_column,
+        "calibrated": model.is_calibrated,
         "method": record.method,
         "effort": record.effort,
         "seed": record.seed,
@@ -53,11 +55,11 @@ def _record(model: Model) -> dict[str, Any]:
         "depth_posterior": list(record.depth_posterior),
         "held_out_rows": model.held_out_rows,
         "held_out_scores": model.held_out_scores,
-        "baseline_scores": _comparable_baseline(model),
+        "baseline_scores": comparable_baseline(model),
         "notes": [
             *record.notes,
             *leak_warnings(Findings.of(model).leaks),
-            *held_out_neglect(model.task),
+            *(held_out_neglect(model.task) if model.is_calibrated else [model.why_uncalibrated]),
         ],
         "latency_ms": model.latency_ms(),
     }
@@ -79,7 +81,9 @@ def _description(model: Model) -> str:
         varied and f"Augmentation: {varied}",
         model.time_column and f"Held out: the latest rows by {model.time_column!r}",
         f"Architecture:\n{indent(str(model.architecture), '  ')}",
-        f"Held-out scores, on {model.held_out_rows:,} rows:\n"
+        model.counting.weight_column and f"Rows are weighted by {model.counting.weight_column!r}",
+        model.is_calibrated
+        and f"Held-out scores, on {model.held_out_rows:,} rows:\n"
         + score_table(model.held_out_scores, facts["baseline_scores"]),
         *facts["notes"],
         f"Latency: {facts['latency_ms']:.2g} ms to assess one row on this machine",
@@ -89,9 +93,3 @@ def _description(model: Model) -> str:
 
 def _likelihood(name: str, bounds: str) -> str:
     return f"Likelihood: {name}" + f"\nAnswers are {bounds}" * bool(bounds)
-
-
-def _comparable_baseline(model: Model) -> dict[str, float]:
-    """Empty once the model's scores are of other rows, because it was calibrated again."""
-    findings = Findings.of(model).about(model.positive)
-    return findings.baseline if findings.network == model.held_out_scores else {}

@@ -1,7 +1,7 @@
 """When each row happened: for holding out the latest rows, and for scores by period."""
 
 from dataclasses import dataclass, replace
-from typing import Any, Self
+from typing import Self
 
 import numpy as np
 import pandas as pd
@@ -9,8 +9,6 @@ import pandas as pd
 from dubito.arrays import Array, Bools, Floats, Ints
 from dubito.data.cells import name_row
 from dubito.data.encoded import EncodedTable
-from dubito.data.frames import as_frame, as_series
-from dubito.data.names import find_name
 from dubito.data.parsing import (
     TextFormat,
     holds_numbers,
@@ -102,21 +100,3 @@ def order_notes(schema: object, table: object) -> list[str]:
                     "it with --time (time in fit): the latest rows then validate and calibrate."
                 ]
     return []
-
-
-def column_or_values(X: Any, given: Any, rows: int, what: str) -> pd.Series:
-    """The column of `X` that `given` names, or else `given` itself as a value for each row."""
-    if isinstance(given, str | int | np.integer):
-        if len(getattr(X, "shape", (0, 0))) != 2:
-            raise InputError(
-                f"{what} is {given!r}, but X has no columns. Give a value for each row."
-            )
-        frame = as_frame(X)
-        return frame.iloc[:, find_name(str(given), [str(label) for label in frame.columns])]
-    values = as_series(given, what)
-    if len(values) != rows:
-        raise InputError(
-            f"X has {rows:,} rows but {what} has {len(values):,}. Give a value for each row, or "
-            "the name of a column."
-        )
-    return values

@@ -10,7 +10,7 @@ import pandas as pd
 from dubito.arrays import Array, Floats, Ints
 from dubito.data.cells import Cells, category_gaps, name_row
 from dubito.data.encoded import Encoded, EncodedTable
-from dubito.data.frames import as_series
+from dubito.data.frames import as_frame, as_series
 from dubito.data.images.schema import ImageSize
 from dubito.data.inputs import (
     Extractor,
@@ -21,9 +21,10 @@ from dubito.data.inputs import (
     only_for_images,
     suspected_marker,
 )
+from dubito.data.names import find_name
 from dubito.data.parsing import parse_numbers
 from dubito.data.targets import Labels, Quantity, Target, missing_targets
-from dubito.data.times import Times, column_or_values, order_notes
+from dubito.data.times import Times, order_notes
 from dubito.data.vocabulary import as_markers, case_twin_notes, without_markers
 from dubito.errors import InputError
 
@@ -43,11 +44,14 @@ class TrainingSet:
     targets: Array  # [row] positions in the classes, or float64 quantities
     weights: Floats  # [row] with mean 1
     groups: Ints  # [row] dense ids; a split keeps each group on one side
+    owners: Ints  # [row] the groups as the user stated them; else each row is its own
     kept: Ints  # [row] positions in the caller's X
     repeated_rows: int  # rows whose encoded inputs equal an earlier row's
     notes: tuple[str, ...]  # what the user should know about how the data was taken
     times: Times | None = None  # if the latest rows are to be held out
     unfamiliar: Encoded | None = None  # examples for the detector; no network sees them
+    weight_column: str | None = None  # the names that the weights and the groups came under
+    group_column: str | None = None
 
     def __len__(self) -> int:
         return len(self.targets)
@@ -90,16 +94,17 @@ class TrainingSet:
         """Leaves out rows without a target or a weight, and learns the schema from the rest."""
         markers = as_markers(missing)
         raw = as_raw(X, column_types, image_size, markers)
-        answers = _one_per_row(y, "y", len(raw))
-        weights = _weights(sample_weight, len(raw))
+        check_aligned(X, y, "y")
+        answers = one_per_row(None, as_series(y), "y", len(raw))
+        weights = read_weights(X, sample_weight, len(raw))
         unanswered = missing_targets(answers, markers)
         weightless = (weights == 0) & ~unanswered
         kept = np.flatnonzero(~(unanswered | weightless))
         notes = _left_out_notes(int(unanswered.sum()), int(weightless.sum()))
-        owners = None if groups is None else _one_per_row(groups, "groups", len(raw))
+        owners = None if groups is None else one_per_row(X, groups, "groups", len(raw))
         times = None
         if time is not None:
-            moments = column_or_values(X, time, len(raw), "time").iloc[kept]
+            moments = one_per_row(X, time, "time", len(raw)).iloc[kept]
             times = Times.read(without_markers(moments, markers))
         if len(kept) < len(raw):
             raw, answers, weights = raw.take(kept), answers.iloc[kept], weights[kept]
@@ -114,10 +119,10 @@ class TrainingSet:
             times = times and times.take(reached)
         else:
             raise only_for_images("--backbone (backbone)")
-        owners = None if owners is None else owners.iloc[kept]
+        stated = np.arange(len(kept)) if owners is None else group_ids(owners.iloc[kept])
         targets, patterns = target.encode(answers), learned.inputs.patterns()
         by_chance = _repeat_by_chance(learned.inputs, patterns, targets)
-        joined, group_notes = _join_groups(patterns, owners, by_chance)
+        joined, group_notes = _join_groups(patterns, stated, by_chance)
         group_notes += times.notes(joined) if times else order_notes(learned.schema, learned.inputs)
         weights = weights / weights.max()  # so that the sum cannot overflow
         return cls(
@@ -127,15 +132,27 @@ class TrainingSet:
             targets=targets,
             weights=weights / weights.mean(),
             groups=joined,
+            owners=stated,
             kept=kept,
             repeated_rows=len(patterns) - _count(patterns),
             notes=(*notes, *group_notes, *learned.notes, *_target_notes(target, answers, targets)),
             times=times,
+            weight_column=_name_of(sample_weight),
+            group_column=_name_of(groups),
         )
 
 
-def _one_per_row(values: Any, what: str, rows: int) -> pd.Series:
-    series = as_series(values, what)
+def one_per_row(X: Any, given: Any, what: str, rows: int) -> pd.Series:
+    """The column of `X` that `given` names, or else `given` itself as a value for each row."""
+    if isinstance(given, str | int | np.integer):
+        if len(getattr(X, "shape", (0, 0))) != 2:
+            raise InputError(
+                f"{what} is {given!r}, but X has no columns. Give a value for each row."
+            )
+        frame = as_frame(X)
+        return frame.iloc[:, find_name(str(given), [str(label) for label in frame.columns])]
+    check_aligned(X, given, what)
+    series = as_series(given, what)
     if len(series) != rows:
         raise InputError(
             f"X has {rows:,} rows but {what} has {len(series):,}: inconsistent numbers of samples."
@@ -143,10 +160,28 @@ def _one_per_row(values: Any, what: str, rows: int) -> pd.Series:
     return series
 
 
-def _weights(sample_weight: Any, rows: int) -> Floats:
+def check_aligned(X: Any, values: Any, what: str) -> None:
+    """Rows are paired by position, which one index in two orders would contradict."""
+    if not all(isinstance(part, pd.DataFrame | pd.Series) for part in (X, values)):
+        return
+    ours, theirs = X.index, values.index
+    if len(ours) == len(theirs) and not ours.equals(theirs) and {*ours} == {*theirs}:
+        raise InputError(
+            f"X and {what} have the same index in different orders. To pair their rows by index, "
+            f"give {what}.loc[X.index]. To pair them by position, give {what}.to_numpy()."
+        )
+
+
+def _name_of(given: Any) -> str | None:
+    name = given if isinstance(given, str) else getattr(given, "name", None)
+    return str(name) if name else None
+
+
+def read_weights(X: Any, sample_weight: Any, rows: int) -> Floats:
+    """[row] from None, or as for `one_per_row`."""
     if sample_weight is None:
         return np.ones(rows)
-    column = _one_per_row(sample_weight, "sample_weight", rows)
+    column = one_per_row(X, sample_weight, "sample_weight", rows)
     weights = parse_numbers(column.rename(str(column.name or "sample_weight"))).values
     faulty = ~np.isfinite(weights) | (weights < 0)
     if faulty.any():
@@ -198,10 +233,7 @@ def _repeat_by_chance(table: Encoded, patterns: Ints, targets: Array) -> bool:
     return bool(is_disputed.mean() > 0.5) and 2 * (len(patterns) - _count(shuffled)) > repeats
 
 
-def _join_groups(
-    patterns: Ints, owners: pd.Series | None, by_chance: bool
-) -> tuple[Ints, list[str]]:
-    stated = np.arange(len(patterns)) if owners is None else _group_ids(owners)
+def _join_groups(patterns: Ints, stated: Ints, by_chance: bool) -> tuple[Ints, list[str]]:
     if _count(stated) < MIN_ROWS:
         raise InputError(
             f"The rows fall into {_count(stated)} groups, and at least {MIN_ROWS} are needed to "
@@ -210,7 +242,7 @@ def _join_groups(
     repeats = len(patterns) - _count(patterns)
     if not repeats:
         return stated, []
-    joined = patterns if owners is None else _connect(patterns, stated)
+    joined = patterns if _count(stated) == len(stated) else _connect(patterns, stated)
     found = f"Found {_rows(repeats)} with the same inputs as an earlier row"
     if _count(joined) >= MIN_ROWS and not by_chance:
         return joined, [f"{found}; repeats stay on one side of every split."]
@@ -222,7 +254,7 @@ def _join_groups(
     ]
 
 
-def _group_ids(owners: pd.Series) -> Ints:
+def group_ids(owners: pd.Series) -> Ints:
     """[row] dense ids. A row without a group is a group of its own."""
     cells = Cells.of(owners)
     ids = pd.factorize(np.array(cells.spellings, dtype=object))[0][cells.index]

@@ -17,9 +17,9 @@ from dubito.errors import DubitoWarning, InputError
 from dubito.export.checking import check_export, expected_outputs
 from dubito.export.inputs import warn_of_unread_dates
 from dubito.export.probes import made_up_images, made_up_rows, made_up_tensors
-from dubito.export.ties import with_slack
 from dubito.export.writing import IMAGES, write_graph
 from dubito.predictive.policy import Policy
+from dubito.runtime.migrations import cleaned
 from dubito.runtime.model import Model
 
 
@@ -30,11 +30,13 @@ def export_model(model: Model, path: str | os.PathLike[str], policy: Policy) -> 
             f"The export is ONNX, which {Path(path).name} would hide. End it in .onnx."
         )
     check_writable(path)
+    model.check_calibrated()
+    model = cleaned(model)
     raw, encoded = _probes(model.schema, np.random.default_rng(0))
     expected = expected_outputs(model, encoded, policy)
     with warnings.catch_warnings():
         warnings.simplefilter("ignore", DubitoWarning)  # the model has just given the same ones
-        exported = write_graph(with_slack(model), policy, list(expected))
+        exported = write_graph(model, policy, list(expected))
     feeds = {exported.inputs.get(column, column): cells for column, cells in raw.items()}
     check_export(exported.content, feeds, expected)
     write_atomically(path, exported.content)

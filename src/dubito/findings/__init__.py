@@ -33,6 +33,14 @@ class Findings:
         return replace(self, network=network, baseline=baseline)
 
 
+def comparable_baseline(model: Model) -> dict[str, float]:
+    """Empty once the model's scores are of other rows, because it was calibrated again."""
+    findings = Findings.of(model).about(model.positive)
+    return (
+        findings.baseline if findings.network.get("nll") == model.held_out_scores.get("nll") else {}
+    )
+
+
 def _about(scores: dict[str, float], positive: int | None) -> dict[str, float]:
     keys = {name: name for name in scores if "[" not in name}
     if positive is not None:

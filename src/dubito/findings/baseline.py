@@ -42,7 +42,9 @@ def compare_with_baseline(
     """The held-out scores of the network, and those of the baseline."""
     network = dict(model.held_out_scores)
     if isinstance(model.task, Classification):
-        network |= _scores_by_class(model.task.held_out.labels, model.task.held_out.probabilities)
+        for positive in range(model.task.outputs if model.task.outputs <= _MOST_CLASSES else 0):
+            about = model.task.tallies.scores_about(positive)
+            network |= {f"{name}[{positive}]": score for name, score in about.items()}
     baseline = baseline_scores(data, held_out, np.random.default_rng(model.record.seed))
     if isinstance(model.task, ValueTask) and not model.task.has_density:
         baseline.pop("nll", None)  # a density, which does not compare with a probability
@@ -67,11 +69,13 @@ def baseline_scores(
     return {name: value for name, value in scores.items() if np.isfinite(value)}
 
 
-def _scores_by_class(labels: Ints, probabilities: Floats) -> dict[str, float]:
+def _scores_by_class(labels: Ints, probabilities: Floats, weights: Floats) -> dict[str, float]:
     """The scores that depend on a positive label, for each: the reader chooses it later."""
     classes = probabilities.shape[1]
     scores = {
-        f"{score.__name__}[{positive}]": score(labels, probabilities, positive=positive)
+        f"{score.__name__}[{positive}]": score(
+            labels, probabilities, positive=positive, sample_weight=weights
+        )
         for positive in range(classes if classes <= _MOST_CLASSES else 0)
         for score in (metrics.f1, metrics.auroc)
     }
@@ -95,16 +99,13 @@ def _folds(
 
 
 def _logistic_scores(data: TrainingSet, folds: list[_Fold]) -> dict[str, float]:
-    labels = np.concatenate([data.targets[fold.test] for fold in folds])
+    rows = np.concatenate([fold.test for fold in folds])
+    labels, weights = data.targets[rows], data.weights[rows]
     probabilities = np.concatenate([_probabilities(data, fold) for fold in folds])
+    scores = (metrics.nll, metrics.accuracy, metrics.f1, metrics.auroc, metrics.brier, metrics.ece)
     return {
-        "nll": metrics.nll(labels, probabilities),
-        "accuracy": metrics.accuracy(labels, probabilities),
-        "f1": metrics.f1(labels, probabilities),
-        "auroc": metrics.auroc(labels, probabilities),
-        "brier": metrics.brier(labels, probabilities),
-        "ece": metrics.ece(labels, probabilities),
-    } | _scores_by_class(labels, probabilities)
+        score.__name__: score(labels, probabilities, sample_weight=weights) for score in scores
+    } | _scores_by_class(labels, probabilities, weights)
 
 
 def _probabilities(data: TrainingSet, fold: _Fold) -> Floats:
@@ -123,8 +124,9 @@ def _probabilities(data: TrainingSet, fold: _Fold) -> Floats:
 
 
 def _ridge_scores(data: TrainingSet, folds: list[_Fold]) -> dict[str, float]:
-    y = np.concatenate([data.targets[fold.test] for fold in folds])
-    rmse = metrics.rmse(y, np.concatenate([_means(data, fold) for fold in folds]))
+    rows = np.concatenate([fold.test for fold in folds])
+    means = np.concatenate([_means(data, fold) for fold in folds])
+    rmse = metrics.rmse(data.targets[rows], means, sample_weight=data.weights[rows])
     # Its noise is Gaussian, and is set on the held-out rows as the network's is.
     nll = 0.5 * (1 + np.log(2 * np.pi)) + np.log(rmse) if rmse else -np.inf
     return {"nll": float(nll), "rmse": rmse}

@@ -2,9 +2,7 @@
 
 from typing import Any
 
-import numpy as np
-
-from dubito.arrays import Array, Ints
+from dubito.arrays import Array, Floats
 from dubito.data.names import listed
 from dubito.predictive.classification import Classification
 from dubito.predictive.task import Task
@@ -13,12 +11,12 @@ _FEWEST_ROWS = 10  # of the class
 _LOW_RECALL = 0.3
 
 
-def neglect_warnings(labels: Ints, decided: Ints, classes: Array) -> list[str]:
-    """A warning, or none, of classes that are mostly missed because they are seldom predicted."""
-    rows, called, found = (
-        np.bincount(part, minlength=len(classes))
-        for part in (labels, decided, labels[labels == decided])
-    )
+def neglect_warnings(outcomes: Floats, classes: Array) -> list[str]:
+    """A warning, or none, of classes that are mostly missed because they are seldom predicted.
+
+    `outcomes` [3, class] are the rows that have each, that are given it, and both.
+    """
+    rows, called, found = outcomes.round().astype(int)
     is_neglected = (rows >= _FEWEST_ROWS) & (found < _LOW_RECALL * rows) & (2 * called < rows)
     if not is_neglected.any():
         return []
@@ -36,5 +34,4 @@ def held_out_neglect(task: Task[Any]) -> list[str]:
     """Of the likeliest labels of the held-out rows."""
     if not isinstance(task, Classification):
         return []
-    rows = task.held_out
-    return neglect_warnings(rows.labels, rows.probabilities.argmax(axis=1), task.classes)
+    return neglect_warnings(task.tallies.outcomes, task.classes)

@@ -11,7 +11,7 @@ import numpy as np
 import torch
 
 from dubito.architecture import Architecture
-from dubito.arrays import Array, Floats
+from dubito.arrays import Array
 from dubito.fit.cost import multiply_adds, stored_weights
 from dubito.fit.latency import measure_budget
 from dubito.fit.problem import Problem
@@ -21,6 +21,7 @@ from dubito.fit.workers import Part, run_each
 from dubito.nn.network import Network
 from dubito.nn.objectives import TrainingLoss
 from dubito.runtime.file import check_can_be_saved
+from dubito.runtime.passes import StandIn
 
 DRAWS = 10
 """Of whatever is random in a network, as in Wang et al."""
@@ -62,7 +63,7 @@ class Trained:
     draws: int = 1
     record: dict[str, Any] = field(default_factory=dict)  # fields of a `FitRecord`
     calibrate_spread: bool = True
-    held_out_outputs: Floats | None = None  # see `HeldOut.outputs`
+    stand_in: StandIn | None = None  # see `HeldOut`
 
 
 class Outcome(NamedTuple):

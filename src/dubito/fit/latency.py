@@ -130,6 +130,7 @@ def untrained_model(architecture: Architecture, draws: int, problem: Problem) ->
         targets=data.targets[rows],
         weights=data.weights[rows],
         groups=data.groups[rows],
+        owners=data.owners[rows],
         kept=data.kept[rows],
     )
     with torch_settings(torch.device("cpu"), None):

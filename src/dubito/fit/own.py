@@ -22,7 +22,6 @@ from dubito.fit.candidates import DRAWS
 from dubito.fit.devices import torch_settings
 from dubito.fit.images import ImageProblem
 from dubito.fit.problem import Problem, SearchScale
-from dubito.fit.run import Run
 from dubito.fit.settings import Settings
 from dubito.fit.space import SearchSpace
 from dubito.fit.targets import plain_likelihood
@@ -103,7 +102,11 @@ class OwnProblem(Problem):
 
     @property
     def pretrained(self) -> str | None:
-        return "network" if self.is_trained else None
+        # A new output layer hides whatever lies under it, so the loss alone cannot tell.
+        is_new = not self.is_trained and all(
+            map(_is_as_initialised, self.options.network.modules())
+        )
+        return None if is_new else "network"
 
     def tensors(self, rows: Ints) -> Rows:
         return StoredRows(self.data.inputs.take(rows))
@@ -183,13 +186,6 @@ class OwnProblem(Problem):
     def calibration_seconds(self) -> float:
         return 1 + 5e-4 * min(len(self.data), 10_000)
 
-    def announce(self, run: Run, multiply_adds: float) -> None:
-        if not self.is_trained:  # a new output layer hides whatever lies under it
-            run.progress.note(
-                "The network does no better than a constant yet. If part of it came trained on "
-                "these rows, coverage holds only after you calibrate on fresh ones."
-            )
-
     @property
     def _rate(self) -> float:
         """About 1e-3 for a million weights and 1e-4 for a hundred million, as is usual for Adam."""
@@ -230,6 +226,23 @@ class OwnProblem(Problem):
                 f"The network cannot be exported to ONNX{place}: {said}. Write that step with "
                 "other operators, or take it before the network."
             ) from error
+
+
+def _is_as_initialised(layer: nn.Module) -> bool:
+    """Whether its own vectors, such as biases and running means, show no training.
+
+    Those start out constant or, by PyTorch's default, as small as their layer's weights may be.
+    """
+    tensors = [
+        *layer.parameters(recurse=False),
+        *(b for name, b in layer.named_buffers(recurse=False) if name.startswith("running_")),
+    ]
+    tensors = [t.detach() for t in tensors if not nn.parameter.is_lazy(t) and t.numel()]
+    if all(t.min() == t.max() for t in tensors if t.ndim == 1):
+        return True
+    fan_ins = [t[0].numel() for t in tensors if t.ndim > 1]
+    largest = max(float(t.abs().max()) for t in tensors)
+    return bool(fan_ins) and largest <= 1.001 / math.sqrt(min(fan_ins))
 
 
 def _traced(options: FitOptions, example: Tensor, data: TrainingSet) -> Program:

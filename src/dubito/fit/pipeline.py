@@ -117,7 +117,7 @@ def finish(trained: Trained, run: Run) -> Fit:
     """Freeze the network, and calibrate it."""
     problem, loss = trained.problem, trained.candidate.schedule.loss
     data, options = problem.data, problem.options
-    held_out = replace(problem.rows.held_out, outputs=trained.held_out_outputs)
+    held_out = replace(problem.rows.held_out, stand_in=trained.stand_in)
     examples = problem.novelty_examples(loss, run)
     run.progress.update("calibration", 0.0)
     with torch_settings(torch.device("cpu"), None):
@@ -145,7 +145,7 @@ def finish(trained: Trained, run: Run) -> Fit:
         # After a fallback, the network may no longer be among the search's finalists.
         record=replace(record, finalists=()) if run.fallbacks and not record.teacher else record,
         coverage=float(options.coverage),
-        false_alarm=float(options.false_alarm),
+        false_alarm=options.false_alarm,
         calibrate_spread=trained.calibrate_spread,
     )
     run.progress.update("calibration", 1.0)

@@ -36,7 +36,6 @@ def freeze(
         graph,
         (weights / weights.sum()).numpy(),
         members,
-        {name: value.numpy().copy() for name, value in network.state_dict().items()},
         tuple(part.shape[1] for part in features),
     )
 

@@ -1,7 +1,7 @@
 """Labels, prediction sets, the costs of mistakes and the limit on errors."""
 
 import math
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, replace
 from functools import cached_property, reduce
 from typing import NamedTuple, Self
 
@@ -11,22 +11,13 @@ from dubito.arrays import Array, Bools, Floats, Ints, looked_up
 from dubito.errors import InputError
 from dubito.predictive.calibration import fit_temperature_and_shifts
 from dubito.predictive.class_mixture import ClassMixture, ClassSummary, base_rates
-from dubito.predictive.conformal import allowed_misses, least_plausibility, plausibility
 from dubito.predictive.costs import class_number
+from dubito.predictive.design import Design
+from dubito.predictive.held_out_labels import HeldOutLabels, is_close_call, plausibility
 from dubito.predictive.mixture import Components
-from dubito.predictive.policy import Policy, rows_needed, warn
+from dubito.predictive.policy import Policy, counted, rows_needed, warn
 from dubito.predictive.risk import least_confidence
 from dubito.predictive.task import Acceptance, Answers
-
-
-@dataclass(frozen=True)
-class HeldOutLabels:
-    """How held-out rows fared, in order of confidence. It holds none of their inputs."""
-
-    probabilities: Floats = field(default_factory=lambda: np.empty((0, 2)))  # [row, class]
-    labels: Ints = field(default_factory=lambda: np.empty(0, np.int64))  # [row]
-    conformity: Floats = field(default_factory=lambda: np.empty(0))  # [row] of the true label
-    novelty: Floats = field(default_factory=lambda: np.empty(0))  # [row]
 
 
 class Choice(NamedTuple):
@@ -49,13 +40,22 @@ def choose(probabilities: Floats, policy: Policy) -> Choice:
     return Choice(labels, confidence, expected.min(axis=1))
 
 
+class _Decided(NamedTuple):
+    """The held-out rows under a policy, before any limit on errors. All are [band]."""
+
+    confidence: Floats
+    rows: Floats
+    wrong: Floats
+    is_referred: Bools
+
+
 @dataclass(frozen=True)
 class Classification:
     """The task of choosing among `classes`."""
 
     classes: Array
     temperature: float = 1.0
-    held_out: HeldOutLabels = field(default_factory=HeldOutLabels)
+    held_out: HeldOutLabels | None = None
     shifts: Floats | None = None  # [class] of the logits, after a change of base rates
     base_rates: Floats | None = None  # [class] what a remote row falls back on
 
@@ -82,19 +82,31 @@ class Classification:
     def balanced(self, mixtures: object, targets: Array, weights: Floats) -> Self:
         return self
 
-    def recalibrated(self, raw: ClassMixture, targets: Array) -> Self:
-        fitted = fit_temperature_and_shifts(raw, targets)
+    def recalibrated(self, raw: ClassMixture, targets: Array, weights: Floats) -> Self:
+        fitted = fit_temperature_and_shifts(raw, targets, weights)
         task = replace(self, temperature=fitted.temperature, shifts=fitted.shifts)
-        return (
-            task if self.base_rates is None else task.with_marginal(targets, np.ones(len(targets)))
+        return task if self.base_rates is None else task.with_marginal(targets, weights)
+
+    def with_held_out(
+        self, summary: ClassSummary, targets: Array, design: Design, coverage: float
+    ) -> Self:
+        labels = targets.astype(np.int64)
+        return replace(
+            self, held_out=HeldOutLabels.of(summary.probabilities, labels, design, coverage)
         )
 
-    def with_held_out(self, summary: ClassSummary, targets: Array, novelty: Floats) -> Self:
-        order = np.argsort(summary.probabilities.max(axis=1), kind="stable")  # hides file order
-        probabilities, labels = summary.probabilities[order], targets[order].astype(np.int64)
-        conformity = plausibility(probabilities)[np.arange(len(labels)), labels]
-        held_out = HeldOutLabels(probabilities, labels, conformity, novelty[order])
-        return replace(self, held_out=held_out)
+    @property
+    def tallies(self) -> HeldOutLabels:
+        """`held_out`, which a calibrated task has."""
+        assert self.held_out is not None
+        return self.held_out
+
+    @property
+    def held_out_rows(self) -> int:
+        return self.tallies.count
+
+    def coarse(self, coverage: float) -> Self:
+        return replace(self, held_out=self.tallies.coarse(coverage))
 
     def predictions(self, summary: ClassSummary) -> Array:
         return looked_up(summary.probabilities.argmax(axis=1), self.classes)
@@ -124,29 +136,35 @@ class Classification:
         return {f"p_{label}": summary.probabilities[:, i] for i, label in enumerate(self.classes)}
 
     def acceptance(self, policy: Policy) -> Acceptance:
-        rows = self.held_out
-        bars = self._set_thresholds(policy)
-        least = self._least_confidence(bars, policy)
-        if math.isinf(least):
+        self._set_thresholds(policy)  # refuses and warns as `assess` would
+        held, decided = self.tallies, self._decided(policy)
+        if math.isinf(least := self._least_confidence(policy)):
             return Acceptance(self._unreachable(policy), is_reachable=False)
-        choice, candidates = self._candidates(bars, policy)
-        accepted = candidates & (choice.confidence >= least)
-        sentence = f"This accepts {accepted.mean():.1%} of the {len(accepted):,} held-out rows"
+        is_accepted = ~decided.is_referred & (decided.confidence >= least)
+        rows, wrong = decided.rows[is_accepted].sum(), decided.wrong[is_accepted].sum()
+        if policy.costs is None and policy.max_error is None:
+            rows, wrong = held.clear
+        familiar = 1 - policy.false_alarm
+        share = familiar * rows / decided.rows.sum()
+        sentence = f"This accepts about {share:.1%} of the {held.count:,} held-out rows"
         if least:
             sentence += f" (confidence at least {least:.3f})"
-        if accepted.any():
-            wrong = choice.labels != rows.labels
-            sentence += f", with {wrong[accepted].mean():.1%} errors among them"
-        if costs := _mean_costs(rows.labels, choice.labels, accepted, policy):
-            sentence += f". A row costs {costs['cost']:.4g} if every prediction is acted on"
-        if "cost_with_referrals" in costs:
-            sentence += f", and {costs['cost_with_referrals']:.4g} with referrals"
+        if rows:
+            sentence += f", with {wrong / rows:.1%} errors among them"
+        if policy.costs is not None:
+            labels = choose(held.probabilities, policy).labels
+            paid = (held.labels * np.array(policy.costs).T[labels]).sum(axis=1) / decided.rows.sum()
+            sentence += f". A row costs {paid.sum():.3g} if every prediction is acted on"
+            if policy.refer_cost is not None:
+                cost = familiar * paid[is_accepted].sum() + (1 - share) * policy.refer_cost
+                sentence += f", and {cost:.3g} with referrals"
         return Acceptance(sentence + ".")
 
     def scores(
         self,
         summary: ClassSummary,
         targets: Array,
+        weights: Floats,
         policy: Policy,
         novelty: Floats,
         positive: object,
@@ -158,22 +176,33 @@ class Classification:
         wrong = choice.labels != targets
         decided = choice.labels[:, None] == np.arange(self.outputs)  # [row, class]
         accepted = ~doubtful & ~policy.unfamiliar(novelty)
+
+        def mean(values: Array, rows: Bools | slice = slice(None)) -> float:
+            own = weights[rows]
+            return float(own @ values[rows] / own.sum()) if len(own) else math.nan
+
         scores = {
-            "accuracy": metrics.accuracy(targets, decided),
-            "f1": metrics.f1(targets, decided, positive=positive_class),
-            "auroc": metrics.auroc(targets, probabilities, positive=positive_class),
-            "brier": metrics.brier(targets, probabilities),
-            "ece": metrics.ece(targets, probabilities),
-            "coverage": metrics.set_coverage(targets, sets),
-            "set_size": metrics.set_size(sets),
-            "aurc": metrics.aurc(wrong, choice.confidence),
-            "accepted": float(accepted.mean()),
-            "accepted_error": float(wrong[accepted].mean()) if accepted.any() else math.nan,
-            **_mean_costs(targets, choice.labels, accepted, policy),
+            "accuracy": mean(~wrong),
+            "f1": metrics.f1(targets, decided, positive=positive_class, sample_weight=weights),
+            "auroc": metrics.auroc(
+                targets, probabilities, positive=positive_class, sample_weight=weights
+            ),
+            "brier": metrics.brier(targets, probabilities, sample_weight=weights),
+            "ece": metrics.ece(targets, probabilities, sample_weight=weights),
+            "coverage": mean(sets[np.arange(len(targets)), targets]),
+            "set_size": mean(sets.sum(axis=1)),
+            "aurc": metrics.aurc(wrong, choice.confidence, sample_weight=weights),
+            "accepted": mean(accepted),
+            "accepted_error": mean(wrong, accepted),
         }
+        if policy.costs is not None:
+            paid = np.array(policy.costs)[targets, choice.labels]
+            scores["cost"] = mean(paid)
+            if policy.refer_cost is not None:
+                scores["cost_with_referrals"] = mean(np.where(accepted, paid, policy.refer_cost))
         if policy.per_class:
             scores |= {
-                f"coverage_{self.classes[i]}": float(sets[targets == i, i].mean())
+                f"coverage_{self.classes[i]}": mean(sets[:, i], targets == i)
                 for i in np.unique(targets)
             }
         return {name: score for name, score in scores.items() if not math.isnan(score)}
@@ -185,12 +214,11 @@ class Classification:
 
     def _judge(self, probabilities: Floats, policy: Policy) -> tuple[Choice, Bools, Bools]:
         """The labels, the sets [row, class], and which rows to refer."""
-        bars = self._set_thresholds(policy)
-        least = self._least_confidence(bars, policy)
+        bars, least = self._set_thresholds(policy), self._least_confidence(policy)
         if math.isinf(least):
             warn(self._unreachable(policy))
         choice, sets = choose(probabilities, policy), plausibility(probabilities) >= bars
-        doubtful = _doubtful(choice, sets, policy)
+        doubtful = _doubtful(choice, probabilities, policy)
         return choice, sets, doubtful | (choice.confidence < least) if least else doubtful
 
     @cached_property
@@ -198,43 +226,49 @@ class Classification:
         """[class] each label as a set of its own."""
         return np.fromiter(zip(self.classes.tolist()), dtype=object)
 
-    @cached_property
-    def _conformity(self) -> list[Floats]:
-        """The held-out scores, rising: those of each class, and last all of them."""
-        order = np.argsort(self.held_out.conformity)
-        scores, labels = self.held_out.conformity[order], self.held_out.labels[order]
-        return [*(scores[labels == i] for i in range(self.outputs)), scores]
-
     def _set_thresholds(self, policy: Policy) -> Floats:
         """[class], or [1] for all: the plausibility that puts a label in a set."""
         if policy.max_width is not None:
             raise InputError("max_width limits a regressor's intervals. Use max_error instead.")
-        *by_class, scores = self._conformity
-        pools = by_class if policy.per_class else [scores]
-        if short := [i for i, p in enumerate(pools) if not allowed_misses(len(p), policy.coverage)]:
+        *by_class, overall = self.tallies.sets
+        bars = [
+            pool.bar(1 - policy.coverage) for pool in (by_class if policy.per_class else [overall])
+        ]
+        if short := [i for i, bar in enumerate(bars) if math.isinf(bar)]:
             whose = f" of each class; {self.classes[short].tolist()} have fewer"
             warn(
                 f"coverage={policy.coverage} needs {rows_needed(1 - policy.coverage)} held-out rows"
-                + (whose if policy.per_class else f", and there are {len(scores)}")
+                + (
+                    whose
+                    if policy.per_class
+                    else f", and there are {counted(overall.rows, self.held_out_rows)}"
+                )
                 + f", so every set holds {'those' if policy.per_class else 'all'} labels. "
                 "Lower the coverage, or calibrate on more rows."
             )
-        return np.array([least_plausibility(pool, policy.coverage) for pool in pools])
+        return np.exp(np.negative(bars))
 
-    def _candidates(self, bars: Floats, policy: Policy) -> tuple[Choice, Bools]:
-        """The held-out rows' labels, and those that would be accepted without `max_error`."""
-        rows = self.held_out
-        choice = choose(rows.probabilities, policy)
-        doubtful = _doubtful(choice, plausibility(rows.probabilities) >= bars, policy)
-        return choice, ~doubtful & ~policy.unfamiliar(rows.novelty)
+    def _decided(self, policy: Policy) -> _Decided:
+        held = self.tallies
+        if policy.costs is None:
+            return _Decided(held.floors, held.rows, held.wrong, np.zeros(len(held.rows), bool))
+        choice, rows = choose(held.probabilities, policy), held.labels.sum(axis=1)
+        wrong = rows - held.labels[np.arange(len(rows)), choice.labels]
+        return _Decided(
+            choice.confidence, rows, wrong, _doubtful(choice, held.probabilities, policy)
+        )
 
-    def _least_confidence(self, bars: Floats, policy: Policy) -> float:
+    def _least_confidence(self, policy: Policy) -> float:
         if policy.max_error is None:
             return 0.0
         if (least := self._last_limit.get(policy)) is None:
-            choice, candidates = self._candidates(bars, policy)
-            wrong = (choice.labels != self.held_out.labels)[candidates]
-            least = least_confidence(choice.confidence[candidates], wrong, policy.max_error)
+            confidence, rows, wrong, is_referred = self._decided(policy)
+            worth = self.tallies.sets[-1].rows / rows.sum()  # of a row, in independent ones
+            # The limit must hold even if every false alarm takes away a right answer.
+            limit, kept = policy.max_error * (1 - policy.false_alarm), ~is_referred
+            least = least_confidence(
+                confidence[kept], worth * rows[kept], worth * wrong[kept], limit
+            )
             self._last_limit.clear()
             self._last_limit[policy] = least
         return least
@@ -246,7 +280,7 @@ class Classification:
 
     def _unreachable(self, policy: Policy) -> str:
         return (
-            f"max_error={policy.max_error} cannot be met: the {len(self.held_out.labels):,} "
+            f"max_error={policy.max_error} cannot be met: the {self.held_out_rows:,} "
             "held-out rows show no confidence above which errors are surely that rare, so no row "
             "is accepted. Allow more errors, or calibrate on more rows."
         )
@@ -255,23 +289,13 @@ class Classification:
         return None if label is None else class_number(label, self.classes, "The positive label")
 
 
-def _doubtful(choice: Choice, sets: Bools, policy: Policy) -> Bools:
-    """Where a referral is cheaper (Chow's rule) or, if it has no price, the set is ambiguous."""
-    if policy.refer_cost is None or choice.expected_cost is None:
-        several: Bools = sets.sum(axis=1) > 1
-        return several
-    return choice.expected_cost > policy.refer_cost
-
-
-def _mean_costs(targets: Ints, labels: Ints, accepted: Bools, policy: Policy) -> dict[str, float]:
-    """What a row costs if every label is acted on, and if those not accepted are referred."""
-    if policy.costs is None:
-        return {}
-    paid = np.array(policy.costs)[targets, labels]
-    costs = {"cost": float(paid.mean())}
-    if policy.refer_cost is not None:
-        costs["cost_with_referrals"] = float(np.where(accepted, paid, policy.refer_cost).mean())
-    return costs
+def _doubtful(choice: Choice, probabilities: Floats, policy: Policy) -> Bools:
+    """Where a referral is cheaper (Chow's rule). With no price and no limit, at a close call."""
+    if policy.refer_cost is not None and choice.expected_cost is not None:
+        return choice.expected_cost > policy.refer_cost
+    if policy.max_error is None:
+        return is_close_call(probabilities)
+    return np.zeros_like(choice.confidence, bool)
 
 
 def _as_tuples(sets: Bools, classes: Array) -> Array:

@@ -7,6 +7,7 @@ The network tilts the training rows' shares of the bins. With s a bin's normal s
 so a location of 0 and a scale of 1 give the target's own distribution.
 """
 
+import math
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field, replace
 from functools import cached_property
@@ -16,18 +17,21 @@ from typing import Self
 import numpy as np
 
 from dubito.arrays import Array, Floats
+from dubito.predictive.bands import band_counts, band_means, bands_of
 from dubito.predictive.bins import Bins
-from dubito.predictive.calibration import fit_widening
-from dubito.predictive.conformal import calibrated_level
+from dubito.predictive.calibration import fit_widening, in_effective_rows
+from dubito.predictive.conformal import Thresholds
+from dubito.predictive.design import Design
 from dubito.predictive.fallback import Shares
 from dubito.predictive.mixture import Components, joined_remoteness, log_weighted_sum
-from dubito.predictive.regression import ValueTask
+from dubito.predictive.regression import KEPT_PRECISION, ValueTask
 
 LOG_SCALE_RANGE = (-3.5, 4.0)
 """A narrower scale would only put all the weight on the nearest bin, with a steep gradient."""
 
 _LARGEST_OUTPUT = 1e3
-_MOST_KEPT_ROWS = 2_000  # whose probabilities the file keeps, to tell how wide intervals are
+_ROWS_AT_ONCE = 2_000
+_LEAST_RANK = 1e-12
 _ROUNDS = 30
 _GOLDEN = 0.6180339887498949  # its multiples cover the unit interval evenly
 _TINY = 1e-300
@@ -181,14 +185,57 @@ def _no_rows() -> Floats:
 
 @dataclass(frozen=True)
 class HeldOutBins:
-    """How held-out rows fared. The ranks are sorted apart, so no target can be worked out."""
+    """How held-out rows fared, by the rank of each target in its distribution."""
 
-    ranks: Floats = field(default_factory=_no_rows)  # of each target in its distribution, rising
-    probabilities: Floats = field(default_factory=_no_rows)  # [some rows, bin]
-    novelty: Floats = field(default_factory=_no_rows)  # [some rows]
+    count: int = 0
+    below: Thresholds = field(default_factory=Thresholds)  # of minus the rank's log odds
+    above: Thresholds = field(default_factory=Thresholds)  # of its log odds
+    probabilities: Floats = field(default_factory=_no_rows)  # [band, bin]
+    rows: Floats = field(default_factory=_no_rows)  # [band]
 
-    def __len__(self) -> int:
-        return len(self.ranks)
+    @classmethod
+    def of(
+        cls,
+        count: int,
+        tails: Iterable[Thresholds],
+        probabilities: Floats,
+        weights: Floats,
+        bins: Bins,
+    ) -> Self:
+        """From each row's `probabilities` [row, bin]."""
+        deviations = np.abs(bins.means - (probabilities @ bins.means)[:, None])
+        bands, (below, above) = bands_of((probabilities * deviations).sum(axis=1)), tails
+        rows = band_counts(bands, np.ones(len(bands)), weights)
+        return cls(count, below, above, band_means(bands, probabilities, weights), rows)
+
+    @property
+    def effective_rows(self) -> int:
+        return self.below.rows
+
+    def coarse(self, coverage: float) -> Self:
+        below, above = (
+            t.coarse((1 - coverage) / 2, KEPT_PRECISION) for t in (self.below, self.above)
+        )
+        return replace(self, below=below, above=above)
+
+    def calibrated(self, level: float) -> float:
+        """The level at which to read a distribution, so that its quantile at `level` is conformal.
+
+        With too few rows, the outermost rank is extended in proportion.
+        """
+        tail, share = (self.above, 1 - level) if level > 0.5 else (self.below, level)
+        if math.isfinite(bar := tail.bar(share)):
+            beyond = 1 / (1 + math.exp(bar))
+        else:
+            beyond = min((tail.rows + 1) / (1 + math.exp(tail.bars[0])), 1.0) * share
+        return 1 - beyond if level > 0.5 else beyond
+
+
+def tail_scores(ranks: Floats) -> tuple[Floats, Floats]:
+    """The scores of `HeldOutBins.below` and `above`."""
+    ranks = ranks.clip(_LEAST_RANK, 1 - _LEAST_RANK)
+    log_odds = np.log(ranks / (1 - ranks))
+    return -log_odds, log_odds
 
 
 @dataclass(frozen=True)
@@ -238,36 +285,38 @@ class HistogramRegression(ValueTask[BinSummary, HeldOutBins]):
         probabilities = np.vstack([mixture.probabilities for mixture in mixtures])
         return self._shifted(probabilities, targets, weights / weights.mean(), prior_rows=0.5)
 
-    def recalibrated(self, raw: HistogramMixture, targets: Array) -> Self:
+    def recalibrated(self, raw: HistogramMixture, targets: Array, weights: Floats) -> Self:
         """Bins are shifted as far as their counts differ by more than chance explains."""
         self.check_bounds(targets)
-        weights = np.ones(len(targets))
+        weights = in_effective_rows(weights)
         task = self.with_widening(fit_widening(raw, targets, weights))
-        chunks = np.array_split(raw.tilts, 1 + len(targets) // _MOST_KEPT_ROWS, axis=1)
+        chunks = np.array_split(raw.tilts, 1 + len(targets) // _ROWS_AT_ONCE, axis=1)
         parts = (replace(raw, tilts=tilts, remoteness=None) for tilts in chunks)
         probabilities = np.vstack([part.widened(task.widening).probabilities for part in parts])
-        counts = np.bincount(self.bins.locate(targets), minlength=len(self.bins))
-        variances = (probabilities * (1 - probabilities)).sum(axis=0) + 1
-        excess = ((counts - probabilities.sum(axis=0)) ** 2 / variances).sum() - len(counts)
+        counts = np.bincount(self.bins.locate(targets), weights, len(self.bins))
+        variances = weights @ (probabilities * (1 - probabilities)) + 1
+        excess = ((counts - weights @ probabilities) ** 2 / variances).sum() - len(counts)
         if excess <= 0:
             return task
         return task._shifted(probabilities, targets, weights, max(variances.sum() / excess, 0.5))
 
-    def with_held_out(self, summary: BinSummary, targets: Array, novelty: Floats) -> Self:
-        order = np.argsort(summary.mean, kind="stable")  # hides file order
-        some = order[:: -(-len(order) // _MOST_KEPT_ROWS)]
-        rows = summary.probabilities[some].astype(np.float32), novelty[some]
-        return replace(self, held_out=HeldOutBins(np.sort(self._ranks(summary, targets)), *rows))
+    def with_held_out(
+        self, summary: BinSummary, targets: Array, design: Design, coverage: float
+    ) -> Self:
+        scores = tail_scores(self._ranks(summary, targets))
+        tails = (Thresholds.of(each, design, (1 - coverage) / 2) for each in scores)
+        rows = summary.probabilities, design.weights
+        return replace(self, held_out=HeldOutBins.of(len(targets), tails, *rows, self.bins))
 
     def unbounded_quantile(self, rows: BinSummary | HeldOutBins, level: float) -> Floats:
-        level, p = calibrated_level(self.held_out.ranks, level), rows.probabilities
+        level, p = self.held_out.calibrated(level), rows.probabilities
         before = p @ np.triu(np.ones((len(self.bins),) * 2), 1)  # [row, bin] the sum up to it
         k = (before[:, 1:] < level).sum(axis=1, keepdims=True)
         share, start = (np.take_along_axis(part, k, axis=1) for part in (p, before))
         return self.bins.values(k, (level - start) / np.maximum(share, 1e-30))[:, 0]
 
     def standardised(self, summary: BinSummary, targets: Array) -> Floats:
-        ranks = self._ranks(summary, targets).clip(1e-12, 1 - 1e-12)
+        ranks = self._ranks(summary, targets).clip(_LEAST_RANK, 1 - _LEAST_RANK)
         return np.array([*map(NormalDist().inv_cdf, ranks.tolist())])
 
     def _ranks(self, summary: BinSummary, targets: Array) -> Floats:

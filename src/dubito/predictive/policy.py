@@ -55,6 +55,13 @@ def rows_needed(share: float) -> int:
     return math.ceil(round(1 / share, 9)) - 1
 
 
+def counted(effective: int, rows: int) -> str:
+    """How many held-out rows there are, for a warning that they are too few."""
+    if effective == rows:
+        return str(rows)
+    return f"{rows:,}, whose groups, copies or weights make them count as {effective}"
+
+
 def warn(message: str) -> None:
     """Say that an answer is weaker than what was asked for."""
     warnings.warn(message, DubitoWarning, stacklevel=2)

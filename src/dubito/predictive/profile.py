@@ -17,9 +17,10 @@ from dubito.predictive.prototypes import prototypes
 
 _EDGES = 17
 _MOST_ROWS, _MOST_CELLS, _FEWEST_ROWS = 50_000, 5_000_000, 500
+_MOST_ANSWERS = 1_000
 _FLOAT32_ERROR = 2.0**-22
-# A batch's own groups are not known, and in a batch they cannot be as large as in all the data.
-_MOST_DESIGN_EFFECT = 10.0
+# Rows with the same inputs count as a group, but in a batch it cannot be as large as in training.
+_MOST_EFFECT_OF_COPIES = 10.0
 
 
 def bin_edges(values: Floats) -> Floats:
@@ -87,21 +88,31 @@ class TableProfile:
     prototype_codes: Ints  # [prototype, category]
 
     @classmethod
-    def fit(cls, table: EncodedTable, schema: TableSchema, groups: Ints) -> Self:
+    def fit(cls, table: EncodedTable, schema: TableSchema, groups: Ints, owners: Ints) -> Self:
         """From the training rows, or a sample of them."""
         most = max(min(_MOST_ROWS, _MOST_CELLS // table.columns), _FEWEST_ROWS)
         rows = np.random.default_rng(0).permutation(len(table))[:most]
         table, groups = table.take(rows), pd.factorize(groups[rows])[0]
+        sizes = np.bincount(owners[rows])
+        largest = max(sizes @ sizes / len(rows), _MOST_EFFECT_OF_COPIES)
         edges = np.array([bin_edges(values) for values in table.numbers.T], np.float32)
         edges = edges.reshape(-1, _EDGES)
-        cells = [*map(bin_numbers, table.numbers.T, edges), *table.codes.T]
+        # A group may differ in its level or its spread far more than in any one bin.
+        views = [
+            *(
+                (bins, bins > _EDGES, abs(bins - _EDGES) > _EDGES // 2)
+                for bins in map(bin_numbers, table.numbers.T, edges)
+            ),
+            *((codes,) for codes in table.codes.T),
+        ]
+        effects = [max(_design_effect(1 * cells, groups) for cells in view) for view in views]
         # Copies of a row share a group, and must not make up a prototype between them.
         is_copy = pd.MultiIndex.from_arrays([table.patterns(), groups]).duplicated()
         background = prototypes(table.take(~is_copy))
         return cls(
             edges,
             Tally.of(table, schema, edges),
-            np.array([_design_effect(column, groups) for column in cells]),
+            np.clip(effects, 1, largest),
             np.nan_to_num(background.numbers),
             np.isnan(background.numbers),
             background.codes,
@@ -123,6 +134,7 @@ class AnswerProfile:
     @classmethod
     def fit(cls, answers: Floats) -> Self:
         """From probabilities [row, class], or means [row, 1]."""
+        answers = answers[np.random.default_rng(0).permutation(len(answers))[:_MOST_ANSWERS]]
         classes = answers.shape[1]
         edges = np.arange(float(classes)) if classes > 2 else bin_edges(_one_number(answers))
         return cls(edges, bin_counts(_one_number(answers), edges))
@@ -141,13 +153,13 @@ class Profile:
     table: TableProfile | None  # None for images
 
     @classmethod
-    def fit(cls, data: TrainingSet, answers: Floats) -> Self:
-        """`answers` are the model's for some held-out rows."""
+    def fit(cls, data: TrainingSet, answers: AnswerProfile) -> Self:
+        """`answers` are for rows that the model has not learnt."""
         table = None
         if isinstance(data.schema, TableSchema) and isinstance(data.inputs, EncodedTable):
-            table = TableProfile.fit(data.inputs, data.schema, data.groups)
+            table = TableProfile.fit(data.inputs, data.schema, data.groups, data.owners)
         digest = np.frombuffer(data_digest(data.inputs, data.targets), np.uint8)
-        return cls(digest, AnswerProfile.fit(answers), table)
+        return cls(digest, answers, table)
 
 
 def data_digest(inputs: Encoded, targets: Array) -> bytes:
@@ -185,4 +197,4 @@ def _design_effect(cells: Ints, groups: Ints) -> float:
     # The sum over groups and cells of (count - size * share)^2, expanded.
     spread = in_group @ in_group - 2 * sizes[groups] @ shares[cells]
     spread += (sizes @ sizes) * (shares @ shares)
-    return float(np.clip(spread / (len(cells) * (1 - shares @ shares)), 1, _MOST_DESIGN_EFFECT))
+    return float(spread / (len(cells) * (1 - shares @ shares)))

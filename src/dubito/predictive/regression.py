@@ -1,24 +1,30 @@
 """Values, quantiles, prediction intervals and the limit on their width."""
 
+import math
 from abc import ABC, abstractmethod
-from collections.abc import Sequence, Sized
+from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
+from statistics import NormalDist
 from typing import TYPE_CHECKING, ClassVar, Generic, Protocol, Self, TypeVar
 
 import numpy as np
 
 from dubito.arrays import Array, Bools, Floats
 from dubito.errors import InputError
+from dubito.predictive.bands import band_counts, band_means, bands_of
 from dubito.predictive.bounds import UNBOUNDED, Bounds, clipped, described
 from dubito.predictive.calibration import fit_widening
-from dubito.predictive.conformal import allowed_misses, largest_residual
+from dubito.predictive.conformal import Thresholds, allowed_misses
+from dubito.predictive.design import Design
 from dubito.predictive.gaussian_mixture import GaussianMixture, Marginal, ValueSummary
 from dubito.predictive.mixture import Components
-from dubito.predictive.policy import Policy, rows_needed, warn
+from dubito.predictive.policy import Policy, counted, rows_needed, warn
 from dubito.predictive.task import Acceptance, Answers
 from dubito.predictive.transform import TargetTransform
 
-_LARGEST_GAP = 1e100
+KEPT_PRECISION = 2.0**-14
+"""How far saving an older model may move the threshold of its own intervals."""
+_GAPS = (1e-100, 1e100)
 
 
 class Moments(Protocol):
@@ -34,11 +40,19 @@ class Moments(Protocol):
     def epistemic_std(self) -> Floats: ...
 
 
-class HeldOutRows(Sized, Protocol):
-    """Its length is the number of rows that calibrate."""
+class HeldOutRows(Protocol):
+    """Thresholds, and the mean distribution of each band of rows by their spread."""
 
     @property
-    def novelty(self) -> Floats: ...
+    def count(self) -> int: ...
+    @property
+    def effective_rows(self) -> int: ...
+    @property
+    def rows(self) -> Floats:
+        """[band]"""
+
+    def coarse(self, coverage: float) -> Self:
+        """Fit to be stored."""
 
 
 Summary = TypeVar("Summary", bound=Moments)
@@ -76,18 +90,26 @@ class ValueTask(ABC, Generic[Summary, Rows]):
     def standardised(self, summary: Summary, targets: Array) -> Floats:
         """[row] errors that are standard normal if the spread is right."""
 
+    @property
+    def held_out_rows(self) -> int:
+        return self.held_out.count
+
+    def coarse(self, coverage: float) -> Self:
+        return replace(self, held_out=self.held_out.coarse(coverage))  # type: ignore[call-arg]
+
     def predictions(self, summary: Summary) -> Array:
         return clipped(summary.mean, self.bounds)
 
     def quantiles(self, rows: Summary | Rows, levels: Sequence[float], asked: str = "") -> Floats:
         """[row, level] in the target's units. A warning names them as `asked`."""
-        outermost, count = max(levels, key=lambda level: abs(level - 0.5)), len(self.held_out)
+        outermost, held = max(levels, key=lambda level: abs(level - 0.5)), self.held_out
         misses = self._tails_together * min(outermost, 1 - outermost)
-        if not allowed_misses(count, 1 - misses):
+        if not allowed_misses(held.effective_rows, 1 - misses):
             warn(
                 f"{asked or f'The quantile at {outermost:g}'} needs {rows_needed(misses)} held-out "
-                f"rows, and there are {count}, so the answers assume the likelihood's own tails. "
-                "Ask for a less extreme level, or calibrate on more rows."
+                f"rows, and there are {counted(held.effective_rows, held.count)}, so the answers "
+                "assume the likelihood's own tails. Ask for a less extreme level, or calibrate on "
+                "more rows."
             )
         columns = [self.unbounded_quantile(rows, level) for level in levels]
         return clipped(np.column_stack(columns), self.bounds)
@@ -133,23 +155,24 @@ class ValueTask(ABC, Generic[Summary, Rows]):
         return {}
 
     def acceptance(self, policy: Policy) -> Acceptance:
-        intervals = self.intervals(self.held_out, policy)
+        held = self.held_out
+        intervals = self.intervals(held, policy)
         too_wide = _too_wide(intervals, policy)
         if too_wide.all():
             return Acceptance(
-                f"max_width={policy.max_width} cannot be met: the narrowest interval of the "
-                f"{len(intervals):,} held-out rows is {np.diff(intervals).min():.4g} wide. "
-                "Allow wider intervals, or lower the coverage.",
+                f"max_width={policy.max_width} cannot be met for more than a few rows: the "
+                f"narrowest intervals of the {held.count:,} held-out rows are about "
+                f"{np.diff(intervals).min():.3g} wide. Allow wider ones, or lower the coverage.",
                 is_reachable=False,
             )
-        accepted = ~too_wide & ~policy.unfamiliar(self.held_out.novelty)
-        share = accepted.mean()
-        return Acceptance(f"This accepts {share:.1%} of the {len(accepted):,} held-out rows.")
+        share = (1 - policy.false_alarm) * np.average(~too_wide, weights=held.rows)
+        return Acceptance(f"This accepts about {share:.1%} of the {held.count:,} held-out rows.")
 
     def scores(
         self,
         summary: Summary,
         targets: Array,
+        weights: Floats,
         policy: Policy,
         novelty: Floats,
         positive: object,
@@ -163,16 +186,18 @@ class ValueTask(ABC, Generic[Summary, Rows]):
         mean, ones = self.predictions(summary), np.ones(len(targets))
         standard = self.standardised(summary, targets), 0 * ones, ones
         scores = {
-            "rmse": metrics.rmse(targets, mean),
-            "rce": metrics.rce(*standard),
-            "tce": metrics.tce(*standard),
-            "coverage": metrics.interval_coverage(targets, intervals),
-            "width": metrics.interval_width(intervals),
-            "aurc": metrics.aurc(np.abs(targets - mean), -summary.std),
-            "accepted": float(accepted.mean()),
+            "rmse": metrics.rmse(targets, mean, sample_weight=weights),
+            "rce": metrics.rce(*standard, sample_weight=weights),
+            "tce": metrics.tce(*standard, sample_weight=weights),
+            "coverage": metrics.interval_coverage(targets, intervals, sample_weight=weights),
+            "width": metrics.interval_width(intervals, sample_weight=weights),
+            "aurc": metrics.aurc(np.abs(targets - mean), -summary.std, sample_weight=weights),
+            "accepted": float(np.average(accepted, weights=weights)),
         }
         if accepted.any():
-            scores["accepted_rmse"] = metrics.rmse(targets[accepted], mean[accepted])
+            scores["accepted_rmse"] = metrics.rmse(
+                targets[accepted], mean[accepted], sample_weight=weights[accepted]
+            )
         return scores
 
     def shift_scores(self, ordinary: Summary, shifted: Summary) -> dict[str, float]:
@@ -185,15 +210,55 @@ def _no_rows() -> Floats:
 
 @dataclass(frozen=True)
 class HeldOutValues:
-    """How held-out rows fared. The residuals are sorted apart, so no target can be worked out."""
+    """How held-out rows fared under a Gaussian."""
 
-    residuals: Floats = field(default_factory=_no_rows)  # |z - center| / spread, rising
-    center: Floats = field(default_factory=_no_rows)  # [row]
-    spread: Floats = field(default_factory=_no_rows)  # [row]
-    novelty: Floats = field(default_factory=_no_rows)  # [row]
+    count: int = 0
+    residuals: Thresholds = field(default_factory=Thresholds)  # of log(|z - center| / spread)
+    center: Floats = field(default_factory=_no_rows)  # [band]
+    spread: Floats = field(default_factory=_no_rows)  # [band]
+    rows: Floats = field(default_factory=_no_rows)  # [band]
 
-    def __len__(self) -> int:
-        return len(self.residuals)
+    @classmethod
+    def of(
+        cls,
+        residuals: Thresholds,
+        center: Floats,
+        spread: Floats,
+        weights: Floats,
+        transform: TargetTransform,
+    ) -> Self:
+        """From each row's `center` and `spread`."""
+        bands = bands_of(transform.inverse(center + spread) - transform.inverse(center - spread))
+        means = (band_means(bands, values, weights) for values in (center, spread))
+        return cls(len(bands), residuals, *means, band_counts(bands, np.ones(len(bands)), weights))
+
+    @property
+    def effective_rows(self) -> int:
+        return self.residuals.rows
+
+    def coarse(self, coverage: float) -> Self:
+        return replace(self, residuals=self.residuals.coarse(1 - coverage, KEPT_PRECISION))
+
+    def half_width(self, coverage: float) -> float:
+        """Of an interval, in spreads.
+
+        With too few rows the guarantee would need an infinite one. The largest residual is then
+        extended as a Gaussian tail would be.
+        """
+        if math.isfinite(bar := self.residuals.bar(1 - coverage)):
+            return math.exp(bar)
+        rows, largest = self.residuals.rows, math.exp(self.residuals.bars[0])
+        stretch = max(largest / _gaussian_half_width(rows / (rows + 1)), 1.0)
+        return stretch * _gaussian_half_width(coverage)
+
+
+def log_residuals(residuals: Floats) -> Floats:
+    """The scores of `HeldOutValues.residuals`."""
+    return np.log(np.clip(residuals, *_GAPS))
+
+
+def _gaussian_half_width(coverage: float) -> float:
+    return -NormalDist().inv_cdf((1 - coverage) / 2)
 
 
 @dataclass(frozen=True)
@@ -228,18 +293,20 @@ class Regression(ValueTask[ValueSummary, HeldOutValues]):
     def balanced(self, mixtures: object, targets: Array, weights: Floats) -> Self:
         return self
 
-    def recalibrated(self, raw: GaussianMixture, targets: Array) -> Self:
+    def recalibrated(self, raw: GaussianMixture, targets: Array, weights: Floats) -> Self:
         self.check_bounds(targets)
-        return self.with_widening(fit_widening(raw, targets, np.ones(len(targets))))
+        return self.with_widening(fit_widening(raw, targets, weights))
 
-    def with_held_out(self, summary: ValueSummary, targets: Array, novelty: Floats) -> Self:
-        gaps = np.minimum(np.abs(self.transform.forward(targets) - summary.center), _LARGEST_GAP)
-        order = np.argsort(summary.center, kind="stable")  # hides file order
-        rows = summary.center[order], summary.spread[order], novelty[order]
-        return replace(self, held_out=HeldOutValues(np.sort(gaps / summary.spread), *rows))
+    def with_held_out(
+        self, summary: ValueSummary, targets: Array, design: Design, coverage: float
+    ) -> Self:
+        gaps = np.minimum(np.abs(self.transform.forward(targets) - summary.center), _GAPS[1])
+        residuals = Thresholds.of(log_residuals(gaps / summary.spread), design, 1 - coverage)
+        rows = summary.center, summary.spread, design.weights
+        return replace(self, held_out=HeldOutValues.of(residuals, *rows, self.transform))
 
     def unbounded_quantile(self, rows: ValueSummary | HeldOutValues, level: float) -> Floats:
-        half = largest_residual(self.held_out.residuals, abs(2 * level - 1))
+        half = self.held_out.half_width(abs(2 * level - 1))
         return self.transform.inverse(rows.center + np.sign(level - 0.5) * half * rows.spread)
 
     def standardised(self, summary: ValueSummary, targets: Array) -> Floats:

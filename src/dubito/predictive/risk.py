@@ -4,7 +4,7 @@ import math
 
 import numpy as np
 
-from dubito.arrays import Bools, Floats
+from dubito.arrays import Floats
 
 RISK = 0.1
 """The chance, over held-out samples, that the threshold lets more errors through than asked."""
@@ -13,26 +13,28 @@ _STEPS = 100
 _STARTS = 5
 
 
-def least_confidence(confidence: Floats, wrong: Bools, max_error: float) -> float:
+def least_confidence(confidence: Floats, rows: Floats, wrong: Floats, max_error: float) -> float:
     """The lowest threshold shown to keep the error rate under `max_error`; infinite if none is.
 
+    The arguments are [band], and the counts are of independent rows.
     Each threshold gets an exact binomial test. Going down from a start and stopping at the first
     failure needs no correction for multiple tests (fixed-sequence testing). Several starts share
     the risk, so that a few early errors do not end the search.
     """
     level = RISK / _STARTS
     fewest = math.log(level) / math.log1p(-max_error)  # rows that pass if none of them is wrong
-    if len(confidence) < fewest:
+    doubt, place = np.unique(-confidence, return_inverse=True)  # ties go together
+    sizes = np.floor(np.bincount(place, rows).cumsum().round(6)).astype(int)
+    errors = np.minimum(np.ceil(np.bincount(place, wrong).cumsum().round(6)).astype(int), sizes)
+    if not len(sizes) or sizes[-1] < fewest:
         return math.inf
-    order = np.argsort(-confidence, kind="stable")
-    doubt, errors = -confidence[order], np.cumsum(wrong[order])
-    sizes = np.geomspace(math.ceil(fewest), len(doubt), _STEPS).round().astype(int)
-    sizes = np.searchsorted(doubt, doubt[sizes - 1], side="right")  # ties go together
-    passed = np.array([binomial_cdf(errors[n - 1], n, max_error) <= level for n in sizes])
+    tried = np.searchsorted(sizes, np.geomspace(math.ceil(fewest), sizes[-1], _STEPS).round())
+    tried[-1] = len(sizes) - 1
+    passed = np.array([binomial_cdf(errors[i], sizes[i], max_error) <= level for i in tried])
     starts = np.linspace(0, _STEPS - 1, _STARTS).astype(int)
-    reached = [sizes[start:][np.logical_and.accumulate(passed[start:])] for start in starts]
-    most = np.concatenate(reached).max(initial=0)
-    return float(-doubt[most - 1]) if most else math.inf
+    reached = [tried[start:][np.logical_and.accumulate(passed[start:])] for start in starts]
+    lowest = np.concatenate(reached).max(initial=-1)
+    return float(-doubt[lowest]) if lowest >= 0 else math.inf
 
 
 def binomial_cdf(events: int, trials: int, chance: float) -> float:

@@ -5,6 +5,7 @@ from dataclasses import dataclass
 from typing import Any, Protocol, Self, TypeVar
 
 from dubito.arrays import Array, Bools, Floats
+from dubito.predictive.design import Design
 from dubito.predictive.mixture import Components, Mixture
 from dubito.predictive.policy import Policy
 
@@ -49,11 +50,20 @@ class Task(Protocol[Summary]):
         `mixtures` are this task's, a chunk at a time. They cost nothing unless they are read.
         """
 
-    def recalibrated(self, raw: Any, targets: Array) -> Self:
+    def recalibrated(self, raw: Any, targets: Array, weights: Floats) -> Self:
         """The task for fresh rows, from their `raw` mixture: this task's, at a widening of 1."""
 
-    def with_held_out(self, summary: Summary, targets: Array, novelty: Floats) -> Self:
-        """The task that takes its thresholds from these rows."""
+    def with_held_out(
+        self, summary: Summary, targets: Array, design: Design, coverage: float
+    ) -> Self:
+        """The task that takes its thresholds from these rows, and has one at this `coverage`."""
+
+    @property
+    def held_out_rows(self) -> int:
+        """How many those were."""
+
+    def coarse(self, coverage: float) -> Self:
+        """The task without any exact threshold that an older file gave it."""
 
     def predictions(self, summary: Summary) -> Array:
         """One label or value for each row."""
@@ -71,7 +81,13 @@ class Task(Protocol[Summary]):
         """The share of held-out rows that the policy accepts."""
 
     def scores(
-        self, summary: Summary, targets: Array, policy: Policy, novelty: Floats, positive: object
+        self,
+        summary: Summary,
+        targets: Array,
+        weights: Floats,
+        policy: Policy,
+        novelty: Floats,
+        positive: object,
     ) -> dict[str, float]:
         """How good the answers are. A score that these rows leave undefined is left out."""
 

@@ -33,7 +33,12 @@ def concerns(evidence: Evidence) -> list[str]:
         *_of_slices(evidence),
         *_of_drift(evidence),
     ]
-    if evidence.rows < _FEW_ROWS:
+    if evidence.rows >= _FEW_ROWS > evidence.effective_rows:
+        found.append(
+            f"Their groups or weights make these rows count as only {evidence.effective_rows}, "
+            "too few to show a modest fault."
+        )
+    elif evidence.rows < _FEW_ROWS:
         found.append(
             f"Only {evidence.rows} row{'s judge' if evidence.rows > 1 else ' judges'} the model, "
             "too few to show a modest fault."
@@ -45,12 +50,18 @@ def _of_labels(evidence: Evidence) -> Iterator[str]:
     target, scores, labels = evidence.model.target, evidence.scores, evidence.sample.targets
     assert isinstance(target, Labels)
     probabilities, classes = evidence.outcomes.summary.probabilities, target.classes.tolist()
-    decided, counts = choose(probabilities, evidence.policy).labels, np.bincount(labels)
-    is_mixed = counts.max() < len(labels)
+    decided, weights = choose(probabilities, evidence.policy).labels, evidence.weights
+    outcomes = np.array(
+        [
+            np.bincount(given, weights * counted, len(classes))
+            for given, counted in ((labels, 1), (decided, 1), (labels, labels == decided))
+        ]
+    )
+    counts, is_mixed = outcomes[0], (labels != labels[0]).any()
     if is_mixed and (decided == decided[0]).all():
         yield f"The model predicts {classes[decided[0]]!r} for every row."
     elif is_mixed and evidence.policy.costs is not None:
-        blind = np.array(evidence.policy.costs)[labels].mean(axis=0)
+        blind = counts @ np.array(evidence.policy.costs) / len(labels)
         if scores["cost"] >= blind.min():
             yield (
                 f"A row costs {format_score(scores['cost'], 3)}, and always deciding "
@@ -61,20 +72,18 @@ def _of_labels(evidence: Evidence) -> Iterator[str]:
             f"An accuracy of {scores['accuracy']:.1%} is no better than always saying "
             f"{classes[counts.argmax()]!r}, which gives {counts.max() / len(labels):.1%}."
         )
-    yield from neglect_warnings(labels, decided, target.classes) or _of_class_coverage(
-        evidence, classes
-    )
-    expected, actual = probabilities.sum(axis=0), np.bincount(labels, minlength=len(classes))
-    spread = np.sqrt((probabilities * (1 - probabilities)).sum(axis=0)) + 1
+    yield from neglect_warnings(outcomes, target.classes) or _of_class_coverage(evidence, classes)
+    expected, actual, worth = weights @ probabilities, counts, evidence.effective_rows / len(labels)
+    spread = np.sqrt(weights @ (probabilities * (1 - probabilities)) / worth) + 1
     # Two labels are off by the same number of rows, which means more for the rarer.
     worst = actual.argmin() if len(classes) == 2 else (np.abs(actual - expected) / spread).argmax()
     gap = abs(actual[worst] - expected[worst])
     if gap > max(_z(10 * len(classes)) * spread[worst], 2 * _LARGE_BIAS * expected[worst]):
         yield (
             f"The probabilities expect {expected[worst]:,.0f} rows of {classes[worst]!r}, and "
-            f"there are {actual[worst]:,}. Calibrate on recent rows."
+            f"there are {actual[worst]:,.0f}. Calibrate on recent rows."
         )
-    elif scores["ece"] > _LARGE_ECE + 1 / np.sqrt(len(labels)):
+    elif scores["ece"] > _LARGE_ECE + 1 / np.sqrt(evidence.effective_rows):
         yield (
             f"Confidence and accuracy are {100 * scores['ece']:.1f} points apart on average (ECE). "
             "Calibrate on recent rows."
@@ -89,8 +98,11 @@ def _of_class_coverage(evidence: Evidence, classes: list[object]) -> Iterator[st
     is_covered = evidence.answers["prediction_set"][np.arange(len(labels)), labels]
     rows = np.bincount(labels)
     present = np.flatnonzero(rows)
-    shares = np.bincount(labels, is_covered)[present] / rows[present]
-    highest = wilson(shares, rows[present], _z(len(present)))[1]
+    shares = np.array(
+        [np.average(is_covered, weights=evidence.weights * (labels == i)) for i in present]
+    )
+    worth = np.array([evidence.sample.design.take(labels == i).effective_rows for i in present])
+    highest = wilson(shares, worth, _z(len(present)))[1]
     worst = int(highest.argmin())
     if highest[worst] < policy.coverage - (_SMALL_GAP if policy.per_class else _CLASS_GAP):
         remedy = "Calibrate on recent rows" if policy.per_class else "Use per_class (--per-class)"
@@ -104,22 +116,26 @@ def _of_values(evidence: Evidence) -> Iterator[str]:
     actual, predicted = evidence.sample.targets, evidence.answers["prediction"]
     if len(actual) < 2:
         return
-    if evidence.scores["rmse"] >= (spread := actual.std()) > 0:
+    mean, weights = evidence.outcomes.mean, evidence.sample.weights
+    errors, deviations = predicted - actual, actual - mean(actual)
+    spread = np.sqrt(mean(deviations**2))
+    if evidence.scores["rmse"] >= spread > 0:
         yield (
             f"An RMSE of {format_score(evidence.scores['rmse'], 3)} is no better than always "
             f"predicting these rows' mean, which gives {format_score(spread, 3)}."
         )
-    errors = predicted - actual
-    by_chance = 3 * errors.std(ddof=1) / np.sqrt(len(errors))
-    if abs(errors.mean()) > max(by_chance, _LARGE_BIAS * np.abs(actual).mean()):
+    if abs(mean(errors)) > max(
+        3 * evidence.sample.design.standard_error(errors), _LARGE_BIAS * mean(abs(actual))
+    ):
         yield (
-            f"The predictions are too {'high' if errors.mean() > 0 else 'low'}: they total "
-            f"{format_score(predicted.sum())}, and the true values {format_score(actual.sum())}."
+            f"The predictions are too {'high' if mean(errors) > 0 else 'low'}: they total "
+            f"{format_score(weights @ predicted)}, and the true values "
+            f"{format_score(weights @ actual)}."
         )
 
 
 def _of_decisions(evidence: Evidence) -> Iterator[str]:
-    scores, policy, rows = evidence.scores, evidence.policy, evidence.rows
+    scores, policy, rows = evidence.scores, evidence.policy, evidence.effective_rows
     if not scores["accepted"]:
         yield "No row is accepted: every one is referred or unfamiliar."
     elif scores["accepted"] < _FEW_ACCEPTED:
@@ -161,7 +177,9 @@ def slice_faults(evidence: Evidence, scores: Mapping[str, float], parts: int) ->
     """The scores of one of several `parts` that break a promise by more than chance."""
     checks = {"coverage": _covers_too_few, "unfamiliar": _flags_too_many}
     return {
-        name for name, fails in checks.items() if fails(scores, scores["rows"], evidence, _z(parts))
+        name
+        for name, fails in checks.items()
+        if fails(scores, scores["effective_rows"], evidence, _z(parts))
     }
 
 

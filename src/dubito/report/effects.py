@@ -34,7 +34,7 @@ def effects(
     table: EncodedTable,
     schema: TableSchema,
     names: Iterable[str],
-    answer: Callable[[EncodedTable], Floats],
+    answer: Callable[[EncodedTable], float],
     most: int,
 ) -> list[Effect]:
     """Of the first `most` of `names` that are numbers or categories, and vary in these rows."""
@@ -56,7 +56,7 @@ def effects(
         else:
             continue
         if len(grid) > 1:
-            answers = [answer(_with_value(table, part, slot, value)).mean() for value in grid]
+            answers = [answer(_with_value(table, part, slot, value)) for value in grid]
             found.append(Effect(name, values, np.array(answers)))
         if len(found) == most:
             break

@@ -8,12 +8,12 @@ from typing import Any, Self
 import numpy as np
 import pandas as pd
 
-from dubito.arrays import Array, Bools, Ints
+from dubito.arrays import Array, Floats, Ints
 from dubito.data.images.collection import Images, find_images
 from dubito.data.images.features import FeatureSchema
 from dubito.data.images.schema import ImageSchema
 from dubito.data.inputs import Schema
-from dubito.data.targets import Labels, Target, missing_targets
+from dubito.data.targets import Labels, Target
 from dubito.data.training import TrainingSet
 from dubito.errors import InputError
 from dubito.findings import Findings
@@ -23,7 +23,6 @@ from dubito.report.slices import Slicing, by_period, by_value, times_of
 from dubito.runtime.assessing import Outcomes
 from dubito.runtime.calibrating import Sample
 from dubito.runtime.model import HeldOut, Model
-from dubito.runtime.passes import joined_records, passes
 
 
 @dataclass(frozen=True, kw_only=True, eq=False)
@@ -45,6 +44,7 @@ class Evidence:
     @classmethod
     def of_held_out(cls, model: Model, data: TrainingSet, held_out: HeldOut) -> Self:
         """The fit's own held-out rows, each with only the members that did not train on it."""
+        model.check_calibrated()
         rows, sample = held_out.rows, Sample.of(data, held_out).across_folds(model.network.domain)
         return cls(
             model=model,
@@ -64,6 +64,8 @@ class Evidence:
         X: Any,
         y: Any,
         *,
+        sample_weight: Any = None,
+        groups: Any = None,
         policy: Policy | None = None,
         positive_label: object = None,
         ood: Any = None,
@@ -74,22 +76,22 @@ class Evidence:
 
         `by` and `time` have a value for each row of `X`.
         """
+        model.check_calibrated()
         policy = policy or model.policy()
         positive = positive_class(model.target, positive_label)
-        inputs, targets = model.with_targets(X, y)
-        known: Bools = ~missing_targets(y, model.target.missing)
+        sample, known = model.labelled(X, y, sample_weight, groups)
         foreign = None if ood is None else model.foreign_outcomes(ood)
-        subgroups = tuple(by_value(column[known], model.schema) for column in by)
-        periods = None if time is None else by_period(times_of(time[known], model.schema))
+        subgroups = tuple(by_value(column.iloc[known], model.schema) for column in by)
+        periods = None if time is None else by_period(times_of(time.iloc[known], model.schema))
         model.detector.check_rows(policy.false_alarm)
         return cls(
             model=model,
-            sample=Sample(inputs, targets, np.ones(len(targets))),
-            outcomes=model.outcomes(inputs, targets),
+            sample=sample,
+            outcomes=model.held_out_outcomes(sample),
             policy=policy,
             positive=model.positive if positive is None else positive,
             is_new=True,
-            positions=np.flatnonzero(known),
+            positions=known,
             foreign=foreign,
             subgroups=subgroups,
             periods=periods,
@@ -104,6 +106,16 @@ class Evidence:
     def rows(self) -> int:
         """How many there are."""
         return len(self.sample.targets)
+
+    @cached_property
+    def weights(self) -> Floats:
+        """[row] of mean 1."""
+        return self.sample.weights / self.sample.weights.mean()
+
+    @property
+    def effective_rows(self) -> int:
+        """How many independent rows of equal weight they are worth."""
+        return self.sample.design.effective_rows
 
     @cached_property
     def findings(self) -> Findings:
@@ -132,7 +144,11 @@ class Evidence:
         """`rows` and the scores, for each part of each subgrouping and of the periods."""
         return {
             slicing: {
-                name: {"rows": len(rows)} | self.scores_of(rows)
+                name: {
+                    "rows": len(rows),
+                    "effective_rows": self.sample.design.take(rows).effective_rows,
+                }
+                | self.scores_of(rows)
                 for name, rows in slicing.parts.items()
             }
             for slicing in filter(None, (*self.subgroups, self.periods))
@@ -171,9 +187,3 @@ def image_schema(schema: Schema) -> ImageSchema | FeatureSchema:
     if not isinstance(schema, ImageSchema | FeatureSchema):
         raise InputError("A contact sheet is for a model of images, and this is not one. Omit it.")
     return schema
-
-
-def summarise(model: Model, sample: Sample) -> Any:
-    """The summary of the sample's mixture, made in bounded memory."""
-    chunks = passes(model.network, model.task, sample.inputs, sample.members)
-    return joined_records([chunk.mixture.summary() for chunk in chunks])

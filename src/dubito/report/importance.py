@@ -2,35 +2,52 @@
 
 from collections.abc import Callable, Sequence
 from dataclasses import replace
+from statistics import NormalDist
+from typing import NamedTuple
 
 import numpy as np
 
-from dubito.arrays import Array, Ints
+from dubito.arrays import Array, Floats, Ints
 from dubito.data.encoded import EncodedTable
+from dubito.predictive.design import Design
 
 _MOST_COLUMNS = 80
 _BLOCKS = 40
+_BY_CHANCE = 0.05  # that any column of noise is ranked
+
+
+class Importance(NamedTuple):
+    """The rise in the mean loss."""
+
+    rise: float
+    standard_error: float
 
 
 def permutation_importance(
-    table: EncodedTable, loss: Callable[[EncodedTable], float], orders: Sequence[Ints]
-) -> dict[str, float]:
-    """The mean rise in `loss` for each of the user's columns, largest first.
+    table: EncodedTable,
+    losses: Callable[[EncodedTable], Floats],
+    design: Design,
+    orders: Sequence[Ints],
+) -> dict[str, Importance]:
+    """For each of the user's columns whose rise in `losses` [row] is beyond chance, largest first.
 
     `orders` are the shuffles to try. In a wide table, blocks of columns are shuffled first, and
     only the columns of the blocks that matter most are then measured one by one.
     """
-    untouched = loss(table)
+    untouched = losses(table)
 
-    def rise(columns: Sequence[str]) -> float:
-        return float(np.mean([loss(_shuffled(table, columns, o)) for o in orders])) - untouched
+    def importance(columns: Sequence[str]) -> Importance:
+        rises = np.mean([losses(_shuffled(table, columns, o)) for o in orders], axis=0) - untouched
+        mean = float(np.average(rises, weights=design.weights))
+        return Importance(mean, design.standard_error(rises))
 
     names = _names(table)
+    z = -NormalDist().inv_cdf(_BY_CHANCE / len(names))
     while len(names) > _MOST_COLUMNS:
-        blocks = sorted((names[i::_BLOCKS] for i in range(_BLOCKS)), key=rise, reverse=True)
+        blocks = sorted((names[i::_BLOCKS] for i in range(_BLOCKS)), key=importance, reverse=True)
         names = [name for block in blocks[: _BLOCKS // 4] for name in block]
-    rises = {name: rise([name]) for name in names}
-    return dict(sorted(rises.items(), key=lambda item: -item[1]))
+    found = sorted(((importance([name]), name) for name in names), reverse=True)
+    return {name: each for each, name in found if each.rise > z * each.standard_error}
 
 
 def each_column_shuffled(table: EncodedTable, rng: np.random.Generator) -> EncodedTable:

@@ -10,6 +10,7 @@ import jinja2
 import numpy as np
 
 import dubito
+from dubito.arrays import Floats
 from dubito.atomic import write_atomically
 from dubito.data.encoded import Encoded, EncodedImages, EncodedTable, EncodedTensors
 from dubito.data.schema import TableSchema
@@ -22,10 +23,10 @@ from dubito.report.concerns import concerns, slice_faults
 from dubito.report.contact_sheet import contact_sheets
 from dubito.report.digest import column_digests
 from dubito.report.effects import effect_plot, effects
-from dubito.report.evidence import Evidence, summarise
+from dubito.report.evidence import Evidence
 from dubito.report.glossary import SCORES, explain, slice_columns
-from dubito.report.importance import each_column_shuffled, permutation_importance
-from dubito.report.intervals import score_intervals, wilson
+from dubito.report.importance import Importance, each_column_shuffled, permutation_importance
+from dubito.report.intervals import Z, score_intervals, wilson
 from dubito.report.slices import Slicing
 from dubito.report.style import Plot, house_style
 from dubito.report.thumbnails import tiles_shuffled
@@ -68,7 +69,7 @@ def write_report(path: str | os.PathLike[str], evidence: Evidence) -> None:
 
 def _contents(evidence: Evidence) -> dict[str, Any]:
     model, view, scores = evidence.model, view_of(evidence), evidence.scores
-    importance, intervals = _importance(evidence, view), score_intervals(evidence)
+    importance, intervals = _importance(evidence), score_intervals(evidence)
     held_out = evidence.findings.network or model.held_out_scores
     others = {
         "Held out in the fit": held_out if evidence.is_new else None,
@@ -98,7 +99,10 @@ def _contents(evidence: Evidence) -> dict[str, Any]:
         "contact_sheets": contact_sheets(evidence),
         "subgroups": [_slice_table(evidence, slicing) for slicing in evidence.subgroups],
         "periods": evidence.periods and _slice_table(evidence, evidence.periods),
-        "importance": list(importance.items())[:_MOST_BARS],
+        "importance": [
+            (name, rise, (rise - Z * error, rise + Z * error))
+            for name, (rise, error) in list(importance.items())[:_MOST_BARS]
+        ],
         "view": view,
         **_effects(evidence, view, importance),
         "columns": column_digests(evidence),
@@ -109,13 +113,13 @@ def _contents(evidence: Evidence) -> dict[str, Any]:
     }
 
 
-def _notes(evidence: Evidence, importance: Mapping[str, float]) -> list[str]:
+def _notes(evidence: Evidence, importance: Mapping[str, Importance]) -> list[str]:
     """What the fit found, which is so whatever rows judge the model."""
     findings = evidence.findings
     notes = leak_warnings(findings.leaks)
-    if len(importance) > _MOST_BARS:
+    if importance and evidence.model.schema.network_input[1] > _MOST_BARS:
         first, *others = importance
-        outweighs = importance[first] > sum(max(importance[name], 0) for name in others)
+        outweighs = importance[first].rise > sum(importance[name].rise for name in others)
         if outweighs and first not in findings.leaks:
             notes.append(
                 f"Column {first!r} matters more than all the others together. Check that it is "
@@ -150,7 +154,7 @@ def _slice_table(evidence: Evidence, slicing: Slicing) -> dict[str, Any]:
         {
             "name": name,
             "scores": scores,
-            "interval": wilson(scores["coverage"], scores["rows"]),
+            "interval": wilson(scores["coverage"], scores["effective_rows"]),
             "faults": slice_faults(evidence, scores, len(parts)),
         }
         for name, scores in parts.items()
@@ -171,12 +175,12 @@ def _quality_plots(evidence: Evidence, view: View) -> list[Plot]:
     novelty = {name: rows.novelty_scores for name, rows in kinds.items() if rows}
     return [
         quality_plots.reliability_plot(view.reliability()),
-        quality_plots.risk_coverage_plot(*view.risks(), view.risk_name),
+        quality_plots.risk_coverage_plot(*view.risks(), evidence.weights, view.risk_name),
         quality_plots.novelty_plot(model.detector, novelty, evidence.policy),
     ]
 
 
-def _importance(evidence: Evidence, view: View) -> dict[str, float]:
+def _importance(evidence: Evidence) -> dict[str, Importance]:
     if not isinstance(evidence.model.schema, TableSchema):  # no columns that the user knows
         return {}
     affordable = max(_IMPORTANCE_CELLS // evidence.sample.inputs.columns, _FEWEST_ROWS)
@@ -184,28 +188,30 @@ def _importance(evidence: Evidence, view: View) -> dict[str, float]:
     rows = len(sample.targets)
     orders = [rng.permutation(rows) for _ in range(min(affordable // rows, _MOST_SHUFFLES))]
 
-    def loss(shuffled: EncodedTable) -> float:
-        summary = summarise(evidence.model, replace(sample, inputs=shuffled))
-        return view.loss(summary, sample.targets)
+    def losses(shuffled: EncodedTable) -> Floats:
+        # Shuffling any column makes rows remote, which says nothing of that column's use.
+        moved = replace(sample, inputs=shuffled, remoteness=np.zeros(rows))
+        chunks = moved.passes(evidence.model.network, evidence.model.task)
+        return -np.concatenate([c.mixture.log_likelihood(sample.targets[c.rows]) for c in chunks])
 
     assert isinstance(sample.inputs, EncodedTable)
-    return permutation_importance(sample.inputs, loss, orders)
+    return permutation_importance(sample.inputs, losses, sample.design, orders)
 
 
-def _effects(evidence: Evidence, view: View, importance: Mapping[str, float]) -> dict[str, Any]:
+def _effects(
+    evidence: Evidence, view: View, importance: Mapping[str, Importance]
+) -> dict[str, Any]:
     """Curves for numbers, and bars for categories, whose names may not go into a picture."""
-    model, table = evidence.model, evidence.some(_EFFECT_ROWS).inputs
+    model, sample = evidence.model, evidence.some(_EFFECT_ROWS)
+    table = sample.inputs
     if not isinstance(model.schema, TableSchema) or evidence.rows < _FEWEST_EFFECT_ROWS:
         return {"effects": []}
     assert isinstance(table, EncodedTable)
 
-    def answer(rows: EncodedTable) -> Any:
-        return view.effects(model.expectations(rows))
+    def answer(rows: EncodedTable) -> float:
+        return float(np.average(view.effects(model.expectations(rows)), weights=sample.weights))
 
-    found, mean = (
-        effects(table, model.schema, importance, answer, _MOST_EFFECTS),
-        answer(table).mean(),
-    )
+    found, mean = effects(table, model.schema, importance, answer, _MOST_EFFECTS), answer(table)
     answers = np.concatenate([[mean], *(effect.answers for effect in found)])
     margin = 0.08 * np.ptp(answers) or 0.08 * abs(mean) or 1.0
     low, high = answers.min() - margin, answers.max() + margin

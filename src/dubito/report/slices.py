@@ -14,7 +14,8 @@ from dubito.data.columns import CategoryColumn, DateColumn
 from dubito.data.inputs import Schema
 from dubito.data.parsing import holds_dates, holds_numbers, holds_plain_numerals, parse_numbers
 from dubito.data.schema import TableSchema
-from dubito.data.times import Times, column_or_values
+from dubito.data.times import Times
+from dubito.data.training import one_per_row
 from dubito.runtime.reasons import plain_number
 
 FEWEST_ROWS = 10
@@ -43,7 +44,7 @@ def subgroup_columns(X: Any, by: Any, rows: int) -> list[pd.Series]:
         several = list(by)
     else:
         several = [] if by is None else [by]
-    return [column_or_values(X, one, rows, "by") for one in several]
+    return [one_per_row(X, one, "by", rows) for one in several]
 
 
 def times_of(column: pd.Series, schema: Schema) -> Times:

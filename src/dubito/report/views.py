@@ -2,7 +2,7 @@
 
 import warnings
 from dataclasses import dataclass, replace
-from typing import Any, Protocol
+from typing import Protocol
 
 import numpy as np
 
@@ -38,12 +38,8 @@ class Confusion:
 class View(Protocol):
     """Reads the evidence as its task asks."""
 
-    loss_name: str
     risk_name: str
     effect_name: str  # what `effects` gives
-
-    def loss(self, summary: Any, targets: Array) -> float:
-        """What permutation importance measures."""
 
     def effects(self, expectations: Floats) -> Floats:
         """[row] the one number of the model's `expectations` that effect curves follow."""
@@ -70,7 +66,6 @@ def view_of(evidence: Evidence) -> View:
 class LabelView:
     """A classifier's view. Of two classes, the second is the positive one unless the user chose."""
 
-    loss_name = "negative log-likelihood"
     risk_name = "Error rate"
 
     def __init__(self, evidence: Evidence, target: Labels) -> None:
@@ -83,9 +78,6 @@ class LabelView:
         commonest = int(np.bincount(self._labels).argmax())
         self._followed = commonest if self._positive is None else self._positive
         self.effect_name = f"probability of “{self._names[self._followed]}”"
-
-    def loss(self, summary: Any, targets: Array) -> float:
-        return metrics.nll(targets, summary.probabilities)
 
     def effects(self, expectations: Floats) -> Floats:
         return expectations[:, self._followed]
@@ -103,11 +95,11 @@ class LabelView:
                 self._labels == self._positive,
             )
             subject = f"“{self._names[self._positive]}”"
-        bins = _equal_bins(stated)
+        bins, design = _equal_bins(stated), self._evidence.sample.design
         return Reliability(
-            np.array([stated[rows].mean() for rows in bins]),
-            np.array([came_true[rows].mean() for rows in bins]),
-            np.array([len(rows) for rows in bins], dtype=float),
+            quality_plots.bin_means(stated, design, bins),
+            quality_plots.bin_means(came_true, design, bins),
+            np.array([design.take(rows).effective_rows for rows in bins], dtype=float),
             f"Rows are grouped by the probability given to {subject}, and each point shows how "
             "often that came true.",
         )
@@ -124,12 +116,13 @@ class LabelView:
         size, true = len(names), place[labels]
         is_covered = answers["prediction_set"][np.arange(len(labels)), labels]
         is_accepted = answers["decision"] == "accept"
+        weights = self._evidence.weights
         return Confusion(
             names,
-            np.bincount(true * size + place[decided], minlength=size**2).reshape(size, size),
-            np.bincount(place, self._probabilities.sum(axis=0)),
+            np.bincount(true * size + place[decided], weights, size**2).reshape(size, size),
+            np.bincount(place, weights @ self._probabilities),
             *(
-                np.bincount(true[rows], minlength=size)
+                np.bincount(true, weights * rows, size)
                 for rows in (~is_wrong, is_covered, is_wrong & is_accepted)
             ),
         )
@@ -147,27 +140,24 @@ class LabelView:
         stated = self._probabilities[np.ix_(rows, about)].ravel()
         subject = "each label against the rest, pooled"
         subject = subject if positive is None else f"“{self._names[positive]}”"
-        plots = quality_plots.ranking_plots(truth, stated, called, subject)
+        weights = self._evidence.weights[rows].repeat(len(about))
+        plots = quality_plots.ranking_plots(truth, stated, called, weights, subject)
         if positive is not None and len(classes) == 2:
             costs, order = self._evidence.policy.costs, [1 - positive, positive]
             matrix = None if costs is None else np.array(costs)[np.ix_(order, order)]
-            plots.append(quality_plots.cost_plot(truth, stated, matrix, subject))
+            plots.append(quality_plots.cost_plot(truth, stated, weights, matrix, subject))
         return plots
 
 
 class ValueView:
     """A regressor's view. It knows the columns of `assess`, and not the likelihood behind them."""
 
-    loss_name = "root mean squared error"
     risk_name = "Mean absolute error"
     effect_name = "prediction"
 
     def __init__(self, evidence: Evidence) -> None:
         self._evidence, self._task = evidence, evidence.model.task
         self._actual, self._predicted = evidence.sample.targets, evidence.answers["prediction"]
-
-    def loss(self, summary: Any, targets: Array) -> float:
-        return metrics.rmse(targets, self._task.predictions(summary))
 
     def effects(self, expectations: Floats) -> Floats:
         return expectations[:, 0]
@@ -179,7 +169,7 @@ class ValueView:
         return Reliability(
             _LEVELS,
             np.array([self._covered(level) for level in _LEVELS]),
-            np.full(len(_LEVELS), float(len(self._actual))),
+            np.full(len(_LEVELS), float(self._evidence.effective_rows)),
             "Each point is the model's interval at one coverage, and shows how often it held the "
             "truth.",
         )
@@ -190,12 +180,12 @@ class ValueView:
     def plots(self) -> list[Plot]:
         if len(self._actual) < _ROWS_PER_BIN:  # a point would tell of single rows
             return []
-        bins = _equal_bins(self._predicted)
+        bins, design = _equal_bins(self._predicted), self._evidence.sample.design
         answers, coverage = self._evidence.answers, self._evidence.policy.coverage
         sides = (self._actual > answers["upper"]).astype(int) - (self._actual < answers["lower"])
         return [
-            quality_plots.actual_plot(self._predicted, self._actual, bins),
-            quality_plots.misses_plot(self._predicted, sides, bins, coverage),
+            quality_plots.actual_plot(self._predicted, self._actual, design, bins),
+            quality_plots.misses_plot(self._predicted, sides, design, bins, coverage),
         ]
 
     def _covered(self, level: float) -> float:
@@ -203,7 +193,8 @@ class ValueView:
         with warnings.catch_warnings():
             warnings.simplefilter("ignore", DubitoWarning)  # of a level that the user did not ask
             columns = self._task.answers(self._evidence.outcomes.summary, policy).columns
-        return metrics.interval_coverage(self._actual, np.c_[columns["lower"], columns["upper"]])
+        ends, weights = np.c_[columns["lower"], columns["upper"]], self._evidence.weights
+        return metrics.interval_coverage(self._actual, ends, sample_weight=weights)
 
 
 def _equal_bins(values: Floats) -> list[Array]:

@@ -11,10 +11,12 @@ import pandas as pd
 from scipy import special, stats
 
 from dubito.arrays import Array, Floats, Ints
-from dubito.data.columns import CategoryColumn, NumberColumn
-from dubito.data.encoded import UNSEEN, Encoded
+from dubito.data.columns import MAX_CARDINALITY, CategoryColumn, NumberColumn
+from dubito.data.encoded import Encoded
 from dubito.data.schema import TableSchema
+from dubito.data.targets import Labels
 from dubito.errors import InputError
+from dubito.predictive.novelty.detector import Detector
 from dubito.predictive.policy import Policy
 from dubito.predictive.profile import TableProfile, Tally
 from dubito.review import FALSE_ALARM, profile_of
@@ -29,6 +31,7 @@ _NOVELTY_RANKS = np.array([0.8, 0.95])
 # Held-out rows were scored by parts of the model, so they vouch for new scores only roughly.
 _MOST_NOVELTY_ROWS = 500
 _RARE_LEVEL = 20  # rows
+_MOST_CONCENTRATED = 1.5  # times as much as in training, whose levels may be filled by design
 _LEAST_EXPECTED = 5  # rows in a cell, for the chi-squared approximation
 
 
@@ -44,6 +47,7 @@ def drift(model: Model, parts: Iterable[Encoded], false_alarm: float = FALSE_ALA
     The p-values are adjusted for the number of comparisons, by Holm's method.
     """
     Policy(coverage=model.coverage, false_alarm=false_alarm)
+    model.check_calibrated()
     profile, schema = profile_of(model, "drift"), model.schema
     tally, answers = None, np.zeros_like(profile.answers.counts)
     novelty = np.zeros(len(_NOVELTY_RANKS) + 1, np.int64)
@@ -59,16 +63,19 @@ def drift(model: Model, parts: Iterable[Encoded], false_alarm: float = FALSE_ALA
             f"A batch of {rows} row{'s' * (rows != 1)} is too small to judge drift. Give at least "
             f"{FEWEST_ROWS}, and several hundred to see a modest change."
         )
-    verdicts, design_effect = dict[str, _Verdict](), 1.0
+    verdicts, design_effect = dict[str, _Verdict](), float(model.counting.group_size)
     if profile.table is not None and isinstance(schema, TableSchema) and tally is not None:
         by_column = dict(_column_verdicts(schema, profile.table, tally, model.time_column))
         for name in filter(by_column.__contains__, schema.names):
             verdicts[free_name(name, ANSWERS, schema.names)] = by_column[name]
         design_effect = float(profile.table.design_effects.max())
     counts = np.array([profile.answers.counts, answers])[:, :-1]
-    verdicts["prediction"] = _Verdict(_psi(counts), _least(_of_order(counts / design_effect)))
-    ordinary = _novelty_counts(model.detector.ranks(model.detector.ordinary))
-    verdicts["novelty"] = _novelty_verdict(np.array([ordinary, novelty]), design_effect)
+    if model.task.outputs > 2 and isinstance(model.target, Labels):
+        p_value = _of_cells(counts / design_effect)
+    else:
+        p_value = _of_mean(counts / design_effect, profile.answers.edges)
+    verdicts["prediction"] = _Verdict(_psi(counts), p_value)
+    verdicts["novelty"] = _novelty_verdict(model.detector, novelty, design_effect)
     p_values = _holm(np.array([verdict.p_value for verdict in verdicts.values()]))
     psi = [verdict.psi for verdict in verdicts.values()]
     table = {"psi": psi, "p_value": p_values, "drifted": p_values < false_alarm}
@@ -96,31 +103,71 @@ def _column_verdicts(
     start, effects = 0, profile.design_effects[slot:]
     for category, effect in zip(schema.categories, effects, strict=True):
         own = slice(start, start := start + category.cardinality)
-        counts = _pooled(np.array([trained.levels[own], batch.levels[own]]), category)
-        p_values = [_of_cells(counts / effect), _chi_squared(counts / effect)]
-        yield category.name, _Verdict(_psi(counts), _least(p_values))
+        counts = np.array([trained.levels[own], batch.levels[own]])
+        yield category.name, _category_verdict(counts, category, effect)
 
 
-def _pooled(counts: Ints, column: CategoryColumn) -> Ints:
-    """Rare and new levels as one. Training chose its levels, so apart they would seem to drift."""
-    is_rare = counts[0] < _RARE_LEVEL
-    if column.has_other:  # it takes new values, and then only a gap is unseen
-        is_rare[[UNSEEN, 1 + len(column.levels)]] = False, True
-    if column.has_missing:
-        is_rare[-1] = False
-    return np.column_stack([counts[:, ~is_rare], counts[:, is_rare].sum(axis=1)])
+def _category_verdict(counts: Ints, column: CategoryColumn, effect: float) -> _Verdict:
+    """Of each common level, of the share of new codes, and of the column's concentration."""
+    rows, is_new = counts.sum(axis=1), np.arange(column.cardinality) == column.new_code
+    # By both samples, since a choice by one of them would itself make them differ.
+    both = counts.sum(axis=0)
+    is_rare = is_new | (both < max(_RARE_LEVEL, _RARE_LEVEL / 2 * rows.sum() / rows[0]))
+    common, rare = counts[:, ~is_rare], counts[:, is_rare].sum(axis=1)
+    # Good-Turing: a training row would have been new if, without it, its level had been pooled.
+    levels = counts[0, 1 : 1 + len(column.levels)]
+    least = max(levels.min(), 2) if column.cardinality >= MAX_CARDINALITY - 1 else 2
+    new = counts[:, column.new_code] + np.array([levels[levels <= least].sum(), 0])
+    pooled = np.column_stack([common, rare]) / effect
+    p_values = [
+        _of_cells(pooled),
+        _chi_squared(pooled),
+        _of_excess(new / effect, rows / effect),
+        _of_concentration(counts[:, ~is_new] / effect, rows / effect),
+    ]
+    cells = np.column_stack([common, np.maximum(rare - new, 0), new])
+    return _Verdict(_psi(cells), _least(p_values))
+
+
+def _of_excess(counts: Floats, rows: Floats) -> float:
+    """Fisher's exact test of whether the batch has a larger share. Both are [sample]."""
+    counts, rows = np.round(counts), np.maximum(np.round(rows), 1)
+    return float(stats.hypergeom.sf(counts[1] - 1, rows.sum(), counts.sum(), rows[1]))
+
+
+def _of_concentration(counts: Floats, samples: Floats) -> float:
+    """Whether two rows of the batch share a level far more often than in training (Simpson)."""
+    trained, rows = samples
+    if rows < 3 or not counts[0].any():
+        return 1.0
+    shares = counts[0] / trained
+    same, spread = shares @ shares, (shares**3).sum() - (shares @ shares) ** 2
+    variance = 2 * same / (rows * (rows - 1)) + 4 * spread * (1 / rows + 1 / trained)
+    found = counts[1] @ (counts[1] - 1) / (rows * (rows - 1)) / _MOST_CONCENTRATED
+    return float(stats.gamma.sf(found, same**2 / variance, scale=variance / same))
+
+
+def _of_mean(counts: Floats, edges: Floats) -> float:
+    """The held-out answers came from parts of the model, so they vouch only for its mean answer."""
+    ends = np.r_[edges[0], edges.repeat(2), edges[-1]]
+    values = (ends[:-1] + ends[1:]) / 2  # [bin]
+    return _of_scores(counts, (values - values.mean()) / (np.ptp(values) or 1))
 
 
 def _novelty_counts(ranks: Floats) -> Ints:
     return np.bincount(np.searchsorted(_NOVELTY_RANKS, ranks), minlength=len(_NOVELTY_RANKS) + 1)
 
 
-def _novelty_verdict(counts: Ints, design_effect: float) -> _Verdict:
+def _novelty_verdict(detector: Detector, batch: Ints, design_effect: float) -> _Verdict:
     """One-sided: a batch of very ordinary rows is no worry."""
-    trusted = np.array([[min(_MOST_NOVELTY_ROWS / counts[0].sum(), 1)], [1]]) / design_effect
-    above = np.round(trusted * counts[:, ::-1].cumsum(axis=1))  # [sample, rank], all rows last
-    tails = stats.hypergeom.sf(above[1] - 1, above[:, -1].sum(), above.sum(axis=0), above[1, -1])
-    return _Verdict(_psi(counts), _least(tails[:-1]))
+    thresholds = detector.thresholds
+    is_above = 1 - detector.p_values > _NOVELTY_RANKS[:, None]  # [rank, step]
+    shares = (is_above * thresholds.misses).max(axis=1) / thresholds.rows
+    rows = np.array([min(thresholds.rows, _MOST_NOVELTY_ROWS), batch.sum() / design_effect])
+    above = np.column_stack([shares, batch[::-1].cumsum()[-2::-1] / batch.sum()])  # [rank, sample]
+    ordinary = -np.diff(np.r_[1, shares, 0]) * thresholds.rows
+    p_values = [_of_excess(own * rows, rows) for own in above]
+    return _Verdict(_psi(np.array([ordinary, batch])), _least(p_values))
 
 
 def _psi(counts: Array) -> float:

@@ -12,7 +12,7 @@ from typing import Any, BinaryIO
 from dubito.atomic import write_atomically
 from dubito.errors import InputError
 
-FORMAT = 2
+FORMAT = 3
 MANIFEST = "manifest.json"
 LARGEST_UNPACKED = 2 * 2**30
 LARGEST_MANIFEST = 256 * 2**20

@@ -27,7 +27,7 @@ class Scored:
     def of(cls, detector: Detector, chunk: Pass) -> Self:
         """The export traces this too."""
         parts = tuple(measure_each(detector.signals, chunk.evidence()))
-        scores = detector.scores(np.hstack(parts))
+        scores = detector.scores(np.hstack(parts), chunk.table)
         return cls(chunk.mixture.summary(), () if chunk.table is None else parts, scores)
 
 
@@ -57,6 +57,13 @@ def decided(
     return answers.columns | novelty | {"decision": decision}
 
 
+def expectations_of(task: Task[Any], summary: Any) -> Floats:
+    """[row, class] the probabilities, or [row, 1] the mean."""
+    return np.column_stack(
+        [*task.probability_columns(summary).values()] or [task.predictions(summary)]
+    )
+
+
 @dataclass(frozen=True)
 class Outcomes:
     """What a model made of some rows. Any part of them can be scored, under any policy."""
@@ -66,11 +73,17 @@ class Outcomes:
     novelty_scores: Floats  # [row]
     novelty: Floats  # [row]
     targets: Array  # [row]; NaN for foreign rows
+    weights: Floats  # [row]
     losses: dict[str, Array]  # each [row]
 
     @classmethod
     def of(
-        cls, chunks: Iterable[Pass], targets: Array | None, task: Task[Any], detector: Detector
+        cls,
+        chunks: Iterable[Pass],
+        targets: Array | None,
+        task: Task[Any],
+        detector: Detector,
+        weights: Floats | None = None,
     ) -> Self:
         """From one pass over the rows. Foreign rows have no `targets`."""
         summaries, novelties, losses = [], [], []
@@ -81,7 +94,9 @@ class Outcomes:
             losses.append({} if targets is None else chunk.mixture.losses(targets[chunk.rows]))
         summary, scores = joined_records(summaries), np.concatenate(novelties)
         targets = np.full(len(scores), np.nan) if targets is None else targets
-        return cls(task, summary, scores, detector.ranks(scores), targets, joined_columns(losses))
+        weights = np.ones(len(scores)) if weights is None else weights
+        novelty = detector.ranks(scores)
+        return cls(task, summary, scores, novelty, targets, weights, joined_columns(losses))
 
     def take(self, rows: Array | slice) -> Self:
         """Of the rows at these positions."""
@@ -92,14 +107,14 @@ class Outcomes:
             self.novelty_scores[rows],
             self.novelty[rows],
             self.targets[rows],
+            self.weights[rows],
             {name: loss[rows] for name, loss in self.losses.items()},
         )
 
     @property
     def expectations(self) -> Floats:
         """[row, class] the probabilities, or [row, 1] the mean."""
-        columns = self.task.probability_columns(self.summary).values()
-        return np.column_stack([*columns] or [self.task.predictions(self.summary)])
+        return expectations_of(self.task, self.summary)
 
     def answers(self, policy: Policy) -> dict[str, Array]:
         """The task's columns of `assess`, with each set as a mask, and the decision."""
@@ -107,9 +122,14 @@ class Outcomes:
 
     def scores(self, policy: Policy, positive_label: object) -> dict[str, float]:
         """Every score of the task."""
-        scores = {name: float(loss.mean()) for name, loss in self.losses.items()}
-        scores |= self.task.scores(self.summary, self.targets, policy, self.novelty, positive_label)
-        return scores | {"unfamiliar": float(policy.unfamiliar(self.novelty).mean())}
+        scores = {name: self.mean(loss) for name, loss in self.losses.items()}
+        rows = self.summary, self.targets, self.weights
+        scores |= self.task.scores(*rows, policy, self.novelty, positive_label)
+        return scores | {"unfamiliar": self.mean(policy.unfamiliar(self.novelty))}
+
+    def mean(self, values: Array) -> float:
+        """Of `values` [row], by the rows' weights."""
+        return float(np.average(values, weights=self.weights))
 
     def scores_against(self, foreign: Self, policy: Policy) -> dict[str, float]:
         """How well novelty tells the `foreign` rows from these."""

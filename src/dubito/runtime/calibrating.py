@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
-from typing import Any, Self
+from typing import Any, NamedTuple, Self
 
 import numpy as np
 
@@ -12,19 +12,30 @@ from dubito.data.images.features import EncodedFeatures
 from dubito.data.training import TrainingSet
 from dubito.predictive.calendar import Calendar
 from dubito.predictive.calibration import fit_widening
+from dubito.predictive.design import Design
 from dubito.predictive.fallback import Region
-from dubito.predictive.novelty.adapting import adapted
-from dubito.predictive.novelty.detector import Detector, measure
+from dubito.predictive.novelty.adapting import adapted, have_drifted
+from dubito.predictive.novelty.allowances import Allowances
+from dubito.predictive.novelty.detector import DEFAULT_RATES, USUAL_TAIL, Detector, measure
 from dubito.predictive.novelty.images import tolerant_detector
 from dubito.predictive.novelty.known_bad import Examples, KnownBad
 from dubito.predictive.novelty.reference import cross_measure, fit_signals, scaled_detector
 from dubito.predictive.novelty.signal import Evidence, Signal
 from dubito.predictive.policy import Policy
+from dubito.predictive.profile import AnswerProfile
 from dubito.predictive.task import Task
+from dubito.runtime.assessing import expectations_of
 from dubito.runtime.domain import Domain
 from dubito.runtime.effects import measure_effects
 from dubito.runtime.network import FrozenNetwork
-from dubito.runtime.passes import Pass, joined_columns, joined_records, passes, whole_mixture
+from dubito.runtime.passes import (
+    Pass,
+    StandIn,
+    joined_columns,
+    joined_records,
+    passes,
+    whole_mixture,
+)
 
 # Beyond these sizes a random sample does as well, and keeps time, memory and the file small.
 _MOST_HELD_OUT = 50_000
@@ -41,8 +52,7 @@ class HeldOut:
 
     rows: Ints  # positions
     members: Ints | None  # [row, repeat] those that did not train on the row; None for all
-    # [row, output] A student has seen every row through its teacher, so the teacher answers for it.
-    outputs: Floats | None = None
+    stand_in: StandIn | None = None  # answers for a network that has learnt every row
 
 
 @dataclass(frozen=True)
@@ -51,18 +61,22 @@ class Sample:
 
     inputs: Encoded
     targets: Array
-    weights: Floats
+    design: Design
     members: Ints | None = None
     remoteness: Floats | None = None  # [row] from the rows that those members trained on
-    outputs: Floats | None = None  # see `HeldOut`
+    stand_in: StandIn | None = None
 
     @classmethod
     def of(cls, data: TrainingSet, held_out: HeldOut, some: Ints | slice = slice(None)) -> Self:
         """The held-out rows, or `some` of them."""
         rows = held_out.rows[some]
-        members, outputs = (_part(each, some) for each in (held_out.members, held_out.outputs))
-        taken = data.inputs.take(rows), data.targets[rows], data.weights[rows]
-        return cls(*taken, members, None, outputs)
+        taken = data.inputs.take(rows), data.targets[rows], design_of(data).take(rows)
+        return cls(*taken, _part(held_out.members, some), None, held_out.stand_in)
+
+    @property
+    def weights(self) -> Floats:
+        """[row]"""
+        return self.design.weights
 
     def across_folds(self, domain: Domain) -> Self:
         """A training row is near to itself, so its remoteness is taken from the other folds."""
@@ -77,13 +91,13 @@ class Sample:
 
     def passes(self, network: FrozenNetwork, task: Task[Any]) -> Iterator[Pass]:
         """Each row as it is answered without having been learnt."""
-        return passes(network, task, self.inputs, self.members, self.remoteness, self.outputs)
+        return passes(network, task, self.inputs, self.members, self.remoteness, self.stand_in)
 
     def take(self, rows: Ints) -> Self:
         """The rows at these positions."""
-        known = (_part(each, rows) for each in (self.members, self.remoteness, self.outputs))
-        taken = self.inputs.take(rows), self.targets[rows], self.weights[rows]
-        return type(self)(*taken, *known)
+        known = (_part(each, rows) for each in (self.members, self.remoteness))
+        taken = self.inputs.take(rows), self.targets[rows], self.design.take(rows)
+        return type(self)(*taken, *known, self.stand_in)
 
 
 @dataclass(frozen=True)
@@ -94,6 +108,28 @@ class Calibrated:
     task: Task[Any]
     detector: Detector
     scores: dict[str, float]
+    false_alarm: float
+    answers: AnswerProfile
+
+
+class Asked(NamedTuple):
+    """The model's own rates. A `false_alarm` of None is the lowest that suits the rows."""
+
+    coverage: float
+    false_alarm: float | None
+
+    def policy(self, detector: Detector) -> Policy:
+        """With the rate that this detector allows."""
+        rates = [rate for rate in DEFAULT_RATES if rate >= detector.tail and detector.allows(rate)]
+        rate = (
+            min(rates, default=DEFAULT_RATES[-1]) if self.false_alarm is None else self.false_alarm
+        )
+        return Policy(coverage=self.coverage, false_alarm=rate)
+
+
+def design_of(data: TrainingSet) -> Design:
+    """Of all the training rows."""
+    return Design(data.weights, data.owners, data.groups)
 
 
 def calibrate_on_held_out(
@@ -101,7 +137,7 @@ def calibrate_on_held_out(
     task: Task[Any],
     data: TrainingSet,
     held_out: HeldOut,
-    policy: Policy,
+    asked: Asked,
     *,
     calibrate_spread: bool,
     fall_back: bool,
@@ -127,39 +163,57 @@ def calibrate_on_held_out(
     if calibrate_spread:
         task = _with_fitted_widening(network, task, sample, rng)
     task = _balanced(network, task, data)
-    is_cross_fitted = harmless is None and not len(others)
-    if is_cross_fitted:
-        reference = _evidence(network, task, sample.inputs, members)
-        signals = fit_signals(reference, rng)
-        measures = cross_measure(reference, data.groups[rows], rng)
-        detector = Detector.ranked_against(signals, measures)
+    # A table's signals look at its cells alone, so every row can rank them if it is cross-fitted.
+    is_table = table is not None and not isinstance(table, EncodedFeatures)
+    is_cross_fitted = harmless is None and (not len(others) or (is_table and data.times is None))
+    ranked = (
+        np.r_[rows, rng.permutation(others)][: max(_MOST_REFERENCE, len(rows))]
+        if is_cross_fitted
+        else rows
+    )
+    design = design_of(data).take(ranked)
+    if harmless is not None:
+        strange = None if outliers is None else _evidence(network, task, outliers)
+        detector = tolerant_detector(_evidence(network, task, harmless), strange, rng)
+    elif is_cross_fitted or is_table:
+        own = ranked if is_cross_fitted else others
+        reference = _evidence(
+            network, task, data.inputs.take(own), None if len(others) else members
+        )
+        measures = cross_measure(reference, data.groups[own], rng)
+        parts = fit_signals(reference, rng), measures, design_of(data).take(own)
+        tail = float(np.clip(asked.false_alarm or 0, DEFAULT_RATES[0], USUAL_TAIL))
+        detector = Detector.ranked_against(*parts, tail if is_table else USUAL_TAIL)
+        if is_table:
+            rate = asked.policy(detector).false_alarm or DEFAULT_RATES[0]
+            allowances = Allowances.fit(reference.cells(), detector.scores(measures), rate)
+            detector = replace(detector, allowances=allowances)
     else:
-        if harmless is not None:
-            strange = None if outliers is None else _evidence(network, task, outliers)
-            detector = tolerant_detector(_evidence(network, task, harmless), strange, rng)
-        else:
-            reference = _evidence(network, task, data.inputs.take(others))
-            groups = data.groups[others]
-            detector = scaled_detector(reference, groups, rng, disagreement=members is None)
+        reference, groups = _evidence(network, task, data.inputs.take(others)), data.groups[others]
+        detector = scaled_detector(reference, groups, rng, disagreement=members is None)
+    if not is_cross_fitted:
         measures = _measures(network, task, detector.signals, sample.inputs)
-        detector = detector.reranked(measures)
+        detector = detector.reranked(measures, design)
     if data.unfamiliar is None:
-        return _judged(network, task, sample, detector, measures, policy)
+        return _judged(network, task, sample, detector, measures[: len(rows)], asked)
 
     # The held-out rows may be too few to learn from, but only they are ranked.
-    known = np.r_[rows, others[_some(len(others), _MOST_CONTRASTED, rng)]]
+    more = np.setdiff1d(others, ranked)
+    known = np.r_[ranked, more[_some(len(more), _MOST_CONTRASTED, rng)]]
     ordinary = Examples(_evidence(network, task, data.inputs.take(known)), data.groups[known])
     bad = Examples(_evidence(network, task, data.unfamiliar), data.unfamiliar.patterns())
     signal, of_ordinary, of_bad = KnownBad.cross_fitted(ordinary, bad, rng)
     of_bad = np.hstack([measure(detector.signals, bad.evidence), of_bad])
-    measures = np.hstack([measures, of_ordinary[: len(rows)]])
+    measures = np.hstack([measures, of_ordinary[: len(ranked)]])
     detector = detector.joined_by(signal, of_ordinary)
     if is_cross_fitted:
-        detector = Detector.ranked_against(detector.signals, measures)
+        again = Detector.ranked_against(detector.signals, measures, design, detector.tail)
+        detector = replace(again, allowances=detector.allowances)
     else:
-        detector = detector.reranked(measures)
-    judged = _judged(network, task, sample, detector, measures, policy)
-    caught = policy.unfamiliar(detector.ranks(detector.scores(of_bad))).mean()
+        detector = detector.reranked(measures, design)
+    judged = _judged(network, task, sample, detector, measures[: len(rows)], asked)
+    novelty = detector.ranks(detector.scores(of_bad, bad.evidence.table))
+    caught = asked.policy(detector).unfamiliar(novelty).mean()
     return replace(judged, scores=judged.scores | {"known_bad_caught": float(caught)})
 
 
@@ -168,16 +222,28 @@ def calibrate_on_fresh(
     task: Task[Any],
     detector: Detector,
     sample: Sample,
-    policy: Policy,
+    asked: Asked,
     rng: np.random.Generator,
+    *,
+    so_far: Policy | None,
 ) -> Calibrated:
-    """Keep the signals, which these rows had no part in, and set everything else again."""
+    """Keep the signals, which these rows had no part in, and set everything else again.
+
+    The rows are first looked at as `assess` has looked at rows `so_far`, if it has.
+    """
     most = _affordable(_MOST_HELD_OUT, sample.inputs, task)
     sample = sample.take(_some(len(sample.inputs), most, rng))
+    # Before the temperature moves, and with it the signals that rest on the probabilities.
+    has_drifted = so_far is not None and have_drifted(
+        detector, _evidence(network, task, sample.inputs), sample.design, so_far
+    )
     task = _with_fitted_widening(network, task, sample, rng, base_rates=True)
     evidence = _evidence(network, task, sample.inputs)
-    detector = adapted(detector, evidence)
-    return _judged(network, task, sample, detector, measure(detector.signals, evidence), policy)
+    if has_drifted:
+        detector = adapted(detector, evidence, sample.design)
+    else:
+        detector = detector.reranked(measure(detector.signals, evidence), sample.design)
+    return _judged(network, task, sample, detector, measure(detector.signals, evidence), asked)
 
 
 def _with_region(
@@ -204,7 +270,7 @@ def _with_fitted_widening(
     sample = sample.take(_some(len(sample.inputs), most, rng))
     raw = whole_mixture(sample.passes(network, task.with_widening(1.0)))
     if base_rates:
-        return task.recalibrated(raw, sample.targets)
+        return task.recalibrated(raw, sample.targets, sample.weights)
     return task.with_widening(fit_widening(raw, sample.targets, sample.weights))
 
 
@@ -225,19 +291,23 @@ def _judged(
     sample: Sample,
     detector: Detector,
     measures: Floats,
-    policy: Policy,
+    asked: Asked,
 ) -> Calibrated:
+    policy, weights = asked.policy(detector), sample.weights
     detector.check_rows(policy.false_alarm)
-    novelty = detector.ranks(detector.scores(measures))
+    novelty = detector.ranks(detector.scores(measures, network.domain.timeless(sample.inputs)))
     summaries, losses = [], []
     for chunk in sample.passes(network, task):
         summaries.append(chunk.mixture.summary())
         losses.append(chunk.mixture.losses(sample.targets[chunk.rows]))
     summary = joined_records(summaries)
-    task = task.with_held_out(summary, sample.targets, novelty)
-    scores = {name: float(loss.mean()) for name, loss in joined_columns(losses).items()}
-    scores |= task.scores(summary, sample.targets, policy, novelty, None)
-    return Calibrated(network, task, detector, scores)
+    task = task.with_held_out(summary, sample.targets, sample.design, policy.coverage)
+    scores = {
+        name: float(np.average(loss, 0, weights)) for name, loss in joined_columns(losses).items()
+    }
+    scores |= task.scores(summary, sample.targets, weights, policy, novelty, None)
+    answers = AnswerProfile.fit(expectations_of(task, summary))
+    return Calibrated(network, task, detector, scores, policy.false_alarm, answers)
 
 
 def _evidence(

@@ -2,7 +2,7 @@
 
 import json
 import os
-from dataclasses import replace
+from dataclasses import asdict, replace
 from typing import Any
 
 import numpy as np
@@ -18,6 +18,8 @@ from dubito.predictive.policy import Policy
 from dubito.runtime.archive import check_sizes, damaged, read_archive, write_archive
 from dubito.runtime.domain import Domain
 from dubito.runtime.graph_check import check_graph
+from dubito.runtime.labelled import Counting
+from dubito.runtime.migrations import UNUSED_WEIGHTS, cleaned, older_records
 from dubito.runtime.model import Model
 from dubito.runtime.network import FrozenNetwork
 from dubito.runtime.packing import pack, unpack
@@ -25,12 +27,12 @@ from dubito.runtime.record import FitRecord
 
 _GRAPH = "network.onnx"
 _BACKBONE = "backbone.onnx"
-_WEIGHTS = "weights.safetensors"
 _CALIBRATION = "calibration.safetensors"
 
 
 def save_model(model: Model, path: str | os.PathLike[str]) -> None:
     """Write `model` to `path`. If that fails, an older file there stays whole."""
+    model = cleaned(model)
     task, arrays = model.task, dict[str, Array]()
     if isinstance(task, Classification):  # the target has the labels, which may not be numbers
         task = replace(task, classes=np.arange(task.outputs))
@@ -43,6 +45,8 @@ def save_model(model: Model, path: str | os.PathLike[str]) -> None:
         "coverage": model.coverage,
         "false_alarm": model.false_alarm,
         "held_out_scores": model.held_out_scores,
+        "counting": asdict(model.counting),
+        "is_calibrated": model.is_calibrated,
         "members": int(model.network.members),
         "component_weights": model.network.component_weights.tolist(),
         "feature_groups": [int(width) for width in model.network.feature_groups],
@@ -53,7 +57,6 @@ def save_model(model: Model, path: str | os.PathLike[str]) -> None:
     }
     members = {
         _GRAPH: model.network.graph,
-        _WEIGHTS: _tensor_bytes(model.network.parameters),
         _CALIBRATION: _tensor_bytes(arrays),
     }
     if isinstance(model.schema, FeatureSchema):
@@ -70,7 +73,7 @@ def check_can_be_saved(schema: Schema, weights: int) -> None:
 
 def load_model(path: str | os.PathLike[str]) -> Model:
     """The model at `path`. A damaged, foreign or newer file raises InputError."""
-    manifest, members = read_archive(path, (_GRAPH, _WEIGHTS, _CALIBRATION), (_BACKBONE,))
+    manifest, members = read_archive(path, (_GRAPH, _CALIBRATION), (_BACKBONE, UNUSED_WEIGHTS))
     try:
         for name in members.keys() & {_GRAPH, _BACKBONE}:
             check_graph(members[name])
@@ -87,16 +90,20 @@ def _build(manifest: dict[str, Any], members: dict[str, bytes]) -> Model:
     arrays = safetensors.numpy.load(members[_CALIBRATION])
     if not all(np.isfinite(array).all() for array in arrays.values()):
         raise ValueError("its calibration is not finite")
-    target, task = target_from_json(manifest["target"]), unpack(manifest["task"], arrays)
+    older = older_records(manifest["version"])
+    task, domain, detector, profile = (
+        unpack(manifest.get(name), arrays, older)
+        for name in ("task", "domain", "detector", "profile")
+    )
+    target = target_from_json(manifest["target"])
     if isinstance(target, Labels):
         task = replace(task, classes=target.classes)
     network = FrozenNetwork(
         members[_GRAPH],
         np.array(manifest["component_weights"], dtype=np.float64),
         manifest["members"],
-        safetensors.numpy.load(members[_WEIGHTS]),
         tuple(manifest["feature_groups"]),
-        unpack(manifest["domain"], arrays) if manifest["version"] > 1 else Domain(),
+        domain or Domain(),
     )
     return Model(
         schema=schema_from_json(manifest["schema"], members.get(_BACKBONE)),
@@ -105,12 +112,15 @@ def _build(manifest: dict[str, Any], members: dict[str, bytes]) -> Model:
         record=FitRecord.from_json(manifest["record"]),
         network=network,
         task=task,
-        detector=unpack(manifest["detector"], arrays),
+        detector=detector,
         coverage=manifest["coverage"],
         false_alarm=manifest["false_alarm"],
         held_out_scores=dict(manifest["held_out_scores"]),
         settings=dict(manifest["settings"]),
-        profile=unpack(manifest.get("profile"), arrays),
+        profile=profile,
+        counting=Counting(**manifest.get("counting", {})),
+        is_calibrated=manifest.get("is_calibrated", True),
+        version=manifest["version"],
     )
 
 

@@ -12,24 +12,31 @@ import pandas as pd
 from dubito.architecture import Architecture
 from dubito.arrays import Array, Floats, Ints
 from dubito.data.encoded import Encoded, EncodedImages
-from dubito.data.frames import as_series
 from dubito.data.inputs import Schema
-from dubito.data.targets import Labels, Target, missing_targets
-from dubito.data.training import TrainingSet
+from dubito.data.targets import Labels, Target
+from dubito.data.training import TrainingSet, check_aligned
 from dubito.errors import InputError
 from dubito.predictive.classification import Classification, choose
 from dubito.predictive.costs import Costs, cost_matrix
 from dubito.predictive.mixture import Mixture
 from dubito.predictive.novelty.causes import novelty_causes
-from dubito.predictive.novelty.detector import Detector
+from dubito.predictive.novelty.detector import DEFAULT_RATES, Detector
 from dubito.predictive.policy import Policy
-from dubito.predictive.profile import AnswerProfile, Profile
+from dubito.predictive.profile import Profile
 from dubito.predictive.regression import ValueTask
 from dubito.predictive.task import Task
+from dubito.runtime.archive import FORMAT
 from dubito.runtime.assessing import Outcomes, Scored, assess_table
-from dubito.runtime.calibrating import HeldOut, Sample, calibrate_on_fresh, calibrate_on_held_out
+from dubito.runtime.calibrating import (
+    Asked,
+    HeldOut,
+    Sample,
+    calibrate_on_fresh,
+    calibrate_on_held_out,
+)
 from dubito.runtime.formula import Formula
 from dubito.runtime.frame import as_dataframe
+from dubito.runtime.labelled import Counting, check_lengths, labelled
 from dubito.runtime.latency import median_ms
 from dubito.runtime.network import FrozenNetwork
 from dubito.runtime.passes import Pass, joined_records, passes, whole_mixture
@@ -37,8 +44,6 @@ from dubito.runtime.reasons import reasons_for
 from dubito.runtime.record import FitRecord
 
 __all__ = ["HeldOut", "Model"]
-
-_PROFILED_ANSWERS = 1000
 
 
 @dataclass(frozen=True, kw_only=True, eq=False, repr=False)
@@ -61,6 +66,9 @@ class Model:
     settings: dict[str, Any] = field(default_factory=dict)  # the estimator's parameters, as JSON
     profile: Profile | None = None  # a file of format 1 has none
     module: bytes | None = None  # the network in PyTorch, pickled; it never goes into a file
+    counting: Counting = field(default_factory=Counting)
+    is_calibrated: bool = True  # on rows that no part of the network has learnt
+    version: int = FORMAT  # of the file that it came from
 
     @classmethod
     def assemble(
@@ -73,7 +81,7 @@ class Model:
         held_out: HeldOut,
         record: FitRecord,
         coverage: float,
-        false_alarm: float,
+        false_alarm: float | None,
         calibrate_spread: bool = True,
         harmless: EncodedImages | None = None,
         outliers: EncodedImages | None = None,
@@ -89,14 +97,14 @@ class Model:
             task,
             data,
             held_out,
-            Policy(coverage=coverage, false_alarm=false_alarm),
+            Asked(coverage, false_alarm),
             calibrate_spread=calibrate_spread,
             fall_back=record.effort != "paper",
             harmless=harmless,
             outliers=outliers,
             rng=np.random.default_rng(record.seed),
         )
-        model = cls(
+        return cls(
             schema=data.schema,
             target=data.target,
             architecture=architecture,
@@ -105,27 +113,49 @@ class Model:
             task=calibrated.task,
             detector=calibrated.detector,
             coverage=float(coverage),
-            false_alarm=float(false_alarm),
+            false_alarm=float(calibrated.false_alarm),
             held_out_scores=calibrated.scores,
+            profile=Profile.fit(data, calibrated.answers),
+            counting=Counting.of(data),
         )
-        answers = model._some_expectations(data.inputs.take(held_out.rows))
-        return replace(model, profile=Profile.fit(data, answers))
 
-    def recalibrated(self, X: Any, y: Any) -> Self:
-        """The same network, with calibration, coverage and novelty ranks set from fresh rows."""
-        inputs, targets = self.with_targets(X, y)
-        sample = Sample(inputs, targets, np.ones(len(inputs)))
-        rng = np.random.default_rng(self.record.seed)
+    def recalibrated(self, sample: Sample, *, keeps_rate: bool = True) -> Self:
+        """The same network, with calibration, coverage and novelty ranks set from fresh rows.
+
+        Unless it `keeps_rate` of false alarms, it takes the default that suits these rows.
+        """
+        asked = Asked(self.coverage, self.false_alarm if keeps_rate else None)
+        so_far = self.policy(false_alarm=self.false_alarm or DEFAULT_RATES[0])
         fresh = calibrate_on_fresh(
-            self.network, self.task, self.detector, sample, self.policy(), rng
+            *(self.network, self.task, self.detector, sample, asked),
+            np.random.default_rng(self.record.seed),
+            so_far=so_far if self.is_calibrated else None,
         )
-        model = replace(
-            self, task=fresh.task, detector=fresh.detector, held_out_scores=fresh.scores
+        return replace(
+            self,
+            task=fresh.task,
+            detector=fresh.detector,
+            false_alarm=fresh.false_alarm,
+            held_out_scores=fresh.scores,
+            profile=self.profile and replace(self.profile, answers=fresh.answers),
+            is_calibrated=True,
         ).with_positive(self.positive)
-        if self.profile is None:
-            return model
-        answers = AnswerProfile.fit(model._some_expectations(inputs))
-        return replace(model, profile=replace(self.profile, answers=answers))
+
+    def check_calibrated(self) -> None:
+        """Refuse what would rest on thresholds from rows that the network may have learnt."""
+        if not self.is_calibrated:
+            raise InputError(self.why_uncalibrated)
+
+    @property
+    def why_uncalibrated(self) -> str:
+        """What such a model lacks, and the remedy."""
+        return (
+            f"The {self.record.pretrained} came trained, perhaps on the rows of the fit, so the "
+            "model predicts but gives no set, interval or decision. Call calibrate (dubito "
+            "calibrate) on rows that it has never seen, or give such rows to the fit as "
+            "calibration=(X, y) (--calibration DATA). If it has seen no row of the fit, give "
+            "calibration='split'."
+        )
 
     @property
     def positive(self) -> int | None:
@@ -135,9 +165,7 @@ class Model:
     @property
     def held_out_rows(self) -> int:
         """How many rows stand behind `held_out_scores`."""
-        if isinstance(self.task, Classification):
-            return len(self.task.held_out.labels)
-        return len(self._regression().held_out)
+        return self.task.held_out_rows if self.is_calibrated else 0
 
     @property
     def time_column(self) -> str | None:
@@ -148,14 +176,13 @@ class Model:
         """The model that remembers this class, with its held-out scores about it."""
         if positive is None or not isinstance(self.task, Classification):
             return self
-        from dubito import metrics  # SciPy and scikit-learn: not needed to predict
-
-        rows = self.task.held_out
-        scores = self.held_out_scores | {
-            score.__name__: score(rows.labels, rows.probabilities, positive=positive)
-            for score in (metrics.f1, metrics.auroc)
+        scores = {k: v for k, v in self.held_out_scores.items() if k not in ("f1", "auroc")}
+        about = self.task.tallies.scores_about(positive) if self.is_calibrated else {}
+        scores = {
+            name: (scores | about)[name]
+            for name in self.held_out_scores | about
+            if name in scores | about
         }
-        scores = {name: score for name, score in scores.items() if not np.isnan(score)}
         return replace(
             self, held_out_scores=scores, settings=self.settings | {"positive": positive}
         )
@@ -188,19 +215,22 @@ class Model:
 
     def interval(self, X: Any, coverage: float | None = None) -> Floats:
         """[row, 2] lower and upper ends of the conformal interval."""
+        self.check_calibrated()
         return self._regression().intervals(self._summary(X), self.policy(coverage))
 
     def quantiles(self, X: Any, levels: Sequence[float]) -> Floats:
         """[row, level] conformal, as the ends of an interval are."""
         task = self._regression()
+        self.check_calibrated()
         if not (checked := self.policy(quantiles=levels).quantiles):
             raise InputError("There are no levels. Give some, such as [0.05, 0.5, 0.95].")
         return task.quantiles(self._summary(X), checked)
 
     def log_likelihood(self, X: Any, y: Any) -> Floats:
         """[row] natural log of the probability of `y`, or of its density in its own units."""
+        check_aligned(X, y, "y")
         inputs, targets = self._encode(X), self.target.encode(y)
-        _check_lengths(len(inputs), len(targets))
+        check_lengths(len(inputs), len(targets))
         return np.concatenate(
             [chunk.mixture.log_likelihood(targets[chunk.rows]) for chunk in self._passes(inputs)]
         )
@@ -212,6 +242,7 @@ class Model:
 
         `probabilities` appends a column `p_<label>` for each label; a regressor has none.
         """
+        self.check_calibrated()
         policy = self.policy(**options)
         inputs, index = self.schema.read(X)
         answers, summary = self.answers(inputs, policy)
@@ -229,6 +260,12 @@ class Model:
             answers |= self.task.probability_columns(summary)
         return as_dataframe(answers, index)
 
+    def predictions(self, X: Any, policy: Policy) -> pd.DataFrame:
+        """The columns of `assess` that promise nothing: the prediction, and any probabilities."""
+        inputs, index = self.schema.read(X)
+        columns = {"prediction": self.predict(inputs, policy.costs)}
+        return pd.DataFrame(columns | self.task.probability_columns(self._summary(inputs)), index)
+
     def answers(self, inputs: Encoded, policy: Policy) -> tuple[dict[str, Array], Any]:
         """The columns of `assess`, and the summary of the mixture behind them."""
         chunks = self._scored(inputs)
@@ -236,19 +273,28 @@ class Model:
 
     def acceptance(self, **options: Any) -> str:
         """A sentence: the share of held-out rows that is accepted, or that a limit is unmet."""
+        self.check_calibrated()
         return self.task.acceptance(self.policy(**options)).sentence
 
     def evaluate(
-        self, X: Any, y: Any, *, ood: Any = None, positive_label: object = None, **options: Any
+        self,
+        X: Any,
+        y: Any,
+        *,
+        sample_weight: Any = None,
+        ood: Any = None,
+        positive_label: object = None,
+        **options: Any,
     ) -> dict[str, float]:
         """Scores on the rows that have a target and, given `ood`, against those foreign rows."""
+        self.check_calibrated()
         policy = self.policy(**options)
         if positive_label is None and self.positive is not None and isinstance(self.target, Labels):
             positive_label = self.target.classes[self.positive]
-        inputs, targets = self.with_targets(X, y)
+        sample, _ = self.labelled(X, y, sample_weight)
         foreign = None if ood is None else self.foreign_outcomes(ood)
         self.detector.check_rows(policy.false_alarm)
-        outcomes = self.outcomes(inputs, targets)
+        outcomes = self.held_out_outcomes(sample)
         scores = outcomes.scores(policy, positive_label)
         return scores if foreign is None else scores | outcomes.scores_against(foreign, policy)
 
@@ -257,9 +303,9 @@ class Model:
         return Outcomes.of(self._passes(inputs), targets, self.task, self.detector)
 
     def held_out_outcomes(self, sample: Sample) -> Outcomes:
-        """Of training rows, as they are answered without having been learnt."""
+        """Of rows as they are answered without having been learnt."""
         chunks = sample.passes(self.network, self.task)
-        return Outcomes.of(chunks, sample.targets, self.task, self.detector)
+        return Outcomes.of(chunks, sample.targets, self.task, self.detector, sample.weights)
 
     def foreign_outcomes(self, X: Any) -> Outcomes:
         """Of rows that the model should call unfamiliar."""
@@ -274,7 +320,8 @@ class Model:
     def latency_ms(self) -> float:
         """The time of `assess` on one made-up row that is not flagged, in a slow spell."""
         # These options ask nothing of the held-out rows, so they give no warning.
-        return median_ms(partial(self.assess, coverage=0.5, false_alarm=0.0), self.schema)
+        model = self if self.is_calibrated else replace(self, is_calibrated=True)
+        return median_ms(partial(model.assess, coverage=0.5, false_alarm=0.0), self.schema)
 
     def policy(
         self,
@@ -309,14 +356,12 @@ class Model:
     def _encode(self, X: Any) -> Encoded:
         return X if isinstance(X, Encoded) else self.schema.read(X)[0]
 
-    def with_targets(self, X: Any, y: Any) -> tuple[Encoded, Array]:
-        """The rows that have a target."""
-        inputs, answers = self._encode(X), as_series(y)
-        known = ~missing_targets(answers, self.target.missing)
-        _check_lengths(len(inputs), len(known))
-        if not known.any():
-            raise InputError("No row has a target. Give rows whose outcome is known.")
-        return inputs.take(known), self.target.encode(answers[known])
+    def labelled(
+        self, X: Any, y: Any, sample_weight: Any = None, groups: Any = None, *, whole: bool = False
+    ) -> tuple[Sample, Ints]:
+        """The rows that have a target and a weight, and their positions."""
+        known = self.schema, self.target, self.counting
+        return labelled(*known, X, y, sample_weight, groups, whole=whole)
 
     def _passes(self, inputs: Encoded) -> Iterator[Pass]:
         return passes(self.network, self.task, inputs)
@@ -340,10 +385,6 @@ class Model:
         """The fields alone: a session cannot be pickled, and is rebuilt when needed."""
         return {part.name: getattr(self, part.name) for part in fields(self)}
 
-    def _some_expectations(self, inputs: Encoded) -> Floats:
-        rows = np.random.default_rng(0).permutation(len(inputs))[:_PROFILED_ANSWERS]
-        return self.expectations(inputs.take(np.sort(rows)))
-
     def _regression(self) -> ValueTask[Any, Any]:
         if not isinstance(self.task, ValueTask):
             raise InputError("A classifier has no mean or interval. Ask for probabilities.")
@@ -354,8 +395,3 @@ def _levels(quantiles: Any) -> tuple[float, ...]:
     """From one level or several. `Policy` checks them."""
     given = np.ravel(np.asarray(quantiles, dtype=object))
     return tuple(level.item() if isinstance(level, np.generic) else level for level in given)
-
-
-def _check_lengths(rows: int, targets: int) -> None:
-    if rows != targets:
-        raise InputError(f"X has {rows} rows and y has {targets}. Give one target for each row.")

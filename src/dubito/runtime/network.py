@@ -26,7 +26,6 @@ class FrozenNetwork:
             gives `outputs` [component, row, output] and `features` [row, feature].
         component_weights: [component], member by member; the same within every member.
         members: Ensemble members or folds.
-        parameters: The trained weights. Prediction does not use them.
         feature_groups: The widths of consecutive parts of `features`, from the earliest layer to
             the last. Empty means one part.
         domain: What it was trained on. `Model.assemble` sets this.
@@ -35,7 +34,6 @@ class FrozenNetwork:
     graph: bytes = field(repr=False)
     component_weights: Floats = field(repr=False)
     members: int
-    parameters: dict[str, Array] = field(repr=False)
     feature_groups: tuple[int, ...] = ()
     domain: Domain = field(default_factory=Domain, repr=False)
 

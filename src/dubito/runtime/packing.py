@@ -1,5 +1,6 @@
 """The calibration and novelty records as plain JSON, with their arrays set aside."""
 
+from collections.abc import Callable, Mapping
 from dataclasses import fields
 from typing import Any
 
@@ -8,9 +9,12 @@ import numpy as np
 from dubito.arrays import Array
 from dubito.predictive import histogram
 from dubito.predictive.calendar import Calendar
-from dubito.predictive.classification import Classification, HeldOutLabels
+from dubito.predictive.classification import Classification
+from dubito.predictive.conformal import Thresholds
 from dubito.predictive.fallback import Region
 from dubito.predictive.gaussian_mixture import Marginal
+from dubito.predictive.held_out_labels import HeldOutLabels
+from dubito.predictive.novelty.allowances import Allowances
 from dubito.predictive.novelty.detector import Detector
 from dubito.predictive.novelty.feature_signals import Direction
 from dubito.predictive.novelty.geometry import Prototypes, Whitening
@@ -38,7 +42,9 @@ _RECORDS: dict[str, type[Any]] = {
     "regression": Regression,
     "held_out_values": HeldOutValues,
     "target_transform": TargetTransform,
+    "thresholds": Thresholds,
     "detector": Detector,
+    "allowances": Allowances,
     "feature_distance": FeatureDistance,
     "layer_distance": LayerDistance,
     "uncertainty": Uncertainty,
@@ -81,16 +87,17 @@ def pack(value: Any, path: str, arrays: dict[str, Array]) -> Any:
             for part in fields(value)
         }
         return {"record": _NAMES[type(value)], "fields": parts}
-    return value if isinstance(value, bool | None) else float(value)
+    return value if isinstance(value, int | None) else float(value)
 
 
-def unpack(packed: Any, arrays: dict[str, Array]) -> Any:
-    """The inverse of `pack`."""
+def unpack(packed: Any, arrays: dict[str, Array], older: Mapping[str, Callable[..., Any]]) -> Any:
+    """The inverse of `pack`. `older` makes the records whose fields have changed since."""
     match packed:
         case {"array": path}:
             return arrays[path]
         case {"record": name, "fields": parts}:
-            return _RECORDS[name](**{key: unpack(part, arrays) for key, part in parts.items()})
+            make = older.get(name, _RECORDS[name])
+            return make(**{key: unpack(part, arrays, older) for key, part in parts.items()})
         case list():
-            return tuple(unpack(item, arrays) for item in packed)
-    return packed if isinstance(packed, bool | None) else float(packed)
+            return tuple(unpack(item, arrays, older) for item in packed)
+    return packed if isinstance(packed, int | None) else float(packed)

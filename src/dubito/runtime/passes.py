@@ -1,6 +1,6 @@
 """Running the network over many rows in bounded memory."""
 
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, fields, replace
 from typing import Any, TypeVar
 
@@ -18,6 +18,9 @@ _MOST_ROWS = 4040  # at a power of two, the columns of a transposed array collid
 _HIDDEN_WIDTH = 64  # a guess at each component's activations inside the graph
 
 Record = TypeVar("Record")
+
+StandIn = Callable[[Encoded], Floats]
+"""-> [member, row, output] in place of a network's components."""
 
 
 @dataclass(frozen=True)
@@ -49,17 +52,16 @@ def passes(
     inputs: Encoded,
     members: Ints | None = None,
     remoteness: Floats | None = None,
-    outputs: Floats | None = None,
+    stand_in: StandIn | None = None,
 ) -> Iterator[Pass]:
     """The rows chunk by chunk; no rows give one empty chunk.
 
     With `members` [row, repeat], each row's mixture has only those members. `remoteness` [row]
-    replaces the network's own measure, to which every training row is near. `outputs` [row, output]
-    replace its components.
+    replaces the network's own measure, to which every training row is near.
     """
     for rows, chunk in chunks(network, task, inputs):
-        known: Any = [None if x is None else x[rows] for x in (members, remoteness, outputs)]
-        yield replace(one_pass(network, task, chunk, *known), rows=rows)
+        known: Any = [None if x is None else x[rows] for x in (members, remoteness)]
+        yield replace(one_pass(network, task, chunk, *known, stand_in=stand_in), rows=rows)
 
 
 def chunks(
@@ -79,13 +81,14 @@ def one_pass(
     chunk: Encoded,
     members: Ints | None = None,
     remoteness: Floats | None = None,
-    outputs: Floats | None = None,
+    stand_in: StandIn | None = None,
 ) -> Pass:
     """As `passes`, for a single chunk."""
     components, features = network.run(chunk)
-    if outputs is not None:
-        components = Components(outputs[None], np.ones(1))
-    elif members is not None:
+    if stand_in is not None:
+        outputs = stand_in(chunk)
+        components = Components(outputs, np.full(len(outputs), 1 / len(outputs)), len(outputs))
+    if members is not None:
         components = components.of_members(members)
     table = network.domain.timeless(chunk)
     remote = network.domain.remoteness(table) if remoteness is None else remoteness

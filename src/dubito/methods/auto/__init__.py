@@ -20,7 +20,7 @@ from dubito.fit.tables import TableProblem
 from dubito.fit.workers import on_every_core
 from dubito.methods.auto import images, joint, own, population
 from dubito.methods.auto.search import StudentSearch, StudentSpace
-from dubito.methods.auto.student import train_student
+from dubito.methods.auto.student import cross_fitted, train_student
 from dubito.methods.auto.teacher import Teacher, train_teacher
 
 _TOLERANCE = 0.01  # nats that a student may lose to the networks that would be served in its place
@@ -59,7 +59,8 @@ def fit(problem: Problem, run: Run) -> Trained:
             search.divergences[student.network.architecture] = divergence
             if divergence <= allowed:
                 finalists = search.finalists(student.network.architecture)
-                student = _to_serve(student, teacher, run)
+                student = cross_fitted(student, run, search.lessons)
+                _warn_of_unused(problem)
                 return replace(student, record=teacher.record | {"finalists": finalists})
 
     # 4. On nearly noiseless targets no one small network is as good as several.
@@ -71,22 +72,13 @@ def fit(problem: Problem, run: Run) -> Trained:
     return replace(served, record=served.record | teacher.record | {"finalists": finalists})
 
 
-def _to_serve(student: Trained, teacher: Teacher, run: Run) -> Trained:
-    """Its teacher stands in for it in calibration, unless it is too far behind for that."""
-    problem = student.problem
+def _warn_of_unused(problem: Problem) -> None:
     if unused := [name for name in ("draws", "prune") if problem.settings.is_given(name)]:
         message = (
             f"A student is served, which has no use for {', '.join(unused)}. "
             "It has one exit, and a draw for each of the `members` folds."
         )
         warnings.warn(message, DubitoWarning, stacklevel=2)
-    if student.held_out_outputs is None or not teacher.flatters(student.network, problem):
-        return student
-    run.note(
-        "The student is well behind its teacher, so it was calibrated on its own answers. These "
-        "may be a little too good: calibrate it again on fresh rows, if you have some."
-    )
-    return replace(student, held_out_outputs=None)
 
 
 def _allowed_divergence(teacher: Teacher, rows: int, run: Run) -> float:

@@ -20,6 +20,7 @@ class Lessons(NamedTuple):
     weights: Tensor  # [fold, row] 0 where that teacher trained on the row, and is too sure of it
     judged: int  # so many first rows are not learnt
     batch_size: int
+    blind_weights: Tensor | None = None  # [fold, row] 0 if it was made from a row of that fold
 
 
 @final
@@ -38,9 +39,10 @@ class Distillation(Stage):
 
     def step(self, index: int, done: float) -> None:
         self.set_pace(min((index + 1) / _WARM_UP_STEPS, 1 - done * index / (index + 1)))
-        inputs, outputs, weights, judged, size = self.lessons
+        inputs, outputs, weights, judged, size, _ = self.lessons
         rows = torch.randint(judged, weights.shape[1], (size,), generator=self.generator)
-        exits = self.network(inputs.take(rows))[0]  # [depth, fold, row, output]
+        # [depth, fold, row, output], from folds that are members or else draws
+        exits = self.network(inputs.take(rows)).transpose(0, 1).flatten(1, 2)
         kl = self.network.likelihood.kl(outputs[:, rows], exits)
         # The logarithm keeps a few wild rows, where a teacher is very sure, from taking over.
         descend((weights[:, rows] * kl.log1p()).mean(), *self.optimisers)

@@ -8,6 +8,8 @@ import torch
 from torch import Tensor
 
 from dubito.architecture import Architecture
+from dubito.arrays import Floats
+from dubito.data.encoded import Encoded
 from dubito.fit.candidates import Trained, final_time_share
 from dubito.fit.problem import EFFORT_FACTORS, Problem
 from dubito.fit.run import Run
@@ -29,6 +31,7 @@ _MUON_RATE = 0.05
 _MIXED_ROWS, _ROWS_TO_JUDGE = 24_000, 2_000
 _MOST_CELLS = 20_000_000
 _SWAPPED = (0.02, 0.4)  # the least and the most of a mixed row's cells
+_SERVED_TIME_SHARE = 0.35  # the rest is for the students that calibrate it
 _LABELLING_TIME_SHARE, _LABELLING_PARTS, _CHUNK = 0.15, 4, 8_192
 
 
@@ -40,12 +43,15 @@ def lessons_from(teacher: Teacher, problem: Problem, run: Run) -> Lessons:
     count = min(round(_MIXED_ROWS * _effort(problem)), usable)
     everyone = problem.training.take(torch.randperm(len(problem.training), generator=generator))
     real = everyone.take((everyone.weights == 0).any(0).nonzero()[: count // 4, 0])
-    mixed = _mixed_rows(everyone.inputs, _ROWS_TO_JUDGE + count, generator)
+    mixed, sources = _mixed_rows(everyone.inputs, _ROWS_TO_JUDGE + count, generator)
     inputs = joined(mixed, teacher.outliers, real.inputs)
     assert isinstance(inputs, TableTensors)
     made_up = torch.ones(problem.members, len(inputs.numbers) - len(real))
     weights = torch.cat([made_up, (real.weights == 0) * problem.members], dim=1)
 
+    of_outliers = torch.ones(problem.members, len(teacher.outliers[0]))
+    parts_seen = [everyone.weights[:, sources] > 0, of_outliers, torch.zeros_like(real.weights)]
+    blind_weights = torch.cat(parts_seen, dim=1)
     # In random order, so that a time limit may end the labelling anywhere.
     order = torch.arange(weights.shape[1])
     learnt = order[_ROWS_TO_JUDGE:]
@@ -58,7 +64,9 @@ def lessons_from(teacher: Teacher, problem: Problem, run: Run) -> Lessons:
     labels = run_each(problem, run, parts, _LABELLING_TIME_SHARE)
     done = torch.cat([rows[: own.shape[1]] for rows, own in zip(shares, labels, strict=True)])
     outputs = torch.cat(labels, dim=1)
-    return Lessons(inputs.take(done), outputs, weights[:, done], _ROWS_TO_JUDGE, _BATCH)
+    return Lessons(
+        inputs.take(done), outputs, weights[:, done], _ROWS_TO_JUDGE, _BATCH, blind_weights[:, done]
+    )
 
 
 def _labels(
@@ -69,18 +77,15 @@ def _labels(
     return torch.cat([teacher(rows.take(chunk)) for chunk in chunks], dim=1)
 
 
-def _mixed_rows(rows: Batch, count: int, generator: torch.Generator) -> TableTensors:
-    """Each is a real row with some of its cells taken from another."""
-    first, second = (
-        rows.take(torch.randint(len(rows[0]), (count,), generator=generator)) for _ in range(2)
-    )
+def _mixed_rows(rows: Batch, count: int, generator: torch.Generator) -> tuple[TableTensors, Tensor]:
+    """Each is a real row with some of its cells taken from another. Then [row] those real rows."""
+    first, second = (torch.randint(len(rows[0]), (count,), generator=generator) for _ in range(2))
     share = torch.empty(count, 1).uniform_(*_SWAPPED, generator=generator)
-    return TableTensors(
-        *(
-            torch.where(torch.rand(ours.shape, generator=generator) < share, theirs, ours)
-            for ours, theirs in zip(first, second, strict=True)
-        )
+    mixed = (
+        torch.where(torch.rand(ours.shape, generator=generator) < share, theirs, ours)
+        for ours, theirs in zip(rows.take(first), rows.take(second), strict=True)
     )
+    return TableTensors(*mixed), first
 
 
 def distil(
@@ -126,13 +131,13 @@ def train_student(
     """The student that may be served, and its divergence."""
     if run.fallbacks and run.fallbacks[-1].family == architecture.family:
         architecture = run.fallbacks[-1]
-    held_out_outputs = teacher.held_out_outputs(problem)  # before the training spends the time
     began, name, steps = time.monotonic(), f"student's {run.final_stage}", student_steps(problem)
     stage = distil(
         problem,
         run,
         name,
-        final_time_share(run),
+        final_time_share(run)
+        * (1.0 if problem.rows.held_out.members is None else _SERVED_TIME_SHARE),
         architecture=architecture,
         lessons=lessons,
         steps=steps,
@@ -143,9 +148,35 @@ def train_student(
         replace(teacher.setting, architecture=architecture),
         time.monotonic() - began,
         draws=problem.members,
-        held_out_outputs=held_out_outputs,
     )
     return trained, stage.divergence()
+
+
+def cross_fitted(student: Trained, run: Run, lessons: Lessons) -> Trained:
+    """The student, with stand-ins of its shape that answer the rows which they have not learnt.
+
+    Each of those learns from one fold's teacher, and from no lesson made of that fold's rows.
+    """
+    problem, shape = student.problem, student.network.architecture
+    if problem.rows.held_out.members is None or lessons.blind_weights is None:
+        return student  # no fold saw the rows that calibrate
+    stage = distil(
+        problem,
+        run,
+        f"cross-fitted students' {run.final_stage}",
+        final_time_share(run),
+        architecture=replace(shape, members=problem.members, bayesian_layers=0),
+        lessons=lessons._replace(weights=lessons.blind_weights),
+        steps=student_steps(problem),
+    )
+    return replace(student, stand_in=partial(_outputs, stage.network.cpu().eval()))
+
+
+@torch.no_grad()
+def _outputs(network: Network, rows: Encoded) -> Floats:
+    """[fold, row, output]"""
+    outputs: Tensor = network(network.batch_of(*map(torch.from_numpy, rows.feeds().values())))
+    return outputs[:, 0, 0].numpy()
 
 
 def student_steps(problem: Problem) -> int:

@@ -14,7 +14,6 @@ import torch
 from torch import Tensor
 
 from dubito.architecture import Architecture
-from dubito.arrays import Floats
 from dubito.config import PruningRule
 from dubito.fit.candidates import Candidate, Outcome, Trained, restored, training_of
 from dubito.fit.problem import Problem
@@ -38,7 +37,6 @@ _LEAST_SHARE = 0.04  # an expert with less is not worth the time that it takes t
 _TEMPERATURES = (0.8, 1.0, 1.25)
 _CELLS_OF_A_BAG, _CELLS_AT_ONCE = 5_000, 100_000  # rows times outputs
 _FEWEST_ROWS, _MOST_ROWS = 200, 8_192
-_CLEARLY_WORSE = 0.02  # nats a row
 
 Model = Callable[[Batch], Tensor]
 """-> [variant, fold, row, output]. A network has a variant for each depth."""
@@ -79,23 +77,6 @@ class Teacher:
         """The best setting's networks, to be served in place of a student."""
         networks = copy.deepcopy(self.networks)  # pruning would change the teacher
         return dun.pruned(Trained(networks, problem, self.setting, 0.0, draws), rule)
-
-    def held_out_outputs(self, problem: Problem) -> Floats | None:
-        """[row, output] from the fold that left the row out; None if no fold saw those rows."""
-        held_out = problem.rows.held_out
-        if held_out.members is None:
-            return None
-        outputs = self(problem.tensors(held_out.rows).take(torch.arange(len(held_out.rows))))
-        return outputs.cpu().numpy()[held_out.members[:, 0], range(len(held_out.rows))]
-
-    @torch.no_grad()
-    def flatters(self, student: Network, problem: Problem) -> bool:
-        """Whether even on rows that it has seen, the student scores worse than this out of fold."""
-        rows = _rows_to_judge(problem)
-        fold, row = rows.weights.nonzero().T
-        outputs = student(rows.inputs)[0, 0, fold, row]  # each fold has a draw
-        nll = _least_nll(problem.likelihood, outputs, rows.targets[row], rows.weights[fold, row])
-        return nll > self.nll + _CLEARLY_WORSE
 
 
 def train_teacher(

@@ -50,7 +50,7 @@ class KnownBad:
         """The mean of a probe for each fold; then each kind's [row, 1], by the probe without it."""
         table, coordinates = ordinary.evidence.table, None
         if table is not None and not isinstance(table, EncodedFeatures):
-            coordinates = Coordinates.fit(table, OutOfRange.fit(table))
+            coordinates = Coordinates.fit(table, table, OutOfRange.fit(table))
         kinds = (ordinary, bad)
         points = np.vstack([_points(kind.evidence, coordinates) for kind in kinds])
         is_bad = np.arange(len(points)) >= len(ordinary.evidence)

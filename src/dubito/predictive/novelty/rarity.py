@@ -26,14 +26,17 @@ def common_levels(codes: Ints) -> Ints:
     return np.argsort(-np.bincount(codes), kind="stable")[:_MOST_LEVELS]
 
 
-def rare_directions(table: EncodedTable, points: Floats, owners: Ints) -> tuple[Floats, Floats]:
+def rare_directions(
+    table: EncodedTable, whole: EncodedTable, points: Floats, owners: Ints
+) -> tuple[Floats, Floats]:
     """[direction, axis] to widen the covariance of `points` [row, axis] by, and a cluster's.
 
     `owners` [axis] are the encoded columns behind the axes. Each rare value gives the way to its
     rows on its own axes, and on all axes unless the rows are so few that this would reveal them.
     It has no cluster of its own, so the others must not insist on their level of its column.
     """
-    rarest = sorted(_rare_values(table), key=lambda value: value[1].sum())[:_MOST_RARE]
+    present = (value for value in _rare_values(table, whole) if value[1].any())
+    rarest = sorted(present, key=lambda value: value[1].sum())[:_MOST_RARE]
     center, spread = points.mean(axis=0), points.std(axis=0)
     directions = [np.empty((0, len(center)))]
     for column, rows, levels in rarest:
@@ -46,21 +49,21 @@ def rare_directions(table: EncodedTable, points: Floats, owners: Ints) -> tuple[
     return np.vstack(directions), np.vstack([*directions, loose])
 
 
-def _rare_values(table: EncodedTable) -> Iterator[tuple[int, Bools, int]]:
-    """Each one's encoded column, its rows, and how many levels that column has."""
-    numbers = filled(table.numbers)
+def _rare_values(table: EncodedTable, whole: EncodedTable) -> Iterator[tuple[int, Bools, int]]:
+    """Those of `whole`: each one's encoded column, its rows in `table`, and its column's levels."""
+    numbers, own = filled(whole.numbers), filled(table.numbers)
     distinct = 1 + np.count_nonzero(np.diff(np.sort(numbers, axis=0), axis=0), axis=0)
     has_spike = (numbers == 0).mean(axis=0) >= _SPIKE  # 0 is the median
     for column in np.flatnonzero((distinct <= _FEW_VALUES) | has_spike).tolist():
-        values = numbers[:, column]
+        values, cells = numbers[:, column], own[:, column]
         if distinct[column] > _FEW_VALUES:
-            values = (values != 0).astype(np.float32)
+            values, cells = ((part != 0).astype(np.float32) for part in (values, cells))
         levels, counts = np.unique(values, return_counts=True)
         is_far = np.abs(levels - values.mean()) > _FAR * values.std()
         for level in levels[is_far | (counts < _SELDOM * len(values))]:
-            yield column, values == level, len(levels)
-    for column, codes in enumerate(table.codes.T, start=numbers.shape[1]):
-        codes = np.where(np.isin(codes, common_levels(codes)), codes, -1)
+            yield column, cells == level, len(levels)
+    for slot, both in enumerate(zip(whole.codes.T, table.codes.T, strict=True)):
+        codes, kept = (np.where(np.isin(part, common_levels(both[0])), part, -1) for part in both)
         levels, counts = np.unique(codes, return_counts=True)
         for level in levels[counts < len(codes) / max(2 * len(levels), 1 + _FAR**2)]:
-            yield column, codes == level, len(levels)
+            yield numbers.shape[1] + slot, kept == level, len(levels)

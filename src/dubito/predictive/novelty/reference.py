@@ -26,11 +26,16 @@ _ROWS_FOR_SCALE = 1_000
 
 
 def fit_signals(
-    reference: Evidence, rng: np.random.Generator, *, disagreement: bool = False
+    reference: Evidence,
+    rng: np.random.Generator,
+    *,
+    disagreement: bool = False,
+    whole: Evidence | None = None,
 ) -> list[Signal]:
     """The signals that learn what is ordinary from the reference rows.
 
     `disagreement` is a fair signal only if held-out rows meet all the members, as new rows do.
+    `whole` has the rows of all the folds, if these are of some.
     """
     signals: list[Signal]
     table = reference.table
@@ -41,7 +46,7 @@ def fit_signals(
     elif isinstance(table, EncodedFeatures):
         signals = [Direction.fit(reference)]
     else:
-        signals = fit_table_signals(table, rng)
+        signals = fit_table_signals(table, (whole or reference).cells(), rng)
     if reference.statistics is not None:
         signals.append(PixelRarity.fit(reference.statistics, is_quiet=table is not None))
     return [*signals, Disagreement.fit(reference.disagreement)] if disagreement else signals
@@ -80,5 +85,5 @@ def _measured_folds(
     fold = assign_folds(groups, None, folds, rng)
     for number in np.unique(fold):
         others = evidence.take(fold != number)
-        signals = fit_signals(others, rng, disagreement=disagreement)
+        signals = fit_signals(others, rng, disagreement=disagreement, whole=evidence)
         yield fold == number, measure(signals, evidence.take(fold == number))

@@ -16,10 +16,16 @@ _WIDE_GAP = 0.1  # of a column's range
 _COMMON = 0.25  # the share of fresh rows that makes a new value ordinary
 
 
-def fit_table_signals(table: EncodedTable, rng: np.random.Generator) -> list[Signal]:
-    """Every signal of this module, fitted on the reference rows."""
+def fit_table_signals(
+    table: EncodedTable, whole: EncodedTable, rng: np.random.Generator
+) -> list[Signal]:
+    """Every signal of this module, fitted on the reference rows in `table`.
+
+    Which levels are common is judged on the `whole` of them. A fold would choose just the levels
+    that its own held-out rows lack, and those rows would then look too ordinary.
+    """
     ranges = OutOfRange.fit(table)
-    return [ranges, Unseen.fit(table), Combination.fit(table, ranges, rng)]
+    return [ranges, Unseen.fit(table), Combination.fit(table, whole, ranges, rng)]
 
 
 @dataclass(frozen=True)
@@ -80,16 +86,20 @@ class Unseen:
     """A category, or a gap in a number, that the reference rows never had."""
 
     gap_surprise: Floats  # [number] nats; 0 where the reference had gaps
-    level_surprise: Floats  # [level] nats, all categories end to end; 0 for a level it had
+    level_surprise: Floats  # [level] nats, all categories end to end; 0 for a level it knew
 
     @classmethod
     def fit(cls, table: EncodedTable) -> Self:
         """Good-Turing: something new is about as likely as what was seen exactly once."""
         most = np.log(len(table) + 1)
         surprises = [np.empty(0)]
-        for codes, levels in zip(table.codes.T, table.layout.cardinalities, strict=True):
+        for codes, levels, new in zip(
+            table.codes.T, table.layout.cardinalities, table.layout.new_codes, strict=True
+        ):
             counts = np.bincount(codes, minlength=levels)
-            surprises.append((counts == 0) * (most - np.log1p(np.count_nonzero(counts == 1))))
+            is_new = (counts == 0) | (np.arange(levels) == new)  # the schema pooled what was rare
+            once = counts[is_new | (counts == 1)].sum()
+            surprises.append(is_new * (most - np.log1p(once)))
         return cls(most * ~np.isnan(table.numbers).any(axis=0), np.concatenate(surprises))
 
     def including(self, fresh: EncodedTable) -> Self:
@@ -120,19 +130,23 @@ class Coordinates:
     scale: Floats  # [number]
     categories: Ints  # [indicator] the category that each indicator looks at
     levels: Ints  # [indicator] the code that sets it
+    is_softened: bool = False  # long tails are pulled in, or they would hide every relation
 
     @classmethod
-    def fit(cls, table: EncodedTable, ranges: OutOfRange) -> Self:
+    def fit(cls, table: EncodedTable, whole: EncodedTable, ranges: OutOfRange) -> Self:
         """Numbers are clipped a little outside their range; beyond is `OutOfRange`'s business."""
-        low, high = ranges.low - ranges.span / 4, ranges.high + ranges.span / 4
-        std = np.clip(filled(table.numbers), low, high).std(axis=0)
-        common = [common_levels(codes) for codes in table.codes.T]
+        low, high = _softened(ranges.low), _softened(ranges.high)
+        margin = np.where(high > low, high - low, 1.0) / 4
+        low, high = low - margin, high + margin
+        std = np.clip(_softened(filled(table.numbers)), low, high).std(axis=0)
+        common = [common_levels(codes) for codes in whole.codes.T]
         categories = np.repeat(np.arange(len(common)), [len(levels) for levels in common])
         levels = np.concatenate([np.empty(0, np.int64), *common])
-        return cls(low, high, np.where(std > 1e-6, std, 1.0), categories, levels)
+        return cls(low, high, np.where(std > 1e-6, std, 1.0), categories, levels, True)
 
     def __call__(self, table: EncodedTable) -> Floats:
-        numbers = np.clip(filled(table.numbers), self.low, self.high) / self.scale
+        numbers = _softened(filled(table.numbers)) if self.is_softened else filled(table.numbers)
+        numbers = np.clip(numbers, self.low, self.high) / self.scale
         return np.hstack([numbers, table.codes[:, self.categories] == self.levels])
 
 
@@ -145,13 +159,15 @@ class Combination:
     prototypes: Prototypes
 
     @classmethod
-    def fit(cls, table: EncodedTable, ranges: OutOfRange, rng: np.random.Generator) -> Self:
+    def fit(
+        cls, table: EncodedTable, whole: EncodedTable, ranges: OutOfRange, rng: np.random.Generator
+    ) -> Self:
         """From the reference rows."""
-        coordinates = Coordinates.fit(table, ranges)
+        coordinates = Coordinates.fit(table, whole, ranges)
         points = coordinates(table)
         numbers = table.numbers.shape[1]
         slack, local = rare_directions(
-            table, points, np.r_[np.arange(numbers), numbers + coordinates.categories]
+            table, whole, points, np.r_[np.arange(numbers), numbers + coordinates.categories]
         )
         whitening = Whitening.fit(points, slack=slack)
         local = local @ whitening.matrix
@@ -170,6 +186,13 @@ class Combination:
         numbers = table.numbers.shape[1]
         by_category = group_maxima(pulls[:, numbers:], self.coordinates.categories)
         return np.hstack([pulls[:, :numbers], by_category])
+
+
+def _softened(numbers: Floats) -> Floats:
+    """asinh, in operators that an export has."""
+    numbers = numbers.astype(np.float64)
+    size = np.log(abs(numbers) + np.sqrt(numbers * numbers + 1))
+    return np.where(numbers < 0, -size, size)
 
 
 def _logged(distances: Floats) -> Floats:
