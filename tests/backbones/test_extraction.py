@@ -1,4 +1,7 @@
 import itertools
+import os
+import tempfile
+from contextlib import nullcontext
 from functools import partial
 from types import SimpleNamespace
 
@@ -68,6 +71,36 @@ def test_the_cache_can_be_turned_off(prepare, photos, runs, monkeypatch, tmp_pat
     assert (len(runs), list(tmp_path.iterdir())) == (24, [])
 
 
+def test_a_checkpoint_keeps_the_features_for_its_owner_alone(
+    prepare, photos, runs, monkeypatch, tmp_path
+):
+    monkeypatch.delenv("DUBITO_CACHE")
+    for _ in range(2):
+        prepare(*photos(12), checkpoint_dir=tmp_path)
+    (database,) = tmp_path.iterdir()
+    assert len(runs) == 12
+    assert os.name == "nt" or not database.stat().st_mode & 0o077
+
+
+@pytest.mark.parametrize("is_broken", [False, True])
+def test_by_default_no_file_outlives_the_extraction(
+    prepare, photos, notes, monkeypatch, tmp_path, is_broken
+):
+    def break_off(stage, done):
+        if is_broken and stage == "features" and done > 0.5:
+            raise KeyboardInterrupt
+
+    monkeypatch.delenv("DUBITO_CACHE")
+    for variable in ("HOME", "USERPROFILE", "XDG_CACHE_HOME"):
+        monkeypatch.setenv(variable, str(tmp_path))
+    monkeypatch.setattr(tempfile, "tempdir", str(tmp_path))
+    monkeypatch.chdir(tmp_path)
+    notes.update = break_off
+    with pytest.raises(KeyboardInterrupt) if is_broken else nullcontext():
+        prepare(*photos(12))
+    assert not list(tmp_path.iterdir())
+
+
 def test_a_damaged_cache_costs_a_note(prepare, photos, cache_folder, notes):
     first = prepare(*photos(12))
     (database,) = cache_folder.iterdir()
@@ -109,6 +142,14 @@ def test_a_resumed_fit_takes_the_same_images(prepare, photos, set_clock, tmp_pat
     first = prepare(*photos(120), **options)
     set_clock(seconds_then)
     np.testing.assert_array_equal(prepare(*photos(120), **options).kept, first.kept)
+
+
+def test_other_images_are_not_held_to_that_count(prepare, photos, set_clock, tmp_path):
+    options = {"time_limit": 100, "checkpoint_dir": tmp_path / "stages"}
+    set_clock(1.0)
+    assert len(prepare(*photos(120), **options)) == 70
+    set_clock(0.001)
+    assert len(prepare(*photos(150), **options)) == 150
 
 
 def test_faults_are_found_before_the_backbone_is_loaded(prepare, photos, monkeypatch):

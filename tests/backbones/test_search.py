@@ -44,6 +44,12 @@ class Unfrozen(Backbone):
         return exact + (self.blur or 0) * np.sin(1e5 * exact)
 
 
+def unfrozen(model):
+    return Unfrozen(
+        model.name, f"{model.name} {model.framing}".encode(), model.framing, model=model
+    )
+
+
 def made_up_ms(backbone, deadline=None):
     return 2 + backbone.shape.height**2 / (10 if backbone.blur is None else 20)
 
@@ -51,7 +57,7 @@ def made_up_ms(backbone, deadline=None):
 @pytest.fixture
 def fit(monkeypatch):
     monkeypatch.setenv("DUBITO_CACHE", "off")
-    monkeypatch.setattr(search, "freeze", lambda m: Unfrozen(m.name, b"", m.framing, model=m))
+    monkeypatch.setattr(search, "freeze", unfrozen)
     monkeypatch.setattr(search, "latency_ms", made_up_ms)
     monkeypatch.setattr(search, "_head_ms", lambda: 1.0)
     monkeypatch.setattr(search.STOPWATCH, "paces", [1e-4])
@@ -62,7 +68,9 @@ def fit(monkeypatch):
             for i, sees in enumerate(sights or [lambda side: True])
         ]
         monkeypatch.setattr(extraction, "load_models", lambda *_: models)
-        monkeypatch.setattr(search, "quantized", lambda backbone: replace(backbone, blur=blur))
+        monkeypatch.setattr(
+            search, "quantized", lambda b: replace(b, graph=b.graph + b"8", blur=blur)
+        )
         extract = extraction.Extraction("auto", FitOptions(**options), Silent(), started=0.0)
         return extract(find_images(IMAGES, None), LABELS, size, 6)[0]
 
@@ -121,6 +129,14 @@ def test_the_better_of_two_models_wins(fit):
     assert chosen(fit(lambda side: False, lambda side: True, max_latency_ms=26))[0] == "m1"
 
 
+def test_the_winner_sees_no_image_twice_though_nothing_is_on_disk(fit, monkeypatch):
+    seen, features = [], Unfrozen.features
+    monkeypatch.setattr(Unfrozen, "features", lambda b, x: seen.append(b.graph) or features(b, x))
+    winner = fit(lambda side: False, lambda side: True)
+    assert winner.trials[0].nll is not None
+    assert seen.count(winner.graph) == len(IMAGES)
+
+
 def test_a_refusal_names_the_least_budget_that_is_met(fit, tmp_path):
     with pytest.raises(InputError, match=r"m0 at 8 x 8 in int8, alone takes 5\.2 ms") as refusal:
         fit(max_latency_ms=1, checkpoint_dir=tmp_path)
@@ -138,14 +154,6 @@ def test_a_time_limit_that_is_over_still_meets_the_budget(fit):
     backbone = fit(max_latency_ms=26, time_limit=1e-9)
     assert made_up_ms(backbone) + 1 <= 26
     assert all(trial.nll is None for trial in backbone.trials)
-
-
-def test_a_checkpoint_of_format_1_gets_the_backbone_that_it_began_with(fit, tmp_path, monkeypatch):
-    (tmp_path / "checkpoint.json").write_text('{"format": 1}')
-    monkeypatch.setattr(extraction, "freeze", lambda model, streamlined: search.freeze(model))
-    record = fit(checkpoint_dir=tmp_path).to_json()
-    assert list(record) == ["name", "sha256", "framing"]
-    assert record["framing"] == {"height": 32, "width": 32, "resized": 32, "resample": 3}
 
 
 def test_a_slow_spell_between_two_timings_does_not_lose_the_faster_precision(fit, monkeypatch):

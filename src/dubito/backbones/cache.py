@@ -1,4 +1,4 @@
-"""Features on disk, so that no fit runs an image through the same backbone twice."""
+"""Keeps features, so that no fit runs an image through the same backbone twice."""
 
 import hashlib
 import os
@@ -16,25 +16,35 @@ from dubito.progress import Progress
 VARIABLE = "DUBITO_CACHE"
 """Of the environment: the cache's folder, or `off`."""
 
+Memory = dict[str, dict[bytes, Floats]]
+"""One fit's features, by the digests of the backbone and of the pixels."""
+
 _STORED = np.dtype("<f4")
 
 
-def cache_folder() -> Path | None:
-    """Where the user wants features kept, if anywhere."""
+def cache_folder(checkpoint_dir: str | Path | None = None) -> Path | None:
+    """Features say much about an image, so they go on disk only where the user has asked."""
     if asked := os.environ.get(VARIABLE):
         return None if asked == "off" else Path(asked)
-    return Path(os.environ.get("XDG_CACHE_HOME") or "~/.cache") / "dubito"
+    return None if checkpoint_dir is None else Path(checkpoint_dir).absolute()
 
 
 class FeatureCache:
-    """A database for each backbone, keyed by the pixels that it sees. Fits can share it.
+    """Features in memory and, given a folder, in a database for each backbone that fits can share.
 
-    A cache that fails costs a note and time, and never the fit. Close it after use.
+    A database that fails costs a note and time, and never the fit. Close it after use.
     """
 
-    def __init__(self, backbone: Backbone, folder: Path | None, progress: Progress) -> None:
-        self.computed = 0  # images that the cache did not have
+    def __init__(
+        self,
+        backbone: Backbone,
+        folder: Path | None,
+        progress: Progress,
+        memory: Memory | None = None,
+    ) -> None:
+        self.reused = 0  # images that the database had
         self._backbone, self._progress = backbone, progress
+        self._memory = {} if memory is None else memory.setdefault(backbone.digest, {})
         self._database: sqlite3.Connection | None = None
         self._path = folder and folder / f"features-{backbone.digest[:32]}.sqlite"
         if self._path is not None:
@@ -44,10 +54,15 @@ class FeatureCache:
     def features(self, pixels: Pixels) -> Floats:
         """[feature] of one framed image."""
         key = hashlib.sha256(np.ascontiguousarray(pixels).data).digest()
+        if key not in self._memory:
+            self._memory[key] = self._fetched(key, pixels)
+        return self._memory[key]
+
+    def _fetched(self, key: bytes, pixels: Pixels) -> Floats:
         if (stored := self._query("SELECT vector FROM features WHERE image = ?", key)) is not None:
+            self.reused += 1
             return np.frombuffer(stored, _STORED)
         features = self._backbone.features(pixels)
-        self.computed += 1
         self._query("REPLACE INTO features VALUES (?, ?)", key, features.astype(_STORED).tobytes())
         return features
 
@@ -77,7 +92,8 @@ class FeatureCache:
 
 def _connect(path: Path) -> sqlite3.Connection:
     """Each statement commits, so a fit that is killed loses one image."""
-    path.parent.mkdir(0o700, parents=True, exist_ok=True)  # features say much about an image
+    path.parent.mkdir(0o700, parents=True, exist_ok=True)
+    path.touch(0o600)  # others may be able to read a folder that was there already
     database = sqlite3.connect(path, timeout=30, isolation_level=None)
     try:
         database.execute("PRAGMA synchronous = OFF")

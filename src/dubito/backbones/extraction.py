@@ -1,10 +1,11 @@
 """Choosing a fit's backbone and running the images through it, within the time that the fit has."""
 
+import hashlib
 import json
 import math
 import time
 from contextlib import closing, suppress
-from dataclasses import asdict, dataclass, replace
+from dataclasses import asdict, dataclass, field
 from pathlib import Path
 from typing import Any
 
@@ -12,9 +13,8 @@ import numpy as np
 
 from dubito.arrays import Array, Floats, Ints
 from dubito.atomic import write_atomically
-from dubito.backbones.cache import FeatureCache, cache_folder
-from dubito.backbones.exporting import freeze
-from dubito.backbones.loading import USUAL_SIZE, load_models
+from dubito.backbones.cache import FeatureCache, Memory, cache_folder
+from dubito.backbones.loading import load_models
 from dubito.backbones.search import Search, check_latency, latency_ms
 from dubito.config import FitOptions
 from dubito.data.images.backbone import Backbone, Trial
@@ -28,8 +28,8 @@ LEAST_TIME_SHARE = 0.3
 
 _SEARCH_TIME_SHARE = 0.3
 _JUDGED_IMAGES = 256
-# In the checkpoint directory.
-_COUNT, _CHOICE, _MANIFEST = "images-reached.txt", "backbone.json", "checkpoint.json"
+# In the checkpoint directory. Earlier formats had the count apart, and said nothing of the images.
+_DECISIONS, _OLD_COUNT = "backbone.json", "images-reached.txt"
 
 
 @dataclass(frozen=True)
@@ -40,6 +40,7 @@ class Extraction:
     options: FitOptions
     progress: Progress
     started: float  # on the clock of time.monotonic
+    _memory: Memory = field(default_factory=dict, init=False, repr=False)
 
     def __post_init__(self) -> None:
         if self.options.augment not in ("auto", "none"):
@@ -52,22 +53,23 @@ class Extraction:
     ) -> tuple[Backbone, Floats, Floats]:
         """See `Extractor`."""
         shapes = images.shapes()  # a bad file should not wait for a download, or for the others
+        subject = hashlib.sha256(shapes.tobytes() + targets.tobytes()).hexdigest()
         self.progress.update("backbone", 0.0)
         if isinstance(self.source, Backbone):
             backbone = self._as_frozen(self.source, size)
-        elif self._began_in_format_1():
-            backbone = self._unsearched(size)
         else:
             judged = np.arange(len(images))[: max(_JUDGED_IMAGES, fewest)]
-            backbone = self._searched(images.take(judged), targets[judged], shapes, size)
+            backbone = self._searched(images.take(judged), targets[judged], shapes, size, subject)
         self.progress.update("backbone", 1.0)
         # With the cache's head start, a resumed fit would reach other images than its stages.
-        is_timed = self.options.time_limit is not None
-        if is_timed and isinstance(earlier := self._recalled(_COUNT), int) and earlier > 0:
+        is_timed, question = self.options.time_limit is not None, f"{subject} count"
+        earlier = self._decided(question) or self._read(_OLD_COUNT)
+        if is_timed and isinstance(earlier, int) and earlier > 0:
             images, fewest = images.take(np.arange(len(images))[:earlier]), earlier
         features, statistics = self._features(backbone, images, fewest)
-        if is_timed and earlier is None:
-            self._remember(_COUNT, len(features))
+        self._memory.clear()
+        if is_timed:
+            self._remember(question, len(features))
         return backbone, features, statistics
 
     def _as_frozen(self, backbone: Backbone, size: tuple[int, int] | None) -> Backbone:
@@ -82,39 +84,37 @@ class Extraction:
             check_latency(backbone.name, latency_ms(backbone), self.options.max_latency_ms)
         return backbone
 
-    def _began_in_format_1(self) -> bool:
-        saved = self._recalled(_MANIFEST)
-        return isinstance(saved, dict) and saved.get("first_format", saved.get("format")) == 1
-
-    def _unsearched(self, size: tuple[int, int] | None) -> Backbone:
-        """As format 1 froze every backbone, since its checkpoints fit no other features."""
-        usual = np.array([[*(size or USUAL_SIZE), 3]])
-        model = load_models(self.source, usual, size, self.progress)[0]
-        if size is not None:
-            model = replace(model, framing=model.framing.scaled_to(*size))
-        return freeze(model, streamlined=False)
-
     def _searched(
-        self, images: Images, targets: Array, shapes: Ints, size: tuple[int, int] | None
+        self,
+        images: Images,
+        targets: Array,
+        shapes: Ints,
+        size: tuple[int, int] | None,
+        subject: str,
     ) -> Backbone:
         """A resumed fit takes the first one's choice, since timings never repeat."""
         models = {m.name: m for m in load_models(self.source, shapes, size, self.progress)}
         limit_ms, precision = self.options.max_latency_ms, self.options.config.precision
         deadline = time.monotonic() + _SEARCH_TIME_SHARE * (self.options.time_limit or math.inf)
-        search = Search(images, targets, self.progress, limit_ms, size, precision, deadline)
+        search = Search(
+            images, targets, self.progress, self._cache, limit_ms, size, precision, deadline
+        )
         question = repr((list(models), limit_ms and float(limit_ms), size, precision))
-        choices = self._recalled(_CHOICE) or {}  # one each, in case a mistaken call came between
-        if question in choices:
-            trials = tuple(Trial(**trial) for trial in choices[question])
+        if choice := self._decided(f"{subject} {question}") or self._decided(question):
+            trials = tuple(Trial(**trial) for trial in choice)
             return search.repeat(models[trials[0].model], trials)
         backbone = search.choose(list(models.values()))
-        self._remember(_CHOICE, choices | {question: [*map(asdict, backbone.trials)]})
+        self._remember(f"{subject} {question}", [*map(asdict, backbone.trials)])
         return backbone
+
+    def _cache(self, backbone: Backbone) -> FeatureCache:
+        folder = cache_folder(self.options.checkpoint_dir)
+        return FeatureCache(backbone, folder, self.progress, self._memory)
 
     def _features(self, backbone: Backbone, images: Images, fewest: int) -> tuple[Floats, Floats]:
         began, rows, statistics = time.monotonic(), [], []
         seconds = self._seconds_from(began)
-        with closing(FeatureCache(backbone, cache_folder(), self.progress)) as cache:
+        with closing(self._cache(backbone)) as cache:
             for pixels in images.framed(backbone.framing):
                 rows.append(cache.features(pixels))
                 statistics.append(pixel_statistics(pixels[None]))
@@ -123,8 +123,8 @@ class Extraction:
                     break
                 self.progress.update("features", min(max(len(rows) / len(images), by_clock), 0.999))
         self.progress.update("features", 1.0)
-        if reused := len(rows) - cache.computed:
-            self.progress.note(f"The features of {reused:,} images came from the cache.")
+        if cache.reused:
+            self.progress.note(f"The features of {cache.reused:,} images came from the cache.")
         return np.array(rows), np.vstack(statistics)
 
     def _seconds_from(self, now: float) -> float:
@@ -132,14 +132,19 @@ class Extraction:
             return math.inf
         return max(self.started + (1 - LEAST_TIME_SHARE) * limit - now, LEAST_TIME_SHARE * limit)
 
-    def _recalled(self, name: str) -> Any:
+    def _decided(self, question: str) -> Any:
+        return (self._read(_DECISIONS) or {}).get(question)
+
+    def _read(self, name: str) -> Any:
         with suppress(OSError, ValueError):
             if self.options.checkpoint_dir is not None:
                 return json.loads(Path(self.options.checkpoint_dir, name).read_bytes())
         return None
 
-    def _remember(self, name: str, value: object) -> None:
+    def _remember(self, question: str, answer: object) -> None:
+        """Beside the other answers, in case a mistaken call comes between a fit and its rerun."""
         if (folder := self.options.checkpoint_dir) is not None:
             with suppress(OSError):  # then the write says what is wrong
                 Path(folder).mkdir(parents=True, exist_ok=True)
-            write_atomically(Path(folder, name), json.dumps(value).encode())
+            answers = (self._read(_DECISIONS) or {}) | {question: answer}
+            write_atomically(Path(folder, _DECISIONS), json.dumps(answers).encode())

@@ -12,7 +12,7 @@ proportion to their multiply-adds, and are judged in PyTorch where that is quick
 
 import math
 import time
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import closing, suppress
 from dataclasses import dataclass, replace
 from functools import cache, cached_property, partial
@@ -23,7 +23,7 @@ import numpy as np
 from torch.utils.flop_counter import FlopCounterMode
 
 from dubito.arrays import Array, Floats
-from dubito.backbones.cache import FeatureCache, cache_folder
+from dubito.backbones.cache import FeatureCache
 from dubito.backbones.exporting import freeze
 from dubito.backbones.judging import distortion, held_out_nll, separation
 from dubito.backbones.pretrained import Pretrained
@@ -96,6 +96,7 @@ class Search:
     images: Images
     targets: Array  # [row] positions in the classes, or quantities
     progress: Progress
+    open_cache: Callable[[Backbone], FeatureCache]
     limit_ms: float | None = None
     size: tuple[int, int] | None = None  # if the user has fixed it
     precision: str | None = None  # likewise
@@ -217,7 +218,7 @@ class Search:
 
     def _through(self, backbone: Backbone, images: Images) -> Floats:
         """[row, feature]. The cache spares the winner from seeing these images again."""
-        with closing(FeatureCache(backbone, cache_folder(), self.progress)) as kept:
+        with closing(self.open_cache(backbone)) as kept:
             return np.array([kept.features(pixels) for pixels in images.framed(backbone.framing)])
 
 
