@@ -168,7 +168,7 @@ class _Estimator(BaseEstimator):  # type: ignore[misc]
             y = column_or_1d(y, warn=True)
         is_aligned = any(each is not None for each in (y, sample_weight, groups, time))
         X, y = unstreamed(X, y, keeps_order=is_aligned)
-        with progress_display(self.verbose) as progress:
+        with parameters.checkpoint_lock(), progress_display(self.verbose) as progress:
             data = TrainingSet.prepare(
                 parameters.inputs(X),
                 y,

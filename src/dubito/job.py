@@ -3,6 +3,7 @@
 import time
 from collections.abc import Mapping
 from concurrent.futures import Executor
+from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass, replace
 from numbers import Integral
 from pathlib import Path
@@ -74,6 +75,14 @@ class Parameters:
         if self.options.network is None:
             return X
         return for_own_network(X, is_fixed=self.options.method == "wrap")
+
+    def checkpoint_lock(self) -> AbstractContextManager[None]:
+        """To be held from before the extractor runs until the fit ends."""
+        if self.options.checkpoint_dir is None:
+            return nullcontext()
+        from dubito.fit.checkpoints import locked  # needs torch
+
+        return locked(self.options.checkpoint_dir)
 
     def extractor(self, progress: Progress, started: float) -> Extractor | None:
         """What runs the training images through the backbone, if there is one."""

@@ -1,19 +1,23 @@
 import itertools
 import json
+import shutil
 import subprocess
 import sys
 import time
+from dataclasses import replace
 from pathlib import Path
 from types import SimpleNamespace
 
 import numpy as np
 import pytest
+from sklearn.base import clone
 
+from dubito import Config, Regressor
 from dubito.data.targets import Quantity
 from dubito.data.training import TrainingSet
 from dubito.errors import DubitoWarning, InputError, TrainingError
 from dubito.fit import run as runner
-from dubito.fit.checkpoints import FORMAT, Checkpoints
+from dubito.fit.checkpoints import FORMAT, Checkpoints, locked
 from dubito.fit.stage import DivergedError, Stage
 from dubito.progress import Silent
 
@@ -72,10 +76,54 @@ def test_a_killed_process_resumes(tmp_path):
     with subprocess.Popen(command("killed"), stdout=subprocess.PIPE) as process:
         while process.poll() is None and not (tmp_path / "killed" / "training.stage").exists():
             time.sleep(0.01)
+        with pytest.raises(InputError, match="Another fit"), locked(tmp_path / "killed"):
+            pass
         process.kill()
         assert not process.stdout.read()
     resumed, unbroken = (subprocess.check_output(command(name)) for name in ("killed", "whole"))
     assert resumed == unbroken
+
+
+def test_a_second_fit_is_refused_for_as_long_as_the_first_runs(make_table, tmp_path, monkeypatch):
+    model = Regressor(method="plain", config=Config(epochs=1), checkpoint_dir=tmp_path)
+    rows, refusals = make_table(300, 0), []
+
+    def meeting_another(work):
+        def meet(*given, **named):
+            with monkeypatch.context() as second:
+                second.delattr(TrainingSet, "prepare")  # it is refused before it reads its data
+                with pytest.raises(InputError, match="Another fit is using"):
+                    clone(model).fit(*rows)
+            refusals.append(work)
+            return work(*given, **named)
+
+        return meet
+
+    monkeypatch.setattr(TrainingSet, "prepare", meeting_another(TrainingSet.prepare))
+    monkeypatch.setattr(runner.Run, "stage", meeting_another(runner.Run.stage))
+    with pytest.raises(InputError, match="Every target"):  # a fit that fails lets go too
+        model.fit(rows[0], np.ones(300))
+    model.fit(*rows)
+    assert len(refusals) == 3
+
+
+@pytest.mark.parametrize("other", ["data", "seed"])
+def test_a_stage_of_another_fit_is_never_loaded(fit, values, tmp_path, other):
+    def fitted(data, folder, seed=0):
+        return fit(data, "plain", options={"checkpoint_dir": folder, "seed": seed}, epochs=2)
+
+    ours, theirs = tmp_path / "ours", tmp_path / "theirs"
+    first = fitted(values, ours)
+    if other == "data":
+        fitted(replace(values, targets=-values.targets), theirs)
+    else:
+        fitted(values, theirs, seed=1)
+    for _ in range(2):
+        shutil.copy(theirs / "training.stage", ours)
+        again = fitted(values, ours)
+        assert again.network.graph == first.network.graph
+        assert any("another fit's" in note for note in again.record.notes)
+    assert len(list((ours / "set-aside").iterdir())) == 2
 
 
 def test_a_fit_without_a_seed_takes_the_checkpoints(fit, values, tmp_path):

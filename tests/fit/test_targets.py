@@ -1,7 +1,5 @@
 """Which likelihood a target gets, and what a user then sees."""
 
-import json
-
 import numpy as np
 import onnxruntime
 import pandas as pd
@@ -90,24 +88,16 @@ def test_rows_that_calibrate_are_not_in_the_trial(monkeypatch):
 def test_a_checkpoint_keeps_the_likelihood_that_it_began_with(tmp_path):
     data = TrainingSet.prepare(*draw("claims"), target_type=Quantity)
 
-    def resumed(folder, method):
-        return chosen(
-            "claims", Checkpoints.open(folder, data, FitOptions(method=method)), method=method
-        )
+    def opened(**options):
+        return Checkpoints.open(tmp_path, data, FitOptions(**options), print)
 
-    for method, old in (("auto", "Gaussian in asinh"), ("plain", "Gaussian")):
-        folder = tmp_path / method
-        Checkpoints.open(folder, data, FitOptions(method=method)).save("training", {})
-        manifest = json.loads((folder / "checkpoint.json").read_text())
-        del manifest["bounds"]
-        (folder / "checkpoint.json").write_text(json.dumps(manifest | {"format": 1}))
-        assert [resumed(folder, method).split("(")[0] for _ in range(2)] == [old, old]
-    first = resumed(tmp_path / "new", "plain")
-    Checkpoints(tmp_path / "new", 0).save("training", {})
-    assert "histogram" in first
-    assert resumed(tmp_path / "new", "plain") == first
+    assert "histogram" in chosen("claims")
+    begun = opened()
+    begun.keep_likelihood("asinh")
+    begun.save("training", {})
+    assert all("asinh" in chosen("claims", opened()) for _ in range(2))
     with pytest.raises(InputError, match="bounds"):
-        Checkpoints.open(tmp_path / "new", data, FitOptions(method="plain", bounds=(0, 1e9)))
+        opened(bounds=(0, 1e9))
 
 
 @pytest.mark.slow

@@ -129,7 +129,11 @@ def fit(
     size = None if image_size is None else _parse_size(image_size)
     parameters = Parameters(options, None, verbose="auto", image_size=size, backbone=backbone)
     started = context.obj - (0 if report is None else _REPORT_SECONDS)
-    with _saying_how_to_resume(checkpoint_dir), progress_display(not quiet) as progress:
+    with (
+        _saying_how_to_resume(checkpoint_dir),
+        parameters.checkpoint_lock(),
+        progress_display(not quiet) as progress,
+    ):
         extractor = parameters.extractor(progress, started)
         dataset = read_dataset(data, reading)
         rows, kinds = roles.apply(dataset, size, progress, extractor, parameters.inputs)

@@ -5,14 +5,17 @@ import json
 import re
 import secrets
 import warnings
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass
-from itertools import chain
+from itertools import chain, count
 from pathlib import Path
 from typing import Any, Self
 
 import numpy as np
 import safetensors.torch
+import torch
+from filelock import FileLock, Timeout
 from torch import Tensor, nn
 
 from dubito.arrays import Array
@@ -22,12 +25,16 @@ from dubito.data.encoded import Encoded
 from dubito.data.training import TrainingSet
 from dubito.errors import DubitoWarning, InputError
 from dubito.fit.stage import Stage
+from dubito.nn.conv_network import ImageEmbedding
+from dubito.nn.embedding import TableEmbedding
 from dubito.nn.inputs import default_device
+from dubito.nn.repeats import RepeatedValues
 
-FORMAT = 2
+FORMAT = 3
 
-_MANIFEST = "checkpoint.json"
+_MANIFEST, _LOCK, _ASIDE = "checkpoint.json", "checkpoint.lock", "set-aside"
 _DIGEST_BYTES = 32
+_ROUNDING = 1e-4  # by which two machines may differ, as a share of a value
 _REMEDY = "Name an empty checkpoint directory, or delete this one, to start again."
 
 # Each part of a network under its name in format 1, in that format's order, and its name now.
@@ -46,31 +53,72 @@ _PARTS_OF_FORMAT_1 = {
 }
 
 
+@contextmanager
+def locked(folder: str | Path) -> Iterator[None]:
+    """Keeps other fits out of the folder. The system frees the lock if the process dies."""
+    lock = FileLock(Path(folder, _LOCK).absolute(), timeout=0)
+    _make_folder(Path(folder))
+    try:
+        lock.acquire()
+    except Timeout:
+        raise InputError(
+            f"Another fit is using the checkpoint directory {folder}. Wait for it to end, or "
+            "give each fit a directory of its own."
+        ) from None
+    except (OSError, NotImplementedError) as error:
+        raise InputError(
+            f"Cannot lock the checkpoint directory {folder}: {error}. Name another."
+        ) from error
+    try:
+        yield
+    finally:
+        lock.release()
+
+
 @dataclass
 class Checkpoints:
-    """The latest snapshot of each stage of one fit."""
+    """The latest snapshot of each stage of one fit. Each file is marked as that fit's."""
 
     folder: Path
     seed: int
     likelihood: str | None = None  # the name of the one that a regressor's stages began with
-    first_format: int = FORMAT  # a fit keeps to the plan of the version that began it
+    inherited: Sequence[str] = ()  # digests of the unmarked files that an earlier format left
+    identity: str = ""  # a digest of the data, the settings and the seed
 
     @classmethod
-    def open(cls, folder: Path, data: TrainingSet, options: FitOptions) -> Self:
+    def open(
+        cls, folder: Path, data: TrainingSet, options: FitOptions, note: Callable[[str], None]
+    ) -> Self:
         """Start a checkpoint, or take up the one that the same data and settings left."""
         identity, manifest = _identity(data, options), folder / _MANIFEST
-        plan: dict[str, Any] = {}
         if manifest.exists() and not _is_abandoned(manifest):
-            identity["seed"] = _matching_seed(manifest, identity)
-            saved = json.loads(manifest.read_bytes())
-            plan["likelihood"] = saved.get("likelihood")
-            plan["first_format"] = saved.get("first_format", saved["format"])
+            saved = _matching(manifest, identity)
         else:
             _prepare_folder(manifest)
-            identity.setdefault("seed", fresh_seed())
-        fields = {"format": FORMAT} | identity | plan
+            saved = {"format": FORMAT, "seed": fresh_seed()} | identity
+        identity["seed"], stages = saved["seed"], sorted(folder.glob("*.stage"))
+        if saved.get("data") != identity["data"]:
+            for path in stages:
+                _set_aside(path)
+            _set_aside(manifest)
+            saved, stages = {}, []
+            note(
+                "The checkpoint is from an earlier version, which had other data or encoded it "
+                f"otherwise. Its files were moved to {_ASIDE}/, and the fit began again with its "
+                "seed."
+            )
+        elif saved["format"] < FORMAT:
+            saved["inherited"] = [_read(path)[0] for path in stages]
+        kept = {name: saved[name] for name in ("likelihood", "inherited") if name in saved}
+        fields = {"format": FORMAT} | identity | kept
         write_atomically(manifest, json.dumps(fields, indent=2).encode())
-        return cls(folder, identity["seed"], **plan)
+        digest = hashlib.sha256(json.dumps(identity, sort_keys=True).encode()).hexdigest()
+        checkpoints = cls(folder, identity["seed"], identity=digest, **kept)
+        for path in stages:
+            if checkpoints.load(path.stem) is None:
+                _set_aside(path)
+                note(f"The checkpoint's {path.name} is another fit's, and was moved to {_ASIDE}/.")
+        return checkpoints
 
     def keep_likelihood(self, name: str) -> None:
         manifest, self.likelihood = self.folder / _MANIFEST, name
@@ -78,7 +126,8 @@ class Checkpoints:
         write_atomically(manifest, json.dumps(saved, indent=2).encode())
 
     def save(self, stage: str, snapshot: dict[str, Tensor]) -> None:
-        content = safetensors.torch.save(snapshot)
+        mark = torch.tensor(list(self._mark(stage)), dtype=torch.uint8, device="cpu")
+        content = safetensors.torch.save(snapshot | {"mark": mark})
         try:
             write_atomically(self._path(stage), hashlib.sha256(content).digest() + content)
         except PermissionError as error:  # on Windows, while another program has the file open
@@ -90,14 +139,49 @@ class Checkpoints:
             )
 
     def load(self, stage: str) -> dict[str, Tensor] | None:
-        path = self._path(stage)
-        if not path.exists():
+        """None unless this fit has saved that stage."""
+        if not self._path(stage).exists():
             return None
-        stored = path.read_bytes()
-        digest, content = stored[:_DIGEST_BYTES], stored[_DIGEST_BYTES:]
-        if hashlib.sha256(content).digest() != digest:
-            raise InputError(f"{path} is damaged. Delete it, and that stage will be run again.")
-        return safetensors.torch.load(content)
+        digest, snapshot = _read(self._path(stage))
+        if "mark" not in snapshot:
+            return snapshot if digest in self.inherited else None
+        return snapshot if bytes(snapshot.pop("mark").tolist()) == self._mark(stage) else None
+
+    def restore(self, name: str, stage: Stage, snapshot: dict[str, Tensor]) -> bool:
+        """Carry a fresh `stage` on, or else set its file aside. That may leave it half restored."""
+        try:
+            if self.inherited and _read(self._path(name))[0] in self.inherited:
+                snapshot = self._checked(upgraded(snapshot, stage), stage)
+            stage.restore(snapshot)
+        except (LookupError, RuntimeError, ValueError):
+            _set_aside(self._path(name))
+            return False
+        return True
+
+    def _checked(self, snapshot: dict[str, Tensor], fresh: Stage) -> dict[str, Tensor]:
+        """An earlier version's snapshot must agree with a fresh stage on all that no step changes.
+
+        Embeddings are fitted to the training rows, and `first_nll` is measured on the validation
+        rows and their targets. So another division of the rows shows, as other data does.
+        """
+        fixed = {
+            f"module/{name}": tensor.cpu()
+            for path, module in fresh.named_modules(remove_duplicate=False)
+            if isinstance(module, TableEmbedding | RepeatedValues | ImageEmbedding)
+            for name, tensor in module.state_dict(prefix=f"{path}.").items()
+        }
+        if (first_nll := getattr(fresh, "first_nll", None)) is not None:
+            fixed["module/first_nll"] = first_nll.cpu()
+        elif (self.folder / _ASIDE).exists():
+            raise ValueError("It may have learnt from a stage that was set aside.")
+        for name, tensor in fixed.items():
+            saved = snapshot[name]
+            if saved.shape != tensor.shape or not saved.allclose(tensor, _ROUNDING, _ROUNDING / 10):
+                raise ValueError(f"It has another {name}.")
+        return snapshot | fixed
+
+    def _mark(self, stage: str) -> bytes:
+        return hashlib.sha256(f"{self.identity} {self._path(stage).name}".encode()).digest()
 
     def _path(self, stage: str) -> Path:
         return self.folder / f"{stage.replace(' ', '-')}.stage"
@@ -108,14 +192,33 @@ def fresh_seed() -> int:
     return secrets.randbits(32)
 
 
-def _prepare_folder(manifest: Path) -> None:
-    folder = manifest.parent
+def _read(path: Path) -> tuple[str, dict[str, Tensor]]:
+    """A stage file's digest, and its tensors."""
+    stored = path.read_bytes()
+    digest, content = stored[:_DIGEST_BYTES], stored[_DIGEST_BYTES:]
+    if hashlib.sha256(content).digest() != digest:
+        raise InputError(f"{path} is damaged. Delete it, and that stage will be run again.")
+    return digest.hex(), safetensors.torch.load(content)
+
+
+def _set_aside(path: Path) -> None:
+    """It may be somebody's days of work, so it is never deleted or overwritten."""
+    (aside := path.parent / _ASIDE).mkdir(exist_ok=True)
+    names = chain([path.name], (f"{path.name}.{i}" for i in count(2)))
+    path.rename(next(aside / name for name in names if not (aside / name).exists()))
+
+
+def _make_folder(folder: Path) -> None:
     try:
         folder.mkdir(parents=True, exist_ok=True)
     except OSError as error:
         raise InputError(
             f"Cannot make the checkpoint directory {folder}: {error.strerror}. Name another."
         ) from error
+
+
+def _prepare_folder(manifest: Path) -> None:
+    _make_folder(folder := manifest.parent)
     check_writable(manifest)
     if any(folder.glob("*.stage")):
         raise InputError(f"{folder} holds saved stages but no {_MANIFEST}. {_REMEDY}")
@@ -169,9 +272,10 @@ def _is_abandoned(manifest: Path) -> bool:
     return is_ours and not any(manifest.parent.glob("*.stage"))
 
 
-def _matching_seed(manifest: Path, identity: dict[str, Any]) -> int:
+def _matching(manifest: Path, identity: dict[str, Any]) -> dict[str, Any]:
+    """The saved manifest, unless it is that of another fit."""
     try:
-        saved = json.loads(manifest.read_bytes())
+        saved: dict[str, Any] = json.loads(manifest.read_bytes())
         version, seed = int(saved["format"]), int(saved["seed"])
     except (OSError, ValueError, KeyError, TypeError) as error:
         raise InputError(f"{manifest} is not a dubito checkpoint. {_REMEDY}") from error
@@ -181,13 +285,14 @@ def _matching_seed(manifest: Path, identity: dict[str, Any]) -> int:
             "Upgrade dubito."
         )
     for name, value in ({"network": None} | identity).items():
-        if saved.get(name) != value:
+        # Another version may have had another digest of the same data.
+        if saved.get(name) != value and (name != "data" or version == FORMAT):
             causes = {"data": "other data", "network": "another network"}
             cause = causes.get(name, f"{name} {saved.get(name)}, not {value}")
             raise InputError(
                 f"The checkpoint in {manifest.parent} was made with {cause}. {_REMEDY}"
             )
-    return seed
+    return saved | {"format": version, "seed": seed}
 
 
 def upgraded(snapshot: dict[str, Tensor], stage: Stage) -> dict[str, Tensor]:

@@ -81,7 +81,7 @@ def fit_model(
         run.executor, run.cores = workers, cores
         if options.checkpoint_dir is not None:
             folder = Path(options.checkpoint_dir).absolute()  # a cluster's workers run elsewhere
-            run.checkpoints = Checkpoints.open(folder, data, options)
+            run.checkpoints = Checkpoints.open(folder, data, options, run.note)
             run.seed = run.checkpoints.seed
         problem = pose(data, options, run)
         if problem.pretrained:

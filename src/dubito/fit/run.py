@@ -6,13 +6,14 @@ import time
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import Executor, Future
 from dataclasses import dataclass, field
+from functools import partial
 from typing import TYPE_CHECKING, Any, TypeVar, cast
 
 import torch
 
 from dubito.architecture import Architecture
-from dubito.errors import InputError, TrainingError
-from dubito.fit.checkpoints import Checkpoints, upgraded
+from dubito.errors import TrainingError
+from dubito.fit.checkpoints import Checkpoints
 from dubito.fit.stage import DivergedError, Stage
 from dubito.nn.inputs import default_device
 from dubito.progress import Progress
@@ -135,8 +136,8 @@ class Run:
             if retry:
                 self.note(f"The {name} diverged, and ran again at {slowdown:g} times the rate.")
             try:
-                stage = make(slowdown, self.generator(attempt))
-                self._drive(attempt, stage, steps, deadline)
+                stage, index, done = self._resumed(attempt, partial(make, slowdown))
+                self._drive(attempt, stage, index, done, steps, deadline)
             except DivergedError:
                 continue
             return stage
@@ -149,8 +150,9 @@ class Run:
             f"The {name} diverged, even at {_SLOWDOWNS[-1]:g} times the learning rate. {remedy}"
         )
 
-    def _drive(self, name: str, stage: Stage, steps: int, deadline: float) -> None:
-        index, done = self._resume(name, stage)
+    def _drive(
+        self, name: str, stage: Stage, index: int, done: float, steps: int, deadline: float
+    ) -> None:
         began = saved = time.monotonic()
         done_before, stretch = done, 1.0
         while done < 1 and not stage.finished:
@@ -171,20 +173,19 @@ class Run:
             self.note(_SHORTENED)
         self.progress.update(name, 1.0)
 
-    def _resume(self, name: str, stage: Stage) -> tuple[int, float]:
-        snapshot = self.checkpoints and self.checkpoints.load(name)
-        if not snapshot:
-            return 0, 0.0
-        index, done = snapshot.pop("position").tolist()
-        try:
-            stage.restore(upgraded(snapshot, stage))
-        except (LookupError, RuntimeError, ValueError) as error:
-            raise InputError(
-                f"The checkpoint of the {name} does not fit this plan. Finish the fit with the "
-                "version of dubito that began it, or name an empty checkpoint directory."
-            ) from error
-        self.progress.note(f"Resuming the {name} from its checkpoint, after {index:.0f} steps.")
-        return int(index), done
+    def _resumed(
+        self, name: str, make: Callable[[torch.Generator], StageT]
+    ) -> tuple[StageT, int, float]:
+        """The stage, with the steps that it has taken and the share of its plan that is done."""
+        if self.checkpoints and (snapshot := self.checkpoints.load(name)):
+            stage, (index, done) = make(self.generator(name)), snapshot.pop("position").tolist()
+            if self.checkpoints.restore(name, stage, snapshot):
+                self.progress.note(
+                    f"Resuming the {name} from its checkpoint, after {index:.0f} steps."
+                )
+                return stage, int(index), done
+            self.note(f"The checkpoint of the {name} does not fit this plan, so it was done again.")
+        return make(self.generator(name)), 0, 0.0
 
     def _save(self, name: str, stage: Stage, index: int, done: float) -> None:
         if self.checkpoints:

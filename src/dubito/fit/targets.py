@@ -85,7 +85,7 @@ def choose_likelihood(
     bounds, everything = _bounds(data.targets, options), np.arange(len(data))
     if checkpoints and checkpoints.likelihood:
         name = checkpoints.likelihood
-    elif options.effort == "paper" or (checkpoints and checkpoints.first_format == 1):
+    elif options.effort == "paper":
         name = _better_gaussian(data, everything) if options.method == "auto" else "gaussian"
     elif _looks_gaussian(data.targets, bounds):
         name = "gaussian"

@@ -42,15 +42,14 @@ class Design(NamedTuple):
 
 
 def is_needed(problem: Problem, run: Run) -> bool:
-    """Whether this search is asked for, or has begun, or a teacher and a student cannot be had."""
-    settings, saved = problem.settings, run.checkpoints
+    """Whether this search is asked for, or a teacher and a student cannot be had."""
+    settings = problem.settings
     is_asked = settings.as_published or any(map(settings.is_given, _OWN_SETTINGS))
-    has_begun = saved is not None and saved.first_format == 1
     # A table's student keeps its teacher's disagreement between folds, in a Bayesian tail.
     config, is_table = problem.options.config, isinstance(problem, TableProblem)
     has_no_room = is_table and (config.members == 1 or config.bayesian_layers == 0)
     has_no_time = run.is_hurried or not starts.fit_in_time(problem)
-    return is_asked or has_begun or has_no_room or has_no_time
+    return is_asked or has_no_room or has_no_time
 
 
 def fit(problem: Problem, run: Run) -> Trained:

@@ -232,8 +232,6 @@ def _finalists(
     paths = [found, replace(found, bayesian_layers=shortest)]
     if space.allows(plain := space.nearest(replace(template, bayesian_layers=shortest))):
         paths.append(space.architecture(plain))
-    if run.checkpoints and run.checkpoints.first_format == 1:  # as that version would have chosen
-        paths = paths[: 1 if problem.has_costly_rows else 2]
     return list(dict.fromkeys(paths))
 
 
