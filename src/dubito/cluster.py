@@ -15,7 +15,12 @@ _CONNECT_SECONDS = 10
 def cluster(scheduler: Any) -> Iterator[Executor]:
     """From an address, or a client that stays open. Dask hands a lost worker's tasks to another."""
     if not isinstance(scheduler, str):
-        yield _executor(scheduler)
+        executor = _executor(scheduler)
+        try:
+            yield executor
+        except BaseException:
+            executor.shutdown(wait=False)  # cancels the parts that are left
+            raise
         return
     try:
         from distributed import Client

@@ -38,8 +38,7 @@ def torch_settings(device: torch.device, n_jobs: int | None) -> Iterator[None]:
     with ExitStack() as stack:
         stack.callback(torch.set_num_threads, torch.get_num_threads())
         stack.callback(torch.set_default_dtype, torch.get_default_dtype())
-        if n_jobs is not None:
-            torch.set_num_threads(usable_cores(n_jobs))
+        torch.set_num_threads(usable_cores(n_jobs))  # its own count ignores a container's quota
         torch.set_default_dtype(torch.float32)
         stack.enter_context(torch.inference_mode(False))
         stack.enter_context(torch.enable_grad())

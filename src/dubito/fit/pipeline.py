@@ -1,5 +1,6 @@
 """The one way through a fit: pose the problem, call the method, freeze and calibrate."""
 
+import math
 import pickle
 import pkgutil
 import time
@@ -46,6 +47,8 @@ _METHODS = METHODS | OWN_METHODS
 _SMALL_CELLS = 30_000
 _START_UP_SECONDS = 4.0  # mostly importing PyTorch
 _EXPORT_SECONDS = 4.0
+_POSING_TIME_SHARE = 0.3  # of a time limit, for the choice of a likelihood
+_PROBE_SECONDS = 0.1
 _FALLBACKS = 3
 _LEAST_FALLBACK = 0.2  # of the last attempt's time; with less, a good model is not given up
 
@@ -83,7 +86,8 @@ def fit_model(
             folder = Path(options.checkpoint_dir).absolute()  # a cluster's workers run elsewhere
             run.checkpoints = Checkpoints.open(folder, data, options, run.note)
             run.seed = run.checkpoints.seed
-        problem = pose(data, options, run)
+        with run.allowing(time.monotonic() + _POSING_TIME_SHARE * (options.time_limit or math.inf)):
+            problem = pose(data, options, run)
         if problem.pretrained:
             run.note(
                 f"The {problem.pretrained} came trained. Coverage and the held-out scores hold "
@@ -184,7 +188,12 @@ def _set_deadline(run: Run, problem: Problem, started: float, time_limit: float)
     run.is_hurried = time_limit <= _START_UP_SECONDS + 4 * finishing
     if problem.network_type.is_convolutional:
         finishing += min(_EXPORT_SECONDS, time_limit / 4)
-    run.deadline = started + time_limit - finishing
+    # Those estimates are for a core that has nothing else to do.
+    began, used = time.monotonic(), time.thread_time()
+    while time.thread_time() - used < _PROBE_SECONDS:
+        pass
+    slowdown = (time.monotonic() - began) / _PROBE_SECONDS
+    run.deadline = started + time_limit - max(finishing, min(slowdown * finishing, time_limit / 3))
 
 
 def _workers(

@@ -5,6 +5,8 @@ import math
 import time
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import Executor, Future
+from contextlib import contextmanager, suppress
+from contextvars import ContextVar
 from dataclasses import dataclass, field
 from functools import partial
 from typing import TYPE_CHECKING, Any, TypeVar, cast
@@ -27,10 +29,34 @@ SAVE_INTERVAL = 5.0
 _QUICK_SAVE, _MOST_STRETCH = 0.25, 6.0  # seconds; the interval stretches for a slower save
 
 _SLOWDOWNS = (1.0, 0.1, 0.01)  # of the learning rate, after each divergence
+_START_TIME_SHARE = 0.5  # of a stage's time, for a head start
 _SHORTENED = "time_limit shortened the plan, so another run may give another model."
 
 StageT = TypeVar("StageT", bound=Stage)
 T = TypeVar("T")
+
+# The run, with the start and the end of the time that it allows to the work in hand.
+_ALLOWANCE: ContextVar[tuple["Run", float, float] | None] = ContextVar("allowance", default=None)
+
+
+class OutOfTimeError(Exception):
+    """Work that the fit can do without has spent its time."""
+
+
+def is_late(share: float = 1.0) -> bool:
+    """Whether the work in hand has spent this share of its time, and so must be cut short."""
+    if (allowance := _ALLOWANCE.get()) is None:
+        return False
+    run, began, deadline = allowance
+    if late := time.monotonic() > began + share * (deadline - began):
+        run.note(_SHORTENED)
+    return late
+
+
+def check_clock(share: float = 1.0) -> None:
+    """For work that is of no use unless it is whole."""
+    if is_late(share):
+        raise OutOfTimeError
 
 
 @dataclass
@@ -67,6 +93,22 @@ class Run:
         """For work that may take this share of the time left."""
         now = time.monotonic()
         return now + time_share * (self.deadline - now)
+
+    def share_until(self, deadline: float) -> float:
+        """Of the time left: the inverse of `deadline_of`. Without a time limit, 1."""
+        now = time.monotonic()
+        if self.deadline <= max(deadline, now):
+            return 1.0
+        return max(deadline - now, 0.0) / (self.deadline - now)
+
+    @contextmanager
+    def allowing(self, deadline: float) -> Iterator[None]:
+        """Sets the time that `is_late` watches, for work that has no steps to count."""
+        token = _ALLOWANCE.set((self, time.monotonic(), deadline) if deadline < math.inf else None)
+        try:
+            yield
+        finally:
+            _ALLOWANCE.reset(token)
 
     def seed_for(self, purpose: str) -> int:
         return int.from_bytes(hashlib.sha256(f"{self.seed} {purpose}".encode()).digest()[:7])
@@ -107,6 +149,23 @@ class Run:
         if self.checkpoints and deadline < math.inf:
             self.checkpoints.save(name, {"pieces": torch.tensor(count, device="cpu")})
 
+    def if_in_time(self, name: str, work: Callable[[], T], time_share: float) -> T | None:
+        """The result of work that no checkpoint holds, or None if `check_clock` ends it.
+
+        A resumed fit has the same outcome, since its saved stages were built on that.
+        """
+        saved = (self.checkpoints and self.checkpoints.load(name)) or {}
+        if not saved.get("is_done", True):
+            self.note(_SHORTENED)
+            return None
+        deadline, result = math.inf if "is_done" in saved else self.deadline_of(time_share), None
+        with self.allowing(deadline), suppress(OutOfTimeError):
+            check_clock()
+            result = work()
+        if self.checkpoints and deadline < math.inf:
+            self.checkpoints.save(name, {"is_done": torch.tensor(result is not None, device="cpu")})
+        return result
+
     def stage(
         self,
         name: str,
@@ -136,7 +195,8 @@ class Run:
             if retry:
                 self.note(f"The {name} diverged, and ran again at {slowdown:g} times the rate.")
             try:
-                stage, index, done = self._resumed(attempt, partial(make, slowdown))
+                with self.allowing(self.deadline_of(_START_TIME_SHARE * time_share)):
+                    stage, index, done = self._resumed(attempt, partial(make, slowdown))
                 self._drive(attempt, stage, index, done, steps, deadline)
             except DivergedError:
                 continue

@@ -21,6 +21,7 @@ from dubito.data.targets import Labels
 from dubito.data.training import TrainingSet
 from dubito.errors import InputError
 from dubito.fit.checkpoints import Checkpoints
+from dubito.fit.run import OutOfTimeError, check_clock
 from dubito.nn.embedding import TableEmbedding
 from dubito.nn.inputs import TableTensors
 from dubito.nn.likelihoods import Categorical, Gaussian, Histogram, Likelihood
@@ -147,8 +148,11 @@ def _best(data: TrainingSet, rows: Ints, bounds: Bounds) -> str:
     candidates = [_FOR_NUMBERS[name](data, bounds) for name in names]
     fold = assign_folds(data.groups[rows], None, _FOLDS, np.random.default_rng(0))
     folds = fold == np.arange(_FOLDS)[:, None]
-    guesses = _out_of_fold(data, rows, folds, candidates)
-    scores = np.array([_held_out_crps(each, data, rows, folds, guesses) for each in candidates])
+    try:
+        guesses = _out_of_fold(data, rows, folds, candidates)
+        scores = np.array([_held_out_crps(each, data, rows, folds, guesses) for each in candidates])
+    except OutOfTimeError:
+        return gaussian
     ordered = np.sort(y[rows])
     blind = ordered @ (2 * np.arange(len(rows)) + 1 - len(rows)) / len(rows) ** 2
     noise = 1.0 if has_atoms or not blind else max(np.nanmin(scores) / blind, _MARGIN)
@@ -169,6 +173,7 @@ def _out_of_fold(
         z = np.column_stack([each.encode(data.targets[rows]).cpu().numpy() for each in candidates])
         tried = min(x.shape[1], _TRIED_COLUMNS)
         for held in folds:
+            check_clock()
             trees = ExtraTreesRegressor(
                 _TREES, min_samples_leaf=3, max_features=tried, random_state=0
             )
@@ -192,6 +197,7 @@ def _held_out_crps(
         )
 
         def loss() -> Tensor:
+            check_clock()
             optimiser.zero_grad()
             fit = (counted * likelihood.log_prob(guesses @ heads, targets)).sum()
             total: Tensor = (0.5 * heads[:, :-1].square().sum() - fit) / counted.sum()

@@ -3,14 +3,17 @@
 A part's result depends on its name and the seed, and not on where it runs.
 """
 
+import math
 import multiprocessing
+import os
 import time
 from collections import deque
 from collections.abc import Callable, Iterator, Mapping
 from concurrent.futures import BrokenExecutor, Executor, Future
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass, replace
 from importlib import import_module
+from multiprocessing.connection import Connection
 from threading import Thread
 from typing import Any, Generic, TypeVar
 
@@ -53,13 +56,29 @@ def on_every_core(run: Run, module: str, *, is_worthwhile: bool = True) -> Itera
             yield
             return
         count = min(run.cores - 1, _MOST_PROCESSES)
-        pool = ProcessPoolExecutor(count, env={"OMP_NUM_THREADS": "1"})
+        theirs, ours = multiprocessing.Pipe(duplex=False)
+        pool = ProcessPoolExecutor(
+            count, initializer=_end_with, initargs=(theirs,), env={"OMP_NUM_THREADS": "1"}
+        )
         run.helpers = [(pool, pool.submit(warm_up, module)) for _ in range(count)]
         try:
             yield
         finally:
             run.helpers = []
             pool.shutdown(kill_workers=True)
+            ours.close()
+            theirs.close()
+
+
+def _end_with(parent: Connection) -> None:
+    """Nothing is ever sent, but the pipe closes when the parent ends, even if it is killed."""
+
+    def watch() -> None:
+        with suppress(EOFError, OSError):
+            parent.recv_bytes()
+        os._exit(1)
+
+    Thread(target=watch, daemon=True).start()
 
 
 def warm_up(module: str) -> None:
@@ -71,28 +90,41 @@ def warm_up(module: str) -> None:
 def _run_each(
     problem: Problem, run: Run, parts: Mapping[str, Part[T]], time_share: float
 ) -> list[T]:
-    at_once = 1 + len(run.helpers)
-    share = time_share / -(-len(parts) // at_once)
+    at_once, end = 1 + len(run.helpers), run.deadline_of(time_share)
+
+    def deadline_among(count: int) -> float:
+        """For one of so many parts. What an earlier part saves or overspends, the rest share."""
+        now = time.monotonic()
+        return now + (end - now) / math.ceil(count / at_once)
+
+    def here(name: str, deadline: float) -> T:
+        with run.allowing(deadline):
+            return parts[name](problem, run, name, run.share_until(deadline))
+
     remote = _Remote[T](
         # A client cannot be sent, and the copy leaves the cached tensors behind.
         replace(problem, options=replace(problem.options, scheduler=None)),
         Run(run.seed, Silent(), run.checkpoints),
-        share * (run.deadline - time.monotonic()),
         default_device(),
         torch.get_num_threads(),
     )
     sent = {name: Future[tuple[T, list[str]]]() for name in parts}
-    waiting, results = deque(parts.items()), dict[str, T]()
+    waiting, results = deque(parts), dict[str, T]()
+
+    def there(executor: Executor, name: str, count: int) -> Future[tuple[T, list[str]]]:
+        seconds = deadline_among(count) - time.monotonic()  # clocks differ between machines
+        return executor.submit(remote.call, name, parts[name], seconds)
+
     if run.executor is not None:
-        sent = {name: run.executor.submit(remote.call, name, part) for name, part in waiting}
+        sent = {name: there(run.executor, name, len(parts)) for name in parts}
         waiting.clear()
         run.has_used_executor = True
 
     def feed(pool: Executor, is_ready: Future[Any]) -> None:
         if is_ready.exception() is None:  # else this process does the work alone
-            for name, part in _taken(waiting):
+            for name in _taken(waiting):
                 try:
-                    sent[name].set_result(pool.submit(remote.call, name, part).result())
+                    sent[name].set_result(there(pool, name, 1 + len(waiting)).result())
                 except BaseException as error:  # the fit's own thread deals with it
                     sent[name].set_exception(error)
                     return
@@ -101,8 +133,8 @@ def _run_each(
     for helper in run.helpers:
         Thread(target=feed, args=helper, daemon=True).start()
     try:
-        for i, (name, part) in enumerate(_taken(waiting)):
-            results[name] = part(problem, run, name, share / max(1 - i * share, share))
+        for name in _taken(waiting):
+            results[name] = here(name, deadline_among(1 + len(waiting)))
     finally:
         waiting.clear()
     for name in (name for name in parts if name not in results):
@@ -110,7 +142,7 @@ def _run_each(
             results[name], notes = sent[name].result()
         except BrokenExecutor:  # killed, perhaps for want of memory
             run.progress.note(f"A worker process died, so this one took over its part: {name}.")
-            results[name], notes = parts[name](problem, run, name, share), []
+            results[name], notes = here(name, deadline_among(len(parts) - len(results))), []
         for note in notes:
             run.note(note)
         run.progress.update(name, 1.0)
@@ -132,11 +164,14 @@ class _Remote(Generic[T]):
 
     problem: Problem
     run: Run
-    seconds: float  # not a deadline, since clocks differ between machines
     device: torch.device
     threads: int
 
-    def call(self, name: str, part: Part[T]) -> tuple[T, list[str]]:
-        run = replace(self.run, deadline=time.monotonic() + self.seconds, notes=[])
-        with torch_settings(self.device, self.threads), threadpool_limits(self.threads):
+    def call(self, name: str, part: Part[T], seconds: float) -> tuple[T, list[str]]:
+        run = replace(self.run, deadline=time.monotonic() + seconds, notes=[])
+        with (
+            torch_settings(self.device, self.threads),
+            threadpool_limits(self.threads),
+            run.allowing(run.deadline),
+        ):
             return part(self.problem, run, name, 1.0), run.notes

@@ -17,6 +17,7 @@ from torch import Tensor
 from dubito.architecture import Architecture
 from dubito.arrays import Array, Floats
 from dubito.fit.problem import Problem
+from dubito.fit.run import is_late
 from dubito.nn.embedding import TableEmbedding
 from dubito.nn.likelihoods import Categorical
 from dubito.nn.table_network import TableNetwork
@@ -24,6 +25,8 @@ from dubito.nn.table_network import TableNetwork
 START_ROWS = 6_000
 """A start is fitted on a sample of at most this many rows."""
 
+_ROWS_WHEN_LATE = 300
+_TUNING_TIME_SHARE = 0.4
 _TREES = 40
 _LEAST_RELEVANCE = 0.02
 _PENALTIES = np.logspace(3, -2, 11)  # precision of a Gaussian prior on the linear weights
@@ -108,9 +111,12 @@ def _by_member(
         torch.randperm(len(problem.training), generator=generator)[:START_ROWS]
     )
     plain = embedding(rows.inputs)[:, : embedding.plain_width]
-    for weights in rows.weights.double().cpu().numpy():
+    for member, weights in enumerate(rows.weights.double().cpu().numpy(), start=1):
         everyone = _Rows(plain.double().cpu().numpy(), rows.targets.cpu().numpy(), weights)
-        yield everyone._replace(weights=weights / weights[weights > 0].mean()).take(weights > 0)
+        own = everyone._replace(weights=weights / weights[weights > 0].mean()).take(weights > 0)
+        # Another member's start would be quicker still, but has seen this member's fold.
+        is_behind = is_late(member / len(rows.weights))
+        yield own.take(np.arange(len(own.targets))[:_ROWS_WHEN_LATE]) if is_behind else own
 
 
 def _tuned_penalty(rows: _Rows, classes: int) -> float:
@@ -127,6 +133,8 @@ def _tuned_penalty(rows: _Rows, classes: int) -> float:
         if loss > best_loss:
             break
         best_loss, best = loss, penalty
+        if is_late(_TUNING_TIME_SHARE):
+            break
     return float(best)
 
 
@@ -137,7 +145,8 @@ def _logistic(rows: _Rows, classes: int, penalty: float) -> tuple[Tensor, Tensor
     bias[present] = 0.0
     if len(present) > 1:
         with warnings.catch_warnings(action="ignore", category=ConvergenceWarning):
-            fitted = LogisticRegression(C=1 / penalty).fit(*rows)
+            # Weights set the penalty, whose parameter has another name from scikit-learn 1.10 on.
+            fitted = LogisticRegression().fit(rows.features, rows.targets, rows.weights / penalty)
         scored = present[-len(fitted.coef_) :]  # of two classes, only the second has weights
         weight[:, scored], bias[scored] = fitted.coef_.T, fitted.intercept_
     return torch.as_tensor(weight), torch.as_tensor(bias)

@@ -1,6 +1,8 @@
 """scikit-learn's trees on the teacher's folds. They find sharp rules, which no network does."""
 
+from collections.abc import Callable
 from dataclasses import dataclass, field
+from functools import partial
 from typing import Any, NamedTuple, Self, final
 
 import numpy as np
@@ -10,7 +12,7 @@ from torch import Tensor
 
 from dubito.arrays import Array, Floats, Ints
 from dubito.fit.problem import EFFORT_FACTORS, Problem
-from dubito.fit.run import Run
+from dubito.fit.run import Run, check_clock
 from dubito.fit.tables import TableProblem
 from dubito.nn.inputs import Batch, Examples, Rows, TableTensors
 from dubito.nn.repeats import RepeatedValues
@@ -27,6 +29,8 @@ _MOST_COLUMNS, _MOST_OUTPUTS = 300, 10  # boosting grows a tree for each class
 _MOST_CELLS, _MOST_CELLS_UNBINNED = 1_000_000, 120_000  # of one fold's training rows
 _MOST_LEVELS = 32  # trees that split a longer category by its targets overfit
 _ROUNDS, _RATE = 320, 0.06
+_TREES_AT_ONCE = 4  # between two looks at the clock
+_SLACK = 1.5  # the first folds may be so much slower than the time allows to each
 _BITS_FOR_A_LEAF = 10.0  # that it must save in describing the labels
 _LEAST_PROBABILITY = 0.003
 _PRIOR_ROWS, _INNER_FOLDS = 20, 5  # of a level's mean
@@ -80,12 +84,20 @@ class Forest:
 def grow(problem: Problem, run: Run, name: str, time_share: float) -> Forest | None:
     """The forest of that name, or None if time runs out or a fold has but one class."""
     assert isinstance(problem, TableProblem)
+    forest = run.if_in_time(name, partial(_grown, problem, run, name), time_share)
+    run.progress.update(name, 1.0)
+    return forest
+
+
+def _grown(problem: TableProblem, run: Run, name: str) -> Forest | None:
     rng = np.random.default_rng(run.seed_for(name))
     classes = problem.likelihood.n_outputs if problem.strata is not None else 0
     forest = Forest(_Levels.of(problem, is_used=name.endswith("means")), classes)
     is_boosted = name.startswith("boosted")
     most = _MOST_CELLS if is_boosted else _MOST_CELLS_UNBINNED
-    for fold in run.in_time(name, range(problem.members), time_share):
+    for fold in range(problem.members):
+        # A forest that lacks a fold is of no use, so one that falls behind gives up its time.
+        check = partial(check_clock, min(1.0, _SLACK * (fold + 1) / problem.members))
         run.progress.update(name, fold / problem.members)
         rows, held = (
             _of_fold(examples, fold, most // problem.table.columns, forest.levels, rng)
@@ -97,10 +109,16 @@ def grow(problem: Problem, run: Run, name: str, time_share: float) -> Forest | N
         means, X = _means(rows, forest), _beside_others_means(rows, forest)
         settings = FORESTS[name] | {"random_state": int(rng.integers(2**31))}
         if not is_boosted:
-            model = _bagging(name, classes, len(X), settings)
-            model.fit(X, rows.targets, _uneven(rows.weights))
+            model, trees = _bagging(name, classes, len(X), settings), settings["n_estimators"]
+            at_once = trees if problem.options.time_limit is None else _TREES_AT_ONCE
+            for count in range(at_once, trees + 1, at_once):  # the same trees either way
+                check()
+                model.set_params(n_estimators=count, warm_start=True)
+                model.fit(X, rows.targets, _uneven(rows.weights))
         else:
-            model = _boosting(problem, classes, settings).fit(
+            model = _boosting(problem, classes, settings)
+            model.check = check
+            model.fit(
                 X,
                 rows.targets,
                 _uneven(rows.weights),
@@ -109,8 +127,28 @@ def grow(problem: Problem, run: Run, name: str, time_share: float) -> Forest | N
                 sample_weight_val=_uneven(held.weights),
             )
         forest.folds.append((model, means))
-    run.progress.update(name, 1.0)
-    return forest if len(forest.folds) == problem.members else None
+    return forest
+
+
+class _Watched:
+    """Boosting that calls `check` after each round.
+
+    scikit-learn has no public hook there, and a warm start would bin all the rows again each time.
+    """
+
+    check: Callable[[], None]
+
+    def _should_stop(self, scores: list[float]) -> bool:
+        self.check()
+        return bool(super()._should_stop(scores))  # type: ignore[misc]
+
+
+class _BoostedClassifier(_Watched, ensemble.HistGradientBoostingClassifier):  # type: ignore[misc]
+    pass
+
+
+class _BoostedRegressor(_Watched, ensemble.HistGradientBoostingRegressor):  # type: ignore[misc]
+    pass
 
 
 def _bagging(name: str, classes: int, rows: int, settings: dict[str, Any]) -> Any:
@@ -124,8 +162,7 @@ def _boosting(problem: TableProblem, classes: int, settings: dict[str, Any]) -> 
     is_short = np.array(problem.table.layout.cardinalities, dtype=int) <= _MOST_LEVELS
     short = problem.table.numbers.shape[1] + np.flatnonzero(is_short)
     pace = min(1.0, EFFORT_FACTORS[problem.options.effort]) ** 0.7 / max(1, classes / 2) ** 0.5
-    kind = "HistGradientBoostingClassifier" if classes else "HistGradientBoostingRegressor"
-    return getattr(ensemble, kind)(
+    return (_BoostedClassifier if classes else _BoostedRegressor)(
         max_iter=min(round(pace * _ROUNDS), problem.steps(10**6)),
         learning_rate=_RATE / pace**0.7,
         early_stopping=True,
