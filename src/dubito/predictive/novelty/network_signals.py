@@ -112,10 +112,11 @@ class Resemblance:
         kinds = (ordinary, outliers)
         points = np.vstack([np.hstack([k.features, Uncertainty().measure(k)]) for k in kinds])
         is_outlier, units = np.arange(len(points)) >= len(ordinary), points.std(axis=0) + 1e-6
-        regression = LogisticRegression(C=_PROBE_VARIANCE, solver="newton-cholesky")
-        weights = (
-            regression.fit((points - points.mean(axis=0)) / units, is_outlier).coef_[0] / units
-        )
+        regression = LogisticRegression(solver="newton-cholesky")
+        # Weights set the penalty, whose parameter has another name from scikit-learn 1.10 on.
+        counts = np.full(len(points), _PROBE_VARIANCE)
+        regression.fit((points - points.mean(axis=0)) / units, is_outlier, counts)
+        weights = regression.coef_[0] / units
         return cls(weights[:-1, None].astype(np.float32), float(weights[-1]))
 
     def measure(self, evidence: Evidence) -> Floats:
