@@ -48,7 +48,7 @@ _SMALL_CELLS = 30_000
 _START_UP_SECONDS = 4.0  # mostly importing PyTorch
 _EXPORT_SECONDS = 4.0
 _POSING_TIME_SHARE = 0.3  # of a time limit, for the choice of a likelihood
-_PROBE_SECONDS = 0.1
+_PROBE_SECONDS, _WITH_BASELINE = 0.1, 1.5
 _FALLBACKS = 3
 _LEAST_FALLBACK = 0.2  # of the last attempt's time; with less, a good model is not given up
 
@@ -188,11 +188,11 @@ def _set_deadline(run: Run, problem: Problem, started: float, time_limit: float)
     run.is_hurried = time_limit <= _START_UP_SECONDS + 4 * finishing
     if problem.network_type.is_convolutional:
         finishing += min(_EXPORT_SECONDS, time_limit / 4)
-    # Those estimates are for a core that has nothing else to do.
+    # Those estimates leave out the linear baseline, and are for a core with nothing else to do.
     began, used = time.monotonic(), time.thread_time()
     while time.thread_time() - used < _PROBE_SECONDS:
         pass
-    slowdown = (time.monotonic() - began) / _PROBE_SECONDS
+    slowdown = _WITH_BASELINE * (time.monotonic() - began) / _PROBE_SECONDS
     run.deadline = started + time_limit - max(finishing, min(slowdown * finishing, time_limit / 3))
 
 
