@@ -176,7 +176,7 @@ class _Estimator(BaseEstimator):  # type: ignore[misc]
         X, y = unstreamed(X, y, keeps_order=is_aligned)
         X, sample_weight, groups = self._without_roles(X, sample_weight, groups)
         check_aligned(X, y, "y")  # the user's own network gets the rows without their index
-        with progress_display(self.verbose) as progress:
+        with parameters.checkpoint_lock(), progress_display(self.verbose) as progress:
             data = TrainingSet.prepare(
                 parameters.inputs(X),
                 y,
