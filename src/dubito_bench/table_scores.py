@@ -333,3 +333,10 @@ def peer_scores(
         return _PEERS[peer, table in UCI](split, seed)
     except ImportError as error:
         raise InputError(f"{peer} needs: pip install 'dubito[bench]'.") from error
+
+
+def is_covered(answers: pd.DataFrame, y: Array) -> Array:
+    """[row] whether the target is in the set or the interval that `assess` gave."""
+    if "prediction_set" in answers:
+        return np.array([t in each for t, each in zip(y, answers["prediction_set"], strict=True)])
+    return ((answers["lower"] <= y) & (y <= answers["upper"])).to_numpy()
