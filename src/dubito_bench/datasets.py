@@ -8,7 +8,7 @@ from typing import Any
 
 import numpy as np
 import pandas as pd
-from sklearn.model_selection import StratifiedGroupKFold, StratifiedKFold
+from sklearn.model_selection import StratifiedGroupKFold, StratifiedKFold, train_test_split
 
 from dubito.arrays import Array, Ints
 
@@ -29,6 +29,13 @@ UCI = {
     "wine": 11,
     "yacht": 6,
 }
+
+ARENA = (
+    *("schooling", "benefits", "fishing", "head-injury", "tumours"),
+    *("rotterdam", "german", "hypothyroid", "page-blocks", "segment"),
+    *("splice", "yeast", "college", "house-prices", "toyota"),
+    *("roxbury", "bikes", "airfoil", "communities", "compactiv"),
+)
 
 FOLDS = 5
 
@@ -93,6 +100,20 @@ def load_split(folder: Path, name: str, index: int, *, gap: bool = False) -> Spl
     groups = row_hashes(table) if name == "heart" else None
     folds = kind(FOLDS, shuffle=True, random_state=0).split(table, table.iloc[:, -1], groups)
     return Split.of(table, list(folds)[index][1])
+
+
+def load_arena(folder: Path, name: str, seed: int) -> tuple[Split, bool]:
+    """A random 30% of a table of the arena for testing, and whether its target is a label."""
+    about = json.loads((folder / "arena" / "tables.json").read_text())[name]
+    X, is_labels = (
+        pd.read_csv(folder / "arena" / f"{name}.csv.gz"),
+        about["task"] == "classification",
+    )
+    y = X.pop(about["target"])
+    X_train, X_test, y_train, y_test = train_test_split(
+        X, y, test_size=0.3, random_state=seed, stratify=y if is_labels else None
+    )
+    return Split(X_train, y_train, X_test, y_test), is_labels
 
 
 def training_rows(folder: Path, name: str, *, full: bool = False) -> tuple[Any, Any]:

@@ -30,6 +30,7 @@ from scipy.io import loadmat
 from dubito.arrays import Array
 from dubito.atomic import write_atomically
 from dubito.errors import InputError
+from dubito_bench.datasets import ARENA
 
 _MNIST = ("http://yann.lecun.com/exdb/mnist", "https://storage.googleapis.com/cvdf-datasets/mnist")
 _FASHION = ("http://fashion-mnist.s3-website.eu-central-1.amazonaws.com",)
@@ -208,6 +209,12 @@ DOWNLOADS: dict[str, list[Download]] = {
         )
     ],
     "heart": [Download(("tables/heart.csv",), manual="Kaggle's johnsmith88/heart-disease-dataset")],
+    "arena": [
+        Download(
+            ("arena/tables.json", *(f"arena/{name}.csv.gz" for name in ARENA)),
+            manual="the arena, as docs/benchmarks.md lists it",
+        )
+    ],
     "loan": [Download(("tables/loan.csv",), manual="Kaggle's ninzaami/loan-predication")],
     "flights": [
         Download(("tables/flights.csv",), manual="60,000 arrived flights of R's nycflights13")

@@ -35,7 +35,7 @@ _OF_THE_CHOSEN = {"cost": "multiply_adds", "architecture": "architecture"}
 _MAX_ERROR = 0.05
 _WRONG_UNIT = 1000
 _NOISE_ROWS = 2_000
-_MAX_CODES = 10  # a numeric column with no more values than this is taken for a category
+MAX_CODES = 10  # a numeric column with no more values than this is taken for a category
 _AIMS = {"coverage": (0.88, 0.94), "false_alarms": (0.03, 0.06)}
 _VALIDATION_FRACTION = 0.15
 _NGBOOST_BATCH = 4_000  # rows for each tree; its exact trees are too slow on all of a large table
@@ -142,7 +142,7 @@ def white_noise(X: pd.DataFrame, rng: np.random.Generator) -> pd.DataFrame:
     """Independent columns: Gaussian with a number's mean and spread, and even over categories."""
 
     def like(column: pd.Series) -> Array:
-        if is_numeric_dtype(column) and column.nunique() > _MAX_CODES:
+        if is_numeric_dtype(column) and column.nunique() > MAX_CODES:
             return rng.normal(column.mean(), column.std(), _NOISE_ROWS)
         return rng.choice(np.asarray(column.dropna().unique()), _NOISE_ROWS)
 

@@ -6,6 +6,7 @@ from dubito.errors import InputError
 from dubito_bench.suite import Suite
 
 NAMES: list[str] = [
+    "arena",
     "promises",
     "search",
     "uci",
