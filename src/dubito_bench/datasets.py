@@ -37,10 +37,7 @@ ARENA = (
     *("roxbury", "bikes", "airfoil", "communities", "compactiv"),
 )
 
-FOLDS = 5
-
-_FIRST_COLUMN_TARGETS = ("email", "cells")
-_FLIGHTS = 10_000
+_FOLDS = 5
 
 
 def load_images(folder: Path, name: str, part: str, *, full: bool = False) -> tuple[Array, Array]:
@@ -78,9 +75,8 @@ class Split:
 
 
 def count_splits(name: str, *, gap: bool = False) -> int:
-    if name in UCI:
-        return UCI[name] if gap else 5 if name == "protein" else 20
-    return 1 if name == "adult" else FOLDS
+    """Of a UCI set."""
+    return UCI[name] if gap else 5 if name == "protein" else 20
 
 
 def load_split(folder: Path, name: str, index: int, *, gap: bool = False) -> Split:
@@ -95,10 +91,10 @@ def load_split(folder: Path, name: str, index: int, *, gap: bool = False) -> Spl
         training, test = (_adult(folder / "tables" / f"adult.{part}") for part in ("data", "test"))
         both = pd.concat([training, test], ignore_index=True)
         return Split.of(both, np.arange(len(training), len(both)))
-    table = _classification_table(folder / "tables" / f"{source_of(name)}.csv")
+    table = pd.read_csv(folder / "tables" / f"{name.removesuffix('-leaky')}.csv", na_values="?")
     kind = StratifiedGroupKFold if name == "heart" else StratifiedKFold
     groups = row_hashes(table) if name == "heart" else None
-    folds = kind(FOLDS, shuffle=True, random_state=0).split(table, table.iloc[:, -1], groups)
+    folds = kind(_FOLDS, shuffle=True, random_state=0).split(table, table.iloc[:, -1], groups)
     return Split.of(table, list(folds)[index][1])
 
 
@@ -124,24 +120,8 @@ def training_rows(folder: Path, name: str, *, full: bool = False) -> tuple[Any, 
     return split.X_train, split.y_train
 
 
-def source_of(name: str) -> str:
-    """The public set that a table is read from."""
-    return name.removesuffix("-leaky")
-
-
 def row_hashes(table: pd.DataFrame) -> pd.Series:
     return pd.util.hash_pandas_object(table, index=False)
-
-
-def _classification_table(path: Path) -> pd.DataFrame:
-    table = pd.read_csv(path, sep=None, engine="python", na_values="?")
-    if "num" in table:  # the Cleveland table grades the disease; the usual task is its presence
-        table["num"] = table["num"] > 0
-    if path.stem in _FIRST_COLUMN_TARGETS:
-        return table[[*table.columns[1:], table.columns[0]]]
-    if path.stem == "flights":
-        return table.sample(_FLIGHTS, random_state=0).sort_index(ignore_index=True)
-    return table
 
 
 def _adult(path: Path) -> pd.DataFrame:

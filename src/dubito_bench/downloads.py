@@ -63,8 +63,6 @@ _UCI_DIGESTS = {
     "yacht": "709a40782b83f56138d932c85d9f3f3935f1c6489e1fbd27186899ea2565c607",
 }
 
-_HEART_HEADER = b"age,sex,cp,trestbps,chol,fbs,restecg,thalach,exang,oldpeak,slope,ca,thal,num\n"
-
 
 _TIMEOUT_SECONDS = 60
 _DOWNLOAD_ERRORS = (
@@ -95,15 +93,6 @@ def _convert_svhn(download: bytes) -> Sequence[bytes]:
     """The original has the image axis last, and labels the digit 0 as 10."""
     arrays = loadmat(io.BytesIO(download))
     return [_npz(np.moveaxis(arrays["X"], 3, 0), arrays["y"][:, 0] % 10)]
-
-
-def _convert_heart(download: bytes) -> Sequence[bytes]:
-    return [_HEART_HEADER + download]
-
-
-def _bank_content(download: bytes) -> bytes:
-    with zipfile.ZipFile(io.BytesIO(download)) as archive:
-        return archive.read("bank.csv")
 
 
 def _uci_content(name: str, download: bytes) -> bytes:
@@ -192,22 +181,6 @@ DOWNLOADS: dict[str, list[Download]] = {
         Download((f"tables/{file}",), (f"{_UCI}/adult/{file}",), digest)
         for file, digest in _ADULT_DIGESTS.items()
     ],
-    "bank": [
-        Download(
-            ("tables/bank.csv",),
-            (f"{_UCI}/00222/bank.zip",),
-            "dc8d576e9bda0f41ee891251bd84bab9a39ce576cba715aac08adc2374a01fde",
-            content=_bank_content,
-        )
-    ],
-    "heart-cleveland": [
-        Download(
-            ("tables/heart-cleveland.csv",),
-            (f"{_UCI}/heart-disease/processed.cleveland.data",),
-            "a74b7efa387bc9d108d7d0115d831fe9b414b29ae7124f331b622b4efa0427c8",
-            convert=_convert_heart,
-        )
-    ],
     "heart": [Download(("tables/heart.csv",), manual="Kaggle's johnsmith88/heart-disease-dataset")],
     "arena": [
         Download(
@@ -216,15 +189,6 @@ DOWNLOADS: dict[str, list[Download]] = {
         )
     ],
     "loan": [Download(("tables/loan.csv",), manual="Kaggle's ninzaami/loan-predication")],
-    "flights": [
-        Download(("tables/flights.csv",), manual="60,000 arrived flights of R's nycflights13")
-    ],
-    "email": [Download(("tables/email.csv",), manual="email of R's openintro")],
-    "spam": [Download(("tables/spam.csv",), manual="spam7 of R's DAAG")],
-    "cells": [Download(("tables/cells.csv",), manual="cells of R's modeldata, without `case`")],
-    "rules": [Download(("tables/rules.csv",), manual="the made-up table of docs/development.md")],
-    "rand-health": [Download(("tables/rand-health.csv",), manual="RandHIE of R's sampleSelection")],
-    "hotel-rates": [Download(("tables/hotel-rates.csv",), manual="hotel_rates of R's modeldata")],
 }
 
 

@@ -3,11 +3,9 @@
 import multiprocessing
 import os
 import signal
-import sys
 import threading
 from collections.abc import Callable
 from concurrent.futures import Executor, Future, ProcessPoolExecutor
-from functools import cache
 from typing import ParamSpec, TypeVar
 
 P = ParamSpec("P")
@@ -34,28 +32,6 @@ def local_processes(workers: int | None = None) -> Executor:
         workers = len(os.sched_getaffinity(0))
     # Forking is not safe once PyTorch or ONNX Runtime has started threads.
     return ProcessPoolExecutor(workers, multiprocessing.get_context("spawn"), _start_worker)
-
-
-def subtask_executor() -> Executor | None:
-    """Within a Dask task, an executor for its subtasks. Elsewhere, None."""
-    if (distributed := sys.modules.get("distributed")) is None:
-        return None
-    try:
-        distributed.get_worker()
-    except ValueError:
-        return None
-    return _SubtaskExecutor(distributed.get_client().get_executor(pure=False), distributed.secede)
-
-
-class _SubtaskExecutor(Executor):
-    """Frees the task's worker thread at the first subtask, which could otherwise deadlock."""
-
-    def __init__(self, workers: Executor, secede: Callable[[], None]) -> None:
-        self._workers, self._secede = workers, cache(secede)
-
-    def submit(self, fn: Callable[P, T], /, *args: P.args, **kwargs: P.kwargs) -> Future[T]:
-        self._secede()
-        return self._workers.submit(fn, *args, **kwargs)
 
 
 def _start_worker() -> None:

@@ -3,15 +3,12 @@
 `fit` holds the arguments of `cached_model`.
 """
 
-import io
-import os
 import time
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import dataclass
-from functools import cached_property, partial
+from functools import partial
 from typing import Any, Self
-from unittest import mock
 
 import numpy as np
 from PIL import Image
@@ -20,20 +17,19 @@ from scipy import ndimage
 from dubito import metrics
 from dubito.arrays import Array, Floats, Ints
 from dubito.atomic import replacing
-from dubito.errors import InputError
 from dubito.predictive.class_mixture import ClassMixture
 from dubito.runtime.model import Model
 from dubito_bench.datasets import FOREIGN, load_images
 from dubito_bench.depths import depth_figures
-from dubito_bench.models import as_separate_graphs, cached_model, model_to_time
+from dubito_bench.internals import model_of
+from dubito_bench.models import cached_model, model_to_time
 from dubito_bench.suite import Figures, Workspace, prefixed
-from dubito_bench.timing import Contender, Quartiles, interleaved
+from dubito_bench.timing import Contender, interleaved, quartiles
 
 DEGREES = tuple(range(0, 181, 15))
 REJECTION_RATES = tuple(percent / 100 for percent in range(0, 100, 5))
 LEVELS = (1, 2, 3, 4, 5)  # of corruption
 
-_NOISE_IMAGES = 2_000
 _MIN_SIDE = 32  # that imagecorruptions takes
 _OWN_GENERATOR = ("impulse_noise", "glass_blur")  # these take a seed of their own
 
@@ -89,18 +85,13 @@ class _Evaluation:
         self.workspace, self.dataset = workspace, fit["dataset"]
         self.full = fit["effort"] == "paper"
         cached = cached_model(workspace, seed=seed, **fit)
-        self.model, self.cost = cached.model, cached.cost
+        self.model, self.cost = model_of(cached.estimator), cached.cost
         self.images, self.labels = load_images(workspace.data, self.dataset, "test")
-
-    @cached_property
-    def clean(self) -> Predictions:
-        return Predictions.of(self.model, self.images)
+        self.clean = Predictions.of(self.model, self.images)
 
     def basics(self) -> Figures:
         foreign_set = FOREIGN[self.dataset]
         images = load_images(self.workspace.data, foreign_set, "test", full=self.full)[0]
-        shape = (min(_NOISE_IMAGES, len(self.images)), *self.images.shape[1:])
-        noise = np.random.default_rng(0).integers(256, size=shape, dtype=np.uint8)
         clean, foreign = self.clean, Predictions.of(self.model, images)
         correct = clean.probabilities.argmax(axis=1) == self.labels
         rejection = rejection_curve(correct, clean.entropy, foreign.entropy)
@@ -109,20 +100,11 @@ class _Evaluation:
             "ece": metrics.ece(self.labels, clean.probabilities),
             "false_alarms": clean.unfamiliar,
             **prefixed("foreign", clean.ood_scores(foreign)),
-            **prefixed("noise", clean.ood_scores(Predictions.of(self.model, noise))),
             "rejection_accuracy": rejection,
             "mean_rejection_accuracy": rejection.mean(),
             "training_images": self.model.record.rows,
             **self.cost,
         }
-
-    def harmless(self, count: int) -> Figures:
-        figures: Figures = {}
-        for name, shift in HARMLESS.items():
-            shifted = Predictions.of(self.model, shift(self.images[:count]))
-            figures[f"{name}_accuracy"] = shifted.scores(self.labels[:count])["accuracy"]
-            figures[f"{name}_unfamiliar"] = shifted.unfamiliar
-        return figures
 
     def rotation(self, count: int) -> Figures:
         """All the images at 30 degrees, and `count` of them along the curve."""
@@ -160,28 +142,12 @@ class _Evaluation:
 
 
 def all_scores(
-    workspace: Workspace,
-    seed: int,
-    fit: Mapping[str, Any],
-    rotated: int,
-    corrupted: int,
-    harmless: int | None = None,
+    workspace: Workspace, seed: int, fit: Mapping[str, Any], rotated: int = 0, corrupted: int = 0
 ) -> Figures:
     """With `rotated` images at each angle, and `corrupted` ones for each corruption and level."""
     evaluation = _Evaluation(workspace, seed, fit)
-    return (
-        evaluation.basics()
-        | evaluation.harmless(harmless or len(evaluation.images))
-        | evaluation.rotation(rotated)
-        | evaluation.corruption(corrupted)
-    )
-
-
-def brief_scores(workspace: Workspace, seed: int, fit: Mapping[str, Any], shifted: int) -> Figures:
-    """Without rotation and corruptions, and with `shifted` images under each harmless shift."""
-    evaluation = _Evaluation(workspace, seed, fit)
-    found = {"architecture": str(evaluation.model.architecture)}
-    return evaluation.basics() | evaluation.harmless(shifted) | found
+    shifted = evaluation.rotation(rotated) | evaluation.corruption(corrupted) if rotated else {}
+    return evaluation.basics() | shifted
 
 
 def depth_search(workspace: Workspace, seed: int, fit: Mapping[str, Any]) -> Figures:
@@ -195,60 +161,41 @@ def depth_search(workspace: Workspace, seed: int, fit: Mapping[str, Any]) -> Fig
 
 def latency(workspace: Workspace, seed: int, fit: Mapping[str, Any], batch: int) -> Figures:
     """Processor time for the probabilities of one batch, which other work disturbs little."""
-    model = model_to_time(workspace, seed, fit)
     images = load_images(workspace.data, fit["dataset"], "test")[0][:batch]
-    forms = _forms(model, images)
-    timings = interleaved(forms, clock=time.process_time)
-    return min(map(timings.milliseconds, forms), key=lambda ms: ms.median).figures("batch_ms")
+    times = interleaved(_forms(workspace, seed, fit, images), clock=time.process_time)
+    return quartiles("batch_ms", min(times.values(), key=lambda rounds: float(np.median(rounds))))
 
 
 def speed_ups(
-    workspace: Workspace,
-    seed: int,
-    fit: Mapping[str, Any],
-    rival: Mapping[str, Any],
-    batch: int,
-    threads: int,
+    workspace: Workspace, seed: int, fit: Mapping[str, Any], rival: Mapping[str, Any], batch: int
 ) -> Figures:
     """The time of the rival's probabilities, in its faster form, over those of our two calls."""
     images = load_images(workspace.data, fit["dataset"], "test")[0][:batch]
-    with mock.patch.dict(os.environ, OMP_NUM_THREADS=str(threads)):  # as each session opens
-        ours, theirs = model_to_time(workspace, seed, fit), model_to_time(workspace, 0, rival)
-        calls: dict[str, Contender] = {
-            "proba": partial(ours.probabilities, images),
-            "assess": partial(ours.assess, images),
-        }
-        timings = interleaved(calls | _forms(theirs, images), rounds=31)
-    fastest = np.min([s for name, s in timings.seconds.items() if name not in calls], axis=0)
-    figures: Figures = Quartiles.of(1000 * fastest).figures("rival_ms")
+    ours = model_to_time(workspace, seed, fit)
+    calls: dict[str, Contender] = {
+        "proba": partial(ours.predict_proba, images),
+        "assess": partial(ours.assess, images),
+    }
+    times = interleaved(calls | _forms(workspace, 0, rival, images), rounds=31)
+    fastest = np.min([rounds for name, rounds in times.items() if name not in calls], axis=0)
+    figures: Figures = quartiles("rival_ms", fastest)
     for name in calls:
-        figures |= timings.milliseconds(name).figures(f"{name}_ms")
-        figures |= Quartiles.of(fastest / timings.seconds[name]).figures(f"{name}_speed_up")
-    return figures | {"found": ours.architecture.summary()}
+        figures |= quartiles(f"{name}_speed_up", fastest / times[name])
+    return figures
 
 
-def _forms(model: Model, images: Array) -> dict[str, Contender]:
-    forms: dict[str, Contender] = {"whole": partial(model.probabilities, images)}
-    if model.architecture.members > 1:
-        forms["separate"] = as_separate_graphs(model, images)
+def _forms(
+    workspace: Workspace, seed: int, fit: Mapping[str, Any], images: Array
+) -> dict[str, Contender]:
+    """An ensemble may be faster as one network after another than as one grouped graph."""
+    model = model_to_time(workspace, seed, fit)
+    forms: dict[str, Contender] = {"whole": partial(model.predict_proba, images)}
+    if fit["method"] == "ensemble":
+        config = {name: value for name, value in fit.get("config", {}).items() if name != "members"}
+        one = model_to_time(workspace, seed, {**fit, "method": "plain", "config": config})
+        members = range(model.architecture_.members)
+        forms["separate"] = lambda: np.mean([one.predict_proba(images) for _ in members], axis=0)
     return forms
-
-
-def _jpeg(images: Array) -> Array:
-    def one(pixels: Array) -> Array:
-        file = io.BytesIO()
-        Image.fromarray(pixels).save(file, "JPEG", quality=75)
-        return np.asarray(Image.open(file))
-
-    return np.stack([one(pixels) for pixels in images])
-
-
-HARMLESS: dict[str, Callable[[Array], Array]] = {
-    "blur": lambda images: ndimage.gaussian_filter(images, 0.7, axes=(1, 2)),
-    "dim": lambda images: (0.7 * images).astype(np.uint8),
-    "move": lambda images: np.roll(images, (1, 1), axis=(1, 2)),
-    "jpeg": _jpeg,
-}
 
 
 def rotate(images: Array, degrees: float) -> Array:
@@ -261,10 +208,7 @@ def corrupt_images(images: Array, level: int, each: int) -> tuple[Array, Ints]:
 
     The corruptions take their images in turn, so that few of them repeat.
     """
-    try:
-        from imagecorruptions import corrupt, get_corruption_names
-    except ImportError as error:
-        raise InputError("The corruptions need: pip install 'dubito[bench]'.") from error
+    from imagecorruptions import corrupt, get_corruption_names
 
     def one(number: int, pixels: Array, name: str) -> Array:
         side = len(pixels)

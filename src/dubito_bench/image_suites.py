@@ -1,23 +1,19 @@
 """What the `mnist` and `cifar10` suites share: their runs, tables, plots and kinds of claim."""
 
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
-from functools import partial
-from itertools import product
 from typing import Any, NamedTuple
 
+import numpy as np
 from matplotlib.figure import Figure
 
 from dubito_bench import image_scores
 from dubito_bench.datasets import FOREIGN
 from dubito_bench.depths import PRUNING_CLAIM, draw_depths, pruning_is_free
-from dubito_bench.image_scores import HARMLESS, LEVELS
+from dubito_bench.image_scores import DEGREES, LEVELS, REJECTION_RATES
 from dubito_bench.report import (
-    against_aim,
     cell,
     colour,
-    draw_curves,
-    draw_points,
     means_table,
     panels,
     paragraphs,
@@ -26,18 +22,19 @@ from dubito_bench.report import (
     with_published,
 )
 from dubito_bench.results import Results
-from dubito_bench.suite import METHODS, Claim, Run, Schedule, Suite, Verdict, among_highest, listed
+from dubito_bench.suite import (
+    METHODS,
+    WANG_METHODS,
+    Claim,
+    Run,
+    Schedule,
+    Suite,
+    Verdict,
+    leads,
+    listed,
+)
 
-WANG_METHODS = ("plain", "bayes", "dropout", "ensemble", "nas")  # the columns of their tables
 DEPTH_SEARCH = "depth-search"
-TEMPLATE = {
-    "method": "auto",
-    "effort": "standard",
-    "config": {"widths": (1.0,), "activations": ("relu",)},
-}
-"""The fit of `auto` with nothing to search."""
-
-_RIVALS = (("ensemble", 1), ("ensemble", 2), ("template", 1))  # and the threads
 
 _SIZES = {
     "reduced": {"rotated": 1_000, "corrupted": 100},
@@ -52,12 +49,7 @@ _PAPERS_FIGURES = (
 )
 _OUR_FIGURES = (
     *("accuracy", "nll", "ece", "false_alarms", "rotated_nll"),
-    *(
-        f"{kind}_{figure}"
-        for kind in ("foreign", "noise")
-        for figure in ("auroc", "entropy_auroc", "unfamiliar", "delta_certainty")
-    ),
-    *(f"{shift}_{figure}" for shift in HARMLESS for figure in ("accuracy", "unfamiliar")),
+    *(f"foreign_{name}" for name in ("auroc", "entropy_auroc", "unfamiliar", "delta_certainty")),
     *("mean_rejection_accuracy", "mean_rotation_nll", "mean_corruption_nll"),
     *("training_images", "fit_minutes", "cpu_minutes", "peak_mb"),
 )
@@ -75,20 +67,19 @@ set. The paper's accuracy of 0.10 at level 1, for every method, suggests a fault
 mild corruptions cost a few points. Our probabilities are calibrated, except those of `nas` at the
 published schedule. `dun` and `auto` have templates of their own.
 
-`batch ms` is processor time in ONNX Runtime on one thread, with the ensemble in the faster of its
-two forms; the paper's is on an RTX 2080 Ti. The baselines are timed after a token training,
-since their graphs do not depend on it. Each model has a run of its own, and a virtual machine's
-speed can drift 1.7 times between runs. The speed-ups below are each from one run.
+`batch ms` is processor time in ONNX Runtime on one thread, with the ensemble in the faster of two
+forms, one grouped graph or one network after another. The paper's is on an RTX 2080 Ti. The
+baselines are timed after a token training, since their graphs do not depend on it. Each model has a
+run of its own, and a virtual machine's speed can drift 1.7 times between runs.
 """
-_ABOUT_SPEED_UPS = """
-The rival's time for the probabilities of {batch} images, over that of the default `auto`. They take
-turns in one process, and a ratio is the median of 31 rounds. The ensemble is ten networks of the
-paper's template, in the faster of one grouped graph and ten graphs. `template` is `auto` with
-nothing to search, and so with no teacher.
+_SPEED_UPS = """
+The ensemble, which is ten networks of the paper's template, takes {1} ms for the probabilities of
+{0} images, in the faster of its two forms. With `{2}`, `predict_proba` is {3} times as fast and
+`assess` {4} times. They take turns on one thread, and a ratio is the median of 31 rounds.
 """
 _ABOUT_NOVELTY = """
-`foreign` is `{foreign}`, which takes no part in any fit, and `noise` is uniform noise. `auroc` is
-of `novelty_score`. Each fit has one thread, so `cpu minutes` is what it takes on a quiet machine.
+`foreign` is `{foreign}`, which takes no part in any fit. `auroc` is of `novelty_score`. Each fit has
+one thread, so `cpu minutes` is what it takes on a quiet machine.
 """
 
 
@@ -98,21 +89,11 @@ class ModelSpec(NamedTuple):
     fit: Mapping[str, Any]
     seeds: int
     minutes: float
-    harmless: int | None = None  # images under each harmless shift, if not all
 
     @property
     def effort(self) -> str:
         epochs = self.fit.get("config", {}).get("epochs")
         return f"{epochs} epochs" if epochs else str(self.fit["effort"])
-
-
-class Aim(NamedTuple):
-    """A target that we set for one of our models."""
-
-    model: str
-    figure: str
-    least: float | None = None
-    most: float | None = None
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -123,38 +104,31 @@ class ImageExperiment:
     models: Mapping[Schedule, Mapping[str, ModelSpec]]
     batch: int  # for latency
     published: Mapping[str, Mapping[str, float]]  # by figure, then by model
-    aims: Sequence[Aim]
     notes: str
     default: str = "auto"  # the model that has the default settings
-    comparisons: Callable[[Results], Iterable[list[str]]] = lambda _: ()  # more rows of aims
-    summarised: Sequence[str] = ()  # the models on the figures page, if not all
 
     def suite(self, title: str, claims: Sequence[Claim]) -> Suite:
-        plots = {
-            "rotation": _rotation,
-            "corruption": _corruption,
-            "rejection": _rejection,
+        levels = [f"level_{{}}_{name}" for name in ("accuracy", "nll", "delta_certainty")]
+        rejected = "share of test and foreign images\nrejected, by entropy"
+        plots: dict[str, Callable[[Results], Figure]] = {
+            "rotation": lambda r: _curves(
+                r, "degrees", DEGREES, "rotation_accuracy", "rotation_nll"
+            ),
+            "corruption": lambda r: _curves(r, "level of corruption", LEVELS, *levels),
+            "rejection": lambda r: _curves(r, rejected, REJECTION_RATES, "rejection_accuracy"),
             "compute": _compute,
             "depths": _depths,
         }
-        return Suite(
-            title=title,
-            runs=self.runs,
-            report=self.report,
-            summary=self.summary,
-            plots=plots,
-            claims=claims,
-        )
+        return Suite(title, self.runs, self.report, self.summary, plots, claims)
 
     def runs(self, schedule: Schedule) -> Iterator[Run]:
         needs = (self.dataset, FOREIGN[self.dataset])
         for model, spec in self.models[schedule].items():
             fit = {"fit": {"dataset": self.dataset, **spec.fit}}
-            fewer = {"harmless": spec.harmless} if spec.harmless else {}
             measure, settings = (
                 (image_scores.depth_search, fit)
                 if model == DEPTH_SEARCH
-                else (image_scores.all_scores, fit | _SIZES[schedule] | fewer)
+                else (image_scores.all_scores, fit | _SIZES[schedule])
             )
             for seed in range(spec.seeds):
                 labels = {"part": "scores", "model": model}
@@ -163,15 +137,11 @@ class ImageExperiment:
                 labels, timed = {"part": "latency", "model": model}, fit | {"batch": self.batch}
                 yield Run(image_scores.latency, labels, 0, timed, needs, 0.2, alone=True)
         if schedule == "reduced":
-            yield from self._speed_runs(self.models[schedule], needs)
-
-    def _speed_runs(self, models: Mapping[str, ModelSpec], needs: tuple[str, ...]) -> Iterator[Run]:
-        fits = {name: {"dataset": self.dataset, **spec.fit} for name, spec in models.items()}
-        for (rival, threads), seed in product(_RIVALS, range(models[self.default].seeds)):
-            labels = {"part": "speed", "rival": rival, "threads": str(threads)}
-            sides = {"fit": fits[self.default], "rival": fits[rival]}
-            settings = sides | {"batch": self.batch, "threads": threads}
-            yield Run(image_scores.speed_ups, labels, seed, settings, needs, 0.5, alone=True)
+            fits = {m: {"dataset": self.dataset, **s.fit} for m, s in self.models[schedule].items()}
+            sides = {"fit": fits[self.default], "rival": fits["ensemble"], "batch": self.batch}
+            for seed in range(self.models[schedule][self.default].seeds):
+                labels = {"part": "speed", "rival": "ensemble"}
+                yield Run(image_scores.speed_ups, labels, seed, sides, needs, 0.5, alone=True)
 
     def report(self, results: Results) -> str:
         models = self.models[results.schedule]
@@ -183,11 +153,11 @@ class ImageExperiment:
             "### The paper's table",
             table(["", *groups], [efforts, seeds, *papers]),
             _HOW_TO_READ,
-            "### Novelty, harmless shifts and cost",
+            "### Novelty and cost",
             table(["", *groups], self._rows(groups, _OUR_FIGURES, {})),
             _ABOUT_NOVELTY.format(foreign=FOREIGN[self.dataset]),
             self.notes,
-            *(self._speed_and_aims(results) if results.schedule == "reduced" else ()),
+            self._speed_ups(results),
             "### Depth search",
             "`dun` with a prior that decays with depth, pruned to the first depth within 95% of "
             "the likeliest.",
@@ -196,7 +166,7 @@ class ImageExperiment:
 
     def summary(self, results: Results) -> str:
         models = self.models[results.schedule]
-        names = [m for m in models if m != DEPTH_SEARCH and m in (self.summarised or models)]
+        names = [m for m in models if m != DEPTH_SEARCH]
         figures = {
             "accuracy": "accuracy",
             "nll": "NLL",
@@ -213,7 +183,7 @@ class ImageExperiment:
         )
         header = ["", "effort", "seeds", *figures.values(), "fitted on"]
         scores = table(header, rows, text_columns=2)
-        return paragraphs(scores, self._speed_table(results) * (results.schedule == "reduced"))
+        return paragraphs(scores, self._speed_ups(results))
 
     def _rows(
         self,
@@ -229,27 +199,13 @@ class ImageExperiment:
             )
             yield [figure.replace("_", " "), *cells]
 
-    def _speed_and_aims(self, results: Results) -> Iterator[str]:
-        yield from ("### Speed-ups", _ABOUT_SPEED_UPS.format(batch=self.batch))
-        yield self._speed_table(results)
-        timed = results.where(part="speed", rival="ensemble", threads="1").records
-        yield "\n".join(f"- Seed {r.seed} found: {r.figures['found']}." for r in timed)
-        rows = [*self.comparisons(results)]
-        for model, figure, least, most in self.aims:
-            mean = partial(results.mean, figure, model=model)
-            verdict = against_aim(mean, least, most, f",.{_DECIMALS.get(figure, 4)}f")
-            rows.append([f"{model}: {figure.replace('_', ' ')}", *verdict])
-        yield "### Our aims"
-        yield table(["Figure", "Aim", "Outcome", "Here"], rows, text_columns=3)
-
-    def _speed_table(self, results: Results) -> str:
-        rows = []
-        for rival, threads in _RIVALS:
-            own = results.where(part="speed", rival=rival, threads=str(threads))
-            cells = (cell(own, f"{call}_speed_up", 1) for call in ("proba", "assess"))
-            rows.append([rival, str(threads), cell(own, "rival_ms", 1), *cells])
-        calls = (f"speed-up of `{call}`" for call in ("predict_proba", "assess"))
-        return table([f"`{self.default}` against", "threads", "its ms", *calls], rows)
+    def _speed_ups(self, results: Results) -> str:
+        if not (timed := results.where(part="speed")):
+            return ""
+        proba, assess = (cell(timed, f"{call}_speed_up", 1) for call in ("proba", "assess"))
+        return _SPEED_UPS.format(
+            self.batch, cell(timed, "rival_ms", 1), self.default, proba, assess
+        )
 
 
 def published_models(
@@ -283,8 +239,8 @@ def scores_of(results: Results, figure: str, models: Sequence[str]) -> dict[str,
     return {model: results.mean(figure, model=model) for model in models}
 
 
-def nas_place(results: Results, figure: str, places: int) -> Verdict:
-    return among_highest(scores_of(results, figure, WANG_METHODS), "nas", places)
+def nas_claim(source: str, statement: str, figure: str, places: int = 1) -> Claim:
+    return Claim(source, statement, leads(figure, "model", "nas", WANG_METHODS, places))
 
 
 def nas_is_faster(results: Results, others: Sequence[str], factor: float) -> Verdict:
@@ -302,40 +258,25 @@ def dun_is_efficient(results: Results, figure: str) -> Verdict:
     return Verdict(loss["dun"] < loss["plain"] and not is_beaten, evidence)
 
 
-def _rotation(results: Results) -> Figure:
-    plot, pair = panels(1, 2)
-    for axes, name in zip(pair, ("rotation_accuracy", "rotation_nll"), strict=True):
-        draw_curves(axes, results.by("model", METHODS), image_scores.DEGREES, name)
-        axes.set_xlabel("degrees")
-    pair[0].legend()
-    return plot
-
-
-def _corruption(results: Results) -> Figure:
-    plot, three = panels(1, 3)
-    for axes, name in zip(three, ("accuracy", "nll", "delta_certainty"), strict=True):
-        for model, group in with_figures(results.by("model", METHODS), f"level_1_{name}").items():
-            values = [group.mean(f"level_{level}_{name}") for level in LEVELS]
-            axes.plot(LEVELS, values, color=colour(model), label=model)
-        axes.set(xlabel="level of corruption", ylabel=name.replace("_", " "), xticks=LEVELS)
-    three[0].legend()
-    return plot
-
-
-def _rejection(results: Results) -> Figure:
-    plot, (axes,) = panels(1, 1, (5.0, 3.2))
-    groups = results.by("model", METHODS)
-    draw_curves(axes, groups, image_scores.REJECTION_RATES, "rejection_accuracy")
-    axes.set(xlabel="share of test and foreign images rejected, by entropy", ylabel="accuracy")
-    axes.legend()
+def _curves(results: Results, label: str, x: Sequence[float], *figures: str) -> Figure:
+    """A panel for each figure, and a line for each method. `{}` in a figure stands for `x`."""
+    plot, row = panels(1, len(figures))
+    for axes, name in zip(row, figures, strict=True):
+        points = dict.fromkeys(map(name.format, x))
+        for model, group in with_figures(results.by("model", METHODS), *points).items():
+            axes.plot(x, np.hstack([*map(group.curve, points)]), color=colour(model), label=model)
+        axes.set(xlabel=label, ylabel=name.removeprefix("level_{}_").replace("_", " "))
+    row[0].legend()
     return plot
 
 
 def _compute(results: Results) -> Figure:
     plot, three = panels(1, 3)
     for axes, name in zip(three, ("nll", "mean_rotation_nll", "mean_corruption_nll"), strict=True):
-        axes.set_xscale("log")
-        draw_points(axes, results.by("model", METHODS), "batch_ms", name)
+        for model, group in with_figures(results.by("model", METHODS), "batch_ms", name).items():
+            axes.scatter(group.mean("batch_ms"), group.mean(name), color=colour(model), label=model)
+        axes.set(xscale="log", xlabel="batch ms", ylabel=name.replace("_", " "))
+    three[0].legend()
     return plot
 
 

@@ -8,7 +8,7 @@ from pathlib import Path
 
 from dubito.atomic import write_atomically
 from dubito.report.style import house_style
-from dubito_bench.report import MISSED, NOT_RUN, paragraphs, table
+from dubito_bench.report import NOT_RUN, paragraphs, table
 from dubito_bench.results import NotRun, Results
 from dubito_bench.suite import SCHEDULES, Claim, Schedule, Suite
 
@@ -17,7 +17,7 @@ _DOTS_PER_INCH = 80
 
 _KEY = """
 NLL is per row, in nats and the target's own units; lower is better. A figure in [brackets] is the
-published one, and ± is the standard deviation over seeds or splits, unless a table says otherwise.
+published one, unless a table says otherwise.
 """
 _INTRODUCTION = """
 # Figures
@@ -28,9 +28,9 @@ defaults were chosen with these sets in view: each suite's full tables say which
 from one or two cores, and none from a GPU.
 
 A figure is true of the commit and the machine that its record names. The same fit can take twice as
-long on a Xeon as on the EPYC. In three epochs of CIFAR-10, and against the linear probe in
-`backbone`, `auto` is the papers' search, as with `Config(controller="score")`. In `cifar10` and
-`ablations`, `nas` lacks its closing race of three finalists.
+long on a Xeon as on the EPYC. In three epochs of CIFAR-10, `auto` is the papers' search, as
+with `Config(controller="score")`. In `cifar10` and `ablations`, `nas` lacks its closing race of
+three finalists.
 """
 _ABOUT_CLAIMS = """
 ## The papers' claims
@@ -99,9 +99,7 @@ def _summary(name: str, suite: Suite, results: Results, stem: str) -> str:
     words = [*_provenance(name, suite, results)]
     if not results:
         return " ".join(words)
-    missed = suite.report(results).count(MISSED)
-    aims = f", with {missed} of our aims missed" * bool(missed)
-    words.append(f"[All the tables]({stem}-{results.schedule}.md){aims}.")
+    words.append(f"[All the tables]({stem}-{results.schedule}.md).")
     return paragraphs(suite.summary(results) if suite.summary else "", " ".join(words))
 
 

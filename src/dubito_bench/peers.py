@@ -1,7 +1,6 @@
 """Other people's methods on tables: as they come, and for the arena trained with our own care."""
 
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -15,7 +14,7 @@ from sklearn.model_selection import GridSearchCV, KFold, StratifiedKFold, train_
 from sklearn.pipeline import make_pipeline
 from sklearn.preprocessing import OneHotEncoder, StandardScaler
 
-from dubito import InputError, metrics
+from dubito import metrics
 from dubito.arrays import Array, Floats
 from dubito_bench.datasets import UCI, Split, load_split
 from dubito_bench.suite import Figures, Workspace
@@ -105,8 +104,8 @@ def _linear(fold: Split, seed: int, is_labels: bool) -> Predictor:
 
 def catboost(seed: int, is_labels: bool, **settings: Any) -> Any:
     """A quiet model of one thread, with CatBoost's defaults but for these settings."""
-    with _bench_extra():
-        from catboost import CatBoostClassifier, CatBoostRegressor
+    from catboost import CatBoostClassifier, CatBoostRegressor
+
     return (CatBoostClassifier if is_labels else CatBoostRegressor)(
         random_seed=seed, thread_count=1, verbose=False, allow_writing_files=False, **settings
     )
@@ -158,8 +157,8 @@ def _catboost_gaussians(fold: Split, X: pd.DataFrame, seed: int) -> tuple[Floats
 
 
 def _ngboost_gaussians(fold: Split, X: pd.DataFrame, seed: int) -> tuple[Floats, Floats]:
-    with _bench_extra():
-        from ngboost import NGBRegressor
+    from ngboost import NGBRegressor
+
     X_train, y, X_val, y_val = (part.to_numpy() for part in vars(fold).values())
     model = NGBRegressor(
         n_estimators=1000,
@@ -170,11 +169,3 @@ def _ngboost_gaussians(fold: Split, X: pd.DataFrame, seed: int) -> tuple[Floats,
     ).fit(X_train, y, X_val=X_val, Y_val=y_val, early_stopping_rounds=50)
     predicted = model.pred_dist(X.to_numpy(), max_iter=model.best_val_loss_itr + 1)
     return predicted.loc, predicted.scale
-
-
-@contextmanager
-def _bench_extra() -> Iterator[None]:
-    try:
-        yield
-    except ImportError as error:
-        raise InputError(f"{error.name} needs: pip install 'dubito[bench]'.") from error

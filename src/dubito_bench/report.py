@@ -1,7 +1,7 @@
 """Markdown tables and plots from results. A plot raises `NotRun` if it has nothing to show."""
 
-import statistics
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from itertools import zip_longest
 
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
@@ -9,7 +9,7 @@ from matplotlib.figure import Figure
 from dubito_bench.results import NotRun, Results
 from dubito_bench.suite import METHODS
 
-NOT_RUN, MISSED = "not run", "**missed**"
+NOT_RUN = "not run"
 _COLOURS = (0, 1, 2, 3, 4, 5, 6, 8, 9)  # 7 is grey, for whatever is not a method
 
 
@@ -20,16 +20,12 @@ def table(header: Sequence[str], rows: Iterable[Sequence[str]], *, text_columns:
     return "\n".join(f"| {' | '.join(line)} |" for line in lines)
 
 
-def cell(results: Results, figure: str, decimals: int = 3, *, spread: bool = False) -> str:
-    """The mean over the records, and if asked their standard deviation."""
-    try:
-        values = results.values(figure)
-    except NotRun:
+def cell(results: Results, figure: str, decimals: int = 3) -> str:
+    """The mean over the records."""
+    if not results.has(figure):
         return NOT_RUN
-    mean = f"{statistics.fmean(values):,.{decimals}f}"
-    if spread and len(values) > 1:
-        return f"{mean} ± {statistics.stdev(values):,.{decimals}f}"
-    return mean
+    mean = results.mean(figure)
+    return f"{mean:,.{decimals if abs(mean) < 1000 else 0}f}"
 
 
 def with_published(ours: str, published: float | None, decimals: int = 3) -> str:
@@ -37,37 +33,35 @@ def with_published(ours: str, published: float | None, decimals: int = 3) -> str
     return ours if published is None else f"{ours} [{published:,.{decimals}f}]"
 
 
-def means_table(rows: Mapping[str, Results], figures: Sequence[str], decimals: int = 3) -> str:
-    """A table with a row for each group of records, and a column for each figure."""
-    places = {f: min(decimals, 2) if f.endswith("_ms") else decimals for f in figures}
-    return table(
-        ["", *(figure.replace("_", " ") for figure in figures)],
-        ([name, *(cell(group, f, places[f]) for f in figures)] for name, group in rows.items()),
+def means_table(
+    rows: Mapping[str, Results],
+    figures: Sequence[str],
+    decimals: int = 3,
+    published: Mapping[str, Sequence[float]] | None = None,
+) -> str:
+    """A table with a row for each group of records, and a column for each figure.
+
+    A row's `published` values are those of the first figures.
+    """
+
+    def cells(name: str) -> Iterator[str]:
+        for figure, theirs in zip_longest(figures, (published or {}).get(name, ())):
+            places = min(decimals, 2) if figure.endswith("_ms") else decimals
+            yield with_published(cell(rows[name], figure, places), theirs, places)
+
+    header = ["", *(figure.replace("_", " ") for figure in figures)]
+    return table(header, ([name, *cells(name)] for name in rows))
+
+
+def nll_table(
+    results: Results, rows: tuple[str, Sequence[str]], columns: tuple[str, Sequence[str]]
+) -> str:
+    """By two labels, each given with its values."""
+    lines = (
+        [name, *(cell(each, "nll") for each in group.by(*columns).values())]
+        for name, group in results.by(*rows).items()
     )
-
-
-def against_aim(
-    measure: Callable[[], float],
-    least: float | None = None,
-    most: float | None = None,
-    spec: str = ".3g",
-) -> list[str]:
-    """Three cells: the aim, whether it is met, and the value in the format `spec`."""
-    aim = f"at most {most:,g}" if least is None else f"at least {least:g}"
-    try:
-        value = measure()
-    except NotRun:
-        return [aim, NOT_RUN, NOT_RUN]
-    is_met = (least is None or value >= least) and (most is None or value <= most)
-    return [aim, "met" if is_met else MISSED, format(value, spec)]
-
-
-def some_aims(rows: Iterable[Sequence[str]], *titles: str) -> str:
-    """A table of those rows, each a title and `against_aim`, whose title has one of these words."""
-    chosen = [row for row in rows if any(words in row[0] for words in titles)]
-    if absent := [words for words in titles if not any(words in row[0] for row in chosen)]:
-        raise ValueError(f"No aim's title has the words {absent}.")
-    return table(["Figure", "Aim", "Outcome", "Here"], chosen, text_columns=3)
+    return table(["Test NLL", *columns[1]], lines)
 
 
 def paragraphs(*parts: str) -> str:
@@ -94,20 +88,3 @@ def with_figures(groups: Mapping[str, Results], *figures: str) -> dict[str, Resu
     if not found:
         raise NotRun(", ".join(figures))
     return found
-
-
-def draw_curves(axes: Axes, groups: Mapping[str, Results], x: Sequence[float], figure: str) -> None:
-    """A line for each method."""
-    for method, group in with_figures(groups, figure).items():
-        axes.plot(x, group.curve(figure), color=colour(method), label=method)
-    axes.set_ylabel(figure.replace("_", " "))
-
-
-def draw_points(axes: Axes, groups: Mapping[str, Results], x: str, y: str) -> None:
-    """A named point for each group."""
-    for name, group in with_figures(groups, x, y).items():
-        place = group.mean(x), group.mean(y)
-        axes.scatter(*place, color=colour(name))
-        axes.annotate(name, place, xytext=(4, 4), textcoords="offset points", fontsize=8)
-    axes.set(xlabel=x.replace("_", " "), ylabel=y.replace("_", " "))
-    axes.margins(0.15)

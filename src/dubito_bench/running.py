@@ -3,7 +3,7 @@
 import os
 import time
 import traceback
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import BrokenExecutor, CancelledError, Executor, Future, as_completed
 from contextlib import nullcontext
 from dataclasses import dataclass
@@ -27,16 +27,21 @@ FilePath = str | os.PathLike[str]
 def select_runs(
     name: str, schedule: Schedule, only: Sequence[str] = (), seeds: int | None = None
 ) -> list[Run]:
-    """The suite's runs that match any pattern of `only`, among its first `seeds`."""
+    """The suite's runs that match any pattern of `only`, among its first `seeds`.
+
+    Earlier seeds come first. A pattern matches whole labels in a row: `auto`, `yacht/auto` and
+    `y*/auto/0` all match `standard/yacht/auto/0`.
+    """
     if schedule not in SCHEDULES:
         raise InputError(f"The schedule is {schedule!r}. Choose from {', '.join(SCHEDULES)}.")
     runs = list(load_suite(name).runs(schedule))
     for pattern in only:
-        if not _matching(runs, [pattern]):
+        if not any(_matches(run, pattern) for run in runs):
             raise InputError(
                 f"No run of {name} matches {pattern!r}. See them with: dubito bench {name} --list"
             )
-    return _matching(runs, only, seeds)
+    runs = [run for run in runs if not only or any(_matches(run, pattern) for pattern in only)]
+    return sorted((run for run in runs if seeds is None or run.seed < seeds), key=lambda r: r.seed)
 
 
 def run_suite(
@@ -96,18 +101,6 @@ def _ensure_folder(folder: FilePath) -> Path:
     except OSError as error:
         raise InputError(f"Cannot make {folder}: {error.strerror}. Name another.") from error
     return path
-
-
-def _matching(runs: Iterable[Run], only: Sequence[str] = (), seeds: int | None = None) -> list[Run]:
-    """The runs that match any pattern, among the first `seeds`. Earlier seeds come first.
-
-    A pattern matches whole labels in a row: `auto`, `yacht/auto` and `y*/auto/0` all match
-    `standard/yacht/auto/0`.
-    """
-    chosen = [run for run in runs if seeds is None or run.seed < seeds]
-    if only:
-        chosen = [run for run in chosen if any(_matches(run, pattern) for pattern in only)]
-    return sorted(chosen, key=lambda run: run.seed)
 
 
 def execute(run: Run, schedule: Schedule, workspace: Workspace) -> Record:
@@ -184,6 +177,8 @@ def _matches(run: Run, pattern: str) -> bool:
 def _error_message(error: BaseException) -> str:
     if isinstance(error, InputError):
         return str(error)
+    if isinstance(error, ModuleNotFoundError):
+        return f"{error.name} is missing. Run: pip install 'dubito[bench]'."
     if isinstance(error, BrokenExecutor | CancelledError):
         return "the workers were lost. If memory ran out, use fewer of them."
     return "\n" + "".join(traceback.format_exception(error)).rstrip()

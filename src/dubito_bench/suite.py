@@ -16,6 +16,7 @@ SCHEDULES: tuple[Schedule, ...] = ("reduced", "paper")
 # The methods that the suites compare. A new one needs runs, so it is not taken from the product.
 CORE_METHODS = ("auto", "nas", "dun", "ensemble", "dropout", "bayes", "plain")
 METHODS = (*CORE_METHODS, "laplace", "mimo")
+WANG_METHODS = ("plain", "bayes", "dropout", "ensemble", "nas")  # the columns of their tables
 
 Figures: TypeAlias = dict[str, Any]  # numbers, arrays of numbers, and text
 
@@ -71,7 +72,7 @@ class Claim(NamedTuple):
     decide: Callable[["Results"], Verdict]
 
 
-@dataclass(frozen=True, kw_only=True)
+@dataclass(frozen=True)
 class Suite:
     """A module's `SUITE`, listed in `dubito_bench.suites`.
 
@@ -96,21 +97,34 @@ def prefixed(prefix: str, figures: Mapping[str, Any]) -> Figures:
     return {f"{prefix}_{name}": value for name, value in figures.items()}
 
 
-def among_highest(scores: Mapping[str, float], contender: str, places: int = 1) -> Verdict:
+def among_best(
+    scores: Mapping[str, float], contender: str, places: int = 1, *, lowest: bool = False
+) -> Verdict:
     """Whether the contender is within the first `places`. A tie counts against it."""
-    place = sum(score >= scores[contender] for score in scores.values())
-    return Verdict(place <= places, listed(dict(sorted(scores.items(), key=lambda s: -s[1]))))
+    sign = 1 if lowest else -1
+    place = sum(sign * score <= sign * scores[contender] for score in scores.values())
+    return Verdict(place <= places, listed(dict(sorted(scores.items(), key=lambda s: sign * s[1]))))
 
 
-def among_lowest(scores: Mapping[str, float], contender: str, places: int = 1) -> Verdict:
-    """As `among_highest`, where lower is better."""
-    place = sum(score <= scores[contender] for score in scores.values())
-    return Verdict(place <= places, listed(dict(sorted(scores.items(), key=lambda s: s[1]))))
+def leads(
+    figure: str, label: str, contender: str, among: Sequence[str], places: int = 1, **where: str
+) -> Callable[["Results"], Verdict]:
+    """Decides whether one value of a label has the highest mean figure, or is within `places`."""
+    values = (contender, *among)
+    return lambda results: among_best(
+        {value: results.mean(figure, **where, **{label: value}) for value in values},
+        contender,
+        places,
+    )
 
 
-def all_of(verdicts: Mapping[str, Verdict]) -> Verdict:
-    evidence = "; ".join(f"{name}: {verdict.evidence}" for name, verdict in verdicts.items())
-    return Verdict(all(verdict.held for verdict in verdicts.values()), evidence)
+def all_of(parts: Mapping[str, Callable[["Results"], Verdict]]) -> Callable[["Results"], Verdict]:
+    def decide(results: "Results") -> Verdict:
+        verdicts = {name: part(results) for name, part in parts.items()}
+        evidence = "; ".join(f"{name}: {verdict.evidence}" for name, verdict in verdicts.items())
+        return Verdict(all(verdict.held for verdict in verdicts.values()), evidence)
+
+    return decide
 
 
 def listed(scores: Mapping[str, float]) -> str:

@@ -5,8 +5,7 @@ training, so they train `dubito.nn.DepthUncertainty` as its authors did: full ba
 momentum.
 """
 
-from collections.abc import Callable, Iterator, Mapping
-from contextlib import contextmanager
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from typing import Any
 
@@ -27,6 +26,7 @@ from dubito.predictive.class_mixture import ClassMixture
 from dubito.predictive.gaussian_mixture import GaussianMixture
 from dubito_bench.depths import depth_figures
 from dubito_bench.internals import model_of, without_fallback
+from dubito_bench.routes import seeded
 from dubito_bench.suite import Figures, Workspace
 from dubito_bench.table_scores import fitted
 
@@ -161,7 +161,7 @@ def objective_history(workspace: Workspace, seed: int, objective: str, steps: in
     points = make_curve("wiggle", seed)
     x, y = (_standardised(values) for values in (points.x[:, None], points.y))
     history: dict[str, list[object]] = {"steps": [], "evidence": [], "posteriors": []}
-    with _seeded(seed):
+    with seeded(seed):
         network, log_std = _network(1, 100, 1, 5, "uniform"), nn.Parameter(torch.zeros(()))
         posterior = network.posterior
         bound = posterior.elbo if objective == "elbo" else posterior.marginal_likelihood
@@ -187,7 +187,7 @@ def dun_by_sgd(workspace: Workspace, seed: int, curve: str, steps: int) -> Figur
     """Ten blocks of 100, as `dun` has, but trained with the authors' optimiser for their toys."""
     points = make_curve(curve, seed)
     x, y = (_standardised(values) for values in (points.x[:, None], points.y))
-    with _seeded(seed):
+    with seeded(seed):
         network, log_std = _network(1, 100, 1, 10, "uniform"), nn.Parameter(torch.zeros(()))
         parameters = [*network.parameters(), log_std]
         optimiser = torch.optim.SGD(parameters, lr=1e-3, momentum=0.9, weight_decay=1e-4)
@@ -203,7 +203,7 @@ def dun_by_sgd(workspace: Workspace, seed: int, curve: str, steps: int) -> Figur
 
 def spiral_search(workspace: Workspace, seed: int, blocks: int, steps: int) -> Figures:
     """A network with a posterior over its depths."""
-    with _seeded(seed):
+    with seeded(seed):
         network = _network(2, _SPIRAL_WIDTH, 2, blocks, "decaying")
         logits, labels = _on_spirals(network, network.posterior.elbo, seed, steps)
     q = network.posterior.probs.detach().double().numpy()
@@ -212,7 +212,7 @@ def spiral_search(workspace: Workspace, seed: int, blocks: int, steps: int) -> F
 
 def spiral_baseline(workspace: Workspace, seed: int, blocks: int, steps: int) -> Figures:
     """The same network, trained and used at its full depth only."""
-    with _seeded(seed):
+    with seeded(seed):
         network = _network(2, _SPIRAL_WIDTH, 2, blocks, "uniform")
         logits, labels = _on_spirals(network, lambda each, _: each[-1].mean(), seed, steps)
     probabilities = logits[-1].double().softmax(1).numpy()
@@ -258,16 +258,3 @@ def _step(optimiser: torch.optim.Optimizer, loss: Tensor, max_norm: float = _MAX
 
 def _standardised(values: np.ndarray) -> Tensor:
     return torch.tensor((values - values.mean()) / values.std()).float()
-
-
-@contextmanager
-def _seeded(seed: int) -> Iterator[None]:
-    """PyTorch's own layers draw from its global generator. One thread makes sums repeatable."""
-    threads = torch.get_num_threads()
-    torch.set_num_threads(1)
-    try:
-        with torch.random.fork_rng(devices=[]):
-            torch.default_generator.manual_seed(seed)
-            yield
-    finally:
-        torch.set_num_threads(threads)

@@ -39,8 +39,7 @@ def synthetic_data(tmp_path_factory):
         for kind in ("splits", "gap-splits"):
             (folder / "uci" / f"{name}.{kind}.json").write_text(json.dumps([list(range(20))] * 20))
     table = X.assign(c=rng.choice(["p", "q"], len(X)), y=np.where(score > 0, "Y", "N"))
-    for name in ("loan", "heart-cleveland", "bank"):
-        table.to_csv(folder / "tables" / f"{name}.csv", index=False)
+    table.to_csv(folder / "tables" / "loan.csv", index=False)
     pd.concat([table] * 3).to_csv(folder / "tables" / "heart.csv", index=False)
     adult = pd.concat([X] * 6 + [table[["c", "c", "y"]]], axis=1)  # has 15 columns
     for part in ("data", "test"):

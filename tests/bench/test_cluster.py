@@ -31,12 +31,12 @@ TABLE_RUNS = [
     for seed in range(3)
 ]
 IMAGE_RUN = Run(
-    image_scores.brief_scores,
+    image_scores.all_scores,
     {"on": "images"},
     0,
-    {"fit": {"dataset": "mnist", **BRIEF}, "shifted": 4},
+    {"fit": {"dataset": "mnist", **BRIEF}},
 )
-COST = ("fit_minutes", "cpu_minutes", "peak_mb", "fit_commit", "cpu_seconds")
+COST = ("fit_minutes", "cpu_minutes", "peak_mb", "fit_commit")
 
 
 def figures(executor, runs, data, folder):
@@ -74,15 +74,9 @@ def client():
         yield client
 
 
-def test_a_cluster_gives_the_serial_results_and_shares_out_members(
-    client, serial, synthetic_data, tmp_path
-):
+def test_a_cluster_gives_the_serial_results(client, serial, synthetic_data, tmp_path):
     with cluster(client.scheduler.address) as executor:
         assert figures(executor, [*TABLE_RUNS, IMAGE_RUN], synthetic_data, tmp_path) == serial
-    tasks = client.run_on_scheduler(
-        lambda dask_scheduler: {entry.key for entry in dask_scheduler.transition_log}
-    )
-    assert len(tasks) == len(serial) + BRIEF["config"]["members"]
 
 
 def test_so_it_does_when_a_worker_is_killed_in_a_run(client, serial, synthetic_data, tmp_path):

@@ -1,8 +1,6 @@
 import pytest
 
-from dubito_bench.datasets import count_splits, load_images, load_split, row_hashes
-from dubito_bench.image_scores import HARMLESS
-from dubito_bench.table_scores import logistic_regression
+from dubito_bench.datasets import count_splits, load_split, row_hashes
 
 
 @pytest.mark.parametrize(
@@ -28,15 +26,3 @@ def test_only_the_leaky_heart_split_leaks(data_dir):
 
     assert leaked("heart") == 0
     assert leaked("heart-leaky") > 0.9
-
-
-@pytest.mark.slow
-def test_the_linear_peer_beats_the_base_rate(data_dir):
-    assert logistic_regression(load_split(data_dir, "heart-cleveland", 0), 0)["nll"] < 0.5
-
-
-def test_harmless_shifts_change_images_a_little(data_dir):
-    images, labels = load_images(data_dir, "mnist", "test")
-    assert labels[:3].tolist() == [7, 2, 1]
-    for shift in HARMLESS.values():
-        assert 0 < abs(shift(images[:50]).astype(int) - images[:50]).mean() < 30

@@ -62,15 +62,11 @@ def expect(name, served):
 def test_real_content_passes_its_digest_and_is_fetched_once(data_dir, site):
     for file in (*data_dir.glob("fashion-mnist/t10k*"), *data_dir.glob("tables/adult.*")):
         (site / file.name).symlink_to(file)
-    heart = (data_dir / "tables/heart-cleveland.csv").read_bytes()
-    (site / "processed.cleveland.data").write_bytes(heart.partition(b"\n")[2])
-    with zipfile.ZipFile(site / "bank.zip", "w") as archive:
-        archive.write(data_dir / "tables/bank.csv", "bank.csv")
 
-    names = ("fashion-mnist", "adult", "heart-cleveland", "bank")
+    names = ("fashion-mnist", "adult")
     cache, unavailable, told = provide(*names)
-    assert (unavailable, len(told)) == ({}, 6)
-    for file in ("adult.test", "heart-cleveland.csv", "bank.csv"):
+    assert (unavailable, len(told)) == ({}, 4)
+    for file in ("adult.data", "adult.test"):
         assert (cache / "tables" / file).read_bytes() == (data_dir / "tables" / file).read_bytes()
     images = [load_images(folder, "fashion-mnist", "test")[0] for folder in (cache, data_dir)]
     np.testing.assert_array_equal(*images)
@@ -125,10 +121,10 @@ def test_colour_images_come_out_by_row_column_and_colour(site):
 
 def test_a_wrong_broken_or_absent_download_leaves_nothing(site):
     (site / "adult.data").write_text("something else")
-    (site / "bank.zip").write_text("no archive")
-    cache, unavailable, _ = provide("adult", "bank", "svhn", "loan")
+    (site / "UCI_for_sharing.zip").write_text("no archive")
+    cache, unavailable, _ = provide("adult", "yacht", "svhn", "loan")
     assert f"has SHA-256 {hashlib.sha256(b'something else').hexdigest()}" in unavailable["adult"]
-    assert "not a zip file" in unavailable["bank"]
+    assert "not a zip file" in unavailable["yacht"]
     assert "404" in unavailable["svhn"]
     assert f"save its table as {cache / 'tables/loan.csv'}" in unavailable["loan"]
     assert not cache.exists()
@@ -138,12 +134,12 @@ def test_the_users_folder_is_not_added_to_and_its_runs_go_ahead(
     site, synthetic_data, tmp_path, capsys
 ):
     data = shutil.copytree(
-        synthetic_data, tmp_path / "own", ignore=shutil.ignore_patterns("adult.*")
+        synthetic_data, tmp_path / "own", ignore=shutil.ignore_patterns("yacht.*")
     )
     options = ["--data", str(data), "--out", str(tmp_path), "--workers", "0"]
-    only = ["--only", "adult/linear", "--only", "loan/linear/0"]
-    assert main(["bench", "search", *options, *only]) == 2
+    only = ["--only", "standard/yacht/plain/0", "--only", "standard/boston/catboost/0"]
+    assert main(["bench", "uci", *options, *only]) == 2
     messages = capsys.readouterr().err
-    assert "1 runs of search lack adult. There is no" in messages
+    assert "1 runs of uci lack yacht. There is no" in messages
     assert "Downloading" not in messages
-    assert json.loads((tmp_path / "search.jsonl").read_text())["name"] == "peers/loan/linear/0"
+    assert json.loads((tmp_path / "uci.jsonl").read_text())["name"] == "standard/boston/catboost/0"

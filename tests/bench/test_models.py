@@ -2,7 +2,6 @@ import numpy as np
 import pytest
 
 from dubito import Classifier, Config
-from dubito.errors import InputError
 from dubito_bench import models
 from dubito_bench.datasets import load_images
 from dubito_bench.models import cached_model
@@ -27,18 +26,6 @@ def test_a_model_is_fitted_once_and_is_that_of_the_public_call(workspace, monkey
     np.testing.assert_array_equal(
         public.fit(X, y).predict_proba(X), first.estimator.predict_proba(X)
     )
-
-
-@pytest.mark.slow
-def test_a_model_from_elsewhere_is_taken_only_under_its_own_name(workspace):
-    model = Classifier(method="plain", effort="quick", config=Config(epochs=1), random_state=3)
-    model.fit(*load_images(workspace.data, "mnist", "train"))
-    (workspace.work / "models").mkdir()
-    for seed in (3, 4):
-        model.save(workspace.work / f"models/mnist-plain-quick-{seed}-epochs=1.dubito")
-    assert cached(workspace).cost == {}
-    with pytest.raises(InputError, match="random_state=3, not 4"):
-        cached(workspace, seed=4)
 
 
 @pytest.mark.slow

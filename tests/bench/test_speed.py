@@ -15,15 +15,11 @@ from dubito_bench.timing import interleaved
 pytestmark = pytest.mark.filterwarnings("ignore::dubito.errors.DubitoWarning")  # of the few rows
 
 # Each stands for all the runs that measure as it does.
-SAMPLES = (
-    *("overhead/mnist-1/0", "overhead/adult-1/0"),
-    *("catboost/adult/0", "process/adult/0", "budget/mnist-dropout/0"),
-)
+SAMPLES = ("catboost/adult/0", "process/adult/0", "budget/mnist-dropout/0")
 
 
 def tiny_model(workspace, dataset, method, seed, config=None):
-    members = {"members": 2} if dataset == "adult" else {}
-    return cached_model(workspace, dataset, method, seed, "quick", {"epochs": 1} | members)
+    return cached_model(workspace, dataset, method, seed, "quick", {"epochs": 1, "members": 2})
 
 
 @pytest.mark.slow
@@ -40,19 +36,17 @@ def test_every_kind_of_run_fills_its_part_of_the_report(workspace, monkeypatch):
     report = suite.report(Results("reduced", tuple(records)))
     assert "not run" not in report
 
-    for measure, top, bottom in (
-        (speed.overhead, "assess_ms", "bare_ms"),
-        (speed.start_up, "predict_ms", "imports_ms"),
-    ):
-        figures = done[measure].figures
-        assert figures["ratio"] == pytest.approx(figures[top] / figures[bottom], rel=1e-3)
+    figures = done[speed.start_up].figures
+    assert figures["ratio"] == pytest.approx(
+        figures["predict_ms"] / figures["imports_ms"], rel=1e-3
+    )
     split, model = load_split(workspace.data, "adult", 0), tiny_model(workspace, "adult", "auto", 0)
     nll = log_loss(split.y_test, model.estimator.predict_proba(split.X_test))
     assert done[speed.against_catboost].figures["all_dubito_nll"] == pytest.approx(nll, rel=1e-3)
-    assert done[speed.against_catboost].figures["all_catboost_auroc"] > 0.9
+    assert done[speed.against_catboost].figures["all_catboost_nll"] < 0.4
 
 
-def test_budgets_are_judged_only_when_all_have_run_and_a_refusal_is_a_miss():
+def test_a_refused_budget_is_a_miss():
     suite = load_suite("speed")
     origin = {"schedule": "reduced", "seed": 0, "commit": None, "hardware": "", "seconds": 0}
     first, *others = (
@@ -60,8 +54,6 @@ def test_budgets_are_judged_only_when_all_have_run_and_a_refusal_is_a_miss():
         for r in suite.runs("reduced")
         if r.labels["part"] == "budget"
     )
-    assert "of 10 | at least 9 | not run |" in suite.report(Results("reduced", tuple(others)))
     refused = replace(first, figures={"is_within": 0, "refusal": "too slow"})
     report = suite.report(Results("reduced", (refused, *others)))
-    assert "of 10 | at least 9 | met | 9 |" in report
-    assert "| refused | refused |" in report
+    assert "Of 10 fits under `max_latency_ms`, 9 kept within it." in report

@@ -18,12 +18,12 @@ from dubito_bench.models import cached_model, model_to_time
 from dubito_bench.page import figures_page, records_path, write_suite
 from dubito_bench.results import NotRun, Record, Results, jsonable
 from dubito_bench.running import execute
-from dubito_bench.suite import SCHEDULES, among_highest, among_lowest
+from dubito_bench.suite import SCHEDULES, among_best
 from dubito_bench.suites import load_suite
 from dubito_bench.suites.uci import mean_ranks
 from dubito_bench.table_scores import white_noise
 
-SPEED_UP = "speed/ensemble/2/0"
+SPEED_UP = "speed/ensemble/0"
 # The runs that are really done, in miniature. Each stands for all that measure as it does.
 SAMPLES = {
     "mnist": ["scores/plain/0", "latency/plain/0", "scores/depth-search/0", SPEED_UP],
@@ -31,7 +31,7 @@ SAMPLES = {
     "tables": ["noise/heart/plain/0", "noise/heart/catboost/0"],
     "uci": ["gap/yacht/plain/0", "standard/yacht/catboost/0", "latency/0"],
     "toy": [
-        *("curves/clusters/dun/0", "curves/matern/gp/0", "objectives/marginal/0"),
+        *("curves/clusters/dun/0", "curves/matern/gp/0", "objectives/marginal/0", "dun-by-sgd/0"),
         *("spirals/dun/10-blocks/0", "spirals/fixed/1-blocks/0"),
     ],
     "ablations": [
@@ -112,26 +112,6 @@ def test_runs_have_their_own_names_and_settings_that_their_method_uses(
             internals.plan(kind(**fit, config=config), *inputs[dataset])
 
 
-@pytest.mark.slow
-@pytest.mark.filterwarnings("ignore::dubito.errors.DubitoWarning")  # of the few rows
-def test_the_search_suite_scores_each_rival_and_pairs_it_with_its_split(workspace):
-    suite = load_suite("search")
-    runs = {run.name: run for run in suite.runs("reduced")}
-    run = runs["peers/loan/auto/0"]
-    quick = {"fit": {"method": "auto", "effort": "quick"}}  # after one epoch no student is served
-    done = execute(replace(run, settings=run.settings | quick), "reduced", workspace)
-    assert len({done.figures[f"{name}nll"] for name in ("", "one_setting_", "fixed_")}) == 3
-    assert done.figures["cost"] < done.figures["fixed_cost"]
-
-    def record(method, seed, nll):
-        labels = done.labels | {"method": method}
-        return replace(done, labels=labels, seed=seed, figures=done.figures | {"nll": nll})
-
-    nlls = {"auto": (0.50, 0.30), "catboost": (0.51, 0.33), "linear": (0.4, 0.6)}
-    records = [record(m, seed, nll) for m, each in nlls.items() for seed, nll in enumerate(each)]
-    assert "| 0.952 | -0.0200 ± 0.0100 |" in suite.report(Results("reduced", tuple(records)))
-
-
 def test_rejection_drops_the_most_uncertain_rows_first():
     correct = np.array([True] * 8 + [False] * 2)
     curve = image_scores.rejection_curve(correct, np.arange(10.0), np.arange(10.0, 20.0))
@@ -172,9 +152,9 @@ def test_ranks_use_only_the_splits_that_all_methods_have():
 
 def test_a_tie_wins_no_claim():
     scores = {"a": 1.0, "b": 1.0, "c": 2.0}
-    assert among_highest(scores, "c") == (True, "c 2, a 1, b 1")
-    assert [among_highest(scores, "a", n).held for n in (1, 2, 3)] == [False, False, True]
-    assert [among_lowest(scores, "a", n).held for n in (1, 2)] == [False, True]
+    assert among_best(scores, "c") == (True, "c 2, a 1, b 1")
+    assert [among_best(scores, "a", n).held for n in (1, 2, 3)] == [False, False, True]
+    assert [among_best(scores, "a", n, lowest=True).held for n in (1, 2)] == [False, True]
 
 
 @pytest.mark.slow
@@ -211,10 +191,10 @@ def test_a_baseline_is_timed_on_a_proxy_with_the_same_operators(method, workspac
     fit = {"dataset": "mnist", "method": method, "effort": "quick", "config": config}
     proxy = model_to_time(workspace, 0, fit)
     assert not (workspace.work / "models").exists()
-    trained = cached_model(workspace, **fit).model
+    trained = cached_model(workspace, **fit).estimator
 
     def outline(model):
-        graph = onnx.load_from_string(model.network.graph).graph
+        graph = onnx.load_from_string(internals.model_of(model).network.graph).graph
         return [node.op_type for node in graph.node], [list(t.dims) for t in graph.initializer]
 
     assert outline(proxy) == outline(trained)

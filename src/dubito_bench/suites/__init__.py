@@ -8,18 +8,11 @@ from dubito_bench.suite import Suite
 NAMES: list[str] = [
     "arena",
     "promises",
-    "search",
     "uci",
     "tables",
-    "shift",
-    "review",
     "mnist",
     "cifar10",
     "speed",  # after the suites whose fits it shares, since its own runs go one at a time
-    "frames",
-    "backbone",
-    "adapt",
-    "cost",
     "toy",
     "ablations",
 ]

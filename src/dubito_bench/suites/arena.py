@@ -152,7 +152,7 @@ def _summary(results: Results) -> str:
     classes = [name for name in ARENA if name not in numbers]
     return paragraphs(
         _table(results, {"NLL of classes": classes, "RMSE of numbers": numbers, "all": [*ARENA]}),
-        "A cell of three figures has those of dubito, CatBoost and the linear model, in that order.",
+        "A cell of three figures has ours, CatBoost's and the linear model's, in that order.",
         means_table({"mean of our fits": results}, _ALARMS),
     )
 

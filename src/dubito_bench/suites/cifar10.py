@@ -1,11 +1,9 @@
 """Table 4 of Wang et al., and the talk's experiments, on CIFAR-10."""
 
-from collections.abc import Iterator
 from functools import partial
 
 from dubito_bench import image_suites as shared
-from dubito_bench.image_suites import DEPTH_SEARCH, Aim, ModelSpec, wang_row
-from dubito_bench.report import against_aim
+from dubito_bench.image_suites import DEPTH_SEARCH, ModelSpec, wang_row
 from dubito_bench.results import Results
 from dubito_bench.suite import Claim, Verdict, listed
 
@@ -14,13 +12,12 @@ _SHORT_EPOCHS = 3  # for the seven methods, since the default ensemble alone tak
 _SHORT = {"effort": "standard", "config": {"epochs": _SHORT_EPOCHS}}
 _REDUCED = {
     "auto-standard": ModelSpec({"method": "auto", "effort": "standard"}, 1, 35),
-    "template": ModelSpec(shared.TEMPLATE, 1, 25),
     "auto": ModelSpec({"method": "auto", **_SHORT}, 1, 10),
     "nas": ModelSpec({"method": "nas", **_SHORT}, 1, 22),
     "dun": ModelSpec({"method": "dun", **_SHORT}, 1, 3),
     "ensemble": ModelSpec({"method": "ensemble", **_SHORT}, 1, 75),
-    "dropout": ModelSpec({"method": "dropout", **_SHORT}, 1, 13, harmless=1_000),
-    "bayes": ModelSpec({"method": "bayes", **_SHORT}, 1, 18, harmless=1_000),
+    "dropout": ModelSpec({"method": "dropout", **_SHORT}, 1, 13),
+    "bayes": ModelSpec({"method": "bayes", **_SHORT}, 1, 18),
     "plain": ModelSpec({"method": "plain", **_SHORT}, 1, 5),
     DEPTH_SEARCH: ModelSpec(
         {
@@ -55,10 +52,9 @@ _PUBLISHED = {
 
 _NOTES = f"""
 The reduced schedule trains on the first 20,000 images, where the paper had 50,000, and tests on the
-first 5,000 of SVHN. Only `auto-standard` and `template` have the default schedule.
+first 5,000 of SVHN. Only `auto-standard` has the default schedule.
 **The seven methods train for {_SHORT_EPOCHS} epochs**, where the paper had 100, which
 favours those that learn fast.
-`dropout` and `bayes`, which are slow to answer, meet the harmless shifts on 1,000 images.
 
 The paper names only rotation as its augmentation; our published schedule adds shifts and mirroring.
 The `mnist` suite says which test shifts resemble an augmentation.
@@ -70,27 +66,13 @@ letters and polygons. The letters and digits resemble SVHN more than the crops d
 """
 
 
-def _comparisons(results: Results) -> Iterator[list[str]]:
-    def ratio() -> float:
-        return results.mean("nll", model="auto-standard") / results.mean("nll", model="template")
-
-    yield ["NLL over the template's", *against_aim(ratio, most=0.95)]
-
-
 _EXPERIMENT = shared.ImageExperiment(
     dataset="cifar10",
     models={"reduced": _REDUCED, "paper": _PAPER},
     batch=32,
     published=_PUBLISHED,
-    aims=(
-        Aim("auto-standard", "accuracy", least=0.87),
-        Aim("auto-standard", "foreign_auroc", least=0.96),
-        Aim("auto-standard", "cpu_minutes", most=40),
-    ),
     notes=_NOTES,
     default="auto-standard",
-    comparisons=_comparisons,
-    summarised=("auto-standard", "template", "auto", "ensemble"),
 )
 
 
@@ -111,10 +93,10 @@ _CLAIMS = (
         _as_accurate_as_the_ensemble,
     ),
     *(
-        Claim(
+        shared.nas_claim(
             "Wang, table 4",
             f"Its delta certainty on {name} is the best of the five",
-            partial(shared.nas_place, figure=f"{shift}_delta_certainty", places=1),
+            f"{shift}_delta_certainty",
         )
         for shift, name in _SHIFTED.items()
     ),

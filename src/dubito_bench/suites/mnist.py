@@ -1,18 +1,13 @@
 """Table 3 of Wang et al., and the talk's experiments, on MNIST."""
 
-from collections.abc import Callable, Iterator
 from functools import partial
 
 from dubito_bench import image_suites as shared
-from dubito_bench.image_scores import HARMLESS
-from dubito_bench.image_suites import DEPTH_SEARCH, Aim, ModelSpec, wang_row
-from dubito_bench.report import against_aim
-from dubito_bench.results import Results
+from dubito_bench.image_suites import DEPTH_SEARCH, ModelSpec, wang_row
 from dubito_bench.suite import Claim
 
 _REDUCED = {
     "auto": ModelSpec({"method": "auto", "effort": "standard"}, 3, 7),
-    "template": ModelSpec(shared.TEMPLATE, 1, 7),
     "nas": ModelSpec({"method": "nas", "effort": "standard"}, 1, 9),
     "dun": ModelSpec({"method": "dun", "effort": "standard"}, 1, 12),
     "ensemble": ModelSpec({"method": "ensemble", "effort": "standard"}, 1, 50),
@@ -50,29 +45,12 @@ _PUBLISHED = {
     "batch_ms": wang_row(12.0, 155.8, 102.7, 107.6, 53.8),
 }
 
-_AIMS = (
-    Aim("auto", "accuracy", least=0.993),
-    Aim("auto", "nll", most=0.025),
-    Aim("auto", "ece", most=0.01),
-    Aim("auto", "foreign_delta_certainty", least=0.5),
-    Aim("auto", "foreign_auroc", least=0.995),
-    Aim("auto", "noise_auroc", least=0.995),
-    Aim("auto", "foreign_unfamiliar", least=0.99),
-    *(Aim("auto", f"{shift}_accuracy", least=0.98) for shift in HARMLESS),
-    *(Aim("auto", f"{shift}_unfamiliar", most=0.2) for shift in HARMLESS),
-    Aim("auto", "rotated_nll", most=0.52),
-    Aim("auto", "cpu_minutes", most=12),
-    Aim("auto", "peak_mb", most=3000),
-    Aim("auto-quick", "accuracy", least=0.985),
-    Aim("auto-quick", "cpu_minutes", most=3),
-    Aim("nas", "accuracy", least=0.99),
-    Aim("dun", "accuracy", least=0.99),
-)
 
 _NOTES = """
 At the reduced schedule every method trains with the default augmentation, and at the published one
 only `auto` does. The novelty signals are scaled on augmented images too, so a shift that resembles
-an augmentation is an easy case.
+an augmentation is an easy case. On MNIST the augmentation rotates by up to 15 degrees. Its noise,
+blur and brightness resemble some of the corruptions.
 
 The template, schedule and loss of `auto`, and the kernels of `nas`, were settled with test figures
 in view, which may flatter them a little. The novelty score was developed on other foreign images:
@@ -80,44 +58,7 @@ CIFAR-10 in grey, printed letters, upturned digits and the sample pictures of sc
 
 The speed-ups depend on the processor. On an AMD EPYC with AVX2, the same three architectures are 54
 and 31 times as fast as the ensemble on one thread.
-
-| Test shift | Resembles a training augmentation |
-|---|---|
-| blur, 0.7 pixels | yes: `blur` |
-| dim, times 0.7 | yes: `brightness` |
-| move, one pixel each way, wrapping round | yes: `shift` |
-| rotation | on MNIST: `rotate`, which stops at 15 degrees |
-| JPEG at quality 75 | no |
-| the corruptions | in part: `noise`, `blur` and `brightness` |
-| uniform noise | no outlier maker produces it |
 """
-
-
-def _comparisons(results: Results) -> Iterator[list[str]]:
-    def of(model: str, figure: str) -> float:
-        return results.mean(figure, model=model)
-
-    def speed_up(call: str, rival: str = "ensemble") -> float:
-        return results.mean(f"{call}_speed_up", part="speed", rival=rival, threads="1")
-
-    aims: dict[str, tuple[Callable[[], float], float | None, float | None]] = {
-        "Speed-up of `predict_proba` over the ensemble": (partial(speed_up, "proba"), 50, None),
-        "Speed-up of `assess`": (partial(speed_up, "assess"), 30, None),
-        "Accuracy behind the ensemble's": (
-            lambda: of("ensemble", "accuracy") - of("auto", "accuracy"),
-            None,
-            0.002,
-        ),
-        "NLL over the ensemble's": (lambda: of("auto", "nll") / of("ensemble", "nll"), None, 1.15),
-        "AUROC ahead of the ensemble's": (
-            lambda: of("auto", "foreign_auroc") - of("ensemble", "foreign_auroc"),
-            0,
-            None,
-        ),
-        "Time over the template's": (lambda: 1 / speed_up("proba", "template"), None, 0.67),
-        "NLL over the template's": (lambda: of("auto", "nll") / of("template", "nll"), None, 1),
-    }
-    return ([title, *against_aim(*aim)] for title, aim in aims.items())
 
 
 _EXPERIMENT = shared.ImageExperiment(
@@ -125,9 +66,7 @@ _EXPERIMENT = shared.ImageExperiment(
     models={"reduced": _REDUCED, "paper": _PAPER},
     batch=128,
     published=_PUBLISHED,
-    aims=_AIMS,
     notes=_NOTES,
-    comparisons=_comparisons,
 )
 
 _SHIFTED = {
@@ -136,16 +75,17 @@ _SHIFTED = {
     "foreign": "Fashion-MNIST",
 }
 _CLAIMS = (
-    Claim(
+    shared.nas_claim(
         "Wang, table 3",
         "The searched network is the most accurate of the five on MNIST",
-        partial(shared.nas_place, figure="accuracy", places=1),
+        "accuracy",
     ),
     *(
-        Claim(
+        shared.nas_claim(
             "Wang, table 3",
             f"Its delta certainty on {name} is the best or second best",
-            partial(shared.nas_place, figure=f"{shift}_delta_certainty", places=2),
+            f"{shift}_delta_certainty",
+            2,
         )
         for shift, name in _SHIFTED.items()
     ),

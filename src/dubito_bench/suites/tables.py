@@ -1,26 +1,23 @@
 """Tables 5 and 6 of Wang et al.."""
 
 from collections.abc import Iterator
-from functools import partial
 from itertools import product
 
-from matplotlib.figure import Figure
-
-from dubito_bench.datasets import source_of
-from dubito_bench.report import (
-    cell,
-    draw_points,
-    panels,
-    paragraphs,
-    table,
-    with_published,
-)
+from dubito_bench.peers import peer_scores
+from dubito_bench.report import NOT_RUN, means_table, nll_table, paragraphs
 from dubito_bench.results import Results
-from dubito_bench.suite import METHODS, Claim, Run, Schedule, Suite, Verdict, among_highest, listed
-from dubito_bench.table_scores import (
-    peer_scores,
-    scores_against_noise,
+from dubito_bench.suite import (
+    METHODS,
+    WANG_METHODS,
+    Claim,
+    Run,
+    Schedule,
+    Suite,
+    Verdict,
+    leads,
+    listed,
 )
+from dubito_bench.table_scores import scores_against_noise
 
 _SEEDS = 3
 _AGAINST_NOISE = {
@@ -69,7 +66,7 @@ def _runs(schedule: Schedule) -> Iterator[Run]:
         for method in METHODS:
             labels = {"part": "noise", "table": name, "method": method}
             settings = {"table": name, "fit": {"method": method, "effort": effort}}
-            needs, minutes = (source_of(name),), _METHOD_MINUTES.get(method, 0.1)
+            needs, minutes = (name.removesuffix("-leaky"),), _METHOD_MINUTES.get(method, 0.1)
             for seed in range(_SEEDS):
                 yield Run(scores_against_noise, labels, seed, settings, needs, minutes)
     for name, seed in product(("heart", "heart-leaky"), range(_SEEDS)):
@@ -80,44 +77,11 @@ def _runs(schedule: Schedule) -> Iterator[Run]:
 def _report(results: Results) -> str:
     parts = ["### Heart disease and loans", _ABOUT_NOISE]
     for name, title in _AGAINST_NOISE.items():
-        parts += [f"{title}:", _papers_table(results.where(part="noise", table=name), name)]
+        methods = results.where(table=name).by("method", (*METHODS, "catboost"))
+        found = {method: group for method, group in methods.items() if group}
+        scores = means_table(found, _FIGURES, published=_PUBLISHED.get(name))
+        parts += [f"{title}:", scores.replace(NOT_RUN, "") if found else "Not run."]
     return paragraphs(*parts)
-
-
-def _summary(results: Results) -> str:
-    rows = (
-        [name, *(cell(results.where(table=name, method=method), "nll") for method in METHODS)]
-        for name in ("heart", "loan")
-    )
-    return table([f"Test NLL, {_SEEDS} folds", *METHODS], rows)
-
-
-def _papers_table(results: Results, name: str) -> str:
-    if not results:
-        return "Not run."
-    rows = []
-    for method, group in results.by("method", METHODS).items():
-        theirs = dict(zip(_FIGURES, _PUBLISHED.get(name, {}).get(method, ()), strict=False))
-        cells = (with_published(cell(group, f, spread=f == "f1"), theirs.get(f)) for f in _FIGURES)
-        rows.append([method, *cells])
-    if peer := results.where(method="catboost"):
-        rows.append(["catboost", *(cell(peer, f) if peer.has(f) else "" for f in _FIGURES)])
-    return table(["", *(figure.replace("_", " ") for figure in _FIGURES)], rows)
-
-
-def _plot(results: Results) -> Figure:
-    plot, three = panels(1, len(_AGAINST_NOISE))
-    for axes, name in zip(three, _AGAINST_NOISE, strict=True):
-        groups = results.where(part="noise", table=name).by("method", METHODS)
-        draw_points(axes, groups, "f1", "delta_certainty")
-        axes.set_title(name)
-    return plot
-
-
-def _nas_place(results: Results, name: str, figure: str, places: int) -> Verdict:
-    runs = results.where(part="noise", table=name)
-    scores = {method: runs.mean(figure, method=method) for method in _PUBLISHED["loan"]}
-    return among_highest(scores, "nas", places)
 
 
 def _heart_is_nearly_solved(results: Results) -> Verdict:
@@ -132,33 +96,24 @@ _CLAIMS = (
         "The searched network's F1 on heart disease is about 0.99: at least 0.97 without the leak",
         _heart_is_nearly_solved,
     ),
-    Claim(
-        "Wang, table 5",
-        "Its F1 on heart disease is the best of the five",
-        partial(_nas_place, name="heart", figure="f1", places=1),
-    ),
-    Claim(
-        "Wang, table 5",
-        "Its delta certainty on heart disease is the best",
-        partial(_nas_place, name="heart", figure="delta_certainty", places=1),
-    ),
-    Claim(
-        "Wang, table 6",
-        "Its F1 on loans is the best or second best",
-        partial(_nas_place, name="loan", figure="f1", places=2),
-    ),
-    Claim(
-        "Wang, table 6",
-        "Its delta certainty on loans is the best",
-        partial(_nas_place, name="loan", figure="delta_certainty", places=1),
+    *(
+        Claim(
+            f"Wang, table {number}",
+            text,
+            leads(figure, "method", "nas", WANG_METHODS, places, table=name),
+        )
+        for number, text, name, figure, places in (
+            (5, "Its F1 on heart disease is the best of the five", "heart", "f1", 1),
+            (5, "Its delta certainty on heart disease is the best", "heart", "delta_certainty", 1),
+            (6, "Its F1 on loans is the best or second best", "loan", "f1", 2),
+            (6, "Its delta certainty on loans is the best", "loan", "delta_certainty", 1),
+        )
     ),
 )
 
-SUITE = Suite(
-    title="Every method on two small tables",
-    runs=_runs,
-    report=_report,
-    summary=_summary,
-    plots={"noise": _plot},
-    claims=_CLAIMS,
-)
+
+def _summary(results: Results) -> str:
+    return nll_table(results, ("table", ("heart", "loan")), ("method", METHODS))
+
+
+SUITE = Suite("Every method on two small tables", _runs, _report, _summary, claims=_CLAIMS)

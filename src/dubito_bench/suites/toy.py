@@ -1,7 +1,6 @@
 """The talk's pictures: one-dimensional fits, the functions of each depth, and depth search."""
 
-from collections.abc import Iterator
-from functools import partial
+from collections.abc import Callable, Iterator
 from itertools import product
 from typing import Any
 
@@ -11,15 +10,7 @@ from matplotlib.figure import Figure
 
 from dubito_bench import toy_problems as toy
 from dubito_bench.depths import PRUNING_CLAIM, draw_depths, pruning_is_free
-from dubito_bench.report import (
-    cell,
-    colour,
-    means_table,
-    panels,
-    paragraphs,
-    table,
-    with_figures,
-)
+from dubito_bench.report import cell, colour, means_table, panels, paragraphs, table, with_figures
 from dubito_bench.results import Results
 from dubito_bench.suite import (
     CORE_METHODS,
@@ -29,11 +20,11 @@ from dubito_bench.suite import (
     Suite,
     Verdict,
     all_of,
-    among_highest,
+    leads,
     listed,
 )
 
-_SEEDS = 3
+_SEEDS, _SGD_STEPS = 3, 4_000
 _MODELS = (*CORE_METHODS, "dun-mlp", "gp")
 _WITH_FUNCTIONS = ("dun", "dun-mlp", "ensemble")
 _MINUTES = {"auto": 1.1, "nas": 0.7, "bayes": 0.65, "plain": 0.3, "gp": 0.02}
@@ -48,7 +39,7 @@ _ABOUT_CURVES = """
 points, and between the clusters. As in the talk, the baselines and `dun` have layers of 100 and one
 level of noise. `dun-mlp` has no skips, and `gp` is a Gaussian process with an RBF kernel. `bayes`
 is MFVI, with its KL term tempered by 0.1 at the reduced schedule. These are the networks' own
-answers, without the fallback that the `shift` suite measures.
+answers, without the fallback far from the training rows.
 """
 _ABOUT_OBJECTIVES = """
 Five blocks on the wiggle, where the talk used Concrete. `final evidence` is the log marginal
@@ -72,6 +63,8 @@ def _fit(model: str, schedule: Schedule) -> dict[str, Any]:
 
 def _runs(schedule: Schedule) -> Iterator[Run]:
     steps, factor = _STEPS[schedule], 3 if schedule == "paper" else 1
+    by_sgd = {"curve": "matern", "steps": _SGD_STEPS}
+    yield Run(toy.dun_by_sgd, {"part": "dun-by-sgd"}, 0, by_sgd, (), 0.9)
     for seed in range(_SEEDS):
         for curve, model in product(toy.CURVES, _MODELS):
             labels = {"part": "curves", "curve": curve, "model": model}
@@ -115,6 +108,9 @@ def _report(results: Results) -> str:
         "### One input",
         _ABOUT_CURVES,
         table(["", *toy.CURVES], rows),
+        f"Trained as its authors did, by {_SGD_STEPS:,} steps of SGD on all the rows, a DUN has "
+        f"{cell(results.where(part='dun-by-sgd'), 'epistemic_between', 2)} between "
+        "the clusters of Matérn.",
         "### The ELBO against the marginal likelihood",
         _ABOUT_OBJECTIVES,
         means_table(results.by("objective", _OBJECTIVES), ("final_evidence", "effective_depths")),
@@ -173,7 +169,7 @@ def _objectives(results: Results) -> Figure:
     return plot
 
 
-def _spiral_depths(results: Results) -> Figure:
+def _depths(results: Results) -> Figure:
     plot, (arms, posterior, accuracy) = panels(1, 3)
     points, arm = toy.spirals(np.random.default_rng(0), 200)
     arms.scatter(points[:, 0], points[:, 1], c=arm, s=8, cmap="coolwarm")
@@ -188,25 +184,13 @@ def _deepest(results: Results) -> Results:
     return list(_spirals(results, "dun").values())[-1]
 
 
-def _dun_is_highest(results: Results, figure: str, others: tuple[str, ...]) -> Verdict:
-    def on(curve: str) -> Verdict:
-        scores = {
-            model: results.mean(figure, curve=curve, model=model) for model in ("dun", *others)
-        }
-        return among_highest(scores, "dun")
-
-    return all_of({curve: on(curve) for curve in _WITH_GAPS})
+def _dun_leads(figure: str, *others: str) -> Callable[[Results], Verdict]:
+    return all_of({c: leads(figure, "model", "dun", others, curve=c) for c in _WITH_GAPS})
 
 
 def _only_the_marginal_collapses(results: Results) -> Verdict:
     depths = {name: results.mean("effective_depths", objective=name) for name in _OBJECTIVES}
     return Verdict(depths["marginal"] < 1.1 and depths["elbo"] > 2, listed(depths))
-
-
-def _elbo_finds_more_evidence(results: Results) -> Verdict:
-    return among_highest(
-        {o: results.mean("final_evidence", objective=o) for o in _OBJECTIVES}, "elbo"
-    )
 
 
 def _search_matches_the_best_depth(results: Results) -> Verdict:
@@ -220,12 +204,12 @@ _CLAIMS = (
     Claim(
         "Antorán, toy examples",
         "Between clusters a DUN's epistemic deviation is above that of dropout and MFVI",
-        partial(_dun_is_highest, figure="epistemic_between", others=("dropout", "bayes")),
+        _dun_leads("epistemic_between", "dropout", "bayes"),
     ),
     Claim(
         "Antorán, toy examples",
         "Away from the data its depths differ more than an ensemble's members",
-        partial(_dun_is_highest, figure="epistemic_away", others=("ensemble",)),
+        _dun_leads("epistemic_away", "ensemble"),
     ),
     Claim(
         "Antorán, why VI",
@@ -236,7 +220,7 @@ _CLAIMS = (
     Claim(
         "Antorán, why VI",
         "Training on the ELBO ends at the higher marginal likelihood",
-        _elbo_finds_more_evidence,
+        leads("final_evidence", "objective", "elbo", _OBJECTIVES),
     ),
     Claim(
         "Antorán, depth search",
@@ -250,15 +234,6 @@ _CLAIMS = (
     ),
 )
 
-SUITE = Suite(
-    title="Toy problems",
-    runs=_runs,
-    report=_report,
-    plots={
-        "fits": _fits,
-        "functions": _functions,
-        "objectives": _objectives,
-        "spirals": _spiral_depths,
-    },
-    claims=_CLAIMS,
-)
+_PLOTS = {"fits": _fits, "functions": _functions, "objectives": _objectives, "spirals": _depths}
+
+SUITE = Suite("Toy problems", _runs, _report, plots=_PLOTS, claims=_CLAIMS)

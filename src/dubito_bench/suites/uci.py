@@ -10,32 +10,14 @@ from typing import Any
 
 import numpy as np
 import pandas as pd
-from matplotlib.figure import Figure
 
 from dubito import Regressor
 from dubito_bench.datasets import UCI, count_splits, load_split
-from dubito_bench.report import (
-    NOT_RUN,
-    cell,
-    colour,
-    means_table,
-    panels,
-    paragraphs,
-    table,
-    with_published,
-)
+from dubito_bench.peers import peer_scores
+from dubito_bench.report import NOT_RUN, cell, nll_table, paragraphs, table, with_published
 from dubito_bench.results import NotRun, Record, Results
-from dubito_bench.suite import (
-    Claim,
-    Figures,
-    Run,
-    Schedule,
-    Suite,
-    Verdict,
-    Workspace,
-    among_lowest,
-)
-from dubito_bench.table_scores import coverage_summary, fitted, peer_scores, regression_scores
+from dubito_bench.suite import Claim, Figures, Run, Schedule, Suite, Verdict, Workspace, among_best
+from dubito_bench.table_scores import fitted, regression_scores
 from dubito_bench.timing import interleaved
 
 _DUN_METHODS = ("dun", "ensemble", "dropout", "bayes", "plain")
@@ -61,7 +43,6 @@ _PUBLISHED = {
     ("standard", "ngboost"): (2.43, 3.04, 0.60, -0.49, -5.34, 2.79, 2.81, 0.91, 0.20),
     ("standard", "deep ensemble"): (2.41, 3.06, 1.38, -1.20, -5.63, 2.79, 2.83, 0.94, 1.18),
 }
-_ANSWERS = ("rmse", "coverage", "false_alarms", "wrong_unit_flagged", "shuffled_flagged")
 
 _ABOUT = """
 The reduced schedule takes standard splits 0 to 4 beside the peers, split 0 beside the talk's
@@ -88,10 +69,6 @@ thread.
 """
 
 
-def published_nll(splits: str, method: str, name: str) -> float:
-    return _PUBLISHED[splits, method][list(UCI).index(name)]
-
-
 def batch_time(workspace: Workspace, seed: int, fits: Mapping[str, Mapping[str, Any]]) -> Figures:
     split = load_split(workspace.data, _TIMED_TABLE, seed)
     rows = split.X_train.iloc[np.arange(_TIMED_ROWS) % len(split.X_train)]
@@ -101,7 +78,7 @@ def batch_time(workspace: Workspace, seed: int, fits: Mapping[str, Mapping[str, 
     }
     calls = {m: partial(model.predict, rows, return_std=True) for m, model in models.items()}
     timings = interleaved(calls, clock=time.process_time)
-    return {f"{method}_ms": timings.milliseconds(method).median for method in models}
+    return {f"{method}_ms": np.median(timings[method]) for method in models}
 
 
 def _fit(method: str, schedule: Schedule) -> dict[str, Any]:
@@ -149,36 +126,26 @@ def mean_ranks(results: Results, figure: str, methods: Sequence[str]) -> dict[st
 
 def _report(results: Results) -> str:
     shared = results if results.schedule == "paper" else results.first(_BASELINE_SPLITS)
-    auto = results.where(splits="standard", method="auto").by("table", UCI)
     return paragraphs(
         _ABOUT,
         "### Test NLL, standard splits",
         "On the splits that `auto` has finished.",
-        _nll_table(_beside_auto(results), "standard", _BESIDE_PEERS, quoted=("deep ensemble",)),
+        _with_published(
+            _beside_auto(results), "standard", _BESIDE_PEERS, quoted=("deep ensemble",)
+        ),
         "Beside the talk's baselines:",
-        _nll_table(shared, "standard", ("auto", *_DUN_METHODS)),
+        _with_published(shared, "standard", ("auto", *_DUN_METHODS)),
         "### Test NLL, gap splits",
-        "Of the networks' own answers, without the fallback that the `shift` suite measures.",
-        _nll_table(results, "gap", _METHODS),
+        "Of the networks' own answers, without the fallback far from the training rows.",
+        _with_published(results, "gap", _METHODS),
         "### Ranks and time",
         _ABOUT_RANKS,
         _rank_table(shared),
-        "### Answers on UCI",
-        "Of `auto`, on the standard splits. The `search` suite explains the columns. Five "
-        "splits of boston and yacht hold only 255 and 155 test rows.",
-        means_table(auto, _ANSWERS),
-        coverage_summary(auto),
     )
 
 
 def _summary(results: Results) -> str:
-    tables = _beside_auto(results).by("table", UCI)
-    rows = [
-        [method, *(cell(group.where(method=method), "nll", 2) for group in tables.values())]
-        for method in ("auto", *_PEERS)
-    ]
-    splits = ["splits", *(str(len(group.where(method="auto"))) for group in tables.values())]
-    return table(["Test NLL", *tables], [*rows, splits])
+    return nll_table(_beside_auto(results), ("method", ("auto", *_PEERS)), ("table", [*UCI]))
 
 
 def _beside_auto(results: Results) -> Results:
@@ -192,31 +159,17 @@ def _beside_auto(results: Results) -> Results:
     return replace(standard, records=tuple(r for r in standard.records if split_of(r) in finished))
 
 
-def _nll_table(
+def _with_published(
     results: Results, splits: str, wanted: Sequence[str], quoted: Sequence[str] = ()
 ) -> str:
     runs = results.where(splits=splits)
-    methods = [method for method in wanted if runs.where(method=method)]
-    if not methods:
-        return "Not run."
-    missing = [method for method in wanted if method not in methods]
-    columns = [*methods, *quoted]
+    published = {method: nll for (kind, method), nll in _PUBLISHED.items() if kind == splits}
     rows = []
-    for i, (name, group) in enumerate(runs.by("table", UCI).items()):
-        ours = {method: cell(group.where(method=method), "nll") for method in methods}
-        theirs = {method: nll[i] for (kind, method), nll in _PUBLISHED.items() if kind == splits}
-        measured = {m: group.mean("nll", method=m) for m in methods if group.where(method=m)}
-        lowest = min(measured, key=measured.__getitem__, default="")
-        cells = (
-            with_published(ours.get(column, ""), theirs.get(column), 2).strip()
-            for column in columns
-        )
-        rows.append([name, lowest, *cells])
-    rows.append(["runs", "", *(str(len(runs.where(method=c)) or "") for c in columns)])
-    return paragraphs(
-        table(["", "lowest here", *columns], rows, text_columns=2),
-        f"Not run: {', '.join(missing)}." * bool(missing),
-    )
+    for method in (*wanted, *quoted):
+        own, theirs = runs.where(method=method), published.get(method, [None] * len(UCI))
+        ours = (cell(group, "nll") * (method in wanted) for group in own.by("table", UCI).values())
+        rows.append([method, str(len(own)), *map(with_published, ours, theirs, [2] * len(UCI))])
+    return table(["", "runs", *UCI], rows)
 
 
 def _rank_table(results: Results) -> str:
@@ -234,23 +187,17 @@ def _rank_table(results: Results) -> str:
     return table(["", *ours], rows)
 
 
-def _plot(results: Results) -> Figure:
-    plot, pair = panels(1, 2)
-    for axes, splits in zip(pair, _KINDS, strict=True):
-        for method, rank in mean_ranks(results.where(splits=splits), "nll", _DUN_METHODS).items():
-            axes.scatter(results.mean(f"{method}_ms"), rank, c=colour(method), label=method)
-        axes.set(title=f"{splits} splits", xlabel="batch ms", ylabel="mean rank of NLL")
-    pair[0].legend()
-    return plot
-
-
 def _dun_ranks_well(results: Results, splits: str) -> Verdict:
-    return among_lowest(mean_ranks(results.where(splits=splits), "nll", _DUN_METHODS), "dun", 2)
+    return among_best(
+        mean_ranks(results.where(splits=splits), "nll", _DUN_METHODS), "dun", 2, lowest=True
+    )
 
 
 def _dun_is_fastest(results: Results) -> Verdict:
     methods = ("dun", "ensemble", "dropout", "bayes")
-    return among_lowest({method: results.mean(f"{method}_ms") for method in methods}, "dun")
+    return among_best(
+        {method: results.mean(f"{method}_ms") for method in methods}, "dun", lowest=True
+    )
 
 
 _CLAIMS = (
@@ -269,11 +216,4 @@ _CLAIMS = (
     ),
 )
 
-SUITE = Suite(
-    title="UCI regression",
-    runs=_runs,
-    report=_report,
-    summary=_summary,
-    plots={"ranks": _plot},
-    claims=_CLAIMS,
-)
+SUITE = Suite("UCI regression", _runs, _report, _summary, claims=_CLAIMS)
