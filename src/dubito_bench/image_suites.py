@@ -78,8 +78,8 @@ The ensemble, which is ten networks of the paper's template, takes {1} ms for th
 `assess` {4} times. They take turns on one thread, and a ratio is the median of 31 rounds.
 """
 _ABOUT_NOVELTY = """
-`foreign` is `{foreign}`, which takes no part in any fit. `auroc` is of `novelty_score`. Each fit has
-one thread, so `cpu minutes` is what it takes on a quiet machine.
+`foreign` is `{foreign}`, which takes no part in any fit. `auroc` is of `novelty_score`. Each fit
+has one thread, so `cpu minutes` is what it takes on a quiet machine.
 """
 
 

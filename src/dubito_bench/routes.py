@@ -124,8 +124,9 @@ class Simulation:
 
     def _keywords(self, rows: Rows) -> dict[str, Any]:
         """What `fit` and `calibrate` are told of the rows."""
-        known = {"groups": {"groups": rows.groups}, "weights": {"sample_weight": rows.weights}}
-        return known.get(self.condition, {})
+        if self.condition == "groups":
+            return {"groups": rows.groups}
+        return {"sample_weight": rows.weights} if self.condition == "weights" else {}
 
     def _overfitted(self, rows: Rows, seed: int) -> nn.Module:
         """A user's network, trained until it does better on these rows than on any others."""
