@@ -8,7 +8,7 @@ from typing import Any
 
 import numpy as np
 import pandas as pd
-from sklearn.model_selection import StratifiedGroupKFold, StratifiedKFold
+from sklearn.model_selection import StratifiedGroupKFold, StratifiedKFold, train_test_split
 
 from dubito.arrays import Array, Ints
 
@@ -30,10 +30,14 @@ UCI = {
     "yacht": 6,
 }
 
-FOLDS = 5
+ARENA = (
+    *("schooling", "benefits", "fishing", "head-injury", "tumours"),
+    *("rotterdam", "german", "hypothyroid", "page-blocks", "segment"),
+    *("splice", "yeast", "college", "house-prices", "toyota"),
+    *("roxbury", "bikes", "airfoil", "communities", "compactiv"),
+)
 
-_FIRST_COLUMN_TARGETS = ("email", "cells")
-_FLIGHTS = 10_000
+_FOLDS = 5
 
 
 def load_images(folder: Path, name: str, part: str, *, full: bool = False) -> tuple[Array, Array]:
@@ -71,9 +75,8 @@ class Split:
 
 
 def count_splits(name: str, *, gap: bool = False) -> int:
-    if name in UCI:
-        return UCI[name] if gap else 5 if name == "protein" else 20
-    return 1 if name == "adult" else FOLDS
+    """Of a UCI set."""
+    return UCI[name] if gap else 5 if name == "protein" else 20
 
 
 def load_split(folder: Path, name: str, index: int, *, gap: bool = False) -> Split:
@@ -88,11 +91,25 @@ def load_split(folder: Path, name: str, index: int, *, gap: bool = False) -> Spl
         training, test = (_adult(folder / "tables" / f"adult.{part}") for part in ("data", "test"))
         both = pd.concat([training, test], ignore_index=True)
         return Split.of(both, np.arange(len(training), len(both)))
-    table = _classification_table(folder / "tables" / f"{source_of(name)}.csv")
+    table = pd.read_csv(folder / "tables" / f"{name.removesuffix('-leaky')}.csv", na_values="?")
     kind = StratifiedGroupKFold if name == "heart" else StratifiedKFold
     groups = row_hashes(table) if name == "heart" else None
-    folds = kind(FOLDS, shuffle=True, random_state=0).split(table, table.iloc[:, -1], groups)
+    folds = kind(_FOLDS, shuffle=True, random_state=0).split(table, table.iloc[:, -1], groups)
     return Split.of(table, list(folds)[index][1])
+
+
+def load_arena(folder: Path, name: str, seed: int) -> tuple[Split, bool]:
+    """A random 30% of a table of the arena for testing, and whether its target is a label."""
+    about = json.loads((folder / "arena" / "tables.json").read_text())[name]
+    X, is_labels = (
+        pd.read_csv(folder / "arena" / f"{name}.csv.gz"),
+        about["task"] == "classification",
+    )
+    y = X.pop(about["target"])
+    X_train, X_test, y_train, y_test = train_test_split(
+        X, y, test_size=0.3, random_state=seed, stratify=y if is_labels else None
+    )
+    return Split(X_train, y_train, X_test, y_test), is_labels
 
 
 def training_rows(folder: Path, name: str, *, full: bool = False) -> tuple[Any, Any]:
@@ -103,24 +120,8 @@ def training_rows(folder: Path, name: str, *, full: bool = False) -> tuple[Any, 
     return split.X_train, split.y_train
 
 
-def source_of(name: str) -> str:
-    """The public set that a table is read from."""
-    return name.removesuffix("-leaky")
-
-
 def row_hashes(table: pd.DataFrame) -> pd.Series:
     return pd.util.hash_pandas_object(table, index=False)
-
-
-def _classification_table(path: Path) -> pd.DataFrame:
-    table = pd.read_csv(path, sep=None, engine="python", na_values="?")
-    if "num" in table:  # the Cleveland table grades the disease; the usual task is its presence
-        table["num"] = table["num"] > 0
-    if path.stem in _FIRST_COLUMN_TARGETS:
-        return table[[*table.columns[1:], table.columns[0]]]
-    if path.stem == "flights":
-        return table.sample(_FLIGHTS, random_state=0).sort_index(ignore_index=True)
-    return table
 
 
 def _adult(path: Path) -> pd.DataFrame:

@@ -6,18 +6,13 @@ from dubito.errors import InputError
 from dubito_bench.suite import Suite
 
 NAMES: list[str] = [
-    "search",
+    "arena",
+    "promises",
     "uci",
     "tables",
-    "shift",
-    "review",
     "mnist",
     "cifar10",
     "speed",  # after the suites whose fits it shares, since its own runs go one at a time
-    "frames",
-    "backbone",
-    "adapt",
-    "cost",
     "toy",
     "ablations",
 ]
