@@ -25,6 +25,19 @@ def seconds(*parts):
         "2024-03-05T02:00:00+02:00",
         "2024-03-04 7:00 PM -0500",
         "2024-03-05 12:00 am",
+        "2024.03.05.",
+        "2024. 3. 5. 00:00",
+        "2024年3月5日",
+        "2024/03/05 5:30:00 AM GMT+5:30",
+        "2024/03/05 11:00:00 AM GMT+11",
+        "2024-03-04 21:00 UTC-3",
+        "2024-03-05 01:00:00 +0100 CET",
+        "2024-03-05T01:00+01:00[Europe/Paris]",
+        "Tue Mar 05 2024 01:00:00 GMT+0100 (Central European Standard Time)",
+        "Tue Mar 05 02:00:00 +0200 2024",
+        "04/Mar/2024:17:00:00 -0700",
+        "20240305T000000Z",
+        "202403050000",
     ],
 )
 def test_spellings_of_one_moment(text):
@@ -42,6 +55,7 @@ def test_a_period_is_its_first_day(text):
 def test_slashes_allow_both_orders_and_dots_put_the_day_first():
     assert read_date("01/02/2024") == (seconds(2024, 2, 1), seconds(2024, 1, 2))
     assert read_date("01.02.2024") == pytest.approx((seconds(2024, 2, 1), math.nan), nan_ok=True)
+    assert read_date("1. 2. 2024.")[0] == seconds(2024, 2, 1)
 
 
 @pytest.mark.parametrize(

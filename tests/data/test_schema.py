@@ -102,17 +102,17 @@ def test_wild_values_stay_finite():
 
 def test_a_stray_word_is_refused_until_the_kind_is_stated():
     values = [f"{value:.2f}" for value in NOISE]
-    values[7] = "unknown"
+    values[7:9] = ["unknown"] * 2
     with pytest.raises(InputError, match=r"'unknown' in row 7.*--column-types 'x=number'"):
         fit(values)
     schema = fit(values, "number")
-    assert np.flatnonzero(np.isnan(numbers(schema, values))).tolist() == [7]
+    assert np.flatnonzero(np.isnan(numbers(schema, values))).tolist() == [7, 8]
     with pytest.raises(InputError, match=r"Column 'x' has 'other' in row 1.*not a number"):
         numbers(schema, ["1", "other"])
 
 
 def test_a_word_among_a_few_numbers_is_named():
-    assert "because of 'oops'" in fit(repeat("1", "2", "3", "oops")).describe()[0][2]
+    assert "because of 'oops'" in fit([*repeat("1", "2", "3"), "oops", "oops"]).describe()[0][2]
 
 
 def test_per_cent_signs_are_refused_where_they_could_mean_hundredths():

@@ -22,6 +22,25 @@ def test_the_users_markers_are_gaps_in_the_export_too(fit, visits, served):
 
 
 @pytest.mark.slow
+@pytest.mark.filterwarnings("ignore:The label")
+def test_zones_far_dates_serial_days_and_spellings_are_read_as_in_python(fit, served):
+    rng = np.random.default_rng(0)
+    hours = pd.to_timedelta(rng.integers(0, 9000, 300), "h")
+    local = pd.Series(pd.Timestamp("2023") + hours)
+    table = pd.DataFrame(
+        {
+            "at": local.dt.strftime("%Y-%m-%dT%H:%M+09:00"),
+            "until": local.dt.strftime("%Y-%m-%d").mask(rng.random(300) < 0.4, "9999-12-31"),
+            "serial": rng.integers(45_000, 45_300, 300).astype(str),
+            "town": rng.choice(["İzmir", "İZMİR", "izmir", "Bursa", "Bursa."], 300),
+        }
+    )
+    with pytest.warns(DubitoWarning, match="9999-12-31"):
+        model = fit(table, local.dt.hour > 11, column_types={"serial": "date"})
+    served(model).assert_answers_as(model, table)
+
+
+@pytest.mark.slow
 def test_every_node_has_a_name_of_its_own(classifier, tmp_path):
     classifier.export_onnx(tmp_path / "model.onnx")
     names = [node.name for node in onnx.load(tmp_path / "model.onnx").graph.node]

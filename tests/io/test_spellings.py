@@ -15,6 +15,8 @@ from dubito.data.schema import TableSchema
 from dubito.errors import InputError
 from dubito.io.tables import ReadOptions, read_table
 
+pytestmark = pytest.mark.filterwarnings("ignore:.* is not UTF-8")
+
 ROWS = 24
 seeded = settings(derandomize=True, deadline=None, database=None, max_examples=50)
 

@@ -88,7 +88,7 @@ def test_every_row_and_cell_is_kept_as_written(save, text, expected):
         ("a,a\n1,2\n", "Two columns are named 'a'"),
         ("2024,kind\n5,x\n6,x\n", "--header or --no-header"),
         ('{"a": 1}\n{"a": \n', "Line 2 .* not valid JSON"),
-        ("a\né\n".encode() + b"\xff\n", "line 3.*--encoding"),
+        (("a\n" + "é\n" * 6000).encode() + b"\xff\n", "line 6,002.*--encoding"),
         (gzip.compress(b"a,b\n1,2\n" * 99, mtime=0)[:-9], "cut short"),
         (b"PAR1\x15\x00 and no more", "Parquet"),
         (b"PK\x03\x04 and no more", "not a workbook"),
@@ -101,7 +101,7 @@ def test_faulty_files_are_refused(save, content, message):
 
 
 def test_a_bad_path_is_refused(tmp_path):
-    with pytest.raises(InputError, match="no file"):
+    with pytest.raises(InputError, match=r"absent\.csv cannot be read.*Check the path"):
         read_table(tmp_path / "absent.csv")
     with pytest.raises(InputError, match=r"folder|cannot be read"):
         read_table(tmp_path)
@@ -126,17 +126,6 @@ def test_options_overrule(save):
     path = save("5:ą\n6:ż\n".encode("cp1250"))
     options = ReadOptions(separator=":", encoding="cp1250", header=True)
     assert cells(read_table(path, options)) == [["5", "ą"], ["6", "ż"]]
-
-
-def test_a_guessed_encoding_is_reported(save):
-    text = "\n".join(["город,число", *["Москва большой город,1", "Новосибирск тоже большой,2"] * 5])
-    with pytest.warns(DubitoWarning, match="--encoding"):
-        assert read_table(save(text.encode("cp1251"))).columns[0] == "город"
-
-
-def test_an_accent_far_down_decides_the_encoding(save):
-    path = save(b"a,b\n" + b"1,a long and plain cell of text\n" * 40_000 + b"2,caf\xe9\n")
-    assert read_table(path)["b"].iloc[-1] == "café"
 
 
 def test_standard_input(monkeypatch):

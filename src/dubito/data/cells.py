@@ -1,9 +1,13 @@
 """A column as text: its distinct spellings, and which of them mean that a cell is missing."""
 
+import re
 import unicodedata
-from collections.abc import Iterable
+from collections import Counter
+from collections.abc import Callable, Iterable
 from dataclasses import asdict, dataclass
 from decimal import Decimal
+from functools import cached_property
+from itertools import compress
 from typing import Any, Self
 
 import numpy as np
@@ -26,7 +30,9 @@ TRUTHS = {
     **dict.fromkeys(("false", "f", "no", "n"), False),
 }
 
+CODE = re.compile(r"^(?:0[0-9]+|[0-9]{19,})$")  # padded with zeros, or too long for a float
 
+_FRACTION = re.compile(r"[-+]?[0-9]*[.,][0-9]+")
 _ATTRIBUTE = "dubito"
 
 
@@ -59,6 +65,7 @@ class Cells:
     spellings: list[str]  # as `spell` gives them; the last is "", for cells that hold nothing
     index: Ints  # [row] positions in spellings
     originals: Array  # the value behind each spelling but the last
+    column: pd.Series
 
     @classmethod
     def of(cls, column: pd.Series) -> Self:
@@ -68,24 +75,51 @@ class Cells:
         except (TypeError, NotImplementedError):  # lists or records, which cannot be hashed
             index, distinct = pd.factorize(np.array([spell(cell) for cell in column], dtype=object))
         values = np.asarray(distinct, dtype=object)
-        return cls([*map(spell, values), ""], np.where(index < 0, len(values), index), values)
+        index = np.where(index < 0, len(values), index)
+        return cls([*map(spell, values), ""], index, values, column)
 
     def counts(self) -> Ints:
         """[spelling] how many rows hold it."""
         return np.bincount(self.index, minlength=len(self.spellings))
 
-    def first_row(self, chosen: Bools) -> int:
-        """The first row that holds one of the chosen spellings."""
-        return int(chosen[self.index].argmax())
+    def texts(self, chosen: Bools) -> list[str]:
+        """The chosen spellings."""
+        return [*compress(self.spellings, chosen)]
+
+    def tally(self, chosen: Bools) -> Counter[str]:
+        """How many rows hold each of the chosen spellings."""
+        rows: Counter[str] = Counter()
+        for text, count in compress(zip(self.spellings, self.counts(), strict=True), chosen):
+            rows[text] += int(count)
+        return +rows
+
+    def where(self, test: Callable[[str], object]) -> Bools:
+        """[spelling] whether it passes the test."""
+        return np.array([bool(test(text)) for text in self.spellings])
+
+    @cached_property
+    def filled(self) -> Bools:
+        """[spelling] whether it is no gap in a column of numbers or dates."""
+        return ~self.where(may_be_gap)
+
+    def are_codes(self) -> bool:
+        """Whether the whole numbers are such as 00123: most of them, or several of one width."""
+        if not (codes := self.tally(self.where(CODE.fullmatch))):
+            return False
+        numbers, width = self.tally(self.where(str.isdecimal)), min(map(len, codes))
+        share, is_even = codes.total() / numbers.total(), min(map(len, numbers)) == width
+        is_usual = share > 0.5 or (is_even and codes.total() > 1 and (width > 2 or share > 0.05))
+        return is_usual and self.tally(self.where(_FRACTION.fullmatch)).total() < 2
 
     def first(self, chosen: Bools) -> str:
-        """The text of that row."""
-        return self.spellings[int(self.index[self.first_row(chosen)])]
+        """The text of the first row that holds one of the chosen spellings."""
+        return self.spellings[int(self.index[chosen[self.index].argmax()])]
 
-    def quote(self, column: pd.Series, chosen: Bools) -> str:
+    def quote(self, chosen: Bools) -> str:
         """Names the first of the chosen cells and its row, for a message."""
-        row, text = self.first_row(chosen), self.first(chosen)
-        return f"{text if len(text) <= 60 else text[:57] + '...'!r} in {name_row(column, row)}"
+        row, text = int(chosen[self.index].argmax()), self.first(chosen)
+        shown = text if len(text) <= 60 else text[:57] + "..."
+        return f"{shown!r} in {name_row(self.column, row)}"
 
 
 def spell(value: object) -> str:
@@ -99,11 +133,6 @@ def spell(value: object) -> str:
     if isinstance(value, float | np.floating | Decimal):
         return unambiguous(repr(float(value)).removesuffix(".0"))
     return "" if value is None or value is pd.NA or value is pd.NaT else str(value)
-
-
-def is_plain(cell: object) -> bool:
-    """Whether this is text, a number or nothing, as one of Python's own types."""
-    return type(cell) is str or is_plain_number(cell)
 
 
 def is_plain_number(cell: Any) -> bool:

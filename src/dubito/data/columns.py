@@ -1,8 +1,7 @@
 """The kinds of column: what each learns from the training rows, and how it encodes later ones."""
 
-import warnings
 from collections import Counter
-from dataclasses import dataclass, field, fields
+from dataclasses import dataclass, field, fields, replace
 from functools import cached_property
 from typing import Any, Self, TypeAlias
 
@@ -12,12 +11,13 @@ import pandas as pd
 from dubito.anonymity import SMALLEST_CLUSTER, shared_quantile
 from dubito.arrays import Floats, Ints
 from dubito.data.cells import GAPS, Cells, Dialect, category_gaps, may_be_gap, spell
-from dubito.data.dates import CYCLES, DAY, phase
+from dubito.data.dates import DAY, phase
 from dubito.data.encoded import FARTHEST, UNSEEN, DateLayout
+from dubito.data.names import warn
 from dubito.data.numerals import DURATION
-from dubito.data.parsing import Parsed, TextFormat, parse_dates, parse_numbers
-from dubito.data.vocabulary import Vocabulary, are_truths, count_levels, merge_spellings
-from dubito.errors import DubitoWarning, InputError
+from dubito.data.parsing import TextFormat, parse_dates, parse_numbers
+from dubito.data.vocabulary import Vocabulary, are_truths, merge_spellings
+from dubito.errors import InputError
 
 MAX_CARDINALITY = 256
 _DAYS_AND_STEPS = {"month": (365.25, 12), "weekday": (7.0, 7), "hour": (1.0, 24)}
@@ -73,42 +73,30 @@ class NumberColumn:
 
     def encode(self, column: pd.Series) -> Floats:
         """[row, 1]"""
-        parsed = parse_numbers(column, self.format)
+        unit = self.format.unit or ("%" if self.has_percent else None)
+        parsed = parse_numbers(column, replace(self.format, unit=unit))
         could_be_shares = abs(self.scaling.center) <= 1 and self.scaling.scale <= 1
         if parsed.has_percent and not self.has_percent and could_be_shares:
             raise InputError(
                 f"Column {self.name!r} has per cent signs, but in training it held small plain "
                 "numbers, so 5% could mean 5 or 0.05. Write it as it was in training."
             )
-        if self.has_percent and parsed.format.currencies and not self.format.currencies:
-            raise InputError(
-                f"Column {self.name!r} is in {parsed.format.currencies[0]}, but in training it "
-                "held per cent. Check that it is the same column."
-            )
-        if self.format.unit == DURATION and not parsed.format.unit:
-            self._warn_of_plain_durations(column, parsed.values)
-        if self.has_percent and not (parsed.has_percent or could_be_shares):
-            self._refuse_shares(parsed.values)
-        return self.scaling.apply(parsed.values)[:, None]
-
-    def _warn_of_plain_durations(self, column: pd.Series, values: Floats) -> None:
-        """pandas writes a duration to a workbook as days, and to JSON as milliseconds."""
-        if Dialect.of(column).from_file and np.nan_to_num(values).any():
-            warnings.warn(
-                f"Column {self.name!r} held durations in training, and its plain numbers are read "
-                "as seconds. If they are days or milliseconds, write them as '1 days 02:30:00'.",
-                DubitoWarning,
-                stacklevel=2,
-            )
-
-    def _refuse_shares(self, values: Floats) -> None:
-        """A spreadsheet shows 5% and exports that as text, but stores 0.05."""
-        sizes = np.abs(values[np.isfinite(values)])
-        if (sizes <= 1).all() and (sizes % 1).any():
+        sizes = np.abs(parsed.values[np.isfinite(parsed.values)]) if unit else np.zeros(0)
+        # A spreadsheet shows 5% and exports that as text, but stores 0.05.
+        are_shares = (sizes <= 1).all() and (sizes % 1).any()
+        if self.has_percent and are_shares and not (parsed.has_percent or could_be_shares):
             raise InputError(
                 f"Column {self.name!r} had per cent signs in training, but now holds only plain "
                 "numbers up to 1, so 0.05 could mean 5% or 0.05%. Write it with per cent signs."
             )
+        # pandas writes a duration to a workbook as days, and to JSON as milliseconds.
+        is_plain = not parsed.format.unit and sizes.any()
+        if unit == DURATION and is_plain and Dialect.of(column).from_file:
+            warn(
+                f"Column {self.name!r} held durations in training, and its plain numbers are read "
+                "as seconds. If they are days or milliseconds, write them as '1 days 02:30:00'."
+            )
+        return self.scaling.apply(parsed.values)[:, None]
 
 
 @dataclass(frozen=True)
@@ -122,12 +110,6 @@ class DateColumn:
     cycles: tuple[str, ...]
 
     kind = "date"
-
-    @staticmethod
-    def varying_cycles(parsed: Parsed) -> tuple[str, ...]:
-        """The cycles on which the training rows differ."""
-        seconds = parsed.values[~np.isnan(parsed.values)]
-        return tuple(cycle for cycle in CYCLES if len(np.unique(phase(seconds, cycle))) > 1)
 
     @property
     def width(self) -> int:
@@ -152,7 +134,10 @@ class DateColumn:
         """[row, width] from times [row] in seconds since 1970."""
         angles = [2 * np.pi * phase(seconds, cycle) for cycle in self.cycles]
         waves = [wave(angle) for angle in angles for wave in (np.sin, np.cos)]
-        return np.column_stack([self.scaling.apply(seconds), *waves])
+        numbers = np.column_stack([self.scaling.apply(seconds), *waves])
+        for day in self.format.far_days:
+            numbers = np.where((np.floor(seconds / DAY) == day)[:, None], np.nan, numbers)
+        return numbers
 
 
 @dataclass(frozen=True)
@@ -166,21 +151,21 @@ class CategoryColumn:
     has_missing: bool
     # The other ways in which training rows wrote a level or a gap. An export cannot tidy text.
     variants: tuple[str, ...] = field(default=(), compare=False)
+    folds_i: bool = field(default=True, compare=False)  # Turkish capitals match
 
     @classmethod
     def fit(cls, name: str, cells: Cells) -> Self:
         """Keeps the common values as levels, and pools the rest. One row's value is not kept."""
-        counts: Counter[str] = Counter()
         gaps = category_gaps(cells.spellings)
-        for text, count, is_gap in zip(cells.spellings, cells.counts().tolist(), gaps, strict=True):
-            counts["" if is_gap else text] += count
-        has_missing = counts.pop("", 0) > 0
-        levels = count_levels(counts)
+        counts, has_missing = cells.tally(~gaps), bool(cells.tally(gaps))
+        level_of, levels = merge_spellings(counts), Counter[str]()
+        for text, level in level_of.items():
+            levels[level] += counts[text]
         kept = sorted(levels, key=lambda level: (-levels[level], level.casefold(), level))
         kept = [level for level in kept[: MAX_CARDINALITY - 3] if levels[level] > 1]
         kept.sort(key=lambda level: (level.casefold(), level))
         remark = _describe_levels(kept, pooled=len(levels) - len(kept))
-        variants = _variants(cells, merge_spellings(counts), set(kept))
+        variants = _variants(cells, level_of, set(kept))
         has_other = levels.total() - sum(levels[level] for level in kept) >= SMALLEST_CLUSTER
         return cls(name, remark, tuple(kept), has_other, has_missing, variants)
 
@@ -234,7 +219,7 @@ class CategoryColumn:
 
     @cached_property
     def _vocabulary(self) -> Vocabulary:
-        return Vocabulary(self.levels)
+        return Vocabulary(self.levels, folds_i=self.folds_i)
 
 
 @dataclass(frozen=True)
@@ -256,7 +241,7 @@ def column_to_json(column: Column, full: bool) -> dict[str, Any]:
         value = getattr(column, part.name)
         if isinstance(value, TextFormat):
             record["habit"] = value.to_json(full)  # its key in every model format
-        else:
+        elif full or part.name != "folds_i":
             record[part.name] = dict(vars(value)) if isinstance(value, Scaling) else value
     return record
 
@@ -269,7 +254,8 @@ def column_from_json(record: dict[str, Any]) -> Column:
     if kind in ("category", "boolean"):
         levels, variants = tuple(record["levels"]), tuple(record.get("variants", ()))
         has_other, has_missing = record["has_other"], record["has_missing"]
-        return CategoryColumn(name, remark, levels, has_other, has_missing, variants)
+        folds_i = record.get("folds_i", False)
+        return CategoryColumn(name, remark, levels, has_other, has_missing, variants, folds_i)
     scaling, written = Scaling(**record["scaling"]), TextFormat.from_json(record["habit"])
     if kind == "date":
         return DateColumn(name, remark, scaling, written, tuple(record["cycles"]))

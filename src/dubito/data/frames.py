@@ -28,11 +28,7 @@ def lone_row(X: Any) -> pd.DataFrame | None:
     if isinstance(X, pd.Series):
         index = None if X.name is None else [X.name]
         return pd.DataFrame([X.tolist()], index=index, columns=X.index)
-    if (
-        isinstance(X, Mapping)
-        and not _is_sparse(X)
-        and all(map(pd.api.types.is_scalar, X.values()))
-    ):
+    if _is_mapping(X) and all(map(pd.api.types.is_scalar, X.values())):
         return pd.DataFrame([list(X.values())], columns=list(X))
     return None
 
@@ -58,7 +54,7 @@ def as_series(values: Any, what: str = "y") -> pd.Series:
         return values.iloc[:, 0]
     if isinstance(values, pa.Array | pa.ChunkedArray):
         return pd.Series(_pandas_array(values))
-    if _is_polars(values) and hasattr(values, "to_frame"):
+    if _is_from("polars.", values) and hasattr(values, "to_frame"):
         return as_frame(values.to_frame()).iloc[:, 0].rename(values.name or None)
     array = _as_array(values, what)
     if array.ndim == 0 or array.shape[1:] not in ((), (1,)):
@@ -93,11 +89,11 @@ def _convert(X: Any) -> pd.DataFrame:
         return X
     if isinstance(X, pa.Table | pa.RecordBatch):
         return from_arrow(X)
-    if _is_polars(X) and hasattr(X, "columns") and hasattr(X, "to_arrow"):
+    if _is_from("polars.", X) and hasattr(X, "columns") and hasattr(X, "to_arrow"):
         return from_arrow(X.to_arrow())
     if isinstance(X, list | tuple) and X and all(isinstance(row, dict) for row in X):
         return pd.DataFrame(list(X))
-    if isinstance(X, Mapping) and not _is_sparse(X):  # one kind of sparse matrix is a dict
+    if _is_mapping(X):
         try:
             return pd.DataFrame(dict(X))
         except ValueError as error:
@@ -105,21 +101,18 @@ def _convert(X: Any) -> pd.DataFrame:
                 f"X is a mapping, but not of columns of one length: {error}."
             ) from error
     array = _as_array(X, "X")
-    if array.ndim == 0:
-        raise InputError(
-            f"X must be a DataFrame, a 2-D array or a list of rows, not a {type(X).__name__}."
-        )
     if array.ndim != 2:
         raise InputError(
-            f"X must have rows and columns, but its shape is {array.shape}. Reshape your data: "
-            "X.reshape(-1, 1) is one column, and X.reshape(1, -1) is one row."
+            f"X must be a DataFrame, a 2-D array or a list of rows, not a {type(X).__name__} of "
+            f"shape {array.shape}. Reshape your data: X.reshape(-1, 1) is one column, and "
+            "X.reshape(1, -1) is one row."
         )
     frame = pd.DataFrame(array, copy=False)
     return frame.infer_objects() if array.dtype == object else frame
 
 
 def _as_array(values: Any, what: str) -> Array:
-    if _is_sparse(values):
+    if _is_from("scipy.sparse", values):
         if (cells := math.prod(values.shape)) > MAX_SPARSE_CELLS:
             raise InputError(
                 f"{what} is sparse with {cells:,} cells, and the limit is {MAX_SPARSE_CELLS:,}, "
@@ -136,9 +129,9 @@ def _as_array(values: Any, what: str) -> Array:
     return array
 
 
-def _is_sparse(value: object) -> bool:
-    return type(value).__module__.startswith("scipy.sparse")
+def _is_mapping(X: Any) -> bool:
+    return isinstance(X, Mapping) and not _is_from("scipy.sparse", X)  # one such matrix is a dict
 
 
-def _is_polars(value: object) -> bool:
-    return type(value).__module__.startswith("polars.")
+def _is_from(package: str, value: object) -> bool:
+    return type(value).__module__.startswith(package)

@@ -1,6 +1,5 @@
 """The one place that tells a caller's images, tables and tensors apart."""
 
-import warnings
 from collections.abc import Mapping
 from contextlib import suppress
 from dataclasses import dataclass, replace
@@ -11,20 +10,21 @@ import pandas as pd
 
 from dubito.arrays import Array, Floats, Ints
 from dubito.data.cells import is_total, name_row, spell
-from dubito.data.columns import CategoryColumn, NumberColumn, UnusedColumn
+from dubito.data.columns import CategoryColumn, DateColumn, NumberColumn, UnusedColumn
 from dubito.data.encoded import Encoded, EncodedTable
 from dubito.data.frames import as_frame
+from dubito.data.headers import check_one_header
 from dubito.data.images.backbone import Backbone
 from dubito.data.images.collection import Images, as_images, path_columns
 from dubito.data.images.features import FeatureSchema
 from dubito.data.images.schema import ImageSchema, ImageSize, checked_size
 from dubito.data.kinds import AS_ASKED, MIXED_UNITS
-from dubito.data.names import find_name, listed, match_names
+from dubito.data.names import find_name, listed, match_names, warn
 from dubito.data.numerals import same_currency
 from dubito.data.schema import TableSchema
 from dubito.data.tensors import TensorSchema, as_array, as_numbers, is_tensor
 from dubito.data.vocabulary import case_twin_notes
-from dubito.errors import DubitoWarning, InputError
+from dubito.errors import InputError
 
 Schema: TypeAlias = TableSchema | ImageSchema | FeatureSchema | TensorSchema
 
@@ -124,21 +124,20 @@ class RawImages:
 
     def learn(self) -> Learned:
         """Choose one shape, and convert every image to it."""
-        schema, notes = ImageSchema.infer(self.images, self.image_size)
+        images = self.images.on_own_scale()
+        schema, notes = ImageSchema.infer(images, self.image_size)
         self._warn_of_unused_columns()
-        return Learned(schema, self.images.encode(schema.shape), notes)
+        return Learned(schema, images.encode(schema.shape), notes)
 
     def learn_through(
         self, extractor: Extractor, targets: Array, order: Ints, fewest: int
     ) -> tuple[Learned, Ints]:
         """Features, and the positions that they are of: as many of `order` as time allowed."""
-        size = checked_size(self.image_size)
-        backbone, features, statistics = extractor(
-            self.images.take(order), targets[order], size, fewest
-        )
+        size, images = checked_size(self.image_size), self.images.on_own_scale()
+        backbone, features, statistics = extractor(images.take(order), targets[order], size, fewest)
         reached = order[: len(features)]
         features, statistics = (rows[np.argsort(reached)] for rows in (features, statistics))
-        schema = FeatureSchema.infer(backbone, features, self.images.column)
+        schema = replace(FeatureSchema.infer(backbone, features, images.column), white=images.white)
         self._warn_of_unused_columns()
         notes = []
         if len(reached) < len(self):
@@ -150,7 +149,7 @@ class RawImages:
 
     def _warn_of_unused_columns(self) -> None:
         if self.unused:
-            _warn(
+            warn(
                 f"The model sees only the images, and not {listed(self.unused)}. To learn from the "
                 f"table instead, leave out {self.images.column!r} with --ignore (column_types)."
             )
@@ -220,6 +219,7 @@ def as_raw(
         return raw
     if image_size is not None:
         raise only_for_images("--image-size (image_size)")
+    check_one_header(frame, missing)
     return RawTable(frame, column_types, missing)
 
 
@@ -269,23 +269,22 @@ def _warn_of_lost_columns(schema: TableSchema) -> None:
     if unused:
         shown = ", ".join(f"{column.name!r} ({column.remark})" for column in unused[:30])
         rest = f" and {len(unused) - 30:,} more, which `dubito show` lists" * (len(unused) > 30)
-        _warn(
+        warn(
             f"Left out of the model: {shown}{rest}. To use such a column, or to confirm that it "
             "is an id or ignored, give --column-types NAME=KIND (in Python, column_types)."
         )
     for column in schema.columns:
         signs = column.format.currencies if isinstance(column, NumberColumn) else ()
         if not all(same_currency(first, second) for first in signs for second in signs):
-            _warn(f"Column {column.name!r} mixes {listed(signs)}, read as one. Convert it.")
+            warn(f"Column {column.name!r} mixes {listed(signs)}, read as one. Convert it.")
+        if isinstance(column, DateColumn) and column.format.far_days:
+            days = listed([str(np.datetime64(int(day), "D")) for day in column.format.far_days])
+            warn(f"Column {column.name!r} repeats {days}, far from its other dates: read as a gap.")
         if isinstance(column, CategoryColumn) and MIXED_UNITS in column.remark:
-            _warn(
+            warn(
                 f"Column {column.name!r} is read as a category, since {MIXED_UNITS}. Convert "
                 "them, or declare any markers for a gap with --missing (in Python, missing)."
             )
-
-
-def _warn(message: str) -> None:
-    warnings.warn(message, DubitoWarning, stacklevel=3)
 
 
 def _images_in_table(

@@ -7,7 +7,8 @@ import numpy as np
 import pandas as pd
 
 from dubito.arrays import Bools, Floats
-from dubito.data.cells import Cells, Dialect, category_gaps, may_be_gap
+from dubito.data import parsing
+from dubito.data.cells import Cells, Dialect, category_gaps
 from dubito.data.columns import (
     CategoryColumn,
     Column,
@@ -16,19 +17,8 @@ from dubito.data.columns import (
     Scaling,
     UnusedColumn,
 )
-from dubito.data.dates import date_patterns
-from dubito.data.numerals import CODE, DURATION, split_unit
-from dubito.data.parsing import (
-    holds_dates,
-    holds_numbers,
-    holds_plain_numerals,
-    parse_dates,
-    parse_numbers,
-    read_dates,
-    read_numerals,
-    unit_of,
-    unreadable,
-)
+from dubito.data.dates import DAY, date_patterns, far_days, varying_cycles
+from dubito.data.numerals import DURATION, find_unit, is_numeral, split_unit
 from dubito.errors import InputError
 
 KINDS = ("number", "category", "date", "id", "ignore")
@@ -39,11 +29,10 @@ MIXED_UNITS = "not all of its cells are numbers in one unit"
 _NEARLY_UNIQUE = 0.9
 _MOSTLY = 0.8
 _FEW_VALUES = 12  # up to so many numbers beside a word are a scale, as in 0, 1, 2, 3+
-_MAX_STRAY_WORDS = 20
 _MANY_LEVELS = 32  # beyond this, a value is more likely a name than a class
 _WORDS_OF_PROSE = 5
 _TIME_TYPES = ("date", "datetime", "datetime64", "timedelta", "timedelta64")
-_FRACTION = re.compile(r"[-+]?[0-9]*[.,][0-9]+")
+_HOURS = re.compile(r"\d\d?:\d\d ?-\d\d:\d\d")  # 9:00-17:00 is no time with a zone
 _ID_NAME = re.compile(
     r"(?i:(?:^|[\W_])(?:id|uid|uuid|identifier)[\W_]*$|^id[\W_]"
     r"|^(?:row|user|customer|client|patient|member|account|order|case|subject)id$)|[a-z]I[dD]$"
@@ -60,12 +49,10 @@ def infer_column(name: str, column: pd.Series, kind: str | None = None) -> Colum
         return UnusedColumn(name, AS_ASKED, kind)
     if kind == "category" or (kind is None and _holds_categories(column)):
         return _category(name, Cells.of(column), may_be_id=False)
-    if kind == "number" or (
-        kind is None and (holds_numbers(column) or holds_plain_numerals(column))
-    ):
-        return _number(name, column, is_asked=kind is not None)
-    if kind == "date" or holds_dates(column):
-        return _date(name, column, is_asked=kind is not None)
+    if kind == "date" or (kind is None and parsing.holds_dates(column)):
+        return _date(name, column, is_stated=kind is not None)
+    if kind == "number" or parsing.holds_numbers(column) or parsing.holds_plain_numerals(column):
+        return _number(name, column, is_stated=kind is not None)
     return _from_text(name, column)
 
 
@@ -78,46 +65,41 @@ def _holds_categories(column: pd.Series) -> bool:
 
 def _from_text(name: str, column: pd.Series) -> Column:
     cells = Cells.of(column)
-    filled = np.array([not may_be_gap(text) for text in cells.spellings])
-    if not filled.any() or _holds_codes(cells):
+    filled = cells.filled
+    if not filled.any() or cells.are_codes():
         return _category(name, cells)
-    numerals = read_numerals(cells.spellings).readable
-    if numerals[filled].all():
+    if all(map(is_numeral, cells.texts(filled))):
         return _number(name, column)
-    dates = read_dates(cells.spellings).readable
-    if dates[filled].all():
+    dates = parsing.read_dates(cells.spellings).readable
+    if dates[filled].all() and not any(map(_HOURS.fullmatch, cells.spellings)):
         return _date(name, column)
-    if (unit := unit_of(cells)) and read_numerals(cells.spellings, unit).readable[filled].all():
-        is_timedelta = unit == DURATION and any(":" in text for text in cells.spellings)
-        # A few values, such as "36 months" and "60 months", are better kept as levels.
-        if is_timedelta or _is_varied(cells, filled):
-            return _number(name, column)
+    unit = find_unit(cells.texts(filled))
+    is_timedelta = unit == DURATION and any(":" in text for text in cells.spellings)
+    # A few values, such as "36 months" and "60 months" or 0, 1, 2 and 3+, are better as levels.
+    is_measured = is_timedelta or _is_varied(cells, filled)
+    if is_measured and parsing.read_numerals(cells.spellings, unit).readable[filled].all():
+        return _number(name, column)
+    numerals = parsing.read_numerals(cells.spellings).readable
     if not (_ID_NAME.search(name) or _SERIAL_NAME.search(name)):
-        _refuse_stray_words(name, column, cells, numerals, filled & ~numerals, "number")
-        _refuse_stray_words(name, column, cells, dates & ~numerals, filled & ~dates, "date")
+        _refuse_stray_words(name, cells, numerals, filled & ~numerals, "number")
+        _refuse_stray_words(name, cells, dates & ~numerals, filled & ~dates, "date")
+    numerals = cells.where(is_numeral)
     category = _category(name, cells)
     is_mostly_numbers = _share(cells, numerals, filled & ~numerals) >= _MOSTLY
     if is_mostly_numbers and isinstance(category, CategoryColumn):
         word = cells.first(filled & ~numerals)
         cause = repr(word) if word in category.levels else "some text"
         return replace(category, remark=f"{category.remark}; not a number because of {cause}")
-    if _is_varied(cells, filled) and _has_mixed_units(cells, filled):
+    if is_measured and _has_mixed_units(cells.texts(filled)[:500]):
         return replace(category, remark=f"{category.remark}; {MIXED_UNITS}")
     return category
 
 
-def _has_mixed_units(cells: Cells, filled: Bools) -> bool:
+def _has_mixed_units(sample: list[str]) -> bool:
     """Whether most cells are such as "500 g" and "1.2 kg". Seats such as 12A and 14B are not."""
-    sample = [cells.spellings[position] for position in np.flatnonzero(filled)[:500]]
     units = [parts[1] for parts in map(split_unit, sample) if parts]
     is_measured = len(units) >= _MOSTLY * len(sample) and len({*units}) <= len(units) // 4
     return is_measured and any(" " in text or "." in text for text in sample)
-
-
-def _holds_codes(cells: Cells) -> bool:
-    """00123 is a code, unless it stands among fractions."""
-    has_code = any(map(CODE.fullmatch, cells.spellings))
-    return has_code and not any(map(_FRACTION.fullmatch, cells.spellings))
 
 
 def _names_individuals(name: str, distinct: int, rows: int) -> bool:
@@ -136,13 +118,12 @@ def _is_varied(cells: Cells, values: Bools) -> bool:
     return bool(distinct > _FEW_VALUES or (distinct >= 5 and 2 * distinct > rows))
 
 
-def _refuse_stray_words(
-    name: str, column: pd.Series, cells: Cells, values: Bools, words: Bools, kind: str
-) -> None:
+def _refuse_stray_words(name: str, cells: Cells, values: Bools, words: Bools, kind: str) -> None:
     """Many different values beside a few words are either faulty measurements or codes."""
-    if _is_varied(cells, values) and (_share(cells, values, words) >= _MOSTLY or words.sum() <= 2):
+    is_faulty = words.any() and _is_varied(cells, values)
+    if is_faulty and (_share(cells, values, words) >= _MOSTLY or words.sum() <= 2):
         raise InputError(
-            f"Column {name!r} holds {kind}s, but also {cells.quote(column, words)}. Correct such "
+            f"Column {name!r} holds {kind}s, but also {cells.quote(words)}. Correct such "
             f"cells, or have them read as missing with --missing or with --column-types "
             f"'{name}={kind}' (in Python, missing, or column_types={{{name!r}: {kind!r}}}). If "
             "the column holds codes, make it a category or an id in the same way."
@@ -151,11 +132,10 @@ def _refuse_stray_words(
 
 def _category(name: str, cells: Cells, *, may_be_id: bool = True) -> Column:
     gaps = category_gaps(cells.spellings)
-    values = [cells.spellings[position] for position in np.flatnonzero(~gaps)]
+    values = cells.texts(~gaps)
     if not values:
         return UnusedColumn(name, "empty", "ignore")
-    missing = int(cells.counts()[gaps].sum())
-    rows = len(cells.index) - missing
+    rows = int(cells.counts()[~gaps].sum())
     if may_be_id and _names_individuals(name, len(values), rows):
         return UnusedColumn(name, f"{len(values):,} different values", "id")
     category = CategoryColumn.fit(name, cells)
@@ -166,55 +146,38 @@ def _category(name: str, cells: Cells, *, may_be_id: bool = True) -> Column:
         return UnusedColumn(name, "nearly every row has its own value", "id")
     if category.cardinality == 2:
         return UnusedColumn(name, "constant", "ignore")
-    return replace(category, remark=category.remark + _missing_remark(missing))
+    return replace(category, remark=category.remark + _missing_remark(gaps[cells.index]))
 
 
-def _number(name: str, column: pd.Series, *, is_asked: bool = False) -> Column:
-    gaps: tuple[str, ...] = ()
-    if is_asked and not holds_numbers(column):
-        column, gaps = _mask_stray_words(column, "number")
-    parsed = parse_numbers(column)
-    if not is_asked and (reason := _identifier_reason(name, column, parsed.values)):
+def _number(name: str, column: pd.Series, *, is_stated: bool = False) -> Column:
+    parsed = parsing.parse_numbers(column, is_stated=is_stated)
+    if not is_stated and (reason := _identifier_reason(name, column, parsed.values)):
         return UnusedColumn(name, reason, "id")
     if reason := _useless_reason(parsed.values):
         return UnusedColumn(name, reason, "ignore")
     scaling = Scaling.fit(parsed.values)
-    remark = f"median {scaling.center:.6g}" + _missing_remark(int(np.isnan(parsed.values).sum()))
-    written = replace(parsed.format, separator=Dialect.of(column).separator, gaps=gaps)
-    if written.convention == ",":
-        remark += "; decimal comma"
+    written = replace(parsed.format, separator=Dialect.of(column).separator)
+    remark = f"median {scaling.center:.6g}" + _missing_remark(np.isnan(parsed.values))
+    remark += "; decimal comma" * (written.convention == ",")
     if written.unit and column.dtype.kind != "m":
         remark += "; in seconds" if written.unit == DURATION else f"; in {written.unit}"
+    remark += "; bounds at their limits" * parsed.has_bounds
     return NumberColumn(name, remark, scaling, written, parsed.has_percent)
 
 
-def _date(name: str, column: pd.Series, *, is_asked: bool = False) -> Column:
-    gaps: tuple[str, ...] = ()
-    if is_asked and not holds_dates(column):
-        column, gaps = _mask_stray_words(column, "date")
-    parsed = parse_dates(column)
+def _date(name: str, column: pd.Series, *, is_stated: bool = False) -> Column:
+    parsed = parsing.parse_dates(column, is_stated=is_stated, is_local=True)
     if reason := _useless_reason(parsed.values):
         return UnusedColumn(name, reason, "ignore")
-    cycles = DateColumn.varying_cycles(parsed)
-    remark = ", ".join(("time", *cycles)) + _missing_remark(int(np.isnan(parsed.values).sum()))
-    if order := parsed.format.convention:
-        remark += "; day first" if order == "dmy" else "; month first"
-    spellings = [] if holds_dates(column) else Cells.of(column).spellings
-    patterns = date_patterns(text for text in spellings if not may_be_gap(text))
-    written = replace(parsed.format, gaps=gaps, patterns=patterns)
-    return DateColumn(name, remark, Scaling.fit(parsed.values), written, cycles)
-
-
-def _mask_stray_words(column: pd.Series, kind: str) -> tuple[pd.Series, tuple[str, ...]]:
-    """A few words in a column of a stated kind are missing values. More are left to be refused."""
-    cells = Cells.of(column)
-    texts = cells.spellings
-    readings = read_numerals(texts, unit_of(cells)) if kind == "number" else read_dates(texts)
-    stray = unreadable(cells, readings)
-    words = sorted({cells.spellings[position] for position in np.flatnonzero(stray)})
-    if not readings.readable.any() or not 0 < len(words) <= _MAX_STRAY_WORDS:
-        return column, ()
-    return column.mask(stray[cells.index]), tuple(words)
+    markers, written = far_days(parsed.values), parsed.format
+    seconds = np.where(np.isin(parsed.values // DAY, markers), np.nan, parsed.values)
+    cycles = varying_cycles(seconds)
+    remark = ", ".join(("time", *cycles)) + _missing_remark(np.isnan(seconds))
+    remark += {"dmy": "; day first", "mdy": "; month first", None: ""}[written.convention]
+    remark += f"; in {written.unit}" * bool(written.unit)
+    texts = column[:0] if parsing.holds_dates(column) else column[~np.isnan(seconds)]
+    written = replace(written, far_days=markers, patterns=date_patterns(Cells.of(texts).spellings))
+    return DateColumn(name, remark, Scaling.fit(seconds), written, cycles)
 
 
 def _useless_reason(values: Floats) -> str | None:
@@ -237,5 +200,5 @@ def _identifier_reason(name: str, column: pd.Series, values: Floats) -> str | No
     return "counts the rows" if counts_rows and is_written_whole else None
 
 
-def _missing_remark(missing: int) -> str:
-    return f"; {missing:,} missing" if missing else ""
+def _missing_remark(is_missing: Bools) -> str:
+    return f"; {is_missing.sum():,} missing" if is_missing.any() else ""

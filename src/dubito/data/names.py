@@ -1,12 +1,13 @@
-"""Finding a column by a name that may be spelled a little differently."""
+"""Finding a column by a name that may be spelled a little differently, and messages."""
 
 import difflib
 import re
 import unicodedata
+import warnings
 from collections import defaultdict
 from collections.abc import Iterable, Sequence
 
-from dubito.errors import InputError
+from dubito.errors import DubitoWarning, InputError
 
 
 def match_names(wanted: Sequence[str], available: Sequence[str]) -> dict[str, int]:
@@ -48,10 +49,14 @@ def listed(values: Sequence[object], limit: int = 8) -> str:
     return shown if len(values) <= limit else f"{shown} and {len(values) - limit:,} more"
 
 
+def warn(message: str) -> None:
+    """Says that the input was read, but perhaps not as it was meant."""
+    warnings.warn(message, DubitoWarning, stacklevel=3)
+
+
 def _by_folded_name(names: Iterable[str]) -> defaultdict[str, list[str]]:
     groups = defaultdict(list)
     for name in names:
-        groups[re.sub(r"[\s_\ufeff]+", "", unicodedata.normalize("NFKC", name).casefold())].append(
-            name
-        )
+        plain = unicodedata.normalize("NFKC", name).casefold()
+        groups[re.sub(r"[\s_\ufeff]+", "", plain)].append(name)
     return groups

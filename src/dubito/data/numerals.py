@@ -1,4 +1,4 @@
-"""Numbers as people write them: 1,234.5 and 1.234,5, $12, 40%, (300), 71 kg, 3 days 02:00:00."""
+"""Numbers as people write them: 1,234.5, 1.234,5, $12, 40%, (300), <5, 71 kg, 3 days 02:00:00."""
 
 import math
 import re
@@ -10,9 +10,11 @@ import pandas as pd
 DURATION = "duration"
 """Stands in place of a unit for a column of lengths of time, which are read as seconds."""
 
+MULTIPLES = "k, M or B"
+"""Stands in place of a unit for a column of numbers such as 950k and 1.2M."""
+
 DECIMAL_MARKS = (".", ",")
 MAYBE_THOUSANDS = re.compile(r"^[-+]?[1-9][0-9]{0,2}\.[0-9]{3}$")
-CODE = re.compile(r"^(?:0[0-9]+|[0-9]{19,})$")  # padded with zeros, or too long for a float
 HALF_WIDTH = {code: code - 0xFEE0 for code in range(0xFF01, 0xFF5F)}
 """Translates the wide digits and letters of East Asian keyboards to ASCII."""
 
@@ -20,22 +22,13 @@ _CURRENCY = (
     r"(?:US|AU|CA|NZ|HK|[ACRS])?\$|[¢-¥\u20a0-\u20bf]|kr\.?|zł|Kč|Rs\.?"
     r"|(?:USD|EUR|GBP|CHF|JPY|CNY|INR|CAD|AUD|SEK|NOK|DKK|PLN|BRL)(?: |$)"
 )
-_CURRENCY_SIGNS = {  # a sign may stand for any of these codes
-    "$": "USD CAD AUD US$ AU$ CA$ NZ$ HK$ A$ C$ R$ S$ BRL",
-    "US$": "USD",
-    "AU$": "AUD A$",
-    "A$": "AUD",
-    "CA$": "CAD C$",
-    "C$": "CAD",
-    "R$": "BRL",
-    "€": "EUR",
-    "£": "GBP",
-    "¥": "JPY CNY",
-    "₹": "INR Rs",
-    "Rs": "INR",
-    "kr": "SEK NOK DKK",
-    "zł": "PLN",
-}
+# The ways to write each currency that has several.
+_DOLLARS = ("$ USD US$", "$ AUD AU$ A$", "$ CAD CA$ C$", "$ BRL R$", "$ NZ$", "$ HK$", "$ S$")
+_CROWNS = ("kr SEK", "kr NOK", "kr DKK")
+_SYNONYMS = (*_DOLLARS, *_CROWNS, "€ EUR", "£ GBP", "¥ JPY", "¥ CNY", "₹ INR Rs", "zł PLN")
+_BOUND = re.compile(r"(?i:n\.?d\.? ?\(?)?([<>≤≥\uff1c\uff1e])=? ?([^()]+)\)?|(.*\d)\+")
+_POWERS = {"k": 3, "m": 6, "mn": 6, "mio": 6, "b": 9, "bn": 9, "mrd": 9, "t": 12, "tn": 12}
+_MULTIPLE = re.compile(rf"(.*\d) ?({'|'.join(_POWERS)})\.?( ?(?:{_CURRENCY}|\))?)", re.I | re.A)
 _BRACKETS = re.compile(r"([^()\d]*)\( ?([^()]*?) ?\)([^()\d]*)")  # an accountant's minus
 _DASH_FOR_ZERO = re.compile(rf"(?:{_CURRENCY}) ?-|- (?:{_CURRENCY})")  # a spreadsheet's "$ -"
 _LETTERS = r"[^\W\d_]"
@@ -100,15 +93,31 @@ def read_numeral(text: str) -> tuple[float, float]:
     return with_point, with_comma
 
 
-def read_quantity(text: str, unit: str) -> tuple[float, float]:
-    """As `read_numeral`, for a cell that may end with this unit."""
-    plain = read_numeral(text)
-    if not all(map(math.isnan, plain)):
-        return plain
+def read_quantity(text: str, unit: str | None = None) -> tuple[float, float]:
+    """As `read_numeral`, for a cell that may end with this unit. A bound is its limit."""
+    text = split_bound(text)[1]
+    if unit is None or is_numeral(text):
+        return read_numeral(text)
     if unit == DURATION:
         return (read_duration(text),) * 2
+    if unit == MULTIPLES and (match := _MULTIPLE.fullmatch(text)):
+        with_point, with_comma = read_numeral(match[1] + match[3])
+        factor = 10 ** _POWERS[match[2].casefold()]
+        return round(with_point * factor, 3), round(with_comma * factor, 3)
     parts = split_unit(text)
     return read_numeral(parts[0]) if parts and _key(parts[1]) == _key(unit) else _UNREADABLE
+
+
+def is_numeral(text: str) -> bool:
+    """Whether this is a number with either decimal mark."""
+    return not all(map(math.isnan, read_numeral(text)))
+
+
+def split_bound(text: str) -> tuple[str, str]:
+    """The side, "<" or ">", and the limit of "<0.5", "ND<0.5" or "90+". Other text has no side."""
+    if not (match := _BOUND.fullmatch(text)):
+        return "", text
+    return "<" if match[1] in ("<", "≤", "\uff1c") else ">", match[2] or match[3]
 
 
 def read_duration(text: str) -> float:
@@ -126,23 +135,29 @@ def read_duration(text: str) -> float:
 def split_unit(text: str) -> tuple[str, str] | None:
     """The number and the unit of "71.17 kg"."""
     match = _WITH_UNIT.fullmatch(text) if len(text) <= _LONGEST else None
-    if (
-        match is None
-        or _NOT_UNITS.fullmatch(match[2])
-        or all(map(math.isnan, read_numeral(match[1])))
-    ):
-        return None
-    return match[1], match[2]
+    if match and not _NOT_UNITS.fullmatch(match[2]) and is_numeral(match[1]):
+        return match[1], match[2]
+    return None
 
 
-def find_unit(spellings: Sequence[str]) -> str | None:
-    """The unit that most of these carry, or DURATION if they are lengths of time in several."""
-    sample = [text for text in spellings[:: 1 + len(spellings) // _UNIT_SAMPLE] if text != "0"]
-    others = [text for text in sample if all(map(math.isnan, read_numeral(text)))]
+def find_unit(spellings: Sequence[str], *, is_number: bool = False) -> str | None:
+    """The unit that most of these carry, or DURATION if they are lengths of time in several.
+
+    K and M may be kelvins or seats, so they are MULTIPLES only in a column that `is_number`.
+    """
+    some = spellings[:: 1 + len(spellings) // _UNIT_SAMPLE]
+    sample = [split_bound(text)[1] for text in some if text != "0"]
+    others = [text for text in sample if not is_numeral(text)]
     units = [parts[1] for parts in map(split_unit, others) if parts]
     key, count = max(Counter(map(_key, units)).items(), key=lambda item: item[1], default=("", 0))
     durations = sum(not math.isnan(read_duration(text)) for text in others)
-    if not others or max(count, durations) < _MOSTLY * len(sample):
+    is_usual = others and max(count, durations) >= _MOSTLY * len(sample)
+    suffixes = {match[2] for match in map(_MULTIPLE.fullmatch, spellings) if match}
+    is_mixed = not is_usual or len({suffix.lower() for suffix in suffixes}) > 1
+    are_powers = suffixes - {"m", "t"} and all(x.lower().rstrip(".") in _POWERS for x in units)
+    if is_number and is_mixed and are_powers:
+        return MULTIPLES
+    if not is_usual:
         return None
     return DURATION if durations > count else next(unit for unit in units if _key(unit) == key)
 
@@ -155,10 +170,7 @@ def currencies_in(numerals: Sequence[str]) -> tuple[str, ...]:
 
 def same_currency(first: str, second: str) -> bool:
     """Whether two signs or codes may mean one currency, as "$" and "USD" do."""
-    return first == second or any(
-        code in _CURRENCY_SIGNS.get(sign, "").split()
-        for sign, code in ((first, second), (second, first))
-    )
+    return first == second or any({first, second} <= {*ways.split()} for ways in _SYNONYMS)
 
 
 def unambiguous(number: str) -> str:

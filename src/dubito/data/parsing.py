@@ -1,8 +1,9 @@
 """A column of any dtype as numbers or as timestamps, or a refusal that names the cell."""
 
 import re
-from collections.abc import Collection, Sequence
-from dataclasses import dataclass, field, replace
+from collections.abc import Sequence
+from contextlib import suppress
+from dataclasses import dataclass, field, fields, replace
 from typing import Any, Self
 
 import numpy as np
@@ -11,27 +12,22 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from dubito.arrays import Bools, Floats
-from dubito.data.cells import Cells, Dialect, may_be_gap
-from dubito.data.dates import DATE_ORDERS, read_date
-from dubito.data.numerals import (
-    CODE,
-    DECIMAL_MARKS,
-    DURATION,
-    MAYBE_THOUSANDS,
-    currencies_in,
-    find_unit,
-    read_numeral,
-    read_quantity,
-    same_currency,
-    split_unit,
-)
+from dubito.data import dates, numerals
+from dubito.data.cells import CODE, Cells, Dialect, may_be_gap
+from dubito.data.names import warn
+from dubito.data.numerals import DURATION, find_unit
 from dubito.errors import InputError
 
 _SECOND = np.timedelta64(1, "s")
 _USUAL_GAPS = pa.array(["", "?", "NA", "N/A", "null", "NULL"])
 _TRUTH_DIGITS = {"true": "1", "false": "0"}  # as pandas turns them into numbers
-_SERIAL_DATE = re.compile(r"\d{5}(?:[.,]\d+)?")
-_EPOCH_NUMBER = re.compile(r"-?\d{9,19}")
+_MOST_STRAY_WORDS = 20
+_DOUBTS = {
+    numerals.DECIMAL_MARKS: "whose mark may set off decimals or thousands. Give the decimal mark "
+    "with --decimal . or --decimal , (in Python, pandas.read_csv has decimal= and thousands=).",
+    dates.DATE_ORDERS: "which may have the day or the month first. Say which with --date-order dmy "
+    "or --date-order mdy (in Python, convert the column with pandas.to_datetime and its format=).",
+}
 
 
 @dataclass(frozen=True)
@@ -40,24 +36,25 @@ class TextFormat:
 
     convention: str | None = None  # a decimal mark or a date order
     separator: str | None = None  # of the training file
-    gaps: tuple[str, ...] = ()  # further words that the user had read as missing
-    unit: str | None = field(default=None, compare=False)  # such as "kg", or DURATION
+    gaps: tuple[str, ...] = ()  # stray words that were read as missing, if several rows had them
+    unit: str | None = field(default=None, compare=False)  # "kg", DURATION, MULTIPLES, of COUNTS
     currencies: tuple[str, ...] = field(default=(), compare=False)
     patterns: tuple[str, ...] = field(default=(), compare=False)  # of dates: "Mmm 99, 9999"
+    has_lone_gaps: bool = field(default=False, compare=False)  # so any stray word is missing
+    far_days: tuple[float, ...] = field(default=(), compare=False)  # from 1970; they mark a gap
+    is_local: bool = field(default=False, compare=False)  # times go by their clock, and not by UTC
+    zones: tuple[float, ...] = field(default=(), compare=False)  # seconds ahead of UTC
 
     def to_json(self, full: bool) -> dict[str, Any]:
         """Without `full`, only the three fields that a checkpoint's identity covers."""
-        record = {"convention": self.convention, "separator": self.separator, "gaps": self.gaps}
-        extra = {"unit": self.unit, "currencies": self.currencies, "patterns": self.patterns}
-        return {**record, **{key: value for key, value in extra.items() if full and value}}
+        parts = ((part, getattr(self, part.name)) for part in fields(self))
+        return {part.name: value for part, value in parts if part.compare or (full and value)}
 
     @classmethod
     def from_json(cls, record: dict[str, Any]) -> Self:
         """The inverse of `to_json`."""
-        fields: dict[str, Any] = {
-            key: tuple(value) if isinstance(value, list) else value for key, value in record.items()
-        }
-        return cls(**fields)
+        parts: Any = {key: tuple(x) if isinstance(x, list) else x for key, x in record.items()}
+        return cls(**parts)
 
 
 @dataclass(frozen=True)
@@ -67,6 +64,7 @@ class Parsed:
     values: Floats  # [row] float64, NaN if missing
     format: TextFormat = field(default_factory=TextFormat)
     has_percent: bool = False
+    has_bounds: bool = False
 
 
 @dataclass(frozen=True)
@@ -93,7 +91,7 @@ class Readings:
         needed = np.asarray((valid & ~valid[:, ::-1]).any(axis=0))
         return [name for name, is_needed in zip(self.conventions, needed, strict=True) if is_needed]
 
-    def settle(self, *, presumed: str | None, seen: str | None) -> str | None:
+    def settle(self, presumed: str | None, seen: str | None) -> str | None:
         """The convention that all the evidence agrees on, if there is one.
 
         `presumed` comes from training. The rows can contradict it but never replace it, so other
@@ -111,20 +109,15 @@ class Readings:
 
 
 def read_numerals(spellings: Sequence[str], unit: str | None = None) -> Readings:
-    """Each spelling with a decimal point and with a decimal comma. It may carry `unit`."""
-    values = [read_quantity(text, unit) if unit else read_numeral(text) for text in spellings]
-    return Readings(DECIMAL_MARKS, np.array(values, np.float64).reshape(-1, 2))
+    """Each spelling with a decimal point and with a decimal comma, as `read_quantity` has it."""
+    values = [numerals.read_quantity(text, unit) for text in spellings]
+    return Readings(numerals.DECIMAL_MARKS, np.array(values, np.float64).reshape(-1, 2))
 
 
-def read_dates(spellings: Sequence[str]) -> Readings:
+def read_dates(spellings: Sequence[str], unit: str | None = None) -> Readings:
     """Each spelling with the day first and with the month first."""
-    values = [read_date(text) for text in spellings]
-    return Readings(DATE_ORDERS, np.array(values, np.float64).reshape(-1, 2))
-
-
-def unit_of(cells: Cells) -> str | None:
-    """The unit that most filled cells carry, or DURATION."""
-    return find_unit([text for text in cells.spellings if not may_be_gap(text)])
+    values = [dates.read_date(text, unit) for text in spellings]
+    return Readings(dates.DATE_ORDERS, np.array(values, np.float64).reshape(-1, 2))
 
 
 def holds_numbers(column: pd.Series) -> bool:
@@ -143,91 +136,81 @@ def holds_dates(column: pd.Series) -> bool:
 
 def holds_plain_numerals(column: pd.Series) -> bool:
     """A quick test for numbers as a program writes them, which spares reading each spelling."""
-    text = _arrow_text(column)
-    if text is None or _cast(text, pa.float64()) is None:
-        return False
-    return not _has_match(text, CODE)
+    cast = _cast(column, pa.float64())
+    return cast is not None and not _has_match(cast[1], CODE)
 
 
-def parse_numbers(column: pd.Series, trained: TextFormat | None = None) -> Parsed:
+def parse_numbers(
+    column: pd.Series, trained: TextFormat | None = None, *, is_stated: bool = False
+) -> Parsed:
     """The column as numbers. Without the format of training, it is inferred from the cells."""
-    if holds_numbers(column):
-        if column.dtype.kind == "m":
-            if trained and trained.unit not in (None, DURATION):
-                raise InputError(
-                    f"Column {column.name!r} holds durations, but in training it was in "
-                    f"{trained.unit}. Give numbers in that unit."
-                )
-            seconds = column.astype("timedelta64[us]").to_numpy() / _SECOND
-            return Parsed(seconds, TextFormat(unit=DURATION))
+    if column.dtype.kind == "m" and (trained is None or trained.unit in (None, DURATION)):
+        seconds = column.astype("timedelta64[us]").to_numpy() / _SECOND
+        return Parsed(seconds, TextFormat(unit=DURATION))
+    if holds_numbers(column) and column.dtype.kind != "m":
         return Parsed(column.to_numpy(dtype=np.float64, na_value=np.nan))
     dialect = Dialect.of(column)
     presumed = _trained_decimal(trained, dialect)
     if (plain := _plain_numbers(column, dialect, presumed)) is not None:
         return plain
     cells = _cells(column, trained)
-    unit = trained.unit if trained else unit_of(cells)
-    texts = [_TRUTH_DIGITS.get(text.lower(), text) for text in cells.spellings]
-    readings = read_numerals(texts, unit)
-    if (faulty := unreadable(cells, readings)).any():
-        raise _not_a_number(column, cells, faulty, unit)
-    decimal = dialect.decimal
-    if decimal is None:
-        customary = _customary_decimal(dialect, cells, readings)
-        if trained:
-            decimal = readings.settle(presumed=presumed or customary, seen=dialect.seen_decimal)
-        else:
-            decimal = readings.settle(presumed=None, seen=dialect.seen_decimal or customary)
-    if decimal is None and readings.ambiguous.any():
+    unit = trained.unit if trained else find_unit(cells.texts(cells.filled), is_number=True)
+    readings = read_numerals([_TRUTH_DIGITS.get(x.lower(), x) for x in cells.spellings], unit)
+    noun = "a duration" if unit == DURATION else f"a number in {unit}" if unit else "a number"
+    written = _stray_words(cells, readings, trained, is_stated, noun)
+    customary, seen = _customary_decimal(dialect, cells, readings), dialect.seen_decimal
+    evidence = (presumed or customary, seen) if trained else (None, seen or customary)
+    decimal = dialect.decimal or readings.settle(*evidence)
+    values, decimal = _settled(cells, readings, decimal)
+    texts = cells.texts(readings.readable)
+    currencies, has_percent = numerals.currencies_in(texts), any("%" in text for text in texts)
+    _check_symbols(cells, trained, currencies + ("%",) * has_percent)
+    written = replace(written, convention=decimal, unit=unit, currencies=currencies)
+    sides = np.array([numerals.split_bound(text)[0] for text in cells.spellings])[cells.index]
+    if not trained and len(limits := np.intersect1d(values[sides == "<"], values[sides == ">"])):
         raise InputError(
-            f"Column {column.name!r} has {cells.quote(column, readings.ambiguous)}, whose mark "
-            "may set off decimals or thousands. Give the decimal mark with --decimal . or "
-            "--decimal , (in Python, pandas.read_csv has decimal= and thousands=)."
+            f"Column {column.name!r} has both <{limits[0]:g} and >{limits[0]:g}, which would be "
+            "one number. Write a number for each, or state that the column is a category."
         )
-    is_shown = readings.ambiguous.any() or readings.shown()
-    written = TextFormat(decimal if is_shown else None, unit=unit, currencies=currencies_in(texts))
-    has_percent = any(text.endswith(("%", "%)")) for text in texts)
-    if trained:
-        _check_symbols(column, cells, trained, written.currencies + ("%",) * has_percent)
-    return Parsed(readings.under(decimal)[cells.index], written, has_percent)
+    return Parsed(values, written, has_percent, bool((sides != "").any()))
 
 
-def parse_dates(column: pd.Series, trained: TextFormat | None = None) -> Parsed:
-    """The column as seconds since 1970. A timestamp with a time zone is taken in UTC."""
-    if (seconds := _plain_timestamps(column)) is not None:
-        return Parsed(seconds)
-    dialect, cells = Dialect.of(column), _cells(column, trained)
-    readings = read_dates(cells.spellings)
-    if (faulty := unreadable(cells, readings)).any():
-        remedy = "Correct the cell, or leave it empty if the value is unknown."
-        if _EPOCH_NUMBER.fullmatch(cells.first(faulty)):
-            remedy = (
-                "If it counts seconds or milliseconds from 1970, write dates as text (in pandas, "
-                'to_json with date_format="iso", or to_datetime with unit=).'
-            )
-        elif _SERIAL_DATE.fullmatch(cells.first(faulty)):
-            remedy = "If it is a spreadsheet's serial number, format the cells as dates there."
-        quoted = cells.quote(column, faulty)
-        raise InputError(f"Column {column.name!r} has {quoted}, which is not a date. {remedy}")
-    order = dialect.date_order or readings.settle(
-        presumed=trained.convention if trained else None, seen=dialect.seen_date_order
-    )
-    if order is None and readings.ambiguous.any():
-        raise InputError(
-            f"Column {column.name!r} has {cells.quote(column, readings.ambiguous)}, which may "
-            "have the day or the month first. Say which with --date-order dmy or --date-order mdy "
-            "(in Python, convert the column with pandas.to_datetime and its format=)."
+def parse_dates(
+    column: pd.Series,
+    trained: TextFormat | None = None,
+    *,
+    is_stated: bool = False,
+    is_local: bool = False,
+) -> Parsed:
+    """The column as seconds since 1970: in UTC, or by each time's own clock if it `is_local`."""
+    written, offsets = TextFormat(), np.full(len(column), np.nan)
+    if holds_dates(column):
+        seconds = _seconds(times := pa.array(column.array))
+        if getattr(times.type, "tz", None):
+            offsets = (_seconds(pa.array(times.to_pandas().dt.tz_localize(None))) - seconds).round()
+    elif cast := _cast(column, pa.timestamp("us")):
+        seconds = _seconds(cast[0])
+    else:
+        dialect, cells = Dialect.of(column), _cells(column, trained)
+        unit = trained.unit if trained else dates.find_count(cells.spellings) if is_stated else None
+        readings = read_dates(cells.spellings, unit)
+        written = _stray_words(cells, readings, trained, is_stated, "a date")
+        presumed = trained.convention if trained else None
+        order = dialect.date_order or readings.settle(presumed, dialect.seen_date_order)
+        seconds, order = _settled(cells, readings, order)
+        written = replace(written, convention=order, unit=unit)
+        offsets = np.array([*map(dates.utc_offset, cells.spellings)], np.float64)[cells.index]
+    if not (trained.is_local if trained else is_local):
+        return Parsed(seconds, written)
+    zones, rows = np.unique(offsets[~np.isnan(offsets)], return_counts=True)
+    if trained and trained.zones and len(zones) and not np.isin(zones, trained.zones).any():
+        warn(
+            f"Column {column.name!r} is in the time zone UTC{zones[0] / 3600:+g}, but in training "
+            f"it was in UTC{trained.zones[0] / 3600:+g}. Its times are read by their own clock. "
+            "Unless that is the local time of the rows, convert them to the zone of training."
         )
-    is_shown = readings.ambiguous.any() or readings.shown()
-    return Parsed(readings.under(order)[cells.index], TextFormat(order if is_shown else None))
-
-
-def unreadable(cells: Cells, readings: Readings) -> Bools:
-    """[spelling] neither a value nor a gap."""
-    faulty = ~readings.readable
-    for position in np.flatnonzero(faulty):
-        faulty[position] = not may_be_gap(cells.spellings[position])
-    return faulty
+    written = replace(written, is_local=True, zones=tuple(zones[rows > 1].tolist()))
+    return Parsed(seconds + np.nan_to_num(offsets), written)
 
 
 def _cells(column: pd.Series, trained: TextFormat | None) -> Cells:
@@ -236,27 +219,47 @@ def _cells(column: pd.Series, trained: TextFormat | None) -> Cells:
     return replace(cells, spellings=["" if text in gaps else text for text in cells.spellings])
 
 
-def _not_a_number(column: pd.Series, cells: Cells, faulty: Bools, unit: str | None) -> InputError:
-    found = f"Column {column.name!r} has {cells.quote(column, faulty)}"
-    if unit and unit != DURATION and split_unit(cells.first(faulty)):
-        return InputError(f"{found}, but its unit is {unit!r}. Convert the values to that unit.")
-    return InputError(
-        f"{found}, which is not a {DURATION if unit == DURATION else 'number'}. Correct the cell, "
-        "or leave it empty if the value is unknown. If the file marks gaps so, give --missing."
-    )
+def _stray_words(
+    cells: Cells, readings: Readings, trained: TextFormat | None, is_stated: bool, noun: str
+) -> TextFormat:
+    """Refuses cells that cannot be read. Where the kind is stated, a few such words are gaps."""
+    stray = ~readings.readable
+    stray[stray] = [not may_be_gap(text) for text in cells.texts(stray)]
+    if not (words := cells.tally(stray)):
+        return TextFormat()
+    fault = f"Column {cells.column.name!r} has {cells.quote(stray)}, which is not {noun}."
+    are_gaps = trained.has_lone_gaps if trained else is_stated and readings.readable.any()
+    if not are_gaps or len(words) > _MOST_STRAY_WORDS:
+        remedy = "Correct the cell, or leave it empty. If the file marks gaps so, give --missing."
+        if noun == "a date" and dates.find_count([*words]):
+            remedy = 'If it counts days or seconds, write dates (in pandas, date_format="iso").'
+        elif noun.startswith("a number in") and cells.first(stray)[0].isdigit():
+            remedy = "Convert the values to the unit that it had in training."
+        raise InputError(f"{fault} {remedy}")
+    if trained:
+        warn(f"{fault} Such cells are read as missing, here in {words.total():,} of the rows.")
+    shared = sorted(word for word in words if words[word] > 1)  # a model holds no one row's cell
+    return TextFormat(gaps=tuple(shared), has_lone_gaps=len(shared) < len(words))
 
 
-def _check_symbols(
-    column: pd.Series, cells: Cells, trained: TextFormat, symbols: Collection[str]
-) -> None:
-    """Refuses a currency or per cent sign in a column that had another currency or a unit."""
-    known = trained.currencies or ((trained.unit,) if trained.unit else ())
+def _settled(cells: Cells, readings: Readings, convention: str | None) -> tuple[Floats, str | None]:
+    """[row] the values under the convention, and that if any cell depends on it."""
+    if convention is None and readings.ambiguous.any():
+        fault = f"Column {cells.column.name!r} has {cells.quote(readings.ambiguous)}"
+        raise InputError(f"{fault}, {_DOUBTS[readings.conventions]}")
+    is_shown = readings.ambiguous.any() or readings.shown()
+    return readings.under(convention)[cells.index], convention if is_shown else None
+
+
+def _check_symbols(cells: Cells, trained: TextFormat | None, symbols: Sequence[str]) -> None:
+    """Refuses a currency or per cent sign in a column that had another sign or a unit."""
+    known = trained and (trained.currencies or ((trained.unit,) if trained.unit else ()))
     for symbol in symbols:
-        if known and not any(same_currency(symbol, other) for other in known):
-            has_it = np.array([symbol in text for text in cells.spellings])
+        if known and not any(numerals.same_currency(symbol, other) for other in known):
+            quoted = cells.quote(np.array([symbol in text for text in cells.spellings]))
             raise InputError(
-                f"Column {column.name!r} has {cells.quote(column, has_it)}, but in training it "
-                f"was in {' and '.join(known)}. Convert the values, or fit again."
+                f"Column {cells.column.name!r} has {quoted}, but in training it was in "
+                f"{' and '.join(known)}. Convert the values, or fit again."
             )
 
 
@@ -271,29 +274,18 @@ def _customary_decimal(dialect: Dialect, cells: Cells, readings: Readings) -> st
     """Semicolons go with either mark. Tabs do too, but there 1.234 is rarely a thousand."""
     if dialect.separator in (None, ","):
         return "."
-    doubts = (cells.spellings[position] for position in np.flatnonzero(readings.ambiguous))
+    doubts = cells.texts(readings.ambiguous)
     return "." if dialect.separator != ";" and any("." in text for text in doubts) else None
 
 
-def _arrow_text(column: pd.Series) -> pa.Array | None:
-    """The column for Arrow's fast conversions, with the usual gaps as null; None if not text."""
-    try:
-        text = pa.array(column.array, from_pandas=True)
-    except (pa.ArrowException, TypeError, ValueError, OverflowError):  # cells of mixed types
-        return None
-    if not (pa.types.is_string(text.type) or pa.types.is_large_string(text.type)):
-        return None
-    text = pc.ascii_trim_whitespace(text)
-    return pc.if_else(pc.is_in(text, _USUAL_GAPS), pa.scalar(None, text.type), text)
-
-
-def _cast(text: pa.Array | pa.ChunkedArray, to: pa.DataType) -> pa.Array | None:
-    """Arrow's conversion of text that a program wrote; None if it does not accept every cell."""
-    try:
+def _cast(column: pd.Series, to: pa.DataType) -> tuple[pa.Array, pa.Array] | None:
+    """Arrow's fast conversion of text that a program wrote, and that text; None if it fails."""
+    with suppress(pa.ArrowException, TypeError, ValueError, OverflowError):
+        text = pc.ascii_trim_whitespace(pa.array(column.array, from_pandas=True))
+        text = pc.if_else(pc.is_in(text, _USUAL_GAPS), pa.scalar(None, text.type), text)
         text[:32].cast(to)  # a cast that fails is slow, so try a few cells first
-        return text.cast(to)
-    except (pa.ArrowInvalid, pa.ArrowNotImplementedError):
-        return None
+        return text.cast(to), text
+    return None
 
 
 def _has_match(text: pa.Array, pattern: re.Pattern[str]) -> bool:
@@ -301,22 +293,17 @@ def _has_match(text: pa.Array, pattern: re.Pattern[str]) -> bool:
 
 
 def _plain_numbers(column: pd.Series, dialect: Dialect, trained: str | None) -> Parsed | None:
-    text = _arrow_text(column)
-    if text is None or (numbers := _cast(text, pa.float64())) is None:
+    if (cast := _cast(column, pa.float64())) is None:
         return None
+    numbers, text = cast
     marks = {dialect.decimal} if dialect.decimal else {trained, dialect.seen_decimal} - {None}
     is_point = marks == {"."} or (not marks and dialect.separator != ";")
-    if not is_point and _has_match(text, MAYBE_THOUSANDS):
+    if not is_point and _has_match(text, numerals.MAYBE_THOUSANDS):
         return None
     has_point = pc.any(pc.match_substring(text, ".")).as_py()
     return Parsed(numbers.to_numpy(zero_copy_only=False), TextFormat("." if has_point else None))
 
 
-def _plain_timestamps(column: pd.Series) -> Floats | None:
-    if holds_dates(column):
-        times = pa.array(column.array).cast(pa.timestamp("us"), safe=False)
-    elif (text := _arrow_text(column)) is None or (
-        times := _cast(text, pa.timestamp("us"))
-    ) is None:
-        return None
-    return np.asarray((times.to_numpy(zero_copy_only=False) - np.datetime64(0, "s")) / _SECOND)
+def _seconds(times: pa.Array) -> Floats:
+    moments = times.cast(pa.timestamp("us"), safe=False).to_numpy(zero_copy_only=False)
+    return np.asarray((moments - np.datetime64(0, "s")) / _SECOND)

@@ -1,6 +1,5 @@
 """What the model knows about the columns of its table."""
 
-import warnings
 from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
 from functools import cached_property
@@ -10,7 +9,7 @@ import numpy as np
 import pandas as pd
 
 from dubito.arrays import Bools, Floats
-from dubito.data.cells import Dialect, is_plain, is_plain_number
+from dubito.data.cells import Dialect, is_plain_number
 from dubito.data.columns import (
     CategoryColumn,
     Column,
@@ -25,9 +24,9 @@ from dubito.data.encoded import UNSEEN, EncodedTable, TableLayout
 from dubito.data.frames import as_frame, lone_row
 from dubito.data.images.collection import as_images
 from dubito.data.kinds import KINDS, infer_column
-from dubito.data.names import check_distinct, find_name, listed, match_names
+from dubito.data.names import check_distinct, find_name, listed, match_names, warn
 from dubito.data.vocabulary import without_markers
-from dubito.errors import DubitoWarning, InputError
+from dubito.errors import InputError
 
 _FEW_ROWS = 32
 _FEWEST_EMPTY, _BY_CHANCE = 5, 1e-4  # rows and probability, for a warning of an empty column
@@ -72,7 +71,7 @@ class TableSchema:
                 f"No column is left to learn from ({listed(reasons)}). If one was misjudged, "
                 "give its kind with --column-types NAME=KIND (in Python, column_types)."
             )
-        return cls(columns, _has_integer_labels(frame), missing)
+        return cls(columns, frame.columns.inferred_type == "integer", missing)
 
     def with_missing_shares(self, table: EncodedTable) -> Self:
         """The schema, remembering how often each column is empty in these training rows."""
@@ -159,7 +158,8 @@ class TableSchema:
             return self._positions
         labels = [str(label) for label in labels]
         check_distinct(labels)
-        if _has_integer_labels(frame) and not (self.integer_labels and {*labels} >= {*self.names}):
+        is_unnamed = frame.columns.inferred_type == "integer"
+        if is_unnamed and not (self.integer_labels and {*labels} >= {*self.names}):
             return self._locate_unnamed(frame)
         return match_names(self.names, labels)
 
@@ -221,12 +221,10 @@ class TableSchema:
         names = [self._sources[i] for i in candidates[self._gaps(table)[:, candidates].all(axis=0)]]
         lost = [*{n: 0 for n in names if self.missing_shares.get(n, 0) ** len(table) < _BY_CHANCE}]
         if lost:
-            warnings.warn(
+            warn(
                 f"The column{'s' * (len(lost) > 1)} {listed(lost)} {'are' if lost[1:] else 'is'} "
                 f"empty or unknown in all of these {len(table):,} rows, unlike in training, so the "
-                "answers are made without that input. Check the source of the data.",
-                DubitoWarning,
-                stacklevel=2,
+                "answers are made without that input. Check the source of the data."
             )
 
     def _encode_cells(self, frame: pd.DataFrame, positions: dict[str, int]) -> EncodedTable | None:
@@ -239,7 +237,7 @@ class TableSchema:
         rows = frame.to_numpy(object).tolist()
         numbers = [row[positions[column.name]] for row in rows for column in self.measured]
         levels = [(c, row[positions[c.name]]) for row in rows for c in self.categories]
-        if not all(map(is_plain_number, numbers)) or not all(is_plain(cell) for _, cell in levels):
+        if not all(map(is_plain_number, numbers + [x for _, x in levels if type(x) is not str])):
             return None
         values = np.array(numbers, np.float64).reshape(len(rows), len(self.measured))
         codes = np.array([column.code_of(cell) for column, cell in levels], np.int64)
@@ -282,10 +280,6 @@ def as_table(X: Any) -> pd.DataFrame:
         )
     row = lone_row(X)
     return as_frame(X if row is None else row)
-
-
-def _has_integer_labels(frame: pd.DataFrame) -> bool:
-    return frame.columns.inferred_type == "integer"
 
 
 def _stated_kinds(column_types: Mapping[Any, str] | None, names: list[str]) -> dict[str, str]:

@@ -1,7 +1,6 @@
 """What is to be predicted: a label or a quantity."""
 
 import re
-from collections import Counter
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from datetime import date
@@ -12,19 +11,12 @@ import numpy as np
 import pandas as pd
 
 from dubito.arrays import Array, Bools, Floats, Ints
-from dubito.data.cells import Cells, Dialect, category_gaps, may_be_gap, name_row, spell
+from dubito.data import parsing
+from dubito.data.cells import Cells, Dialect, category_gaps, name_row, spell
 from dubito.data.frames import as_series
 from dubito.data.names import listed
-from dubito.data.numerals import CODE
-from dubito.data.parsing import (
-    TextFormat,
-    holds_dates,
-    holds_numbers,
-    holds_plain_numerals,
-    parse_numbers,
-    read_numerals,
-    unit_of,
-)
+from dubito.data.numerals import find_unit, is_numeral
+from dubito.data.parsing import TextFormat, parse_numbers
 from dubito.data.vocabulary import Vocabulary, marked, merge_spellings
 from dubito.errors import InputError
 
@@ -32,6 +24,7 @@ MAX_CLASSES = 1000
 _FEW_CLASSES = 10  # more whole numbers than this are taken for a quantity
 _LARGEST_TARGET = 1e150  # its square must be a float
 _PLAIN_INTEGER = re.compile(r"0|-?[1-9][0-9]{0,17}")
+_PLAIN_FLOAT = re.compile(r"(?:0|-?[1-9][0-9]{0,14})\.0")
 _LABEL_TYPES: dict[str, Callable[[str], object]] = {
     "timestamp": pd.Timestamp,
     "timedelta": pd.Timedelta,
@@ -49,11 +42,11 @@ class Labels:
     missing: tuple[str, ...] = ()  # the user's markers for a gap
 
     @classmethod
-    def infer(cls, y: Any, name: str | None = None) -> Self:
+    def infer(cls, y: Any) -> Self:
         """The classes among these targets. Missing ones are passed over."""
         column = _as_target(y)
         column = column[~missing_targets(column)]
-        labels = cls(_distinct_labels(column), _name_of(column, name))
+        labels = cls(_distinct_labels(column), _name_of(column))
         count = len(labels.classes)
         if count < 2:
             raise InputError(
@@ -69,25 +62,20 @@ class Labels:
 
     def encode(self, y: Any) -> Ints:
         """[row] positions in `classes`."""
-        column = _as_target(y)
-        cells = Cells.of(column)
-        codes = self._codes(cells)
-        if (codes[cells.index] < 0).any():
+        if (is_unknown := (codes := self.find(y)) < 0).any():
+            cells = Cells.of(_as_target(y)[is_unknown])
             raise InputError(
-                f"The target has {cells.quote(column, codes < 0)}, which is none of the model's "
+                f"The target has {cells.quote(cells.counts() > 0)}, which is none of the model's "
                 f"classes: {listed(self.classes.tolist(), 20)}. Correct or remove such rows."
             )
-        return codes[cells.index]
+        return codes
 
     def find(self, y: Any) -> Ints:
         """[row] positions in `classes`, or -1 for a label that is none of them."""
         cells = Cells.of(_as_target(y))
-        return self._codes(cells)[cells.index]
-
-    def _codes(self, cells: Cells) -> Ints:
         vocabulary = Vocabulary([spell(label) for label in self.classes.astype(object)])
         found = [vocabulary.find(text) for text in cells.spellings]
-        return np.array([-1 if code is None else code for code in found], dtype=np.int64)
+        return np.array([-1 if code is None else code for code in found], np.int64)[cells.index]
 
     def to_json(self, *, full: bool = False) -> dict[str, Any]:
         """Plain data, for the model file and for a checkpoint's identity."""
@@ -108,16 +96,16 @@ class Quantity:
     missing: tuple[str, ...] = ()  # the user's markers for a gap
 
     @classmethod
-    def infer(cls, y: Any, name: str | None = None) -> Self:
+    def infer(cls, y: Any) -> Self:
         """Checks that these targets are numbers. Missing ones are passed over."""
         column = _as_target(y)
-        written = parse_numbers(_named(column)).format
-        return cls(_name_of(column, name), replace(written, separator=Dialect.of(column).separator))
+        written = parse_numbers(column.rename(_name_of(column) or "y")).format
+        return cls(_name_of(column), replace(written, separator=Dialect.of(column).separator))
 
     def encode(self, y: Any) -> Floats:
         """[row] float64, in the target's own units."""
-        column = _named(_as_target(y))
-        values = parse_numbers(column, self.format).values
+        column = _as_target(y)
+        values = parse_numbers(column.rename(_name_of(column) or "y"), self.format).values
         unusable = ~(np.abs(values) <= _LARGEST_TARGET)
         if unusable.any():
             row = int(unusable.argmax())
@@ -156,17 +144,15 @@ def missing_targets(y: Any, markers: Sequence[str] = ()) -> Bools:
 
 
 def _gaps(column: pd.Series) -> Bools:
-    if holds_numbers(column):
+    if parsing.holds_numbers(column):
         return np.isnan(parse_numbers(column).values)
     cells = Cells.of(column)
-    if holds_plain_numerals(column):
-        return np.asarray(category_gaps(cells.spellings)[cells.index])
-    doubtful = np.array([may_be_gap(text) for text in cells.spellings])
-    numbers = read_numerals(cells.spellings, _unit(cells)).under(None)[~doubtful]
-    # Labels such as "none, 1, 2" are a scale. Among measurements "none" is a gap.
-    is_measured = len(numbers) > _FEW_CLASSES or (numbers != np.floor(numbers)).any()
-    if is_measured and not np.isnan(numbers).any():
-        return np.asarray(doubtful[cells.index])
+    if not parsing.holds_plain_numerals(column):
+        numbers = _numbers(cells)
+        # Labels such as "none, 1, 2" are a scale. Among measurements "none" is a gap.
+        is_measured = len(numbers) > _FEW_CLASSES or (numbers != np.floor(numbers)).any()
+        if is_measured and not np.isnan(numbers).any():
+            return np.asarray(~cells.filled[cells.index])
     return np.asarray(category_gaps(cells.spellings)[cells.index])
 
 
@@ -175,46 +161,40 @@ def infer_task(y: Any) -> tuple[Literal["classification", "regression"], str]:
     column = _as_target(y)
     column = column[~missing_targets(column)]
     cells = Cells.of(column)
-    spellings = sorted({text for text in cells.spellings if text})
-    if isinstance(column.dtype, pd.CategoricalDtype) or not spellings:
-        return "classification", f"the target has {len(spellings):,} labels"
-    readings = read_numerals(spellings, _unit(cells))
-    numbers = np.unique(readings.under(None)[readings.readable])
-    is_code = any(map(CODE.fullmatch, spellings))
+    counts, values = cells.tally(cells.where(bool)), _numbers(cells)
+    numbers = np.unique(values[~np.isnan(values)])
     # A stray word among many numbers is a fault, which the regression will name.
-    is_numeric = readings.readable.all() or (
-        len(numbers) > _FEW_CLASSES and readings.readable.mean() >= 0.8
-    )
-    is_whole = (numbers == np.floor(numbers)).all()
-    if (is_code and is_whole) or not is_numeric:
-        labels = {*merge_spellings(dict.fromkeys(spellings, 1)).values()}
+    share = np.count_nonzero(~np.isnan(values)) / max(len(counts), 1)
+    is_numeric = share >= (0.8 if len(numbers) > _FEW_CLASSES else 1)
+    if isinstance(column.dtype, pd.CategoricalDtype) or cells.are_codes() or not is_numeric:
+        labels = {*merge_spellings(counts).values()}
         return "classification", f"the target has {len(labels):,} labels"
-    if not is_whole:
+    if (numbers != np.floor(numbers)).any():
         return "regression", "the target has fractional values"
     if len(numbers) <= 2 or len(numbers) <= min(_FEW_CLASSES, len(column) // 2):
         return "classification", f"the target has only {len(numbers)} different whole numbers"
     return "regression", f"the target has {len(numbers):,} different numbers"
 
 
-def _unit(cells: Cells) -> str | None:
-    """A few values with a unit, such as "5 mg" and "10 mg", are labels."""
-    unit = unit_of(cells)
-    return unit if len(cells.spellings) > _FEW_CLASSES + 1 else None
+def _numbers(cells: Cells) -> Floats:
+    """Of the filled spellings; NaN for a word. A few such as "5 mg" or "3+" are words too."""
+    texts, dialect = cells.texts(cells.filled), Dialect.of(cells.column)
+    is_few = len(texts) <= _FEW_CLASSES
+    texts = [text * is_numeral(text) for text in texts] if is_few else texts
+    return parsing.read_numerals(texts, find_unit(texts)).under(
+        dialect.decimal or dialect.seen_decimal
+    )
 
 
 def _as_target(y: Any) -> pd.Series:
     column = as_series(y)
-    if holds_dates(column):
+    if parsing.holds_dates(column):
         raise InputError("The target holds dates. Turn it into a number of days, or into text.")
     return column
 
 
-def _named(column: pd.Series) -> pd.Series:
-    return column if column.name is not None else column.rename("y")
-
-
-def _name_of(column: pd.Series, name: str | None) -> str | None:
-    return name if name is not None or column.name is None else str(column.name)
+def _name_of(column: pd.Series) -> str | None:
+    return None if column.name is None else str(column.name)
 
 
 def _distinct_labels(column: pd.Series) -> Array:
@@ -227,11 +207,7 @@ def _distinct_labels(column: pd.Series) -> Array:
     if values.dtype.kind in "iufb":
         return np.unique(values)
     cells = Cells.of(column)
-    counts: Counter[str] = Counter()
-    for text, count in zip(cells.spellings[:-1], cells.counts().tolist(), strict=False):
-        counts[text] += count
-    labels = {*merge_spellings(counts).values()}
-    labels = {text for text in labels if not (text.endswith(".") and text[:-1] in labels)}
+    labels = {*merge_spellings(cells.tally(cells.where(bool))).values()}
     if Dialect.of(column).from_file:
         return _typed(sorted(labels))
     # Predictions must compare equal to the caller's own labels, in type and in outer spaces.
@@ -275,10 +251,7 @@ def _label_from_json(record: Any) -> object:
 
 def _typed(labels: list[str]) -> Array:
     """A file has no dtypes, so take the one that prints these labels as they were written."""
-    if labels and all(map(_PLAIN_INTEGER.fullmatch, labels)):
-        return np.sort(np.array([int(text) for text in labels]))
-    if labels == ["False", "True"]:
-        return np.array([False, True])
-    if labels and all(re.fullmatch(r"(?:0|-?[1-9][0-9]{0,14})\.0", text) for text in labels):
-        return np.sort(np.array([float(text) for text in labels]))
-    return np.array(labels, dtype=object)
+    for form, number in ((_PLAIN_INTEGER, int), (_PLAIN_FLOAT, float)):
+        if labels and all(map(form.fullmatch, labels)):
+            return np.sort(np.array([*map(number, labels)]))
+    return np.array([False, True]) if labels == ["False", "True"] else np.array(labels, object)

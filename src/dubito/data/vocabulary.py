@@ -2,9 +2,10 @@
 
 import math
 import re
-from collections import Counter, defaultdict
+from collections import defaultdict
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from datetime import date
+from itertools import product
 from numbers import Real
 from typing import Any, final
 
@@ -28,17 +29,20 @@ _TRUTHS_AND_DIGITS = {**TRUTHS, "1": True, "0": False}
 class Vocabulary:
     """Finds a level by exact match, or else by looser matches for as long as they are unique."""
 
-    def __init__(self, levels: Sequence[str]) -> None:
+    def __init__(self, levels: Sequence[str], *, folds_i: bool = True) -> None:
         keys: list[Callable[[str], str]] = [str, _by_form, str.casefold, _by_value]
+        keys += [_by_word] * folds_i
         if are_truths(levels) or sorted(map(_by_value, levels)) == ["0", "1"]:
             keys.append(_by_truth)
-        self._lookups = [(key, _unique_positions(map(key, levels))) for key in keys]
+        self._lookups: dict[Callable[[str], str], dict[str, list[int]]] = {key: {} for key in keys}
+        for (key, positions), (i, level) in product(self._lookups.items(), enumerate(levels)):
+            positions.setdefault(key(level), []).append(i)
 
     def find(self, text: str) -> int | None:
         """The position of the level that this spelling means."""
-        for key, positions in self._lookups:
-            if (position := positions.get(key(text))) is not None:
-                return position
+        for key, positions in self._lookups.items():
+            if len(found := positions.get(key(text), [])) == 1:
+                return found[0]
         return None
 
 
@@ -72,7 +76,7 @@ def marked(column: pd.Series, markers: Sequence[str]) -> Bools:
     if column.dtype.kind in "iuf":
         return np.isin(column.to_numpy(np.float64, na_value=np.nan), marker_numbers(keys))
     cells = Cells.of(column)
-    return np.array([_by_value(text) in keys for text in cells.spellings])[cells.index]
+    return cells.where(lambda text: _by_value(text) in keys)[cells.index]
 
 
 def without_markers(column: pd.Series, markers: Sequence[str]) -> pd.Series:
@@ -93,23 +97,17 @@ def are_truths(spellings: Iterable[str]) -> bool:
 
 
 def merge_spellings(counts: Mapping[str, int]) -> dict[str, str]:
-    """Maps each spelling to its level, which takes the commonest of its spellings."""
-    key: Callable[[str], str] = _by_form
-    if are_truths(counts):
-        key = _by_truth
-    elif _case_is_noise(counts):
-        key = _by_word
+    """Maps each spelling to its level: the commonest of those that `Vocabulary` takes for it."""
+    is_boolean = are_truths(text.removesuffix(".") for text in counts)
+    key = _by_truth if is_boolean else _by_word if _case_is_noise(counts) else _by_form
     commonest: dict[str, str] = {}
-    for text in sorted(counts, key=lambda text: (-counts[text], text)):
-        commonest.setdefault(key(text), text)
-    return {text: commonest[key(text)] for text in counts}
-
-
-def count_levels(counts: Mapping[str, int]) -> Counter[str]:
-    """How many rows hold each level."""
-    levels: Counter[str] = Counter()
-    for text, level in merge_spellings(counts).items():
-        levels[level] += counts[text]
+    levels = {}
+    for text in sorted(counts, key=lambda x: (is_boolean and x.endswith("."), -counts[x], x)):
+        bare = text.removesuffix(".")
+        level = commonest.setdefault(_by_value(bare) if bare.isdecimal() else key(bare), text)
+        # Codes such as 01 and 001 may differ, so only a rare one joins the other.
+        is_apart = key(bare) != key(level.removesuffix(".")) and 4 * counts[text] > counts[level]
+        levels[text] = commonest.setdefault(f" {key(bare)}", text) if is_apart else level
     return levels
 
 
@@ -125,24 +123,19 @@ def case_twins(spellings: Iterable[str]) -> list[list[str]]:
     """The sets of spellings that differ only in letter case."""
     groups = defaultdict(list)
     for text in spellings:
-        groups[text.casefold()].append(text)
+        groups[_folded(text)].append(text)
     return [sorted(group) for group in groups.values() if len(group) > 1]
 
 
 def _case_is_noise(spellings: Iterable[str]) -> bool:
-    """True if a whole word comes in two cases. Codes such as AaBb and AAbb are not words."""
-    for twins in case_twins(spellings):
-        word = twins[0]
-        irregular = set(twins) - {word.lower(), word.upper(), word.title(), word.capitalize()}
-        if _is_word(word.lower()) and len(irregular) <= 1:
+    """True if a word such as Male, bad or no comes in two cases. Aaa, Baa1 and AaBb are codes."""
+    for twins in case_twins({text.removesuffix(".") for text in spellings}):
+        letters = [character for character in _folded(twins[0]) if character.isalpha()]
+        is_word = len(letters) > 3 or len(set(letters)) == 3 or twins[0].lower() == "no"
+        irregular = [x for x in twins if x not in (x.lower(), x.upper(), x.title(), x.capitalize())]
+        if is_word and len(irregular) <= 1:
             return True
     return False
-
-
-def _is_word(text: str) -> bool:
-    """Male, bad and no are words. Aaa, Baa1 and M are codes, whose case may carry meaning."""
-    letters = [character for character in text if character.isalpha()]
-    return len(letters) > 3 or len(set(letters)) == 3 or text == "no"
 
 
 def _by_form(text: str) -> str:
@@ -152,13 +145,18 @@ def _by_form(text: str) -> str:
     return match[1] if match else text
 
 
+def _folded(text: str) -> str:
+    """Turkish has an i with a dot and one without, and each has a capital of its own."""
+    return text.casefold().replace("\u0131", "i").replace("i\u0307", "i")
+
+
 def _by_word(text: str) -> str:
-    return _by_form(text).casefold()
+    return _folded(_by_form(text.removesuffix(".")))
 
 
 def _by_value(text: str) -> str:
     """One form for what other programs make of a cell: 007 and 7, 1.50 and 1,5, "a." and "a"."""
-    text = _by_word(text.removesuffix("."))
+    text = _by_form(text.removesuffix(".")).casefold()
     if _WHOLE.fullmatch(text):
         return "-" * text.startswith("-") + (text.lstrip("+-0") or "0")
     if _DECIMAL.fullmatch(text):
@@ -171,10 +169,3 @@ def _by_value(text: str) -> str:
 def _by_truth(text: str) -> str:
     value = _by_value(text)
     return str(_TRUTHS_AND_DIGITS.get(value, value))
-
-
-def _unique_positions(keys: Iterable[str]) -> dict[str, int | None]:
-    positions: dict[str, int | None] = {}
-    for position, key in enumerate(keys):
-        positions[key] = None if key in positions else position
-    return positions

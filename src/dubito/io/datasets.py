@@ -19,7 +19,7 @@ from dubito.io.images import (
     check_classes,
     is_idx,
     list_images,
-    read_idx_images,
+    read_idx,
     read_labels_beside,
     read_npz,
 )
@@ -110,7 +110,8 @@ def _image_set(path: Path, labelled: bool) -> Dataset:
         if labelled:
             raise InputError(f"{path} is one image. Give a folder with a subfolder for each class.")
         return Dataset(pd.Series([str(path)], dtype=object), pd.DataFrame())
-    images = read_idx_images(path)
+    if (images := read_idx(path)).ndim < 3:
+        raise InputError(f"{path} holds labels or other plain numbers. Give the file of images.")
     if not labelled:
         return Dataset(images, pd.DataFrame())
     return Dataset(images, pd.DataFrame({"label": read_labels_beside(path, len(images))}), "label")

@@ -2,23 +2,14 @@
 
 import csv
 import re
-import warnings
 from collections.abc import Iterable, Iterator
 from contextlib import suppress
 from itertools import islice
 
-from dubito.errors import DubitoWarning, InputError
-from dubito.io.layout import (
-    SAMPLE_ROWS,
-    Chunks,
-    Expected,
-    Layout,
-    Row,
-    find_layout,
-    in_chunks,
-    is_value,
-    usual_width,
-)
+from dubito.data.headers import SAMPLE_ROWS, Row, is_value
+from dubito.data.names import warn
+from dubito.errors import InputError
+from dubito.io.layout import Chunks, Expected, Layout, find_layout, in_chunks, usual_width
 from dubito.io.streams import InputFile
 
 _SEPARATORS = ("\t", ";", "|", ",")  # on a tie the first wins: commas also occur inside numbers
@@ -131,8 +122,7 @@ def _check_quotes(place: str, row: Row, separator: str, width: int, is_short: bo
     if is_short or (are_rows and (is_lone or width > 3)):
         raise InputError(f'{fault} Close it, or write it as "" inside a quoted cell.')
     if are_rows and width > 1:  # with so few columns, prose can look like rows
-        message = f"{fault} They were read as one cell. If they are rows, close the mark."
-        warnings.warn(message, DubitoWarning, stacklevel=2)
+        warn(f"{fault} They were read as one cell. If they are rows, close the mark.")
 
 
 def _resized(name: str, row: Row, line: int, separator: str, layout: Layout) -> Row:

@@ -1,5 +1,6 @@
-"""Tables that are not delimited text: Parquet, workbooks and JSON."""
+"""Tables that are not delimited text: those with typed columns, workbooks and JSON."""
 
+import fnmatch
 import io
 import json
 import re
@@ -9,43 +10,51 @@ from contextlib import suppress
 from importlib import import_module
 from typing import Any
 
+import pandas as pd
 import pyarrow as pa
 
 from dubito.data.cells import spell
 from dubito.data.frames import check_width
+from dubito.data.headers import SAMPLE_ROWS, Row
 from dubito.data.names import listed, match_names
 from dubito.data.numerals import unambiguous
-from dubito.errors import InputError
-from dubito.io.layout import SAMPLE_ROWS, Chunks, Expected, Row, chunk_rows, find_layout, in_chunks
+from dubito.errors import InputError, gist
+from dubito.io.layout import Chunks, Expected, chunk_rows, find_layout, in_chunks
 from dubito.io.streams import InputFile, check_unpacked_size
 
 MAX_WORKBOOK_BYTES = 2 * 2**30
 MAX_SHEET_CELLS = 100_000_000  # the reader allocates every cell up to the farthest one in use
+_SIGNATURES = {
+    "Parquet": rb"PAR1(?:\x15|.*\0)",
+    "Feather": rb"ARROW1\0|FEA1\0",
+    "Stata": rb"<stata_dta>|[\x66-\x73][\x01\x02]\x01",
+    "sas7bdat": rb"\0{12}\xc2\xea\x81\x60",
+    "xport": rb"HEADER RECORD\*{7}LIB",
+}
+_XPORT_ZERO = 16.0**-65  # as pandas reads it
 _LAST_CELL = re.compile(rb'<dimension ref="[A-Z]+\d+:([A-Z]{1,3})(\d{1,7})"')
 
 
-def read_parquet(file: InputFile) -> Chunks:
-    """The table in chunks, with the types that the file gives."""
-    from pyarrow import parquet  # each format's library is loaded only for its own files
+def typed_format(head: bytes) -> str | None:
+    """The format of a file that begins so, if it is one whose columns have types."""
+    return next((kind for kind, sign in _SIGNATURES.items() if re.match(sign, head, re.S)), None)
 
+
+def read_typed(file: InputFile, kind: str, encoding: str | None) -> Chunks:
+    """The table in chunks, with the types that the file gives."""
     with suppress(ImportError):  # without these, pandas' periods would read as plain integers
         import_module("pandas.core.arrays.arrow.extension_types")
     try:
-        table = parquet.ParquetFile(file.rewound(), buffer_size=2**16, pre_buffer=False)
-        check_width(len(table.schema_arrow))
-        # pandas stores a nameless index as a column, but it is not one of the user's.
-        names = [name for name in table.schema_arrow.names if not name.startswith("__index_level_")]
-        if not table.metadata.num_rows:
-            yield table.schema_arrow.empty_table().select(names)
-            return
-        rows = chunk_rows(max(1, len(names)))
-        for batch in table.iter_batches(rows, columns=names, use_threads=False):
-            batch.validate(full=True)  # or damaged text would fail where it is first used
-            yield pa.Table.from_batches([batch])
-    except pa.ArrowException as error:
-        raise InputError(
-            f"{file.name} is not a whole Parquet file ({error}). Copy or save it again."
-        ) from error
+        for table in _typed_chunks(file, kind, encoding):
+            table.validate(full=True)  # or damaged text would fail where it is first used
+            # pandas stores a nameless index as a column, but it is not one of the user's.
+            yield table.drop_columns([n for n in table.column_names if n.startswith("__index_")])
+    except (InputError, MemoryError):
+        raise
+    except Exception as error:  # the errors of pandas' readers share no other base
+        is_text = isinstance(error, UnicodeError) or type(error) is LookupError
+        remedy = "Name its encoding with --encoding" if is_text else "Copy or save it again"
+        raise InputError(f"{file.name} is unreadable {kind} ({gist(error)}). {remedy}.") from error
 
 
 def read_workbook(file: InputFile, sheet_name: str | None, expected: Expected) -> Chunks:
@@ -56,11 +65,7 @@ def read_workbook(file: InputFile, sheet_name: str | None, expected: Expected) -
         cells.pop()  # a stray space far below the table
     rows = [[cell if isinstance(cell, str) else spell(cell) for cell in row] for row in cells]
     spans = _fill_merged(rows, sheet) if rows else []
-    layout = find_layout(file.name, rows[:SAMPLE_ROWS], expected)
-    header = layout.start - 1
-    if lower := [bottom for top, bottom in spans if layout.has_header and top <= header < bottom]:
-        del rows[: max(lower)]  # a header of several rows has the columns' own names in the last
-        layout = find_layout(file.name, rows[:SAMPLE_ROWS], Expected(header=True))
+    layout = find_layout(file.name, rows[:SAMPLE_ROWS], expected, spans)
     yield from in_chunks(iter(rows[layout.start :]), layout.width, layout.names)
 
 
@@ -74,6 +79,37 @@ def read_json(file: InputFile, encoding: str) -> Chunks:
         raise InputError(f"{file.name} is empty. It needs one JSON object for each row.")
     rows = ([*map(_json_text, map(record.get, keys))] for record in _records(file, encoding))
     yield from in_chunks(rows, len(keys), dict(enumerate(map(spell, keys))))
+
+
+def _typed_chunks(file: InputFile, kind: Any, encoding: str | None) -> Iterator[pa.Table]:
+    from pyarrow import feather, parquet  # loaded only for such files
+
+    if kind == "Parquet":
+        source = parquet.ParquetFile(file.rewound(), buffer_size=2**16, pre_buffer=False)
+        schema = source.schema_arrow
+        batches = source.iter_batches(chunk_rows(len(schema)), use_threads=False)
+    else:
+        if kind == "Feather":
+            table = feather.read_table(file.rewound())
+        elif kind == "Stata":
+            table = _from_pandas(pd.read_stata(file.rewound()))
+        else:
+            encoding = encoding or ("utf-8" if kind == "xport" else "infer")
+            table = _from_pandas(pd.read_sas(file.rewound(), format=kind, encoding=encoding))
+        schema, batches = table.schema, table.to_batches(chunk_rows(table.num_columns))
+    tables = (pa.Table.from_batches([batch]) for batch in batches)
+    yield next(tables, schema.empty_table())
+    yield from tables
+
+
+def _from_pandas(frame: pd.DataFrame) -> pa.Table:
+    """A column with labels for some values becomes text, since the others may be measurements."""
+    for name, column in frame.items():
+        if column.dtype.kind == "f":
+            frame[name] = column.mask(column == _XPORT_ZERO, 0)
+        elif column.dtype == "category" and column.cat.categories.inferred_type != "string":
+            frame[name] = column.astype(object).map(spell)
+    return pa.Table.from_pandas(frame, preserve_index=False)
 
 
 def _open_sheet(file: InputFile, name: str | None) -> Any:
@@ -95,10 +131,8 @@ def _open_sheet(file: InputFile, name: str | None) -> Any:
         ) from error
     tables = [s for s in filled if s.width > 1 and s.height > 1] or filled  # and not notes
     if len(tables) > 1:
-        raise InputError(
-            f"{file.name} has the sheets {listed([s.name for s in tables])}. "
-            "Choose one with --sheet."
-        )
+        names = listed([sheet.name for sheet in tables])
+        raise InputError(f"{file.name} has the sheets {names}. Choose one with --sheet.")
     return tables[0] if tables else None
 
 
@@ -107,9 +141,7 @@ def _check_workbook_size(file: InputFile) -> None:
     with zipfile.ZipFile(file.rewound()) as archive:
         unpacked = sum(member.file_size for member in archive.infolist())
         check_unpacked_size(file.name, size, unpacked, MAX_WORKBOOK_BYTES)
-        for name in archive.namelist():
-            if not name.startswith("xl/worksheets/"):
-                continue
+        for name in fnmatch.filter(archive.namelist(), "xl/worksheets/*"):
             with archive.open(name) as member:
                 extent = _LAST_CELL.search(member.read(4096))
             letters, height = (extent[1], int(extent[2])) if extent else (b"", 0)
@@ -151,16 +183,12 @@ def _records(file: InputFile, encoding: str) -> Iterator[dict[str, Any]]:
             if not line.strip():
                 continue
             is_list = line.lstrip().startswith("[")
-            try:
+            records: list[Any] = [None]
+            with suppress(json.JSONDecodeError, RecursionError):
                 records = decode(line + lines.read()) if is_list else [decode(line)]
-            except (json.JSONDecodeError, RecursionError) as error:
-                raise InputError(
-                    f"Line {number:,} of {file.name} is not valid JSON. "
-                    "JSON Lines has one whole object on each line."
-                ) from error
             if not all(map(_is_row, records)):
                 raise InputError(
-                    f"Line {number:,} of {file.name} is not a JSON object for one row. Write each "
+                    f"Line {number:,} of {file.name} is not valid JSON for one row. Write each "
                     'as {"column": value, ...} (in pandas, to_json with orient="records").'
                 )
             yield from records
@@ -168,9 +196,8 @@ def _records(file: InputFile, encoding: str) -> Iterator[dict[str, Any]]:
 
 def _is_row(record: object) -> bool:
     """pandas' default layout is one object that holds an object for each column."""
-    if not isinstance(record, dict):
-        return False
-    return not record or not all(isinstance(value, dict | list) for value in record.values())
+    cells = record.values() if isinstance(record, dict) else [[]]
+    return not cells or not all(isinstance(cell, dict | list) for cell in cells)
 
 
 def _json_text(value: object) -> str:

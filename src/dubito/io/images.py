@@ -7,14 +7,12 @@ import math
 import re
 import struct
 import tokenize
-import warnings
 import zipfile
 import zlib
 from collections.abc import Iterator
-from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
-from typing import IO, Any, Self
+from typing import IO, Any, NamedTuple, Self
 
 import numpy as np
 import pandas as pd
@@ -23,8 +21,8 @@ from numpy.lib import format as npy
 from dubito.arrays import Array
 from dubito.data.images.collection import MAX_STORED_BYTES, store
 from dubito.data.images.pictures import KINDS, SUFFIXES, UNREAD_SUFFIXES
-from dubito.data.names import listed
-from dubito.errors import DubitoWarning, InputError
+from dubito.data.names import listed, warn
+from dubito.errors import InputError
 from dubito.io.streams import check_unpacked_size, open_input
 
 _BLOCK = 2**20
@@ -43,8 +41,7 @@ def list_images(folder: Path) -> tuple[pd.Series, pd.Series]:
     if not paths:
         raise InputError(f"{folder} is a folder with no {KINDS} image. Check the path.")
     if unread := [path for path in files if path.suffix.lower() in UNREAD_SUFFIXES]:
-        message = f"Passed over {len(unread):,} of the images, such as {unread[0]}: not {KINDS}."
-        warnings.warn(message, DubitoWarning, stacklevel=2)
+        warn(f"Passed over {len(unread):,} of the images, such as {unread[0]}: not {KINDS}.")
     places = [path.relative_to(folder).parts for path in paths]
     labels = [place[0].encode(errors="replace").decode() if place[1:] else None for place in places]
     return (
@@ -105,14 +102,6 @@ def read_idx(path: Path) -> Array:
         return store(iter(partial(file.stream.read, _BLOCK), b""), shape, dtype)
 
 
-def read_idx_images(path: Path) -> Array:
-    """[image, height, width, ...]"""
-    images = read_idx(path)
-    if images.ndim < 3:
-        raise InputError(f"{path} holds labels or other plain numbers. Give the file of images.")
-    return images
-
-
 def read_labels_beside(path: Path, images: int) -> Array:
     """[image] from the file that is named as the images' is, but with labels and idx1."""
     name = re.sub(r"idx[34]", "idx1", path.name.replace("images", "labels")).removesuffix(".gz")
@@ -132,8 +121,7 @@ def read_labels_beside(path: Path, images: int) -> Array:
     return labels.astype(labels.dtype.newbyteorder("="))
 
 
-@dataclass(frozen=True)
-class _NpyHeader:
+class _NpyHeader(NamedTuple):
     shape: tuple[int, ...]
     fortran_order: bool
     dtype: np.dtype[Any]
@@ -143,10 +131,6 @@ class _NpyHeader:
         is_first_version = npy.read_magic(member) == (1, 0)
         read = npy.read_array_header_1_0 if is_first_version else npy.read_array_header_2_0
         return cls(*read(member))
-
-    @property
-    def size(self) -> int:
-        return math.prod(self.shape) * self.dtype.itemsize
 
 
 def read_npz(path: Path) -> tuple[Array, dict[str, Array]]:
@@ -177,7 +161,7 @@ def _contents(path: Path, archive: zipfile.ZipFile) -> tuple[Array, dict[str, Ar
     images = _images_name(path, headers)
     count = headers[images].shape[0]
     beside = [name for name, header in headers.items() if header.shape in ((count,), (count, 1))]
-    size = sum(headers[name].size for name in (images, *beside))
+    size = sum(math.prod(headers[n].shape) * headers[n].dtype.itemsize for n in (images, *beside))
     check_unpacked_size(str(path), path.stat().st_size, size, MAX_STORED_BYTES)
     return _array(archive, images), {name: _array(archive, name).ravel() for name in beside}
 

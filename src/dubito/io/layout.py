@@ -1,11 +1,9 @@
 """Finding the table in rows of text cells: where it starts, and whether it has a header."""
 
-import math
-import warnings
 from collections import Counter
 from collections.abc import Generator, Iterable, Iterator, Sequence
 from dataclasses import dataclass
-from itertools import chain, islice, pairwise
+from itertools import chain, islice
 from typing import TypeAlias
 
 import numpy as np
@@ -13,18 +11,14 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from dubito.data.cells import may_be_gap, spell
-from dubito.data.dates import read_date
 from dubito.data.frames import check_width
-from dubito.data.names import match_names
-from dubito.data.numerals import read_duration, read_numeral
-from dubito.errors import DubitoWarning, InputError
+from dubito.data.headers import VOTING_COLUMNS, Row, further_header, is_header, is_value
+from dubito.data.names import listed, match_names, warn
+from dubito.errors import InputError
 
-Row: TypeAlias = list[str]
+Spans: TypeAlias = Sequence[tuple[int, int]]  # the first and the last row of merged cells
 Chunks: TypeAlias = Generator[pa.Table, None, None]
 
-SAMPLE_ROWS = 200
-_VOTING_COLUMNS = 50  # at each end of a wide table
-_YEARS = {str(year) for year in range(1800, 2101)}
 _CHUNK_CELLS, _MOST_CHUNK_CELLS = 500_000, 20_000_000
 _CHUNK_ROWS, _FEWEST_CHUNK_ROWS = 50_000, 1000
 
@@ -48,8 +42,8 @@ class Expected:
     missing: Sequence[str] = ()  # the user's markers for a gap
 
 
-def find_layout(name: str, sample: list[Row], expected: Expected) -> Layout:
-    """From the first rows of the file."""
+def find_layout(name: str, sample: list[Row], expected: Expected, spans: Spans = ()) -> Layout:
+    """From the first rows of the file. A header merged over rows has its names in the last."""
     markers = {text for text in expected.missing if not is_value(text)}
     rows = [["?" if text in markers else text for text in map(spell, row)] for row in sample]
     if not any(map(any, rows)):
@@ -59,24 +53,25 @@ def find_layout(name: str, sample: list[Row], expected: Expected) -> Layout:
     top = None if header is False else _row_with_names(rows, expected.names)
     if top is None:
         top = _first_full_row(rows)
-        if not (_is_header(name, rows[top], rows[top + 1 :]) if header is None else header):
+        if not (is_header(name, rows[top], rows[top + 1 :]) if header is None else header):
             return _without_header(rows, top)
+    top = max([top, *(last for first, last in spans if first <= top < last)])
     names = {
         position: text or f"Unnamed: {position}"  # as pandas names them
         for position, text in enumerate(map(spell, sample[top]))
         if text or any(any(row[position : position + 1]) for row in rows[top + 1 :])
     }
-    return Layout(top + 1, len(rows[top]), names, has_header=True)
-
-
-def usual_width(rows: Iterable[Row]) -> int:
-    """The commonest number of cells, and the larger on a tie."""
-    counts = Counter(len(row) for row in rows if any(row))
-    return max(counts, key=lambda width: (counts[width], width), default=0)
+    if further := further_header(rows[top + 1 :]):
+        warn(
+            f"Skipped {further} more row{'s' * (further > 1)} of header below the names in {name}, "
+            f"from {listed(sample[top + 1], 3)}. If such a row is data, move it down the table."
+        )
+    return Layout(top + 1 + further, len(rows[top]), names, has_header=True)
 
 
 def chunk_rows(width: int) -> int:
     """A chunk costs a fixed time per column, so short chunks would make wide tables quadratic."""
+    check_width(width := max(width, 1))
     rows = min(_CHUNK_ROWS, max(_FEWEST_CHUNK_ROWS, _CHUNK_CELLS // width))
     return min(rows, _MOST_CHUNK_CELLS // width)
 
@@ -91,30 +86,24 @@ def in_chunks(rows: Iterator[Row], width: int, names: dict[int, str]) -> Chunks:
         cells = pc.if_else(pc.equal(pc.ascii_trim_whitespace(cells), ""), None, cells)
         columns = [cells.take(np.arange(position, len(cells), width)) for position in range(width)]
         if filled := [i + 1 for i in unnamed if columns[i].null_count < len(columns[i])]:
-            message = f"Column {filled[0]} has no name, and is left out though it is not empty."
-            warnings.warn(f"{message} Name it in the header.", DubitoWarning, stacklevel=2)
+            warn(f"Column {filled[0]} has no name, and is left out. Name it in the header.")
         yield pa.table([columns[position] for position in names], names=list(names.values()))
         is_first = False
-
-
-def is_value(text: str) -> bool:
-    """Whether a cell is a number, a date or a duration, which a column's name rarely is."""
-    return _is_number(text) or not all(map(math.isnan, (*read_date(text), read_duration(text))))
-
-
-def _is_number(text: str) -> bool:
-    return not all(map(math.isnan, read_numeral(text)))
 
 
 def _row_with_names(rows: list[Row], expected: Sequence[str]) -> int | None:
     if all(name.isdecimal() for name in expected):  # data may hold such names by chance
         is_named = len(expected) > 2 and rows[0][: len(expected)] == list(expected)
         return 0 if is_named else None
-    words = [name for name in expected if not name.isdecimal()][:_VOTING_COLUMNS]
-    if {*words} <= {*rows[0]}:
-        return 0
+    words = [name for name in expected if not name.isdecimal()][:VOTING_COLUMNS]
     matches = [len(match_names(words, row)) for row in rows[:30]]
     return matches.index(max(matches)) if 2 * max(matches) > len(words) else None
+
+
+def usual_width(rows: Iterable[Row]) -> int:
+    """The commonest number of cells, and the larger on a tie."""
+    counts = Counter(len(row) for row in rows if any(row))
+    return max(counts, key=lambda width: (counts[width], width), default=0)
 
 
 def _first_full_row(rows: list[Row]) -> int:
@@ -151,55 +140,3 @@ def _is_sparse_data(row: Row, body: list[Row], width: int) -> bool:
         may_be_gap(text) or is_value(text) or any(later[i : i + 1] == [text] for later in body)
         for i, text in enumerate(row)
     )
-
-
-def _is_header(name: str, first: Row, rest: list[Row]) -> bool:
-    """Each column votes, by how its first cell compares with the cells below it."""
-    body = [row for row in rest if any(row) and row != first]
-    positions = range(len(first))
-    voters = {*positions[:_VOTING_COLUMNS], *positions[-_VOTING_COLUMNS:]}
-    votes = Counter(_vote(first[i], [row[i] for row in body if i < len(row)]) for i in voters)
-    if votes["word above values"] or (votes["time above numbers"] > 1 and not votes["value"]):
-        return True
-    if not (votes["value"] or votes["time above numbers"]):
-        return 2 * votes["known word"] <= len(voters) - votes["gap"] or not body
-    is_axis = _is_evenly_spaced(first) and not any(map(_is_evenly_spaced, body[:5]))
-    if is_axis or (len(first) > 4 and _counts_up(first)):  # pandas numbers an array's columns
-        return True
-    if _counts_up(first) or (votes["new word"] and not votes["known word"]):
-        raise InputError(
-            f"The first row of {name} ({', '.join(first[:6])}) could be names or data. "
-            "Say which with --header or --no-header."
-        )
-    return False
-
-
-def _vote(top: str, column: list[str]) -> str:
-    if may_be_gap(top):
-        return "gap"
-    below = [text for text in column if not may_be_gap(text)]
-    if is_value(top):
-        is_time = top in _YEARS or not _is_number(top)
-        sample = [read_numeral(text)[0] for text in below[:20] if _is_number(text)]
-        are_years = top in _YEARS and any(1000 <= x <= 3000 and x.is_integer() for x in sample)
-        is_label = is_time and 2 * len(sample) > len(below[:20]) and not are_years
-        return "time above numbers" if is_label else "value"
-    if top in below:
-        return "known word"
-    if 2 * sum(map(is_value, below)) > len(below):
-        return "word above values"
-    return "new word" if 2 * len(set(below)) <= len(below) > 0 else "word"
-
-
-def _is_evenly_spaced(row: Row) -> bool:
-    """Whether a row is little else than whole numbers in equal steps, as years or wavelengths."""
-    numbers = [int(text) for text in row if text.isdecimal() and len(text) < 10]
-    steps = {second - first for first, second in pairwise(numbers)}
-    is_many = len(numbers) >= (3 if {*map(str, numbers)} <= _YEARS else 5)
-    return is_many and len(numbers) >= len(row) - 4 and len(steps) == 1 and steps != {0}
-
-
-def _counts_up(row: Row) -> bool:
-    numbers = [text for text in row if is_value(text)]
-    counters = ([str(start + i) for i in range(len(numbers))] for start in (0, 1))
-    return len(numbers) >= max(2, len(row) - 2) and numbers in counters

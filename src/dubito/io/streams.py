@@ -4,22 +4,23 @@ import bz2
 import codecs
 import gzip
 import io
-import json
 import lzma
 import re
 import shutil
 import sys
 import tempfile
-import warnings
 import zlib
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Collection, Iterator
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
 from itertools import islice
 from pathlib import Path
 from typing import Any, BinaryIO
 
-from dubito.errors import DubitoWarning, InputError
+import chardet
+
+from dubito.data.names import warn
+from dubito.errors import InputError
 
 MAX_LINE_BYTES = 2**26
 MAX_UNPACKED_BYTES = 32 * 2**30
@@ -31,12 +32,10 @@ _DECOMPRESSORS: dict[bytes, Callable[[BinaryIO], Any]] = {
     b"BZh91AY": bz2.open,
     b"\xfd7zXZ\x00": lzma.open,
 }
-_CONTROL_BYTES = re.compile(rb"[\x00-\x08\x0e-\x19]")
-# Windows-1252 text as Western languages write it has no runs of accents, and no symbols in words.
-_NOT_WESTERN = re.compile(
-    r"[^\x00-\x7f\xc0-\xff\xa0€£¥§©®°±²³µ·½¼¾«»¿¡ºª…™œŒ\u2013\u2014\u2018-\u201e\u2022\xb4]"
-    r"|[\xc0-\xff]{4}|[a-z][\xc0-\xde]|[a-z][£¥§©®°±²³·½¼¾…™\u201a\u201c-\u201e][a-z]"
-)
+_UNICODE = ("ascii", "utf-8", "utf-8-sig", "utf-16", "utf-16-le", "utf-16-be", "utf-32")
+_CODE_PAGES = tuple(f"cp{number}" for number in (874, 932, 949, *range(1250, 1258)))
+_LEGACY = (*_CODE_PAGES, "gb18030", "big5", "euc-jp", "iso8859-2", "koi8-r")
+_SAMPLE_CELLS = 5000
 
 
 @dataclass(frozen=True)
@@ -93,14 +92,11 @@ def open_input(path: str | Path) -> Iterator[InputFile]:
                 if head.startswith(signature):
                     file = InputFile(name, stack.enter_context(decompress(file.rewound())), size)
             yield file
-    except FileNotFoundError as error:
-        raise InputError(f"There is no file {name}. Check the path.") from error
-    except IsADirectoryError as error:
-        raise InputError(f"{name} is a folder. Give the path of a table.") from error
     except (EOFError, zlib.error, lzma.LZMAError, gzip.BadGzipFile) as error:
         raise InputError(f"{name} is cut short or damaged ({error}). Copy it again.") from error
     except OSError as error:
-        raise InputError(f"{name} cannot be read: {error.strerror or error}.") from error
+        cause = error.strerror or error
+        raise InputError(f"{name} cannot be read: {cause}. Check the path.") from error
 
 
 def check_unpacked_size(name: str, packed: int, unpacked: int, limit: int) -> None:
@@ -113,9 +109,9 @@ def check_unpacked_size(name: str, packed: int, unpacked: int, limit: int) -> No
         )
 
 
-def text_encoding(file: InputFile, stated: str | None) -> str:
+def text_encoding(file: InputFile, stated: str | None, words: Collection[str] = ()) -> str:
     """The file's encoding, checked to its end so that a bad byte cannot stop a long run midway."""
-    encoding = stated or _find_encoding(file)
+    encoding = stated or _detected_encoding(file, words)
     decoder, line, unbroken = codecs.getincrementaldecoder(encoding)(), 1, 0
     try:
         for block in file.blocks():
@@ -138,43 +134,23 @@ def text_encoding(file: InputFile, stated: str | None) -> str:
     return "utf-8-sig" if codecs.lookup(encoding).name == "utf-8" else encoding
 
 
-def _find_encoding(file: InputFile) -> str:
-    """Unicode, Windows-1252, or charset-normalizer's guess with a warning.
-
-    The library is not asked about the first two. Tables repeat a few short words, and on those it
-    takes valid UTF-8 for Korean, and Western accents for Central European ones.
-    """
-    head = file.head(4096)
-    if (unicode := json.detect_encoding(head)) != "utf-8":  # by a byte-order mark or by zero bytes
-        return unicode
-    if 4 * head.count(0) > len(head) and b"\0\0" not in head:  # UTF-16 that starts beyond ASCII
-        return json.detect_encoding(head[head.index(0) // 2 * 2 :])
-    if len(_CONTROL_BYTES.findall(head)) > len(head) // 100:
-        raise InputError(
-            f"{file.name} is not a table that can be read. Save it as CSV, TSV, Parquet, xlsx "
-            "or JSON Lines."
-        )
+def _detected_encoding(file: InputFile, words: Collection[str]) -> str:
+    """chardet's answer, among the encodings in which most of a model's `words` are in the file."""
+    # Digits and repeats would drown the few letters that tell encodings apart.
     blocks = (block for block in file.blocks() if not block.isascii())
-    lines = [*islice((x for block in blocks for x in block.splitlines() if not x.isascii()), 500)]
-    # A few bad lines among good ones are damage, which another encoding would hide.
-    if 2 * sum(map(_is_utf8, lines)) >= len(lines):
-        return "utf-8"
-    sample = b"\n".join(lines)
-    if not _NOT_WESTERN.search(sample.decode("cp1252", errors="replace")):
-        return "cp1252"
-    from charset_normalizer import from_bytes
-
-    guess = from_bytes(sample).best()
-    if guess is None or guess.encoding.startswith("utf"):
-        return "utf-8"
-    warnings.warn(
-        f"{file.name} is not UTF-8, and was read as {guess.encoding}: "
-        f"{str(guess).splitlines()[0][:80]!r}. If that looks wrong, name it with --encoding.",
-        DubitoWarning,
-        stacklevel=2,
-    )
-    return guess.encoding
-
-
-def _is_utf8(line: bytes) -> bool:
-    return line.decode(errors="replace").encode() == line
+    cells = (x for block in blocks for x in re.split(rb"[,;\t\r\n]", block) if not x.isascii())
+    head = file.head(4096)
+    sample = head if b"\0" in head else b"\n".join(dict.fromkeys(islice(cells, _SAMPLE_CELLS)))
+    words = [word for word in words if not word.isascii()]
+    found = {name: sum(w.encode(name, "replace") in sample for w in words) for name in _LEGACY}
+    allowed = [*_UNICODE, *(name for name in _LEGACY if found[name] == max(found.values()))]
+    guess = chardet.detect(sample, include_encodings=allowed, compat_names=False)
+    if (encoding := guess["encoding"]) is None:
+        raise InputError(f"{file.name} is not a table that can be read. Save it as CSV or Parquet.")
+    if sample and guess["confidence"] < chardet.MINIMUM_THRESHOLD:
+        shown = ", ".join(sample.decode(encoding, "replace").splitlines())[:80]
+        warn(
+            f"{file.name} is not UTF-8, and was read as {encoding}, which is a guess: it has "
+            f"{shown!r}. If those letters are wrong, name the encoding with --encoding."
+        )
+    return encoding

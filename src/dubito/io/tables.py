@@ -3,9 +3,7 @@
 Cells of text files stay text, so that files and frames share one place that decides their kinds.
 """
 
-import codecs
 import re
-import warnings
 from collections.abc import Callable, Iterator
 from contextlib import closing, contextmanager
 from dataclasses import dataclass, replace
@@ -18,27 +16,20 @@ import pyarrow as pa
 from dubito.data.cells import Dialect, is_total, may_be_gap, spell
 from dubito.data.dates import DATE_ORDERS
 from dubito.data.frames import from_arrow
-from dubito.data.names import check_distinct, find_name, match_names
+from dubito.data.names import check_distinct, find_name, match_names, warn
 from dubito.data.numerals import DECIMAL_MARKS
 from dubito.data.parsing import Readings, read_dates, read_numerals
 from dubito.data.schema import TableSchema
-from dubito.errors import DubitoWarning, InputError
+from dubito.errors import InputError
 from dubito.io.delimited import read_delimited
-from dubito.io.formats import read_json, read_parquet, read_workbook
+from dubito.io.formats import read_json, read_typed, read_workbook, typed_format
 from dubito.io.layout import Chunks, Expected
 from dubito.io.streams import InputFile, open_input, text_encoding
 
 _WORKBOOK_SIGNATURES = (b"PK\x03\x04", b"\xd0\xcf\x11\xe0")
 _JSON_OBJECT = re.compile(r'^\s*(?:\[\s*)?\{\s*(?:"[^"]+"\s*:|\})', re.MULTILINE)
 _EVIDENCE_CELLS = 10_000
-_SEPARATOR_NAMES = {
-    "comma": ",",
-    "semicolon": ";",
-    "tab": "\t",
-    "\\t": "\t",
-    "pipe": "|",
-    "space": " ",
-}
+_SEPARATORS = {"comma": ",", "semicolon": ";", "tab": "\t", "\\t": "\t", "pipe": "|", "space": " "}
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -64,13 +55,17 @@ class ReadOptions:
             raise InputError(f"--decimal must be '.' or ',', not {self.decimal!r}.")
         if self.date_order not in (None, *DATE_ORDERS):
             raise InputError(f"--date-order must be dmy or mdy, not {self.date_order!r}.")
-        if self.encoding is not None:
-            _check_encoding(self.encoding)
+        try:
+            "a".encode("utf-8" if self.encoding is None else self.encoding)
+        except (LookupError, ValueError) as error:
+            raise InputError(
+                f"--encoding {self.encoding!r} is not known. Usual ones are utf-8 and cp1252."
+            ) from error
 
     @property
     def separator_character(self) -> str | None:
         """The separator itself, if it was given by name."""
-        return self.separator and _SEPARATOR_NAMES.get(self.separator, self.separator)
+        return self.separator and _SEPARATORS.get(self.separator, self.separator)
 
 
 AUTOMATIC = ReadOptions()
@@ -125,15 +120,16 @@ def _read(
 ) -> tuple[Chunks, str | None]:
     """The chunks and their separator. The format goes by the content, not by the file's name."""
     names, missing = (schema.names, schema.missing) if schema else ((), ())
+    missing += tuple(word for c in schema.measured for word in c.format.gaps) if schema else ()
     expected, head = Expected(options.header, names, options.missing + missing), file.head(1024)
     if head.startswith(_WORKBOOK_SIGNATURES):
         return read_workbook(file, options.sheet, expected), None
     if options.sheet is not None:
-        message = f"{file.name} is not a workbook, so --sheet does not apply to it."
-        warnings.warn(message, DubitoWarning, stacklevel=2)
-    if head.startswith(b"PAR1\x15") or (head.startswith(b"PAR1") and b"\0" in head):
-        return read_parquet(file), None
-    encoding = text_encoding(file, options.encoding)
+        warn(f"{file.name} is not a workbook, so --sheet does not apply to it.")
+    if kind := typed_format(head):
+        return read_typed(file, kind, options.encoding), None
+    levels = [level for column in schema.categories for level in column.levels] if schema else []
+    encoding = text_encoding(file, options.encoding, [*names, *levels])
     if _JSON_OBJECT.search(head.decode(encoding, errors="ignore")):
         return read_json(file, encoding), None
     return read_delimited(file, encoding, options.separator_character, expected)
@@ -164,11 +160,9 @@ def _name_by_position(
             f"or give just its {len(schema.names)} columns in the training order with --no-header."
         )
     if len(numbers) > len(schema.names) + 1:  # one more is the target
-        warnings.warn(
+        warn(
             f"{file.name} has no header and {len(numbers)} columns, more than in training. They "
-            "go by position, so the answers are right only if the extra ones come last.",
-            DubitoWarning,
-            stacklevel=2,
+            "go by position, so the answers are right only if the extra ones come last."
         )
     return [str(int(number) - schema.integer_labels) for number in numbers]
 
@@ -181,10 +175,7 @@ def _with_evidence(dialect: Dialect, chunk: pa.Table) -> Dialect:
         for column in head.columns
         if column.type in (pa.string(), pa.large_string())
     ]
-    decimal, date_order = (
-        _sole_convention(columns, read_numerals),
-        _sole_convention(columns, read_dates),
-    )
+    decimal, date_order = (_sole_convention(columns, read) for read in (read_numerals, read_dates))
     return replace(dialect, seen_decimal=decimal, seen_date_order=date_order)
 
 
@@ -196,11 +187,9 @@ def _sole_convention(columns: list[list[str]], read: Callable[[list[str]], Readi
 def _warn_of_footer(last_row: list[pa.ChunkedArray], number: int) -> None:
     is_sum = is_total(last_row[0][0].as_py())
     if is_sum or all(cell.null_count for cell in last_row):
-        warnings.warn(
+        warn(
             f"The table ends with {'a total' if is_sum else 'an empty row'} in row {number:,}, "
-            "which gets an answer as every row does. Remove it if it is not a case.",
-            DubitoWarning,
-            stacklevel=2,
+            "which gets an answer as every row does. Remove it if it is not a case."
         )
 
 
@@ -209,13 +198,3 @@ def _to_frame(table: pa.Table, dialect: Dialect, first_row: int) -> pd.DataFrame
     frame.index = pd.RangeIndex(first_row, first_row + len(frame))
     dialect.attach(frame)
     return frame
-
-
-def _check_encoding(encoding: str) -> None:
-    try:
-        codecs.lookup(encoding)
-        "a".encode(encoding)  # refuses codecs that are not for text, such as base64
-    except (LookupError, UnicodeError) as error:
-        raise InputError(
-            f"--encoding {encoding!r} is not known. Usual ones are utf-8, cp1252 and utf-16."
-        ) from error

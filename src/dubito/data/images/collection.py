@@ -16,16 +16,9 @@ from PIL import Image
 from dubito.arrays import Array, Ints, Pixels
 from dubito.data.encoded import EncodedImages
 from dubito.data.frames import as_frame, as_series
+from dubito.data.images import pictures
 from dubito.data.images.framing import Framing
-from dubito.data.images.pictures import (
-    MOST_CHANNELS,
-    Picture,
-    Shape,
-    framed_pixels,
-    is_image_name,
-    pixels_of,
-    shape_of,
-)
+from dubito.data.images.pictures import FULL_WHITE, MOST_CHANNELS, Picture, Shape, is_image_name
 from dubito.data.names import listed
 from dubito.errors import InputError
 
@@ -48,6 +41,7 @@ class Images:
     index: pd.Index
     column: str | None = None  # of the caller's table
     folder: Path = Path()
+    white: int = FULL_WHITE  # of those that have 16 bits
 
     @classmethod
     def of_series(cls, series: pd.Series) -> Self:
@@ -86,19 +80,26 @@ class Images:
 
     def shapes(self) -> Ints:
         """[row, 3] each image's own height, width and channels."""
-        return np.array(list(self._each(shape_of)))
+        return np.array(list(self._each(pictures.shape_of)))
+
+    def on_own_scale(self) -> Self:
+        """With the white of as many bits as those of 16 use: 4,095 for a sensor of 12."""
+        may_be_deep = self.items.dtype.name in ("uint16", "object")
+        peak = max(self._each(pictures.brightest), default=0) if may_be_deep else 0
+        return replace(self, white=2 ** max(peak.bit_length(), 8) - 1 if peak else FULL_WHITE)
 
     def encode(self, shape: Shape) -> EncodedImages:
         """Every image in this shape. An array that has it already is not copied."""
         stack = self.items[..., None] if self.items.ndim == 3 else self.items
         if stack.dtype == np.uint8 and stack.shape[1:] == shape:
             return EncodedImages(stack, self.chosen)
-        pieces = (pixels.tobytes() for pixels in self._each(partial(pixels_of, shape=shape)))
+        read = partial(pictures.pixels_of, shape=shape, white=self.white)
+        pieces = (pixels.tobytes() for pixels in self._each(read))
         return EncodedImages(store(pieces, (len(self), *shape), np.dtype(np.uint8)))
 
     def framed(self, framing: Framing) -> Iterator[Pixels]:
         """Each [height, width, channel], decoded only when it is asked for."""
-        return self._each(partial(framed_pixels, framing=framing))
+        return self._each(partial(pictures.framed_pixels, framing=framing, white=self.white))
 
     def _each(self, read: Callable[[Picture], Result]) -> Iterator[Result]:
         for position in self.chosen:

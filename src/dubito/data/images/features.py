@@ -1,7 +1,7 @@
 """What the model knows about images that it sees through a backbone."""
 
 from collections.abc import Iterable, Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any, ClassVar, Self
 
 import numpy as np
@@ -11,7 +11,7 @@ from dubito.arrays import Array, Floats, Pixels
 from dubito.data.encoded import FARTHEST, EncodedTable, TableLayout
 from dubito.data.images.backbone import Backbone
 from dubito.data.images.collection import find_images
-from dubito.data.images.pictures import Shape
+from dubito.data.images.pictures import FULL_WHITE, Shape
 from dubito.data.images.statistics import pixel_statistics
 from dubito.errors import InputError
 
@@ -35,6 +35,7 @@ class FeatureSchema:
     centre: Floats = field(repr=False)  # [feature] float32
     scale: float
     column: str | None = None  # that held the paths, if a table did
+    white: int = FULL_WHITE  # of images that have 16 bits
 
     kind: ClassVar[str] = "features"
 
@@ -68,7 +69,7 @@ class FeatureSchema:
 
     def read(self, X: Any) -> tuple[EncodedFeatures, pd.Index]:
         """The features of the caller's images, and their index."""
-        images = find_images(X, self.column)
+        images = replace(find_images(X, self.column), white=self.white)
         return self.encode_frames(images.framed(self.backbone.framing)), images.index
 
     def encode_frames(self, frames: Iterable[Pixels]) -> EncodedFeatures:
@@ -109,11 +110,12 @@ class FeatureSchema:
             "centre": self.centre.tolist(),
             "scale": self.scale,
             "column": self.column,
-        }
+        } | ({} if self.white == FULL_WHITE else {"white": self.white})
 
     @classmethod
     def from_json(cls, record: Mapping[str, Any], graph: bytes) -> Self:
         """The inverse of `to_json`."""
         backbone = Backbone.from_json(record["backbone"], graph)
         centre = np.array(record["centre"], np.float32)
-        return cls(backbone, centre, float(record["scale"]), record["column"])
+        white = max(record.get("white", FULL_WHITE), 255)
+        return cls(backbone, centre, float(record["scale"]), record["column"], white)

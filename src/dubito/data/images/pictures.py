@@ -13,6 +13,7 @@ from PIL import ExifTags, Image, ImageOps, UnidentifiedImageError
 
 from dubito.arrays import Array, Pixels
 from dubito.data.images.framing import Framing
+from dubito.data.names import warn
 from dubito.errors import InputError
 
 SUFFIXES = (".png", ".jpg", ".jpeg", ".jfif", ".webp", ".bmp", ".tif", ".tiff")
@@ -20,6 +21,7 @@ UNREAD_SUFFIXES = (".gif", ".heic", ".heif", ".avif", ".jxl")
 KINDS = "PNG, JPEG, WebP, BMP or TIFF"
 MAX_PIXELS = 80_000_000
 MOST_CHANNELS = 4
+FULL_WHITE = 65535  # of 16 bits
 
 _FORMATS = ("PNG", "JPEG", "WEBP", "BMP", "TIFF")  # no other decoder ever sees a file
 _SIDEWAYS = (5, 6, 7, 8)  # EXIF orientations
@@ -56,36 +58,34 @@ def shape_of(picture: Picture) -> Shape:
         return Shape(height, width, 1 if _is_grey(image) else 3)
 
 
-def pixels_of(picture: Picture, shape: Shape) -> Pixels:
-    """[height, width, channel]. The whole image is kept, and stretched if need be."""
+def brightest(picture: Picture) -> int:
+    """The largest value of an image of 16 bits. Any other gives 0."""
     if isinstance(picture, np.ndarray):
-        pixels = _eight_bit(_with_channels(picture))
-        if pixels.shape == shape:
-            return pixels
-        return _fitted(_from_pixels(pixels), shape)
+        colours = _with_channels(picture)[..., : shape_of(picture).channels]
+        return int(colours.max()) if picture.dtype.name == "uint16" else 0
     with _opened(picture) as image:
+        if image.mode.startswith("I"):
+            return min(int(np.asarray(image).max()), FULL_WHITE)
+        # Pillow gives only the upper 8 bits of a colour.
+        if ";16" in str(getattr(image, "tile", "")) and np.asarray(image)[..., :3].max() < 16:
+            warn("A colour file of 16 bits is nearly black. Scale it up, or give uint16 arrays.")
+        return 0
+
+
+def pixels_of(picture: Picture, shape: Shape, white: int = FULL_WHITE) -> Pixels:
+    """[height, width, channel]. The whole image is kept, and stretched if need be."""
+    with _opened(picture, white) as image:
         if image is not picture:  # a large JPEG decodes much faster at a fraction of its size
             image.draft(None, (4 * max(shape),) * 2)
-        return _fitted(_upright(image), shape)
+        plain, size = _plain(image, shape.channels, white), (shape.width, shape.height)
+        return np.asarray(plain.resize(size, Image.Resampling.BICUBIC)).reshape(shape)
 
 
-def framed_pixels(picture: Picture, framing: Framing) -> Pixels:
+def framed_pixels(picture: Picture, framing: Framing, white: int = FULL_WHITE) -> Pixels:
     """[height, width, channel]. A file is decoded whole, as when the backbone was trained."""
-    if isinstance(picture, np.ndarray):
-        picture = _from_pixels(_eight_bit(_with_channels(picture)))
-    with _opened(picture) as image:
-        plain = _plain(_upright(image), "L" if framing.channels == 1 else "RGB")
+    with _opened(picture, white) as image:
+        plain = _plain(image, framing.channels, white)
         return np.asarray(framing.applied_to(plain)).reshape(framing.shape)
-
-
-def _upright(image: Image.Image) -> Image.Image:
-    """Turned as its EXIF tag says, and with zero for black."""
-    # Pillow inverts a TIFF whose zero is white only if it has at most 8 bits.
-    is_inverted = getattr(image, "tag_v2", {}).get(ExifTags.Base.PhotometricInterpretation) == 0
-    image = ImageOps.exif_transpose(image)
-    if is_inverted and image.mode.startswith(_DEEP_MODES):
-        return ImageOps.invert(_plain(image, "L"))
-    return image
 
 
 def _from_pixels(pixels: Pixels) -> Image.Image:
@@ -93,8 +93,10 @@ def _from_pixels(pixels: Pixels) -> Image.Image:
 
 
 @contextmanager
-def _opened(picture: Path | Image.Image) -> Iterator[Image.Image]:
+def _opened(picture: Picture, white: int = FULL_WHITE) -> Iterator[Image.Image]:
     """A fault in opening or in decoding becomes an InputError."""
+    if isinstance(picture, np.ndarray):
+        picture = _from_pixels(_eight_bit(_with_channels(picture), white))
     if isinstance(picture, Image.Image):
         yield picture
         return
@@ -124,22 +126,20 @@ def _is_grey(image: Image.Image) -> bool:
     return Image.getmodebase(image.mode) == "L"
 
 
-def _fitted(image: Image.Image, shape: Shape) -> Pixels:
-    image = _plain(image, "L" if shape.channels == 1 else "RGB")
-    resized = image.resize((shape.width, shape.height), Image.Resampling.BICUBIC)
-    return np.asarray(resized).reshape(shape)
-
-
-def _plain(image: Image.Image, mode: str) -> Image.Image:
-    """Opaque, with 8 bits a channel."""
+def _plain(image: Image.Image, channels: int, white: int) -> Image.Image:
+    """Turned as its EXIF tag says, opaque, with 8 bits a channel and zero for black."""
+    # Pillow inverts a TIFF whose zero is white only if it has at most 8 bits.
+    is_inverted = getattr(image, "tag_v2", {}).get(ExifTags.Base.PhotometricInterpretation) == 0
+    image = ImageOps.exif_transpose(image)
     if image.mode.startswith(_DEEP_MODES):  # Pillow's own conversion would clip at 255
-        image = Image.fromarray(_eight_bit(np.asarray(image), white=65535))
+        pixels = _eight_bit(np.asarray(image), white, is_deep=True)
+        image = Image.fromarray(255 - pixels if is_inverted else pixels)
     if image.mode == "LAB":  # Pillow has no direct way from there to grey
         image = image.convert("RGB")
     if image.has_transparency_data:
         paper = Image.new("RGBA", image.size, "white")
         image = Image.alpha_composite(paper, image.convert("RGBA"))
-    return image.convert(mode)
+    return image.convert("L" if channels == 1 else "RGB")
 
 
 def _with_channels(array: Array) -> Array:
@@ -159,28 +159,27 @@ def _with_channels(array: Array) -> Array:
     )
 
 
-def _eight_bit(values: Array, white: int = 255) -> Pixels:
-    """`white` is for whole numbers whose type does not tell it."""
+def _eight_bit(values: Array, white: int, *, is_deep: bool = False) -> Pixels:
+    """`white` is for uint16, and for other whole numbers if the image `is_deep`."""
     if values.dtype == np.uint8:
         return values
     if values.dtype.kind not in "biuf":
         raise InputError(f"Its values are of type {values.dtype}. Give uint8, or floats in 0 to 1.")
-    if values.dtype.kind in "bf":
-        white = 1
-    elif values.dtype.name == "uint16":
-        white = 65535
-    low, high = float(values.min()), float(values.max())
-    if not -_ROUNDING <= low <= high <= white + _ROUNDING:
+    is_deep |= values.dtype.name == "uint16"
+    limit = 1 if values.dtype.kind in "bf" else FULL_WHITE if is_deep else 255
+    low, high, white = float(values.min()), float(values.max()), min(white, limit)
+    if not -_ROUNDING <= low <= high <= limit + _ROUNDING:
         raise InputError(
             f"Its {values.dtype.name} values run from {low:g} to {high:g}, and must lie in 0 to "
-            f"{white}. Give uint8, or floats in 0 to 1 that are not standardised."
+            f"{limit}. Give uint8, or floats in 0 to 1 that are not standardised."
         )
-    pixels: Pixels = np.rint(values.astype(np.float32) * (255 / white)).astype(np.uint8)
-    return pixels
+    if high > white + _ROUNDING:
+        warn(f"Values above {white:,}, the white of the training images, are read as white.")
+    return np.asarray(np.rint(values.astype(np.float32) * (255 / white)).clip(0, 255), np.uint8)
 
 
 def png_text(pixels: Pixels) -> str:
     """An image [height, width, channel] as a PNG file in base64, which JSON or a page can hold."""
     file = io.BytesIO()
-    Image.fromarray(pixels[..., 0] if pixels.shape[2] == 1 else pixels).save(file, "PNG")
+    _from_pixels(pixels).save(file, "PNG")
     return base64.b64encode(file.getvalue()).decode()

@@ -1,7 +1,7 @@
 """What the model knows about its images."""
 
 from collections.abc import Mapping
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, replace
 from numbers import Integral
 from typing import Any, ClassVar, Self, TypeAlias
 
@@ -11,7 +11,7 @@ import pandas as pd
 from dubito.arrays import Ints
 from dubito.data.encoded import Encoded, EncodedImages
 from dubito.data.images.collection import Images, find_images
-from dubito.data.images.pictures import Shape
+from dubito.data.images.pictures import FULL_WHITE, Shape
 from dubito.errors import InputError
 
 DEFAULT_SIDE = 64
@@ -33,6 +33,7 @@ class ImageSchema:
     width: int
     channels: int
     column: str | None = None  # that held the paths, if a table did
+    white: int = FULL_WHITE  # of images that have 16 bits
 
     kind: ClassVar[str] = "images"
 
@@ -47,7 +48,7 @@ class ImageSchema:
         shapes = images.shapes()
         sizes = np.unique(shapes[:, :2], axis=0)
         height, width = checked_size(image_size) or _default_size(shapes[:, :2])
-        schema = cls(height, width, int(shapes[:, 2].max()), images.column)
+        schema = cls(height, width, int(shapes[:, 2].max()), images.column, images.white)
         if sizes.tolist() == [[height, width]]:
             return schema, []
         before = f"{len(sizes):,} sizes" if len(sizes) > 1 else "{} x {}".format(*sizes[0])
@@ -71,7 +72,7 @@ class ImageSchema:
             pixels = X[..., None] if X.ndim == 3 else X
             if pixels.shape[1:] == self.shape:  # as a camera gives them, with nothing to look into
                 return EncodedImages(pixels), pd.RangeIndex(len(X))
-        images = find_images(X, self.column)
+        images = replace(find_images(X, self.column), white=self.white)
         return images.encode(self.shape), images.index
 
     def passed_through(self, X: Any) -> dict[str, Any]:
@@ -89,12 +90,13 @@ class ImageSchema:
 
     def to_json(self) -> dict[str, Any]:
         """Plain data, for the model file."""
-        return asdict(self)
+        return {key: value for key, value in asdict(self).items() if value != FULL_WHITE}
 
     @classmethod
     def from_json(cls, record: Mapping[str, Any]) -> Self:
         """The inverse of `to_json`."""
-        return cls(record["height"], record["width"], record["channels"], record["column"])
+        white = max(record.get("white", FULL_WHITE), 255)
+        return cls(record["height"], record["width"], record["channels"], record["column"], white)
 
 
 def checked_size(image_size: object) -> tuple[int, int] | None:
