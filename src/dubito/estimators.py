@@ -645,8 +645,10 @@ def wrap(
 
 
 def _fresh_rows(calibration: Any) -> FreshRows | Literal["split"] | None:
-    if calibration is None or (isinstance(calibration, str) and calibration == "split"):
-        return calibration
+    if calibration is None:
+        return None
+    if isinstance(calibration, str) and calibration == "split":
+        return "split"
     is_listed = isinstance(calibration, tuple | list) and 2 <= len(calibration) <= 4
     X, y, *others = calibration if is_listed else (calibration, None)
     X, y = unstreamed(X, y, keeps_order=y is not None)

@@ -88,7 +88,7 @@ def _description(model: Model) -> str:
         *facts["notes"],
         f"Latency: {facts['latency_ms']:.2g} ms to assess one row on this machine",
     ]
-    return "\n\n".join(filter(None, parts))
+    return "\n\n".join(part for part in parts if part)
 
 
 def _likelihood(name: str, bounds: str) -> str:

@@ -88,11 +88,6 @@ def fit_model(
             run.seed = run.checkpoints.seed
         with run.allowing(time.monotonic() + _POSING_TIME_SHARE * (options.time_limit or math.inf)):
             problem = pose(data, options, run)
-        if problem.pretrained:
-            run.note(
-                f"The {problem.pretrained} came trained. Coverage and the held-out scores hold "
-                "only if it has never seen these rows. If it has, calibrate on fresh rows."
-            )
         if options.time_limit is not None:
             _set_deadline(run, problem, started, options.time_limit)
         trained = method(problem, run)

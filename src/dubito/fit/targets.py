@@ -14,6 +14,7 @@ from sklearn.ensemble import ExtraTreesRegressor
 from sklearn.linear_model import RidgeCV
 from torch import Tensor
 
+from dubito.anonymity import shared_quantile
 from dubito.arrays import Bools, Floats, Ints
 from dubito.config import FitOptions
 from dubito.data.splits import assign_folds
@@ -237,7 +238,7 @@ def _standardising(y: Floats, knee: float | None = None) -> TargetTransform:
 
 def _bending(y: Floats) -> TargetTransform:
     # The knee lies among the values: far below a cluster of zeros, it would spike on them.
-    knee = float(np.quantile(np.abs(y), 0.05)) or float(np.median(np.abs(y[y != 0])))
+    knee = shared_quantile(np.abs(y), 0.05) or shared_quantile(np.abs(y[y != 0]), 0.5)
     return _standardising(y, knee)
 
 

@@ -35,7 +35,8 @@ def band_counts(bands: Ints, is_counted: Floats, weights: Floats) -> Floats:
     From the highest band down, the running total is rounded up.
     """
     running = np.ceil(band_totals(bands, is_counted, weights)[::-1].cumsum(axis=0).round(6))
-    return np.diff(running, axis=0, prepend=0)[::-1].copy()
+    counts: Floats = np.diff(running, axis=0, prepend=0)[::-1].copy()
+    return counts
 
 
 def band_means(bands: Ints, values: Floats, weights: Floats) -> Floats:

@@ -65,7 +65,7 @@ class HeldOutLabels:
         bands, by_label = bands_of(confidence), _bands_by_label(likeliest, confidence)
 
         def totals(*columns: Bools) -> Floats:
-            return band_counts(everyone, np.column_stack(columns).astype(float), weights)[0]
+            return band_counts(everyone, np.column_stack(columns).astype(float), weights).ravel()
 
         return cls(
             len(labels),
@@ -99,7 +99,7 @@ def _is_likeliest(probabilities: Floats) -> Bools:
 def _floors(bands: Ints, confidence: Floats) -> Floats:
     """[band] half-way to the band below, so that no row lies on one."""
     ordered, starts = np.sort(confidence), np.bincount(bands).cumsum()[:-1]
-    return np.r_[0.0, (ordered[starts - 1] + ordered[starts]) / 2]
+    return np.append(0.0, (ordered[starts - 1] + ordered[starts]) / 2)
 
 
 def _bands_by_label(likeliest: Ints, confidence: Floats) -> Ints:

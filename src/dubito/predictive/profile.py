@@ -94,7 +94,7 @@ class TableProfile:
         rows = np.random.default_rng(0).permutation(len(table))[:most]
         table, groups = table.take(rows), pd.factorize(groups[rows])[0]
         sizes = np.bincount(owners[rows])
-        largest = max(sizes @ sizes / len(rows), _MOST_EFFECT_OF_COPIES)
+        largest = max(float(sizes @ sizes) / len(rows), _MOST_EFFECT_OF_COPIES)
         edges = np.array([bin_edges(values) for values in table.numbers.T], np.float32)
         edges = edges.reshape(-1, _EDGES)
         # A group may differ in its level or its spread far more than in any one bin.

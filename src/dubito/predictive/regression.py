@@ -229,8 +229,9 @@ class HeldOutValues:
     ) -> Self:
         """From each row's `center` and `spread`."""
         bands = bands_of(transform.inverse(center + spread) - transform.inverse(center - spread))
-        means = (band_means(bands, values, weights) for values in (center, spread))
-        return cls(len(bands), residuals, *means, band_counts(bands, np.ones(len(bands)), weights))
+        center, spread = (band_means(bands, values, weights) for values in (center, spread))
+        rows = band_counts(bands, np.ones(len(bands)), weights)
+        return cls(len(bands), residuals, center, spread, rows)
 
     @property
     def effective_rows(self) -> int:

@@ -55,7 +55,8 @@ def _of_labels(evidence: Evidence) -> Iterator[str]:
         [
             np.bincount(given, weights * counted, len(classes))
             for given, counted in ((labels, 1), (decided, 1), (labels, labels == decided))
-        ]
+        ],
+        float,
     )
     counts, is_mixed = outcomes[0], (labels != labels[0]).any()
     if is_mixed and (decided == decided[0]).all():
@@ -129,8 +130,8 @@ def _of_values(evidence: Evidence) -> Iterator[str]:
     ):
         yield (
             f"The predictions are too {'high' if mean(errors) > 0 else 'low'}: they total "
-            f"{format_score(weights @ predicted)}, and the true values "
-            f"{format_score(weights @ actual)}."
+            f"{format_score(float(weights @ predicted))}, and the true values "
+            f"{format_score(float(weights @ actual))}."
         )
 
 

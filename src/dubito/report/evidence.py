@@ -110,7 +110,7 @@ class Evidence:
     @cached_property
     def weights(self) -> Floats:
         """[row] of mean 1."""
-        return self.sample.weights / self.sample.weights.mean()
+        return self.sample.weights / float(self.sample.weights.mean())
 
     @property
     def effective_rows(self) -> int:

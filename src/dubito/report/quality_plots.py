@@ -111,7 +111,7 @@ def actual_plot(predicted: Floats, actual: Floats, design: Design, bins: Sequenc
     """Mean true value against mean prediction in `bins` of rows, and the two totals."""
     x, y = (bin_means(values, design, bins) for values in (predicted, actual))
     errors = [Z * design.take(rows).standard_error((actual - predicted)[rows]) for rows in bins]
-    total, expected = design.weights @ actual, design.weights @ predicted
+    total, expected = float(design.weights @ actual), float(design.weights @ predicted)
     axes = new_axes()
     lower, upper = np.array([np.quantile(actual[rows], [0.25, 0.75]) for rows in bins]).T
     axes.fill_between(x, lower, upper, color=BLUE, alpha=0.1, linewidth=0)

@@ -95,7 +95,7 @@ class Sample:
 
     def take(self, rows: Ints) -> Self:
         """The rows at these positions."""
-        known = (_part(each, rows) for each in (self.members, self.remoteness))
+        known = _part(self.members, rows), _part(self.remoteness, rows)
         taken = self.inputs.take(rows), self.targets[rows], self.design.take(rows)
         return type(self)(*taken, *known, self.stand_in)
 

@@ -34,7 +34,8 @@ class Counting:
         """Of the training rows."""
         sizes, is_weighted = np.bincount(data.owners), bool(np.ptp(data.weights))
         weight_column = data.weight_column if is_weighted else None
-        return cls(is_weighted, weight_column, data.group_column, round(sizes @ sizes / len(data)))
+        group_size = round(float(sizes @ sizes) / len(data))
+        return cls(is_weighted, weight_column, data.group_column, group_size)
 
     def design(self, X: Any, rows: int, sample_weight: Any, groups: Any) -> Design:
         """Each of the two is a column's name, a value for each row, or None for the fit's."""

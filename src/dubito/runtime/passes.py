@@ -60,8 +60,9 @@ def passes(
     replaces the network's own measure, to which every training row is near.
     """
     for rows, chunk in chunks(network, task, inputs):
-        known: Any = [None if x is None else x[rows] for x in (members, remoteness)]
-        yield replace(one_pass(network, task, chunk, *known, stand_in=stand_in), rows=rows)
+        own = None if members is None else members[rows]
+        known = None if remoteness is None else remoteness[rows]
+        yield replace(one_pass(network, task, chunk, own, known, stand_in), rows=rows)
 
 
 def chunks(

@@ -37,7 +37,8 @@ class Allowances:
         columns, values = _levels(table)
         has = _has(table, columns, values).astype(np.float32)  # [row, level]
         bar, scores, pairs = np.quantile(scores, 1 - false_alarm), scores.copy(), has.T @ has
-        members, amounts = [], []
+        members: list[Bools] = []
+        amounts: list[float] = []
         while len(values) and len(amounts) < _MOST_SUBGROUPS:
             if not (levels := _worst_subgroup(has, pairs, scores > bar, false_alarm)):
                 break
