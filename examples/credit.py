@@ -8,7 +8,7 @@ import dubito
 # Made-up loans, spelled as a bank's export would be: an identifier, currency, dates and gaps.
 rng, rows = np.random.default_rng(0), 3000
 income, debt = rng.lognormal(10.5, 0.4, rows), rng.beta(2, 5, rows)
-risk = 6 * debt - 1.5 * np.log(income) + 12 + rng.logistic(size=rows)
+risk = 12 * debt - 3 * np.log(income) + 27 + rng.logistic(size=rows)
 pd.DataFrame(
     {
         "loan_id": [f"L{row:05}" for row in range(rows)],

@@ -27,7 +27,8 @@ with torch.no_grad():
 
 # Give dubito rows that the network has not seen, or its sets will be too small.
 wrapped = dubito.wrap(network, X[fresh], y[fresh], random_state=0)
-adapted = dubito.Classifier(network=network, effort="quick", random_state=0).fit(X[fresh], y[fresh])
+adapted = dubito.Classifier(network=network, effort="quick", random_state=0)
+adapted.fit(X[fresh], y[fresh], calibration="split")  # says that it has seen none of them
 
 scrambled = X[test][:, torch.randperm(64)]
 for name, model in {"wrapped": wrapped, "adapted": adapted}.items():
