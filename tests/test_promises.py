@@ -63,7 +63,7 @@ PLANTED = {
     "nothing": ({}, {}, None),
     "scores": ({"scores": RNG.random((70, 3))}, {}, "an entry for each row"),
     "a list": ({}, {"scores": RNG.random(70).tolist()}, "an entry for each row"),
-    "targets": ({"some": ((OWN["y"][:5] - 5.1) / 2.2).astype("f4")}, {}, "holds 5 values"),
+    "targets": ({"some": ((OWN["y"][:5] - 5.1) / 1.7).astype("f4")}, {}, "holds 5 values"),
     "knots": ({"knots": ((OWN["age"][:20] - 40.3) / 9.5).round(4)}, {}, "values of single rows"),
     "extremes": ({}, {"range": [OWN["age"].min(), OWN["age"].max()]}, "holds 2 values"),
     "a name": ({}, {"levels": ["north", "own-1f"]}, "names 1 categories"),
@@ -75,7 +75,7 @@ def test_the_search_of_a_file_finds_what_is_planted_and_nothing_else(case, tmp_p
     arrays, entries, expected = PLANTED[case]
     manifest = {
         "columns": [{"name": "age", "scaling": {"center": 40.3, "scale": 9.5}}],
-        "transform": {"center": 5.1, "scale": 2.2},
+        "transform": {"center": 5.1, "scale": 1.7},
     }
     weights = {"weights": np.random.default_rng(1).normal(size=200_000).astype("f4")}
     with zipfile.ZipFile(tmp_path / "model.dubito", "w") as archive:

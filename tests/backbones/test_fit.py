@@ -23,7 +23,7 @@ SHORT = {"effort": "quick", "config": dubito.Config(epochs=10), "random_state": 
 
 @pytest.fixture(scope="module")
 def model(backbone, photos):
-    return dubito.Classifier(backbone=backbone, **SHORT).fit(*photos(120))
+    return dubito.Classifier(backbone=backbone, **SHORT).fit(*photos(120), calibration="split")
 
 
 @pytest.fixture(scope="module")
@@ -89,7 +89,7 @@ def test_prediction_needs_neither_torch_nor_transformers(file, photos, tmp_path,
 
 @pytest.mark.slow
 def test_a_loaded_model_fits_again_on_the_backbone_in_its_file(model, file, photos):
-    again = clone(dubito.load(file)).fit(*photos(120))
+    again = clone(dubito.load(file)).fit(*photos(120), calibration="split")
     X, _ = photos(9, seed=2)
     np.testing.assert_array_equal(again.predict_proba(X), model.predict_proba(X))
 
@@ -108,7 +108,9 @@ def test_a_file_without_its_backbone_is_refused(file, tmp_path):
 def test_a_regressor_takes_a_backbone(backbone, photos):
     X, _ = photos(200)
     redness = X[..., 0].mean(axis=(1, 2))
-    model = dubito.Regressor(backbone=backbone, **SHORT).fit(X[:150], redness[:150])
+    model = dubito.Regressor(backbone=backbone, **SHORT).fit(
+        X[:150], redness[:150], calibration="split"
+    )
     assert model.score(X[150:], redness[150:]) > 0.95
 
 
@@ -119,7 +121,9 @@ def test_a_latency_that_the_backbone_alone_exceeds_is_refused(backbone, photos):
 
 @pytest.mark.slow
 def test_a_time_limit_that_is_over_at_once_still_gives_a_good_model(backbone, photos):
-    model = dubito.Classifier(backbone=backbone, time_limit=1e-3, random_state=0).fit(*photos(90))
+    model = dubito.Classifier(backbone=backbone, time_limit=1e-3, random_state=0).fit(
+        *photos(90), calibration="split"
+    )
     assert model.score(*photos(60, seed=1)) > 0.9
 
 

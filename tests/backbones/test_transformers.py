@@ -105,7 +105,9 @@ def test_an_int8_model_keeps_its_candidates_and_exports(rounded, photos, tmp_pat
     source = type(rounded)(rounded.name, rounded.graph, rounded.framing, tuple(trials))
     settings = dubito.Config(epochs=5, precision="int8")
     model = dubito.Classifier(backbone=source, method="plain", effort="quick", config=settings)
-    model.set_params(random_state=0).fit(*photos(180)).save(tmp_path / "tiny.dubito")
+    model.set_params(random_state=0).fit(*photos(180), calibration="split").save(
+        tmp_path / "tiny.dubito"
+    )
     results = dubito.load(tmp_path / "tiny.dubito").search_results_
     assert results[["role", "architecture", "chosen", "auroc"]].to_numpy().tolist() == [
         ["backbone", "tiny at 16 x 16 in int8", True, 0.9],

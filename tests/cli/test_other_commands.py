@@ -94,3 +94,27 @@ def test_warnings_that_differ_only_in_counts_are_shown_once(capsys):
         "Warning: 'x1' is odd in 3 rows",
         "Warning: 'x2' is odd in 3 rows",
     ]
+
+
+def test_calibrate_leaves_out_rows_without_a_target_only_on_purpose(
+    run, classifier, new_loans, tmp_path
+):
+    table, late = pd.read_csv(new_loans), tmp_path / "late.csv"
+    table.assign(status=table["status"][50:]).to_csv(late, index=False)
+    command = "calibrate", classifier, late, "-o", tmp_path / "again.dubito"
+    run(*command).assert_refused("50 of the 300 rows have no target", "--drop-unlabelled")
+    assert run(*command, "--drop-unlabelled").status == 0
+    assert "on 250 rows" in run("show", tmp_path / "again.dubito").out
+
+
+def test_evaluate_counts_rows_by_the_fits_weights(run, loans, new_loans, fast, tmp_path):
+    model, table = tmp_path / "weighted.dubito", pd.read_csv(new_loans)
+    fit = run("fit", loans, "--target", "status", "--weight", "age", "-o", model, *fast)
+    assert fit.status == 0
+    repaid = run("predict", model, new_loans).table()["p_repaid"]
+    for options, weights in (([], table["age"]), (["--unweighted"], None)):
+        scores = json.loads(run("evaluate", model, new_loans, "--json", *options).out)
+        expected = log_loss(table["status"], repaid, sample_weight=weights)
+        assert scores["nll"] == pytest.approx(expected)
+    table.drop(columns="age").to_csv(lacking := tmp_path / "lacking.csv", index=False)
+    run("evaluate", model, lacking).assert_refused("'age'", "--unweighted")

@@ -60,12 +60,12 @@ def served(tmp_path):
 
 @pytest.fixture(scope="session")
 def fit():
-    def fit(X, y, method="plain", *, epochs=3, config=None, **parameters):
+    def fit(X, y, method="plain", *, epochs=3, config=None, calibration=None, **parameters):
         kind = dubito.Regressor if np.asarray(y).dtype.kind == "f" else dubito.Classifier
         settings = dubito.Config(epochs=epochs, learning_rate=0.02, **config or {})
         return kind(
             method=method, effort="quick", config=settings, random_state=0, **parameters
-        ).fit(X, y)
+        ).fit(X, y, calibration=calibration)
 
     return fit
 

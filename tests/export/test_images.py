@@ -31,7 +31,7 @@ def test_a_backbone_is_inside(fit, digits, served):
     with torch.random.fork_rng():
         torch.manual_seed(0)
         backbone = torch.nn.Sequential(torch.nn.Conv2d(3, 4, 3, 2), torch.nn.Flatten())
-    model = fit(images[:300], labels[:300], backbone=backbone, image_size=8)
+    model = fit(images[:300], labels[:300], backbone=backbone, image_size=8, calibration="split")
     service = served(model)
     service.assert_answers_as(model, images[300:])
     assert len(service(images[:0])["decision"]) == 0

@@ -55,7 +55,7 @@ def models(rng):
     layers = torch.nn.Conv2d(3, 8, 3), torch.nn.ReLU(), torch.nn.AdaptiveAvgPool2d(2)
     backbone = torch.nn.Sequential(*layers, torch.nn.Flatten())
     on_features = dubito.Classifier(backbone=backbone, image_size=12, **small)
-    yield "backbone", on_features.fit(images, labels), asked
+    yield "backbone", on_features.fit(images, labels, calibration="split"), asked
 
     config = dubito.Config(epochs=10, template="lenet", max_depth=1)
     with_depths = dubito.Classifier(method="dun", config=config, **settings)

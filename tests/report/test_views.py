@@ -30,7 +30,8 @@ def test_a_regressors_points_are_the_coverage_of_its_intervals(cost_model, visit
     X, _, y, _ = visits(500, seed=1)
     points = view_of(Evidence.of_new_rows(cost_model._model, X, y)).reliability()
     for level, observed in zip(points.stated, points.observed, strict=True):
-        assert observed == y.between(*cost_model.predict_interval(X, level).T).mean()
+        covered = y.between(*cost_model.predict_interval(X, level).T)
+        assert observed == pytest.approx(covered.mean())
 
 
 def test_the_confusion_matrix_is_of_the_labels_that_the_costs_decide(relapse_model, visits):
@@ -64,7 +65,8 @@ def test_the_interval_of_a_mean_is_the_textbooks(relapse_model, visits, rows):
 
 def test_an_effect_is_the_mean_prediction_with_the_column_set(cost_model, visits):
     X, model = visits(100, seed=1)[0], cost_model._model
-    found = effects(model.schema.encode(X), model.schema, ["dose", "ward"], model.predict, most=2)
+    table, names = model.schema.encode(X), ["dose", "ward"]
+    found = effects(table, model.schema, names, lambda rows: model.predict(rows).mean(), most=2)
     assert [effect.is_curve for effect in found] == [True, False]
     for effect in found:
         expected = [model.predict(X.assign(**{effect.column: v})).mean() for v in effect.values]

@@ -20,6 +20,7 @@ from dubito.data.vocabulary import Vocabulary, are_truths, merge_spellings
 from dubito.errors import InputError
 
 MAX_CARDINALITY = 256
+_MOST_POOLED = 20_000
 _DAYS_AND_STEPS = {"month": (365.25, 12), "weekday": (7.0, 7), "hour": (1.0, 24)}
 _LARGEST = 1e300  # leaves room to subtract
 
@@ -142,16 +143,19 @@ class DateColumn:
 
 @dataclass(frozen=True)
 class CategoryColumn:
-    """One of several values. The codes are UNSEEN, the levels, then "other" and "missing"."""
+    """One of several values. The codes are UNSEEN, the levels, "other", pooled, "missing"."""
 
     name: str
     remark: str
     levels: tuple[str, ...]
-    has_other: bool  # the pooled values have rows enough for a code; else they are UNSEEN
+    has_other: bool  # the values not named here have rows enough for a code; else they are UNSEEN
     has_missing: bool
     # The other ways in which training rows wrote a level or a gap. An export cannot tidy text.
     variants: tuple[str, ...] = field(default=(), compare=False)
     folds_i: bool = field(default=True, compare=False)  # Turkish capitals match
+    # Levels beyond the commonest share a code. Their names tell them from new values.
+    pooled: tuple[str, ...] = ()
+    thin: int = 0  # so many last ones have only two rows
 
     @classmethod
     def fit(cls, name: str, cells: Cells) -> Self:
@@ -161,13 +165,20 @@ class CategoryColumn:
         level_of, levels = merge_spellings(counts), Counter[str]()
         for text, level in level_of.items():
             levels[level] += counts[text]
-        kept = sorted(levels, key=lambda level: (-levels[level], level.casefold(), level))
-        kept = [level for level in kept[: MAX_CARDINALITY - 3] if levels[level] > 1]
-        kept.sort(key=lambda level: (level.casefold(), level))
+        named = sorted(levels, key=lambda level: (-levels[level], level.casefold(), level))
+        named, most = [level for level in named if levels[level] > 1], MAX_CARDINALITY - 3
+        kept, pooled = sorted(named[:most], key=lambda x: (x.casefold(), x)), named[most:]
+        pooled = pooled[:_MOST_POOLED] if pooled and levels[pooled[0]] > 2 else []
+        thin = sum(levels[level] == 2 for level in pooled)
         remark = _describe_levels(kept, pooled=len(levels) - len(kept))
         variants = _variants(cells, level_of, set(kept))
-        has_other = levels.total() - sum(levels[level] for level in kept) >= SMALLEST_CLUSTER
-        return cls(name, remark, tuple(kept), has_other, has_missing, variants)
+        others = levels.total() - sum(levels[level] for level in kept + pooled) + 2 * thin
+        facts = others >= SMALLEST_CLUSTER, has_missing, variants
+        return cls(name, remark, tuple(kept), *facts, pooled=tuple(pooled), thin=thin)
+
+    def for_training(self) -> Self:
+        """Without either of its rows a thin level would be new, so they stand for new values."""
+        return replace(self, pooled=self.pooled[: len(self.pooled) - self.thin], thin=0)
 
     @property
     def kind(self) -> str:
@@ -177,7 +188,7 @@ class CategoryColumn:
     @property
     def cardinality(self) -> int:
         """How many codes there are."""
-        return 1 + len(self.levels) + self.has_other + self.has_missing
+        return 1 + len(self.levels) + self.has_other + bool(self.pooled) + self.has_missing
 
     def encode(self, column: pd.Series) -> Ints:
         """[row]"""
@@ -189,15 +200,20 @@ class CategoryColumn:
         if text.lower() in GAPS:
             return self.missing_code
         if (position := self._vocabulary.find(text)) is not None:
-            return 1 + position
+            return 1 + position if position < len(self.levels) else self.pooled_code
         if may_be_gap(text) and (self.has_missing or not self.has_other):
             return self.missing_code
         return self.new_code
 
     @property
     def new_code(self) -> int:
-        """Of a new value. The pooled values are not kept, so it cannot be told from them."""
+        """Of a new value, and of one that a single training row had."""
         return 1 + len(self.levels) if self.has_other else UNSEEN
+
+    @property
+    def pooled_code(self) -> int:
+        """Of the levels in `pooled` or, where there are none, of a new value."""
+        return 1 + len(self.levels) + self.has_other if self.pooled else self.new_code
 
     def code_of(self, cell: Any) -> int:
         """Of one cell as it was given. The spellings of training are looked up at once."""
@@ -219,7 +235,7 @@ class CategoryColumn:
 
     @cached_property
     def _vocabulary(self) -> Vocabulary:
-        return Vocabulary(self.levels, folds_i=self.folds_i)
+        return Vocabulary(self.levels + self.pooled, folds_i=self.folds_i)
 
 
 @dataclass(frozen=True)
@@ -241,7 +257,7 @@ def column_to_json(column: Column, full: bool) -> dict[str, Any]:
         value = getattr(column, part.name)
         if isinstance(value, TextFormat):
             record["habit"] = value.to_json(full)  # its key in every model format
-        elif full or part.name != "folds_i":
+        elif full or part.name not in ("folds_i", "pooled", "thin"):
             record[part.name] = dict(vars(value)) if isinstance(value, Scaling) else value
     return record
 
@@ -254,8 +270,8 @@ def column_from_json(record: dict[str, Any]) -> Column:
     if kind in ("category", "boolean"):
         levels, variants = tuple(record["levels"]), tuple(record.get("variants", ()))
         has_other, has_missing = record["has_other"], record["has_missing"]
-        folds_i = record.get("folds_i", False)
-        return CategoryColumn(name, remark, levels, has_other, has_missing, variants, folds_i)
+        later = record.get("folds_i", False), tuple(record.get("pooled", ())), record.get("thin", 0)
+        return CategoryColumn(name, remark, levels, has_other, has_missing, variants, *later)
     scaling, written = Scaling(**record["scaling"]), TextFormat.from_json(record["habit"])
     if kind == "date":
         return DateColumn(name, remark, scaling, written, tuple(record["cycles"]))

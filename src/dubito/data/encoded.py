@@ -41,6 +41,7 @@ class TableLayout:
     cardinalities: tuple[int, ...]  # codes of each category, UNSEEN included
     dates: tuple[DateLayout, ...] = ()  # those on the calendar; a time of day alone is not
     new_codes: tuple[int, ...] = ()  # of each category: the code that a new value gets
+    pooled_codes: tuple[int, ...] = ()  # the code that its rarer levels share, or the one above
 
 
 @dataclass(frozen=True)

@@ -76,7 +76,7 @@ class RawTable:
     def learn(self) -> Learned:
         """Infer the columns, and encode them."""
         schema = TableSchema.infer(self.frame, self.column_types, self.missing)
-        table = schema.encode(self.frame)
+        table = schema.for_training().encode(self.frame)
         _warn_of_lost_columns(schema)
         notes = [
             note

@@ -107,6 +107,7 @@ class TableSchema:
                 if isinstance(column, DateColumn) and not column.is_time_of_day
             ),
             tuple(column.new_code for column in self.categories),
+            tuple(column.pooled_code for column in self.categories),
         )
 
     def read(self, X: Any) -> tuple[EncodedTable, pd.Index]:
@@ -151,6 +152,11 @@ class TableSchema:
         for slot, category in enumerate(self.categories):
             codes[:, slot] = category.encode(series[positions[category.name]])
         return EncodedTable(numbers, codes, self.layout)
+
+    def for_training(self) -> Self:
+        """What encodes the training rows, each as the others would have taught it to."""
+        columns = (c.for_training() if isinstance(c, CategoryColumn) else c for c in self.columns)
+        return replace(self, columns=tuple(columns))
 
     def locate(self, frame: pd.DataFrame) -> dict[str, int]:
         """The position in the frame of each of the schema's columns that it has."""

@@ -2,6 +2,7 @@
 
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
+from numbers import Real
 from typing import Any, Self
 
 import numpy as np
@@ -178,9 +179,9 @@ def _name_of(given: Any) -> str | None:
 
 
 def read_weights(X: Any, sample_weight: Any, rows: int) -> Floats:
-    """[row] from None, or as for `one_per_row`."""
-    if sample_weight is None:
-        return np.ones(rows)
+    """[row] from None, one weight for all, or as for `one_per_row`."""
+    if sample_weight is None or isinstance(sample_weight, Real):  # a number is no column's name
+        sample_weight = np.full(rows, 1.0 if sample_weight is None else sample_weight)
     column = one_per_row(X, sample_weight, "sample_weight", rows)
     weights = parse_numbers(column.rename(str(column.name or "sample_weight"))).values
     faulty = ~np.isfinite(weights) | (weights < 0)

@@ -109,23 +109,25 @@ def _column_verdicts(
 
 def _category_verdict(counts: Ints, column: CategoryColumn, effect: float) -> _Verdict:
     """Of each common level, of the share of new codes, and of the column's concentration."""
-    rows, is_new = counts.sum(axis=1), np.arange(column.cardinality) == column.new_code
-    # By both samples, since a choice by one of them would itself make them differ.
-    both = counts.sum(axis=0)
-    is_rare = is_new | (both < max(_RARE_LEVEL, _RARE_LEVEL / 2 * rows.sum() / rows[0]))
-    common, rare = counts[:, ~is_rare], counts[:, is_rare].sum(axis=1)
-    # Good-Turing: a training row would have been new if, without it, its level had been pooled.
+    rows, codes = counts.sum(axis=1), np.arange(column.cardinality)
     levels = counts[0, 1 : 1 + len(column.levels)]
-    least = max(levels.min(), 2) if column.cardinality >= MAX_CARDINALITY - 1 else 2
-    new = counts[:, column.new_code] + np.array([levels[levels <= least].sum(), 0])
-    pooled = np.column_stack([common, rare]) / effect
+    # A level is kept for its training rows, so one near the cut has fewer in any batch.
+    cut = levels.min() + 1 if column.cardinality >= MAX_CARDINALITY - 1 else 2
+    is_shared = np.isin(codes, [column.new_code, column.pooled_code])
+    # By both samples, since a choice by one of them would itself make them differ.
+    fewest = max(_RARE_LEVEL, max(_RARE_LEVEL / 2, cut + 3 * cut**0.5) * rows.sum() / rows[0])
+    common = counts[:, ~is_shared & (counts.sum(axis=0) >= fewest)]
+    # Good-Turing: a training row counts as what it would have been if it had been left out.
+    shared = counts[:, is_shared].sum(axis=1) + np.array([levels[levels <= cut].sum(), 0])
+    new = counts[:, column.new_code] if column.pooled else shared
+    paired = effect * np.array([2, 1])  # the two rows of a level are counted together
     p_values = [
-        _of_cells(pooled),
-        _chi_squared(pooled),
-        _of_excess(new / effect, rows / effect),
-        _of_concentration(counts[:, ~is_new] / effect, rows / effect),
+        _of_cells(common / effect, rows / effect),
+        _chi_squared(common / effect),
+        *(_of_excess(np.array(own) / paired, rows / paired) for own in {(*new,), (*shared,)}),
+        _of_concentration(counts[:, ~is_shared] / effect, rows / effect),
     ]
-    cells = np.column_stack([common, np.maximum(rare - new, 0), new])
+    cells = np.column_stack([common, np.maximum(rows - common.sum(axis=1) - new, 0), new])
     return _Verdict(_psi(cells), _least(p_values))
 
 
@@ -200,14 +202,16 @@ def _of_scores(counts: Floats, scores: Floats) -> float:
     return float(2 * special.ndtr(-abs(after - before) / np.sqrt(variance * (1 / rows).sum())))
 
 
-def _of_cells(counts: Floats) -> float:
-    """Fisher's exact test of each cell against the rest. It holds for the rarest of cells."""
+def _of_cells(counts: Floats, rows: Floats | None = None) -> float:
+    """Fisher's exact test of each cell against the other `rows`. It holds for the rarest cell."""
     cells = np.round(counts[:, counts.any(axis=0)])
-    if cells.shape[1] < 2 or not cells.any(axis=1).all():
+    rows = cells.sum(axis=1) if rows is None else np.maximum(np.round(rows), cells.sum(axis=1))
+    if not rows.all():
         return 1.0
-    cells, urn = cells[:, : 1 if cells.shape[1] == 2 else None], (cells.sum(), cells[1].sum())
-    shape = urn[0], cells.sum(axis=0), urn[1]
-    fewer, more = stats.hypergeom.cdf(cells[1], *shape), stats.hypergeom.sf(cells[1] - 1, *shape)
+    if cells.shape[1] == 2 and cells.sum() == rows.sum():  # the two tests are then one
+        cells = cells[:, :1]
+    urn = rows.sum(), cells.sum(axis=0), rows[1]
+    fewer, more = stats.hypergeom.cdf(cells[1], *urn), stats.hypergeom.sf(cells[1] - 1, *urn)
     return _least(2 * np.minimum(fewer, more))
 
 

@@ -1,7 +1,6 @@
 """Fresh rows with targets, counted as the fit counted its own: by their weights and groups."""
 
 from dataclasses import dataclass
-from numbers import Real
 from typing import Any, Self
 
 import numpy as np
@@ -43,9 +42,7 @@ class Counting:
         return Design(weights, self._groups(X, rows, groups), np.arange(rows))
 
     def _weights(self, X: Any, rows: int, given: Any) -> Floats:
-        if isinstance(given, Real):
-            given = np.full(rows, given)
-        elif given is None and self.is_weighted:
+        if given is None and self.is_weighted:
             given = column_in(X, self.weight_column)
             remedy = (
                 "Give sample_weight (--weight COL), or sample_weight=1 (--unweighted) to count "

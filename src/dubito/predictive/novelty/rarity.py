@@ -21,9 +21,16 @@ _SELDOM = 0.02  # of the rows: too few for a cluster
 _MOST_RARE = 256
 
 
-def common_levels(codes: Ints) -> Ints:
-    """The codes that distances tell apart."""
-    return np.argsort(-np.bincount(codes), kind="stable")[:_MOST_LEVELS]
+def common_levels(table: EncodedTable, slot: int) -> Ints:
+    """The codes of a category that distances tell apart: those whose share new rows will repeat.
+
+    A level that is among the commonest by luck will have fewer rows, and a shared code more.
+    """
+    counts = np.bincount(table.codes[:, slot], minlength=table.layout.cardinalities[slot])
+    counts[[table.layout.new_codes[slot], table.layout.pooled_codes[slot]]] = 0
+    order = np.argsort(-counts, kind="stable")
+    cut = counts[order[_MOST_LEVELS:]].max(initial=0)
+    return order[counts[order] > cut + _FAR * np.sqrt(cut)]
 
 
 def rare_directions(
@@ -63,7 +70,8 @@ def _rare_values(table: EncodedTable, whole: EncodedTable) -> Iterator[tuple[int
         for level in levels[is_far | (counts < _SELDOM * len(values))]:
             yield column, cells == level, len(levels)
     for slot, both in enumerate(zip(whole.codes.T, table.codes.T, strict=True)):
-        codes, kept = (np.where(np.isin(part, common_levels(both[0])), part, -1) for part in both)
+        common = common_levels(whole, slot)
+        codes, kept = (np.where(np.isin(part, common), part, -1) for part in both)
         levels, counts = np.unique(codes, return_counts=True)
         for level in levels[counts < len(codes) / max(2 * len(levels), 1 + _FAR**2)]:
             yield numbers.shape[1] + slot, kept == level, len(levels)

@@ -21,11 +21,11 @@ def fit_table_signals(
 ) -> list[Signal]:
     """Every signal of this module, fitted on the reference rows in `table`.
 
-    Which levels are common is judged on the `whole` of them. A fold would choose just the levels
-    that its own held-out rows lack, and those rows would then look too ordinary.
+    Which levels are common, and how often one is new, is judged on the `whole` of them. A fold
+    would choose just the levels that its own held-out rows lack, and those would look too ordinary.
     """
     ranges = OutOfRange.fit(table)
-    return [ranges, Unseen.fit(table), Combination.fit(table, whole, ranges, rng)]
+    return [ranges, Unseen.fit(table, whole), Combination.fit(table, whole, ranges, rng)]
 
 
 @dataclass(frozen=True)
@@ -89,17 +89,18 @@ class Unseen:
     level_surprise: Floats  # [level] nats, all categories end to end; 0 for a level it knew
 
     @classmethod
-    def fit(cls, table: EncodedTable) -> Self:
-        """Good-Turing: something new is about as likely as what was seen exactly once."""
-        most = np.log(len(table) + 1)
+    def fit(cls, table: EncodedTable, whole: EncodedTable) -> Self:
+        """Good-Turing: a new row is new about as often as one of these would be without itself.
+
+        The schema keeps no level of one row, so a fold of the reference must not know one either.
+        """
+        most, layout = np.log(len(whole) + 1), table.layout
         surprises = [np.empty(0)]
-        for codes, levels, new in zip(
-            table.codes.T, table.layout.cardinalities, table.layout.new_codes, strict=True
-        ):
-            counts = np.bincount(codes, minlength=levels)
-            is_new = (counts == 0) | (np.arange(levels) == new)  # the schema pooled what was rare
-            once = counts[is_new | (counts == 1)].sum()
-            surprises.append(is_new * (most - np.log1p(once)))
+        for slot, levels in enumerate(layout.cardinalities):
+            own, counts = (np.bincount(t.codes[:, slot], minlength=levels) for t in (table, whole))
+            is_new = np.arange(levels) == layout.new_codes[slot]
+            surprise = most - np.log1p(counts[is_new | (counts <= 2)].sum())
+            surprises.append((is_new | (own <= 1)) * surprise)
         return cls(most * ~np.isnan(table.numbers).any(axis=0), np.concatenate(surprises))
 
     def including(self, fresh: EncodedTable) -> Self:
@@ -139,7 +140,8 @@ class Coordinates:
         margin = np.where(high > low, high - low, 1.0) / 4
         low, high = low - margin, high + margin
         std = np.clip(_softened(filled(table.numbers)), low, high).std(axis=0)
-        common = [common_levels(codes) for codes in whole.codes.T]
+        common = [common_levels(whole, slot) for slot in range(whole.codes.shape[1])]
+        common = [levels if len(levels) else np.array([-1]) for levels in common]  # never set
         categories = np.repeat(np.arange(len(common)), [len(levels) for levels in common])
         levels = np.concatenate([np.empty(0, np.int64), *common])
         return cls(low, high, np.where(std > 1e-6, std, 1.0), categories, levels, True)
