@@ -4,6 +4,7 @@ import pickle
 
 import numpy as np
 import pandas as pd
+import polars as pl
 import pytest
 from sklearn.base import clone
 from sklearn.model_selection import KFold, cross_validate
@@ -150,3 +151,34 @@ def test_an_estimator_with_a_dask_client_can_be_cloned_and_pickled():
         model = Regressor(scheduler=client)
         assert clone(model).scheduler is client
         assert pickle.loads(pickle.dumps(model)).scheduler == client.scheduler.address
+
+
+def test_an_index_that_the_caller_never_gave_is_not_compared(weighted):
+    X, y = (part.sample(frac=1, random_state=0) for part in policies(300, 1))
+    cells = X[["x"]].to_numpy()
+    assert np.array_equal(weighted.log_likelihood(cells, y), weighted.log_likelihood(X, y))
+    assert weighted.calibrate(cells, y, X["exposure"]).score(X, y, "exposure") > 0.3
+    assert Regressor(**FAST).fit(pl.from_pandas(X), y, "exposure").score(X, y) > 0.6
+    settings = {name: FAST[name] for name in ("config", "random_state")}
+    assert dubito.compare(X, y.to_numpy(), ["plain"], **settings).loc["plain", "rmse"] < 0.8
+
+
+def test_weights_that_were_computed_from_a_column_are_not_taken_for_it():
+    X, y = policies(600, 0)
+    for weights, target in ((1 / X["exposure"], y), (1 + y.rename("y").abs(), y.rename("y"))):
+        model = Regressor(**FAST, false_alarm=0.1).fit(X, target, sample_weight=weights)
+        with pytest.warns(dubito.DubitoWarning, match="these rows have none"):
+            model.calibrate(*policies(300, 1))
+
+
+def test_rows_of_the_fit_do_not_calibrate(weighted):
+    X, y = policies(1_500, 0)
+    with pytest.raises(InputError, match="rows of the fit"):
+        weighted.calibrate(X, y)
+    with pytest.raises(InputError, match="100% of the calibration rows are rows of the fit"):
+        Regressor(**FAST).fit(X, y, calibration=(X[:200], y[:200]))
+
+
+def test_the_rate_that_the_fit_chose_comes_back(weighted):
+    assert weighted.set_params(false_alarm=0.3).false_alarm_ == 0.3
+    assert weighted.set_params(false_alarm=None).false_alarm_ == 0.01

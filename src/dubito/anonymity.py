@@ -1,5 +1,7 @@
 """Summaries of a column that are no one row's own value, and so may go into a model file."""
 
+from typing import Any
+
 import numpy as np
 
 from dubito.arrays import Floats
@@ -9,6 +11,8 @@ SHARED_BY = 3
 
 SMALLEST_CLUSTER = 10
 """A stored mean averages at least this many rows, so that it gives none of them away."""
+
+_DOMINANT = 0.1  # one row's share of a variance
 
 
 def shared_quantile(values: Floats, level: float) -> float:
@@ -31,3 +35,41 @@ def microaggregated(values: Floats) -> Floats:
     run = np.arange(len(own)) * runs // len(own)
     means = np.bincount(run, own) / np.bincount(run)
     return np.sort(np.r_[shared, means[run].astype(values.dtype)])
+
+
+def winsorised(ordered: Floats) -> Floats:
+    """Sorted values [row, ...], with those at each end that too few rows reach pulled in."""
+    inset = min(SHARED_BY - 1, len(ordered) // 8)
+    pulled: Floats = np.clip(ordered, ordered[inset], ordered[-1 - inset])
+    return pulled
+
+
+def blurred(statistic: Any, reach: Any) -> Floats:
+    """Rounded to a power of two near `reach`, by which one row can move it.
+
+    Beside values that are known, such as zeros, an exact mean would give the one other away.
+    """
+    step = np.ldexp(1.0, np.frexp(reach)[1] - 1)
+    return np.where(np.greater(reach, 0), np.round(statistic / step) * step, statistic)
+
+
+def shared_mean(values: Floats, weights: Floats | None = None) -> Floats:
+    """[...] of `values` [row, ...], blurred. Of equal values it is that value."""
+    spread = np.ptp(values, axis=0)
+    mean = np.average(values.astype(np.float64), 0, weights)
+    return np.where(spread > 0, blurred(mean, spread / len(values)), values[0])
+
+
+def shared_moments(values: Floats, weights: Floats | None = None) -> tuple[float, float]:
+    """The mean and the standard deviation, blurred where one row weighs on them."""
+    size = float(np.abs(values).max()) or 1.0  # so that huge and tiny values can be squared
+    weights = np.ones(len(values)) if weights is None else weights
+    shares, scaled = weights / weights.sum(), values / size
+    mean = shares @ scaled
+    squares = shares * (scaled - mean) ** 2
+    std = np.sqrt(squares.sum())
+    if squares.max() <= _DOMINANT * squares.sum():
+        return float(size * mean), float(size * std)
+    reaches = np.abs(shares * (scaled - mean)).max(), std - np.sqrt(squares.sum() - squares.max())
+    mean, std = blurred(size * np.array([mean, std]), size * np.array(reaches))
+    return float(mean), float(std)

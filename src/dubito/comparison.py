@@ -14,7 +14,7 @@ from dubito.data.frames import as_series
 from dubito.data.images.collection import as_images
 from dubito.data.schema import as_table
 from dubito.data.targets import Labels, infer_task
-from dubito.data.training import TrainingSet, check_aligned, one_per_row
+from dubito.data.training import TrainingSet, one_per_row
 from dubito.errors import InputError, require
 from dubito.estimators import Classifier, Regressor
 from dubito.job import Parameters
@@ -63,11 +63,15 @@ def compare(
     # With one seed, all the methods choose one likelihood, and so their NLLs compare.
     seed = Parameters.checked(**estimator.get_params(deep=False)).options.seed
     estimator.set_params(random_state=secrets.randbits(32) if seed is None else seed)
-    X = X if as_images(X) is not None else as_table(X)
-    check_aligned(X, y, "y")
-    X, sample_weight, groups = estimator._without_roles(X, sample_weight, groups)
-    y = as_series(y)
+    X, y, sample_weight, groups, time = estimator._by_row(X, y, sample_weight, groups, time)
+    X, y = X if as_images(X) is not None else as_table(X), as_series(y)
     time = None if time is None else one_per_row(X, time, "time", len(y))
+    if isinstance(X, pd.DataFrame | pd.Series):  # the rows now pair by position
+        X = X.reset_index(drop=True)
+    y, sample_weight, groups, time = (
+        None if values is None else as_series(values).reset_index(drop=True)
+        for values in (y, sample_weight, groups, time)
+    )
     by_row = {"sample_weight": sample_weight, "groups": groups, "time": time}
     training, test, test_groups = _split(estimator, X, y, by_row)
     of_training = {k: as_series(v).iloc[training] for k, v in by_row.items() if v is not None}

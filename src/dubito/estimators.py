@@ -21,7 +21,7 @@ from dubito.data.inputs import Schema
 from dubito.data.schema import TableSchema, as_table
 from dubito.data.targets import Labels, Quantity, missing_targets
 from dubito.data.tensors import TensorSchema, unstreamed
-from dubito.data.training import TrainingSet, check_aligned, one_per_row
+from dubito.data.training import TrainingSet, check_aligned, one_per_row, paired, read_weights
 from dubito.display import Verbosity, progress_display
 from dubito.errors import InputError, require
 from dubito.job import FreshRows, Parameters, train, with_rate
@@ -174,8 +174,7 @@ class _Estimator(BaseEstimator):  # type: ignore[misc]
             y = column_or_1d(y, warn=True)
         is_aligned = any(each is not None for each in (y, sample_weight, groups, time))
         X, y = unstreamed(X, y, keeps_order=is_aligned)
-        X, sample_weight, groups = self._without_roles(X, sample_weight, groups)
-        check_aligned(X, y, "y")  # the user's own network gets the rows without their index
+        X, y, sample_weight, groups, time = self._by_row(X, y, sample_weight, groups, time)
         with parameters.checkpoint_lock(), progress_display(self.verbose) as progress:
             data = TrainingSet.prepare(
                 parameters.inputs(X),
@@ -212,13 +211,14 @@ class _Estimator(BaseEstimator):  # type: ignore[misc]
         require("sklearn")
         X, y = unstreamed(X, y, keeps_order=any(v is not None for v in (y, sample_weight, groups)))
         model = self._current()
-        sample, _ = model.labelled(self._rows(X), y, sample_weight, groups, whole=True)
+        given = _paired(X, y=y, sample_weight=sample_weight, groups=groups).values()
+        sample, _ = model.labelled(self._rows(X), *given, whole=True)
         return self._adopt(model.recalibrated(sample, keeps_rate=self.false_alarm is not None))
 
     def log_likelihood(self, X: Any, y: Any = None) -> Floats:
         """[row] natural log of the probability of `y`, or of its density in its own units."""
         X, y = unstreamed(X, y, keeps_order=True)
-        return self._current().log_likelihood(self._rows(X), y)
+        return self._current().log_likelihood(self._rows(X), paired(X, y, "y"))
 
     def assess(
         self,
@@ -335,6 +335,8 @@ class _Estimator(BaseEstimator):  # type: ignore[misc]
         from dubito.report.slices import subgroup_columns
 
         X, y = unstreamed(X, y, keeps_order=any(each is not None for each in (y, by, time)))
+        given = _paired(X, y=y, sample_weight=sample_weight, by=by, time=time)
+        y, sample_weight, by, time = given.values()
         model, X, rows = self._current(), self._rows(X), len(as_series(y))
         if time is None and model.time_column in [str(c) for c in getattr(X, "columns", ())]:
             time = model.time_column
@@ -422,7 +424,7 @@ class _Estimator(BaseEstimator):  # type: ignore[misc]
         return tags
 
     def _adopt(self, model: Model) -> Self:
-        self._model = model
+        self._model = self._as_fitted = model
         self.architecture_ = model.architecture
         backbones = model.schema.backbone.trials if isinstance(model.schema, FeatureSchema) else ()
         self.search_results_ = search_results(model.record, backbones)
@@ -439,16 +441,16 @@ class _Estimator(BaseEstimator):  # type: ignore[misc]
             self.classes_ = model.target.classes
         return self
 
-    def _without_roles(self, X: Any, sample_weight: Any, groups: Any) -> tuple[Any, Any, Any]:
-        """`X` without the columns that the other two name, and those as values."""
-        roles = {"sample_weight": sample_weight, "groups": groups}
-        named = {what: given for what, given in roles.items() if isinstance(given, str)}
+    def _by_row(self, X: Any, y: Any, weights: Any, groups: Any, time: Any) -> tuple[Any, ...]:
+        """The same, with values for a column's name. Those of weights and groups leave `X`."""
+        given = _paired(X, y=y, sample_weight=weights, groups=groups, time=time)
+        named = [what for what in ("sample_weight", "groups") if isinstance(given[what], str)]
         if not named:
-            return X, sample_weight, groups
-        columns = {what: one_per_row(X, name, what, len(X)) for what, name in named.items()}
-        spent = {column.name for column in columns.values()} - {*(self.column_types or ())}
-        sample_weight, groups = (roles | columns).values()
-        return as_frame(X).drop(columns=list(spent)), sample_weight, groups
+            return X, *given.values()
+        for what in (*named, *["time"] * isinstance(time, str)):
+            given[what] = one_per_row(X, given[what], what, len(X))
+        spent = {given[what].name for what in named} - {*(self.column_types or ())}
+        return as_frame(X).drop(columns=list(spent)), *given.values()
 
     def _rows(self, X: Any) -> Any:
         return self._for_schema(unstreamed(X, keeps_order=True)[0], self._model.schema, "X")
@@ -467,16 +469,15 @@ class _Estimator(BaseEstimator):  # type: ignore[misc]
         return frame
 
     def _answered(
-        self, predictions: Array, y: Any, weights: Any
-    ) -> tuple[Array, pd.Series, Array | None]:
+        self, X: Any, predictions: Array, y: Any, sample_weight: Any
+    ) -> tuple[Array, pd.Series, Floats]:
         """The predictions, targets and weights of the rows that have a target."""
         from sklearn.utils.validation import check_consistent_length
 
         targets = as_series(y)
-        check_consistent_length(predictions, targets, weights)
+        check_consistent_length(predictions, targets)
         kept = ~missing_targets(targets, self._model.target.missing)
-        weights = None if weights is None else np.asarray(weights)[kept]
-        return predictions[kept], targets[kept], weights
+        return predictions[kept], targets[kept], read_weights(X, sample_weight, len(kept))[kept]
 
     def _current(self) -> Model:
         """The fitted model, with the two parameters that may have been set since."""
@@ -485,9 +486,9 @@ class _Estimator(BaseEstimator):  # type: ignore[misc]
             from sklearn.utils.validation import check_is_fitted
 
             check_is_fitted(self)
-        model = self._model
+        model = self._as_fitted
         rate = model.false_alarm if self.false_alarm is None else self.false_alarm
-        if (self.coverage, rate) != (model.coverage, model.false_alarm):
+        if (self.coverage, rate) != (self._model.coverage, self._model.false_alarm):
             asked = Policy(coverage=self.coverage, false_alarm=rate)
             model = replace(model, coverage=float(asked.coverage))
             # Kept, since a model builds its graphs at their first use.
@@ -549,7 +550,8 @@ class Classifier(ClassifierMixin, _Estimator):  # type: ignore[misc]
 
         X, y = unstreamed(X, y, keeps_order=y is not None or sample_weight is not None)
         check_aligned(X, y, "y")
-        guesses, y, weights = self._answered(self.predict_proba(X).argmax(axis=1), y, sample_weight)
+        guesses = self.predict_proba(X).argmax(axis=1)
+        guesses, y, weights = self._answered(X, guesses, y, sample_weight)
         return float(accuracy_score(Labels(self.classes_).find(y), guesses, sample_weight=weights))
 
 
@@ -599,7 +601,7 @@ class Regressor(RegressorMixin, _Estimator):  # type: ignore[misc]
 
         X, y = unstreamed(X, y, keeps_order=y is not None or sample_weight is not None)
         check_aligned(X, y, "y")
-        means, y, weights = self._answered(self.predict(X), y, sample_weight)
+        means, y, weights = self._answered(X, self.predict(X), y, sample_weight)
         return float(r2_score(self._model.target.encode(y), means, sample_weight=weights))
 
 
@@ -641,7 +643,11 @@ def wrap(
     targets = as_series(y)
     is_quantity = targets.dtype.kind == "f" and targets.nunique() > 2
     kind = Regressor if task == "regression" or (task == "auto" and is_quantity) else Classifier
-    return kind(method="wrap", network=network, **parameters).fit(X, targets, unfamiliar=unfamiliar)
+    return kind(method="wrap", network=network, **parameters).fit(X, y, unfamiliar=unfamiliar)
+
+
+def _paired(X: Any, **by_row: Any) -> dict[str, Any]:
+    return {what: paired(X, values, what) for what, values in by_row.items()}
 
 
 def _fresh_rows(calibration: Any) -> FreshRows | Literal["split"] | None:

@@ -1,7 +1,7 @@
 """The main job, which the estimators and the `fit` command share: rows in, a whole model out."""
 
 import time
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from concurrent.futures import Executor
 from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass, replace
@@ -10,8 +10,11 @@ from pathlib import Path
 from typing import Any, Literal, NamedTuple, Self
 
 import numpy as np
+import pandas as pd
 
+from dubito.arrays import Array
 from dubito.config import Config, FitOptions
+from dubito.data.encoded import Encoded
 from dubito.data.images.features import FeatureSchema
 from dubito.data.images.schema import ImageSize, backbone_advice, checked_size
 from dubito.data.inputs import Extractor, for_own_network
@@ -24,7 +27,6 @@ from dubito.findings import Findings
 from dubito.findings.leaks import find_leaks, leak_warnings
 from dubito.findings.neglect import held_out_neglect
 from dubito.predictive.policy import warn
-from dubito.predictive.profile import data_digest
 from dubito.progress import Progress
 from dubito.runtime.calibrating import Sample
 from dubito.runtime.labelled import Counting, labelled
@@ -33,6 +35,7 @@ from dubito.runtime.model import HeldOut, Model
 _KEY = "parameters"
 _MOST_COLUMNS_SHOWN = 60
 _LEAST_CAUGHT = 0.5
+_MOST_SHARED = 0.2  # of the calibration rows, beyond chance
 
 
 @dataclass(frozen=True)
@@ -225,9 +228,18 @@ def _read_fresh(rows: FreshRows, data: TrainingSet) -> Sample:
         sample, _ = labelled(data.schema, data.target, Counting.of(data), *rows, whole=True)
     except InputError as error:
         raise InputError(f"In the calibration rows: {error}") from error
-    if data_digest(sample.inputs, sample.targets) == data_digest(data.inputs, data.targets):
-        raise InputError("The calibration rows are the rows of the fit. Give other ones.")
+    own, fresh = (pd.Series(_row_hashes(rows.inputs, rows.targets)) for rows in (data, sample))
+    # Where rows repeat by chance, fresh ones match those of the fit as often as they each other.
+    if (share := fresh.isin(own).mean()) > own.duplicated(keep=False).mean() + _MOST_SHARED:
+        raise InputError(f"{share:.0%} of the calibration rows are rows of the fit. Give others.")
     return sample
+
+
+def _row_hashes(inputs: Encoded, targets: Array) -> Iterator[int]:
+    for start in range(0, len(inputs), inputs.batch_size):
+        rows = slice(start, start + inputs.batch_size)
+        for cells in zip(targets[rows], *inputs.take(rows).feeds().values(), strict=True):
+            yield hash(tuple(part.tobytes() for part in cells))
 
 
 def _may_have_learnt_the_rows(model: Model, parameters: Parameters) -> bool:

@@ -53,7 +53,8 @@ def test_a_long_tailed_target_keeps_its_units(fit, visits, served, fresh, name, 
 def test_the_options_of_assess_are_built_in(classifier, served, fresh, options):
     service = served(classifier, **options)
     answers = service.assert_answers_as(classifier, fresh, **options)
-    assert (answers.decision != classifier.assess(fresh).decision).any()
+    shown = ["prediction_set", "decision"]
+    assert not answers[shown].equals(classifier.assess(fresh)[shown])
     assert options.items() <= service.facts["policy"].items()
 
 

@@ -4,7 +4,7 @@ import numpy as np
 import pandas as pd
 import pytest
 
-from dubito import Classifier, Config, Regressor
+from dubito import Classifier, Config, DubitoWarning, Regressor
 
 BRIEF = {"method": "plain", "config": Config(epochs=2), "random_state": 0}
 
@@ -85,3 +85,12 @@ def test_a_long_category_of_thin_levels_raises_no_more_alarms_than_asked(levels)
     model = Regressor(**BRIEF).fit(X, X["a"] + rng.normal(0, 0.3, len(X)))
     assert unfamiliar(model, new) < 0.015
     assert not model.drift(new[:1_000])["drifted"].any()
+
+
+@pytest.mark.parametrize("rows", [100, 200, 400])
+def test_one_odd_row_among_those_that_calibrate_hides_no_junk_code(rows):
+    rng = np.random.default_rng(0)
+    X, fresh = branches(rng, np.arange(1_000) % 4), branches(rng, [9, *np.arange(1, rows) % 4])
+    model = Regressor(**BRIEF).fit(X, X["a"]).calibrate(fresh, fresh["a"])
+    with pytest.warns(DubitoWarning, match="empty or unknown"):
+        assert unfamiliar(model, fresh.assign(branch="junk")) == 1

@@ -1,6 +1,8 @@
 import re
 from dataclasses import replace
 
+import re
+
 import numpy as np
 import pandas as pd
 import pytest
@@ -14,8 +16,8 @@ def reason(model, options=None, **cells):
 
 def test_a_far_value_is_given_with_the_ends_of_training(regressor, people):
     ages = np.sort(people(3000, seed=1)[0]["age"])
-    low, high = ages[:10].mean(), ages[-10:].mean()
-    assert reason(regressor, age=2590) == f"age is 2,590; training saw {low:.4g} to {high:.4g}"
+    said = re.fullmatch(r"age is 2,590; training saw (\S+) to (\S+)", reason(regressor, age=2590))
+    assert ages[2] < float(said[1]) < ages[9] < ages[-10] < float(said[2]) < ages[-3]
     assert reason(regressor, age="2590") == reason(regressor, age=2590)
     assert reason(regressor) == ""
 

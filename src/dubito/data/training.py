@@ -138,8 +138,8 @@ class TrainingSet:
             repeated_rows=len(patterns) - _count(patterns),
             notes=(*notes, *group_notes, *learned.notes, *_target_notes(target, answers, targets)),
             times=times,
-            weight_column=_name_of(sample_weight),
-            group_column=_name_of(groups),
+            weight_column=_column_name(sample_weight, X, target.name),
+            group_column=_column_name(groups, X, target.name),
         )
 
 
@@ -173,9 +173,22 @@ def check_aligned(X: Any, values: Any, what: str) -> None:
         )
 
 
-def _name_of(given: Any) -> str | None:
+def paired(X: Any, values: Any, what: str) -> Any:
+    """`values`, checked against the caller's own `X`, so that no later step doubts the index."""
+    check_aligned(X, values, what)
+    if not isinstance(values, pd.DataFrame | pd.Series) or isinstance(X, pd.DataFrame | pd.Series):
+        return values
+    return values.reset_index(drop=True)
+
+
+def _column_name(given: Any, X: Any, target: str | None) -> str | None:
+    """A series keeps the name of the column that it was computed from, and is not that column."""
     name = given if isinstance(given, str) else getattr(given, "name", None)
-    return str(name) if name else None
+    if not name or str(name) == target:
+        return None
+    if name in list(getattr(X, "columns", ())) and not isinstance(given, str):
+        return str(name) if list(X[name]) == list(given) else None
+    return str(name)
 
 
 def read_weights(X: Any, sample_weight: Any, rows: int) -> Floats:

@@ -88,6 +88,8 @@ def fit_model(
             run.seed = run.checkpoints.seed
         with run.allowing(time.monotonic() + _POSING_TIME_SHARE * (options.time_limit or math.inf)):
             problem = pose(data, options, run)
+        if options.method == "wrap":
+            run.note("Coverage and the scores hold only if the network has never seen these rows.")
         if options.time_limit is not None:
             _set_deadline(run, problem, started, options.time_limit)
         trained = method(problem, run)

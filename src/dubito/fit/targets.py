@@ -14,7 +14,7 @@ from sklearn.ensemble import ExtraTreesRegressor
 from sklearn.linear_model import RidgeCV
 from torch import Tensor
 
-from dubito.anonymity import shared_quantile
+from dubito.anonymity import shared_moments, shared_quantile
 from dubito.arrays import Bools, Floats, Ints
 from dubito.config import FitOptions
 from dubito.data.splits import assign_folds
@@ -230,10 +230,8 @@ def _better_gaussian(data: TrainingSet, rows: Ints) -> str:
 
 
 def _standardising(y: Floats, knee: float | None = None) -> TargetTransform:
-    bent = y if knee is None else np.arcsinh(y / knee)
-    unit = float(np.abs(bent).max()) or 1.0  # so that huge and tiny targets can be squared
-    scaled = bent / unit
-    return TargetTransform(unit * float(scaled.mean()), unit * (float(scaled.std()) or 1.0), knee)
+    mean, std = shared_moments(y if knee is None else np.arcsinh(y / knee))
+    return TargetTransform(mean, std or abs(mean) or 1.0, knee)
 
 
 def _bending(y: Floats) -> TargetTransform:

@@ -8,7 +8,7 @@ from typing import NamedTuple, Self
 
 import numpy as np
 
-from dubito.anonymity import SMALLEST_CLUSTER
+from dubito.anonymity import SMALLEST_CLUSTER, shared_mean, shared_moments
 from dubito.arrays import Floats, Ints, looked_up
 from dubito.predictive.bounds import Bounds, atoms_of
 
@@ -63,11 +63,12 @@ class Bins:
 
         position, count = _located(edges, y), len(edges) - 1
         rows, mass = np.bincount(position, minlength=count), np.bincount(position, weights, count)
-        sums = np.bincount(position, weights * y, count)
-        means = np.where(rows >= SMALLEST_CLUSTER, sums / np.where(rows, mass, 1), np.nan)
+        means = np.full(count, np.nan)
+        for k in np.flatnonzero(rows >= SMALLEST_CLUSTER):
+            means[k] = shared_mean(y[position == k], weights[position == k])
         mass = np.maximum(mass / weights.mean(), _UNSEEN_ROWS)
         spikes = _located(edges, atoms[:_MOST_SPIKES])
-        edges, means = _closed(edges, means, float(y.std()))
+        edges, means = _closed(edges, means, shared_moments(y)[1])
         edges = np.floor(edges) + half if is_whole else edges
         return cls(edges, means, mass / mass.sum(), spikes, is_whole)
 

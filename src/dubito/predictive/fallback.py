@@ -12,7 +12,7 @@ from typing import Any, Self
 
 import numpy as np
 
-from dubito.anonymity import SMALLEST_CLUSTER
+from dubito.anonymity import SMALLEST_CLUSTER, blurred
 from dubito.arrays import Array, Floats, Ints
 from dubito.data.encoded import UNSEEN, EncodedTable
 from dubito.predictive.novelty.geometry import cluster_means
@@ -83,14 +83,15 @@ class Region:
         gap_slopes = np.hypot(slopes, _LEAST_SLOPE_IN_GAP / span)[gaps.columns]
         is_known = np.r_[np.isnan(table.numbers).any(axis=0), np.zeros(table.codes.shape[1], bool)]
         axes = np.sort(np.argsort(-slopes * span, kind="stable")[:_MOST_AXES])
+        reach = _reach(ordered)
         return cls(
-            *_reach(ordered),
+            *reach,
             slopes,
             gaps,
             gap_slopes,
             np.where(is_known, 0, effects.swaps**2 / 2),
             axes,
-            *_prototypes(numbers[:, axes] * slopes[axes], rng),
+            *_prototypes(np.clip(numbers, *reach)[:, axes] * slopes[axes], rng),
         )
 
     def around(self, table: EncodedTable) -> Self:
@@ -159,7 +160,8 @@ def _reach(ordered: Floats) -> tuple[Floats, Floats]:
     """
     second = min(1, len(ordered) // 8)
     inner = min(SMALLEST_CLUSTER, len(ordered) // 4)
-    low, high = (1.5 * side[second] - 0.5 * side[inner] for side in (ordered, ordered[::-1]))
+    tails = ((side[second], side[second] - side[inner]) for side in (ordered, ordered[::-1]))
+    low, high = (blurred(end + tail / 2, np.abs(tail) / 2) for end, tail in tails)
     return low, high
 
 
@@ -172,4 +174,5 @@ def _prototypes(points: Floats, rng: np.random.Generator) -> tuple[Floats, Float
     distances = np.sqrt(np.maximum(squared.min(axis=1), 0))
     radii = np.full(len(centers), np.quantile(distances, _WITHIN_REACH))
     np.maximum.at(radii, squared.argmin(axis=1), distances)
-    return centers, 1.01 * radii  # so that no row lies on the edge, where rounding would decide
+    # Beyond the farthest row, which an exact radius would give away, and where rounding decides.
+    return centers, blurred(1.03 * radii, 0.04 * radii)

@@ -8,6 +8,7 @@ from typing import NamedTuple, Self
 
 import numpy as np
 
+from dubito.anonymity import shared_moments
 from dubito.arrays import Array, Floats
 from dubito.predictive.fallback import Shares
 from dubito.predictive.mixture import Components, joined_remoteness, log_weighted_sum
@@ -52,11 +53,8 @@ class Marginal:
     @classmethod
     def fit(cls, targets: Floats, weights: Floats, transform: TargetTransform) -> Self:
         """From weighted targets in their own units."""
-        size = float(np.abs(targets).max()) or 1.0  # so that no square overflows
-        both = np.stack([transform.forward(targets), targets / size])
-        means = np.average(both, axis=1, weights=weights)
-        stds = np.sqrt(np.average((both - means[:, None]) ** 2, axis=1, weights=weights))
-        return cls(means[0], max(stds[0], _LEAST_SPREAD), size * means[1], size * stds[1])
+        center, spread = shared_moments(transform.forward(targets), weights)
+        return cls(center, max(spread, _LEAST_SPREAD), *shared_moments(targets, weights))
 
 
 class _Blend(NamedTuple):

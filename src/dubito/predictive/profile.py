@@ -7,7 +7,7 @@ from typing import Self
 import numpy as np
 import pandas as pd
 
-from dubito.anonymity import SMALLEST_CLUSTER
+from dubito.anonymity import SMALLEST_CLUSTER, shared_mean, winsorised
 from dubito.arrays import Array, Bools, Floats, Ints
 from dubito.data.columns import NumberColumn
 from dubito.data.encoded import Encoded, EncodedTable
@@ -32,11 +32,8 @@ def bin_edges(values: Floats) -> Floats:
     # Windows that overlapped would give single values away, so few values repeat an edge instead.
     starts = np.linspace(0, len(ordered) - width, min(len(ordered) // width, _EDGES)).astype(int)
     starts = np.pad(starts, (0, _EDGES - len(starts)), mode="edge")
-    windows = ordered[starts[:, None] + np.arange(width)]
-    # Clipped, so that a value which fills its window is the edge exactly.
-    means = np.clip(windows.mean(axis=1, dtype=np.float64), windows[:, 0], windows[:, -1])
-    edges: Floats = means.astype(values.dtype)
-    return edges
+    windows = winsorised(ordered)[np.arange(width)[:, None] + starts]  # [row, edge]
+    return np.sort(shared_mean(windows)).astype(values.dtype)
 
 
 def bin_numbers(values: Floats, edges: Floats) -> Ints:

@@ -8,7 +8,7 @@ then have the table's means, most of its spread, and roughly its correlations.
 
 import numpy as np
 
-from dubito.anonymity import SMALLEST_CLUSTER
+from dubito.anonymity import SMALLEST_CLUSTER, shared_mean, winsorised
 from dubito.arrays import Floats, Ints
 from dubito.data.encoded import EncodedTable
 
@@ -61,8 +61,8 @@ def _slice_means(values: Floats, clusters: list[Ints]) -> Floats:
     filled = np.argsort([is_gap[rows].mean() for rows in clusters], kind="stable")[:slices]
     centers = [np.nan_to_num(values[clusters[cluster]]).mean() for cluster in filled]
     wild = int(_WILD_SHARE * len(known))
-    known = np.clip(known, known[wild], known[-1 - wild])
-    rising = [part.mean(dtype=np.float64) for part in np.array_split(known, slices)]
+    known = winsorised(np.clip(known, known[wild], known[-1 - wild]))
+    rising = [shared_mean(part) for part in np.array_split(known, slices)]
     means[filled[np.argsort(centers, kind="stable")]] = rising
     return means
 

@@ -5,7 +5,7 @@ from typing import Self
 
 import numpy as np
 
-from dubito.anonymity import SHARED_BY, SMALLEST_CLUSTER
+from dubito.anonymity import SHARED_BY, SMALLEST_CLUSTER, shared_mean, winsorised
 from dubito.arrays import Floats, Ints
 
 _END_SHARE = 0.005
@@ -22,12 +22,13 @@ def filled(numbers: Floats) -> Floats:
 def ends(ordered: Floats) -> tuple[Floats, Floats]:
     """[number] the low and the high end of each sorted column of `ordered` [row, number].
 
-    An end is a mean of the outermost values, so one typo moves it little and it is no row. It
+    An end is a mean of the outermost values, so one typo does not move it and it is no row. It
     reaches at least as far as any value that several rows share, however rare that is.
     """
     few = min(SMALLEST_CLUSTER, len(ordered) // 4)
     count = max(few, int(_END_SHARE * len(ordered)), 2)
-    low, high = (end.mean(0, dtype=np.float64) for end in (ordered[:count], ordered[-count:]))
+    pulled = winsorised(ordered)
+    low, high = shared_mean(pulled[:count]), shared_mean(pulled[-count:])
     values = ordered[SHARED_BY - 1 :]
     is_shared = values == ordered[: len(values)]
     return (

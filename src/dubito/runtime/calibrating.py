@@ -6,6 +6,7 @@ from typing import Any, NamedTuple, Self
 
 import numpy as np
 
+from dubito.anonymity import SHARED_BY
 from dubito.arrays import Array, Floats, Ints
 from dubito.data.encoded import Encoded, EncodedTable
 from dubito.data.images.features import EncodedFeatures
@@ -119,8 +120,8 @@ class Asked(NamedTuple):
     false_alarm: float | None
 
     def policy(self, detector: Detector) -> Policy:
-        """With the rate that this detector allows."""
-        rates = [rate for rate in DEFAULT_RATES if rate >= detector.tail and detector.allows(rate)]
+        """With a rate whose bar several rows reach, so that an odd one cannot hide every fault."""
+        rates = [r for r in DEFAULT_RATES if r >= detector.tail and detector.allows(r, SHARED_BY)]
         rate = (
             min(rates, default=DEFAULT_RATES[-1]) if self.false_alarm is None else self.false_alarm
         )

@@ -22,7 +22,7 @@ from dubito.predictive.mixture import Mixture
 from dubito.predictive.novelty.causes import novelty_causes
 from dubito.predictive.novelty.detector import DEFAULT_RATES, Detector
 from dubito.predictive.policy import Policy
-from dubito.predictive.profile import Profile
+from dubito.predictive.profile import Profile, data_digest
 from dubito.predictive.regression import ValueTask
 from dubito.predictive.task import Task
 from dubito.runtime.archive import FORMAT
@@ -124,6 +124,12 @@ class Model:
 
         Unless it `keeps_rate` of false alarms, it takes the default that suits these rows.
         """
+        digest = data_digest(sample.inputs, sample.targets)
+        if self.profile is not None and digest == self.profile.digest.tobytes():
+            raise InputError(
+                "These are the rows of the fit, on which the model does better than it will on "
+                "others. Calibrate on rows that it has never seen."
+            )
         asked = Asked(self.coverage, self.false_alarm if keeps_rate else None)
         so_far = self.policy(false_alarm=self.false_alarm or DEFAULT_RATES[0])
         fresh = calibrate_on_fresh(

@@ -115,9 +115,9 @@ class Detector:
         bars = self.thresholds.bars
         return np.r_[bars[::-1], bars[0] + _WILD], np.r_[0.0, 1 - self.p_values[::-1], 1.0]
 
-    def allows(self, false_alarm: float) -> bool:
-        """Whether the ordinary rows are enough for some rank to be under `false_alarm`."""
-        return bool(1 - self.p_values[0] > 1 - false_alarm)
+    def allows(self, false_alarm: float, misses: int = 1) -> bool:
+        """Whether the rows are enough for a bar under `false_alarm` that so many of them reach."""
+        return bool((1 - self.p_values[self.thresholds.misses >= misses] > 1 - false_alarm).any())
 
     def check_rows(self, false_alarm: float) -> None:
         """Warn if the ordinary rows are too few for any rank to be under `false_alarm`."""

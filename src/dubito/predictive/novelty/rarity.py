@@ -30,7 +30,7 @@ def common_levels(table: EncodedTable, slot: int) -> Ints:
     counts[[table.layout.new_codes[slot], table.layout.pooled_codes[slot]]] = 0
     order = np.argsort(-counts, kind="stable")
     cut = counts[order[_MOST_LEVELS:]].max(initial=0)
-    return order[counts[order] > cut + _FAR * np.sqrt(cut)]
+    return order[: np.count_nonzero(counts > cut + _FAR * np.sqrt(cut))]
 
 
 def rare_directions(
