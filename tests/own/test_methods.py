@@ -40,7 +40,7 @@ def test_each_method_trains_a_new_module(noisy_classes, method):
 def test_auto_improves_on_a_trained_module(noisy_classes):
     module, _, unseen, (x, y) = noisy_classes
     loader = DataLoader(TensorDataset(*unseen), 100, shuffle=True, generator=torch.Generator())
-    model = dubito.Classifier(network=module, **QUICK).fit(loader)
+    model = dubito.Classifier(network=module, **QUICK).fit(loader, calibration="split")
     own = module(x).softmax(1).detach()
     assert metrics.nll(y, model.predict_proba(x)) < metrics.nll(y, own) / 2
     assert model.score(x, y) > metrics.accuracy(y, own)
@@ -141,5 +141,6 @@ def test_auto_keeps_to_max_depth_even_where_the_whole_network_is_better():
         torch.manual_seed(0)
         module, x = Deep(), torch.randn(300, 4)
     config = Config(max_depth=1, epochs=2)
-    model = dubito.Regressor(network=module, config=config, **QUICK).fit(x, module(x).detach())
+    model = dubito.Regressor(network=module, config=config, **QUICK)
+    model.fit(x, module(x).detach(), calibration="split")
     assert len(model.architecture_.hidden) <= 3  # the stem, and one block's two layers

@@ -37,11 +37,10 @@ def test_it_is_as_good_as_temperature_scaling_and_covers(noisy_classes, wrapped)
 
 
 @pytest.mark.filterwarnings("ignore:.*look unfamiliar")  # the module is far less sure of them
-def test_rows_that_trained_it_are_warned_of_and_fresh_ones_mend_it(noisy_classes, wrapped):
+def test_rows_that_trained_it_give_small_sets_and_fresh_ones_mend_it(noisy_classes, wrapped):
     module, seen, unseen, (x, y) = noisy_classes
     assert any("never seen these rows" in note for note in wrapped._model.record.notes)
-    with pytest.warns(DubitoWarning, match="look memorised.*calibrate"):
-        model = dubito.wrap(module, *seen)
+    model = dubito.wrap(module, *seen, random_state=0)
     assert model._model.evaluate(x, y)["coverage"] < 0.8
     model.calibrate(DataLoader(TensorDataset(*unseen), 64, shuffle=True))
     assert 0.86 < model._model.evaluate(x, y)["coverage"] < 0.94
@@ -110,10 +109,11 @@ def test_a_class_that_the_rows_lack_is_kept(noisy_classes):
     assert model.score(x, y) > 0.55
 
 
+@pytest.mark.filterwarnings("ignore:.*hardly ever predicted")
 def test_tokens_outside_the_vocabulary_are_refused(zoo):
     module, x = zoo("tokens", rows=200)
     with pytest.warns(DubitoWarning, match="hardly better than a constant"):
-        model = dubito.wrap(module, x, torch.arange(200) % 3)
+        model = dubito.wrap(module, x, torch.arange(200) % 3, random_state=0)
     with pytest.raises(InputError, match=r"Row 2 of X holds 11.*tokens from 0 to 10"):
         model.predict(np.array([[1] * 6, [11] * 6]))
 
