@@ -126,7 +126,7 @@ class Unexportable(nn.Module):
 @pytest.mark.parametrize(
     ("estimator", "layer", "complaint"),
     [
-        (dubito.Classifier, nn.Linear(4, 7), "gives 7 outputs for each row, and the target has 3"),
+        (dubito.Classifier, nn.Linear(4, 2), "gives 2 outputs for each row, and the target has 3"),
         (dubito.Regressor, nn.Linear(4, 2), "gives 2 outputs for each row, and a regressor's"),
         (dubito.Classifier, nn.Sequential(nn.Linear(4, 3), Unexportable()), "ONNX, in layer '1'"),
     ],

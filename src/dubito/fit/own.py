@@ -8,13 +8,15 @@ from typing import Self, final
 
 import numpy as np
 import torch
+from scipy.optimize import linear_sum_assignment
 from torch import Tensor, nn
 
 from dubito.architecture import Architecture, OwnArchitecture, Shape
 from dubito.arrays import Array, Ints
 from dubito.config import FitOptions
 from dubito.data.encoded import Encoded, EncodedImages, EncodedTable, EncodedTensors
-from dubito.data.targets import Labels
+from dubito.data.names import listed
+from dubito.data.targets import Labels, Target
 from dubito.data.tensors import TensorSchema
 from dubito.data.training import TrainingSet
 from dubito.errors import InputError, gist
@@ -42,7 +44,6 @@ from dubito.predictive.policy import warn
 from dubito.runtime.graph_check import check_graph
 
 _EXAMPLE_ROWS, _JUDGED_ROWS = 5, 256
-_LEAST_CLASSES_SEEN = 0.75  # of the outputs; with fewer, the network was made for another target
 _SMALLEST_BATCH = 8
 _VALUES_PER_BATCH = 100_000_000  # of all layers' outputs together
 _WIDTHS, _ACTIVATIONS = (0.5, 1.0, 1.5), (OwnArchitecture.KEPT, "relu", "silu", "elu")
@@ -52,7 +53,8 @@ _TUNING_SHARE = 0.2  # of that rate, for one that came trained
 # Epochs, and the fewest and the most steps.
 _WORK_TO_TRAIN, _WORK_TO_TUNE, _WORK_FOR_EXITS = (20, 600, 3000), (4, 200, 600), (6, 400, 1500)
 _TRAINED_ERROR, _LEAST_ERROR = 0.8, 1e-6
-_MOST_TEMPERATURE = 1.4
+_MOST_TEMPERATURE, _TEMPERATURE_ROUNDS = 1.4, 4
+_LOGIT_STDS = (0.3, 20.0)  # outside these, the likelihood is too flat to fit a temperature
 _TOLERANCE = 1e-3  # of the largest output
 
 
@@ -84,7 +86,9 @@ class OwnProblem(Problem):
             if has_classes:
                 anatomy, data = _for_classes(anatomy, data)
             likelihood = plain_likelihood(data, options)
-            anatomy, error = _judged(anatomy, likelihood, x, data.targets[rows], options)
+            anatomy, error = _judged(
+                anatomy, likelihood, x, data.targets[rows], data.target, options
+            )
             problem = cls(
                 *(data, options, Settings(options), likelihood, seed),
                 anatomy=anatomy,
@@ -103,10 +107,7 @@ class OwnProblem(Problem):
     @property
     def pretrained(self) -> str | None:
         # A new output layer hides whatever lies under it, so the loss alone cannot tell.
-        is_new = not self.is_trained and all(
-            map(_is_as_initialised, self.options.network.modules())
-        )
-        return None if is_new else "network"
+        return "network" if self.is_trained or came_trained(self.options) else None
 
     def tensors(self, rows: Ints) -> Rows:
         return StoredRows(self.data.inputs.take(rows))
@@ -228,6 +229,11 @@ class OwnProblem(Problem):
             ) from error
 
 
+def came_trained(options: FitOptions) -> bool:
+    """Whether the user says so, by wrapping the network, or its weights show it."""
+    return options.method == "wrap" or not all(map(_is_as_initialised, options.network.modules()))
+
+
 def _is_as_initialised(layer: nn.Module) -> bool:
     """Whether its own vectors, such as biases and running means, show no training.
 
@@ -274,8 +280,7 @@ def _for_classes(anatomy: Anatomy, data: TrainingSet) -> tuple[Anatomy, Training
         return replace(anatomy, weight=weight, bias=bias), data
     if outputs == len(classes):
         return anatomy, data
-    are_positions = classes.dtype.kind in "iu" and classes[0] >= 0
-    if not (are_positions and _LEAST_CLASSES_SEEN * outputs < classes[-1] + 1 <= outputs):
+    if not (classes.dtype.kind in "iuf" and classes[0] >= 0 and classes[-1] < outputs):
         raise InputError(
             f"The network gives {outputs} output{'s' * (outputs > 1)} for each row, and the target "
             f"has {len(classes)} classes. Give it one output for each class, in sorted order. If "
@@ -285,20 +290,27 @@ def _for_classes(anatomy: Anatomy, data: TrainingSet) -> tuple[Anatomy, Training
         f"The target has only {len(classes)} of the network's {outputs} classes. The others are "
         "kept, but nothing is known of how well they are predicted."
     )
-    return anatomy, data.with_target(
-        replace(data.target, classes=np.arange(outputs, dtype=classes.dtype))
-    )
+    dtype = np.promote_types(classes.dtype, np.min_scalar_type(-outputs))
+    return anatomy, data.with_target(replace(data.target, classes=np.arange(outputs, dtype=dtype)))
 
 
 @torch.no_grad()
 def _judged(
-    anatomy: Anatomy, likelihood: Likelihood, x: Tensor, targets: Array, options: FitOptions
+    anatomy: Anatomy,
+    likelihood: Likelihood,
+    x: Tensor,
+    targets: Array,
+    target: Target,
+    options: FitOptions,
 ) -> tuple[Anatomy, float]:
     """The network in the likelihood's units, and its `OwnProblem.error` on these rows."""
     features = torch.cat([anatomy.program(part) for part in x.split(_SMALLEST_BATCH)])
     outputs = (features @ anatomy.weight + anatomy.bias).numpy()
-    if not isinstance(likelihood, Gaussian):
-        return _judged_classes(anatomy, outputs, targets)
+    if isinstance(target, Labels):
+        order = _checked_order(outputs, targets, target.classes, options)
+        anatomy = replace(anatomy, weight=anatomy.weight[:, order], bias=anatomy.bias[order])
+        return _judged_classes(anatomy, outputs[:, order], targets, options.method == "wrap")
+    assert isinstance(likelihood, Gaussian)
     if outputs.shape[1] != 1:
         raise InputError(
             f"The network gives {outputs.shape[1]} outputs for each row, and a regressor's must "
@@ -314,14 +326,53 @@ def _judged(
     return replace(anatomy, weight=anatomy.weight / transform.scale, bias=bias), as_given
 
 
-def _judged_classes(anatomy: Anatomy, logits: Array, labels: Array) -> tuple[Anatomy, float]:
-    raw, weights = ClassMixture(logits[None], np.ones(1)), np.ones(len(labels))
-    temperature = fit_widening(raw, labels, weights)
+def _checked_order(logits: Array, labels: Ints, classes: Array, options: FitOptions) -> list[int]:
+    """[class] its logit: the one in its sorted place, unless another order is clearly right."""
+    guesses, own = logits.argmax(1), list(range(len(classes)))
+
+    def matched(rows: slice) -> Ints:
+        confusion = np.eye(len(classes)) / 2  # a tie leaves a class in its place
+        np.add.at(confusion, (labels[rows], guesses[rows]), 1)
+        return np.asarray(linear_sum_assignment(confusion, maximize=True)[1])
+
+    if not came_trained(options):
+        return own
+    # Some order suits any rows by chance, so each half is judged by the other's, in a sign test.
+    halves, is_right = (slice(0, None, 2), slice(1, None, 2)), np.empty(len(labels), bool)
+    for half, other in (halves, halves[::-1]):
+        is_right[half] = matched(other)[labels[half]] == guesses[half]
+    gains = is_right.astype(int) - (labels == guesses)
+    is_useful = np.sum(~is_right) < _TRAINED_ERROR * (len(labels) - np.bincount(labels).max())
+    if not (is_useful and gains.sum() > 3 * math.sqrt(gains @ gains)):
+        return own
+    order = matched(slice(None))
+    found = (
+        f"The network's logits seem to stand for {listed(classes[order.argsort()].tolist(), 20)}, "
+        f"and not for the labels in sorted order: it gets {np.mean(order[labels] == guesses):.0%} "
+        f"of the rows right that way, against {np.mean(labels == guesses):.0%}."
+    )
+    if options.method == "wrap":
+        raise InputError(f"{found} Give as y the number of each row's logit, counted from 0.")
+    warn(f"{found} Its copy starts from that order.")
+    return list(order.tolist())
+
+
+def _judged_classes(
+    anatomy: Anatomy, logits: Array, labels: Array, is_fixed: bool
+) -> tuple[Anatomy, float]:
+    """Validation and calibration expect a temperature near 1, and a network's may be anything."""
+    weights = np.ones(len(labels))
     shares = base_rates(labels, weights, logits.shape[1])
     mistakes = np.mean(logits.argmax(1) != labels) / (1 - shares.max())
+    least = 0.0 if is_fixed or mistakes < _TRAINED_ERROR else 1.0  # a new network is rightly unsure
+    std = float(logits.std(axis=1, dtype=np.float64).mean()) or 1.0
+    cut = max(std / float(np.clip(std, *_LOGIT_STDS)), least)
+    for _ in range(_TEMPERATURE_ROUNDS):  # the prior keeps each round's near 1
+        raw = ClassMixture(logits[None] / cut, np.ones(1))
+        temperature = fit_widening(raw, labels, weights)
+        kept = float(np.clip(temperature, 1 / _MOST_TEMPERATURE, _MOST_TEMPERATURE))
+        cut = max(cut * temperature / kept, least)
     # Where one class is rare, a good network makes about as many mistakes as a constant.
     nll = raw.widened(temperature).log_likelihood(labels).sum() / np.log(shares[labels]).sum()
-    # Validation and calibration expect a temperature near 1. An overfitted network's may be 10.
-    cut = max(temperature / _MOST_TEMPERATURE, 1.0)
     scaled = replace(anatomy, weight=anatomy.weight / cut, bias=anatomy.bias / cut)
     return scaled, float(min(mistakes, nll))

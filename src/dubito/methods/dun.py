@@ -42,6 +42,12 @@ def fit(problem: Problem, run: Run) -> Trained:
             "'exact', or depth_objective to 'elbo'."
         )
 
+    if isinstance(problem, OwnProblem) and len(problem.anatomy.blocks) < 2:
+        raise InputError(
+            "Method 'dun' weighs the exits after a network's blocks, and this network has only "
+            "one, so it would have no epistemic uncertainty. Use 'auto' or 'laplace'."
+        )
+
     # 1. Residual blocks, with one output block for every depth.
     architecture = replace(
         settings.unsearched(problem.depth_template()),

@@ -72,7 +72,8 @@ class Anatomy:
         width = prod(program.calls[program.output].shape[1:])
         last = _before_reshapes(program)
         weight, bias = torch.eye(width), torch.zeros(width)
-        if last.op == "linear" and last.shape[0] == ROWS and prod(last.shape[1:]) == width:
+        # A layer that is applied at several positions gives only some of the outputs at each.
+        if last.op == "linear" and last.shape[0] == ROWS and last.shape[-1] == width:
             names = last.inputs[1:]
             if all(name in program.tensors for name in names):
                 weight, *given = (program.tensors[name].detach() for name in names)
