@@ -99,7 +99,8 @@ class _Estimator(BaseEstimator):  # type: ignore[misc]
             network: Your own `torch.nn.Module`, trained or not, in place of our templates. A copy
                 of it is adapted, starting from its weights. It takes one tensor, and gives a logit
                 for each class in sorted order, or one number. Tensors and arrays reach it as they
-                are, a table as encoded columns, and images as [row, channel, h, w] from 0 to 1.
+                are, and images as [row, channel, h, w] from 0 to 1. If it came trained, it gets a
+                table's numbers and the images' size unchanged; a new one gets encoded columns.
             config: The methods' own settings.
             device: Where to train: `auto`, `cpu`, `cuda` or `cuda:N`. `auto` takes a GPU only for
                 images. Prediction uses the CPU.
@@ -175,16 +176,16 @@ class _Estimator(BaseEstimator):  # type: ignore[misc]
         is_aligned = any(each is not None for each in (y, sample_weight, groups, time))
         X, y = unstreamed(X, y, keeps_order=is_aligned)
         X, sample_weight, groups = self._without_roles(X, sample_weight, groups)
-        check_aligned(X, y, "y")  # the user's own network gets the rows without their index
         with parameters.checkpoint_lock(), progress_display(self.verbose) as progress:
             data = TrainingSet.prepare(
-                parameters.inputs(X),
+                X,
                 y,
                 target_type=self._target_type,
                 column_types=self.column_types,
                 missing=self.missing,
                 image_size=self.image_size,
                 extractor=parameters.extractor(progress, started),
+                reader=parameters.reader(),
                 sample_weight=sample_weight,
                 groups=groups,
                 time=time,

@@ -5,6 +5,7 @@ from collections.abc import Mapping
 from concurrent.futures import Executor
 from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass, replace
+from functools import partial
 from numbers import Integral
 from pathlib import Path
 from typing import Any, Literal, NamedTuple, Self
@@ -14,7 +15,7 @@ import numpy as np
 from dubito.config import Config, FitOptions
 from dubito.data.images.features import FeatureSchema
 from dubito.data.images.schema import ImageSize, backbone_advice, checked_size
-from dubito.data.inputs import Extractor, for_own_network
+from dubito.data.inputs import Extractor, Reader, as_raw, for_own_network
 from dubito.data.targets import Labels
 from dubito.data.training import TrainingSet
 from dubito.data.vocabulary import marker_list
@@ -73,11 +74,13 @@ class Parameters:
         options = FitOptions(config=config, seed=_seed(random_state), **others)
         return cls(options, column_types, verbose, image_size, backbone, missing)
 
-    def inputs(self, X: Any) -> Any:
-        """`X`, marked if it is to reach the user's own network as it is."""
+    def reader(self) -> Reader:
+        """What takes the training inputs. The user's own network may need them as they are."""
         if self.options.network is None:
-            return X
-        return for_own_network(X, is_fixed=self.options.method == "wrap")
+            return as_raw
+        from dubito.fit.own import knows_its_inputs  # needs torch
+
+        return partial(for_own_network, is_trained=knows_its_inputs(self.options))
 
     def checkpoint_lock(self) -> AbstractContextManager[None]:
         """To be held from before the extractor runs until the fit ends."""

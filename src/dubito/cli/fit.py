@@ -153,7 +153,7 @@ def fit(
     ):
         extractor = parameters.extractor(progress, started)
         dataset = read_dataset(data, reading)
-        rows, kinds = roles.apply(dataset, size, progress, extractor, parameters.inputs)
+        rows, kinds = roles.apply(dataset, size, progress, extractor, parameters.reader())
         if unfamiliar is not None:
             rows = rows.with_unfamiliar(read_foreign(unfamiliar, reading, rows.schema))
         if contact_sheet:

@@ -1,6 +1,6 @@
 """From the options of `dubito fit` that name columns to a training set."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -8,7 +8,7 @@ import pandas as pd
 
 from dubito.data.cells import Dialect
 from dubito.data.images.schema import ImageSize
-from dubito.data.inputs import Extractor, types_on_images
+from dubito.data.inputs import Extractor, Reader, as_raw, types_on_images
 from dubito.data.names import listed
 from dubito.data.targets import Labels, Quantity, infer_task
 from dubito.data.training import TrainingSet
@@ -52,13 +52,16 @@ class Roles:
         image_size: ImageSize | None,
         progress: Progress,
         extractor: Extractor | None = None,
-        inputs: Callable[[Any], Any] = lambda X: X,
+        reader: Reader = as_raw,
     ) -> tuple[TrainingSet, dict[str, str]]:
         """The training set, and the kinds of column that were asked for."""
         task, given, note = self.assigned(dataset)
-        given["X"] = inputs(given["X"])
         data = TrainingSet.prepare(
-            **given, target_type=_TARGET_TYPES[task], image_size=image_size, extractor=extractor
+            **given,
+            target_type=_TARGET_TYPES[task],
+            image_size=image_size,
+            extractor=extractor,
+            reader=reader,
         )
         progress.note(note)
         return data, given["column_types"]

@@ -1,7 +1,6 @@
 """The one place that tells a caller's images, tables and tensors apart."""
 
-from collections.abc import Mapping
-from contextlib import suppress
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, replace
 from typing import Any, Protocol, Self, TypeAlias
 
@@ -17,11 +16,17 @@ from dubito.data.headers import check_one_header
 from dubito.data.images.backbone import Backbone
 from dubito.data.images.collection import Images, as_images, path_columns
 from dubito.data.images.features import FeatureSchema
-from dubito.data.images.schema import ImageSchema, ImageSize, checked_size
+from dubito.data.images.schema import (
+    LARGEST_SIDE,
+    SMALLEST_SIDE,
+    ImageSchema,
+    ImageSize,
+    checked_size,
+)
 from dubito.data.kinds import AS_ASKED, MIXED_UNITS
-from dubito.data.names import find_name, listed, match_names, warn
+from dubito.data.names import check_distinct, find_name, listed, match_names, warn
 from dubito.data.numerals import same_currency
-from dubito.data.schema import TableSchema
+from dubito.data.schema import TableSchema, stated_kinds
 from dubito.data.tensors import TensorSchema, as_array, as_numbers, is_tensor
 from dubito.data.vocabulary import case_twin_notes
 from dubito.errors import InputError
@@ -87,6 +92,24 @@ class RawTable:
         notes += self._total_notes() + self._marker_notes(schema, table)
         return Learned(schema.with_missing_shares(table), table, notes)
 
+    def as_given(self) -> "RawTensors":
+        """Its numbers as they are, less the columns that are to be left out."""
+        frame = self.frame.rename(columns=str)
+        check_distinct(list(frame))
+        kinds = stated_kinds(self.column_types, list(frame))
+        frame = frame.drop(columns=[name for name in kinds if kinds[name] in _UNUSED_KINDS])
+        others = [
+            n for n in frame if kinds.get(n) in ("category", "date") or not _is_numeric(frame[n])
+        ]
+        if others:
+            raise InputError(
+                f"The network came trained, so it gets the table's numbers as they are, and these "
+                f"columns hold something else: {listed(others)}. Encode them as for its training, "
+                "or leave them out with --ignore (column_types). A network that is to learn "
+                "dubito's encoding must begin with nn.LazyLinear."
+            )
+        return RawTensors(as_numbers(frame).astype(np.float32), tuple(frame))
+
     def _marker_notes(self, schema: TableSchema, table: EncodedTable) -> list[str]:
         numbers = {column.name for column in schema.columns if isinstance(column, NumberColumn)}
         positions = {name: position for position, name in enumerate(schema.names)}
@@ -128,6 +151,19 @@ class RawImages:
         schema, notes = ImageSchema.infer(images, self.image_size)
         self._warn_of_unused_columns()
         return Learned(schema, images.encode(schema.shape), notes)
+
+    def as_given(self) -> Self:
+        """At their own size, unless one is asked for."""
+        if self.image_size is not None:
+            return self
+        (height, width), *others = np.unique(self.images.shapes()[:, :2], axis=0).tolist()
+        if others or min(height, width) < SMALLEST_SIDE or max(height, width) > LARGEST_SIDE:
+            sizes = f"{1 + len(others):,} sizes" if others else f"{height} x {width} pixels"
+            raise InputError(
+                f"The network came trained, and these images, of {sizes}, must be resized for it. "
+                "Give the size that it was trained on, with --image-size (in Python, image_size)."
+            )
+        return replace(self, image_size=(height, width))
 
     def learn_through(
         self, extractor: Extractor, targets: Array, order: Ints, fewest: int
@@ -175,22 +211,37 @@ class RawTensors:
         return Learned(schema, schema.encode(self.values), [])
 
 
-def for_own_network(X: Any, *, is_fixed: bool) -> Any:
-    """Tensors and arrays become `RawTensors`, but for NumPy's uint8 images.
+Raw: TypeAlias = RawTable | RawImages | RawTensors
+Reader: TypeAlias = Callable[
+    [Any, Mapping[Any, str] | None, ImageSize | None, tuple[str, ...]], Raw
+]
 
-    So does a table of numbers if the network `is_fixed`: it could not learn our encoding.
+
+def for_own_network(
+    X: Any,
+    column_types: Mapping[Any, str] | None,
+    image_size: ImageSize | None,
+    missing: tuple[str, ...] = (),
+    *,
+    is_trained: bool,
+) -> Raw:
+    """`as_raw`, but tensors and arrays stay as they are, except for NumPy's uint8 images.
+
+    A network that `is_trained` knows neither our encoding of a table nor our size for images.
     """
-    if isinstance(X, pd.DataFrame):
-        with suppress(InputError):
-            return (
-                RawTensors(as_numbers(X).astype(np.float32), tuple(map(str, X))) if is_fixed else X
-            )
-        return X
     if isinstance(X, np.ndarray):
         is_as_given = X.dtype.kind in "fiub" and not (X.dtype == np.uint8 and X.ndim > 2)
     else:
         is_as_given = is_tensor(X) or (isinstance(X, list | tuple) and all(map(is_tensor, X)))
-    return RawTensors(as_numbers(X)) if is_as_given else X
+    if not is_as_given:
+        raw = as_raw(X, column_types, image_size, missing)
+        return raw.as_given() if is_trained else raw
+    if column_types or image_size is not None:
+        raise InputError(
+            "These inputs reach the network as they are, so column_types and image_size have "
+            "nothing to change. Leave them out."
+        )
+    return RawTensors(as_numbers(X))
 
 
 def as_raw(
@@ -198,15 +249,8 @@ def as_raw(
     column_types: Mapping[Any, str] | None,
     image_size: ImageSize | None,
     missing: tuple[str, ...] = (),
-) -> RawTable | RawImages | RawTensors:
+) -> RawTable | RawImages:
     """Training inputs. An option that is for another kind is refused."""
-    if isinstance(X, RawTensors):
-        if column_types or image_size is not None:
-            raise InputError(
-                "These inputs reach the network as they are, so column_types and image_size have "
-                "nothing to change. Leave them out."
-            )
-        return X
     X = as_array(X)
     if (images := as_images(X)) is not None:
         if column_types:
@@ -261,6 +305,14 @@ def marker_notes(place: str, cell: object) -> list[str]:
         f"--missing={text} (in Python, missing)."
     )
     return [note] if text.strip("0.,") else []
+
+
+def _is_numeric(column: pd.Series) -> bool:
+    try:
+        as_numbers(column)
+    except InputError:
+        return False
+    return True
 
 
 def _warn_of_lost_columns(schema: TableSchema) -> None:

@@ -60,7 +60,7 @@ class TableSchema:
             )
         if not len(frame):
             raise InputError("The table has no rows (n_samples=0).")
-        kinds = _stated_kinds(column_types, names)
+        kinds = stated_kinds(column_types, names)
         columns = tuple(
             infer_column(name, without_markers(column, missing), kinds.get(name))
             for name, (_, column) in zip(names, frame.items(), strict=True)
@@ -282,7 +282,8 @@ def as_table(X: Any) -> pd.DataFrame:
     return as_frame(X if row is None else row)
 
 
-def _stated_kinds(column_types: Mapping[Any, str] | None, names: list[str]) -> dict[str, str]:
+def stated_kinds(column_types: Mapping[Any, str] | None, names: list[str]) -> dict[str, str]:
+    """The user's `column_types`, checked, under the table's own `names`."""
     if column_types is None:
         return {}
     if not isinstance(column_types, Mapping):

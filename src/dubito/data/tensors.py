@@ -15,6 +15,7 @@ from dubito.arrays import Array
 from dubito.data.encoded import EncodedTensors
 from dubito.data.images.collection import MOST_IN_MEMORY
 from dubito.data.names import listed
+from dubito.data.schema import as_table
 from dubito.errors import DubitoWarning, InputError
 
 _TARGET_KEYS = ("labels", "label", "targets", "target", "y")
@@ -44,8 +45,8 @@ class TensorSchema:
 
     def read(self, X: Any) -> tuple[EncodedTensors, pd.Index]:
         """The caller's rows, and their index."""
-        if isinstance(X, pd.DataFrame) and self.columns:
-            X = X.rename(columns=str)
+        if self.columns and (isinstance(X, Mapping | pd.Series) or hasattr(X, "columns")):
+            X = as_table(X).rename(columns=str)
             if lacking := [name for name in self.columns if name not in X]:
                 raise InputError(f"X lacks the columns {listed(lacking)}. Give those of the fit.")
             X = X[list(self.columns)]

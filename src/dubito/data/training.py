@@ -15,6 +15,7 @@ from dubito.data.images.schema import ImageSize
 from dubito.data.inputs import (
     Extractor,
     RawImages,
+    Reader,
     Schema,
     as_raw,
     marker_notes,
@@ -87,13 +88,14 @@ class TrainingSet:
         missing: Any = (),
         image_size: ImageSize | None = None,
         extractor: Extractor | None = None,
+        reader: Reader = as_raw,
         sample_weight: Any = None,
         groups: Any = None,
         time: Any = None,
     ) -> Self:
         """Leaves out rows without a target or a weight, and learns the schema from the rest."""
         markers = as_markers(missing)
-        raw = as_raw(X, column_types, image_size, markers)
+        raw = reader(X, column_types, image_size, markers)
         check_aligned(X, y, "y")
         answers = one_per_row(None, as_series(y), "y", len(raw))
         weights = read_weights(X, sample_weight, len(raw))

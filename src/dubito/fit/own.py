@@ -231,7 +231,21 @@ class OwnProblem(Problem):
 
 def came_trained(options: FitOptions) -> bool:
     """Whether the user says so, by wrapping the network, or its weights show it."""
-    return options.method == "wrap" or not all(map(_is_as_initialised, options.network.modules()))
+    layers = list(options.network.modules())
+    if options.method == "wrap" or not all(map(_is_as_initialised, layers)):
+        return True
+    # With no vector anywhere, only the matrices can tell.
+    has_vectors = any(weight.ndim == 1 for weight in options.network.parameters())
+    matrices = [m.weight.detach() for m in layers if type(m) is nn.Linear and not has_vectors]
+    return any(weight.abs().max() > _largest_initial(weight.shape[1]) for weight in matrices)
+
+
+def knows_its_inputs(options: FitOptions) -> bool:
+    """Whether it came trained, and does not begin with a lazy layer, which will take anything."""
+    if not isinstance(options.network, nn.Module):  # the trace will refuse it
+        return False
+    first = next(options.network.parameters(), None)
+    return came_trained(options) and (first is None or not nn.parameter.is_lazy(first))
 
 
 def _is_as_initialised(layer: nn.Module) -> bool:
@@ -248,7 +262,11 @@ def _is_as_initialised(layer: nn.Module) -> bool:
         return True
     fan_ins = [t[0].numel() for t in tensors if t.ndim > 1]
     largest = max(float(t.abs().max()) for t in tensors)
-    return bool(fan_ins) and largest <= 1.001 / math.sqrt(min(fan_ins))
+    return bool(fan_ins) and largest <= _largest_initial(min(fan_ins))
+
+
+def _largest_initial(fan_in: int) -> float:
+    return 1.001 / math.sqrt(fan_in)
 
 
 def _traced(options: FitOptions, example: Tensor, data: TrainingSet) -> Program:

@@ -1,0 +1,67 @@
+"""A module that came trained gets its inputs as it was trained on them."""
+
+import numpy as np
+import pandas as pd
+import pyarrow as pa
+import pytest
+import torch
+from torch import nn
+
+import dubito
+from dubito import Config, InputError
+
+pytestmark = pytest.mark.slow
+
+BRIEFLY = {"method": "plain", "config": Config(epochs=1), "random_state": 0}
+
+
+def table(rows=400):
+    rng = np.random.default_rng(0)
+    X = pd.DataFrame(rng.normal(50, [10, 1, 5], (rows, 3)), columns=["a", "b", "c"])
+    return X, 3 * X["a"] - 2 * X["b"] + rng.normal(size=rows)
+
+
+def trained(bias=True):
+    module = nn.Linear(3, 1, bias)
+    module.weight.data[:] = torch.tensor([3.0, -2.0, 0.0])
+    if bias:
+        module.bias.data[:] = 0
+    return module
+
+
+def test_a_table_gives_the_model_that_its_array_gives():
+    X, y = table()
+    model = dubito.Regressor(network=trained(bias=False), **BRIEFLY)
+    expected = model.fit(X.to_numpy(), y, calibration="split").predict(X.to_numpy())
+    assert model.score(X.to_numpy(), y) > 0.99
+    model.set_params(column_types={"name": "id"})
+    model.fit(X.assign(name=[f"row {i}" for i in X.index]), y, calibration="split")
+    backwards = X[["c", "b", "a"]]
+    for rows in (backwards, pa.Table.from_pandas(backwards)):
+        np.testing.assert_array_equal(model.predict(rows), expected)
+    np.testing.assert_allclose(model.predict(dict(backwards.iloc[0])), expected[:1], rtol=1e-6)
+
+
+def test_columns_that_it_cannot_have_been_trained_on_are_refused():
+    X, y = table()
+    with pytest.raises(InputError, match=r"something else: 'c'.*as for its training"):
+        dubito.wrap(trained(), X.assign(c=np.resize(["red", "blue"], len(X))), y)
+
+
+class Stripes(nn.Module):
+    """Tells the even columns of pixels from the odd, which any shrinking would blend."""
+
+    def forward(self, x):
+        return 20 * (x[..., ::2] - x[..., 1::2]).mean((1, 2, 3))
+
+
+def test_images_keep_their_size():
+    rng = np.random.default_rng(0)
+    y = np.arange(60) % 2
+    images = rng.integers(100, size=(60, 16, 128), dtype=np.uint8)
+    images += np.uint8(100) * (np.arange(128) % 2 != y[:, None, None])
+    model = dubito.wrap(Stripes(), images, y, random_state=0)
+    assert model.image_shape_ == (16, 128, 1)
+    assert model.score(images, y) == 1
+    with pytest.raises(InputError, match=r"of 2 sizes.*size that it was trained on"):
+        dubito.wrap(Stripes(), [images[0, :8], *images[1:]], y)
