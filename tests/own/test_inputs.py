@@ -65,3 +65,14 @@ def test_images_keep_their_size():
     assert model.score(images, y) == 1
     with pytest.raises(InputError, match=r"of 2 sizes.*size that it was trained on"):
         dubito.wrap(Stripes(), [images[0, :8], *images[1:]], y)
+
+
+def test_a_wrapped_table_is_explained_and_watched_by_its_columns(tmp_path):
+    X, y = table(800)
+    dubito.wrap(trained(), X[:400], y[:400], random_state=0).save(tmp_path / "model.dubito")
+    model, mean, X = dubito.load(tmp_path / "model.dubito"), X[:400].mean(), X[400:]
+    parts = model.explain(X[:5])
+    np.testing.assert_allclose(parts.sum(axis=1), model.predict(X[:5]), atol=1e-3)
+    np.testing.assert_allclose(parts[[*X]], (X[:5] - mean) * [3, -2, 0], atol=0.1)
+    assert not model.drift(X)["drifted"].any()
+    assert model.drift(X.assign(c=X["c"] + 5))["drifted"][[*X]].tolist() == [False, False, True]

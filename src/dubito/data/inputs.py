@@ -9,7 +9,7 @@ import pandas as pd
 
 from dubito.arrays import Array, Floats, Ints
 from dubito.data.cells import is_total, name_row, spell
-from dubito.data.columns import CategoryColumn, DateColumn, NumberColumn, UnusedColumn
+from dubito.data.columns import CategoryColumn, DateColumn, NumberColumn, Scaling, UnusedColumn
 from dubito.data.encoded import Encoded, EncodedTable
 from dubito.data.frames import as_frame
 from dubito.data.headers import check_one_header
@@ -26,6 +26,7 @@ from dubito.data.images.schema import (
 from dubito.data.kinds import AS_ASKED, MIXED_UNITS
 from dubito.data.names import check_distinct, find_name, listed, match_names, warn
 from dubito.data.numerals import same_currency
+from dubito.data.parsing import TextFormat
 from dubito.data.schema import TableSchema, stated_kinds
 from dubito.data.tensors import TensorSchema, as_array, as_numbers, is_tensor
 from dubito.data.vocabulary import case_twin_notes
@@ -265,6 +266,21 @@ def as_raw(
         raise only_for_images("--image-size (image_size)")
     check_one_header(frame, missing)
     return RawTable(frame, column_types, missing)
+
+
+def columns_of(schema: Schema) -> TableSchema | None:
+    """The columns that a review can name, if the rows came as a table."""
+    if isinstance(schema, TensorSchema) and schema.columns:
+        unscaled = Scaling(0.0, 1.0), TextFormat(), False
+        return TableSchema(tuple(NumberColumn(name, "", *unscaled) for name in schema.columns))
+    return schema if isinstance(schema, TableSchema) else None
+
+
+def cells_of(inputs: Encoded, columns: TableSchema) -> EncodedTable:
+    """The rows under their schema's `columns_of`."""
+    if isinstance(inputs, EncodedTable):
+        return inputs
+    return EncodedTable(inputs.load(), np.zeros((len(inputs), 0), np.int64), columns.layout)
 
 
 def schema_to_json(schema: Schema) -> dict[str, Any]:

@@ -11,6 +11,7 @@ from dubito.anonymity import SMALLEST_CLUSTER
 from dubito.arrays import Array, Bools, Floats, Ints
 from dubito.data.columns import NumberColumn
 from dubito.data.encoded import Encoded, EncodedTable
+from dubito.data.inputs import cells_of, columns_of
 from dubito.data.schema import TableSchema
 from dubito.data.training import TrainingSet
 from dubito.predictive.prototypes import prototypes
@@ -156,8 +157,9 @@ class Profile:
     def fit(cls, data: TrainingSet, answers: AnswerProfile) -> Self:
         """`answers` are for rows that the model has not learnt."""
         table = None
-        if isinstance(data.schema, TableSchema) and isinstance(data.inputs, EncodedTable):
-            table = TableProfile.fit(data.inputs, data.schema, data.groups, data.owners)
+        if columns := columns_of(data.schema):
+            cells = cells_of(data.inputs, columns)
+            table = TableProfile.fit(cells, columns, data.groups, data.owners)
         digest = np.frombuffer(data_digest(data.inputs, data.targets), np.uint8)
         return cls(digest, answers, table)
 

@@ -13,6 +13,7 @@ from scipy import special, stats
 from dubito.arrays import Array, Floats, Ints
 from dubito.data.columns import MAX_CARDINALITY, CategoryColumn, NumberColumn
 from dubito.data.encoded import Encoded
+from dubito.data.inputs import cells_of, columns_of
 from dubito.data.schema import TableSchema
 from dubito.data.targets import Labels
 from dubito.errors import InputError
@@ -48,15 +49,15 @@ def drift(model: Model, parts: Iterable[Encoded], false_alarm: float = FALSE_ALA
     """
     Policy(coverage=model.coverage, false_alarm=false_alarm)
     model.check_calibrated()
-    profile, schema = profile_of(model, "drift"), model.schema
+    profile, schema = profile_of(model, "drift"), columns_of(model.schema)
     tally, answers = None, np.zeros_like(profile.answers.counts)
     novelty = np.zeros(len(_NOVELTY_RANKS) + 1, np.int64)
     for inputs in parts:
         outcomes = model.outcomes(inputs)
         answers += profile.answers.count(outcomes.expectations)
         novelty += _novelty_counts(outcomes.novelty)
-        if profile.table is not None and isinstance(schema, TableSchema) and inputs.table:
-            counted = Tally.of(inputs.table, schema, profile.table.edges)
+        if profile.table is not None and schema is not None:
+            counted = Tally.of(cells_of(inputs, schema), schema, profile.table.edges)
             tally = counted if tally is None else tally + counted
     if (rows := int(answers.sum())) < FEWEST_ROWS:
         raise InputError(
@@ -64,7 +65,7 @@ def drift(model: Model, parts: Iterable[Encoded], false_alarm: float = FALSE_ALA
             f"{FEWEST_ROWS}, and several hundred to see a modest change."
         )
     verdicts, design_effect = dict[str, _Verdict](), float(model.counting.group_size)
-    if profile.table is not None and isinstance(schema, TableSchema) and tally is not None:
+    if profile.table is not None and schema is not None and tally is not None:
         by_column = dict(_column_verdicts(schema, profile.table, tally, model.time_column))
         for name in filter(by_column.__contains__, schema.names):
             verdicts[free_name(name, ANSWERS, schema.names)] = by_column[name]
