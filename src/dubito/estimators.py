@@ -24,7 +24,7 @@ from dubito.data.tensors import TensorSchema, unstreamed
 from dubito.data.training import TrainingSet, check_aligned, one_per_row
 from dubito.display import Verbosity, progress_display
 from dubito.errors import InputError, require
-from dubito.job import FreshRows, Parameters, train, with_rate
+from dubito.job import FreshRows, Parameters, checked_seed, train, with_rate
 from dubito.predictive.costs import Costs
 from dubito.predictive.policy import Policy
 from dubito.review import FALSE_ALARM
@@ -174,7 +174,8 @@ class _Estimator(BaseEstimator):  # type: ignore[misc]
         if isinstance(y, np.ndarray) and y.shape[1:] == (1,):
             y = column_or_1d(y, warn=True)
         is_aligned = any(each is not None for each in (y, sample_weight, groups, time))
-        X, y = unstreamed(X, y, keeps_order=is_aligned)
+        seed = parameters.options.seed
+        X, y = unstreamed(X, y, keeps_order=is_aligned, seed=seed)
         X, sample_weight, groups = self._without_roles(X, sample_weight, groups)
         with parameters.checkpoint_lock(), progress_display(self.verbose) as progress:
             data = TrainingSet.prepare(
@@ -191,10 +192,14 @@ class _Estimator(BaseEstimator):  # type: ignore[misc]
                 time=time,
             )
             if unfamiliar is not None:
-                examples, _ = unstreamed(unfamiliar)
+                examples, _ = unstreamed(unfamiliar, seed=seed)
                 data = data.with_unfamiliar(self._for_schema(examples, data.schema, "unfamiliar"))
             model, _ = train(
-                data, parameters, progress, started=started, calibration=_fresh_rows(calibration)
+                data,
+                parameters,
+                progress,
+                started=started,
+                calibration=_fresh_rows(calibration, seed),
             )
         return self._adopt(model)
 
@@ -638,21 +643,23 @@ def wrap(
     """
     if task not in ("auto", "classification", "regression"):
         raise InputError(f"task must be auto, classification or regression, but is {task!r}.")
-    X, y = unstreamed(X, y, keeps_order=y is not None)
+    seed = checked_seed(copy.deepcopy(parameters.get("random_state")))  # as the fit will draw it
+    X, y = unstreamed(X, y, keeps_order=y is not None, seed=seed)
     targets = as_series(y)
     is_quantity = targets.dtype.kind == "f" and targets.nunique() > 2
     kind = Regressor if task == "regression" or (task == "auto" and is_quantity) else Classifier
     return kind(method="wrap", network=network, **parameters).fit(X, targets, unfamiliar=unfamiliar)
 
 
-def _fresh_rows(calibration: Any) -> FreshRows | Literal["split"] | None:
+def _fresh_rows(calibration: Any, seed: int | None) -> FreshRows | Literal["split"] | None:
     if calibration is None:
         return None
     if isinstance(calibration, str) and calibration == "split":
         return "split"
     is_listed = isinstance(calibration, tuple | list) and 2 <= len(calibration) <= 4
     X, y, *others = calibration if is_listed else (calibration, None)
-    X, y = unstreamed(X, y, keeps_order=y is not None)
+    # Another seed than the fit's, or a stream that draws its rows would give the same ones again.
+    X, y = unstreamed(X, y, keeps_order=y is not None, seed=None if seed is None else seed + 1)
     if y is None:
         raise InputError("calibration must be 'split', a pair (X, y), or a Dataset of such pairs.")
     return FreshRows(X, y, *others)

@@ -71,7 +71,7 @@ class Parameters:
     ) -> Self:
         """From the keywords of an estimator."""
         config = Config() if config is None else config
-        options = FitOptions(config=config, seed=_seed(random_state), **others)
+        options = FitOptions(config=config, seed=checked_seed(random_state), **others)
         return cls(options, column_types, verbose, image_size, backbone, missing)
 
     def reader(self) -> Reader:
@@ -250,7 +250,7 @@ def _say_what_was_caught(model: Model, examples: int, progress: Progress) -> Non
         warn(f"{found} The rest look ordinary to it. Give more of them, or raise false_alarm.")
 
 
-def _seed(random_state: object) -> int | None:
+def checked_seed(random_state: object) -> int | None:
     """As in scikit-learn, a generator that the caller passes in is drawn from."""
     if isinstance(random_state, np.random.RandomState | np.random.Generator):
         return int.from_bytes(random_state.bytes(4), "little")

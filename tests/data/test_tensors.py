@@ -3,7 +3,7 @@ import pytest
 import torch
 from torch.utils.data import DataLoader, IterableDataset, TensorDataset
 
-from dubito import DubitoWarning, InputError
+from dubito import InputError
 from dubito.data import tensors
 from dubito.data.tensors import TensorSchema, unstreamed
 
@@ -32,11 +32,6 @@ def test_a_stream_gives_its_rows_in_memory_or_on_disk(source, room, monkeypatch)
     np.testing.assert_array_equal(x, X)
     np.testing.assert_array_equal(y, Y)
     assert isinstance(x.base.base, bytes) == (room > 100)
-
-
-def test_shuffling_is_warned_of_where_the_order_matters():
-    with pytest.warns(DubitoWarning, match="shuffle=False"):
-        unstreamed(DataLoader(TensorDataset(X), shuffle=True), Y, keeps_order=True)
 
 
 @pytest.mark.parametrize(

@@ -28,7 +28,7 @@ from dubito.data.names import check_distinct, find_name, listed, match_names, wa
 from dubito.data.numerals import same_currency
 from dubito.data.parsing import TextFormat
 from dubito.data.schema import TableSchema, stated_kinds
-from dubito.data.tensors import TensorSchema, as_array, as_numbers, is_tensor
+from dubito.data.tensors import Bytes, TensorSchema, as_array, as_numbers, is_tensor
 from dubito.data.vocabulary import case_twin_notes
 from dubito.errors import InputError
 
@@ -231,7 +231,8 @@ def for_own_network(
     A network that `is_trained` knows neither our encoding of a table nor our size for images.
     """
     if isinstance(X, np.ndarray):
-        is_as_given = X.dtype.kind in "fiub" and not (X.dtype == np.uint8 and X.ndim > 2)
+        are_images = X.dtype == np.uint8 and X.ndim > 2 and not isinstance(X, Bytes)
+        is_as_given = X.dtype.kind in "fiub" and not are_images
     else:
         is_as_given = is_tensor(X) or (isinstance(X, list | tuple) and all(map(is_tensor, X)))
     if not is_as_given:

@@ -1,11 +1,15 @@
 """Inputs that reach the user's own network as they are, from an array, a `Dataset` or a loader."""
 
+import copy
 import mmap
+import random
 import sys
 import tempfile
-import warnings
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from contextlib import ExitStack, contextmanager, nullcontext
 from dataclasses import asdict, dataclass
+from itertools import chain, pairwise, starmap
+from operator import eq
 from typing import Any, ClassVar, Self
 
 import numpy as np
@@ -16,9 +20,14 @@ from dubito.data.encoded import EncodedTensors
 from dubito.data.images.collection import MOST_IN_MEMORY
 from dubito.data.names import listed
 from dubito.data.schema import as_table
-from dubito.errors import DubitoWarning, InputError
+from dubito.errors import InputError
 
 _TARGET_KEYS = ("labels", "label", "targets", "target", "y")
+_BATCH_SIZE = 64
+
+
+class Bytes(np.ndarray):
+    """The uint8 rows of a stream, which the user's own network must not get scaled as images."""
 
 
 @dataclass(frozen=True)
@@ -115,7 +124,7 @@ def is_tensor(X: Any) -> bool:
 def as_array(X: Any) -> Any:
     """A tensor as an array, from any device. Anything else stays as it is."""
     if not is_tensor(X):
-        return X
+        return np.asarray(X) if isinstance(X, Bytes) else X
     tensor = X.detach().cpu()
     return (tensor.float() if tensor.is_floating_point() and X.itemsize < 4 else tensor).numpy()
 
@@ -132,31 +141,103 @@ def as_numbers(X: Any) -> Array:
     return values
 
 
-def unstreamed(X: Any, y: Any = None, *, keeps_order: bool = False) -> tuple[Any, Any]:
+def unstreamed(
+    X: Any, y: Any = None, *, keeps_order: bool = False, seed: int | None = None
+) -> tuple[Any, Any]:
     """`X` and `y` of a `Dataset` or a `DataLoader`, read once. Anything else stays as it is.
 
-    Large inputs go to a temporary file as they come. With `keeps_order`, shuffling is warned of.
+    Large inputs go to a temporary file as they come. `keeps_order` says that the rows are to be
+    paired with something else, and `seed` decides any random transform.
     """
     data = sys.modules.get("torch.utils.data")
     if data is None or not isinstance(X, data.Dataset | data.DataLoader):
         return X, as_array(y)
-    if isinstance(getattr(X, "sampler", None), data.RandomSampler) and keeps_order:
-        message = "This DataLoader shuffles, so its rows are in no known order. Give shuffle=False."
-        warnings.warn(message, DubitoWarning, stacklevel=3)
     is_batched = isinstance(X, data.DataLoader) and X.batch_sampler is not None
+    if isinstance(X, data.DataLoader):
+        X = _each_row_once(X, keeps_order)
     is_indexed = isinstance(X, data.Dataset) and not isinstance(X, data.IterableDataset)
     items = (X[i] for i in range(len(X))) if is_indexed else X
     targets: list[Array] = []
+    are_pictures = False
 
     def inputs() -> Iterator[Array]:
+        nonlocal are_pictures
         for x, target in map(_input_and_target, items):
             if target is not None:
                 target = np.asarray(as_array(target))
                 targets.append(target if is_batched else target[None])
+            are_pictures = type(x).__module__.startswith("PIL.")
             yield as_numbers(x) if is_batched else np.asarray(as_array(x))[None]
 
-    values = _spooled(inputs())
+    with nullcontext() if seed is None else seeded(seed):
+        values = _spooled(inputs())
+    if values.dtype == np.uint8 and not are_pictures:
+        values = values.view(Bytes)
     return values, np.concatenate(targets) if y is None and targets else as_array(y)
+
+
+@contextmanager
+def seeded(seed: int) -> Iterator[None]:
+    """The user's code draws from the CPU's global generators: seed them, and put them back."""
+    torch, legacy = sys.modules["torch"], np.random
+    with torch.random.fork_rng(devices=[]), ExitStack() as stack:
+        stack.callback(random.setstate, random.getstate())
+        stack.callback(legacy.set_state, legacy.get_state())
+        for set_seed in (torch.default_generator.manual_seed, random.seed, legacy.seed):
+            set_seed(seed % 2**32)
+        yield
+
+
+def _each_row_once(loader: Any, keeps_order: bool) -> Any:
+    """A copy that neither shuffles nor drops rows. It keeps its class, and how it collates."""
+    torch, plain = sys.modules["torch"], copy.copy(loader)
+    data, batches, sampler = torch.utils.data, loader.batch_sampler, loader.sampler
+    changes = {"drop_last": False, "in_order": True, "persistent_workers": False}
+    if isinstance(loader.dataset, data.IterableDataset):
+        # Each worker may give the whole stream, and their parts are interleaved.
+        changes["num_workers"] = min(loader.num_workers, 1)
+        if batches is not None:
+            changes["batch_sampler"] = data.BatchSampler(sampler, batches.batch_size, False)
+    elif batches is None:
+        changes["sampler"] = _row_keys(sampler, iter, keeps_order)
+    else:
+        if type(batches) is data.BatchSampler:  # whose own sampler has the rows that it drops
+            keys, size = _row_keys(batches.sampler, iter, keeps_order), batches.batch_size
+        else:
+            keys, size = _row_keys(batches, chain.from_iterable, keeps_order), _BATCH_SIZE
+        changes["batch_sampler"] = data.BatchSampler(keys, size, False)
+    # A loader refuses plain assignments. Without a generator it would draw from the global one.
+    vars(plain).update(changes, generator=torch.Generator())
+    return plain
+
+
+def _row_keys(sampler: Any, rows_of: Callable[[Any], Iterable[Any]], keeps_order: bool) -> Any:
+    """A list stays as the user wrote it. What shuffles is put back in the Dataset's order."""
+
+    def drawn(source: Any) -> list[Any]:
+        return [np.asarray(key).tolist() for key in rows_of(source)]
+
+    if isinstance(sampler, Sequence | np.ndarray) or is_tensor(sampler):
+        return drawn(sampler)
+    with seeded(0):
+        keys = drawn(sampler)
+        # A few rows may come in one order twice by chance.
+        others = [drawn(sampler) for _ in range(1 + _BATCH_SIZE // (len(keys) + 1))]
+    rising, name = sorted(keys), type(sampler).__name__
+    if any(starmap(eq, pairwise(rising))) or any(sorted(other) != rising for other in others):
+        raise InputError(
+            f"The DataLoader's {name} repeats rows or picks them at random, which would bend the "
+            "probabilities and the coverage. Give loader.dataset, or a Subset of it."
+        )
+    if any(other != keys for other in others):  # a sampler of a subset lists its rows
+        stated = drawn(getattr(sampler, "indices", ())) if rows_of is iter else []
+        return stated if sorted(stated) == rising else rising
+    if keeps_order and keys != rising:
+        raise InputError(
+            f"The DataLoader's {name} changes the order of the rows, so it is unclear which order "
+            "is meant. Give loader.dataset or, for the sampler's order, sampler=list(sampler)."
+        )
+    return keys
 
 
 def _input_and_target(item: Any) -> tuple[Any, Any]:

@@ -17,7 +17,7 @@ from dubito.config import FitOptions
 from dubito.data.encoded import Encoded, EncodedImages, EncodedTable, EncodedTensors
 from dubito.data.names import listed
 from dubito.data.targets import Labels, Target
-from dubito.data.tensors import TensorSchema
+from dubito.data.tensors import TensorSchema, seeded
 from dubito.data.training import TrainingSet
 from dubito.errors import InputError, gist
 from dubito.fit.candidates import DRAWS
@@ -74,8 +74,7 @@ class OwnProblem(Problem):
     @classmethod
     def of(cls, data: TrainingSet, options: FitOptions, seed: int) -> Self:
         """Traces `options.network`, and refuses one that could not be served."""
-        with torch_settings(torch.device("cpu"), None), torch.random.fork_rng(devices=[]):
-            torch.manual_seed(seed)  # lazy layers draw their first weights
+        with torch_settings(torch.device("cpu"), None), seeded(seed):  # for lazy layers
             table = data.inputs.table
             embedder = AsGiven() if table is None else TableEmbedding(table, bins=0)
             rows = np.random.default_rng(0).permutation(len(data))[:_JUDGED_ROWS]
