@@ -11,7 +11,7 @@ from torch import nn
 from torch.testing import assert_close
 from torch.utils.flop_counter import FlopCounterMode
 
-from dubito import InputError
+from dubito import DubitoWarning, InputError
 from dubito.architecture import Architecture, Layer
 from dubito.fit.cost import multiply_adds
 from dubito.nn.anatomy import Anatomy
@@ -75,7 +75,9 @@ def test_every_weight_on_a_bayesian_path_gets_a_gradient(traced, any_name):
     assert outputs.shape == (1, len(anatomy.blocks), 4, len(x), 3)
     outputs.square().sum().backward()
     untouched = {name for name, weight in network.named_parameters() if weight.grad is None}
-    assert untouched == {"log_noise", "body.posterior.logits"}
+    fixed = {f"body.input_block.stored.first.{name}" for name in ("weight", "bias")}  # `no_grad`
+    fixed = fixed if any_name == "shared" else set()
+    assert untouched == {"log_noise", "body.posterior.logits", *fixed}
 
 
 @pytest.mark.parametrize(
@@ -174,6 +176,97 @@ class Step(nn.Module):
 
     def forward(self, x):
         return self.step(x)
+
+
+def in_training(module, x):
+    anatomy = Anatomy.of(Program.of(module, x[:5]), x, has_classes=True)
+    return rebuilt(anatomy, anatomy.architecture).train()
+
+
+def drawn(network, x, seed=0):
+    return network(PlainTensors(x), Sampling(torch.Generator().manual_seed(seed)))[0, 0, 0]
+
+
+class Attention(nn.Module):
+    def __init__(self, need_weights):
+        super().__init__()
+        self.layer, self.need_weights = (
+            nn.MultiheadAttention(4, 2, 0.4, batch_first=True),
+            need_weights,
+        )
+
+    def forward(self, x):
+        return self.layer(x, x, x, need_weights=self.need_weights)
+
+
+class Fixed(nn.Dropout):
+    def train(self, mode=True):
+        return super().train(False)
+
+
+@pytest.mark.parametrize(
+    "make",
+    [
+        lambda: nn.LSTM(4, 4, 2, dropout=0.4, batch_first=True),
+        lambda: nn.GRU(4, 4, 2, dropout=0.4, batch_first=True),
+        lambda: Attention(need_weights=True),
+        lambda: Attention(need_weights=False),
+        lambda: nn.Sequential(nn.AlphaDropout(0.2), Fixed(0.5), Step(lambda x: [x])),
+    ],
+)
+@pytest.mark.slow
+def test_it_is_as_random_in_training_as_the_module_is(make):
+    with torch.random.fork_rng():
+        torch.manual_seed(0)
+        module = nn.Sequential(make(), Step(lambda outputs: outputs[0][:, -1]), nn.Linear(4, 3))
+        some = torch.randn(5, 3, 4)
+        x = some[:1].repeat(4000, 1, 1)
+        expected = module.train()(x)
+    network, state = in_training(module, some), torch.get_rng_state()
+    found = drawn(network, x)
+    assert_close(found.std(0), expected.std(0), atol=0, rtol=0.1)
+    assert found.equal(drawn(network, x))
+    assert not found.equal(drawn(network, x, seed=1))
+    assert torch.get_rng_state().equal(state)
+    assert_close(drawn(network.eval(), some), module.eval()(some))
+
+
+def test_a_recurrent_layer_is_told_that_it_trains(traced):
+    """cuDNN refuses a backward pass otherwise."""
+    (call,) = (call for call in traced("recurrent")[2].program.calls.values() if call.op == "lstm")
+    assert (call.args[6], call.training) == (False, {6: True})
+
+
+def test_batch_norm_without_a_momentum_learns_its_statistics():
+    module = nn.Sequential(nn.BatchNorm1d(4, momentum=None), nn.Linear(4, 3))
+    x = 100 + 10 * torch.randn(64, 4, generator=torch.Generator().manual_seed(0))
+    network = in_training(module, x)
+    for _ in range(150):
+        drawn(network, x)
+    module(x)
+    assert_close(drawn(network.eval(), x), module.eval()(x), atol=1e-2, rtol=0)
+
+
+@pytest.mark.parametrize("cut", [torch.no_grad()(torch.relu), torch.detach])
+def test_weights_that_pytorch_would_not_train_stay_fixed(cut):
+    module = nn.Sequential(nn.Linear(4, 4), Step(cut), nn.Linear(4, 4), nn.Tanh(), nn.Linear(4, 3))
+    network = in_training(module, torch.randn(5, 4))
+    stored = dict(network.named_parameters())
+    trains = {name.partition("stored.")[2] for name in stored if stored[name].requires_grad}
+    assert trains - {""} == {"2.weight", "2.bias"}
+
+
+class Noisy(nn.Module):
+    def forward(self, x):
+        return x + 1e-6 * torch.randn_like(x) if self.training else x
+
+
+def test_what_training_leaves_out_is_warned_of():
+    module, x = nn.Sequential(Noisy(), nn.Dropout(0.5), nn.Linear(4, 3)), torch.randn(5, 4)
+    with pytest.warns(DubitoWarning, match="trains without that"):
+        network = in_training(module, x)
+    assert not drawn(network, x).equal(drawn(network, x, seed=1))
+    assert_close(drawn(network.eval(), x), module.eval()(x))
 
 
 @pytest.mark.parametrize(

@@ -270,7 +270,7 @@ def _largest_initial(fan_in: int) -> float:
 
 def _traced(options: FitOptions, example: Tensor, data: TrainingSet) -> Program:
     try:
-        return Program.of(options.network, example)
+        return Program.of(options.network, example, will_train=options.method != "wrap")
     except InputError as error:
         if data.inputs.table is not None and "fails on" in str(error):
             raise InputError(

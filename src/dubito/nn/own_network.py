@@ -6,7 +6,9 @@ layout of its tensors.
 """
 
 import math
-from collections.abc import Callable, Mapping, Sequence
+import threading
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from typing import Any, Self, TypeAlias, final
 
 import torch
@@ -29,6 +31,7 @@ Values: TypeAlias = dict[str, list[Any]]
 
 _INITIAL_STD = 0.05  # of the prior's
 _QUIET = -2.0  # the log of the share of the noise that depends on the input, at the start
+_GLOBAL_GENERATOR = threading.Lock()  # a cluster's worker may train in several threads
 
 
 @final
@@ -190,6 +193,7 @@ class _Segment(nn.Module):
         sampling: Sampling | None,
     ) -> Any:
         args, kwargs = call.bound(inputs)
+        trains = self.training and bool(call.training)
         if layer and layer.call == call.name:
             result = layer(call.function, args, copy, path, sampling)
         elif layer and layer.activation == call.name and (name := layer.changed_activation(path)):
@@ -197,12 +201,16 @@ class _Segment(nn.Module):
         elif call.op in DROPOUTS:
             x, rate = args[:2]
             shape = x.shape if call.op == "dropout" else (*x.shape[:2], *[1] * (x.ndim - 2))
-            is_on = self.training and sampling and 0 < rate < 1
+            is_on = trains and sampling and 0 < rate < 1
             result = x * dropout_mask(shape, rate, sampling.generator) if is_on and sampling else x
         elif call.op == "batch_norm":  # x, weight, bias, mean, variance, training, ...
             x, weight = args[:2]
-            learns = self.training and (weight is None or weight.requires_grad)
+            learns = trains and (weight is None or weight.requires_grad)
             result = call.function(*args[:5], learns and x.numel() > x.shape[1], *args[6:])
+        elif trains and sampling:  # dropout inside attention, or between recurrent layers
+            args = [call.training.get(i, argument) for i, argument in enumerate(args)]
+            with _drawing_from(sampling.generator):
+                result = call.function(*args, **kwargs)
         else:
             result = call.function(*args, **kwargs)
         return layer.narrowed(result, path) if layer and layer.feeds == call.name else result
@@ -357,6 +365,23 @@ class _Tap(nn.Module):
         # Signed values cancel in a mean, as along a transformer's tokens.
         stds = _channel_means((x - means[(..., *[None] * (x.ndim - 2))]).square()).sqrt()
         return torch.cat([means, stds], dim=1)
+
+
+@contextmanager
+def _drawing_from(generator: torch.Generator) -> Iterator[None]:
+    """For operators that take no generator: the device's global one borrows this one's state."""
+    device, default = generator.device, torch.default_generator
+    if device.type == "cuda":
+        index = torch.cuda.current_device() if device.index is None else device.index
+        default = torch.cuda.default_generators[index]
+    with _GLOBAL_GENERATOR:
+        state = default.get_state()
+        default.set_state(generator.get_state())
+        try:
+            yield
+        finally:
+            generator.set_state(default.get_state())
+            default.set_state(state)
 
 
 def _axes(block: Block) -> tuple[int, int]:

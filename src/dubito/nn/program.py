@@ -8,9 +8,10 @@ import copy
 import hashlib
 import pkgutil
 import traceback
+import warnings
 from collections.abc import Callable, Iterator, Mapping
-from contextlib import contextmanager
-from dataclasses import dataclass, replace
+from contextlib import contextmanager, suppress
+from dataclasses import dataclass, field, replace
 from functools import cache, cached_property
 from operator import attrgetter
 from typing import Any
@@ -19,7 +20,7 @@ import torch
 from torch import Tensor, fx, nn
 from torch.utils._pytree import tree_leaves
 
-from dubito.errors import InputError, gist, quietly
+from dubito.errors import DubitoWarning, InputError, gist, quietly
 
 INPUT, DEVICE = "<input>", "<device>"
 """The names of the two values that a program is given."""
@@ -29,6 +30,8 @@ ROWS, WITH_ROWS = -1, -2
 
 _TOLERANCE = 1e-3  # of the largest output
 _VIEW = "aten.view.default"
+_IN_EVALUATION = {"train": False, "training": False, "dropout_p": 0.0}  # operators' arguments
+_MOMENTUM = 0.1  # PyTorch's default
 
 
 @dataclass(frozen=True)
@@ -48,6 +51,7 @@ class Call:
     kwargs: Mapping[str, Any]
     shape: tuple[int, ...] = ()
     module: str = ""  # the path of the submodule that made the call
+    training: Mapping[int, Any] = field(default_factory=dict)  # `args` that differ in that mode
 
     @cached_property
     def op(self) -> str:
@@ -76,14 +80,14 @@ class Call:
 
 @dataclass(frozen=True, eq=False)
 class Program:
-    """A module in evaluation mode, for any number of rows."""
+    """A module in evaluation mode, for any number of rows. Each call knows its training mode."""
 
     calls: dict[str, Call]  # by name, in an order in which they can run
     tensors: dict[str, Tensor]  # under the module's names; those that train are `nn.Parameter`
     output: str
 
     @classmethod
-    def of(cls, network: nn.Module, example: Tensor) -> "Program":
+    def of(cls, network: nn.Module, example: Tensor, *, will_train: bool = True) -> "Program":
         """From a copy of `network`. `example` is three or more different rows of its input."""
         if not isinstance(network, nn.Module) or isinstance(network, torch.jit.ScriptModule):
             raise InputError(
@@ -97,10 +101,14 @@ class Program:
             module = _OneOutput(copy.deepcopy(network).cpu().float().eval())
         with torch.no_grad():
             expected = _checked_outputs(module, example)
+            if will_train:
+                _prepare_for_training(module, example)
+                with quietly(), suppress(Exception):  # any real fault will come up again
+                    return _verified(module.train(), example, expected)
             with quietly(), _refusing(module.network, "cannot be traced", _HOW_TO_TRACE):
-                program = _exported(module, example[:2])
-                if not _agree(program(example), expected):
-                    raise ValueError("its trace gives other answers than it does")
+                program = _verified(module.eval(), example, expected)
+        if will_train:
+            warnings.warn(_TRAINS_OTHERWISE, DubitoWarning, stacklevel=2)
         return program
 
     @cached_property
@@ -140,6 +148,11 @@ class Program:
 _HOW_TO_TRACE = (
     "Its forward must take any number of rows, and must not branch on a tensor's values or leave "
     "PyTorch: use torch.where, and x.shape[0] or -1 for the rows."
+)
+_TRAINS_OTHERWISE = (
+    "In training mode the network does more than dropout and batch norm, as with stochastic depth "
+    "or added noise. Its copy trains without that, and perhaps without some of its dropout. To "
+    "keep them, train it in PyTorch and use dubito.wrap."
 )
 
 
@@ -188,6 +201,54 @@ def _checked_outputs(module: _OneOutput, example: Tensor) -> Tensor:
         )
     result: Tensor = outputs
     return result
+
+
+def _prepare_for_training(module: _OneOutput, example: Tensor) -> None:
+    """Puts what a trace would not show into terms that it does."""
+    reached = set[str]()
+    for is_training in (False, True):  # either mode may skip a layer
+        trial = copy.deepcopy(module).train(is_training)
+        with torch.enable_grad(), quietly(), suppress(Exception):
+            trial.zero_grad()
+            trial(example).sum().backward()
+            reached.update(name for name, w in trial.named_parameters() if w.grad is not None)
+    for name, weight in module.named_parameters():
+        if reached and name not in reached:  # as under `no_grad`, or before a `detach`
+            weight.requires_grad_(False)
+    for layer in module.modules():
+        if getattr(layer, "num_batches_tracked", None) is not None:
+            # A trace cannot count its batches, so a moving average stands for a cumulative one.
+            norm: Any = layer
+            norm.num_batches_tracked = None
+            norm.momentum = _MOMENTUM if norm.momentum is None else norm.momentum
+
+
+def _verified(module: _OneOutput, example: Tensor, expected: Tensor) -> Program:
+    """The trace of the module's present mode, if it gives the outputs of evaluation mode."""
+    program = _exported(module, example[:2])
+    calls = {name: _by_mode(call, module.training) for name, call in program.calls.items()}
+    program = replace(program, calls=calls)
+    if not _agree(program(example), expected):
+        raise ValueError("its trace gives other answers than it does")
+    return program
+
+
+def _by_mode(call: Call, is_of_training: bool) -> Call:
+    """With the arguments of evaluation mode, and beside them those of training mode."""
+    function: Any = call.function
+    if not isinstance(function, torch._ops.OpOverload):
+        return call
+    names = [argument.name for argument in function._schema.arguments]
+    places = [i for i, name in enumerate(names) if name in _IN_EVALUATION]
+    if not is_of_training:  # a flag can be guessed, but attention's rate of dropout is lost
+        flags = (i for i in places if i < len(call.args) and call.args[i] is False)
+        return replace(call, training=dict.fromkeys(flags, True))
+    is_random = torch.Tag.nondeterministic_seeded in function.tags
+    if (is_random and not places) or (places and "native" in call.op):
+        raise ValueError(f"{call.op} cannot be switched off")
+    training = {i: call.args[i] for i in places if i < len(call.args) and call.args[i]}
+    args = (_IN_EVALUATION[names[i]] if i in training else arg for i, arg in enumerate(call.args))
+    return replace(call, args=tuple(args), training=training)
 
 
 def _exported(module: _OneOutput, example: Tensor) -> Program:
