@@ -109,15 +109,6 @@ def test_a_class_that_the_rows_lack_is_kept(noisy_classes):
     assert model.score(x, y) > 0.55
 
 
-@pytest.mark.filterwarnings("ignore:.*hardly ever predicted")
-def test_tokens_outside_the_vocabulary_are_refused(zoo):
-    module, x = zoo("tokens", rows=200)
-    with pytest.warns(DubitoWarning, match="hardly better than a constant"):
-        model = dubito.wrap(module, x, torch.arange(200) % 3, random_state=0)
-    with pytest.raises(InputError, match=r"Row 2 of X holds 11.*tokens from 0 to 10"):
-        model.predict(np.array([[1] * 6, [11] * 6]))
-
-
 class Unexportable(nn.Module):
     def forward(self, x):
         return torch.cummax(x, 1).values

@@ -37,7 +37,7 @@ class TensorSchema:
     shape: tuple[int, ...]
     dtype: str
     columns: tuple[str, ...] = ()  # their names, if the rows came as a table of numbers
-    tokens: int | None = None  # how many the network's embedding has
+    tokens: int | None = None  # of an older file's embedding, whose graph cannot take others
 
     kind: ClassVar[str] = "tensors"
 

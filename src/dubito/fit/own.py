@@ -17,7 +17,7 @@ from dubito.config import FitOptions
 from dubito.data.encoded import Encoded, EncodedImages, EncodedTable, EncodedTensors
 from dubito.data.names import listed
 from dubito.data.targets import Labels, Target
-from dubito.data.tensors import TensorSchema, seeded
+from dubito.data.tensors import seeded
 from dubito.data.training import TrainingSet
 from dubito.errors import InputError, gist
 from dubito.fit.candidates import DRAWS
@@ -36,7 +36,7 @@ from dubito.nn.inputs import AsGiven, Rows, StoredRows, default_device
 from dubito.nn.likelihoods import Gaussian, Likelihood
 from dubito.nn.objectives import TrainingLoss
 from dubito.nn.own_network import OwnNetwork
-from dubito.nn.program import Program
+from dubito.nn.program import Program, missed_rows
 from dubito.nn.vae import VAE, ImageVAE, TableVAE, TensorVAE
 from dubito.predictive.calibration import fit_widening
 from dubito.predictive.class_mixture import ClassMixture, base_rates
@@ -81,7 +81,7 @@ class OwnProblem(Problem):
             x = embedder(StoredRows(data.inputs.take(rows)).take(torch.arange(len(rows))))
             example, has_classes = x[:_EXAMPLE_ROWS], isinstance(data.target, Labels)
             anatomy = Anatomy.of(_traced(options, example, data), example, has_classes=has_classes)
-            data = _with_vocabulary(data, anatomy.vocabulary)
+            _check_indices(anatomy.program, data)
             if has_classes:
                 anatomy, data = _for_classes(anatomy, data)
             likelihood = plain_likelihood(data, options)
@@ -280,12 +280,19 @@ def _traced(options: FitOptions, example: Tensor, data: TrainingSet) -> Program:
         raise
 
 
-def _with_vocabulary(data: TrainingSet, tokens: int | None) -> TrainingSet:
-    if not isinstance(data.schema, TensorSchema) or tokens is None:
-        return data
-    assert isinstance(data.inputs, EncodedTensors)
-    schema = replace(data.schema, tokens=tokens)
-    return replace(data, schema=schema, inputs=schema.encode(data.inputs.values))
+def _check_indices(program: Program, data: TrainingSet) -> None:
+    """The rows of a fit say what is ordinary, so none of them may be out of range."""
+    if not isinstance(data.inputs, EncodedTensors):
+        return
+    for call in program.misses:
+        part, batches = program.ending_at(call.name), map(torch.tensor, data.inputs.batches())
+        missed = torch.cat([missed_rows(part(x), call, len(x)) for x in batches])
+        if missed.any():
+            _, low, high = program.calls[call.args[1].name].args
+            raise InputError(
+                f"Row {data.kept[int(missed.argmax())] + 1:,} of X gives the network an index "
+                f"outside {low:,} to {high:,}, which it cannot take. Correct or remove such rows."
+            )
 
 
 def _for_classes(anatomy: Anatomy, data: TrainingSet) -> tuple[Anatomy, TrainingSet]:

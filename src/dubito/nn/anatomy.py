@@ -128,16 +128,6 @@ class Anatomy:
             layers=layers, sites=tuple(sites), exits=(len(sites),), features=len(self.weight)
         )
 
-    @property
-    def vocabulary(self) -> int | None:
-        """How many tokens there are, if the input is looked up in an embedding."""
-        for call in self.program.calls.values():
-            if call.op == "embedding" and call.args[0].name in self.program.tensors:
-                indices = self.program.calls.get(call.args[1].name)
-                if indices and _before_reshapes(self.program, indices).inputs == (INPUT,):
-                    return len(self.program.tensors[call.args[0].name])
-        return None
-
     @cached_property
     def _stream(self) -> list[Call]:
         of_rows = {INPUT}
@@ -222,9 +212,9 @@ def groups_of(call: Call) -> int:
     return int(call.args[6]) if len(call.args) > 6 else 1
 
 
-def _before_reshapes(program: Program, call: Call | None = None) -> Call:
-    """The last call up to `call`, or to the output, that does more than rearrange."""
-    call = call or program.calls[program.output]
+def _before_reshapes(program: Program) -> Call:
+    """The last call that does more than rearrange."""
+    call = program.calls[program.output]
     while call.op in (*_RESHAPES, *DROPOUTS) and isinstance(source := call.args[0], Ref):
         before = program.calls.get(source.name)
         if before is None or prod(before.shape) != prod(call.shape):

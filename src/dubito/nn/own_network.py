@@ -7,7 +7,7 @@ layout of its tensors.
 
 import math
 import threading
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from typing import Any, Self, TypeAlias, final
 
@@ -24,7 +24,7 @@ from dubito.nn.inputs import Batch, default_device
 from dubito.nn.likelihoods import Likelihood
 from dubito.nn.linear import Linear
 from dubito.nn.network import Network, freeze_layers, head_outputs
-from dubito.nn.program import DEVICE, INPUT, ROWS, Call, Program
+from dubito.nn.program import DEVICE, INPUT, ROWS, Call, Program, missed_rows
 from dubito.nn.variational import VariationalLinear, gaussian_kl, prior_std_around, total_kl
 
 Values: TypeAlias = dict[str, list[Any]]
@@ -95,6 +95,7 @@ class OwnNetwork(Network):
         self.signature, self._batch_of = anatomy.program.digest, batch_of
         self.tappable = anatomy.blocks[:-1]  # the features stand for the last
         self.taps = nn.ModuleList()
+        self.misses = nn.ModuleList(segment(INPUT, call.name) for call in anatomy.program.misses)
 
     def outputs(self, embedded: Tensor, path: Architecture, sampling: Sampling | None) -> Tensor:
         values: Values = {INPUT: [embedded], DEVICE: [embedded.device]}
@@ -136,6 +137,8 @@ class OwnNetwork(Network):
         # Foreign inputs differ most plainly in the first blocks: 1, 2, 4 and so on.
         tapped = [block for i, block in enumerate(blocks, start=1) if i.bit_count() == 1]
         self.taps.extend(map(_Tap, tapped))
+        if self.misses:
+            self.taps.append(_MissTap(self.misses, self.architecture))
         for segment in self._segments:
             segment.kept.update(block.end.name for block in tapped)
         for layer in self.hidden_modules():
@@ -365,6 +368,23 @@ class _Tap(nn.Module):
         # Signed values cancel in a mean, as along a transformer's tokens.
         stds = _channel_means((x - means[(..., *[None] * (x.ndim - 2))]).square()).sqrt()
         return torch.cat([means, stds], dim=1)
+
+
+@final
+class _MissTap(nn.Module):
+    """A feature that is 0 for every ordinary row, and 1 for one with an index out of range."""
+
+    def __init__(self, segments: Iterable[Any], path: Architecture) -> None:
+        super().__init__()
+        self.segments, self.path = list(segments), path  # the network owns them
+
+    def forward(self, values: Values) -> Tensor:
+        rows, missed = values[INPUT][0].shape[0], []
+        for segment in self.segments:
+            own = {name: values[name] for name in (INPUT, DEVICE)}
+            segment(own, self.path, None)
+            missed.append(missed_rows(own[segment.end][0], segment.calls[-1], rows))
+        return torch.stack(missed, dim=1).amax(1, keepdim=True)
 
 
 @contextmanager

@@ -31,6 +31,7 @@ ROWS, WITH_ROWS = -1, -2
 _TOLERANCE = 1e-3  # of the largest output
 _VIEW = "aten.view.default"
 _IN_EVALUATION = {"train": False, "training": False, "dropout_p": 0.0}  # operators' arguments
+_MISS = ".miss"
 _MOMENTUM = 0.1  # PyTorch's default
 
 
@@ -123,6 +124,56 @@ class Program:
             values[call.name] = call.function(*args, **kwargs)
         output: Tensor = values[self.output]  # type: ignore[assignment]
         return output
+
+    @cached_property
+    def misses(self) -> tuple[Call, ...]:
+        """For each lookup that `guarded` found, the call that marks the indices out of range."""
+        return tuple(call for call in self.calls.values() if call.name.endswith(_MISS))
+
+    def guarded(self) -> "Program":
+        """An index that comes from the input and is out of range then finds zeros.
+
+        PyTorch would fail the whole batch, and ONNX would count a negative one from the end.
+        """
+        calls, from_input = list[Call](), {INPUT}
+        for call in self.calls.values():
+            # Sizes, and whatever the weights choose, are always in range.
+            is_learnt = any(isinstance(self.tensors.get(n), nn.Parameter) for n in call.inputs)
+            if call.op != "sym_size" and not is_learnt and from_input.intersection(call.inputs):
+                from_input.add(call.name)
+            lookup = self._lookup(call)
+            if lookup is None or lookup[0].name not in from_input:
+                calls.append(call)
+                continue
+            index, low, high = lookup
+            inside, miss, found = (call.name + end for end in (".inside", _MISS, ".found"))
+            shape = self.calls[index.name].shape
+            args, _ = call.bound({n: Ref(inside if n == index.name else n) for n in call.inputs})
+            calls += [
+                Call(inside, "torch:ops.aten.clamp.default", (index, low, high), {}, shape),
+                Call(miss, "torch:ops.aten.ne.Tensor", (index, Ref(inside)), {}, shape),
+                replace(call, name=found, args=tuple(args)),
+                replace(
+                    call, target=f"{__name__}:_blanked", args=(Ref(found), Ref(miss)), kwargs={}
+                ),
+            ]
+        return replace(self, calls={call.name: call for call in calls})
+
+    def _lookup(self, call: Call) -> tuple[Ref, int, int] | None:
+        """The indices into the first axis of a table, and the least and the most that are valid."""
+        match call.op, call.args:
+            case "one_hot", (index, int(size)):
+                return index, 0, size - 1
+            case ("embedding", (table, index, *_)) | ("index_select", (table, 0, index)):
+                wraps = False
+            case "index", (table, [Ref() as index]):
+                wraps = True
+            case _:
+                return None
+        if table.name not in self.tensors:
+            return None
+        size = len(self.tensors[table.name])
+        return index, -size * wraps, size - 1
 
     def between(self, start: str, end: str) -> tuple[Call, ...]:
         """The calls that `end` needs, once `start` is known."""
@@ -225,7 +276,7 @@ def _prepare_for_training(module: _OneOutput, example: Tensor) -> None:
 
 def _verified(module: _OneOutput, example: Tensor, expected: Tensor) -> Program:
     """The trace of the module's present mode, if it gives the outputs of evaluation mode."""
-    program = _exported(module, example[:2])
+    program = _exported(module, example[:2]).guarded()
     calls = {name: _by_mode(call, module.training) for name, call in program.calls.items()}
     program = replace(program, calls=calls)
     if not _agree(program(example), expected):
@@ -316,6 +367,16 @@ def _writes_through_a_view(node: fx.Node) -> bool:
     changed: Any = node.args[0]
     is_read_later = any(user > node for user in changed.users)
     return is_read_later or not node.users or changed.meta["val"]._base is not None
+
+
+def _blanked(found: Tensor, miss: Tensor) -> Tensor:
+    return found.masked_fill(miss[(..., *[None] * (found.ndim - miss.ndim))], 0)
+
+
+def missed_rows(miss: Tensor, call: Call, rows: int) -> Tensor:
+    """[row] whether any of its indices is out of range, from the value of one of `misses`."""
+    axis = call.shape.index(ROWS) if ROWS in call.shape else 0
+    return miss.float().movedim(axis, 0).reshape(rows, -1).amax(1)
 
 
 def _agree(found: Tensor, expected: Tensor) -> bool:
