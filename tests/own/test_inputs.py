@@ -9,6 +9,7 @@ from torch import nn
 
 import dubito
 from dubito import Config, InputError
+from dubito.nn.program import Program
 
 pytestmark = pytest.mark.slow
 
@@ -76,3 +77,29 @@ def test_a_wrapped_table_is_explained_and_watched_by_its_columns(tmp_path):
     np.testing.assert_allclose(parts[[*X]], (X[:5] - mean) * [3, -2, 0], atol=0.1)
     assert not model.drift(X)["drifted"].any()
     assert model.drift(X.assign(c=X["c"] + 5))["drifted"][[*X]].tolist() == [False, False, True]
+
+
+@pytest.mark.filterwarnings("ignore:.*hardly ever predicted")
+def test_padded_tokens_run_with_their_mask():
+    transformers = pytest.importorskip("transformers")
+    sizes = {"vocab_size": 20, "dim": 8, "hidden_dim": 8, "n_layers": 1, "n_heads": 2}
+    with torch.random.fork_rng():
+        torch.manual_seed(0)
+        config = transformers.DistilBertConfig(initializer_range=0.5, **sizes)
+        module = transformers.DistilBertForSequenceClassification(config).eval()
+        mask = torch.arange(12) < torch.randint(3, 9, (200, 1))
+        tokens = torch.randint(1, 20, mask.shape) * mask
+    odds = module(tokens, attention_mask=mask).logits.diff()[:, 0].detach()
+    module.classifier.bias.data[1] -= odds.median()
+    y = odds > odds.median()
+    assert (module(tokens).logits.argmax(1) == y).float().mean() < 0.8
+    assert dubito.wrap(module, tokens, y, random_state=0).score(tokens, y) > 0.95
+
+
+def test_a_mask_of_an_unknown_convention_is_warned_of():
+    class Bag(nn.Embedding):
+        def forward(self, tokens, mask=None):
+            return super().forward(tokens).mean(1)
+
+    with pytest.warns(dubito.DubitoWarning, match="and so no mask"):
+        Program.of(Bag(15, 2, padding_idx=0), torch.arange(15).view(5, 3))

@@ -6,7 +6,9 @@ depends on how the module was written. A `Program` holds none of the module's co
 
 import copy
 import hashlib
+import inspect
 import pkgutil
+import re
 import traceback
 import warnings
 from collections.abc import Callable, Iterator, Mapping
@@ -31,7 +33,7 @@ ROWS, WITH_ROWS = -1, -2
 _TOLERANCE = 1e-3  # of the largest output
 _VIEW = "aten.view.default"
 _IN_EVALUATION = {"train": False, "training": False, "dropout_p": 0.0}  # operators' arguments
-_MISS = ".miss"
+_MISS, _MASK = ".miss", "attention_mask"
 _MOMENTUM = 0.1  # PyTorch's default
 
 
@@ -100,6 +102,7 @@ class Program:
             network = network.module
         with _refusing(network, "cannot be copied", "Detach the tensors that it keeps."):
             module = _OneOutput(copy.deepcopy(network).cpu().float().eval())
+        module.padding = None if example.is_floating_point() else _padding_to_mask(network)
         with torch.no_grad():
             expected = _checked_outputs(module, example)
             if will_train:
@@ -213,9 +216,11 @@ class _OneOutput(nn.Module):
     def __init__(self, network: nn.Module) -> None:
         super().__init__()
         self.network = network
+        self.padding: int | None = None  # the token that its `attention_mask` is to hide
 
     def forward(self, x: Tensor) -> Tensor:
-        output = self.network(x.clone())  # it may work in place
+        masks = {} if self.padding is None else {_MASK: (x != self.padding).long()}
+        output = self.network(x.clone(), **masks)  # it may work in place
         if isinstance(output, Mapping):
             is_plain = "logits" not in output and len(output) == 1
             output = next(iter(output.values())) if is_plain else output.get("logits")
@@ -227,6 +232,26 @@ class _OneOutput(nn.Module):
                 "first in a tuple, or under the name 'logits'."
             )
         return output
+
+
+def _padding_to_mask(network: nn.Module) -> int | None:
+    """Its padding token, if it takes Hugging Face's mask. Others' conventions cannot be known."""
+    arguments = list(inspect.signature(network.forward).parameters.values())[1:]
+    masks = [a.name for a in arguments if a.default is None and re.search("mask|length", a.name)]
+    embeddings = (layer for layer in network.modules() if isinstance(layer, nn.Embedding))
+    stated = getattr(getattr(network, "config", None), "pad_token_id", None)
+    known = (stated, *(layer.padding_idx for layer in embeddings))
+    padding = next((token for token in known if token is not None), None)
+    if padding is not None and _MASK in masks:
+        return int(padding)
+    if masks:
+        warnings.warn(
+            f"The network gets one tensor, and so no {masks[0]}. If its rows are padded, give a "
+            "module whose forward derives that from the tokens.",
+            DubitoWarning,
+            stacklevel=2,
+        )
+    return None
 
 
 def _checked_outputs(module: _OneOutput, example: Tensor) -> Tensor:
