@@ -95,13 +95,11 @@ class RawTable:
 
     def as_given(self) -> "RawTensors":
         """Its numbers as they are, less the columns that are to be left out."""
-        frame = self.frame.rename(columns=str)
-        check_distinct(list(frame))
-        kinds = stated_kinds(self.column_types, list(frame))
-        frame = frame.drop(columns=[name for name in kinds if kinds[name] in _UNUSED_KINDS])
-        others = [
-            n for n in frame if kinds.get(n) in ("category", "date") or not _is_numeric(frame[n])
-        ]
+        frame, names = self.frame.rename(columns=str), [*map(str, self.frame)]
+        check_distinct(names)
+        kinds = dict.fromkeys(names, "number") | stated_kinds(self.column_types, names)
+        names = [name for name in names if kinds[name] not in _UNUSED_KINDS]
+        others = [n for n in names if kinds[n] != "number" or not _is_numeric(frame[n])]
         if others:
             raise InputError(
                 f"The network came trained, so it gets the table's numbers as they are, and these "
@@ -109,7 +107,7 @@ class RawTable:
                 "or leave them out with --ignore (column_types). A network that is to learn "
                 "dubito's encoding must begin with nn.LazyLinear."
             )
-        return RawTensors(as_numbers(frame).astype(np.float32), tuple(frame))
+        return RawTensors(as_numbers(frame[names]).astype(np.float32), tuple(names))
 
     def _marker_notes(self, schema: TableSchema, table: EncodedTable) -> list[str]:
         numbers = {column.name for column in schema.columns if isinstance(column, NumberColumn)}

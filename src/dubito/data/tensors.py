@@ -192,7 +192,7 @@ def _each_row_once(loader: Any, keeps_order: bool) -> Any:
     """A copy that neither shuffles nor drops rows. It keeps its class, and how it collates."""
     torch, plain = sys.modules["torch"], copy.copy(loader)
     data, batches, sampler = torch.utils.data, loader.batch_sampler, loader.sampler
-    changes = {"drop_last": False, "in_order": True, "persistent_workers": False}
+    changes: dict[str, Any] = {"drop_last": False, "in_order": True, "persistent_workers": False}
     if isinstance(loader.dataset, data.IterableDataset):
         # Each worker may give the whole stream, and their parts are interleaved.
         changes["num_workers"] = min(loader.num_workers, 1)
