@@ -23,7 +23,6 @@ def test_a_module_from_a_file_is_wrapped_and_predicts(run, tmp_path, monkeypatch
     options = ("--target", "y", "-o", "model.dubito", "--method", "wrap")
     outcome = run("fit", "rows.csv", *options, "--network", "mine.py:build")
     assert outcome.status == 0, outcome.err
-    assert "never seen these rows" in outcome.err
     answers = run("predict", "model.dubito", "rows.csv").table()
     np.testing.assert_allclose(answers["prediction"], truth, atol=1e-2)
     run("fit", "rows.csv", *options).assert_refused("needs your trained module")

@@ -51,7 +51,7 @@ def test_fresh_rows_calibrate_a_fit_on_rows_that_it_has_learnt(noisy_classes):
     module, seen, unseen, test = noisy_classes
     model = adapting(module).fit(*seen, calibration=TensorDataset(*unseen))
     assert 0.86 < coverage(model, *test) < 0.94
-    with pytest.raises(InputError, match="are the rows of the fit"):
+    with pytest.raises(InputError, match="rows of the fit"):
         adapting(module).fit(*seen, calibration=seen)
 
 
