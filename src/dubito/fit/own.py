@@ -331,9 +331,13 @@ def _judged(
     features = torch.cat([anatomy.program(part) for part in x.split(_SMALLEST_BATCH)])
     outputs = (features @ anatomy.weight + anatomy.bias).numpy()
     if isinstance(target, Labels):
-        order = _checked_order(outputs, targets, target.classes, options)
-        anatomy = replace(anatomy, weight=anatomy.weight[:, order], bias=anatomy.bias[order])
-        return _judged_classes(anatomy, outputs[:, order], targets, options.method == "wrap")
+        is_fixed = options.method == "wrap"
+        # A new output layer has no order of its own.
+        if is_fixed or anatomy.weight.abs().max() > _largest_initial(len(anatomy.weight)):
+            order = _checked_order(outputs, targets, target.classes, options)
+            anatomy = replace(anatomy, weight=anatomy.weight[:, order], bias=anatomy.bias[order])
+            outputs = outputs[:, order]
+        return _judged_classes(anatomy, outputs, targets, is_fixed)
     assert isinstance(likelihood, Gaussian)
     if outputs.shape[1] != 1:
         raise InputError(
