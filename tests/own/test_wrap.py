@@ -37,11 +37,9 @@ def test_it_is_as_good_as_temperature_scaling_and_covers(noisy_classes, wrapped)
 
 
 @pytest.mark.filterwarnings("ignore:.*look unfamiliar")  # the module is far less sure of them
-def test_rows_that_trained_it_are_warned_of_and_fresh_ones_mend_it(noisy_classes, wrapped):
+def test_rows_that_trained_it_give_small_sets_and_fresh_ones_mend_it(noisy_classes):
     module, seen, unseen, (x, y) = noisy_classes
-    assert any("never seen these rows" in note for note in wrapped._model.record.notes)
-    with pytest.warns(DubitoWarning, match="look memorised.*calibrate"):
-        model = dubito.wrap(module, *seen)
+    model = dubito.wrap(module, *seen, random_state=0)
     assert model._model.evaluate(x, y)["coverage"] < 0.8
     model.calibrate(DataLoader(TensorDataset(*unseen), 64, shuffle=True))
     assert 0.86 < model._model.evaluate(x, y)["coverage"] < 0.94
@@ -57,7 +55,7 @@ def test_the_file_the_export_and_the_module_agree(noisy_classes, wrapped, tmp_pa
         (found,) = session.run(["probabilities"], {"inputs": x[:rows].numpy()})
         np.testing.assert_allclose(found, expected[:rows], atol=1e-5)
     wrapped.report(tmp_path / "report.html", TensorDataset(x[:300], y[:300]))
-    assert "never seen these rows" in (tmp_path / "report.html").read_text(encoding="utf-8")
+    assert "coverage" in (tmp_path / "report.html").read_text(encoding="utf-8")
 
     wrapped.save(tmp_path / "model.dubito")
     loaded = dubito.load(tmp_path / "model.dubito")
@@ -110,14 +108,6 @@ def test_a_class_that_the_rows_lack_is_kept(noisy_classes):
     assert model.score(x, y) > 0.55
 
 
-def test_tokens_outside_the_vocabulary_are_refused(zoo):
-    module, x = zoo("tokens", rows=200)
-    with pytest.warns(DubitoWarning, match="hardly better than a constant"):
-        model = dubito.wrap(module, x, torch.arange(200) % 3)
-    with pytest.raises(InputError, match=r"Row 2 of X holds 11.*tokens from 0 to 10"):
-        model.predict(np.array([[1] * 6, [11] * 6]))
-
-
 class Unexportable(nn.Module):
     def forward(self, x):
         return torch.cummax(x, 1).values
@@ -126,7 +116,7 @@ class Unexportable(nn.Module):
 @pytest.mark.parametrize(
     ("estimator", "layer", "complaint"),
     [
-        (dubito.Classifier, nn.Linear(4, 7), "gives 7 outputs for each row, and the target has 3"),
+        (dubito.Classifier, nn.Linear(4, 2), "gives 2 outputs for each row, and the target has 3"),
         (dubito.Regressor, nn.Linear(4, 2), "gives 2 outputs for each row, and a regressor's"),
         (dubito.Classifier, nn.Sequential(nn.Linear(4, 3), Unexportable()), "ONNX, in layer '1'"),
     ],

@@ -6,7 +6,9 @@ layout of its tensors.
 """
 
 import math
-from collections.abc import Callable, Mapping, Sequence
+import threading
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from typing import Any, Self, TypeAlias, final
 
 import torch
@@ -22,13 +24,14 @@ from dubito.nn.inputs import Batch, default_device
 from dubito.nn.likelihoods import Likelihood
 from dubito.nn.linear import Linear
 from dubito.nn.network import Network, freeze_layers, head_outputs
-from dubito.nn.program import DEVICE, INPUT, ROWS, Call, Program
+from dubito.nn.program import DEVICE, INPUT, ROWS, Call, Program, missed_rows
 from dubito.nn.variational import VariationalLinear, gaussian_kl, prior_std_around, total_kl
 
 Values: TypeAlias = dict[str, list[Any]]
 
 _INITIAL_STD = 0.05  # of the prior's
 _QUIET = -2.0  # the log of the share of the noise that depends on the input, at the start
+_GLOBAL_GENERATOR = threading.Lock()  # a cluster's worker may train in several threads
 
 
 @final
@@ -92,6 +95,7 @@ class OwnNetwork(Network):
         self.signature, self._batch_of = anatomy.program.digest, batch_of
         self.tappable = anatomy.blocks[:-1]  # the features stand for the last
         self.taps = nn.ModuleList()
+        self.misses = nn.ModuleList(segment(INPUT, call.name) for call in anatomy.program.misses)
 
     def outputs(self, embedded: Tensor, path: Architecture, sampling: Sampling | None) -> Tensor:
         values: Values = {INPUT: [embedded], DEVICE: [embedded.device]}
@@ -133,6 +137,8 @@ class OwnNetwork(Network):
         # Foreign inputs differ most plainly in the first blocks: 1, 2, 4 and so on.
         tapped = [block for i, block in enumerate(blocks, start=1) if i.bit_count() == 1]
         self.taps.extend(map(_Tap, tapped))
+        if self.misses:
+            self.taps.append(_MissTap(self.misses, self.architecture))
         for segment in self._segments:
             segment.kept.update(block.end.name for block in tapped)
         for layer in self.hidden_modules():
@@ -190,6 +196,7 @@ class _Segment(nn.Module):
         sampling: Sampling | None,
     ) -> Any:
         args, kwargs = call.bound(inputs)
+        trains = self.training and bool(call.training)
         if layer and layer.call == call.name:
             result = layer(call.function, args, copy, path, sampling)
         elif layer and layer.activation == call.name and (name := layer.changed_activation(path)):
@@ -197,12 +204,16 @@ class _Segment(nn.Module):
         elif call.op in DROPOUTS:
             x, rate = args[:2]
             shape = x.shape if call.op == "dropout" else (*x.shape[:2], *[1] * (x.ndim - 2))
-            is_on = self.training and sampling and 0 < rate < 1
+            is_on = trains and sampling and 0 < rate < 1
             result = x * dropout_mask(shape, rate, sampling.generator) if is_on and sampling else x
         elif call.op == "batch_norm":  # x, weight, bias, mean, variance, training, ...
             x, weight = args[:2]
-            learns = self.training and (weight is None or weight.requires_grad)
+            learns = trains and (weight is None or weight.requires_grad)
             result = call.function(*args[:5], learns and x.numel() > x.shape[1], *args[6:])
+        elif trains and sampling:  # dropout inside attention, or between recurrent layers
+            args = [call.training.get(i, argument) for i, argument in enumerate(args)]
+            with _drawing_from(sampling.generator):
+                result = call.function(*args, **kwargs)
         else:
             result = call.function(*args, **kwargs)
         return layer.narrowed(result, path) if layer and layer.feeds == call.name else result
@@ -357,6 +368,40 @@ class _Tap(nn.Module):
         # Signed values cancel in a mean, as along a transformer's tokens.
         stds = _channel_means((x - means[(..., *[None] * (x.ndim - 2))]).square()).sqrt()
         return torch.cat([means, stds], dim=1)
+
+
+@final
+class _MissTap(nn.Module):
+    """A feature that is 0 for every ordinary row, and 1 for one with an index out of range."""
+
+    def __init__(self, segments: Iterable[Any], path: Architecture) -> None:
+        super().__init__()
+        self.segments, self.path = list(segments), path  # the network owns them
+
+    def forward(self, values: Values) -> Tensor:
+        rows, missed = values[INPUT][0].shape[0], []
+        for segment in self.segments:
+            own = {name: values[name] for name in (INPUT, DEVICE)}
+            segment(own, self.path, None)
+            missed.append(missed_rows(own[segment.end][0], segment.calls[-1], rows))
+        return torch.stack(missed, dim=1).amax(1, keepdim=True)
+
+
+@contextmanager
+def _drawing_from(generator: torch.Generator) -> Iterator[None]:
+    """For operators that take no generator: the device's global one borrows this one's state."""
+    device, default = generator.device, torch.default_generator
+    if device.type == "cuda":
+        index = torch.cuda.current_device() if device.index is None else device.index
+        default = torch.cuda.default_generators[index]
+    with _GLOBAL_GENERATOR:
+        state = default.get_state()
+        default.set_state(generator.get_state())
+        try:
+            yield
+        finally:
+            generator.set_state(default.get_state())
+            default.set_state(state)
 
 
 def _axes(block: Block) -> tuple[int, int]:

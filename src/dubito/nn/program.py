@@ -6,11 +6,14 @@ depends on how the module was written. A `Program` holds none of the module's co
 
 import copy
 import hashlib
+import inspect
 import pkgutil
+import re
 import traceback
+import warnings
 from collections.abc import Callable, Iterator, Mapping
-from contextlib import contextmanager
-from dataclasses import dataclass, replace
+from contextlib import contextmanager, suppress
+from dataclasses import dataclass, field, replace
 from functools import cache, cached_property
 from operator import attrgetter
 from typing import Any
@@ -19,7 +22,7 @@ import torch
 from torch import Tensor, fx, nn
 from torch.utils._pytree import tree_leaves
 
-from dubito.errors import InputError, gist, quietly
+from dubito.errors import DubitoWarning, InputError, gist, quietly
 
 INPUT, DEVICE = "<input>", "<device>"
 """The names of the two values that a program is given."""
@@ -29,6 +32,9 @@ ROWS, WITH_ROWS = -1, -2
 
 _TOLERANCE = 1e-3  # of the largest output
 _VIEW = "aten.view.default"
+_IN_EVALUATION = {"train": False, "training": False, "dropout_p": 0.0}  # operators' arguments
+_MISS, _MASK = ".miss", "attention_mask"
+_MOMENTUM = 0.1  # PyTorch's default
 
 
 @dataclass(frozen=True)
@@ -48,6 +54,7 @@ class Call:
     kwargs: Mapping[str, Any]
     shape: tuple[int, ...] = ()
     module: str = ""  # the path of the submodule that made the call
+    training: Mapping[int, Any] = field(default_factory=dict)  # `args` that differ in that mode
 
     @cached_property
     def op(self) -> str:
@@ -76,14 +83,14 @@ class Call:
 
 @dataclass(frozen=True, eq=False)
 class Program:
-    """A module in evaluation mode, for any number of rows."""
+    """A module in evaluation mode, for any number of rows. Each call knows its training mode."""
 
     calls: dict[str, Call]  # by name, in an order in which they can run
     tensors: dict[str, Tensor]  # under the module's names; those that train are `nn.Parameter`
     output: str
 
     @classmethod
-    def of(cls, network: nn.Module, example: Tensor) -> "Program":
+    def of(cls, network: nn.Module, example: Tensor, *, will_train: bool = True) -> "Program":
         """From a copy of `network`. `example` is three or more different rows of its input."""
         if not isinstance(network, nn.Module) or isinstance(network, torch.jit.ScriptModule):
             raise InputError(
@@ -95,12 +102,17 @@ class Program:
             network = network.module
         with _refusing(network, "cannot be copied", "Detach the tensors that it keeps."):
             module = _OneOutput(copy.deepcopy(network).cpu().float().eval())
+        module.padding = None if example.is_floating_point() else _padding_to_mask(network)
         with torch.no_grad():
             expected = _checked_outputs(module, example)
+            if will_train:
+                _prepare_for_training(module, example)
+                with quietly(), suppress(Exception):  # any real fault will come up again
+                    return _verified(module.train(), example, expected)
             with quietly(), _refusing(module.network, "cannot be traced", _HOW_TO_TRACE):
-                program = _exported(module, example[:2])
-                if not _agree(program(example), expected):
-                    raise ValueError("its trace gives other answers than it does")
+                program = _verified(module.eval(), example, expected)
+        if will_train:
+            warnings.warn(_TRAINS_OTHERWISE, DubitoWarning, stacklevel=2)
         return program
 
     @cached_property
@@ -115,6 +127,56 @@ class Program:
             values[call.name] = call.function(*args, **kwargs)
         output: Tensor = values[self.output]  # type: ignore[assignment]
         return output
+
+    @cached_property
+    def misses(self) -> tuple[Call, ...]:
+        """For each lookup that `guarded` found, the call that marks the indices out of range."""
+        return tuple(call for call in self.calls.values() if call.name.endswith(_MISS))
+
+    def guarded(self) -> "Program":
+        """An index that comes from the input and is out of range then finds zeros.
+
+        PyTorch would fail the whole batch, and ONNX would count a negative one from the end.
+        """
+        calls, from_input = list[Call](), {INPUT}
+        for call in self.calls.values():
+            # Sizes, and whatever the weights choose, are always in range.
+            is_learnt = any(isinstance(self.tensors.get(n), nn.Parameter) for n in call.inputs)
+            if call.op != "sym_size" and not is_learnt and from_input.intersection(call.inputs):
+                from_input.add(call.name)
+            lookup = self._lookup(call)
+            if lookup is None or lookup[0].name not in from_input:
+                calls.append(call)
+                continue
+            index, low, high = lookup
+            inside, miss, found = (call.name + end for end in (".inside", _MISS, ".found"))
+            shape = self.calls[index.name].shape
+            args, _ = call.bound({n: Ref(inside if n == index.name else n) for n in call.inputs})
+            calls += [
+                Call(inside, "torch:ops.aten.clamp.default", (index, low, high), {}, shape),
+                Call(miss, "torch:ops.aten.ne.Tensor", (index, Ref(inside)), {}, shape),
+                replace(call, name=found, args=tuple(args)),
+                replace(
+                    call, target=f"{__name__}:_blanked", args=(Ref(found), Ref(miss)), kwargs={}
+                ),
+            ]
+        return replace(self, calls={call.name: call for call in calls})
+
+    def _lookup(self, call: Call) -> tuple[Ref, int, int] | None:
+        """The indices into the first axis of a table, and the least and the most that are valid."""
+        match call.op, call.args:
+            case "one_hot", (index, int(size)):
+                return index, 0, size - 1
+            case ("embedding", (table, index, *_)) | ("index_select", (table, 0, index)):
+                wraps = False
+            case "index", (table, [Ref() as index]):
+                wraps = True
+            case _:
+                return None
+        if table.name not in self.tensors:
+            return None
+        size = len(self.tensors[table.name])
+        return index, -size * wraps, size - 1
 
     def between(self, start: str, end: str) -> tuple[Call, ...]:
         """The calls that `end` needs, once `start` is known."""
@@ -141,6 +203,11 @@ _HOW_TO_TRACE = (
     "Its forward must take any number of rows, and must not branch on a tensor's values or leave "
     "PyTorch: use torch.where, and x.shape[0] or -1 for the rows."
 )
+_TRAINS_OTHERWISE = (
+    "In training mode the network does more than dropout and batch norm, as with stochastic depth "
+    "or added noise. Its copy trains without that, and perhaps without some of its dropout. To "
+    "keep them, train it in PyTorch and use dubito.wrap."
+)
 
 
 class _OneOutput(nn.Module):
@@ -149,9 +216,11 @@ class _OneOutput(nn.Module):
     def __init__(self, network: nn.Module) -> None:
         super().__init__()
         self.network = network
+        self.padding: int | None = None  # the token that its `attention_mask` is to hide
 
     def forward(self, x: Tensor) -> Tensor:
-        output = self.network(x.clone())  # it may work in place
+        masks = {} if self.padding is None else {_MASK: (x != self.padding).long()}
+        output = self.network(x.clone(), **masks)  # it may work in place
         if isinstance(output, Mapping):
             is_plain = "logits" not in output and len(output) == 1
             output = next(iter(output.values())) if is_plain else output.get("logits")
@@ -163,6 +232,26 @@ class _OneOutput(nn.Module):
                 "first in a tuple, or under the name 'logits'."
             )
         return output
+
+
+def _padding_to_mask(network: nn.Module) -> int | None:
+    """Its padding token, if it takes Hugging Face's mask. Others' conventions cannot be known."""
+    arguments = list(inspect.signature(network.forward).parameters.values())[1:]
+    masks = [a.name for a in arguments if a.default is None and re.search("mask|length", a.name)]
+    embeddings = (layer for layer in network.modules() if isinstance(layer, nn.Embedding))
+    stated = getattr(getattr(network, "config", None), "pad_token_id", None)
+    known = (stated, *(layer.padding_idx for layer in embeddings))
+    padding = next((token for token in known if token is not None), None)
+    if padding is not None and _MASK in masks:
+        return int(padding)
+    if masks:
+        warnings.warn(
+            f"The network gets one tensor, and so no {masks[0]}. If its rows are padded, give a "
+            "module whose forward derives that from the tokens.",
+            DubitoWarning,
+            stacklevel=2,
+        )
+    return None
 
 
 def _checked_outputs(module: _OneOutput, example: Tensor) -> Tensor:
@@ -188,6 +277,54 @@ def _checked_outputs(module: _OneOutput, example: Tensor) -> Tensor:
         )
     result: Tensor = outputs
     return result
+
+
+def _prepare_for_training(module: _OneOutput, example: Tensor) -> None:
+    """Puts what a trace would not show into terms that it does."""
+    reached = set[str]()
+    for is_training in (False, True):  # either mode may skip a layer
+        trial = copy.deepcopy(module).train(is_training)
+        with torch.enable_grad(), quietly(), suppress(Exception):
+            trial.zero_grad()
+            trial(example).sum().backward()
+            reached.update(name for name, w in trial.named_parameters() if w.grad is not None)
+    for name, weight in module.named_parameters():
+        if reached and name not in reached:  # as under `no_grad`, or before a `detach`
+            weight.requires_grad_(False)
+    for layer in module.modules():
+        if getattr(layer, "num_batches_tracked", None) is not None:
+            # A trace cannot count its batches, so a moving average stands for a cumulative one.
+            norm: Any = layer
+            norm.num_batches_tracked = None
+            norm.momentum = _MOMENTUM if norm.momentum is None else norm.momentum
+
+
+def _verified(module: _OneOutput, example: Tensor, expected: Tensor) -> Program:
+    """The trace of the module's present mode, if it gives the outputs of evaluation mode."""
+    program = _exported(module, example[:2]).guarded()
+    calls = {name: _by_mode(call, module.training) for name, call in program.calls.items()}
+    program = replace(program, calls=calls)
+    if not _agree(program(example), expected):
+        raise ValueError("its trace gives other answers than it does")
+    return program
+
+
+def _by_mode(call: Call, is_of_training: bool) -> Call:
+    """With the arguments of evaluation mode, and beside them those of training mode."""
+    function: Any = call.function
+    if not isinstance(function, torch._ops.OpOverload):
+        return call
+    names = [argument.name for argument in function._schema.arguments]
+    places = [i for i, name in enumerate(names) if name in _IN_EVALUATION]
+    if not is_of_training:  # a flag can be guessed, but attention's rate of dropout is lost
+        flags = (i for i in places if i < len(call.args) and call.args[i] is False)
+        return replace(call, training=dict.fromkeys(flags, True))
+    is_random = torch.Tag.nondeterministic_seeded in function.tags
+    if (is_random and not places) or (places and "native" in call.op):
+        raise ValueError(f"{call.op} cannot be switched off")
+    training = {i: call.args[i] for i in places if i < len(call.args) and call.args[i]}
+    args = (_IN_EVALUATION[names[i]] if i in training else arg for i, arg in enumerate(call.args))
+    return replace(call, args=tuple(args), training=training)
 
 
 def _exported(module: _OneOutput, example: Tensor) -> Program:
@@ -255,6 +392,16 @@ def _writes_through_a_view(node: fx.Node) -> bool:
     changed: Any = node.args[0]
     is_read_later = any(user > node for user in changed.users)
     return is_read_later or not node.users or changed.meta["val"]._base is not None
+
+
+def _blanked(found: Tensor, miss: Tensor) -> Tensor:
+    return found.masked_fill(miss[(..., *[None] * (found.ndim - miss.ndim))], 0)
+
+
+def missed_rows(miss: Tensor, call: Call, rows: int) -> Tensor:
+    """[row] whether any of its indices is out of range, from the value of one of `misses`."""
+    axis = call.shape.index(ROWS) if ROWS in call.shape else 0
+    return miss.float().movedim(axis, 0).reshape(rows, -1).amax(1)
 
 
 def _agree(found: Tensor, expected: Tensor) -> bool:
