@@ -6,6 +6,7 @@ import struct
 
 import numpy as np
 import pandas as pd
+import pyarrow as pa
 import pytest
 
 from dubito import DubitoWarning, InputError
@@ -15,9 +16,9 @@ from dubito.io.tables import ReadOptions, read_table
 
 @pytest.fixture
 def read(tmp_path):
-    def read(content, schema=None, **options):
+    def read(content, **options):
         (tmp_path / "table").write_bytes(content)
-        return read_table(tmp_path / "table", ReadOptions(**options), schema=schema)
+        return read_table(tmp_path / "table", ReadOptions(**options))
 
     return read
 
@@ -40,6 +41,9 @@ def towns(names, encoding):
         ("cp1252", ["Málaga", "Logroño"]),
         ("cp1252", ["São Paulo", "Goiânia"]),
         ("cp1252", ["Süd", "Nord"]),
+        ("cp1252", ["£1200.50", "£7.99"]),
+        ("cp1252", ["5°C", "7°C"]),
+        ("cp1257", ["Rīga", "Liepāja", "Jūrmala"]),
         ("cp1251", ["Москва", "Казань"]),
         ("cp932", ["はい", "いいえ"]),
         ("gbk", ["北京", "上海"]),
@@ -62,13 +66,6 @@ def test_a_guess_is_named_with_its_doubtful_letters_however_far_down_they_are(re
     content = b"a,b\n" + b"1,a long and plain cell of text\n" * 40_000 + b"2,caf\xe9\n"
     with pytest.warns(DubitoWarning, match="was read as cp125.*'café'.*--encoding"):
         assert read(content)["b"].iloc[-1] == "café"
-
-
-@pytest.mark.filterwarnings("ignore:.* is not UTF-8")
-@pytest.mark.parametrize("known", ["Bodø", "Gdañsk"])
-def test_a_models_own_levels_settle_the_encoding(read, known):
-    schema = TableSchema.infer(pd.DataFrame({"town": [known, "Oslo"] * 5}))
-    assert read(towns([known], "cp1252"), schema)["town"][0] == known
 
 
 def table():
@@ -151,8 +148,9 @@ def test_a_sas_transport_file_keeps_its_zeros_and_asks_for_a_legacy_encoding(rea
         b"$FL2@(#) SPSS DATA FILE".ljust(64) + b"\2\0\0\0" * 200,
         b"\x93NUMPY\1\0" + np.arange(300.0).tobytes(),
         np.random.default_rng(0).bytes(5000),
+        pa.record_batch({"n": range(50)}).serialize().to_pybytes(),
     ],
-    ids=["sqlite", "spss", "npy", "noise"],
+    ids=["sqlite", "spss", "npy", "noise", "arrow"],
 )
 def test_any_other_binary_file_is_no_table(read, content):
     with pytest.raises(InputError, match="is not a table"):

@@ -6,6 +6,7 @@ import pandas as pd
 import pytest
 
 from dubito import DubitoWarning, InputError
+from dubito.data.schema import TableSchema
 from dubito.data.targets import Labels
 from dubito.data.training import TrainingSet
 from dubito.io.tables import ReadOptions, read_table
@@ -15,6 +16,7 @@ pytestmark = pytest.mark.filterwarnings("error")
 NUMBERS = [f"R_{n}x,{n % 5 + 1},{n % 2 + 1}" for n in range(40)]
 WORDS = [f"R_{n}x,{('Agree', 'Neutral', 'Disagree')[n % 3]},{'YN'[n % 2]}" for n in range(40)]
 TICKS = [f"R_{n}x,{n % 5 + 1},{n % 2 + 1},{'Bus' * (n % 2)}" for n in range(40)]
+MEASURES = [f"R_{n}x,{n % 5},{n % 2},{n % 3},{n % 7}" for n in range(40)]
 QUESTIONS = 'Response ID,"Rate the canteen,\nfrom 1 to 5",Would you come back?'
 IMPORTS = ",".join(f'"{{""ImportId"":""QID{n}""}}"' for n in range(3))
 FILES = [
@@ -23,6 +25,9 @@ FILES = [
     (["id,Q1,Q2", QUESTIONS], NUMBERS),
     (["id,Q1,Q2", QUESTIONS], WORDS),
     (["id,Q1,Q2", ",kg,kg", ",Avg,Max"], NUMBERS),
+    (["id,Q1,Q2", ",Response,"], NUMBERS),
+    (["id,Q1,Q2", *(f"note {n},low {n},high {n}" for n in range(6))], NUMBERS),
+    (["id,Q1,Q2,Q3,Q4", "ID,kg,1,m,s"], MEASURES),
     (["id,Q1,Q2,Q3", ",Response,Response,Bus"], TICKS),
 ]
 
@@ -72,3 +77,10 @@ def test_a_frame_that_has_them_is_refused_with_a_remedy_that_works(header, rows)
 )
 def test_an_odd_first_row_of_data_is_kept(read, first, rows, options):
     assert len(read(["id,Q1,Q2", first, *rows], **options)) == 41
+
+
+def test_a_row_of_the_models_own_levels_is_data_however_it_differs_from_the_next(tmp_path):
+    rows = pd.DataFrame([[*"abcdefg"], *[[*"tuvwxyz"]] * 3]).add_prefix("Q")
+    rows.to_csv(tmp_path / "table", index=False)
+    schema = TableSchema.infer(pd.concat([rows] * 5))
+    assert len(read_table(tmp_path / "table", schema=schema)) == 4

@@ -81,7 +81,7 @@ def test_every_row_and_cell_is_kept_as_written(save, text, expected):
     ("content", "message"),
     [
         ("", "is empty"),
-        ("a,b,c\n1,2,3\n4,5,6\n7,8\n", "Line 4 .* has 2 cells, but the header has 3"),
+        ("a,b,c\n1,2,3\n4,5,6\n7,8\n", "Line 4 .* has 2 cells, but the table has 3"),
         ("a,b\n1,2\n3,4\n5,6,7\n", "Line 4 .* has 3 cells"),
         ("a,b,c\n1,2,3,4\n5,6,7,8\n", "Line 2 .* has 4 cells"),
         ('a,b\n1,"x\n2,y\n3,z\n', "Line 2 .* quotation mark"),
@@ -237,6 +237,7 @@ def test_find_column():
         ("adult.data", {"header": None}, [24720, 7841]),
     ],
 )
+@pytest.mark.filterwarnings("ignore:Left out of the model. 'Loan_ID'")
 def test_public_tables_read_as_pandas_reads_them(data_dir, name, pandas_options, counts):
     path = data_dir / "tables" / name
     ours, theirs = (

@@ -2,7 +2,8 @@
 
 import math
 from collections import Counter
-from itertools import pairwise
+from collections.abc import Container
+from itertools import pairwise, takewhile
 from typing import TypeAlias
 
 import pandas as pd
@@ -18,7 +19,7 @@ Row: TypeAlias = list[str]
 SAMPLE_ROWS = 200
 VOTING_COLUMNS = 50  # at each end of a wide table
 _YEARS = {str(year) for year in range(1800, 2101)}
-_MOST_FURTHER_ROWS = 4
+_MOST_FURTHER_ROWS, _MOST_USUAL_CELLS = 6, 3  # a unit or a choice may be a number
 _STRAY_WORD, _BY_CHANCE = 0.05, 0.004  # probabilities, such that one odd cell never makes a header
 
 
@@ -27,11 +28,13 @@ def is_value(text: str) -> bool:
     return not all(map(math.isnan, (*read_quantity(text, DURATION), *read_date(text))))
 
 
-def further_header(rows: list[Row]) -> int:
+def further_header(rows: list[Row], levels: Container[str] = ()) -> int:
     """How many of these rows, which follow the names, are header too: questions, units or codes."""
     for count in range(min(_MOST_FURTHER_ROWS, len(rows)), 0, -1):
-        chances = (_chance_as_data(row, rows[count:]) for row in rows[:count] if any(row))
-        if any(rows[count - 1]) and all(chance < _BY_CHANCE for chance in chances):
+        chances = (_chance_as_data(row, rows[count:], levels) for row in rows[:count] if any(row))
+        odd = [*takewhile(lambda chance: chance <= _STRAY_WORD, chances)]
+        is_all = any(rows[count - 1]) and len(odd) == sum(map(any, rows[:count]))
+        if is_all and math.prod(odd) < _BY_CHANCE:
             return count
     return 0
 
@@ -68,17 +71,21 @@ def is_header(name: str, first: Row, rest: list[Row]) -> bool:
     return False
 
 
-def _chance_as_data(row: Row, body: list[Row]) -> float:
+def _chance_as_data(row: Row, body: list[Row], levels: Container[str]) -> float:
     """That a row of data has such words. A new one is as likely as a lone one (Good-Turing)."""
-    chance = 1.0
+    lacks_key = not row[0] and all(later[0] for later in body if later)
+    chance, strays, usual = _STRAY_WORD if lacks_key else 1.0, 0, 0
     for i, top in enumerate(row[:VOTING_COLUMNS]):
         below = Counter(text for later in body for text in later[i : i + 1] if not may_be_gap(text))
-        vote = _vote(top, [*below.elements()])
-        if vote in ("value", "known word") and {*below} != {top}:  # a tick box repeats its name
-            return 1.0
+        vote = "known word" if top in levels else _vote(top, [*below.elements()])
+        is_tick_box = {*below} == {top} and top not in levels  # it repeats its name
+        usual += vote in ("value", "known word") and not is_tick_box
+        strays += vote == "word above values"
         lone = ([*below.values()].count(1) + 1) / (below.total() + 1)
         chance *= {"word above values": _STRAY_WORD, "new word": lone}.get(vote, 1.0)
-    return chance
+        if usual > _MOST_USUAL_CELLS:
+            return 1.0
+    return chance if strays > 2 * usual or not usual else 1.0
 
 
 def _vote(top: str, column: list[str]) -> str:

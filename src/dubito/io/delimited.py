@@ -129,9 +129,8 @@ def _resized(name: str, row: Row, line: int, separator: str, layout: Layout) -> 
     """Allows a separator too many or too few at the end of a line, where no cell is lost."""
     if len(row) > max(layout.names) and not "".join(row[layout.width :]).strip():
         return (row + [""] * layout.width)[: layout.width]
-    reference = "the header has" if layout.has_header else "the other rows have"
     raise InputError(
-        f"Line {line:,} of {name} has {len(row)} cell{'s' * (len(row) != 1)}, but {reference} "
+        f"Line {line:,} of {name} has {len(row)} cell{'s' * (len(row) != 1)}, but the table has "
         f"{layout.width}: {separator.join(row)[:60]!r}. Complete or remove the line, and put "
         f"quotes around any cell that holds {separator!r}. If that is not the separator, give "
         "--separator."

@@ -92,10 +92,7 @@ def read_idx(path: Path) -> Array:
         if not _IDX_START.match(start := file.head(4)):
             raise InputError(f"{path} is not an idx file. Copy it again.")
         dtype, axes = np.dtype(_IDX_TYPES[start[2]]), start[3]
-        lengths = file.stream.read(4 * axes)
-        if len(lengths) < 4 * axes:
-            raise EOFError("it ends within its header")
-        shape = struct.unpack(f">{axes}I", lengths)
+        shape = struct.unpack(f">{axes}I", file.stream.read(4 * axes))
         if file.packed_size is not None:
             size = math.prod(shape) * dtype.itemsize
             check_unpacked_size(file.name, file.packed_size, size, MAX_STORED_BYTES)

@@ -1,7 +1,7 @@
 """Finding the table in rows of text cells: where it starts, and whether it has a header."""
 
 from collections import Counter
-from collections.abc import Generator, Iterable, Iterator, Sequence
+from collections.abc import Container, Generator, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from itertools import chain, islice
 from typing import TypeAlias
@@ -30,7 +30,6 @@ class Layout:
     start: int  # the first row of data
     width: int
     names: dict[int, str]  # by position; nameless, empty columns are left out
-    has_header: bool
 
 
 @dataclass(frozen=True)
@@ -40,6 +39,7 @@ class Expected:
     header: bool | None = None
     names: Sequence[str] = ()
     missing: Sequence[str] = ()  # the user's markers for a gap
+    levels: Container[str] = ()  # of the model's categories
 
 
 def find_layout(name: str, sample: list[Row], expected: Expected, spans: Spans = ()) -> Layout:
@@ -61,12 +61,12 @@ def find_layout(name: str, sample: list[Row], expected: Expected, spans: Spans =
         for position, text in enumerate(map(spell, sample[top]))
         if text or any(any(row[position : position + 1]) for row in rows[top + 1 :])
     }
-    if further := further_header(rows[top + 1 :]):
+    if further := further_header(rows[top + 1 :], expected.levels):
         warn(
             f"Skipped {further} more row{'s' * (further > 1)} of header below the names in {name}, "
             f"from {listed(sample[top + 1], 3)}. If such a row is data, move it down the table."
         )
-    return Layout(top + 1 + further, len(rows[top]), names, has_header=True)
+    return Layout(top + 1 + further, len(rows[top]), names)
 
 
 def chunk_rows(width: int) -> int:
@@ -132,7 +132,7 @@ def _without_header(rows: list[Row], top: int) -> Layout:
     # Rows with many gaps look like a title, but hold values or the words of later rows.
     while top and _is_sparse_data(rows[top - 1], rows[top:], width):
         top -= 1
-    return Layout(top, width, {i: str(i + 1) for i in range(width)}, has_header=False)
+    return Layout(top, width, {i: str(i + 1) for i in range(width)})
 
 
 def _is_sparse_data(row: Row, body: list[Row], width: int) -> bool:

@@ -7,10 +7,11 @@ import io
 import lzma
 import re
 import shutil
+import struct
 import sys
 import tempfile
 import zlib
-from collections.abc import Callable, Collection, Iterator
+from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
 from itertools import islice
@@ -35,7 +36,7 @@ _DECOMPRESSORS: dict[bytes, Callable[[BinaryIO], Any]] = {
 _UNICODE = ("ascii", "utf-8", "utf-8-sig", "utf-16", "utf-16-le", "utf-16-be", "utf-32")
 _CODE_PAGES = tuple(f"cp{number}" for number in (874, 932, 949, *range(1250, 1258)))
 _LEGACY = (*_CODE_PAGES, "gb18030", "big5", "euc-jp", "iso8859-2", "koi8-r")
-_SAMPLE_CELLS = 5000
+_BREAKS, _SAMPLE_CELLS = re.compile(rb"[\d,;\t\r\n]"), 5000
 
 
 @dataclass(frozen=True)
@@ -92,7 +93,7 @@ def open_input(path: str | Path) -> Iterator[InputFile]:
                 if head.startswith(signature):
                     file = InputFile(name, stack.enter_context(decompress(file.rewound())), size)
             yield file
-    except (EOFError, zlib.error, lzma.LZMAError, gzip.BadGzipFile) as error:
+    except (EOFError, struct.error, zlib.error, lzma.LZMAError, gzip.BadGzipFile) as error:
         raise InputError(f"{name} is cut short or damaged ({error}). Copy it again.") from error
     except OSError as error:
         cause = error.strerror or error
@@ -109,9 +110,9 @@ def check_unpacked_size(name: str, packed: int, unpacked: int, limit: int) -> No
         )
 
 
-def text_encoding(file: InputFile, stated: str | None, words: Collection[str] = ()) -> str:
+def text_encoding(file: InputFile, stated: str | None) -> str:
     """The file's encoding, checked to its end so that a bad byte cannot stop a long run midway."""
-    encoding = stated or _detected_encoding(file, words)
+    encoding = stated or _detected_encoding(file)
     decoder, line, unbroken = codecs.getincrementaldecoder(encoding)(), 1, 0
     try:
         for block in file.blocks():
@@ -134,21 +135,18 @@ def text_encoding(file: InputFile, stated: str | None, words: Collection[str] = 
     return "utf-8-sig" if codecs.lookup(encoding).name == "utf-8" else encoding
 
 
-def _detected_encoding(file: InputFile, words: Collection[str]) -> str:
-    """chardet's answer, among the encodings in which most of a model's `words` are in the file."""
+def _detected_encoding(file: InputFile) -> str:
     # Digits and repeats would drown the few letters that tell encodings apart.
     blocks = (block for block in file.blocks() if not block.isascii())
-    cells = (x for block in blocks for x in re.split(rb"[,;\t\r\n]", block) if not x.isascii())
+    cells = (x + b"\n" for block in blocks for x in _BREAKS.split(block) if not x.isascii())
     head = file.head(4096)
-    sample = head if b"\0" in head else b"\n".join(dict.fromkeys(islice(cells, _SAMPLE_CELLS)))
-    words = [word for word in words if not word.isascii()]
-    found = {name: sum(w.encode(name, "replace") in sample for w in words) for name in _LEGACY}
-    allowed = [*_UNICODE, *(name for name in _LEGACY if found[name] == max(found.values()))]
-    guess = chardet.detect(sample, include_encodings=allowed, compat_names=False)
-    if (encoding := guess["encoding"]) is None:
+    sample = head if b"\0" in head else b"".join(dict.fromkeys(islice(cells, _SAMPLE_CELLS)))
+    guess = chardet.detect(sample, include_encodings=_UNICODE + _LEGACY, compat_names=False)
+    encoding = guess["encoding"]
+    if encoding is None or "\0\0" in (text := sample.decode(encoding, "replace")):
         raise InputError(f"{file.name} is not a table that can be read. Save it as CSV or Parquet.")
     if sample and guess["confidence"] < chardet.MINIMUM_THRESHOLD:
-        shown = ", ".join(sample.decode(encoding, "replace").splitlines())[:80]
+        shown = ", ".join(text.splitlines())[:80]
         warn(
             f"{file.name} is not UTF-8, and was read as {encoding}, which is a guess: it has "
             f"{shown!r}. If those letters are wrong, name the encoding with --encoding."

@@ -4,7 +4,7 @@ Cells of text files stay text, so that files and frames share one place that dec
 """
 
 import re
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from contextlib import closing, contextmanager
 from dataclasses import dataclass, replace
 from itertools import chain
@@ -18,7 +18,7 @@ from dubito.data.dates import DATE_ORDERS
 from dubito.data.frames import from_arrow
 from dubito.data.names import check_distinct, find_name, match_names, warn
 from dubito.data.numerals import DECIMAL_MARKS
-from dubito.data.parsing import Readings, read_dates, read_numerals
+from dubito.data.parsing import read_dates, read_numerals
 from dubito.data.schema import TableSchema
 from dubito.errors import InputError
 from dubito.io.delimited import read_delimited
@@ -119,17 +119,18 @@ def _read(
     file: InputFile, options: ReadOptions, schema: TableSchema | None
 ) -> tuple[Chunks, str | None]:
     """The chunks and their separator. The format goes by the content, not by the file's name."""
-    names, missing = (schema.names, schema.missing) if schema else ((), ())
-    missing += tuple(word for c in schema.measured for word in c.format.gaps) if schema else ()
-    expected, head = Expected(options.header, names, options.missing + missing), file.head(1024)
+    known = schema or TableSchema(())
+    gaps = (*known.missing, *(word for column in known.measured for word in column.format.gaps))
+    levels = {level for column in known.categories for level in column.levels}
+    expected = Expected(options.header, known.names, options.missing + gaps, levels)
+    head = file.head(1024)
     if head.startswith(_WORKBOOK_SIGNATURES):
         return read_workbook(file, options.sheet, expected), None
     if options.sheet is not None:
         warn(f"{file.name} is not a workbook, so --sheet does not apply to it.")
     if kind := typed_format(head):
         return read_typed(file, kind, options.encoding), None
-    levels = [level for column in schema.categories for level in column.levels] if schema else []
-    encoding = text_encoding(file, options.encoding, [*names, *levels])
+    encoding = text_encoding(file, options.encoding)
     if _JSON_OBJECT.search(head.decode(encoding, errors="ignore")):
         return read_json(file, encoding), None
     return read_delimited(file, encoding, options.separator_character, expected)
@@ -175,13 +176,11 @@ def _with_evidence(dialect: Dialect, chunk: pa.Table) -> Dialect:
         for column in head.columns
         if column.type in (pa.string(), pa.large_string())
     ]
-    decimal, date_order = (_sole_convention(columns, read) for read in (read_numerals, read_dates))
-    return replace(dialect, seen_decimal=decimal, seen_date_order=date_order)
-
-
-def _sole_convention(columns: list[list[str]], read: Callable[[list[str]], Readings]) -> str | None:
-    shown = {name for r in map(read, columns) if r.readable.all() for name in r.shown()}
-    return shown.pop() if len(shown) == 1 else None
+    seen = []
+    for read in (read_numerals, read_dates):
+        shown = {name for r in map(read, columns) if r.readable.all() for name in r.shown()}
+        seen.append(shown.pop() if len(shown) == 1 else None)
+    return replace(dialect, seen_decimal=seen[0], seen_date_order=seen[1])
 
 
 def _warn_of_footer(last_row: list[pa.ChunkedArray], number: int) -> None:
