@@ -41,6 +41,7 @@ FORMS = {
 
 
 @pytest.mark.parametrize("form", FORMS)
+@pytest.mark.filterwarnings("ignore:The model sees only the images")
 def test_every_form_gives_the_same_pixels(paths, form):
     X = FORMS[form](paths)
     np.testing.assert_array_equal(prepare(X).inputs.load(), PIXELS)
@@ -109,7 +110,8 @@ def test_file_names_beside_other_inputs_may_be_mere_ids(paths):
     with pytest.warns(DubitoWarning, match="not 'age'"):
         prepare(table)
     assert prepare(table, column_types={"file": "ignore"}).schema.kind == "table"
-    assert prepare(table.assign(file=[path.name for path in paths])).schema.kind == "table"
+    with pytest.warns(DubitoWarning, match="Left out of the model: 'file'"):
+        assert prepare(table.assign(file=[path.name for path in paths])).schema.kind == "table"
     with pytest.raises(InputError, match="'file', 'mask' all hold paths"):
         prepare(table.assign(mask=paths))
     with pytest.raises(InputError, match="for tables"):

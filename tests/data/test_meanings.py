@@ -86,6 +86,7 @@ def test_opening_hours_are_no_times_with_a_zone():
     [
         ([*map(str, range(1, 150)), "05"], "number"),
         ([*map(str, range(10, 99)), "05", "07"], "number"),
+        ([*map(str, range(10, 60)), *["05"] * 8], "number"),
         ([*map(str, range(1000, 1090)), "0500"], "number"),
         (["5", "6", "7", "8", "07", "08", "10"] * 9, "number"),
         ([*map(str, range(1, 150)), "9" * 20], "number"),
@@ -171,7 +172,15 @@ def test_a_lone_date_a_near_one_and_an_earlier_period_are_dates(cells):
 
 @pytest.mark.parametrize(
     ("low", "high"),
-    [("<0.5", ">10"), ("ND<0.5", "10+"), ("ND (<0.5)", ">= 10"), ("≤ 0.5", "≥10")],
+    [
+        ("<0.5", ">10"),
+        ("ND<0.5", "10+"),
+        ("ND (<0.5)", ">= 10"),
+        ("≤ 0.5", "≥10"),
+        ("BDL<0.5", "=>10"),
+        ("<0.5 (ND)", "&gt;10"),
+        ("less than 0.5", "over 10"),
+    ],
 )
 @pytest.mark.parametrize("kind", [None, "number"])
 def test_a_bound_is_a_number_at_its_limit(low, high, kind):
@@ -243,11 +252,78 @@ def test_numbers_are_dates_once_that_is_stated(counts):
         (["17.89M", "10.05M"], [17_890_000, 10_050_000]),
         (["$1.2m", "($3k)", "$2 bn"], [1.2e6, -3000, 2e9]),
         (["1,5 Mio. €", "2 Mrd. €"], [1.5e6, 2e9]),
+        (["1.2 million", "300 thousand"], [1.2e6, 3e5]),
+        (["1.2万", "3亿"], [12_000, 3e8]),
     ],
 )
 def test_thousands_and_millions_are_read_once_it_is_a_number(cells, meant):
-    assert fit(cells * 9).columns[0].kind == "category"
     assert_read_alike(fit(cells * 9, "number"), cells, meant)
+
+
+def test_fractions_of_several_multiples_are_found_and_one_alone_is_named():
+    cells = [level + suffix for level in LEVELS for suffix in "KM"]
+    assert_read_alike(fit(cells), ["2.5K", "2.5M"], [2500, 2.5e6])
+    with pytest.warns(DubitoWarning, match="thousands or millions.*'x=number'"):
+        assert fit(cells[1::2] * 2).columns[0].kind == "category"
+    seats = [f"{row}{letter}" for row in range(1, 30) for letter in "ABK"] * 2
+    assert fit(seats).columns[0].kind == "category"
+
+
+def test_a_few_measurements_beside_many_bounds_are_numbers():
+    cells = ["<0.5"] * 50 + LEVELS[:6]
+    assert_read_alike(fit(cells), cells, [0.5] * 50 + LEVELS[:6])
+    assert infer_task(cells)[0] == "regression"
+
+
+def test_a_cell_with_digits_is_not_made_a_gap_in_silence():
+    with pytest.warns(DubitoWarning, match="'LT 0.5' in row 60.*missing, here in 5 of"):
+        fit(LEVELS + ["LT 0.5"] * 5, "number")
+
+
+def test_one_word_in_a_scale_is_a_gap_and_is_named():
+    cells = [*"12345" * 20, "five"]
+    with pytest.warns(DubitoWarning, match="'five' in row 100"):
+        assert_read_alike(fit(cells), cells, [*cells[:-1], None])
+
+
+@pytest.mark.parametrize(("usual", "odd", "other"), [("NY", "ny", "CA"), ("Yes", "1", "No")])
+def test_one_rows_spelling_joins_the_label_that_prediction_would_give_it(usual, odd, other):
+    labels = Labels.infer([usual, other] * 20 + [odd])
+    assert labels.classes.tolist() == [other, usual]
+    assert labels.encode([odd]).tolist() == [1]
+
+
+def test_a_short_code_of_several_rows_stays_apart_from_its_other_case():
+    assert fit(["AA", "Aa"] * 30 + ["aa"] * 2).columns[0].levels == ("AA", "Aa", "aa")
+
+
+def test_a_month_with_a_short_year_is_a_date_once_that_is_stated():
+    months = pd.Series(pd.date_range("2021", periods=30, freq="MS").repeat(2))
+    cells = months.dt.strftime("%b-%y")
+    assert fit(cells).columns[0].kind == "category"
+    assert_read_alike(fit(cells, "date"), cells, months)
+
+
+@pytest.mark.parametrize(
+    ("cells", "own"),
+    [
+        (["Berlin", "Bonn"] * 9 + ["bErLiN."], "bErLiN"),
+        ([*"123" * 9, "Ann", "Bob"], "Ann"),
+        ([*DAYS, "1931-07-09"], "-14056"),  # its day from 1970
+        ([0.0] * 30 + [7312.5], "7312"),
+        (
+            [0.0] * 8 + [7310.0, 7311.0, 7312.0, 7319.5, 7400.0, 7500.0, 7600.0, 7700.0, 7900.0],
+            "7400",
+        ),
+    ],
+)
+def test_a_model_keeps_no_cell_that_one_row_has(cells, own):
+    assert own not in json.dumps(record(cells))
+
+
+def test_a_column_that_one_row_fills_is_left_out():
+    frame = pd.DataFrame({"x": LEVELS[:9], "pay": [7312.5] + [None] * 8})
+    assert TableSchema.infer(frame).describe()[1] == ("pay", "ignore", "empty but for one row")
 
 
 def test_metres_beside_kilometres_are_not_millions():

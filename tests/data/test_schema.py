@@ -242,5 +242,5 @@ def test_shares_are_not_taken_for_the_percentages_of_training():
     schema = TableSchema.infer(pd.DataFrame({"rate": ["5%", "10%", "15%"]}))
     for rates in (["0.5%", "0%"], [0.5, 0, 12], [0, None]):
         assert schema.encode(pd.DataFrame({"rate": rates})).numbers[0, 0] < -1.8
-    with pytest.raises(InputError, match="could mean 5% or"):
+    with pytest.raises(InputError, match="no per cent signs, unlike"):
         schema.encode(pd.DataFrame({"rate": [0.05, 0.15, None]}))

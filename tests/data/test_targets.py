@@ -51,7 +51,7 @@ def test_careless_spellings_join_the_commonest():
     [
         (lambda: Labels.infer(["a", "a", None]), "1 class "),
         (lambda: Labels.infer([0.5, 1.5]), "Unknown label type: continuous"),
-        (lambda: Labels.infer(range(2000)), "limit is 1,000"),
+        (lambda: Labels.infer(range(2000)), "at most 1,000"),
         (lambda: Labels.infer(["a", "b"]).encode(["a", "c"]), "'c' in row 1"),
         (lambda: Labels.infer(np.zeros((3, 2))), "1d array"),
         (lambda: Quantity.infer(["1", "two"]), "'two' in row 1"),

@@ -25,7 +25,8 @@ def test_repeats_and_groups_are_joined_transitively():
     frame = pd.DataFrame(X, columns=["a", "b"]).assign(id=[f"R{row}" for row in range(20)])
     frame.loc[[1, 2], ["a", "b"]] = [0.5, np.nan]
     owners = ["ann", "ann", "bob", "bob", None, None, *range(14)]
-    data = TrainingSet.prepare(frame, Y, target_type=Labels, groups=owners)
+    kinds = {"id": "id"}
+    data = TrainingSet.prepare(frame, Y, target_type=Labels, groups=owners, column_types=kinds)
     assert data.groups.tolist() == [0, 0, 0, 0, *range(1, 17)]
     assert data.repeated_rows == 1
 

@@ -11,6 +11,7 @@ DAYS = pd.Series(pd.date_range("2023-01-13", periods=30, freq="11D"))
 
 
 @pytest.mark.slow
+@pytest.mark.filterwarnings("ignore:The label")
 def test_the_users_markers_are_gaps_in_the_export_too(fit, visits, served):
     table, labels, _ = visits(300, seed=0)
     table["when"] = table["when"].astype(str)
@@ -35,12 +36,14 @@ def test_zones_far_dates_serial_days_and_spellings_are_read_as_in_python(fit, se
             "town": rng.choice(["İzmir", "İZMİR", "izmir", "Bursa", "Bursa."], 300),
         }
     )
+    table.loc[:2, "town"] = ["Izmir", "BURSA.", "İZMİR."]  # spellings that the model does not keep
     with pytest.warns(DubitoWarning, match="9999-12-31"):
         model = fit(table, local.dt.hour > 11, column_types={"serial": "date"})
     served(model).assert_answers_as(model, table)
 
 
 @pytest.mark.slow
+@pytest.mark.filterwarnings("ignore:Left out of the model", "ignore:The label")
 def test_every_node_has_a_name_of_its_own(classifier, tmp_path):
     classifier.export_onnx(tmp_path / "model.onnx")
     names = [node.name for node in onnx.load(tmp_path / "model.onnx").graph.node]

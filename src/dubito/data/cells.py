@@ -3,7 +3,7 @@
 import re
 import unicodedata
 from collections import Counter
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Sequence
 from dataclasses import asdict, dataclass
 from decimal import Decimal
 from functools import cached_property
@@ -33,6 +33,7 @@ TRUTHS = {
 CODE = re.compile(r"^(?:0[0-9]+|[0-9]{19,})$")  # padded with zeros, or too long for a float
 
 _FRACTION = re.compile(r"[-+]?[0-9]*[.,][0-9]+")
+_NOT_CODES = {*GAPS, *DOUBTFUL_GAPS, *TRUTHS}
 _ATTRIBUTE = "dubito"
 
 
@@ -108,8 +109,12 @@ class Cells:
             return False
         numbers, width = self.tally(self.where(str.isdecimal)), min(map(len, codes))
         share, is_even = codes.total() / numbers.total(), min(map(len, numbers)) == width
-        is_usual = share > 0.5 or (is_even and codes.total() > 1 and (width > 2 or share > 0.05))
-        return is_usual and self.tally(self.where(_FRACTION.fullmatch)).total() < 2
+        is_padded = codes.total() > 1 if width > 2 else len(codes) > 2 and share > 0.05
+        return (share > 0.5 or (is_even and is_padded)) and not self.have_fractions()
+
+    def have_fractions(self) -> bool:
+        """Whether several rows hold a number with decimals, as codes and scales do not."""
+        return self.tally(self.where(_FRACTION.fullmatch)).total() > 1
 
     def first(self, chosen: Bools) -> str:
         """The text of the first row that holds one of the chosen spellings."""
@@ -146,20 +151,14 @@ def may_be_gap(text: str) -> bool:
     return folded in GAPS or folded in DOUBTFUL_GAPS
 
 
-def category_gaps(spellings: Iterable[str]) -> Bools:
+def category_gaps(spellings: Sequence[str]) -> Bools:
     """[spelling] whether it is missing in a column of categories.
 
     `NA` is a value beside other short codes in capitals, such as `EU` or `APAC`.
     """
-    spellings = list(spellings)
-    has_codes = any(
-        2 <= len(text) <= 5 and text.isalpha() and text.isupper() and text.lower() not in TRUTHS
-        for text in spellings
-        if not may_be_gap(text)
-    )
-    return np.array(
-        [text.lower() in GAPS or (text == "NA" and not has_codes) for text in spellings], dtype=bool
-    )
+    capitals = (text for text in spellings if text.isupper() and text.isalpha())
+    has_codes = any(2 <= len(x) <= 5 and x.lower() not in _NOT_CODES for x in capitals)
+    return np.array([x.lower() in GAPS or (x == "NA" and not has_codes) for x in spellings], bool)
 
 
 def is_total(cell: object) -> bool:

@@ -38,14 +38,15 @@ class Scaling:
         if not len(finite):
             return cls(0.0, 1.0)
         lower, upper = np.quantile(finite, (0.25, 0.75)).tolist()
+        if not (lower and upper):  # the range would be the other quartile, and so a row's value
+            lower, upper = (shared_quantile(finite, level) for level in (0.25, 0.75))
         center = shared_quantile(finite, 0.5)
         distances = np.abs(finite[finite != center] - center)
         if 2 * len(distances) > len(finite) and upper > lower:
             return cls(center, upper - lower)
         # One value fills the column, as zero does in capital gains: measure the others from it.
-        return cls(
-            center, shared_quantile(distances, 0.5) if len(distances) else abs(center) or 1.0
-        )
+        scale = shared_quantile(distances, 0.5) if len(distances) else abs(center) or 1.0
+        return cls(center, float(10 ** np.floor(np.log10(scale))) if len(distances) == 1 else scale)
 
     def apply(self, values: Floats) -> Floats:
         """[row] in the units that a network sees."""
@@ -76,18 +77,14 @@ class NumberColumn:
         unit = self.format.unit or ("%" if self.has_percent else None)
         parsed = parse_numbers(column, replace(self.format, unit=unit))
         could_be_shares = abs(self.scaling.center) <= 1 and self.scaling.scale <= 1
-        if parsed.has_percent and not self.has_percent and could_be_shares:
-            raise InputError(
-                f"Column {self.name!r} has per cent signs, but in training it held small plain "
-                "numbers, so 5% could mean 5 or 0.05. Write it as it was in training."
-            )
         sizes = np.abs(parsed.values[np.isfinite(parsed.values)]) if unit else np.zeros(0)
         # A spreadsheet shows 5% and exports that as text, but stores 0.05.
-        are_shares = (sizes <= 1).all() and (sizes % 1).any()
-        if self.has_percent and are_shares and not (parsed.has_percent or could_be_shares):
+        are_shares = (sizes <= 1).all() and (sizes % 1).any() and not could_be_shares
+        is_doubtful = are_shares if self.has_percent else could_be_shares
+        if parsed.has_percent != self.has_percent and is_doubtful:
             raise InputError(
-                f"Column {self.name!r} had per cent signs in training, but now holds only plain "
-                "numbers up to 1, so 0.05 could mean 5% or 0.05%. Write it with per cent signs."
+                f"Column {self.name!r} has {'no ' * self.has_percent}per cent signs, unlike in "
+                "training, so 5% could be written 5 or 0.05. Write it as it was in training."
             )
         # pandas writes a duration to a workbook as days, and to JSON as milliseconds.
         is_plain = not parsed.format.unit and sizes.any()
@@ -263,14 +260,14 @@ def column_from_json(record: dict[str, Any]) -> Column:
 
 
 def _variants(cells: Cells, level_of: dict[str, str], kept: set[str]) -> tuple[str, ...]:
-    """`level_of` has every spelling but those of gaps. Pooled values stay out."""
-    written = zip(map(str, cells.originals), cells.spellings[:-1], strict=True)
-    own = {raw for raw, text in written if text not in level_of or level_of[text] in kept}
+    """`level_of` has every spelling but those of gaps. Pooled values and one row's stay out."""
+    written = zip(map(str, cells.originals), cells.spellings, cells.counts(), strict=False)
+    own = {raw for raw, x, n in written if n > 1 and (x not in level_of or level_of[x] in kept)}
     return tuple(sorted(own - kept))
 
 
 def _describe_levels(levels: list[str], pooled: int) -> str:
+    count = f"{len(levels)} level{'s' * (len(levels) != 1)}"
     if pooled:
-        return f"{len(levels)} levels, and {pooled:,} rare value{'s' * (pooled > 1)} pooled"
-    spelled = ", ".join(levels)
-    return spelled if len(spelled) <= 40 else f"{len(levels)} levels"
+        return f"{count}, and {pooled:,} rare value{'s' * (pooled > 1)} pooled"
+    return spelled if len(spelled := ", ".join(levels)) <= 40 else count

@@ -30,15 +30,22 @@ _EPOCH = date(1970, 1, 1).toordinal()
 _LONGEST = 80  # characters
 _FAR_DAYS, _MOST_FAR_DAYS = 25 * 365, 3
 _CLOCK = re.compile(
-    r"(?:^|t|,? (?:at )?|(?<=/\d{4}):)(?P<hour>[01]?\d|2[0-3]):(?P<minute>[0-5]\d)"
-    r"(?::(?P<second>[0-5]\d(?:[.,]\d+)?))? ?(?:(?P<half>[ap])\.?m\.?)? ?(?P<utc>z|utc|gmt)?"
-    r"(?:(?P<sign>[-+])(?P<zone_hour>\d\d|(?<=[tc].)\d):?(?P<zone_minute>\d\d)?(?: ?[(\[].*)?)?"
-    r"(?-i: [A-Z]{1,4}T| MSK| UTC)?(?P<year> \d{4})?$",  # a zone's name does not tell its offset
+    r"(?:^|t|,? (?:at |- )?|(?<=\w\d{4}|/\d{4}):|(?<=^\d{4}-\d\d-\d\d)-)"
+    r"(?:(?P<half_first>[上下]午|午[前後]|오[전후]) ?)?(?P<hour>[01]?\d|2[0-3])"
+    # 15.07, 15h07 and 3 PM are times only after a date.
+    r"(?:(?P<mark>:|(?<=.{10})[.h時时])(?P<minute>[0-5]\d)分?|(?<=.{10})(?= ?[ap]m))"
+    r"(?:(?:(?P=mark)|(?<=分))(?P<second>[0-5]\d(?:[.,]\d+)?)秒?)?"
+    r" ?(?:(?P<half>[ap])\.?m\.?)? ?(?P<utc>z|\(?(?:utc|gmt) ?)?"
+    r"(?:(?P<sign>[-+\u2212])(?P<zone_hour>\d\d|(?<=[tc ].)\d):?(?P<zone_minute>\d\d)?"
+    r"(?: ?[(\[].*)?)?\)?"
+    r"(?-i: [A-Z]{1,4}[TZ]| MSK| UTC| WIB| Uhr| [A-Z]\w+/[\w/]+)?"  # a name does not tell an offset
+    r"(?P<year> \d{4})?$",
     re.IGNORECASE,
 )
 _COUNT = re.compile(r"([1-9]\d{4,})(?:[.,]\d+)?")
-_COMPACT = re.compile(r"^((?:19|20)\d{6})T?(\d\d)(\d\d)?(\d\d)?(?=Z?$)")
-_WEEKDAY = re.compile(r"^(?:mon|tue|wed|thu|fri|sat|sun)[a-z]*\.?,? ")
+_COMPACT = re.compile(r"^((?:19|20)\d{6})[T_]?(\d\d)(\d\d)?(\d\d)?(?=Z?$)")
+_WORDS = re.compile(r"^(?:mon|tue|wed|thu|fri|sat|sun)[a-z]*\.?,? |(?<=\d{4}) ?[r\u0433]\.$")
+_COMPACT_DAY = re.compile(r"^(\d\d?)(\d\d)((?:19|20)\d\d)$")
 
 # The patterns find the fields, and `datetime` and pandas do the calendar. A general parser will not
 # do: dateutil reads 10-19 as a date, "May 32 05" as 2032 and "01-Jan-0001" as 2001.
@@ -46,16 +53,17 @@ _YEAR_LAST = re.compile(r"(\d\d?)([-/.]) ?(\d\d?)\2 ?(\d{4}|\d\d)\.?")
 _YEAR_FIRST = (
     re.compile(r"(\d{4})(?=-\d+-|/\d+/|\. ?\d+\.)\D ?(\d\d?)\D ?(\d\d?)\.?"),
     re.compile(r"(\d{4})[年년] ?(\d\d?)[月월](?: ?(\d\d?)[日일])?"),
-    re.compile(r"((?:19|20)\d\d)(?:[-/](\d\d)|-?m(\d\d?))"),  # 2024-03, 2024M03
+    re.compile(r"((?:19|20)\d\d)(?:[-/]?(\d\d)|-?m(\d\d?))"),  # 2024-03, 2024M03
     re.compile(r"([12]\d{3})(?:(\d\d)(\d\d))?"),
     re.compile(r"(\d{4})-(\d\d)-(\d\d)/\d{4}-\d\d-\d\d"),  # a week, as pandas writes it
 )
 _ISO_WEEK = re.compile(r"(?:19|20)\d\d-?w\d\d(?:-?\d)?")
-_QUARTER = re.compile(r"((?:19|20)\d\d)[- ]?q([1-4])|q([1-4])[-/ ]?((?:19|20)\d\d)")
+_QUARTER = re.compile(r"((?:19|20)\d\d)[- ]?q([1-4])")
+_PERIOD_FIRST = re.compile(r"^(?:(q[1-4])[-/ ]?|(\d\d)[-/])((?:19|20)\d\d)$")
 _MONTH, _DAY = r"[a-z]{3,9}\.?", r"\d\d?(?:st|nd|rd|th|\.)?"
 _NAMED_MONTH = re.compile(
     rf"(?:{_DAY}[-/ ]?{_MONTH},?[-/ ]?|{_MONTH}[-/ ]{_DAY},?[-/ ])(?:\d{{4}}|\d\d)"
-    rf"|\d{{4}}[-/ ]{_MONTH}[-/ ]{_DAY}|{_MONTH},?[-/ ]\d{{4}}"
+    rf"|\d{{4}}[-/ ]{_MONTH}[-/ ]{_DAY}|{_MONTH},?[-/ ]\d{{4}}|{_MONTH}-\d\d"
 )
 _ONE_YEAR = pd.date_range("2000", periods=12, freq="MS")
 _MONTHS = {day.month_name().lower()[:n]: str(day.month) for day in _ONE_YEAR for n in (3, 4, 9)}
@@ -132,7 +140,8 @@ def varying_cycles(seconds: Floats) -> tuple[str, ...]:
 
 @lru_cache(maxsize=2**14)  # many timestamps share a day
 def _read_day(text: str) -> tuple[float, float]:
-    text = _WEEKDAY.sub("", text.lower())
+    text = _COMPACT_DAY.sub(r"\1/\2/\3", _WORDS.sub("", text.lower()))
+    text = _PERIOD_FIRST.sub(r"\3-\1\2", text)
     if match := _YEAR_LAST.fullmatch(text):
         first, mark, second, year = match.groups()
         if mark == "." and len(year) == 2 and len(first + second) < 4:
@@ -147,8 +156,7 @@ def _read_day(text: str) -> tuple[float, float]:
         with suppress(ValueError):
             return _read_day(date.fromisoformat(text.upper()).isoformat())
     if match := _QUARTER.fullmatch(text):
-        year, quarter = match[1] or match[4], match[2] or match[3]
-        return (_midnight(year, str(3 * int(quarter) - 2)),) * 2
+        return (_midnight(match[1], str(3 * int(match[2]) - 2)),) * 2
     if _NAMED_MONTH.fullmatch(text):
         name = re.sub(r"(?<=\d)(?:st|nd|rd|th)|[^a-z]", "", text)
         numbers = re.findall(r"\d+", text)
@@ -167,9 +175,9 @@ def _midnight(year: str, month: str = "1", day: str = "1") -> float:
 
 def _seconds(clock: re.Match[str]) -> float:
     hour = int(clock["hour"])
-    if clock["half"]:
-        hour = hour % 12 + (12 if clock["half"] in "pP" else 0)
-    minutes = hour * 60 + int(clock["minute"])
+    if half := clock["half"] or clock["half_first"]:
+        hour = hour % 12 + 12 * (half in ("p", "P", "下午", "午後", "오후"))
+    minutes = hour * 60 + int(clock["minute"] or 0)
     return minutes * 60 + float((clock["second"] or "0").replace(",", "."))
 
 
@@ -177,4 +185,4 @@ def _offset(clock: re.Match[str]) -> float | None:
     if not clock["sign"]:
         return 0.0 if clock["utc"] else None
     minutes = int(clock["zone_hour"]) * 60 + int(clock["zone_minute"] or 0)
-    return minutes * (-60.0 if clock["sign"] == "-" else 60.0)
+    return minutes * (60.0 if clock["sign"] == "+" else -60.0)

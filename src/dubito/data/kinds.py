@@ -18,7 +18,8 @@ from dubito.data.columns import (
     UnusedColumn,
 )
 from dubito.data.dates import DAY, date_patterns, far_days, varying_cycles
-from dubito.data.numerals import DURATION, find_unit, is_numeral, split_unit
+from dubito.data.names import warn
+from dubito.data.numerals import DURATION, MULTIPLES, find_unit, is_numeral, split_unit
 from dubito.errors import InputError
 
 KINDS = ("number", "category", "date", "id", "ignore")
@@ -32,7 +33,8 @@ _FEW_VALUES = 12  # up to so many numbers beside a word are a scale, as in 0, 1,
 _MANY_LEVELS = 32  # beyond this, a value is more likely a name than a class
 _WORDS_OF_PROSE = 5
 _TIME_TYPES = ("date", "datetime", "datetime64", "timedelta", "timedelta64")
-_HOURS = re.compile(r"\d\d?:\d\d ?-\d\d:\d\d")  # 9:00-17:00 is no time with a zone
+# Opening hours look like a time with a zone, and Nov-23 may be a day or a month.
+_DOUBTFUL_DATE = re.compile(r"\d\d?:\d\d ?-\d\d?:\d\d|[A-Za-z]+\.?-\d\d")
 _ID_NAME = re.compile(
     r"(?i:(?:^|[\W_])(?:id|uid|uuid|identifier)[\W_]*$|^id[\W_]"
     r"|^(?:row|user|customer|client|patient|member|account|order|case|subject)id$)|[a-z]I[dD]$"
@@ -71,27 +73,34 @@ def _from_text(name: str, column: pd.Series) -> Column:
     if all(map(is_numeral, cells.texts(filled))):
         return _number(name, column)
     dates = parsing.read_dates(cells.spellings).readable
-    if dates[filled].all() and not any(map(_HOURS.fullmatch, cells.spellings)):
+    if dates[filled].all() and not any(map(_DOUBTFUL_DATE.fullmatch, cells.spellings)):
         return _date(name, column)
     unit = find_unit(cells.texts(filled))
     is_timedelta = unit == DURATION and any(":" in text for text in cells.spellings)
     # A few values, such as "36 months" and "60 months" or 0, 1, 2 and 3+, are better as levels.
     is_measured = is_timedelta or _is_varied(cells, filled)
-    if is_measured and parsing.read_numerals(cells.spellings, unit).readable[filled].all():
+    is_readable = parsing.read_numerals(cells.spellings, unit).readable
+    if (is_measured or cells.have_fractions()) and is_readable[filled].all():
         return _number(name, column)
     numerals = parsing.read_numerals(cells.spellings).readable
     if not (_ID_NAME.search(name) or _SERIAL_NAME.search(name)):
         _refuse_stray_words(name, cells, numerals, filled & ~numerals, "number")
         _refuse_stray_words(name, cells, dates & ~numerals, filled & ~dates, "date")
-    numerals = cells.where(is_numeral)
+    words = filled & ~cells.where(is_numeral)
+    is_mostly_numbers = _share(cells, filled & ~words, words) >= _MOSTLY
+    if is_mostly_numbers and not is_measured and cells.tally(words).total() == 1:
+        return _number(name, column, is_stated=True)
     category = _category(name, cells)
-    is_mostly_numbers = _share(cells, numerals, filled & ~numerals) >= _MOSTLY
     if is_mostly_numbers and isinstance(category, CategoryColumn):
-        word = cells.first(filled & ~numerals)
-        cause = repr(word) if word in category.levels else "some text"
+        cause = repr(word) if (word := cells.first(words)) in category.levels else "some text"
         return replace(category, remark=f"{category.remark}; not a number because of {cause}")
     if is_measured and _has_mixed_units(cells.texts(filled)[:500]):
         return replace(category, remark=f"{category.remark}; {MIXED_UNITS}")
+    if is_measured and find_unit(cells.texts(words), is_number=True) == MULTIPLES:
+        warn(
+            f"Column {name!r} is read as text, since it has {cells.quote(words)}. If such letters "
+            f"mean thousands or millions, give --column-types '{name}=number' (column_types)."
+        )
     return category
 
 
@@ -181,8 +190,8 @@ def _date(name: str, column: pd.Series, *, is_stated: bool = False) -> Column:
 
 
 def _useless_reason(values: Floats) -> str | None:
-    if np.isnan(values).all():
-        return "empty"
+    if (count := np.count_nonzero(~np.isnan(values))) < 2:  # its centre would be that row's value
+        return "empty but for one row" if count else "empty"
     return "constant" if (values == values[0]).all() else None
 
 

@@ -4,8 +4,8 @@ import difflib
 import re
 import unicodedata
 import warnings
-from collections import defaultdict
-from collections.abc import Iterable, Sequence
+from collections import Counter, defaultdict
+from collections.abc import Callable, Iterable, Sequence
 
 from dubito.errors import DubitoWarning, InputError
 
@@ -17,8 +17,8 @@ def match_names(wanted: Sequence[str], available: Sequence[str]) -> dict[str, in
     absent = [name for name in wanted if name not in exact]
     if not absent:
         return found
-    spare = _by_folded_name(name for name in available if name not in found)
-    for folded, names in _by_folded_name(absent).items():
+    spare = grouped((name for name in available if name not in found), _folded)
+    for folded, names in grouped(absent, _folded).items():
         if len(names) == len(spare[folded]) == 1:
             found[names[0]] = exact[spare[folded][0]]
     return found
@@ -36,11 +36,8 @@ def find_name(name: str, available: Sequence[str]) -> int:
 
 def check_distinct(names: Sequence[str]) -> None:
     """Refuses a table in which a name could mean either of two columns."""
-    seen: set[str] = set()
-    for name in names:
-        if name in seen:
-            raise InputError(f"Two columns are named {name!r}. Rename or remove one of them.")
-        seen.add(name)
+    if twice := [name for name, count in Counter(names).items() if count > 1]:
+        raise InputError(f"Two columns are named {twice[0]!r}. Rename or remove one of them.")
 
 
 def listed(values: Sequence[object], limit: int = 8) -> str:
@@ -54,9 +51,13 @@ def warn(message: str) -> None:
     warnings.warn(message, DubitoWarning, stacklevel=3)
 
 
-def _by_folded_name(names: Iterable[str]) -> defaultdict[str, list[str]]:
+def grouped(texts: Iterable[str], key: Callable[[str], str]) -> defaultdict[str, list[str]]:
+    """The texts under each key."""
     groups = defaultdict(list)
-    for name in names:
-        plain = unicodedata.normalize("NFKC", name).casefold()
-        groups[re.sub(r"[\s_\ufeff]+", "", plain)].append(name)
+    for text in texts:
+        groups[key(text)].append(text)
     return groups
+
+
+def _folded(name: str) -> str:
+    return re.sub(r"[\s_\ufeff]+", "", unicodedata.normalize("NFKC", name).casefold())

@@ -26,8 +26,16 @@ _CURRENCY = (
 _DOLLARS = ("$ USD US$", "$ AUD AU$ A$", "$ CAD CA$ C$", "$ BRL R$", "$ NZ$", "$ HK$", "$ S$")
 _CROWNS = ("kr SEK", "kr NOK", "kr DKK")
 _SYNONYMS = (*_DOLLARS, *_CROWNS, "€ EUR", "£ GBP", "¥ JPY", "¥ CNY", "₹ INR Rs", "zł PLN")
-_BOUND = re.compile(r"(?i:n\.?d\.? ?\(?)?([<>≤≥\uff1c\uff1e])=? ?([^()]+)\)?|(.*\d)\+")
-_POWERS = {"k": 3, "m": 6, "mn": 6, "mio": 6, "b": 9, "bn": 9, "mrd": 9, "t": 12, "tn": 12}
+_BOUND = re.compile(
+    r"(?:(?:n\.?d\.?|b[dq]l|lo[dq]|negative|positive) ?)?"
+    r"\(?(?:(?P<low>=?[<≤≦\uff1c]|&lt;|less than|below|under)"
+    r"|=?[>≥≧\uff1e]|&gt;|(?:more|greater) than|above|over)"
+    r"=? ?([^()]+?)\)?(?:\*| \(?nd\)?)?|(.*\d)\+",
+    re.IGNORECASE,
+)
+_SUFFIXES = {3: "k thousand tsd tys", 4: "万", 5: "lakh", 6: "m mn mio mln million", 7: "crore"}
+_SUFFIXES |= {8: "亿 億", 9: "b bn mrd mld billion", 12: "t tn trillion"}
+_POWERS = {suffix: power for power, words in _SUFFIXES.items() for suffix in words.split()}
 _MULTIPLE = re.compile(rf"(.*\d) ?({'|'.join(_POWERS)})\.?( ?(?:{_CURRENCY}|\))?)", re.I | re.A)
 _BRACKETS = re.compile(r"([^()\d]*)\( ?([^()]*?) ?\)([^()\d]*)")  # an accountant's minus
 _DASH_FOR_ZERO = re.compile(rf"(?:{_CURRENCY}) ?-|- (?:{_CURRENCY})")  # a spreadsheet's "$ -"
@@ -117,7 +125,7 @@ def split_bound(text: str) -> tuple[str, str]:
     """The side, "<" or ">", and the limit of "<0.5", "ND<0.5" or "90+". Other text has no side."""
     if not (match := _BOUND.fullmatch(text)):
         return "", text
-    return "<" if match[1] in ("<", "≤", "\uff1c") else ">", match[2] or match[3]
+    return "<" if match["low"] else ">", match[2] or match[3]
 
 
 def read_duration(text: str) -> float:
@@ -143,7 +151,7 @@ def split_unit(text: str) -> tuple[str, str] | None:
 def find_unit(spellings: Sequence[str], *, is_number: bool = False) -> str | None:
     """The unit that most of these carry, or DURATION if they are lengths of time in several.
 
-    K and M may be kelvins or seats, so they are MULTIPLES only in a column that `is_number`.
+    K and M may be kelvins or seats, so MULTIPLES need fractions of several, or `is_number`.
     """
     some = spellings[:: 1 + len(spellings) // _UNIT_SAMPLE]
     sample = [split_bound(text)[1] for text in some if text != "0"]
@@ -152,10 +160,12 @@ def find_unit(spellings: Sequence[str], *, is_number: bool = False) -> str | Non
     key, count = max(Counter(map(_key, units)).items(), key=lambda item: item[1], default=("", 0))
     durations = sum(not math.isnan(read_duration(text)) for text in others)
     is_usual = others and max(count, durations) >= _MOSTLY * len(sample)
-    suffixes = {match[2] for match in map(_MULTIPLE.fullmatch, spellings) if match}
-    is_mixed = not is_usual or len({suffix.lower() for suffix in suffixes}) > 1
+    multiples = [match for match in map(_MULTIPLE.fullmatch, spellings) if match]
+    suffixes = {match[2] for match in multiples}
+    are_several = len({_POWERS[suffix.lower()] for suffix in suffixes}) > 1
+    is_number |= are_several and any({*match[1]} & {*DECIMAL_MARKS} for match in multiples)
     are_powers = suffixes - {"m", "t"} and all(x.lower().rstrip(".") in _POWERS for x in units)
-    if is_number and is_mixed and are_powers:
+    if is_number and are_powers and (are_several or not is_usual):
         return MULTIPLES
     if not is_usual:
         return None

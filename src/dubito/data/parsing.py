@@ -150,7 +150,9 @@ def parse_numbers(
     if holds_numbers(column) and column.dtype.kind != "m":
         return Parsed(column.to_numpy(dtype=np.float64, na_value=np.nan))
     dialect = Dialect.of(column)
-    presumed = _trained_decimal(trained, dialect)
+    # A file with another separator comes from another program, which may use the other mark.
+    is_alike = trained and (not dialect.from_file or dialect.separator == trained.separator)
+    presumed = trained.convention if trained and is_alike else None
     if (plain := _plain_numbers(column, dialect, presumed)) is not None:
         return plain
     cells = _cells(column, trained)
@@ -236,9 +238,9 @@ def _stray_words(
         elif noun.startswith("a number in") and cells.first(stray)[0].isdigit():
             remedy = "Convert the values to the unit that it had in training."
         raise InputError(f"{fault} {remedy}")
-    if trained:
-        warn(f"{fault} Such cells are read as missing, here in {words.total():,} of the rows.")
     shared = sorted(word for word in words if words[word] > 1)  # a model holds no one row's cell
+    if trained or re.search(r"\d", "".join(shared)):  # with a digit, it may have been a value
+        warn(f"{fault} Such cells are read as missing, here in {words.total():,} of the rows.")
     return TextFormat(gaps=tuple(shared), has_lone_gaps=len(shared) < len(words))
 
 
@@ -261,13 +263,6 @@ def _check_symbols(cells: Cells, trained: TextFormat | None, symbols: Sequence[s
                 f"Column {cells.column.name!r} has {quoted}, but in training it was in "
                 f"{' and '.join(known)}. Convert the values, or fit again."
             )
-
-
-def _trained_decimal(trained: TextFormat | None, dialect: Dialect) -> str | None:
-    """A file with another separator comes from another program, which may use the other mark."""
-    if trained is None or (dialect.from_file and dialect.separator != trained.separator):
-        return None
-    return trained.convention
 
 
 def _customary_decimal(dialect: Dialect, cells: Cells, readings: Readings) -> str | None:

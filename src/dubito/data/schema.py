@@ -3,6 +3,7 @@
 from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
 from functools import cached_property
+from itertools import compress
 from typing import Any, ClassVar, Self
 
 import numpy as np
@@ -58,8 +59,6 @@ class TableSchema:
                 f"The table has 0 feature(s) (shape={frame.shape}) while a minimum of 1 is "
                 "required. It needs a column besides the target."
             )
-        if not len(frame):
-            raise InputError("The table has no rows (n_samples=0).")
         kinds = _stated_kinds(column_types, names)
         columns = tuple(
             infer_column(name, without_markers(column, missing), kinds.get(name))
@@ -91,7 +90,7 @@ class TableSchema:
     @property
     def network_input(self) -> tuple[str, int]:
         """What enters the network, and how many of them."""
-        return "columns", len({*self.layout.number_sources, *self.layout.category_sources})
+        return "columns", len({*self._sources})
 
     @cached_property
     def layout(self) -> TableLayout:
@@ -130,7 +129,7 @@ class TableSchema:
     def encode(self, frame: pd.DataFrame) -> EncodedTable:
         """The rows as arrays. The order of the columns, and any further ones, do not matter."""
         positions = self.locate(frame)
-        if absent := [name for name in self._used if name not in positions]:
+        if absent := [*{name: 0 for name in self._sources if name not in positions}]:
             raise InputError(
                 f"The table lacks the column{'s' * (len(absent) > 1)} {listed(absent)}, which "
                 f"the model needs. It has {listed([str(label) for label in frame.columns], 30)}."
@@ -195,10 +194,6 @@ class TableSchema:
         return [column for column in self.columns if isinstance(column, CategoryColumn)]
 
     @cached_property
-    def _used(self) -> list[str]:
-        return [column.name for column in (*self.measured, *self.categories)]
-
-    @cached_property
     def _positions(self) -> dict[str, int]:
         return {name: position for position, name in enumerate(self.names)}
 
@@ -215,10 +210,9 @@ class TableSchema:
 
     def _warn_of_empty_columns(self, table: EncodedTable) -> None:
         """A gap is ordinary in any one row, so novelty cannot tell that a column is lost."""
-        candidates = np.flatnonzero(self._gaps(table.take(slice(_FEWEST_EMPTY))).all(axis=0))
-        if not len(candidates):
+        if not self._gaps(table.take(slice(_FEWEST_EMPTY))).all(axis=0).any():
             return
-        names = [self._sources[i] for i in candidates[self._gaps(table)[:, candidates].all(axis=0)]]
+        names = compress(self._sources, self._gaps(table).all(axis=0))
         lost = [*{n: 0 for n in names if self.missing_shares.get(n, 0) ** len(table) < _BY_CHANCE}]
         if lost:
             warn(

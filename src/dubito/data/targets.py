@@ -47,16 +47,12 @@ class Labels:
         column = _as_target(y)
         column = column[~missing_targets(column)]
         labels = cls(_distinct_labels(column), _name_of(column))
-        count = len(labels.classes)
-        if count < 2:
+        if not 2 <= (count := len(labels.classes)) <= MAX_CLASSES:
             raise InputError(
-                f"The target has {count} class{'es' * (count != 1)} "
-                f"({listed(labels.classes.tolist())}), and a classifier needs at least two."
-            )
-        if count > MAX_CLASSES:
-            raise InputError(
-                f"The target has {count:,} classes, and the limit is {MAX_CLASSES:,}. Check that "
-                "it is the right column, or use --task regression (in Python, Regressor)."
+                f"The target has {count:,} class{'es' * (count != 1)} "
+                f"({listed(labels.classes.tolist(), 3)}), and a classifier needs at least two and "
+                f"at most {MAX_CLASSES:,}. Check that it is the right column. For a quantity, use "
+                "--task regression (in Python, Regressor)."
             )
         return labels
 
@@ -139,21 +135,18 @@ def missing_targets(y: Any, markers: Sequence[str] = ()) -> Bools:
     """[row] whether the target is missing or one of `markers`. Among labels, `None` is a label."""
     column = _as_target(y)
     missing = marked(column, markers)
-    missing[~missing] = _gaps(column[~missing] if missing.any() else column)
-    return missing
-
-
-def _gaps(column: pd.Series) -> Bools:
+    column = column[~missing] if missing.any() else column
     if parsing.holds_numbers(column):
-        return np.isnan(parse_numbers(column).values)
+        missing[~missing] = np.isnan(parse_numbers(column).values)
+        return missing
     cells = Cells.of(column)
-    if not parsing.holds_plain_numerals(column):
-        numbers = _numbers(cells)
-        # Labels such as "none, 1, 2" are a scale. Among measurements "none" is a gap.
-        is_measured = len(numbers) > _FEW_CLASSES or (numbers != np.floor(numbers)).any()
-        if is_measured and not np.isnan(numbers).any():
-            return np.asarray(~cells.filled[cells.index])
-    return np.asarray(category_gaps(cells.spellings)[cells.index])
+    numbers = np.zeros(0) if parsing.holds_plain_numerals(column) else _numbers(cells)
+    # Labels such as "none, 1, 2" are a scale. Among measurements "none" is a gap.
+    is_measured = len(numbers) > _FEW_CLASSES or (numbers != np.floor(numbers)).any()
+    are_numbers = is_measured and not np.isnan(numbers).any()
+    gaps = ~cells.filled if are_numbers else category_gaps(cells.spellings)
+    missing[~missing] = gaps[cells.index]
+    return missing
 
 
 def infer_task(y: Any) -> tuple[Literal["classification", "regression"], str]:
@@ -179,7 +172,7 @@ def infer_task(y: Any) -> tuple[Literal["classification", "regression"], str]:
 def _numbers(cells: Cells) -> Floats:
     """Of the filled spellings; NaN for a word. A few such as "5 mg" or "3+" are words too."""
     texts, dialect = cells.texts(cells.filled), Dialect.of(cells.column)
-    is_few = len(texts) <= _FEW_CLASSES
+    is_few = len(texts) <= _FEW_CLASSES and not cells.have_fractions()
     texts = [text * is_numeral(text) for text in texts] if is_few else texts
     return parsing.read_numerals(texts, find_unit(texts)).under(
         dialect.decimal or dialect.seen_decimal

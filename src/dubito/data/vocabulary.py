@@ -2,7 +2,6 @@
 
 import math
 import re
-from collections import defaultdict
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from datetime import date
 from itertools import product
@@ -15,13 +14,14 @@ import pandas as pd
 from dubito.arrays import Bools
 from dubito.data.cells import TRUTHS, Cells, Dialect, spell
 from dubito.data.dates import read_date
-from dubito.data.names import listed
+from dubito.data.names import grouped, listed
 from dubito.data.numerals import HALF_WIDTH, read_numeral
 from dubito.errors import InputError
 
 _WHOLE = re.compile(r"([-+]?[0-9]+)(?:[.,]0{1,2})?")
 _DECIMAL = re.compile(r"[-+]?[0-9]*[.,][0-9]+(?:e[-+]?[0-9]+)?")
 _ISO_DATE = re.compile(r"\d{4}-\d\d-\d\d(?:[ t]\d\d:\d\d:\d\d)?")
+_COMMON = 4  # so many rows of one spelling for each of another make that a slip
 _TRUTHS_AND_DIGITS = {**TRUTHS, "1": True, "0": False}
 
 
@@ -106,8 +106,14 @@ def merge_spellings(counts: Mapping[str, int]) -> dict[str, str]:
         bare = text.removesuffix(".")
         level = commonest.setdefault(_by_value(bare) if bare.isdecimal() else key(bare), text)
         # Codes such as 01 and 001 may differ, so only a rare one joins the other.
-        is_apart = key(bare) != key(level.removesuffix(".")) and 4 * counts[text] > counts[level]
+        is_apart = (
+            key(bare) != key(level.removesuffix(".")) and _COMMON * counts[text] > counts[level]
+        )
         levels[text] = commonest.setdefault(f" {key(bare)}", text) if is_apart else level
+    vocabulary = Vocabulary(common := [x for x in commonest.values() if counts[x] >= _COMMON])
+    for text in levels:
+        if counts[levels[text]] == 1 and (found := vocabulary.find(text)) is not None:
+            levels[text] = common[found]
     return levels
 
 
@@ -121,10 +127,7 @@ def case_twin_notes(place: str, levels: tuple[str, ...]) -> list[str]:
 
 def case_twins(spellings: Iterable[str]) -> list[list[str]]:
     """The sets of spellings that differ only in letter case."""
-    groups = defaultdict(list)
-    for text in spellings:
-        groups[_folded(text)].append(text)
-    return [sorted(group) for group in groups.values() if len(group) > 1]
+    return [sorted(group) for group in grouped(spellings, _folded).values() if len(group) > 1]
 
 
 def _case_is_noise(spellings: Iterable[str]) -> bool:

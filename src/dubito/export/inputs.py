@@ -18,6 +18,7 @@ from dubito.tracing.graph import INNER, Graph
 from dubito.tracing.traced import ROWS, Traced, declared
 
 _PYTHON_GAPS = ("NaN", "NaT")  # those that no change of letter case gives
+_TURKISH_CASES = (str.maketrans("i", "İ"), str.maketrans("İ", "i"), str.maketrans("İI", "i\u0131"))
 _NOT_A_LEVEL = "\0"
 
 
@@ -66,8 +67,9 @@ def encoded_table(graph: Graph, schema: TableSchema, names: dict[str, str]) -> E
 def spellings(words: Collection[str]) -> set[str]:
     """The forms that the graph looks up. ONNX has no portable way to change case or trim."""
     cased = {
-        form(word)
+        form(word.translate(letters))
         for word in words
+        for letters in ({}, *_TURKISH_CASES)
         for form in (str, str.lower, str.upper, str.title, str.capitalize)
     }
     whole = {word.lstrip("0") or "0" for word in words if word.isdecimal()}

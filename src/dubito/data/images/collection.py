@@ -57,21 +57,13 @@ class Images:
         """The images at these positions."""
         return replace(self, chosen=self.chosen[rows], index=self.index[rows])
 
-    def paths(self) -> list[str] | None:
-        """As the caller spelled them. None unless the images are files."""
-        if self.items.ndim > 1:
-            return None
-        items = self.items[self.chosen]
-        are_paths = all(isinstance(item, str | os.PathLike) for item in items)
-        return [str(item) for item in items] if are_paths else None
-
     def shown(self) -> dict[str, Any]:
-        """What an output should show of each row: the path, if there is one."""
-        paths = self.paths()
-        if paths is None:
+        """What an output should show of each row: its path as the caller spelled it, if any."""
+        items = self.items[self.chosen] if self.items.ndim == 1 else [None]
+        if not all(isinstance(item, str | os.PathLike) for item in items):
             return {}
         # A file's name need not be valid text, and an output must be.
-        return {"path": [path.encode(errors="replace").decode() for path in paths]}
+        return {"path": [str(path).encode(errors="replace").decode() for path in items]}
 
     def any_file_exists(self) -> bool:
         """Going by the first few."""
@@ -154,15 +146,12 @@ def find_images(X: Any, column: str | None) -> Images:
         return Images.of_series(frame[column])
     if not len(frame):
         return find_images([], column)
-    found = path_columns(frame)
-    if len(found) > 1:
+    if len(found := path_columns(frame)) != 1:
         names = listed([images.column for images in found])
-        raise InputError(f"The columns {names} all hold paths of images. Keep one of them.")
-    if not found:
         raise InputError(
-            f"This model is for images, and was given a table of shape {frame.shape} with no "
-            "column of their paths. Give image files, or an array (n, height, width) or "
-            "(n, height, width, channels)."
+            f"This model is for images, and was given a table of shape {frame.shape} with "
+            f"{f'paths in {names}' if found else 'no column of their paths'}. Give one column of "
+            "paths, or an array (n, height, width) or (n, height, width, channels)."
         )
     return found[0]
 

@@ -45,14 +45,10 @@ class FeatureSchema:
 
         All share one scale: a backbone's quiet features are noise, which standardising amplifies.
         """
-        if not np.isfinite(features).all():
+        if not np.isfinite(features).all() or (features == features[0]).all():
             raise InputError(
-                f"The backbone {backbone.name} gives features that are not finite. Choose another."
-            )
-        if (features == features[0]).all():
-            raise InputError(
-                f"The backbone {backbone.name} gives every image the same features. Check that "
-                "the images differ, or choose another."
+                f"The backbone {backbone.name} gives features that are not finite, or gives every "
+                "image the same features. Check that the images differ, or choose another."
             )
         centre = features.mean(axis=0, dtype=np.float64)
         return cls(backbone, centre.astype(np.float32), float((features - centre).std()), column)

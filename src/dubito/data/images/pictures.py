@@ -148,14 +148,9 @@ def _with_channels(array: Array) -> Array:
         array = array[..., None]
     if array.ndim == 3 and array.size and array.shape[2] <= MOST_CHANNELS:
         return array
-    if array.ndim == 3 and array.size and len(array) <= MOST_CHANNELS:
-        raise InputError(
-            f"Its shape is {array.shape}, with the channels first. Put them last, as "
-            "X.transpose(0, 2, 3, 1) does."
-        )
     raise InputError(
-        f"Its shape is {array.shape}. An image is (height, width) or (height, width, channels), "
-        f"with at most {MOST_CHANNELS} channels."
+        f"Its shape is {array.shape}, and not (height, width) or (height, width, channels) with at "
+        f"most {MOST_CHANNELS} channels. If it has the channels first, use X.transpose(0, 2, 3, 1)."
     )
 
 

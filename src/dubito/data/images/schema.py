@@ -86,6 +86,7 @@ class ImageSchema:
     def describe(self) -> list[tuple[str, str, str]]:
         """A name, a kind and a remark, as a table's schema gives for each column."""
         colours = "grey" if self.channels == 1 else "colour"
+        colours += f"; {self.white:,} is white in 16 bits" * (self.white != FULL_WHITE)
         return [(self.column or "images", "image", f"{self.height} x {self.width}, {colours}")]
 
     def to_json(self) -> dict[str, Any]:
