@@ -212,7 +212,7 @@ class TableSchema:
         """A gap is ordinary in any one row, so novelty cannot tell that a column is lost."""
         if not self._gaps(table.take(slice(_FEWEST_EMPTY))).all(axis=0).any():
             return
-        names = compress(self._sources, self._gaps(table).all(axis=0))
+        names = compress(self._sources, np.asarray(self._gaps(table).all(axis=0)))
         lost = [*{n: 0 for n in names if self.missing_shares.get(n, 0) ** len(table) < _BY_CHANCE}]
         if lost:
             warn(
