@@ -65,3 +65,14 @@ def test_it_says_nothing_of_dates_that_it_reads(form):
     schema = TableSchema.infer(pd.DataFrame({"day": DAYS.dt.strftime(form)}))
     assert schema.columns[0].format.patterns
     warn_of_unread_dates(schema)
+
+
+@pytest.mark.parametrize("spelling", ["K{}", " K{}", "10{}.0"])
+def test_the_rarer_levels_of_a_long_category_are_known_to_the_export(fit, served, spelling):
+    codes = [spelling.format(row % 300) for row in range(1_800)]
+    X = pd.DataFrame({"x": np.linspace(0, 1, 1_800), "code": codes})
+    model = fit(X, X["x"], epochs=1, column_types={"code": "category"})
+    rows = pd.concat([X[::5], X[:10].assign(code="junk")])
+    answers = served(model).assert_answers_as(model, rows)
+    assert (answers.decision[-10:] == "unfamiliar").all()
+    assert (answers.decision[:-10] == "unfamiliar").mean() < 0.05

@@ -103,3 +103,10 @@ def test_a_mask_of_an_unknown_convention_is_warned_of():
 
     with pytest.warns(dubito.DubitoWarning, match="and so no mask"):
         Program.of(Bag(15, 2, padding_idx=0), torch.arange(15).view(5, 3))
+
+
+def test_a_trained_trunk_without_biases_is_seen_under_a_new_head():
+    network = nn.Sequential(trained(bias=False), nn.Linear(1, 1))
+    nn.init.zeros_(network[1].bias)
+    with pytest.warns(dubito.DubitoWarning, match="came trained"):
+        dubito.Regressor(network=network, **BRIEFLY).fit(*table())

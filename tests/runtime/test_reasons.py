@@ -1,8 +1,6 @@
 import re
 from dataclasses import replace
 
-import re
-
 import numpy as np
 import pandas as pd
 import pytest

@@ -168,7 +168,7 @@ class CategoryColumn:
         pooled = pooled[:_MOST_POOLED] if pooled and levels[pooled[0]] > 2 else []
         thin = sum(levels[level] == 2 for level in pooled)
         remark = _describe_levels(kept, pooled=len(levels) - len(kept))
-        variants = _variants(cells, level_of, set(kept))
+        variants = _variants(cells, level_of, {*kept, *pooled})
         others = levels.total() - sum(levels[level] for level in kept + pooled) + 2 * thin
         facts = others >= SMALLEST_CLUSTER, has_missing, variants
         return cls(name, remark, tuple(kept), *facts, pooled=tuple(pooled), thin=thin)
@@ -276,7 +276,7 @@ def column_from_json(record: dict[str, Any]) -> Column:
 
 
 def _variants(cells: Cells, level_of: dict[str, str], kept: set[str]) -> tuple[str, ...]:
-    """`level_of` has every spelling but those of gaps. Pooled values and one row's stay out."""
+    """`level_of` has every spelling but those of gaps. One row's stay out."""
     written = zip(map(str, cells.originals), cells.spellings, cells.counts(), strict=False)
     own = {raw for raw, x, n in written if n > 1 and (x not in level_of or level_of[x] in kept)}
     return tuple(sorted(own - kept))

@@ -6,6 +6,7 @@ from dataclasses import replace
 import numpy as np
 import pandas as pd
 
+from dubito.anonymity import SHARED_BY
 from dubito.arrays import Bools, Floats
 from dubito.data import parsing
 from dubito.data.cells import Cells, Dialect, category_gaps
@@ -190,8 +191,8 @@ def _date(name: str, column: pd.Series, *, is_stated: bool = False) -> Column:
 
 
 def _useless_reason(values: Floats) -> str | None:
-    if (count := np.count_nonzero(~np.isnan(values))) < 2:  # its centre would be that row's value
-        return "empty but for one row" if count else "empty"
+    if (count := np.count_nonzero(~np.isnan(values))) < min(SHARED_BY, len(values) // 2 + 1):
+        return "nearly empty" if count else "empty"  # its centre and scale would give the cells
     return "constant" if (values == values[0]).all() else None
 
 

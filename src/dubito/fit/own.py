@@ -233,9 +233,10 @@ def came_trained(options: FitOptions) -> bool:
     layers = list(options.network.modules())
     if options.method == "wrap" or not all(map(_is_as_initialised, layers)):
         return True
-    # With no vector anywhere, only the matrices can tell.
-    has_vectors = any(weight.ndim == 1 for weight in options.network.parameters())
-    matrices = [m.weight.detach() for m in layers if type(m) is nn.Linear and not has_vectors]
+    # With no vector before the head, which may be new, only the matrices can tell.
+    has_vectors = any(weight.ndim == 1 for weight in [*options.network.parameters()][:-1])
+    bare = [m for m in layers if type(m) is nn.Linear and m.bias is None]
+    matrices = [m.weight.detach() for m in bare if not has_vectors]
     return any(weight.abs().max() > _largest_initial(weight.shape[1]) for weight in matrices)
 
 

@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 
 from dubito.arrays import Floats, Ints
-from dubito.data.columns import CategoryColumn
+from dubito.data.columns import CategoryColumn, Column, DateColumn, NumberColumn
 from dubito.data.names import listed
 from dubito.data.schema import TableSchema
 from dubito.predictive.bins import Bins
@@ -50,7 +50,17 @@ def cleaned(model: Model) -> Model:
     if model.version == FORMAT:
         return model
     task, detector = model.task.coarse(model.coverage), model.detector.coarse(model.false_alarm)
-    return _without_lone_levels(replace(model, task=task, detector=detector, version=FORMAT))
+    model = _without_lone_levels(replace(model, task=task, detector=detector, version=FORMAT))
+    if not isinstance(schema := model.schema, TableSchema):
+        return model
+    return replace(model, schema=replace(schema, columns=tuple(map(_unquoted, schema.columns))))
+
+
+def _unquoted(column: Column) -> Column:
+    """The stray words among its numbers, each perhaps one row's, are still read as gaps."""
+    if not isinstance(column, NumberColumn | DateColumn) or not column.format.gaps:
+        return column
+    return replace(column, format=replace(column.format, gaps=(), has_lone_gaps=True))
 
 
 def _without_lone_levels(model: Model) -> Model:
@@ -70,7 +80,11 @@ def _without_lone_levels(model: Model) -> Model:
             "are left out of what is written, which takes them for new values."
         )
     columns = tuple(renamed.get(column.name, column) for column in schema.columns)
-    return replace(model, schema=replace(schema, columns=columns))
+    quoted = [f"Column {name!r} has" for name in renamed]
+    record = replace(
+        model.record, notes=tuple(n for n in model.record.notes if not n.startswith((*quoted,)))
+    )
+    return replace(model, schema=replace(schema, columns=columns), record=record)
 
 
 def _withheld(column: CategoryColumn, lone: Ints) -> CategoryColumn:
