@@ -323,7 +323,7 @@ def test_a_model_keeps_no_cell_that_one_row_has(cells, own):
 
 def test_a_column_that_one_row_fills_is_left_out():
     frame = pd.DataFrame({"x": LEVELS[:9], "pay": [7312.5] + [None] * 8})
-    assert TableSchema.infer(frame).describe()[1] == ("pay", "ignore", "empty but for one row")
+    assert TableSchema.infer(frame).describe()[1] == ("pay", "ignore", "nearly empty")
 
 
 def test_metres_beside_kilometres_are_not_millions():
