@@ -136,6 +136,7 @@ def test_coverage_and_false_alarms_can_be_set_after_the_fit(regressor, diabetes)
         changed.set_params(coverage=90).predict_interval(X)
 
 
+@pytest.mark.filterwarnings("ignore:The model's answers are at least 0")
 def test_calibrating_follows_noisier_rows_and_keeps_the_weights(regressor, diabetes):
     X, y = diabetes
     noisy = y + np.random.default_rng(0).normal(0, 100, len(y))

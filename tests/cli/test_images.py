@@ -223,6 +223,7 @@ def test_known_bad_images_are_caught_explained_exported_and_shown(run, photos, s
     assert len(re.findall(r'alt="\d{3}\.png"', page.read_text())) >= 16
 
 
+@pytest.mark.filterwarnings("ignore:1 of the 40 rows have no target")
 def test_a_contact_sheet_shows_the_right_images_and_only_on_request(run, photos, small, tmp_path):
     run("fit", photos, "-o", tmp_path / "m.dubito", *small)
     estimator, page = dubito.load(tmp_path / "m.dubito"), tmp_path / "page.html"

@@ -181,6 +181,7 @@ def test_the_fallback_later_dates_and_a_moved_base_rate_are_built_in(fit, visits
     assert answers.prediction.iloc[-1] == pytest.approx(values.mean())
 
 
+@pytest.mark.filterwarnings("ignore:The detector caught")
 def test_known_bad_examples_are_refused_by_the_export_too(served):
     rng = np.random.default_rng(0)
     X = pd.DataFrame({"a": rng.normal(size=400), "b": rng.choice(["x", "y", None], 400)})

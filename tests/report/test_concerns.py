@@ -24,6 +24,7 @@ def test_a_sound_model_raises_none(cost_model, relapse_model, visits):
 
 
 @pytest.mark.slow
+@pytest.mark.filterwarnings("ignore:The column 'ward' is empty")
 def test_the_page_opens_with_a_useless_model_and_quotes_these_rows(relapse_model, visits, tmp_path):
     X = visits(300, seed=1)[0].assign(ward="new", dose=0.0)
     y = np.where(np.arange(300) < 54, "yes", "no")

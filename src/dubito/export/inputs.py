@@ -96,17 +96,8 @@ def _numbers(column: NumberColumn | DateColumn, cells: Any, markers: tuple[str, 
 def _codes(column: CategoryColumn, cells: Any, markers: tuple[str, ...]) -> Any:
     """[row]"""
     unknown = column.code(_NOT_A_LEVEL)
-    words = {
-        *column.levels,
-        *column.pooled,
-        *GAPS,
-        *DOUBTFUL_GAPS,
-        *_PYTHON_GAPS,
-        *TRUTHS,
-        "0",
-        "1",
-    }
-    known = {*spellings(words), *column.variants}
+    words = {*column.levels, *GAPS, *DOUBTFUL_GAPS, *_PYTHON_GAPS, *TRUTHS, "0", "1"}
+    known = {*spellings({*words, *column.pooled}), *column.variants}
     codes = {text: column.code(spell(text)) for text in sorted(known)}
     codes |= dict.fromkeys(sorted(spellings(markers)), column.missing_code)
     codes = {text: code for text, code in codes.items() if code != unknown or not text}

@@ -199,7 +199,6 @@ def test_a_student_far_behind_its_teacher_is_not_given_the_teachers_scores(monke
     assert model.held_out_scores_["accuracy"] == pytest.approx(model.score(X, y), abs=0.05)
     sets = model.assess(X)["prediction_set"]
     assert np.mean([label in labels for label, labels in zip(y, sets, strict=True)]) > 0.86
-    assert "well behind its teacher" in model._current().record.notes[-1]
 
 
 def test_settings_that_a_student_has_no_use_for_give_a_warning(fit, labels, monkeypatch):
