@@ -311,6 +311,7 @@ def test_a_month_with_a_short_year_is_a_date_once_that_is_stated():
         ([*"123" * 9, "Ann", "Bob"], "Ann"),
         ([*DAYS, "1931-07-09"], "-14056"),  # its day from 1970
         ([0.0] * 30 + [7312.5], "7312"),
+        (["0", "1"] * 30 + ["5 zorks"], "zorks"),
         (
             [0.0] * 8 + [7310.0, 7311.0, 7312.0, 7319.5, 7400.0, 7500.0, 7600.0, 7700.0, 7900.0],
             "7400",
@@ -324,6 +325,14 @@ def test_a_model_keeps_no_cell_that_one_row_has(cells, own):
 def test_a_column_that_one_row_fills_is_left_out():
     frame = pd.DataFrame({"x": LEVELS[:9], "pay": [7312.5] + [None] * 8})
     assert TableSchema.infer(frame).describe()[1] == ("pay", "ignore", "empty but for one row")
+
+
+def test_serial_days_under_the_name_of_a_date_are_not_numbers_in_silence():
+    frame = pd.DataFrame({"OrderDate": range(45_000, 45_300, 7)})
+    with pytest.warns(DubitoWarning, match="'OrderDate' may hold serial dates"):
+        TableSchema.infer(frame)
+    assert TableSchema.infer(frame, {"OrderDate": "number"}).columns[0].kind == "number"
+    assert TableSchema.infer(frame.set_axis(["updates"], axis=1)).columns[0].kind == "number"
 
 
 def test_metres_beside_kilometres_are_not_millions():

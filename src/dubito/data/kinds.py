@@ -35,6 +35,7 @@ _WORDS_OF_PROSE = 5
 _TIME_TYPES = ("date", "datetime", "datetime64", "timedelta", "timedelta64")
 # Opening hours look like a time with a zone, and Nov-23 may be a day or a month.
 _DOUBTFUL_DATE = re.compile(r"\d\d?:\d\d ?-\d\d?:\d\d|[A-Za-z]+\.?-\d\d")
+_DATE_NAME = re.compile(r"(?i:(?<![a-z])dat(?:e|um)|^day$|timestamp|_at$)|[a-z]Date")
 _ID_NAME = re.compile(
     r"(?i:(?:^|[\W_])(?:id|uid|uuid|identifier)[\W_]*$|^id[\W_]"
     r"|^(?:row|user|customer|client|patient|member|account|order|case|subject)id$)|[a-z]I[dD]$"
@@ -88,7 +89,7 @@ def _from_text(name: str, column: pd.Series) -> Column:
         _refuse_stray_words(name, cells, dates & ~numerals, filled & ~dates, "date")
     words = filled & ~cells.where(is_numeral)
     is_mostly_numbers = _share(cells, filled & ~words, words) >= _MOSTLY
-    if is_mostly_numbers and not is_measured and cells.tally(words).total() == 1:
+    if is_mostly_numbers and not (is_measured or unit) and cells.tally(words).total() == 1:
         return _number(name, column, is_stated=True)
     category = _category(name, cells)
     if is_mostly_numbers and isinstance(category, CategoryColumn):
@@ -165,6 +166,9 @@ def _number(name: str, column: pd.Series, *, is_stated: bool = False) -> Column:
     if reason := _useless_reason(parsed.values):
         return UnusedColumn(name, reason, "ignore")
     scaling = Scaling.fit(parsed.values)
+    are_serial = 36_526 <= scaling.center < 51_136 and scaling.scale < 5000  # 2000 to 2039
+    if are_serial and not is_stated and _DATE_NAME.search(name):
+        warn(f"Column {name!r} may hold serial dates. State date or number with --column-types.")
     written = replace(parsed.format, separator=Dialect.of(column).separator)
     remark = f"median {scaling.center:.6g}" + _missing_remark(np.isnan(parsed.values))
     remark += "; decimal comma" * (written.convention == ",")

@@ -124,14 +124,11 @@ def _npz_set(path: Path, labelled: bool) -> Dataset:
             f"{path} has no array with one value for each of its {len(images):,} images. "
             "Save them as numpy.savez(path, images=X, labels=y)."
         )
-    columns = pd.DataFrame({name: _plain(values) for name, values in beside.items()})
+    # pandas takes text and not bytes, and only this machine's byte order.
+    own = {n: str if x.dtype.kind == "S" else x.dtype.newbyteorder("=") for n, x in beside.items()}
+    columns = pd.DataFrame({name: values.astype(own[name]) for name, values in beside.items()})
     named = [name for name in beside if name.lower() in _TARGET_NAMES] or list(beside)
     return Dataset(images, columns, named[0] if len(named) == 1 else None)
-
-
-def _plain(values: Array) -> Array:
-    """As pandas takes them: text and not bytes, and in this machine's byte order."""
-    return values.astype(str if values.dtype.kind == "S" else values.dtype.newbyteorder("="))
 
 
 def _table(frame: pd.DataFrame, source: str | Path) -> Dataset:

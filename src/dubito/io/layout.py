@@ -48,7 +48,6 @@ def find_layout(name: str, sample: list[Row], expected: Expected, spans: Spans =
     rows = [["?" if text in markers else text for text in map(spell, row)] for row in sample]
     if not any(map(any, rows)):
         raise InputError(f"{name} is empty. It needs a header and rows of data.")
-    check_width(max(map(len, rows)))
     header = expected.header
     top = None if header is False else _row_with_names(rows, expected.names)
     if top is None:
