@@ -267,6 +267,7 @@ def test_fractions_of_several_multiples_are_found_and_one_alone_is_named():
         assert fit(cells[1::2] * 2).columns[0].kind == "category"
     seats = [f"{row}{letter}" for row in range(1, 30) for letter in "ABK"] * 2
     assert fit(seats).columns[0].kind == "category"
+    assert fit([f"R_{n:x}" for n in range(99)] * 2).columns[0].kind == "category"
 
 
 def test_a_few_measurements_beside_many_bounds_are_numbers():

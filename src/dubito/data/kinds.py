@@ -97,7 +97,7 @@ def _from_text(name: str, column: pd.Series) -> Column:
         return replace(category, remark=f"{category.remark}; not a number because of {cause}")
     if is_measured and _has_mixed_units(cells.texts(filled)[:500]):
         return replace(category, remark=f"{category.remark}; {MIXED_UNITS}")
-    if is_measured and find_unit(cells.texts(words), is_number=True) == MULTIPLES:
+    if is_measured and parsing.read_numerals(cells.texts(words)[:500], MULTIPLES).readable.all():
         warn(
             f"Column {name!r} is read as text, since it has {cells.quote(words)}. If such letters "
             f"mean thousands or millions, give --column-types '{name}=number' (column_types)."
