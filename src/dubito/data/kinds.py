@@ -36,6 +36,7 @@ _WORDS_OF_PROSE = 5
 _TIME_TYPES = ("date", "datetime", "datetime64", "timedelta", "timedelta64")
 # Opening hours look like a time with a zone, and Nov-23 may be a day or a month.
 _DOUBTFUL_DATE = re.compile(r"\d\d?:\d\d ?-\d\d?:\d\d|[A-Za-z]+\.?-\d\d")
+_DATE_NAME = re.compile(r"(?i:(?<![a-z])dat(?:e|um)|^day$|timestamp|_at$)|[a-z]Date")
 _ID_NAME = re.compile(
     r"(?i:(?:^|[\W_])(?:id|uid|uuid|identifier)[\W_]*$|^id[\W_]"
     r"|^(?:row|user|customer|client|patient|member|account|order|case|subject)id$)|[a-z]I[dD]$"
@@ -89,7 +90,7 @@ def _from_text(name: str, column: pd.Series) -> Column:
         _refuse_stray_words(name, cells, dates & ~numerals, filled & ~dates, "date")
     words = filled & ~cells.where(is_numeral)
     is_mostly_numbers = _share(cells, filled & ~words, words) >= _MOSTLY
-    if is_mostly_numbers and not is_measured and cells.tally(words).total() == 1:
+    if is_mostly_numbers and not (is_measured or unit) and cells.tally(words).total() == 1:
         return _number(name, column, is_stated=True)
     category = _category(name, cells)
     if is_mostly_numbers and isinstance(category, CategoryColumn):
@@ -97,7 +98,7 @@ def _from_text(name: str, column: pd.Series) -> Column:
         return replace(category, remark=f"{category.remark}; not a number because of {cause}")
     if is_measured and _has_mixed_units(cells.texts(filled)[:500]):
         return replace(category, remark=f"{category.remark}; {MIXED_UNITS}")
-    if is_measured and find_unit(cells.texts(words), is_number=True) == MULTIPLES:
+    if is_measured and parsing.read_numerals(cells.texts(words)[:500], MULTIPLES).readable.all():
         warn(
             f"Column {name!r} is read as text, since it has {cells.quote(words)}. If such letters "
             f"mean thousands or millions, give --column-types '{name}=number' (column_types)."
@@ -166,6 +167,9 @@ def _number(name: str, column: pd.Series, *, is_stated: bool = False) -> Column:
     if reason := _useless_reason(parsed.values):
         return UnusedColumn(name, reason, "ignore")
     scaling = Scaling.fit(parsed.values)
+    are_serial = 36_526 <= scaling.center < 51_136 and scaling.scale < 5000  # 2000 to 2039
+    if are_serial and not is_stated and _DATE_NAME.search(name):
+        warn(f"Column {name!r} may hold serial dates. State date or number with --column-types.")
     written = replace(parsed.format, separator=Dialect.of(column).separator)
     remark = f"median {scaling.center:.6g}" + _missing_remark(np.isnan(parsed.values))
     remark += "; decimal comma" * (written.convention == ",")
