@@ -40,7 +40,7 @@ def regression(axes: Axes) -> None:
 
 def classification(axes: Axes) -> None:
     X, y = make_moons(1500, noise=0.2, random_state=0)
-    model = dubito.Classifier(effort="quick", coverage=0.995, false_alarm=0.01, random_state=0)
+    model = dubito.Classifier(effort="quick", random_state=0)
     extent = (-2.1, 3.1, -1.4, 1.9)
     grid = np.stack(np.meshgrid(np.linspace(*extent[:2], 400), np.linspace(*extent[2:], 280)), -1)
     decisions = model.fit(X, y).assess(grid.reshape(-1, 2))["decision"].to_numpy()

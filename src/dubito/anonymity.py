@@ -57,7 +57,8 @@ def shared_mean(values: Floats, weights: Floats | None = None) -> Floats:
     """[...] of `values` [row, ...], blurred. Of equal values it is that value."""
     spread = np.ptp(values, axis=0)
     mean = np.average(values.astype(np.float64), 0, weights)
-    return np.where(spread > 0, blurred(mean, spread / len(values)), values[0])
+    shared: Floats = np.where(spread > 0, blurred(mean, spread / len(values)), values[0])
+    return shared
 
 
 def shared_moments(values: Floats, weights: Floats | None = None) -> tuple[float, float]:

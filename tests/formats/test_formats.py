@@ -25,10 +25,9 @@ def rows_for(path):
     return pd.read_csv(table) if table.exists() else np.load(path.with_suffix(".rows.npy"))
 
 
-@pytest.mark.parametrize(
-    ("version", "added"), [("1", []), ("2", ["table-histogram", "table-known-bad", "own-network"])]
-)
-def test_each_format_has_every_kind_of_model(version, added):
+@pytest.mark.parametrize("version", "123")
+def test_each_format_has_every_kind_of_model(version):
+    added = ["table-histogram", "table-known-bad", "own-network"] * (version > "1")
     kinds = {path.stem for path in KEPT if path.parent.name == version}
     assert kinds == {
         *("table-classifier", "table-regressor", "table-bayes"),
@@ -36,8 +35,9 @@ def test_each_format_has_every_kind_of_model(version, added):
     }
 
 
-def test_format_2_has_every_likelihood():
-    models = (load_model(path) for path in KEPT if path.parent.name == "2")
+@pytest.mark.parametrize("version", "23")
+def test_a_format_has_every_likelihood(version):
+    models = (load_model(path) for path in KEPT if path.parent.name == version)
     assert {type(model.task) for model in models} == {
         Classification,
         Regression,
@@ -91,3 +91,16 @@ def test_saving_an_older_model_withholds_a_level_that_one_row_had(tmp_path):
     assert np.array_equal(
         load_model(tmp_path / "m").probabilities(others), model.probabilities(others)
     )
+
+
+def test_saving_an_older_model_forgets_the_stray_words_among_its_numbers(tmp_path):
+    path = Path(__file__).parent / "2" / "table-regressor.dubito"
+    model, rows = load_model(path), rows_for(path)[:3]
+    first, *others = model.schema.columns
+    first = replace(first, format=replace(first.format, gaps=("refused by the patient",)))
+    model = replace(model, schema=replace(model.schema, columns=(first, *others)))
+    save_model(model, tmp_path / "m")
+    assert b"patient" not in zipfile.ZipFile(tmp_path / "m").read("manifest.json")
+    rows = rows.assign(size=["1.5", "2", "refused by the patient"])
+    with pytest.warns(dubito.DubitoWarning, match="read as missing"):
+        assert np.array_equal(load_model(tmp_path / "m").predict(rows), model.predict(rows))
