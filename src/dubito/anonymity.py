@@ -56,7 +56,8 @@ def blurred(statistic: Any, reach: Any) -> Floats:
 def shared_mean(values: Floats, weights: Floats | None = None) -> Floats:
     """[...] of `values` [row, ...], blurred. Of equal values it is that value."""
     spread = np.ptp(values, axis=0)
-    mean = np.average(values.astype(np.float64), 0, weights)
+    weights = np.ones(len(values)) if weights is None else weights
+    mean = weights / weights.sum() @ values
     shared: Floats = np.where(spread > 0, blurred(mean, spread / len(values)), values[0])
     return shared
 
