@@ -54,7 +54,8 @@ def test_a_name_and_an_array_give_the_same_order():
 def test_time_is_suggested_only_where_a_date_orders_the_rows():
     X, y, _ = sales()
     assert "in the order of 'day'" in " ".join(prepared(X, y).notes)
-    assert not prepared(X.sample(frac=1, random_state=0), y).notes
+    shuffled = X.sample(frac=1, random_state=0)
+    assert not prepared(shuffled, y.loc[shuffled.index]).notes
     assert not prepared(X, y, time="day").notes
     panel = prepared(X, y, time="day", groups=np.arange(len(X)) % 50)
     assert "not among the latest" in " ".join(panel.notes)
