@@ -1,7 +1,6 @@
 """Model files that earlier versions saved open here, and answer as they did."""
 
 import json
-import re
 import zipfile
 from dataclasses import replace
 from pathlib import Path
@@ -71,8 +70,9 @@ def test_saving_a_kept_model_leaves_no_entry_for_each_row(path, tmp_path):
     with zipfile.ZipFile(again) as archive:
         assert "weights.safetensors" not in archive.namelist()
         arrays = safetensors.numpy.load(archive.read("calibration.safetensors"))
-    lengths = [len(a) for name, a in arrays.items() if re.search("held_out|thresholds", name)]
-    assert max(lengths) < 0.6 * load_model(path).held_out_rows
+    kept = load_model(path)
+    for part, rows in (("held_out", kept.held_out_rows), ("thresh", kept.detector.thresholds.rows)):
+        assert max(len(array) for name, array in arrays.items() if part in name) < 0.6 * rows
     assert dubito.load(again).false_alarm_ == model.false_alarm_
     dubito.load(again).save(third := tmp_path / "third.dubito")
     assert third.read_bytes() == again.read_bytes()

@@ -110,3 +110,11 @@ def test_a_trained_trunk_without_biases_is_seen_under_a_new_head():
     nn.init.zeros_(network[1].bias)
     with pytest.warns(dubito.DubitoWarning, match="came trained"):
         dubito.Regressor(network=network, **BRIEFLY).fit(*table())
+
+
+def test_with_times_a_wrapped_network_is_calibrated_on_the_latest_rows():
+    (X, y), (later, later_y) = table(), table(4_000)
+    calm = y.where(X.index >= len(X) // 2, 3 * X["a"] - 2 * X["b"])
+    model = dubito.Regressor(method="wrap", network=trained(), random_state=0)
+    lower, upper = model.fit(X, calm, time=X.index.to_numpy()).predict_interval(later).T
+    assert later_y.between(lower, upper).mean() > 0.86

@@ -6,6 +6,7 @@ import pytest
 from scipy import stats
 
 from dubito.errors import InputError
+from dubito.predictive.profile import AnswerProfile
 from dubito.review import drift as comparing
 
 
@@ -118,3 +119,11 @@ def test_what_cannot_be_judged_is_refused(classifier, people):
         drift(classifier, X, false_alarm=5)
     with pytest.raises(InputError, match=r"format 1.*histograms"):
         drift(replace(classifier, profile=None), X)
+
+
+def test_many_labels_are_counted_by_their_probabilities():
+    """Two parts of a model may break the same tie in opposite ways."""
+    one, other = (np.tile([0.35 + tilt, 0.35 - tilt, 0.3], (200, 1)) for tilt in (1e-3, -1e-3))
+    profile = AnswerProfile.fit(one)
+    assert profile.counts[profile.counts > 0].tolist() == [70, 70, 60]
+    assert profile.count(other) == pytest.approx(profile.counts, abs=0.5)

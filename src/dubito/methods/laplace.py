@@ -51,9 +51,15 @@ def fit(problem: Problem, run: Run) -> Trained:
 
 
 def wrap(problem: OwnProblem, run: Run) -> Trained:
-    """The same posterior around the user's weights, with no training. Every row calibrates."""
+    """The same posterior around the user's weights, with no training.
+
+    Every row calibrates or, if they have times, the latest.
+    """
     everything = np.ones((1, len(problem.data)), dtype=bool)
-    rows = Partition(everything, everything, HeldOut(np.arange(len(problem.data)), None))
+    held_out = HeldOut(np.arange(len(problem.data)), None)
+    if problem.data.times is not None:
+        held_out = problem.rows.held_out
+    rows = Partition(everything, everything, held_out)
     problem, draws = replace(problem, division=rows), problem.settings.get("draws", DRAWS)
     problem.settings.warn_of_unread()
     if not problem.is_trained:

@@ -1,7 +1,7 @@
 """What the training rows were like, as counts and averages. Drift and reasons compare with it."""
 
 import hashlib
-from dataclasses import dataclass, fields
+from dataclasses import dataclass, fields, replace
 from typing import Self
 
 import numpy as np
@@ -128,6 +128,9 @@ class AnswerProfile:
 
     edges: Floats
     counts: Ints
+    # A row counts for each label by its probability. The likeliest of two close labels is a toss
+    # that each part of a model makes differently.
+    is_shared: bool = False
 
     @classmethod
     def fit(cls, answers: Floats) -> Self:
@@ -135,11 +138,15 @@ class AnswerProfile:
         answers = answers[np.random.default_rng(0).permutation(len(answers))[:_MOST_ANSWERS]]
         classes = answers.shape[1]
         edges = np.arange(float(classes)) if classes > 2 else bin_edges(_one_number(answers))
-        return cls(edges, bin_counts(_one_number(answers), edges))
+        empty = cls(edges, np.empty(0, np.int64), is_shared=classes > 2)
+        return replace(empty, counts=empty.count(answers).round().astype(np.int64))
 
-    def count(self, answers: Floats) -> Ints:
+    def count(self, answers: Floats) -> Floats:
         """[bin] of further answers."""
-        return bin_counts(_one_number(answers), self.edges)
+        if not self.is_shared:
+            return bin_counts(_one_number(answers), self.edges).astype(np.float64)
+        bins = bin_numbers(self.edges, self.edges)
+        return np.bincount(bins, answers.sum(axis=0), len(bins) * 2 + 2).astype(np.float64)
 
 
 @dataclass(frozen=True)

@@ -50,7 +50,7 @@ def drift(model: Model, parts: Iterable[Encoded], false_alarm: float = FALSE_ALA
     Policy(coverage=model.coverage, false_alarm=false_alarm)
     model.check_calibrated()
     profile, schema = profile_of(model, "drift"), columns_of(model.schema)
-    tally, answers = None, np.zeros_like(profile.answers.counts)
+    tally, answers = None, np.zeros(len(profile.answers.counts))
     novelty = np.zeros(len(_NOVELTY_RANKS) + 1, np.int64)
     for inputs in parts:
         outcomes = model.outcomes(inputs)
@@ -59,7 +59,7 @@ def drift(model: Model, parts: Iterable[Encoded], false_alarm: float = FALSE_ALA
         if profile.table is not None and schema is not None:
             counted = Tally.of(cells_of(inputs, schema), schema, profile.table.edges)
             tally = counted if tally is None else tally + counted
-    if (rows := int(answers.sum())) < FEWEST_ROWS:
+    if (rows := round(answers.sum())) < FEWEST_ROWS:
         raise InputError(
             f"A batch of {rows} row{'s' * (rows != 1)} is too small to judge drift. Give at least "
             f"{FEWEST_ROWS}, and several hundred to see a modest change."
