@@ -33,10 +33,10 @@ def write_images(folder, brightness):
 
 
 @pytest.fixture
-def users_folder(tmp_path, monkeypatch, loans):
+def users_folder(tmp_path, monkeypatch, loans, new_loans):
     monkeypatch.chdir(tmp_path)
     for name in (*TABLES, "new-applicants.csv"):
-        shutil.copy(loans, name)
+        shutil.copy(loans if name == "loans.csv" else new_loans, name)
     pd.read_csv(loans).rename(columns={"status": "Loan_Status"}).to_csv("loan.csv", index=False)
     for name in ("photos/dark", "test/dark", "inbox"):
         write_images(tmp_path / name, 20)

@@ -146,9 +146,9 @@ def test_truth_values_match_in_any_spelling():
 def test_rare_values_are_pooled_and_not_stored():
     common = [f"town {number}" for number in range(400)]
     schema = fit(common * 100 + [f"secret {number}" for number in range(50_000)] + [None])
-    assert schema.layout.cardinalities == (256,)
+    assert schema.layout.cardinalities == (257,)
     assert "secret" not in json.dumps(schema.to_json())
-    assert codes(schema, ["secret 1", "secret 2", None]) == [254, 254, 255]
+    assert codes(schema, ["secret 1", "junk", "town 99", None]) == [254, 254, 255, 256]
 
 
 def test_a_date_gives_only_the_cycles_that_vary():

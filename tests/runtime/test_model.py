@@ -54,7 +54,9 @@ def test_a_regressors_columns_agree_with_its_other_answers(regressor, fresh):
 def test_uncalibrated_probabilities_are_the_networks_own(fit, people):
     table, labels, _ = people(200, seed=0)
     model = fit(table, labels, boldness=3, calibrate_spread=False)
-    logits = model.network.run(model.schema.encode(table))[0].outputs
+    is_near = model.network.domain.region.remoteness(model.schema.encode(table)) == 0
+    assert is_near.mean() > 0.97  # an extreme row falls back a little
+    logits = model.network.run(model.schema.encode(table := table[is_near]))[0].outputs
     assert model.probabilities(table) == pytest.approx(special.softmax(logits, 2).mean(0), abs=1e-6)
 
 

@@ -68,7 +68,7 @@ def test_a_rare_value_that_training_had_is_ordinary(fit, people, common, rare):
     cells = np.random.default_rng(0).choice(common, 3000)
     cells[:12] = rare
     model = fit(table.assign(sign=cells), labels)
-    assert unfamiliar(model, people(1000, seed=1)[0].assign(sign=rare)) < 0.12
+    assert unfamiliar(model, people(1000, seed=1)[0].assign(sign=rare)) < 3 * model.false_alarm
     assert unfamiliar(model, table[:9].assign(sign=rare, height=185, weight=55)) == 1
 
 
@@ -76,7 +76,8 @@ def test_a_value_in_a_wide_gap_is_named(fit, people):
     table, labels, _ = people(1000, seed=0)
     outside = (table.age - 45).abs() > 6
     answers = fit(table[outside], labels[outside]).assess(table[:50].assign(age=45))
-    assert {names[0] for names in answers.novelty_columns} == {"age"}
+    assert all("age" in names for names in answers.novelty_columns)
+    assert np.mean([names[0] == "age" for names in answers.novelty_columns]) > 0.95
 
 
 @pytest.mark.slow

@@ -19,7 +19,7 @@ from dubito.data.parsing import TextFormat, parse_dates, parse_numbers
 from dubito.data.vocabulary import Vocabulary, are_truths, merge_spellings
 from dubito.errors import InputError
 
-MAX_CARDINALITY = 256
+MAX_LEVELS = 253
 _MOST_POOLED = 20_000
 _DAYS_AND_STEPS = {"month": (365.25, 12), "weekday": (7.0, 7), "hour": (1.0, 24)}
 _LARGEST = 1e300  # leaves room to subtract
@@ -163,7 +163,7 @@ class CategoryColumn:
         for text, level in level_of.items():
             levels[level] += counts[text]
         named = sorted(levels, key=lambda level: (-levels[level], level.casefold(), level))
-        named, most = [level for level in named if levels[level] > 1], MAX_CARDINALITY - 3
+        named, most = [level for level in named if levels[level] > 1], MAX_LEVELS
         kept, pooled = sorted(named[:most], key=lambda x: (x.casefold(), x)), named[most:]
         pooled = pooled[:_MOST_POOLED] if pooled and levels[pooled[0]] > 2 else []
         thin = sum(levels[level] == 2 for level in pooled)

@@ -11,7 +11,7 @@ import pandas as pd
 from scipy import special, stats
 
 from dubito.arrays import Array, Floats, Ints
-from dubito.data.columns import MAX_CARDINALITY, CategoryColumn, NumberColumn
+from dubito.data.columns import MAX_LEVELS, CategoryColumn, NumberColumn
 from dubito.data.encoded import Encoded
 from dubito.data.inputs import cells_of, columns_of
 from dubito.data.schema import TableSchema
@@ -113,7 +113,7 @@ def _category_verdict(counts: Ints, column: CategoryColumn, effect: float) -> _V
     rows, codes = counts.sum(axis=1), np.arange(column.cardinality)
     levels = counts[0, 1 : 1 + len(column.levels)]
     # A level is kept for its training rows, so one near the cut has fewer in any batch.
-    cut = levels.min() + 1 if column.cardinality >= MAX_CARDINALITY - 1 else 2
+    cut = levels.min() + 1 if len(levels) >= MAX_LEVELS else 2
     is_shared = np.isin(codes, [column.new_code, column.pooled_code])
     # By both samples, since a choice by one of them would itself make them differ.
     fewest = max(_RARE_LEVEL, max(_RARE_LEVEL / 2, cut + 3 * cut**0.5) * rows.sum() / rows[0])
