@@ -50,7 +50,8 @@ def blurred(statistic: Any, reach: Any) -> Floats:
     Beside values that are known, such as zeros, an exact mean would give the one other away.
     """
     step = np.ldexp(1.0, np.frexp(reach)[1] - 1)
-    return np.where(np.greater(reach, 0), np.round(statistic / step) * step, statistic)
+    rounded: Floats = np.where(np.greater(reach, 0), np.round(statistic / step) * step, statistic)
+    return rounded
 
 
 def shared_mean(values: Floats, weights: Floats | None = None) -> Floats:
