@@ -61,6 +61,8 @@ def test_near_numbers_are_not_read(text):
         ("1h 30m", 5400),
         ("2 hrs 5 mins", 7500),
         ("1d2h", 93_600),
+        ("2d", 172_800),
+        ("1 day 2 seconds", 86_402),
         ("P1DT2H", 93_600),
         ("P1M", NAN),
         ("3 months", NAN),

@@ -91,5 +91,5 @@ def test_the_command_gives_the_frames_answers_row_for_row(path):
     for content in files_of(table):
         path.write_bytes(content)
         assert main(["predict", str(model_file), str(path), "-q", "-o", str(answers)]) == 0
-        found = pd.read_csv(answers, float_precision="round_trip")["prediction"]
+        found = pd.read_csv(answers, engine="pyarrow")["prediction"]  # reads floats exactly
         np.testing.assert_array_equal(found, model.predict(table))

@@ -133,8 +133,8 @@ def read_duration(text: str) -> float:
     if len(text) > 60 or not _DURATION.fullmatch(text):
         return math.nan
     try:
-        # pandas knows "min" and "hours", but not "mins" and "hrs".
-        duration = pd.Timedelta(re.sub(r"(min|hr|sec)s", r"\1", text).replace("d ", "D "))
+        # pandas knows "min", "hours" and "D", but not "mins", "hrs" and "d".
+        duration = pd.Timedelta(re.sub(r"(min|hr|sec)s|(?<!n)d(?!a)", lambda m: m[1] or "D", text))
     except (ValueError, OverflowError):
         return math.nan
     return float(duration.to_timedelta64().astype("m8[us]").astype(float)) / 1e6
