@@ -218,14 +218,14 @@ class _Estimator(BaseEstimator):  # type: ignore[misc]
         require("sklearn")
         X, y = unstreamed(X, y, keeps_order=any(v is not None for v in (y, sample_weight, groups)))
         model = self._current()
-        given = _paired(X, y=y, sample_weight=sample_weight, groups=groups).values()
+        given = paired(X, y=y, sample_weight=sample_weight, groups=groups).values()
         sample, _ = model.labelled(self._rows(X), *given, whole=True)
         return self._adopt(model.recalibrated(sample, keeps_rate=self.false_alarm is not None))
 
     def log_likelihood(self, X: Any, y: Any = None) -> Floats:
         """[row] natural log of the probability of `y`, or of its density in its own units."""
         X, y = unstreamed(X, y, keeps_order=True)
-        return self._current().log_likelihood(self._rows(X), paired(X, y, "y"))
+        return self._current().log_likelihood(self._rows(X), paired(X, y=y)["y"])
 
     def assess(
         self,
@@ -342,7 +342,7 @@ class _Estimator(BaseEstimator):  # type: ignore[misc]
         from dubito.report.slices import subgroup_columns
 
         X, y = unstreamed(X, y, keeps_order=any(each is not None for each in (y, by, time)))
-        given = _paired(X, y=y, sample_weight=sample_weight, by=by, time=time)
+        given = paired(X, y=y, sample_weight=sample_weight, by=by, time=time)
         y, sample_weight, by, time = given.values()
         model, X, rows = self._current(), self._rows(X), len(as_series(y))
         if time is None and model.time_column in [str(c) for c in getattr(X, "columns", ())]:
@@ -450,7 +450,7 @@ class _Estimator(BaseEstimator):  # type: ignore[misc]
 
     def _by_row(self, X: Any, y: Any, weights: Any, groups: Any, time: Any) -> tuple[Any, ...]:
         """The same, with values for a column's name. Those of weights and groups leave `X`."""
-        given = _paired(X, y=y, sample_weight=weights, groups=groups, time=time)
+        given = paired(X, y=y, sample_weight=weights, groups=groups, time=time)
         named = [what for what in ("sample_weight", "groups") if isinstance(given[what], str)]
         if not named:
             return X, *given.values()
@@ -481,6 +481,7 @@ class _Estimator(BaseEstimator):  # type: ignore[misc]
         """The predictions, targets and weights of the rows that have a target."""
         from sklearn.utils.validation import check_consistent_length
 
+        check_aligned(X, y, "y")
         targets = as_series(y)
         check_consistent_length(predictions, targets)
         kept = ~missing_targets(targets, self._model.target.missing)
@@ -556,7 +557,6 @@ class Classifier(ClassifierMixin, _Estimator):  # type: ignore[misc]
         from sklearn.metrics import accuracy_score
 
         X, y = unstreamed(X, y, keeps_order=y is not None or sample_weight is not None)
-        check_aligned(X, y, "y")
         guesses = self.predict_proba(X).argmax(axis=1)
         guesses, y, weights = self._answered(X, guesses, y, sample_weight)
         return float(accuracy_score(Labels(self.classes_).find(y), guesses, sample_weight=weights))
@@ -607,7 +607,6 @@ class Regressor(RegressorMixin, _Estimator):  # type: ignore[misc]
         from sklearn.metrics import r2_score
 
         X, y = unstreamed(X, y, keeps_order=y is not None or sample_weight is not None)
-        check_aligned(X, y, "y")
         means, y, weights = self._answered(X, self.predict(X), y, sample_weight)
         return float(r2_score(self._model.target.encode(y), means, sample_weight=weights))
 
@@ -652,10 +651,6 @@ def wrap(
     is_quantity = targets.dtype.kind == "f" and targets.nunique() > 2
     kind = Regressor if task == "regression" or (task == "auto" and is_quantity) else Classifier
     return kind(method="wrap", network=network, **parameters).fit(X, y, unfamiliar=unfamiliar)
-
-
-def _paired(X: Any, **by_row: Any) -> dict[str, Any]:
-    return {what: paired(X, values, what) for what, values in by_row.items()}
 
 
 def _fresh_rows(calibration: Any, seed: int | None) -> FreshRows | Literal["split"] | None:

@@ -163,15 +163,18 @@ class CategoryColumn:
         for text, level in level_of.items():
             levels[level] += counts[text]
         named = sorted(levels, key=lambda level: (-levels[level], level.casefold(), level))
-        named, most = [level for level in named if levels[level] > 1], MAX_LEVELS
-        kept, pooled = sorted(named[:most], key=lambda x: (x.casefold(), x)), named[most:]
-        pooled = pooled[:_MOST_POOLED] if pooled and levels[pooled[0]] > 2 else []
+        named = [level for level in named if levels[level] > 1]
+        kept = sorted(named[:MAX_LEVELS], key=lambda level: (level.casefold(), level))
+        pooled = named[MAX_LEVELS:][:_MOST_POOLED]
+        if pooled and levels[pooled[0]] == 2:  # all are thin, so no row would train their code
+            pooled = []
         thin = sum(levels[level] == 2 for level in pooled)
         remark = _describe_levels(kept, pooled=len(levels) - len(kept))
         variants = _variants(cells, level_of, {*kept, *pooled})
         others = levels.total() - sum(levels[level] for level in kept + pooled) + 2 * thin
-        facts = others >= SMALLEST_CLUSTER, has_missing, variants
-        return cls(name, remark, tuple(kept), *facts, pooled=tuple(pooled), thin=thin)
+        has_other = others >= SMALLEST_CLUSTER
+        column = cls(name, remark, tuple(kept), has_other, has_missing, variants)
+        return replace(column, pooled=tuple(pooled), thin=thin)
 
     def for_training(self) -> Self:
         """Without either of its rows a thin level would be new, so they stand for new values."""

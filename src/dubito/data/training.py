@@ -35,6 +35,8 @@ MIN_ROWS = 8
 
 _FEWEST_EXTRACTED = 32  # images, whatever the time limit
 
+_INDEXED = pd.DataFrame, pd.Series
+
 
 @dataclass(frozen=True)
 class TrainingSet:
@@ -165,7 +167,7 @@ def one_per_row(X: Any, given: Any, what: str, rows: int) -> pd.Series:
 
 def check_aligned(X: Any, values: Any, what: str) -> None:
     """Rows are paired by position, which one index in two orders would contradict."""
-    if not all(isinstance(part, pd.DataFrame | pd.Series) for part in (X, values)):
+    if not all(isinstance(part, _INDEXED) for part in (X, values)):
         return
     ours, theirs = X.index, values.index
     if len(ours) == len(theirs) and not ours.equals(theirs) and {*ours} == {*theirs}:
@@ -175,12 +177,13 @@ def check_aligned(X: Any, values: Any, what: str) -> None:
         )
 
 
-def paired(X: Any, values: Any, what: str) -> Any:
-    """`values`, checked against the caller's own `X`, so that no later step doubts the index."""
-    check_aligned(X, values, what)
-    if not isinstance(values, pd.DataFrame | pd.Series) or isinstance(X, pd.DataFrame | pd.Series):
-        return values
-    return values.reset_index(drop=True)
+def paired(X: Any, **by_row: Any) -> dict[str, Any]:
+    """Each checked against the caller's own `X`. If that has no index, they lose theirs."""
+    for what, values in by_row.items():
+        check_aligned(X, values, what)
+        if isinstance(values, _INDEXED) and not isinstance(X, _INDEXED):
+            by_row[what] = values.reset_index(drop=True)
+    return by_row
 
 
 def _column_name(given: Any, X: Any, target: str | None) -> str | None:

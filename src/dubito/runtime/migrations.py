@@ -80,10 +80,9 @@ def _without_lone_levels(model: Model) -> Model:
             "are left out of what is written, which takes them for new values."
         )
     columns = tuple(renamed.get(column.name, column) for column in schema.columns)
-    quoted = [f"Column {name!r} has" for name in renamed]
-    record = replace(
-        model.record, notes=tuple(n for n in model.record.notes if not n.startswith((*quoted,)))
-    )
+    quoting = tuple(f"Column {name!r} has" for name in renamed)  # such notes name levels
+    notes = tuple(note for note in model.record.notes if not note.startswith(quoting))
+    record = replace(model.record, notes=notes)
     return replace(model, schema=replace(schema, columns=columns), record=record)
 
 
