@@ -26,6 +26,11 @@ class DubitoWarning(UserWarning):
     """The answer stands, but is weaker than what was asked for."""
 
 
+def warn(message: str) -> None:
+    """Issue a `DubitoWarning`."""
+    warnings.warn(message, DubitoWarning, stacklevel=2)
+
+
 def not_installed(module: str | None) -> InputError:
     """For a module that an install for serving leaves out."""
     return InputError(

@@ -3,11 +3,11 @@
 import difflib
 import re
 import unicodedata
-import warnings
 from collections import Counter, defaultdict
 from collections.abc import Callable, Iterable, Sequence
 
-from dubito.errors import DubitoWarning, InputError
+from dubito.errors import InputError
+from dubito.errors import warn as warn  # moved
 
 
 def match_names(wanted: Sequence[str], available: Sequence[str]) -> dict[str, int]:
@@ -44,11 +44,6 @@ def listed(values: Sequence[object], limit: int = 8) -> str:
     """The first few values, for a message."""
     shown = ", ".join(repr(value) for value in values[:limit])
     return shown if len(values) <= limit else f"{shown} and {len(values) - limit:,} more"
-
-
-def warn(message: str) -> None:
-    """Says that the input was read, but perhaps not as it was meant."""
-    warnings.warn(message, DubitoWarning, stacklevel=3)
 
 
 def grouped(texts: Iterable[str], key: Callable[[str], str]) -> defaultdict[str, list[str]]:
