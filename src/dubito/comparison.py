@@ -77,9 +77,9 @@ def compare(
     of_training = {k: as_series(v).iloc[training] for k, v in by_row.items() if v is not None}
 
     weights = 1 if sample_weight is None else as_series(sample_weight).iloc[test]
-    from dubito.fit.workers import warm_up  # needs torch
+    from dubito.fit.pipeline import warm_up  # needs torch
 
-    warm_up("dubito.fit.pipeline")  # or the first method's time would include the imports
+    warm_up()  # or the first method's time would include the imports
     rows, losses = {}, {}
     for name in names:
         began = perf_counter()

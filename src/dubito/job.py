@@ -81,7 +81,7 @@ class Parameters:
         """What takes the training inputs. The user's own network may need them as they are."""
         if self.options.network is None:
             return as_raw
-        from dubito.fit.own import knows_its_inputs  # needs torch
+        from dubito.fit.adoption import knows_its_inputs  # needs torch
 
         return partial(for_own_network, is_trained=knows_its_inputs(self.options))
 
@@ -98,7 +98,7 @@ class Parameters:
         if self.backbone is None:
             return None
         from dubito.backbones.extraction import Extraction  # needs torch
-        from dubito.fit.devices import choose_device
+        from dubito.fit.workers import choose_device
 
         choose_device(self.options.device, for_images=False)  # refuses now, before the features
         return Extraction(self.backbone, self.options, progress, started)
@@ -192,7 +192,7 @@ def train(
         most_spent = (1 - LEAST_TIME_SHARE) * parameters.options.time_limit
         started = max(started, time.monotonic() - most_spent)
     try:
-        fit = fit_model(data, parameters.options, progress, started=started, executor=executor)
+        fit = fit_model(data, parameters.options, progress, started=started)
     except KeyboardInterrupt as interrupt:
         kept = parameters.options.checkpoint_dir is not None
         advice = "call fit again with the same" if kept else "next time give a"

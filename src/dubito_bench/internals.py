@@ -3,20 +3,16 @@
 The other modules keep to the estimators, `dubito.runtime` and the public `dubito.nn`.
 """
 
-from contextlib import suppress
 from copy import copy
 from dataclasses import replace
-from typing import Any, NamedTuple, TypeVar
-from unittest import mock
+from typing import Any, TypeVar
 
-from dubito.architecture import Architecture
 from dubito.data.training import TrainingSet
 from dubito.estimators import Classifier, Regressor
-from dubito.fit import candidates
-from dubito.fit.cost import ladder
-from dubito.fit.latency import HEADROOM, untrained_model
-from dubito.fit.pipeline import fit_model
+from dubito.fit.budget import HEADROOM, ladder
+from dubito.fit.pipeline import pose, untrained_model
 from dubito.fit.problem import Problem
+from dubito.fit.run import Run
 from dubito.job import Parameters
 from dubito.progress import Silent
 from dubito.runtime.latency import STOPWATCH
@@ -38,36 +34,17 @@ def without_fallback(estimator: Fitted) -> Fitted:
     return copy(estimator)._adopt(replace(model, network=network))
 
 
-class Plan(NamedTuple):
-    """What a fit is about to train."""
-
-    problem: Problem
-    architectures: list[Architecture]
-    draws: int
-
-
-class _PlannedError(Exception):
-    pass
-
-
-def plan(estimator: Estimator, X: Any, y: Any) -> Plan:
-    """A fit, stopped before any training. It refuses and warns of settings as a whole one does."""
+def plan(estimator: Estimator, X: Any, y: Any) -> Problem:
+    """What a fit would train. It refuses and warns of settings as a whole one does."""
     data = TrainingSet.prepare(X, y, target_type=estimator._target_type)
-    parameters = Parameters.checked(**estimator.get_params(deep=False))
-    options = replace(parameters.options, max_latency_ms=1.0)
-    stop = mock.patch.object(candidates, "measure_budget", side_effect=_PlannedError)
-    with stop as asked, suppress(_PlannedError):
-        fit_model(data, options, Silent())
-    _, architectures, draws, problem, _ = asked.call_args.args
-    return Plan(problem, architectures, draws)
+    options = Parameters.checked(**estimator.get_params(deep=False)).options
+    return pose(data, options, Run(0, Silent()))
 
 
 def latency_range(estimator: Estimator, X: Any, y: Any) -> tuple[float, float, float]:
-    """Milliseconds for a row: the template's, the smallest network's, and the least budget."""
-    problem, architectures, draws = plan(estimator, X, y)
-    top, *_, bottom = ladder(architectures[0])
+    """Milliseconds for a row: the largest network's, the smallest's, and the least budget."""
+    problem = plan(estimator, X, y)
+    top, *_, bottom = ladder(max(problem.servable, key=problem.cost))
     STOPWATCH.watch()  # as a fit does before it advises a budget
-    template, smallest = (
-        untrained_model(shape, draws, problem).latency_ms() for shape in (top, bottom)
-    )
-    return template, smallest, smallest / HEADROOM
+    largest, smallest = (untrained_model(shape, problem).latency_ms() for shape in (top, bottom))
+    return largest, smallest, smallest / HEADROOM

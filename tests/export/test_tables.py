@@ -36,7 +36,7 @@ def test_raw_columns_get_the_answers_of_assess(fit, visits, served, fresh, metho
 @pytest.mark.slow
 @pytest.mark.parametrize("name", ["asinh", "histogram"])
 def test_a_long_tailed_target_keeps_its_units(fit, visits, served, fresh, name, monkeypatch):
-    monkeypatch.setattr("dubito.fit.targets._best", lambda *_: name)
+    monkeypatch.setattr("dubito.fit.likelihood._best", lambda *_: name)
     table, _, signal = visits(300, seed=0)
     model = fit(table, np.exp(2 * signal), "ensemble", epochs=10)
     assert name in model._model.task.likelihood

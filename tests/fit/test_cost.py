@@ -7,7 +7,7 @@ from torch.utils.flop_counter import FlopCounterMode
 from dubito.architecture import Architecture, ConvBlock, Layer
 from dubito.data.encoded import EncodedImages
 from dubito.fit import templates
-from dubito.fit.cost import multiply_adds
+from dubito.fit.budget import multiply_adds
 from dubito.nn.conv_network import ConvNetwork, ImageEmbedding
 from dubito.nn.inputs import ImageTensors
 from dubito.nn.likelihoods import Categorical

@@ -1,4 +1,3 @@
-import itertools
 import json
 import shutil
 import subprocess
@@ -17,8 +16,8 @@ from dubito.data.targets import Quantity
 from dubito.data.training import TrainingSet
 from dubito.errors import DubitoWarning, InputError, TrainingError
 from dubito.fit import run as runner
-from dubito.fit.checkpoints import FORMAT, Checkpoints, locked
-from dubito.fit.stage import DivergedError, Stage
+from dubito.fit.checkpoints import FORMAT, locked
+from dubito.fit.training import DivergedError, Stage
 from dubito.progress import Silent
 
 
@@ -40,13 +39,13 @@ def test_a_fit_broken_again_and_again_ends_with_the_same_model(
     fit, values, tmp_path, monkeypatch, method
 ):
     monkeypatch.setattr(runner, "SAVE_INTERVAL", 0)
-    config = {"epochs": 6} | ({"members": 2} if method == "auto" else {})
+    config = {"epochs": 2, "members": 2, "widths": [0.25]} if method == "auto" else {"epochs": 6}
     unbroken = fit(values, method, **config)
     options = {"checkpoint_dir": tmp_path}
     for breaks in range(40):
         try:  # ever later, since trees are grown again and finished stages are reported again
             resumed = fit(
-                values, method, progress=Counter(13 + 4 * breaks), options=options, **config
+                values, method, progress=Counter(13 + 8 * breaks), options=options, **config
             )
             break
         except KeyboardInterrupt:
@@ -69,7 +68,9 @@ print(model.fit(X, X.sum(1)).predict(X).tolist())
 
 
 @pytest.mark.slow
-def test_a_killed_process_resumes(tmp_path):
+def test_a_killed_process_resumes(tmp_path, monkeypatch, capsys):
+    monkeypatch.setattr(runner, "SAVE_INTERVAL", 0)  # as the script does
+
     def command(folder):
         return [sys.executable, "-c", KILLED_FIT, str(tmp_path / folder)]
 
@@ -80,7 +81,10 @@ def test_a_killed_process_resumes(tmp_path):
             pass
         process.kill()
         assert not process.stdout.read()
-    resumed, unbroken = (subprocess.check_output(command(name)) for name in ("killed", "whole"))
+    for name in ("killed", "whole"):
+        monkeypatch.setattr(sys, "argv", ["fit", str(tmp_path / name)])
+        exec(KILLED_FIT, {})
+    resumed, unbroken = capsys.readouterr().out.splitlines()
     assert resumed == unbroken
 
 
@@ -164,60 +168,14 @@ def test_a_loss_that_always_diverges_is_reported(fit, values):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("stage", ["nas.VAETraining", "auto.student.Distillation"])
+@pytest.mark.parametrize("stage", ["methods.outliers.VAETraining", "fit.training.Distillation"])
 def test_learning_rate_is_not_blamed_where_it_does_not_reach(fit, labels, monkeypatch, stage):
     def diverge(*_):
         raise DivergedError
 
-    monkeypatch.setattr(f"dubito.methods.{stage}.step", diverge)
-    monkeypatch.setattr("dubito.methods.auto._TOLERANCE", 10.0)
-    with pytest.raises(TrainingError, match="No setting reaches that rate"):
+    monkeypatch.setattr(f"dubito.{stage}.step", diverge)
+    with pytest.raises(TrainingError, match="another random_state"):
         fit(labels, "auto", options={"effort": "quick"}, epochs=1, members=2)
-
-
-@pytest.mark.parametrize(("first_limit", "second_limit", "done"), [(3, 99, 2), (99, 3, 5)])
-def test_unsaved_work_goes_as_far_in_a_resumed_fit_as_it_first_did(
-    monkeypatch, tmp_path, first_limit, second_limit, done
-):
-    for limit in first_limit, second_limit:
-        monkeypatch.setattr(runner, "time", SimpleNamespace(monotonic=itertools.count().__next__))
-        run = runner.Run(0, Silent(), Checkpoints(tmp_path, 0), deadline=limit - 0.5)
-        assert list(run.in_time("trees", range(5), 1.0)) == list(range(done))
-        assert bool(run.notes) == (done < 5)
-
-
-@pytest.mark.slow
-@pytest.mark.parametrize("method", ["auto", "plain"])
-def test_a_time_limit_shortens_every_stage(fit, values, make_table, monkeypatch, method):
-    clock = itertools.count(step=0.1)  # each reading, so each step, takes a tenth of a second
-    monkeypatch.setattr(runner.time, "monotonic", lambda: next(clock))
-    model = fit(values, method, options={"time_limit": 15, "effort": "thorough"})
-    assert 12 < next(clock) < 16
-    assert any("time_limit" in note for note in model.record.notes)
-    X, y = make_table(500, 1)
-    lower, upper = model.interval(X).T
-    assert np.mean((lower < y) & (y < upper)) > 0.8
-    assert -model.log_likelihood(X, y).mean() < 1.5
-
-
-@pytest.mark.slow
-def test_a_time_limit_shortens_the_teacher_and_its_students(fit, labels, make_table, monkeypatch):
-    clock = itertools.count(step=0.1)
-    monkeypatch.setattr(runner.time, "monotonic", lambda: next(clock))
-    model = fit(labels, "auto", options={"time_limit": 80, "effort": "thorough"})
-    assert 70 < next(clock) < 81
-    assert model.record.finalists[0].divergence is not None
-    X, y = make_table(500, 1)
-    assert -model.log_likelihood(X, np.digitize(y, [-1, 1])).mean() < 0.4
-
-
-def test_a_very_tight_limit_skips_the_search_and_says_so(fit, values, monkeypatch):
-    clock = itertools.count(step=0.1)
-    monkeypatch.setattr(runner.time, "monotonic", lambda: next(clock))
-    model = fit(values, "nas", options={"time_limit": 3})
-    assert not model.record.search
-    assert model.architecture.bayesian_layers == 1
-    assert any("no time to search" in note for note in model.record.notes)
 
 
 def test_a_model_too_large_to_save_is_refused_before_it_trains(fit, values, monkeypatch):
@@ -255,7 +213,7 @@ def test_weights_of_any_size_train(fit, make_table):
     assert "diverged" not in " ".join(fit(data, "auto", epochs=1).record.notes)
 
 
-@pytest.mark.parametrize(("saving", "steps_between"), [(0.0, 6), (1.0, 21), (100.0, 31)])
+@pytest.mark.parametrize(("saving", "steps_between"), [(0.0, 6), (1.0, 21), (2.0, 41)])
 def test_snapshots_that_are_slow_to_write_come_less_often(monkeypatch, saving, steps_between):
     now, saved_after = [0.0], []
 
@@ -272,5 +230,5 @@ def test_snapshots_that_are_slow_to_write_come_less_often(monkeypatch, saving, s
             saved_after.append(int(snapshot["position"][0]))
 
     monkeypatch.setattr(runner, "time", SimpleNamespace(monotonic=lambda: now[0]))
-    runner.Run(0, Silent(), Disk()).stage("a", lambda _, generator: SecondLong(generator), 99, 1)
+    runner.Run(0, Silent(), Disk()).stage(SecondLong, 99)
     assert saved_after[1] - saved_after[0] == steps_between

@@ -8,6 +8,7 @@ import torch
 from PIL import Image, ImageDraw
 from sklearn.datasets import load_digits, load_sample_images
 from sklearn.feature_extraction.image import extract_patches_2d
+from torch.utils.flop_counter import FlopCounterMode
 
 from dubito.config import METHODS, Config
 from dubito.data.encoded import EncodedImages
@@ -15,14 +16,12 @@ from dubito.data.targets import Labels, Quantity
 from dubito.data.training import TrainingSet
 from dubito.errors import InputError
 from dubito.fit import templates
-from dubito.fit.candidates import chain_candidates, train
-from dubito.fit.cost import multiply_adds
+from dubito.fit.budget import Budget, multiply_adds
+from dubito.fit.images import is_mirror_symmetric
 from dubito.fit.run import Run
-from dubito.fit.symmetry import is_mirror_symmetric
-from dubito.freezing import exporting
+from dubito.fit.training import Training
 from dubito.freezing.network import freeze
-from dubito.methods import baselines
-from dubito.methods.auto import joint
+from dubito.methods.nas.space import Space
 from dubito.nn import VariationalConv2d, inputs
 from dubito.nn.conv_network import ConvNetwork, ImageEmbedding
 from dubito.nn.inputs import ImageStore, ImageTensors
@@ -116,21 +115,10 @@ def test_a_pruned_network_keeps_its_adaption_layers():
     np.testing.assert_allclose(run_graph(network, pixels, 1), whole[:2], atol=1e-6)
 
 
-@pytest.mark.parametrize("name", ["joint", "lenet, all Bayesian"])
-def test_networks_that_differ_in_width_share_one_export(name, monkeypatch):
-    first = ARCHITECTURES[name]
-    run_graph(*random_network(first)[:2], 4)
-    monkeypatch.setattr(exporting, "exported", None)
-    wider = first.with_hidden([replace(layer, width=3 * layer.width) for layer in first.hidden])
-    network, pixels, _ = random_network(wider)
-    expected, _ = network.frozen(4, seeded())(torch.from_numpy(pixels))
-    np.testing.assert_allclose(run_graph(network, pixels, 4), expected, atol=1e-5)
-
-
 def test_the_vae_is_augmented_as_published_and_not_otherwise(few_digits, problem_of):
     for effort, names in (("paper", {"shift", "rotate", "zoom", "noise"}), ("standard", set())):
         problem = problem_of(few_digits, effort=effort)
-        assert set(problem.search_scale(problem.chain_template()).vae_augmentation.names) == names
+        assert set(problem.recipe.vae_augmentations) == names
 
 
 def test_resnet50_has_its_known_size():
@@ -147,13 +135,14 @@ def test_every_method_reads_digits(fit, few_digits, digits, method):
     config = {"widths": [0.5]} | ({"members": 2} if method == "ensemble" else {})
     model = fit(few_digits, method, options={"augment": "none"}, epochs=12, **config)
     assert (model.predict(digits[0][500:800]) == digits[1][500:800]).mean() > 0.7
+    assert bool(model.record.teacher) == (method == "auto")
 
 
 @pytest.mark.slow
 def test_regression_on_images(fit, digits):
     ink = digits[0].sum(axis=(1, 2))
     data = TrainingSet.prepare(digits[0][:500], ink[:500], target_type=Quantity)
-    model = fit(data, "auto", epochs=20)
+    model = fit(data, "auto", epochs=20, widths=[0.5])
     assert np.corrcoef(model.predict(digits[0][500:]), ink[500:])[0, 1] > 0.8
     assert model.record.augmentations == ()
 
@@ -184,24 +173,18 @@ def test_a_broken_fit_on_images_resumes_exactly(fit, few_digits, tmp_path, monke
 def space_of(few_digits, problem_of):
     def space_of(**options):
         problem = problem_of(few_digits, method="nas", **options)
-        return problem.search_space(problem.chain_template(searched=True), (1, 2))
+        return Space.of(problem, Budget())
 
     return space_of
 
 
 def test_only_the_published_search_may_sample_the_widest_path(few_digits, space_of):
     published, bounded = space_of(effort="paper"), space_of()
-    shape, template = few_digits.inputs.shape, published.template
+    shape, template = few_digits.inputs.shape, published.base
     assert multiply_adds(published.widest, shape) > 100 * multiply_adds(template, shape)
-    assert published.affordable is None
-    assert bounded.affordable(template)
-    assert not bounded.affordable(bounded.widest)
-
-
-@pytest.mark.slow
-def test_a_fit_with_no_time_to_search_keeps_kernels_that_see_every_pixel(fit, few_digits):
-    model = fit(few_digits, "nas", options={"time_limit": 0.1}, widths=[0.25])
-    assert [layer.kernel for layer in model.architecture.hidden] == [3, 3, None, None]
+    assert published.allows is None
+    assert bounded.allows(template)
+    assert not bounded.allows(bounded.widest)
 
 
 @pytest.mark.parametrize(
@@ -215,8 +198,8 @@ def test_a_strided_kernel_skips_pixels_only_on_request(space_of, options, kernel
 
 def test_the_cost_bound_leaves_wide_layers_their_kernels(space_of):
     space = space_of(config=Config(widths=[4]))
-    wide = [replace(layer, width=4 * layer.width) for layer in space.template.hidden]
-    assert space.affordable(space.template.with_hidden(wide))
+    wide = [replace(layer, width=4 * layer.width) for layer in space.base.hidden]
+    assert space.allows(space.base.with_hidden(wide))
 
 
 def test_mapped_images_are_not_read_into_memory(tmp_path):
@@ -224,19 +207,6 @@ def test_mapped_images_are_not_read_into_memory(tmp_path):
     store = ImageStore(EncodedImages(pixels))
     pixels[2] = 255
     assert store.take(torch.tensor([2])).pixels.min() == 1
-
-
-def test_the_published_effort_says_how_long_it_will_take(fit, few_digits):
-    class Listener(Silent):
-        def note(self, message):
-            if "hours" in message:
-                raise KeyboardInterrupt
-
-        def update(self, stage, done):
-            raise AssertionError("the work began before the forecast")
-
-    with pytest.raises(KeyboardInterrupt):
-        fit(few_digits, "nas", progress=Listener(), options={"effort": "paper"})
 
 
 @pytest.mark.slow
@@ -281,23 +251,36 @@ def test_options_for_the_wrong_kind_of_data_are_refused(fit, few_digits, labels)
         fit(few_digits, "plain", options={"device": "cuda:99"})
 
 
-@pytest.mark.parametrize("template", ["lenet", "resnet"])
-def test_the_last_resort_of_auto_is_its_template(few_digits, problem_of, template):
-    space = joint.design(problem_of(few_digits, config=Config(template=template))).space
-    assert space.architecture(space.last_resort) == space.template
-
-
 @pytest.mark.parametrize(("damage", "keeps_last"), [(0.0, True), (3.0, False)])
 def test_the_last_weights_are_kept_unless_they_are_clearly_worse(
     few_digits, problem_of, damage, keeps_last
 ):
     problem = problem_of(few_digits, method="plain", config=Config(widths=[0.25]))
-    (candidate,) = chain_candidates(problem, baselines.template(problem))
-    schedule = replace(candidate.schedule, steps=60, batch_size=8)
-    job = train(problem, Run(0, Silent()), "training", replace(candidate, schedule=schedule), 1.0)
+    schedule, generator = replace(problem.recipe, steps=60, batch_size=8), seeded()
+    network, rows = (
+        problem.network(problem.template, generator),
+        (problem.training, problem.validation),
+    )
+    job = Run(0, Silent()).stage(
+        lambda _: Training(network, rows, problem.loss, schedule, generator), 60
+    )
     job.averaged.load_state_dict(job.best.state_dict())
     bias = job.averaged.head.output_layer.bias
     bias += damage * torch.arange(10)
     job.averaged.posterior.logits += 1  # marks these weights, and changes no answer
     job.conclude()
     assert job.best.posterior.logits.equal(job.averaged.posterior.logits) == keeps_last
+
+
+@pytest.mark.parametrize("shape", [(8, 8), (9, 40), (28, 28), (32, 32, 3)])
+def test_every_student_runs_at_its_counted_cost(problem_of, shape):
+    pixels = np.random.default_rng(0).integers(256, size=(30, *shape), dtype=np.uint8)
+    data = TrainingSet.prepare(pixels, np.arange(30) % 3, target_type=Labels)
+    problem = problem_of(data, augment="none")
+    students = problem.students()
+    assert problem.template in students
+    assert len(students) == (6 if min(shape[:2]) >= 28 else 3)  # small maps keep their padding
+    for student in students:
+        with FlopCounterMode(display=False) as counter:
+            problem.network(student, seeded()).eval()(problem.training.inputs.take(torch.arange(1)))
+        assert counter.get_total_flops() == 2 * multiply_adds(student, problem.images.shape, 3)

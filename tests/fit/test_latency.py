@@ -13,9 +13,8 @@ from dubito.config import METHODS
 from dubito.data.targets import Labels
 from dubito.data.training import TrainingSet
 from dubito.errors import DubitoWarning, InputError
-from dubito.fit.cost import ladder, multiply_adds, work
-from dubito.fit.latency import LatencyBudget, measure_budget, untrained_model
-from dubito.fit.run import Run
+from dubito.fit.budget import Budget, ladder, multiply_adds
+from dubito.fit.pipeline import untrained_model
 from dubito.progress import Silent
 from dubito.runtime.latency import STOPWATCH
 from dubito.runtime.model import Model
@@ -41,18 +40,14 @@ def clock(monkeypatch):
     return set_to
 
 
-def test_the_cost_model_recovers_planted_rates():
-    def work_of(architecture):
-        return work(architecture, (1, 1, 10))
-
-    def truth(architecture):
-        return 0.3 + 1e-4 * work_of(architecture).dense + 0.02 * work_of(architecture).layers
-
-    shapes = [(8,), (64,), (16, 16), (128, 64, 32)]
-    seen = [Architecture(layers=tuple(map(Layer, widths))) for widths in shapes]
-    budget = LatencyBudget.fitted(1.0, work_of, {shape: truth(shape) for shape in seen})
-    unseen = Architecture(layers=(Layer(200), Layer(100)))
-    assert budget.expected_ms(unseen) == pytest.approx(truth(unseen))
+def test_a_budget_follows_the_timings_and_filters_a_space():
+    space = [Architecture(layers=(Layer(width),)) for width in (16, 24, 64, 128)]
+    budget = Budget(4.0, lambda shape: shape.layers[0].width, [8, 32, 64], [1.0, 4.0, 8.0])
+    assert [*map(budget.expected_ms, space)] == pytest.approx([2, 3, 8, 16])
+    assert budget.filtered(space) == space[:2]
+    assert budget.filtered(space[2:]) == [space[1]]  # the cheapest, made small enough
+    assert budget.corrected(space[1], 4.5).filtered(space) == space[:1]
+    assert Budget().filtered(space) == space
 
 
 @pytest.mark.slow
@@ -61,24 +56,23 @@ def test_the_cost_model_recovers_planted_rates():
 def test_the_ladder_only_descends_and_its_last_rung_still_answers(make_table, method, kind):
     pixels = np.random.default_rng(0).integers(256, size=(30, 12, 12, 3), dtype=np.uint8)
     X, shape = (make_table(30, 0)[0], (1, 1, 6)) if kind == "table" else (pixels, (12, 12, 3))
-    problem, architectures, draws = plan(Classifier(method=method), X, np.arange(30) % 3)
-    rungs = list(ladder(architectures[0]))
+    problem = plan(Classifier(method=method), X, np.arange(30) % 3)
+    rungs = list(ladder(max(problem.servable, key=problem.cost)))
     costs = [multiply_adds(rung, shape) for rung in rungs]
     assert costs == sorted(costs, reverse=True)
     assert costs[-1] < costs[0] / 5
 
-    least = untrained_model(rungs[-1], draws, problem)
+    least = untrained_model(rungs[-1], problem)
     if method in ("auto", "dun", "ensemble", "bayes", "dropout"):
         assert len(least.network.component_weights) > 1
 
 
-def test_the_cost_model_counts_repeated_values_and_the_ladder_drops_them(problem_of, clock):
+def test_the_cost_model_counts_repeated_values_and_the_ladder_drops_them(problem_of):
     days = np.arange(800)[:, None] % 40
     problem = problem_of(TrainingSet.prepare(days, days[:, 0] % 2, target_type=Labels))
     student = Architecture(layers=(Layer(32),), bayesian_layers=1)
-    budget = measure_budget(100, [student], 2, problem, Run(0, Silent()))
     repeating = replace(student, repeats=True)
-    added = budget.work(repeating).dense - budget.work(student).dense
+    added = problem.cost(repeating) - problem.cost(student)
     assert added == 32 * len(problem.repeated_values) > 0
     assert not [*ladder(repeating)][-1].repeats
 
@@ -193,3 +187,11 @@ def test_the_advice_of_a_refusal_can_be_followed_in_the_same_folder(fit, labels,
 @pytest.mark.parametrize("method", ["auto", "dun"])
 def test_a_network_may_have_no_blocks(fit, labels, method):
     assert fit(labels, method, max_depth=0, epochs=1).architecture.depth == 0
+
+
+def test_auto_serves_a_student_when_its_teacher_proves_slow(fit, labels, monkeypatch):
+    monkeypatch.setattr("dubito.methods.auto.student._LUCK", -np.inf)  # the teacher always wins
+    monkeypatch.setattr(Model, "latency_ms", lambda m: made_up_ms(m) * m.architecture.members**3)
+    model = fit(labels, "auto", options={"max_latency_ms": 20}, epochs=1, members=2, widths=[0.5])
+    assert any("so a cheaper one was trained" in note for note in model.record.notes)
+    assert model.architecture.members == 1

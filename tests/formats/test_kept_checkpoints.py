@@ -14,8 +14,7 @@ import torch
 import dubito
 from dubito.fit import problem
 from dubito.fit.checkpoints import FORMAT
-from dubito.fit.training import Training
-from dubito.methods.auto.distillation import Distillation
+from dubito.fit.training import Distillation, Training
 from dubito.nn import embedding
 from dubito.nn.likelihoods import Categorical
 
@@ -71,18 +70,17 @@ def test_a_kept_checkpoint_resumes_where_it_broke_off(version, tmp_path, steps):
     assert model.score(*FITS["table"]()) > 0.9
 
 
-def test_an_old_checkpoint_with_another_digest_is_set_aside_and_gives_its_seed(tmp_path, steps):
-    plain_fit(tmp_path)
+def test_an_old_checkpoint_keeps_its_seed_and_its_work_whatever_its_digest(tmp_path, steps):
+    first = plain_fit(tmp_path)
     as_format_2(tmp_path)
     edit_manifest(tmp_path, data="of an earlier encoding")
-    old = {name: (tmp_path / name).read_bytes() for name in ("checkpoint.json", "training.stage")}
     with pytest.raises(dubito.InputError, match="made with method"):
         plain_fit(tmp_path, method="bayes")
     steps.clear()
-    model = plain_fit(tmp_path, random_state=None)
-    assert (steps[0][1], model._model.record.seed) == (0, 7)
-    assert said(model, "set-aside")
-    assert {path.name: path.read_bytes() for path in (tmp_path / "set-aside").iterdir()} == old
+    model, (X, _) = plain_fit(tmp_path, random_state=None), FITS["table"]()
+    assert not steps
+    assert (model.predict_proba(X) == first.predict_proba(X)).all()
+    assert said(model, "from an earlier version")
 
 
 @pytest.mark.parametrize("other", ["tensors", "targets", "rows"])
@@ -124,7 +122,6 @@ def test_an_old_auto_keeps_its_stages_but_for_other_knots_and_their_students(
         )
         return model.fit(*FITS["table"]())
 
-    monkeypatch.setattr("dubito.methods.auto._TOLERANCE", 10.0)
     with monkeypatch.context() as old:
         knots = embedding._knots
         shift = 0.001 * has_other_knots  # of the teacher's, and not the student's
@@ -135,5 +132,5 @@ def test_an_old_auto_keeps_its_stages_but_for_other_knots_and_their_students(
     fit()
     redone = {path.stem for path in tmp_path.glob("set-aside/*")}
     assert bool(steps) == has_other_knots
-    assert ({"setting-1", "student's-training"} <= redone) == has_other_knots
-    assert "setting-2" not in redone
+    assert ({"teacher-1", "student-of-the-training"} <= redone) == has_other_knots
+    assert "teacher-2" not in redone

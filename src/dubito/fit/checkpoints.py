@@ -2,9 +2,7 @@
 
 import hashlib
 import json
-import re
 import secrets
-import warnings
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
@@ -23,12 +21,13 @@ from dubito.atomic import check_writable, write_atomically
 from dubito.config import FitOptions
 from dubito.data.encoded import Encoded
 from dubito.data.training import TrainingSet
-from dubito.errors import DubitoWarning, InputError
-from dubito.fit.stage import Stage
+from dubito.errors import InputError, warn
+from dubito.fit.training import Stage
 from dubito.nn.conv_network import ImageEmbedding
 from dubito.nn.embedding import TableEmbedding
 from dubito.nn.inputs import default_device
 from dubito.nn.repeats import RepeatedValues
+from dubito.runtime.migrations import lifted_snapshot
 
 FORMAT = 3
 
@@ -36,21 +35,6 @@ _MANIFEST, _LOCK, _ASIDE = "checkpoint.json", "checkpoint.lock", "set-aside"
 _DIGEST_BYTES = 32
 _ROUNDING = 1e-4  # by which two machines may differ, as a share of a value
 _REMEDY = "Name an empty checkpoint directory, or delete this one, to start again."
-
-# Each part of a network under its name in format 1, in that format's order, and its name now.
-_PARTS_OF_FORMAT_1 = {
-    "log_noise": "log_noise",
-    "gates": "body.input_block.gates",
-    "relevance": "body.input_block.relevance",
-    "blocks": "body.blocks",
-    "head": "body.output_block",
-    "posterior": "body.posterior",
-    "stem.weight": "body.input_block.linear.weight",
-    "stem.bias": "body.input_block.linear.bias",
-    "shortcut": "body.input_block.shortcut",
-    "stem": "body.input_block",
-    "adapters": "body.adapters",
-}
 
 
 @contextmanager
@@ -97,18 +81,12 @@ class Checkpoints:
             _prepare_folder(manifest)
             saved = {"format": FORMAT, "seed": fresh_seed()} | identity
         identity["seed"], stages = saved["seed"], sorted(folder.glob("*.stage"))
-        if saved.get("data") != identity["data"]:
-            for path in stages:
-                _set_aside(path)
-            _set_aside(manifest)
-            saved, stages = {}, []
-            note(
-                "The checkpoint is from an earlier version, which had other data or encoded it "
-                f"otherwise. Its files were moved to {_ASIDE}/, and the fit began again with its "
-                "seed."
-            )
-        elif saved["format"] < FORMAT:
+        if saved["format"] < FORMAT:
             saved["inherited"] = [_read(path)[0] for path in stages]
+            note(
+                "The checkpoint is from an earlier version. The fit keeps its seed and each stage "
+                "that still applies, and does the rest again."
+            )
         kept = {name: saved[name] for name in ("likelihood", "inherited") if name in saved}
         fields = {"format": FORMAT} | identity | kept
         write_atomically(manifest, json.dumps(fields, indent=2).encode())
@@ -131,11 +109,9 @@ class Checkpoints:
         try:
             write_atomically(self._path(stage), hashlib.sha256(content).digest() + content)
         except PermissionError as error:  # on Windows, while another program has the file open
-            warnings.warn(
+            warn(
                 f"Could not replace {error.filename}, which may be open in another program. The "
-                "fit goes on, and would resume from the last checkpoint that was written.",
-                DubitoWarning,
-                stacklevel=2,
+                "fit goes on, and would resume from the last checkpoint that was written."
             )
 
     def load(self, stage: str) -> dict[str, Tensor] | None:
@@ -151,7 +127,7 @@ class Checkpoints:
         """Carry a fresh `stage` on, or else set its file aside. That may leave it half restored."""
         try:
             if self.inherited and _read(self._path(name))[0] in self.inherited:
-                snapshot = self._checked(upgraded(snapshot, stage), stage)
+                snapshot = self._checked(lifted_snapshot(snapshot), stage)
             stage.restore(snapshot)
         except (LookupError, RuntimeError, ValueError):
             _set_aside(self._path(name))
@@ -226,7 +202,7 @@ def _prepare_folder(manifest: Path) -> None:
 
 def _identity(data: TrainingSet, options: FitOptions) -> dict[str, Any]:
     """All that the trained weights depend on, as it reads back from JSON."""
-    digest = hashlib.sha256(json.dumps([data.schema.to_json(), data.target.to_json()]).encode())
+    digest = hashlib.sha256()
     for array in chain(_arrays(data.inputs), (data.targets, data.weights, data.groups)):
         digest.update(np.ascontiguousarray(array).tobytes())
     if data.times is not None:
@@ -285,7 +261,7 @@ def _matching(manifest: Path, identity: dict[str, Any]) -> dict[str, Any]:
             "Upgrade dubito."
         )
     for name, value in ({"network": None} | identity).items():
-        # Another version may have had another digest of the same data.
+        # An earlier version had another digest of the same data, so its stages are checked instead.
         if saved.get(name) != value and (name != "data" or version == FORMAT):
             causes = {"data": "other data", "network": "another network"}
             cause = causes.get(name, f"{name} {saved.get(name)}, not {value}")
@@ -293,45 +269,3 @@ def _matching(manifest: Path, identity: dict[str, Any]) -> dict[str, Any]:
                 f"The checkpoint in {manifest.parent} was made with {cause}. {_REMEDY}"
             )
     return saved | {"format": version, "seed": seed}
-
-
-def upgraded(snapshot: dict[str, Tensor], stage: Stage) -> dict[str, Tensor]:
-    """A snapshot of `stage` in today's layout.
-
-    Format 1 had other names for a network's parts, and numbered each optimiser's parameters.
-    """
-    if not any(key.startswith("optimiser") for key in snapshot):
-        return snapshot
-    numbered = [_in_order_of_format_1(groups, stage) for groups in stage.optimised_names()]
-
-    def renamed(key: str) -> str:
-        if match := re.fullmatch(r"optimiser(\d)/(\d+)/(.*)", key):
-            return f"moments/{numbered[int(match[1])][int(match[2])]}/{match[3]}"
-        if match := re.fullmatch(r"(module/(?:network|averaged|best)\.)(.*)", key):
-            return match[1] + upgraded_name(match[2])
-        return key
-
-    return {renamed(key): tensor for key, tensor in snapshot.items()}
-
-
-def upgraded_name(name: str) -> str:
-    """Today's name for a network's tensor, from its name in a file of format 1 or later."""
-    for old, new in _PARTS_OF_FORMAT_1.items():
-        if name.startswith(old):
-            return re.sub(r"^(body\.\w+\.\d+)\.(\d+\.)", _into_convs, new + name[len(old) :])
-    return name
-
-
-def _into_convs(match: re.Match[str]) -> str:
-    return match[0] if match[1].startswith("body.adapters") else f"{match[1]}.convs.{match[2]}"
-
-
-def _in_order_of_format_1(groups: list[list[str]], stage: Stage) -> list[str]:
-    today = [name for name, _ in stage.named_parameters()]
-    parts = [f"network.{new}" for new in _PARTS_OF_FORMAT_1.values()]
-
-    def position(name: str) -> tuple[int, int]:
-        return next((i for i, p in enumerate(parts) if name.startswith(p)), 0), today.index(name)
-
-    ordered = [sorted(group, key=position) for group in groups]
-    return [name for group in sorted(ordered, key=lambda g: position(g[0])) for name in group]

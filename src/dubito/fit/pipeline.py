@@ -6,51 +6,47 @@ import pkgutil
 import time
 import warnings
 from collections.abc import Callable
-from concurrent.futures import Executor
-from contextlib import AbstractContextManager, nullcontext
+from contextlib import nullcontext
 from dataclasses import replace
 from pathlib import Path
 from typing import NamedTuple
 
+import numpy as np
 import torch
 
-from dubito.cluster import cluster
+from dubito.architecture import Architecture
 from dubito.config import METHODS, OWN_METHODS, FitOptions
-from dubito.data.encoded import EncodedImages, EncodedTable
+from dubito.data.encoded import EncodedImages
 from dubito.data.images.features import EncodedFeatures
+from dubito.data.targets import Labels
 from dubito.data.training import TrainingSet
-from dubito.errors import DubitoWarning
-from dubito.fit.candidates import Trained
+from dubito.errors import DubitoWarning, warn
+from dubito.fit import recipe as recipes
+from dubito.fit.budget import HEADROOM, Budget, ladder
 from dubito.fit.checkpoints import Checkpoints, fresh_seed
-from dubito.fit.devices import choose_device, torch_settings, usable_cores
 from dubito.fit.images import ImageProblem
-from dubito.fit.latency import HEADROOM, measured_ms
+from dubito.fit.likelihood import choose_likelihood, standard_likelihood
 from dubito.fit.own import OwnProblem
 from dubito.fit.problem import Problem
 from dubito.fit.run import Run
-from dubito.fit.settings import Settings
 from dubito.fit.tables import FeatureProblem, TableProblem
-from dubito.fit.targets import choose_likelihood, standard_likelihood
+from dubito.fit.trials import SEARCH_TIME, Trained
+from dubito.fit.workers import choose_device, cluster, on_every_core, torch_settings, usable_cores
 from dubito.freezing.network import freeze
 from dubito.progress import Progress
+from dubito.runtime.latency import STOPWATCH
 from dubito.runtime.model import HeldOut, Model
 from dubito.runtime.record import FitRecord
 
 Method = Callable[[Problem, Run], Trained]
 
-_PROBLEMS: dict[type, type[Problem]] = {
-    EncodedTable: TableProblem,
-    EncodedFeatures: FeatureProblem,
-    EncodedImages: ImageProblem,
-}
-_METHODS = METHODS | OWN_METHODS
-_SMALL_CELLS = 30_000
-_START_UP_SECONDS = 4.0  # mostly importing PyTorch
+_SMALL_CELLS = 30_000  # a smaller table gains little from threads, and crawls on a busy machine
+_STEPS_TO_SHARE = 1_000  # with fewer, other processes would hardly have started by the end
+_HURRIED_SECONDS = 20  # under such a time limit, what cannot be cut short is left out
 _EXPORT_SECONDS = 4.0
-_POSING_TIME_SHARE = 0.3  # of a time limit, for the choice of a likelihood
-_PROBE_SECONDS, _WITH_BASELINE = 0.1, 1.5
-_FALLBACKS = 3
-_LEAST_FALLBACK = 0.2  # of the last attempt's time; with less, a good model is not given up
+_PROBE_SECONDS = 0.1
+_MODELS_TIMED, _ROUNDS, _MOCK_ROWS = 4, 7, 300
+_REFITS = 3
 
 
 class Fit(NamedTuple):
@@ -61,145 +57,229 @@ class Fit(NamedTuple):
 
 
 def fit_model(
-    data: TrainingSet,
-    options: FitOptions,
-    progress: Progress,
-    *,
-    started: float | None = None,
-    executor: Executor | None = None,
+    data: TrainingSet, options: FitOptions, progress: Progress, *, started: float | None = None
 ) -> Fit:
-    """Fit a model. `options.time_limit` counts from `started`, a reading of `time.monotonic`.
-
-    Independent parts run through `options.scheduler`, or else `executor`, if there is one.
-    """
-    started = time.monotonic() if started is None else started
-    method: Method = pkgutil.resolve_name(f"dubito.methods.{_METHODS[options.method]}")
+    """Fit a model. `options.time_limit` counts from `started`, a reading of `time.monotonic`."""
+    deadline = (time.monotonic() if started is None else started) + (options.time_limit or math.inf)
+    name = (METHODS | OWN_METHODS)[options.method]
+    method: Method = pkgutil.resolve_name(f"dubito.methods.{name}")
     device = choose_device(options.device, for_images=data.inputs.table is None)
-    cores = usable_cores(options.n_jobs)
+    cores, is_small = (
+        usable_cores(options.n_jobs),
+        0 < len(data) * data.inputs.columns < _SMALL_CELLS,
+    )
     with (
-        torch_settings(device, _threads(options.n_jobs, data)),
-        _workers(options, executor) as workers,
+        torch_settings(device, options.n_jobs or (1 if is_small else None)),
+        nullcontext() if options.scheduler is None else cluster(options.scheduler) as executor,
     ):
-        run = Run(fresh_seed() if options.seed is None else int(options.seed), progress)
-        run.executor, run.cores = workers, cores
+        seed = fresh_seed() if options.seed is None else int(options.seed)
+        run = Run(seed, progress, deadline=deadline, executor=executor)
         if options.checkpoint_dir is not None:
             folder = Path(options.checkpoint_dir).absolute()  # a cluster's workers run elsewhere
-            run.checkpoints = Checkpoints.open(folder, data, options, run.note)
-            run.seed = run.checkpoints.seed
-        with run.allowing(time.monotonic() + _POSING_TIME_SHARE * (options.time_limit or math.inf)):
-            problem = pose(data, options, run)
-        if options.method == "wrap":
-            run.note("Coverage and the scores hold only if the network has never seen these rows.")
-        if options.time_limit is not None:
-            _set_deadline(run, problem, started, options.time_limit)
-        trained = method(problem, run)
-        if options.scheduler is not None and not run.has_used_executor:
-            message = (
-                f"This fit of method {options.method!r} had no independent parts, so it ran on "
-                "this machine alone. Leave scheduler out."
-            )
-            warnings.warn(message, DubitoWarning, stacklevel=2)
-        fit = finish(trained, run)
-        return _within_budget(fit, trained, lambda: method(problem, run), run)
+            checkpoints = Checkpoints.open(folder, data, options, run.note)
+            run = replace(run, seed=checkpoints.seed, checkpoints=checkpoints)
+        problem = pose(data, options, run.part("likelihood", SEARCH_TIME))
+        problem.check_size(problem.template)
+        _announce(problem, run)
+        run = replace(run, deadline=deadline - _finishing_seconds(problem))
+        if options.max_latency_ms is not None:
+            run = replace(run, budget=measure_budget(options.max_latency_ms, problem, run))
+
+        # The many small parts of `auto` on a table gain from processes, and not from threads.
+        is_shared = problem.recipe.distils and not problem.has_costly_rows
+        if device.type != "cpu" or problem.recipe.steps < _STEPS_TO_SHARE or _is_hurried(options):
+            cores = 1
+        with on_every_core(run, cores) if is_shared else nullcontext(run) as shared:
+            trained = method(problem, shared)
+        return _within_limit(trained, run)
+
+
+def warm_up() -> None:
+    """Load all that a first fit would, which takes seconds."""
+    torch.optim.Adam([torch.zeros(1)])  # the first optimiser imports a good deal more
 
 
 def pose(data: TrainingSet, options: FitOptions, run: Run) -> Problem:
     """The problem of this kind of data."""
-    seed = run.seed_for("partition")
+    seed, inputs = run.seed_for("partition"), data.inputs
+    problem: Problem
     if options.network is not None:
-        return OwnProblem.of(data, options, seed)
-    kind = _PROBLEMS[type(data.inputs)]
-    usual = kind(data, options, Settings(options), standard_likelihood(data), seed)
-    chosen = choose_likelihood(data, options, lambda: usual.rows.held_out.rows, run.checkpoints)
-    return replace(usual, likelihood=chosen)
+        problem = OwnProblem.of(data, options, seed)
+    else:
+        kind, has_classes = type[Problem], isinstance(data.target, Labels)
+        if isinstance(inputs, EncodedImages):
+            kind = ImageProblem
+            recipe = recipes.for_images(options, len(data), inputs.shape, has_classes=has_classes)
+        else:
+            kind, groups = TableProblem, len(np.unique(data.groups))
+            if isinstance(inputs, EncodedFeatures):  # the backbone has had its use of `precision`
+                kind = FeatureProblem
+                options = replace(options, config=replace(options.config, precision=None))
+            recipe = recipes.for_table(options, len(data), groups, has_classes=has_classes)
+        usual = kind(data, options, recipe, standard_likelihood(data), seed)
+        likelihood = choose_likelihood(data, options, lambda: usual.rows.held_out.rows, run)
+        problem = replace(usual, likelihood=likelihood)
+    if _is_hurried(options):
+        problem = replace(problem, recipe=replace(problem.recipe, experts=(), other_rates=()))
+    return problem
+
+
+def _is_hurried(options: FitOptions) -> bool:
+    return (options.time_limit or math.inf) < _HURRIED_SECONDS
+
+
+def _announce(problem: Problem, run: Run) -> None:
+    recipe, method = problem.recipe, problem.options.method
+    if isinstance(problem.data.inputs, EncodedImages):
+        run.progress.note(f"Augmentation: {', '.join(problem.augmentation.names) or 'none'}.")
+    has_parts = recipe.distils or recipe.controller or recipe.other_rates
+    if run.executor is not None and not (
+        has_parts or (problem.has_costly_rows and recipe.members > 1)
+    ):
+        warn(
+            f"This fit of method {method!r} has no independent parts, so it runs on this machine "
+            "alone. Leave scheduler out."
+        )
+
+
+def _finishing_seconds(problem: Problem) -> float:
+    """What a time limit must leave for freezing, calibration and the linear baseline."""
+    if (limit := problem.options.time_limit) is None:
+        return 0.0
+    outputs = min(len(problem.data), 10_000) * problem.likelihood.n_outputs
+    seconds = problem.calibration_seconds + 8e-6 * min(outputs, 1_000_000)
+    if problem.options.network is not None:
+        seconds += min(_EXPORT_SECONDS, limit / 4)
+    # Those estimates are for a core with nothing else to do.
+    began, used = time.monotonic(), time.thread_time()
+    while time.thread_time() - used < _PROBE_SECONDS:
+        pass
+    slowdown = (time.monotonic() - began) / _PROBE_SECONDS
+    return max(seconds, min(1.5 * slowdown * seconds, limit / 3))
 
 
 def finish(trained: Trained, run: Run) -> Fit:
     """Freeze the network, and calibrate it."""
-    problem, loss = trained.problem, trained.candidate.schedule.loss
-    data, options = problem.data, problem.options
+    problem, network = trained.problem, trained.network
+    data, options, recipe = problem.data, problem.options, problem.recipe
     held_out = replace(problem.rows.held_out, stand_in=trained.stand_in)
-    examples = problem.novelty_examples(loss, run)
+    examples = problem.novelty_examples(trained.candidate, run)
     run.progress.update("calibration", 0.0)
     with torch_settings(torch.device("cpu"), None):
-        frozen = freeze(trained.network.cpu(), trained.draws, run.generator("draws"), data.inputs)
-        module = pickle.dumps(trained.network.frozen(trained.draws, run.generator("draws")))
+        frozen = freeze(network.cpu(), recipe.draws, run.generator("draws"), data.inputs)
+        module = pickle.dumps(network.frozen(recipe.draws, run.generator("draws")))
     record = FitRecord(
         method=options.method,
         effort=options.effort,
         seed=run.seed,
         rows=len(data),
         repeated_rows=data.repeated_rows,
-        augmentations=loss.augmentation.names,
+        augmentations=problem.augmentation.names if options.method != "wrap" else (),
         pretrained=problem.pretrained,
         notes=(*data.notes, *run.notes),
         **trained.record,
     )
     model = Model.assemble(
         data,
-        replace(frozen, members=problem.members),  # a student has a draw for each fold
-        architecture=trained.network.architecture,
+        # A student has a draw for each fold, unless it has no tail.
+        replace(frozen, members=min(problem.members, len(frozen.component_weights))),
+        architecture=network.architecture,
         task=problem.likelihood.task(data.target),
         held_out=held_out,
         harmless=examples.harmless,
         outliers=examples.outliers,
-        # After a fallback, the network may no longer be among the search's finalists.
-        record=replace(record, finalists=()) if run.fallbacks and not record.teacher else record,
+        record=record,
         coverage=float(options.coverage),
         false_alarm=options.false_alarm,
-        calibrate_spread=trained.calibrate_spread,
+        calibrate_spread=not (recipe.is_published and options.method == "nas"),
     )
     run.progress.update("calibration", 1.0)
     return Fit(replace(model, module=module), held_out)
 
 
-def _within_budget(fit: Fit, trained: Trained, call_again: Callable[[], Trained], run: Run) -> Fit:
-    """Time the finished model and, while it is too slow, have the method train a cheaper one."""
-    budget = run.budget
-    while budget and (took := measured_ms(fit.model, run.final_stage, run)) > budget.limit_ms:
-        budget, slow = (
-            budget.corrected(fit.model.architecture, took),
-            trained.candidate.architecture,
-        )
-        cheaper = budget.largest_allowed(slow, keep_members=True)
-        is_late = run.deadline - time.monotonic() < _LEAST_FALLBACK * trained.seconds
-        if cheaper == slow or len(run.fallbacks) == _FALLBACKS or is_late:
+def _within_limit(trained: Trained, run: Run) -> Fit:
+    """The finished fit. While its model proves too slow, a cheaper network is trained."""
+    fit, limit = finish(trained, run), run.budget.limit_ms
+    for attempt in range(1, _REFITS + 2) if run.budget.costs else ():
+        (took,) = run.remembered(f"timing after {run.name}", lambda: _timings([fit.model]))  # noqa: B023
+        if took <= limit:
+            break
+        budget = run.budget.corrected(fit.model.architecture, took)
+        run = replace(run, name=f"training of fallback {attempt}", budget=budget)
+        is_least = budget.largest_allowed(shape := trained.candidate.architecture) == shape
+        # With under a fifth of the time that it took, a good model is not given up for a poor one.
+        is_late = run.deadline - time.monotonic() < trained.seconds / 5
+        if not trained.refit or is_least or is_late or attempt > _REFITS:
             message = (
-                f"The model took {took:.3g} ms for one row, over "
-                f"max_latency_ms={budget.limit_ms:g}. Allow {took / HEADROOM:.3g} or more."
+                f"The model took {took:.3g} ms for one row, over max_latency_ms={limit:g}. "
+                f"Allow {took / HEADROOM:.3g} or more."
             )
-            warnings.warn(message, DubitoWarning, stacklevel=2)
+            warn(message)
             record = replace(fit.model.record, notes=(*fit.model.record.notes, message))
             return fit._replace(model=replace(fit.model, record=record))
         run.note(f"A network took {took:.3g} ms for one row, so a cheaper one was trained.")
-        run.fallbacks.append(cheaper)
-        trained = call_again()
+        # It is no longer the one that any search chose.
+        trained = trained.refit(run).recording(finalists=())
         fit = finish(trained, run)
     return fit
 
 
-def _set_deadline(run: Run, problem: Problem, started: float, time_limit: float) -> None:
-    """Keep back what freezing and calibration will take."""
-    outputs = min(len(problem.data), 10_000) * problem.likelihood.n_outputs
-    finishing = problem.calibration_seconds + 8e-6 * min(outputs, 1_000_000)
-    run.is_hurried = time_limit <= _START_UP_SECONDS + 4 * finishing
-    if problem.network_type.is_convolutional:
-        finishing += min(_EXPORT_SECONDS, time_limit / 4)
-    # Those estimates leave out the linear baseline, and are for a core with nothing else to do.
-    began, used = time.monotonic(), time.thread_time()
-    while time.thread_time() - used < _PROBE_SECONDS:
-        pass
-    slowdown = _WITH_BASELINE * (time.monotonic() - began) / _PROBE_SECONDS
-    run.deadline = started + time_limit - max(finishing, min(slowdown * finishing, time_limit / 3))
+def measure_budget(limit_ms: float, problem: Problem, run: Run) -> Budget:
+    """Time untrained models down the ladder, and refuse a limit that none could meet."""
+    rungs = list(ladder(max(problem.servable, key=problem.cost)))
+    spread = np.linspace(0, len(rungs) - 1, _MODELS_TIMED).round().astype(int)
+    probes = sorted({rungs[i] for i in spread}, key=problem.cost)
+
+    def measure() -> list[float]:
+        models = [untrained_model(probe, problem) for probe in probes]
+        STOPWATCH.watch(run.deadline)
+        least = min(timings := _timings(models))
+        message = (
+            f"max_latency_ms is {limit_ms:g}, but on this machine the smallest model of this "
+            f"method takes {least:.3g} ms for one row. Allow {least / HEADROOM:.3g} or more."
+        )
+        STOPWATCH.check(least, limit_ms, message)
+        return timings
+
+    costs = [problem.cost(probe) for probe in probes]
+    budget = Budget(limit_ms, problem.cost, costs, run.remembered("cost model", measure))
+    if not all(map(budget.allows, problem.servable)):
+        run.note("The network was made smaller to keep within max_latency_ms.")
+    return budget
 
 
-def _workers(
-    options: FitOptions, executor: Executor | None
-) -> AbstractContextManager[Executor | None]:
-    return nullcontext(executor) if options.scheduler is None else cluster(options.scheduler)
+def untrained_model(architecture: Architecture, problem: Problem) -> Model:
+    """A whole model that takes as long as a trained one. It is thrown away after its timing."""
+    data = problem.data
+    rows = np.arange(0, len(data), 1 + len(data) // _MOCK_ROWS)
+    by_row = ("targets", "weights", "groups", "owners", "kept")
+    few = replace(
+        data, inputs=data.inputs.take(rows), **{n: getattr(data, n)[rows] for n in by_row}
+    )
+    with torch_settings(torch.device("cpu"), None):
+        generator = torch.Generator().manual_seed(0)
+        network = problem.network(architecture, generator)
+        frozen = freeze(network, problem.recipe.draws, generator, data.inputs)
+    with warnings.catch_warnings(action="ignore", category=DubitoWarning):
+        return Model.assemble(
+            few,
+            frozen,
+            architecture=architecture,
+            task=problem.likelihood.task(data.target),
+            held_out=HeldOut(np.arange(0, len(rows), 2), None),
+            record=FitRecord(method="", effort="", seed=0, rows=len(rows), repeated_rows=0),
+            coverage=0.5,
+            false_alarm=0.0,
+            calibrate_spread=False,
+        )
 
 
-def _threads(n_jobs: int | None, data: TrainingSet) -> int | None:
-    """One for a small table, where more gain a fifth on a quiet machine and crawl on a busy one."""
-    is_small = 0 < len(data) * data.inputs.columns < _SMALL_CELLS
-    return 1 if n_jobs is None and is_small else n_jobs
+def _timings(models: list[Model]) -> list[float]:
+    """Milliseconds for one row: the upper quartile of some rounds, to be on the safe side.
+
+    Taking turns spreads any disturbance over them all. Slow models vary less, and get fewer rounds.
+    """
+    began, rounds = time.thread_time(), list[list[float]]()
+    while not rounds or (len(rounds) < _ROUNDS and time.thread_time() - began < 2):
+        rounds.append([model.latency_ms() for model in models])
+    return list(np.quantile(rounds, 0.75, axis=0))

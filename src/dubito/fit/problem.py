@@ -1,49 +1,61 @@
-"""What a method is asked to solve. Tables and images differ behind this one interface."""
+"""What a method is asked to solve. Tables, images and the user's network differ behind this."""
 
+import math
 from abc import ABC, abstractmethod
+from collections.abc import Callable
 from dataclasses import dataclass, replace
 from functools import cached_property
+from itertools import product
 from typing import Any, ClassVar, NamedTuple, Self, cast
 
 import numpy as np
 import torch
-from torch import nn
+from torch import Tensor, nn
 
-from dubito.architecture import Architecture, Shape
+from dubito.architecture import Architecture, Layer, Shape
 from dubito.arrays import Bools, Ints
-from dubito.config import FitOptions, Noise, PruningRule
+from dubito.config import FitOptions
 from dubito.data.encoded import EncodedImages
 from dubito.data.training import TrainingSet
+from dubito.errors import InputError
+from dubito.fit.budget import LANES, multiply_adds, stored_weights
 from dubito.fit.partition import Partition, partition, partition_in_time
+from dubito.fit.recipe import Recipe
 from dubito.fit.run import Run
-from dubito.fit.settings import Settings
-from dubito.fit.space import SearchSpace
-from dubito.fit.training import Schedule
+from dubito.fit.training import Schedule, TransferSet
 from dubito.nn.augmentation import Augmentation
 from dubito.nn.inputs import Batch, Examples, Rows
 from dubito.nn.likelihoods import Likelihood
 from dubito.nn.network import Network
 from dubito.nn.objectives import TrainingLoss
 from dubito.nn.vae import VAE
-
-PUBLISHED_EPOCHS = 100
-EFFORT_FACTORS = {"quick": 0.25, "standard": 1.0, "thorough": 3.0}
+from dubito.runtime.file import check_can_be_saved
 
 _LEAST_WEIGHT = 1e-9  # of the mean; smaller ones would vanish in float32
 _MOST_VALIDATION_ROWS = 5_000  # enough to stop on; more would cost as much as the training
 
 
-class SearchScale(NamedTuple):
-    """How much work a search, and the VAE before it, get on this data."""
+@dataclass(frozen=True, eq=False)
+class Candidate:
+    """A network, and a way to train it: on the targets under a loss, or on a teacher's answers."""
 
-    steps: int
-    batch_size: int
-    draws: int
-    time_share: float  # of what a time limit leaves
-    vae_steps: int
-    vae_width: int
-    vae_augmentation: Augmentation = Augmentation()
-    learning_rate: float = 3e-3  # of the shared weights
+    architecture: Architecture
+    schedule: Schedule
+    objective: TrainingLoss | TransferSet
+    weights: dict[str, Tensor] | None = None  # to start from
+    build: Callable[["Problem", Architecture, torch.Generator], Network] | None = None
+
+    def shortened(self, share: float) -> Self:
+        """With this share of its steps."""
+        steps = math.ceil(share * self.schedule.steps)
+        return replace(self, schedule=replace(self.schedule, steps=steps))
+
+    def network(self, problem: "Problem", generator: torch.Generator) -> Network:
+        """As it is before its training."""
+        network = (self.build or type(problem).network)(problem, self.architecture, generator)
+        if self.weights is not None:
+            network.load_state_dict(self.weights)
+        return network
 
 
 class NoveltyExamples(NamedTuple):
@@ -55,36 +67,33 @@ class NoveltyExamples(NamedTuple):
 
 @dataclass(frozen=True)
 class Problem(ABC):
-    """Rows, their division and their likelihood, with the templates and schedules that suit them.
-
-    Work is counted in steps and never in seconds, so that a seed gives one model.
-    """
+    """Rows, their division and their likelihood, with the networks that suit them."""
 
     data: TrainingSet
     options: FitOptions
-    settings: Settings
+    recipe: Recipe
     likelihood: Likelihood
     seed: int  # of the division of the rows
-    members: int = 1
-    by_folds: bool = False  # each member leaves out a fold of its own
+    members: int = 1  # for which the rows are divided
     division: Partition | None = None  # in place of the usual one
 
     network_type: ClassVar[type[Any]]
-    has_costly_rows: ClassVar[bool] = False
+    has_costly_rows: ClassVar[bool] = True
     """Whether a row takes so long that members gain nothing by training as one batch."""
-    pruning: ClassVar[PruningRule | None] = None  # of `dun`, unless the user names a rule
 
     # The rows
 
     @cached_property
     def rows(self) -> Partition:
+        """Members of `auto` leave out a fold each. Those of other methods all see the same rows."""
         if self.division is not None:
             return self.division
         groups, rng = self.data.groups, np.random.default_rng(self.seed)
         if self.data.times is not None:
             return partition_in_time(self.data.times, groups, self.strata, self.members, rng)
+        by_folds = self.recipe.family == "joint"
         return partition(
-            groups, self.strata, self.members, self.by_folds, rng, costly_rows=self.has_costly_rows
+            groups, self.strata, self.members, by_folds, rng, costly_rows=self.has_costly_rows
         )
 
     @property
@@ -93,12 +102,6 @@ class Problem(ABC):
         targets = self.data.targets
         return targets.astype(np.int64) if targets.dtype.kind == "i" else None
 
-    def noise(self, *, published: Noise | None = None) -> Noise:
-        """Classes have none, so there the setting stays unread, and the user is told."""
-        if self.strata is not None:
-            return "input"
-        return self.settings.get("noise", "input", published=published)
-
     @cached_property
     def training(self) -> Examples[Rows]:
         return self._examples(self.rows.trains)
@@ -106,10 +109,6 @@ class Problem(ABC):
     @cached_property
     def validation(self) -> Examples[Rows]:
         return self._examples(self.rows.validates, _MOST_VALIDATION_ROWS)
-
-    def for_members(self, members: int) -> Self:
-        """With the rows divided for so many members."""
-        return self if members == self.members else replace(self, members=members)
 
     def divided(self, trains: Bools, validates: Bools) -> Self:
         """With this division of the rows [row], for one member."""
@@ -133,11 +132,95 @@ class Problem(ABC):
             torch.as_tensor(weights, dtype=torch.float32),
         )
 
+    def __getstate__(self) -> dict[str, Any]:
+        """For another process: without the cached tensors, or a cluster's client."""
+        fields = vars(replace(self))
+        return fields | {"options": replace(self.options, scheduler=None)}
+
     @abstractmethod
     def tensors(self, rows: Ints) -> Rows:
         """The inputs at these positions."""
 
-    # The models
+    @property
+    def augmentation(self) -> Augmentation:
+        """Random changes that leave a row's target alone."""
+        return Augmentation()
+
+    def perturbed(self, batch: Batch, generator: torch.Generator) -> Batch:
+        """New rows near these, for a teacher to label."""
+        return self.augmentation(batch, generator)
+
+    # The networks
+
+    @property
+    @abstractmethod
+    def base(self) -> Architecture:
+        """The shape of the recipe's family, to which widths are relative."""
+
+    @property
+    def tails(self) -> list[int]:
+        """The numbers of Bayesian layers that the recipe allows, and `base` has room for."""
+        base, asked = self.base, self.options.config.bayesian_layers
+        most = 1 + len(base.hidden if base.family == "chain" else base.head)
+        if self.recipe.tails == (asked,) and asked is not None and asked > most:
+            raise InputError(
+                f"bayesian_layers is {asked}, but method {self.options.method!r} has at most "
+                f"{most} layers that can be Bayesian."
+            )
+        return sorted({min(tail, most) for tail in self.recipe.tails})
+
+    @cached_property
+    def template(self) -> Architecture:
+        """`base` as the recipe has it: of a search's options, those most like its own."""
+        recipe = self.recipe
+        width = min(recipe.widths, key=lambda factor: abs(math.log(factor)))
+        kernel = min(recipe.kernels, key=lambda side: (abs(side - 3), -side), default=None)
+        shape = _resized(self.base, width, next(iter(recipe.activations), None), kernel)
+        return replace(
+            shape,
+            bayesian_layers=self.tails[0],
+            dropout=recipe.dropout,
+            noise=recipe.noise,
+            members=recipe.members if recipe.family == "chain" else 1,
+        )
+
+    @property
+    def fixed_layers(self) -> int:
+        """How many of the first layers a search must leave as they are."""
+        return 0
+
+    @property
+    def loss(self) -> TrainingLoss:
+        return TrainingLoss(
+            kl_weight=self.recipe.kl_weight,
+            depth_objective=self.recipe.depth_objective,
+            beta_nll=self.recipe.beta_nll,
+            augmentation=self.augmentation,
+        )
+
+    def candidate(self, architecture: Architecture, **penalties: Any) -> Candidate:
+        """To be trained on the targets, as the recipe says."""
+        return Candidate(architecture, self.recipe, replace(self.loss, **penalties))
+
+    def teachers(self) -> list[Candidate]:
+        """The networks from which `auto` makes its teacher."""
+        return [self.candidate(self.template)]
+
+    @abstractmethod
+    def students(self) -> list[Architecture]:
+        """The space in which `auto` searches."""
+
+    @property
+    def servable(self) -> list[Architecture]:
+        """The networks that the fit sets out to serve."""
+        return self.students() if self.recipe.distils else [self.template]
+
+    def _variants(self, shape: Architecture) -> list[Architecture]:
+        """`shape` in each of the recipe's widths, activations and kernels."""
+        recipe = self.recipe
+        shape = replace(shape, bayesian_layers=self.tails[0], noise=recipe.noise)
+        options = product(recipe.widths, recipe.activations or [None], recipe.kernels or [None])
+        return list(dict.fromkeys(_resized(shape, *option) for option in options))
 
     def network(self, architecture: Architecture, generator: torch.Generator) -> Network:
         """A fresh one."""
@@ -145,75 +228,71 @@ class Problem(ABC):
         network: Network = self.network_type(architecture, embedding, self.likelihood, generator)
         return network
 
+    def student(self, architecture: Architecture, generator: torch.Generator) -> Network:
+        """A fresh one that can learn the answers of every fold's teacher."""
+        return self.network(architecture, generator)
+
     @abstractmethod
     def embedding(self, architecture: Architecture) -> nn.Module:
         """Fitted to the training rows. It has the `shape` of one embedded row."""
 
-    def embedded_shape(self, architecture: Architecture) -> Shape:
+    def input_shape(self, architecture: Architecture) -> Shape:
+        """Of what the first layer multiplies, once it is frozen."""
         return cast(Shape, self.embedding(architecture).shape)
 
-    @abstractmethod
-    def vae(self, width: int, generator: torch.Generator) -> VAE: ...
+    def cost(self, architecture: Architecture) -> int:
+        """Multiply-adds for one row, with every member and draw."""
+        shape, outputs = self.input_shape(architecture), self.likelihood.n_outputs
+        return multiply_adds(architecture, shape, outputs, self.recipe.draws)
+
+    def check_size(self, architecture: Architecture, shape: Shape | None = None) -> None:
+        """Refuse a network that no model file could hold."""
+        sizes = shape or self.input_shape(architecture), self.likelihood.n_outputs
+        check_can_be_saved(
+            self.data.schema, stored_weights(architecture, *sizes, self.recipe.draws)
+        )
 
     @abstractmethod
-    def chain_template(self, *, searched: bool = False) -> Architecture:
-        """The network of Wang et al., with one exit."""
-
-    @abstractmethod
-    def depth_template(self) -> Architecture:
-        """The network of Antorán et al., with an exit after every block."""
-
-    @abstractmethod
-    def search_space(self, template: Architecture, bayesian_layers: tuple[int, ...]) -> SearchSpace:
-        """That of Wang et al., around a chain."""
-
-    # The work
-
-    @property
-    @abstractmethod
-    def batch_size(self) -> int: ...
-
-    @abstractmethod
-    def usual_schedule(self, template: Architecture, loss: TrainingLoss) -> Schedule:
-        """Before the user's and the paper's settings."""
-
-    @abstractmethod
-    def search_scale(self, template: Architecture) -> SearchScale: ...
-
-    @property
-    @abstractmethod
-    def calibration_seconds(self) -> float:
-        """An estimate from the size of the data alone, so that a resumed fit decides alike."""
-
-    def schedule(
-        self, template: Architecture, loss: TrainingLoss, rate: float | None = None
-    ) -> Schedule:
-        """How to train a network of that shape."""
-        usual = self.usual_schedule(template, loss)
-        rate = self.settings.get("learning_rate", rate or usual.learning_rate)
-        if self.settings.as_published:
-            usual = replace(usual, weight_decay=0.0, muon_boost=0.0, patience=None)
-        return replace(usual, learning_rate=rate)
-
-    def steps(self, standard: float) -> int:
-        """For a stage that takes `standard` steps at the standard effort."""
-        if epochs := self.settings.get("epochs", 0, published=PUBLISHED_EPOCHS):
-            return epochs * -(-len(self.data) // self.batch_size)
-        return round(standard * EFFORT_FACTORS[self.options.effort])
+    def vae(self, generator: torch.Generator) -> VAE: ...
 
     # What the user is told, and the model keeps
+
+    @property
+    def calibration_seconds(self) -> float:
+        """An estimate from the size of the data alone, so that a resumed fit decides alike."""
+        return 1 + 5e-4 * min(len(self.data), 10_000)
 
     @property
     def pretrained(self) -> str | None:
         """The part that came trained, and so may have seen the rows that calibrate."""
         return None
 
-    def announce(self, run: Run, multiply_adds: float) -> None:  # noqa: B027
-        """Before training on rows of so many multiply-adds in all."""
-
     def outlier_record(self, outliers: Batch) -> dict[str, Any]:
         """The fields of a `FitRecord` that show the VAE's outliers."""
         return {}
 
-    def novelty_examples(self, loss: TrainingLoss, run: Run) -> NoveltyExamples:
+    def novelty_examples(self, candidate: Candidate, run: Run) -> NoveltyExamples:
         return NoveltyExamples()
+
+
+def scaled_width(layer: Layer, factor: float) -> int:
+    """A convolution's is a whole number of vectors."""
+    width = max(1, round(layer.width * factor))
+    return LANES * round(width / LANES) if layer.kernel and width > LANES else width
+
+
+def _resized(
+    shape: Architecture, factor: float, activation: str | None, kernel: int | None
+) -> Architecture:
+    """With all its layers alike. Only the usual 3x3 kernels change."""
+    hidden = [
+        replace(
+            layer,
+            width=scaled_width(layer, factor) if factor != 1 else layer.width,
+            activation=activation or layer.activation,
+            kernel=kernel if kernel and layer.kernel == 3 else layer.kernel,
+        )
+        for layer in shape.hidden
+    ]
+    stream_width = shape.stream_width and max(1, round(shape.stream_width * factor))
+    return replace(shape.with_hidden(hidden), stream_width=stream_width)

@@ -1,114 +1,61 @@
-"""Drives the stages of one fit: their seeds, progress, checkpoints, retries and time."""
+"""Driving the stages of a fit: their seeds, progress, checkpoints, retries and time."""
 
 import hashlib
 import math
 import time
 from collections.abc import Callable, Iterator, Sequence
-from concurrent.futures import Executor, Future
-from contextlib import contextmanager, suppress
-from contextvars import ContextVar
-from dataclasses import dataclass, field
-from functools import partial
-from typing import TYPE_CHECKING, Any, TypeVar, cast
+from concurrent.futures import Executor
+from dataclasses import dataclass, field, replace
+from typing import Self, TypeVar
 
 import torch
 
-from dubito.architecture import Architecture
 from dubito.errors import TrainingError
+from dubito.fit.budget import Budget
 from dubito.fit.checkpoints import Checkpoints
-from dubito.fit.stage import DivergedError, Stage
+from dubito.fit.training import DivergedError, Stage
 from dubito.nn.inputs import default_device
 from dubito.progress import Progress
-
-if TYPE_CHECKING:
-    from dubito.fit.latency import LatencyBudget
 
 SAVE_INTERVAL = 5.0
 """Seconds between snapshots: the most work that a kill can cost, unless they are slow to write."""
 
-_QUICK_SAVE, _MOST_STRETCH = 0.25, 6.0  # seconds; the interval stretches for a slower save
-
+_QUICK_SAVE = 0.25  # seconds; after a slower snapshot the interval stretches in proportion
 _SLOWDOWNS = (1.0, 0.1, 0.01)  # of the learning rate, after each divergence
-_START_TIME_SHARE = 0.5  # of a stage's time, for a head start
 _SHORTENED = "time_limit shortened the plan, so another run may give another model."
 
 StageT = TypeVar("StageT", bound=Stage)
 T = TypeVar("T")
 
-# The run, with the start and the end of the time that it allows to the work in hand.
-_ALLOWANCE: ContextVar[tuple["Run", float, float] | None] = ContextVar("allowance", default=None)
 
-
-class OutOfTimeError(Exception):
-    """Work that the fit can do without has spent its time."""
-
-
-def is_late(share: float = 1.0) -> bool:
-    """Whether the work in hand has spent this share of its time, and so must be cut short."""
-    if (allowance := _ALLOWANCE.get()) is None:
-        return False
-    run, began, deadline = allowance
-    if late := time.monotonic() > began + share * (deadline - began):
-        run.note(_SHORTENED)
-    return late
-
-
-def check_clock(share: float = 1.0) -> None:
-    """For work that is of no use unless it is whole."""
-    if is_late(share):
-        raise OutOfTimeError
-
-
-@dataclass
+@dataclass(frozen=True)
 class Run:
-    """Each stage's randomness comes from the seed and its name, so no stage disturbs another."""
+    """A fit, or a named part of one, with the time that it may take.
+
+    A part's randomness comes from the seed and its name, so no part disturbs another, and its
+    result does not depend on where it runs.
+    """
 
     seed: int
     progress: Progress
     checkpoints: Checkpoints | None = None
+    name: str = "training"
     deadline: float = math.inf  # on the clock of time.monotonic
-    is_hurried: bool = False  # the time limit leaves no time for trials or a search
-    executor: Executor | None = None  # for stages that are independent of each other
-    has_used_executor: bool = False
-    cores: int = 1
-    # Local processes, each with what is done once it has started.
-    helpers: list[tuple[Executor, Future[None]]] = field(default_factory=list)
-    notes: list[str] = field(default_factory=list)
-    budget: "LatencyBudget | None" = None
-    # Cheaper networks for the last stage, one for each time that the model proved too slow.
-    fallbacks: list[Architecture] = field(default_factory=list)
-    results: dict[str, Any] = field(default_factory=dict)  # see `once`
+    budget: Budget = field(default_factory=Budget)
+    executor: Executor | None = None  # for parts that are independent of each other
+    workers: int = 1  # how many of them it runs at once
+    notes: list[str] = field(default_factory=list)  # shared by all the parts
 
-    @property
-    def final_stage(self) -> str:
-        """The name of the stage whose network is served."""
-        return f"training of fallback {len(self.fallbacks)}" if self.fallbacks else "training"
-
-    @property
-    def is_shortened(self) -> bool:
-        """Whether the time limit has cut any work short."""
-        return _SHORTENED in self.notes
-
-    def deadline_of(self, time_share: float) -> float:
-        """For work that may take this share of the time left."""
+    def part(self, name: str, share: float = 1.0) -> Self:
+        """A part that may take this share of the time left."""
         now = time.monotonic()
-        return now + time_share * (self.deadline - now)
+        return replace(self, name=name, deadline=now + share * (self.deadline - now))
 
-    def share_until(self, deadline: float) -> float:
-        """Of the time left: the inverse of `deadline_of`. Without a time limit, 1."""
-        now = time.monotonic()
-        if self.deadline <= max(deadline, now):
-            return 1.0
-        return max(deadline - now, 0.0) / (self.deadline - now)
-
-    @contextmanager
-    def allowing(self, deadline: float) -> Iterator[None]:
-        """Sets the time that `is_late` watches, for work that has no steps to count."""
-        token = _ALLOWANCE.set((self, time.monotonic(), deadline) if deadline < math.inf else None)
-        try:
-            yield
-        finally:
-            _ALLOWANCE.reset(token)
+    def is_late(self) -> bool:
+        """Whether the time is up. The user is then told that work was cut short."""
+        if late := time.monotonic() > self.deadline:
+            self.note(_SHORTENED)
+        return late
 
     def seed_for(self, purpose: str) -> int:
         return int.from_bytes(hashlib.sha256(f"{self.seed} {purpose}".encode()).digest()[:7])
@@ -122,121 +69,62 @@ class Run:
             self.notes.append(message)
             self.progress.note(message)
 
-    def once(self, name: str, work: Callable[[], T]) -> T:
-        """Under a latency budget a method may be called again, and should not repeat its work."""
-        if self.budget is None:
-            return work()
-        if name not in self.results:
-            self.results[name] = work()
-        return cast(T, self.results[name])
+    def remembered(self, name: str, measure: Callable[[], Sequence[float]]) -> Sequence[float]:
+        """Readings of the clock. A resumed fit gets its first ones again, and so decides alike."""
+        if self.checkpoints and (saved := self.checkpoints.load(name)) and "readings" in saved:
+            return list(saved["readings"].tolist())
+        readings = measure()
+        if self.checkpoints:
+            kept = torch.tensor(readings, dtype=torch.float64, device="cpu")
+            self.checkpoints.save(name, {"readings": kept})
+        return readings
 
-    def in_time(
-        self, name: str, pieces: Sequence[T], time_share: float, *, least: int = 0
-    ) -> Iterator[T]:
-        """The pieces of some work that no checkpoint holds, until its share of the time is spent.
+    def in_time(self, work: Iterator[T], pieces: int, *, least: int = 0) -> list[T]:
+        """As many pieces of some work as time allows, for work that no checkpoint holds.
 
-        A resumed fit does as many of them again, since its saved stages were built on those.
+        A resumed fit does as many again, since its saved stages were built on those.
         """
-        saved = self.checkpoints and self.checkpoints.load(name)
-        deadline, count = math.inf if saved else self.deadline_of(time_share), 0
-        for piece in pieces[: int(saved["pieces"])] if saved else pieces:
-            if count >= least and time.monotonic() > deadline:
-                break
-            yield piece
-            count += 1
-        if count < len(pieces):
+        done: list[T] = []
+
+        def advance() -> None:
+            done.append(next(work))
+            self.progress.update(self.name, len(done) / (pieces + 1))
+
+        def count() -> list[float]:
+            while len(done) < pieces and (len(done) < least or not self.is_late()):
+                advance()
+            return [len(done)]
+
+        (wanted,) = self.remembered(self.name, count)
+        while len(done) < wanted:
+            advance()
+        if len(done) < pieces:
             self.note(_SHORTENED)
-        if self.checkpoints and deadline < math.inf:
-            self.checkpoints.save(name, {"pieces": torch.tensor(count, device="cpu")})
+        self.progress.update(self.name, 1.0)
+        return done
 
-    def if_in_time(self, name: str, work: Callable[[], T], time_share: float) -> T | None:
-        """The result of work that no checkpoint holds, or None if `check_clock` ends it.
-
-        A resumed fit has the same outcome, since its saved stages were built on that.
-        """
-        saved = (self.checkpoints and self.checkpoints.load(name)) or {}
-        if not saved.get("is_done", True):
-            self.note(_SHORTENED)
-            return None
-        deadline, result = math.inf if "is_done" in saved else self.deadline_of(time_share), None
-        with self.allowing(deadline), suppress(OutOfTimeError):
-            check_clock()
-            result = work()
-        if self.checkpoints and deadline < math.inf:
-            self.checkpoints.save(name, {"is_done": torch.tensor(result is not None, device="cpu")})
-        return result
-
-    def stage(
-        self,
-        name: str,
-        make: Callable[[float, torch.Generator], StageT],
-        steps: int,
-        time_share: float,
-        *,
-        has_own_rate: bool = False,
-    ) -> StageT:
-        """Run `make(factor on the rate, generator)` to its end, within a share of the time left.
-
-        `has_own_rate` says that the user's `learning_rate` does not reach it.
-        """
-        return self.once(name, lambda: self._retrying(name, make, steps, time_share, has_own_rate))
-
-    def _retrying(
-        self,
-        name: str,
-        make: Callable[[float, torch.Generator], StageT],
-        steps: int,
-        time_share: float,
-        has_own_rate: bool,
-    ) -> StageT:
-        deadline = self.deadline_of(time_share)
+    def stage(self, make: Callable[[torch.Generator], StageT], steps: int) -> StageT:
+        """Run a stage to its end. If it diverges, it starts again at a lower learning rate."""
         for retry, slowdown in enumerate(_SLOWDOWNS):
-            attempt = f"{name} retry {retry}" if retry else name
+            attempt = replace(self, name=f"{self.name} retry {retry}") if retry else self
             if retry:
-                self.note(f"The {name} diverged, and ran again at {slowdown:g} times the rate.")
+                self.note(
+                    f"The {self.name} diverged, and ran again at {slowdown:g} times the rate."
+                )
+            stage, index, done = attempt._resumed(make)
+            stage.slowdown = slowdown
             try:
-                with self.allowing(self.deadline_of(_START_TIME_SHARE * time_share)):
-                    stage, index, done = self._resumed(attempt, partial(make, slowdown))
-                self._drive(attempt, stage, index, done, steps, deadline)
+                attempt._drive(stage, index, done, steps)
             except DivergedError:
                 continue
             return stage
-        remedy = (
-            "No setting reaches that rate, so try another random_state, or the method 'ensemble'."
-            if has_own_rate
-            else "Set a lower learning_rate in the config."
-        )
         raise TrainingError(
-            f"The {name} diverged, even at {_SLOWDOWNS[-1]:g} times the learning rate. {remedy}"
+            f"The {self.name} diverged, even at {slowdown:g} times the rate. {stage.remedy}"
         )
 
-    def _drive(
-        self, name: str, stage: Stage, index: int, done: float, steps: int, deadline: float
-    ) -> None:
-        began = saved = time.monotonic()
-        done_before, stretch = done, 1.0
-        while done < 1 and not stage.finished:
-            now = time.monotonic()
-            # When the clock runs ahead of the steps, the whole schedule follows the clock.
-            by_clock = done_before + (1 - done_before) * (now - began) / max(deadline - began, 1e-9)
-            done = min(1.0, max((index + 1) / steps, by_clock))
-            stage.step(index, done)
-            index += 1
-            self.progress.update(name, min(done, 0.999))
-            if done == 1 or stage.finished or now - saved >= stretch * SAVE_INTERVAL:
-                saving = time.monotonic()
-                self._save(name, stage, index, done)
-                saved = time.monotonic()
-                stretch = min(max(1.0, (saved - saving) / _QUICK_SAVE), _MOST_STRETCH)
-        stage.conclude()
-        if index < steps and not stage.finished:
-            self.note(_SHORTENED)
-        self.progress.update(name, 1.0)
-
-    def _resumed(
-        self, name: str, make: Callable[[torch.Generator], StageT]
-    ) -> tuple[StageT, int, float]:
+    def _resumed(self, make: Callable[[torch.Generator], StageT]) -> tuple[StageT, int, float]:
         """The stage, with the steps that it has taken and the share of its plan that is done."""
+        name = self.name
         if self.checkpoints and (snapshot := self.checkpoints.load(name)):
             stage, (index, done) = make(self.generator(name)), snapshot.pop("position").tolist()
             if self.checkpoints.restore(name, stage, snapshot):
@@ -247,7 +135,24 @@ class Run:
             self.note(f"The checkpoint of the {name} does not fit this plan, so it was done again.")
         return make(self.generator(name)), 0, 0.0
 
-    def _save(self, name: str, stage: Stage, index: int, done: float) -> None:
-        if self.checkpoints:
-            position = torch.tensor([index, done], dtype=torch.float64, device="cpu")
-            self.checkpoints.save(name, stage.snapshot() | {"position": position})
+    def _drive(self, stage: Stage, index: int, done: float, steps: int) -> None:
+        began, done_before = time.monotonic(), done
+        next_save = began + SAVE_INTERVAL
+        while done < 1 and not stage.finished:
+            now = time.monotonic()
+            # When the clock runs ahead of the steps, the whole schedule follows the clock.
+            elapsed = (now - began) / (self.deadline - began) if now < self.deadline else 1.0
+            done = min(1.0, max((index + 1) / steps, done_before + (1 - done_before) * elapsed))
+            stage.step(index, done)
+            index += 1
+            self.progress.update(self.name, min(done, 0.999))
+            if self.checkpoints and (done == 1 or stage.finished or now >= next_save):
+                saving = time.monotonic()
+                position = torch.tensor([index, done], dtype=torch.float64, device="cpu")
+                self.checkpoints.save(self.name, stage.snapshot() | {"position": position})
+                saved = time.monotonic()
+                next_save = saved + SAVE_INTERVAL * max(1, (saved - saving) / _QUICK_SAVE)
+        stage.conclude()
+        if index < steps and not stage.finished:
+            self.note(_SHORTENED)
+        self.progress.update(self.name, 1.0)

@@ -1,8 +1,7 @@
 """The problem of a table, or of a backbone's features."""
 
 import copy
-import math
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 from itertools import islice
 from typing import Any, final
@@ -10,35 +9,34 @@ from typing import Any, final
 import numpy as np
 import torch
 
-from dubito.architecture import Architecture, Layer
+from dubito.architecture import Architecture, Layer, Shape
 from dubito.arrays import Floats, Ints
 from dubito.data.encoded import EncodedTable
 from dubito.errors import InputError
-from dubito.fit.problem import Problem, SearchScale
-from dubito.fit.space import PUBLISHED_ACTIVATIONS, PUBLISHED_WIDTHS, SearchSpace
-from dubito.fit.training import Schedule
+from dubito.fit.problem import Candidate, Problem
 from dubito.nn.embedding import StudentEmbedding, TableEmbedding
+from dubito.nn.head import Particles
 from dubito.nn.inputs import Batch, TableTensors
-from dubito.nn.objectives import TrainingLoss
+from dubito.nn.network import Network
 from dubito.nn.repeats import RepeatedValues
 from dubito.nn.table_network import TableNetwork
 from dubito.nn.vae import TableVAE
 from dubito.runtime.record import OutlierHistogram
 
-_SMALL_TABLE = 2_000  # rows; from here on the steps grow, more slowly than the rows
-_STEPS_AND_RATES = {"chain": (3000, 4e-3), "depth": (2000, 2e-3), "joint": (1500, 4e-3)}
-_SEARCH_STEPS = {"chain": 1200, "joint": 400}
-_VAE_STEPS, _VAE_WIDTH = 400, 128
+_STUDENT_BINS = (0, 12, 48)
+_SWAPPED = 0.4  # the most of a perturbed row's cells
 _HISTOGRAMS = 6
 _EDGES = np.linspace(-4, 4, 17)  # fixed, so that no edge is a row's value
 
 
 @dataclass(frozen=True)
 class TableProblem(Problem):
+    _widths: dict[Any, int] = field(default_factory=dict, init=False, repr=False)  # by embedding
+
     network_type = TableNetwork
+    has_costly_rows = False
 
     def __post_init__(self) -> None:
-        self.settings.template("mlp", ("mlp",))
         if self.options.augment not in ("auto", "none"):
             raise InputError("augment changes images, and this is a table. Leave it at 'auto'.")
 
@@ -47,12 +45,64 @@ class TableProblem(Problem):
         assert self.data.inputs.table is not None
         return self.data.inputs.table
 
-    @property
-    def is_large(self) -> bool:
-        return len(self.data) >= 3 * _SMALL_TABLE
-
     def tensors(self, rows: Ints) -> TableTensors:
         return TableTensors.of(self.table.take(rows))
+
+    def perturbed(self, batch: Batch, generator: torch.Generator) -> TableTensors:
+        """Each row takes some of its cells from another."""
+        rows = len(batch[0])
+        others = batch.take(torch.randperm(rows, generator=generator))
+        share = _SWAPPED * torch.rand(rows, 1, generator=generator)
+        swapped = (
+            torch.where(torch.rand(ours.shape, generator=generator) < share, theirs, ours)
+            for ours, theirs in zip(batch, others, strict=True)
+        )
+        return TableTensors(*swapped)
+
+    @property
+    def base(self) -> Architecture:
+        recipe, depth = self.recipe, self.recipe.max_depth or 0
+        if recipe.family == "chain":
+            return Architecture(layers=(Layer(32),) * 3)  # Wang et al., table 8
+        if recipe.family == "depth":
+            blocks = (Layer(100),) * depth
+            return Architecture(family="depth", layers=blocks, stream_width=100, skips=recipe.skips)
+        blocks = (Layer(64),) * depth
+        return Architecture(family="joint", layers=blocks, stream_width=64, tail=Layer(32))
+
+    def teachers(self) -> list[Candidate]:
+        """For a target that is stepped, smooth or noisy. The folds' disagreement is their doubt."""
+        tail = self.options.config.bayesian_layers or 0
+        smooth = replace(self.template, members=self.members, bayesian_layers=tail)
+        stepped, penalties = replace(smooth, bins=48), {"sparsity": 3.0, "block_dropout": 0.1}
+        noisy = self.candidate(stepped, column_dropout=0.1, **penalties)
+        return [
+            self.candidate(stepped, **penalties),
+            self.candidate(smooth),
+            replace(noisy, schedule=replace(noisy.schedule, weight_decay=2.0)),
+        ]
+
+    def students(self) -> list[Architecture]:
+        """Plain networks. Their first layer is never Bayesian, since it joins the embedding."""
+        depth = max(min(2, 1 + self.base.depth), self.tails[0])
+        shapes = self._variants(Architecture(layers=(Layer(64),) * depth))
+        repeats = len(self.repeated_values) > 0
+        return [
+            replace(shape, bins=bins, repeats=repeats and bins > 0)
+            for shape in shapes
+            for bins in _STUDENT_BINS
+        ]
+
+    def student(self, architecture: Architecture, generator: torch.Generator) -> Network:
+        """Its tail has a set of weights for each fold."""
+        network = self.network(architecture, generator)
+        layers = [dense.mean for dense in network.head]
+        for i in range(-architecture.bayesian_layers, 0):
+            network.head[i] = Particles.like(layers[i], self.members)
+        if isinstance(embedding := network.embedding, StudentEmbedding):
+            # A repeated value's weights are seldom trained, so they start with no effect.
+            layers[0].weight.data[:, embedding.embedding.width :] = 0
+        return network
 
     @cached_property
     def repeated_values(self) -> RepeatedValues:
@@ -66,50 +116,18 @@ class TableProblem(Problem):
         repeats = copy.deepcopy(self.repeated_values) if architecture.repeats else None
         return StudentEmbedding(fixed, repeats)
 
-    def vae(self, width: int, generator: torch.Generator) -> TableVAE:
-        return TableVAE(self.table.take(self._trained_rows), width, generator)
+    def input_shape(self, architecture: Architecture) -> Shape:
+        if (key := (architecture.bins, architecture.repeats)) not in self._widths:
+            self._widths[key] = self.embedding(architecture).frozen_width
+        return 1, 1, self._widths[key]
 
-    def chain_template(self, *, searched: bool = False) -> Architecture:
-        return Architecture(layers=(Layer(32),) * 3)  # Wang et al., table 8
+    def check_size(self, architecture: Architecture, shape: Shape | None = None) -> None:
+        """Without building the embedding, which for such a table may not fit in memory."""
+        width = self.table.numbers.shape[1] + sum(self.table.layout.cardinalities)
+        super().check_size(architecture, (1, 1, width))
 
-    def depth_template(self) -> Architecture:
-        blocks = (Layer(100),) * self.settings.get("max_depth", 10)
-        skips = self.settings.get("skips", True)
-        return Architecture(family="depth", layers=blocks, stream_width=100, skips=skips)
-
-    def search_space(self, template: Architecture, bayesian_layers: tuple[int, ...]) -> SearchSpace:
-        widths = self.settings.get("widths", PUBLISHED_WIDTHS)
-        activations = self.settings.get("activations", PUBLISHED_ACTIVATIONS)
-        return SearchSpace(template, widths, activations, bayesian_layers)
-
-    @property
-    def batch_size(self) -> int:
-        if self.settings.as_published:  # the published rates are low, and need the steps
-            return 128 if self.is_large else 32
-        return 256 if self.is_large else 128
-
-    def usual_schedule(self, template: Architecture, loss: TrainingLoss) -> Schedule:
-        steps, rate = _STEPS_AND_RATES[template.family]
-        schedule = Schedule(
-            steps=self.steps(steps * self._growth(0.3)),
-            batch_size=self.batch_size,
-            learning_rate=rate,
-            loss=loss,
-        )
-        # Every fold answers all the validation rows, so there a check costs as much as many steps.
-        is_costly_to_check = self.is_large and template.family == "joint"
-        return replace(schedule, check_growth=1.25) if is_costly_to_check else schedule
-
-    def search_scale(self, template: Architecture) -> SearchScale:
-        growth = self._growth(0.2)
-        return SearchScale(
-            steps=self.steps(_SEARCH_STEPS[template.family] * growth),
-            batch_size=self.batch_size,
-            draws=4,
-            time_share=0.3,
-            vae_steps=self.steps(_VAE_STEPS * growth),
-            vae_width=_VAE_WIDTH,
-        )
+    def vae(self, generator: torch.Generator) -> TableVAE:
+        return TableVAE(self.table.take(self._trained_rows), self.recipe.vae_width, generator)
 
     @property
     def calibration_seconds(self) -> float:
@@ -131,22 +149,22 @@ class TableProblem(Problem):
         )
         return {"outliers": tuple(histograms)}
 
-    def _growth(self, power: float) -> float:
-        return math.pow(max(1.0, len(self.data) / _SMALL_TABLE), power)
-
 
 @final
 @dataclass(frozen=True)
 class FeatureProblem(TableProblem):
-    """A backbone's features have no names that the user knows."""
-
-    def __post_init__(self) -> None:
-        super().__post_init__()
-        self.settings.get("precision", None)  # the backbone's search has had its use
+    """A backbone's features are smooth, all of some use, and have no names that the user knows."""
 
     @property
     def pretrained(self) -> str:
         return "backbone"
+
+    def teachers(self) -> list[Candidate]:
+        smooth = super().teachers()[1].architecture
+        return [self.candidate(smooth, block_dropout=0.1, column_dropout=0.4)]
+
+    def students(self) -> list[Architecture]:
+        return [shape for shape in super().students() if not shape.bins]
 
     def outlier_record(self, outliers: Batch) -> dict[str, Any]:
         return {}

@@ -5,7 +5,7 @@ from dubito.architecture import Architecture, ConvBlock, Layer
 _WORKING_SIDE = 32  # larger images are brought down to this by strided layers
 
 
-def chain_template(name: str, side: int) -> Architecture:
+def chain_template(name: str, side: int, depth: int | None = None) -> Architecture:
     """Tables 7 and 9 of Wang et al., and ResNet-50."""
     if name == "lenet":
         convolutions = (*_reducers(side, 64), _block(64, stride=2), _block(64, stride=2))
@@ -45,7 +45,7 @@ def depth_template(name: str, side: int, depth: int | None) -> Architecture:
     )
 
 
-def joint_template(name: str, side: int, depth: int) -> Architecture:
+def joint_template(name: str, side: int, depth: int | None) -> Architecture:
     """The network of `auto`: a narrow trunk, then residual blocks at its last resolution."""
     if name == "lenet":
         first = ConvBlock((Layer(16, kernel=5, stride=2),))
@@ -57,11 +57,14 @@ def joint_template(name: str, side: int, depth: int) -> Architecture:
     return Architecture(
         family="joint",
         input_convolutions=(*_reducers(side, trunk[0].layers[0].width), *trunk),
-        exit_convolutions=(residual,) * depth,
+        exit_convolutions=(residual,) * (depth or 0),
         pooled=name != "lenet",
         tail=tail,
         bayesian_layers=1,
     )
+
+
+BY_FAMILY = {"chain": chain_template, "depth": depth_template, "joint": joint_template}
 
 
 def _resnet50_blocks() -> list[ConvBlock]:

@@ -1,52 +1,175 @@
-"""The one training loop that every method shares."""
+"""Stages: work that goes step by step and can be saved between any two steps.
+
+`Training` learns the targets, and `Distillation` a teacher's answers.
+"""
 
 import copy
+from abc import ABC, abstractmethod
+from collections import defaultdict
 from collections.abc import Iterator
-from dataclasses import dataclass, field, replace
-from typing import final
+from dataclasses import dataclass, replace
+from typing import ClassVar, NamedTuple, final
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from dubito.config import DepthPrior
-from dubito.fit.stage import Batches, DivergedError, Stage, descend
+from dubito.nn.convolution import Conv
 from dubito.nn.depth import DepthPosterior
 from dubito.nn.head import Sampling
 from dubito.nn.inputs import Batch, Examples, Rows
+from dubito.nn.linear import Linear
 from dubito.nn.muon import Muon
 from dubito.nn.network import Network
-from dubito.nn.objectives import TrainingLoss, mixture_nll
+from dubito.nn.objectives import TEMPERATURES, TrainingLoss, divergence, mixture_nll
 
 _WARM_UP_STEPS = 30
 _AVERAGING_WINDOW = 0.02  # share of the steps over which weights are averaged
+_CHECK_GROWTH = 1.25  # the gap between validations grows by this factor
 _GATE_BOOST = 5.0  # gates must move faster than their weights, and new exits than a trained trunk
-_TEMPERATURES = (0.8, 1.0, 1.25, 1.6)  # calibration will set it, so it need not stop training
 _VALIDATION_DRAWS = 3
-_FEWEST_CHUNKS, _STANDARD_ERRORS = 5, 2  # to tell two sets of weights apart
-_KERNEL_AXES = 5  # [member, out, in, kernel, kernel]
-_WORSE_THAN_UNTRAINED = 1.0  # nats
+_FEWEST_CHUNKS = 5  # of validation rows, to tell two sets of weights apart
+
+
+class DivergedError(ArithmeticError):
+    """The loss left the finite numbers, or training made the network worse than it began."""
+
+
+class Stage(nn.Module, ABC):
+    """All that changes from step to step is in the module, its optimisers or its generator."""
+
+    remedy: ClassVar[str] = "Try another random_state, or the method 'ensemble'."
+    """What the user can do if it always diverges."""
+
+    def __init__(self, generator: torch.Generator) -> None:
+        super().__init__()
+        self.generator, self.slowdown = generator, 1.0
+        self.optimisers: list[torch.optim.Optimizer] = []
+
+    @abstractmethod
+    def step(self, index: int, done: float) -> None:
+        """Take step `index`, from 0. `done` rises to exactly 1 at the last step of the plan."""
+
+    @property
+    def finished(self) -> bool:
+        """Whether more steps would be wasted."""
+        return False
+
+    def conclude(self) -> None:
+        """Called after the last step. Raises `DivergedError` if the result is of no use."""
+
+    def descend(self, loss: Tensor, *optimisers: torch.optim.Optimizer, pace: float = 1.0) -> None:
+        """One step down `loss`, at this share of each peak learning rate."""
+        if not loss.isfinite():
+            raise DivergedError
+        for optimiser in optimisers:
+            optimiser.zero_grad()
+        loss.backward()
+        for optimiser in optimisers:
+            for group in optimiser.param_groups:
+                group["lr"] = self.slowdown * pace * group.setdefault("peak_lr", group["lr"])
+            optimiser.step()
+
+    def snapshot(self) -> dict[str, Tensor]:
+        """A copy of the whole state."""
+        state = {f"module/{name}": tensor for name, tensor in self.state_dict().items()}
+        state["generator"] = self.generator.get_state()
+        for name, parameter in self.named_parameters():
+            for optimiser in self.optimisers:
+                moments = optimiser.state.get(parameter, {})
+                state |= {f"moments/{name}/{kind}": value for kind, value in moments.items()}
+        return {name: tensor.detach().cpu().clone().contiguous() for name, tensor in state.items()}
+
+    def restore(self, snapshot: dict[str, Tensor]) -> None:
+        """Carry on exactly where `snapshot` was taken."""
+        parts: dict[str, dict[str, Tensor]] = defaultdict(dict)
+        for key, tensor in snapshot.items():
+            part, _, name = key.rpartition("/")
+            parts[part][name] = tensor.clone()
+        self.load_state_dict(parts["module"])
+        self.generator.set_state(snapshot["generator"])
+        moments = {each: parts[f"moments/{name}"] for name, each in self.named_parameters()}
+        for optimiser in self.optimisers:
+            own = (moments[each] for group in optimiser.param_groups for each in group["params"])
+            state = {index: saved for index, saved in enumerate(own) if saved}
+            optimiser.load_state_dict(optimiser.state_dict() | {"state": state})
+
+
+@final
+class Batches(nn.Module):
+    """Row numbers in batches of one size, shuffled anew for each pass."""
+
+    order: Tensor
+    cursor: Tensor
+
+    def __init__(self, n_rows: int, size: int) -> None:
+        super().__init__()
+        self.size = min(size, n_rows)
+        self.register_buffer("order", torch.arange(n_rows))
+        self.register_buffer("cursor", torch.tensor(n_rows))
+
+    def draw(self, generator: torch.Generator) -> Tensor:
+        start = int(self.cursor)
+        if start + self.size > len(self.order):
+            self.order, start = torch.randperm(len(self.order), generator=generator), 0
+        self.cursor.fill_(start + self.size)
+        return self.order[start : start + self.size]
 
 
 @dataclass(frozen=True, kw_only=True)
 class Schedule:
-    """How one network is trained."""
+    """How one network's weights are optimised."""
 
     steps: int
     batch_size: int
     learning_rate: float
     weight_decay: float = 0.02
-    muon_boost: float = 0.0  # if above 0, convolutions follow Muon at this multiple of the rate
-    loss: TrainingLoss = field(default_factory=TrainingLoss)
+    muon_boost: float = 0.0  # if above 0, hidden layers follow Muon at this multiple of the rate
     depth_prior: DepthPrior = "uniform"
     depth_travel: float = 2.0  # about how far a depth's logit can move in the whole run
-    check_growth: float = 1.08  # the gap between validations grows by this factor
     patience: int | None = 150  # steps without a better network, beyond twice the best one's
     favours_last: bool = False  # keep the last weights, unless earlier ones are clearly better
+
+    def optimisers(self, network: Network) -> list[torch.optim.Optimizer]:
+        """AdamW, and Muon (Jordan et al., 2024), which gets much further in few steps."""
+        rate, hidden = self.learning_rate, _hidden_weights(network) if self.muon_boost else []
+        groups: dict[tuple[float, float], list[Tensor]] = defaultdict(list)  # by rate and decay
+        for name, parameter in network.named_parameters():
+            if name.endswith("posterior.logits"):
+                # A quick posterior settles on whichever depth leads early, and starves the others.
+                groups[self.depth_travel / self.steps, 0.0].append(parameter)
+            elif name.endswith(("gates", "log_noise", "log_std")) or ".adaption." in name:
+                groups[_GATE_BOOST * rate, 0.0].append(parameter)
+            elif not any(parameter is weight for weight in hidden):
+                is_matrix = name.endswith(".weight") and parameter.ndim > 1
+                groups[rate, self.weight_decay * is_matrix].append(parameter)
+        adam = torch.optim.AdamW(
+            [{"params": p, "lr": lr, "weight_decay": decay} for (lr, decay), p in groups.items()],
+            betas=(0.9, 0.95),
+            fused=True,
+        )
+        return [adam, Muon(hidden, self.muon_boost * rate, self.weight_decay)] if hidden else [adam]
+
+
+def _hidden_weights(network: Network) -> list[Tensor]:
+    """The kernels of the convolutions or, in a network for tables, the hidden layers' matrices."""
+    if kernels := [module.weight for module in network.modules() if isinstance(module, Conv)]:
+        return [*kernels]
+    layers = nn.ModuleList([*network.body.blocks, *list(network.head)[:-1]])
+    return [module.weight for module in layers.modules() if isinstance(module, Linear)]
+
+
+def _pace(index: int, done: float) -> float:
+    """Up, level for the first half, then down to almost nothing at the last step."""
+    warmed = max((index + 1) / _WARM_UP_STEPS, 10 * done)  # a short stage warms up for a tenth
+    return min(1.0, warmed, 2 * (1 - done * index / (index + 1)))
 
 
 @final
 class Training(Stage):
     """Descends the loss. Keeps the running average of the weights that validates best."""
+
+    remedy = "Set a lower learning_rate in the config."
 
     first_nll: Tensor
     least_nll: Tensor  # after some training; `best_nll` may be the first
@@ -58,20 +181,20 @@ class Training(Stage):
         self,
         network: Network,
         rows: tuple[Examples[Rows], Examples[Rows]],
+        loss: TrainingLoss,
         schedule: Schedule,
         generator: torch.Generator,
     ) -> None:
         super().__init__(generator)
-        if schedule.depth_travel:  # else the network keeps the posterior that it has
-            network.body.posterior = DepthPosterior(
-                len(network.body.blocks), prior=schedule.depth_prior
-            )
-        self.network, self.schedule = network, schedule
+        network.body.posterior = DepthPosterior(
+            len(network.body.blocks), prior=schedule.depth_prior
+        )
+        self.network, self.loss, self.schedule = network, loss, schedule
         self.training_rows, self.validation_rows = rows
         self.averaged = copy.deepcopy(network).eval().requires_grad_(False)
         self.best = copy.deepcopy(self.averaged)
         self.batches = Batches(len(self.training_rows), schedule.batch_size)
-        self.optimisers = optimisers_for(network, schedule)
+        self.optimisers = schedule.optimisers(network)
         self._live, self._averaged = _trained_tensors(network), _trained_tensors(self.averaged)
         self.register_buffer("best_nll", torch.tensor(self._validate()))
         self.register_buffer("least_nll", torch.tensor(torch.inf))
@@ -80,23 +203,14 @@ class Training(Stage):
         self.register_buffer("last_check", torch.tensor(0))
 
     def step(self, index: int, done: float) -> None:
-        steps = index + 1
-        # Up, level for the first half, then down to almost nothing at the last step.
-        self.set_pace(min(1.0, steps / _WARM_UP_STEPS, 2 * (1 - done * index / steps)))
-
-        network, rows = self.network, self.training_rows
+        network, rows, steps = self.network, self.training_rows, index + 1
         batch = rows.take(self.batches.draw(self.generator))
-        loss = self.schedule.loss
-        if loss.teacher and not loss.teacher.helps(done, float(self.best_nll)):
-            loss = replace(loss, teacher=None)
-        descend(
-            loss(network, network.architecture, batch, len(rows), self.generator), *self.optimisers
-        )
-
+        loss = self.loss(network, network.architecture, batch, len(rows), self.generator)
+        self.descend(loss, *self.optimisers, pace=_pace(index, done))
         with torch.no_grad():
             share = min(1.0, max(done / steps / _AVERAGING_WINDOW, 5 / (index + 5)))
             torch._foreach_lerp_(self._averaged, self._live, share)
-        if done == 1 or steps >= 10 + self.schedule.check_growth * int(self.last_check):
+        if done == 1 or steps >= 10 + _CHECK_GROWTH * int(self.last_check):
             self._check(steps)
 
     @property
@@ -106,22 +220,20 @@ class Training(Stage):
             return False
         return bool(self.last_check > 2 * self.best_step + patience)
 
+    def conclude(self) -> None:
+        # A network may start nearly exact, and losing up to a nat of that is no divergence.
+        if not self.least_nll < max(float(self.first_nll), 1.0) + 1:
+            raise DivergedError
+        if self._favours_last:
+            # The best of many checks owes much to luck, and the declining rate gives a real gain.
+            excess = self._losses(self.averaged) - self._losses(self.best)  # [chunk]
+            if excess.mean() <= 2 * excess.std() / len(excess) ** 0.5:
+                self.best.load_state_dict(self.averaged.state_dict())
+
     @property
     def _favours_last(self) -> bool:
         fewest = _FEWEST_CHUNKS * self.schedule.batch_size
         return self.schedule.favours_last and len(self.validation_rows) >= fewest
-
-    def conclude(self) -> None:
-        # A head start can be nearly exact, and losing some of that is no divergence.
-        if not self.least_nll < max(float(self.first_nll), 1.0) + _WORSE_THAN_UNTRAINED:
-            raise DivergedError
-        if self._favours_last and self._last_is_as_good():
-            self.best.load_state_dict(self.averaged.state_dict())
-
-    def _last_is_as_good(self) -> bool:
-        """The best of many checks owes much to luck, and the declining rate gives a real gain."""
-        excess = self._losses(self.averaged) - self._losses(self.best)  # [chunk]
-        return bool(excess.mean() <= _STANDARD_ERRORS * excess.std() / len(excess) ** 0.5)
 
     def _check(self, steps: int) -> None:
         nll = self._validate()
@@ -139,22 +251,16 @@ class Training(Stage):
     def _losses(self, network: Network) -> Tensor:
         """[chunk] the NLL summed over each chunk of validation rows, at the best temperature."""
         # The same noise every time, so that checks differ only by the weights.
-        sampling = Sampling(
-            torch.Generator(self.generator.device).manual_seed(0), _VALIDATION_DRAWS
-        )
-        losses = torch.stack(
-            [
-                mixture_nll(network, outputs, chunk, _TEMPERATURES)
-                for outputs, chunk in self._validation_outputs(network, sampling)
-            ]
-        )
+        noise = torch.Generator(self.generator.device).manual_seed(0)
+        answers = self._validation_outputs(network, Sampling(noise, _VALIDATION_DRAWS))
+        losses = torch.stack([mixture_nll(network, *each, TEMPERATURES) for each in answers])
         return losses[:, losses.sum(0).argmin()]
 
     def _validation_outputs(
         self, network: Network, sampling: Sampling
     ) -> Iterator[tuple[Tensor, Examples[Batch]]]:
         rows, size = self.validation_rows, self.schedule.batch_size
-        if network.architecture.family != "joint" or rows.weights.all():
+        if rows.weights.all():
             for chunk in map(rows.take, torch.arange(len(rows)).split(size)):
                 yield network(chunk.inputs, sampling), chunk
             return
@@ -167,36 +273,49 @@ class Training(Stage):
             yield network.on_own_rows(chunk.inputs, sampling), replace(chunk, weights=weights)
 
 
-def optimisers_for(network: Network, schedule: Schedule) -> list[torch.optim.Optimizer]:
-    rate = schedule.learning_rate
-
-    def rate_and_decay(name: str, parameter: Tensor) -> tuple[float, float]:
-        if name.endswith("posterior.logits"):
-            # A quick posterior settles on whichever depth leads early, and starves the others.
-            return schedule.depth_travel / schedule.steps, 0.0
-        if name.endswith(("gates", "log_noise", "log_std")) or ".adaption." in name:
-            return _GATE_BOOST * rate, 0.0
-        is_matrix = name.endswith(".weight") and parameter.ndim > 1
-        return rate, schedule.weight_decay if is_matrix else 0.0
-
-    groups: dict[tuple[float, float], list[Tensor]] = {}
-    kernels = []
-    for name, parameter in network.named_parameters():
-        if schedule.muon_boost and name.endswith(".weight") and parameter.ndim == _KERNEL_AXES:
-            kernels.append(parameter)
-        else:
-            groups.setdefault(rate_and_decay(name, parameter), []).append(parameter)
-    adam = torch.optim.AdamW(
-        [{"params": p, "lr": lr, "weight_decay": decay} for (lr, decay), p in groups.items()],
-        betas=(0.9, 0.95),
-        fused=True,
-    )
-    if not kernels:
-        return [adam]
-    return [adam, Muon(kernels, schedule.muon_boost * rate, schedule.weight_decay)]
-
-
 def _trained_tensors(network: Network) -> list[Tensor]:
     """The parameters, and the running statistics of any batch norm."""
     statistics = (buffer for name, buffer in network.named_buffers() if ".running_" in name)
     return [*network.parameters(), *statistics]
+
+
+class TransferSet(NamedTuple):
+    """Inputs, and each fold's teacher's outputs for them (Hinton, Vinyals and Dean, 2015)."""
+
+    inputs: Batch
+    outputs: Tensor  # [fold, row, output]
+    weights: Tensor  # [fold, row] 0 where that teacher trained on the row, and is too sure of it
+    blind_weights: Tensor  # [fold, row] 0 too where it was made from a row of that fold
+    held_out: int  # so many first rows judge a student, and are not learnt
+
+
+@final
+class Distillation(Stage):
+    """Descends KL(teacher || student). Each fold's teacher has a draw or a member to itself."""
+
+    def __init__(
+        self,
+        network: Network,
+        transfer: TransferSet,
+        schedule: Schedule,
+        generator: torch.Generator,
+    ) -> None:
+        super().__init__(generator)
+        self.network, self.transfer, self.batch_size = network, transfer, schedule.batch_size
+        self.optimisers = schedule.optimisers(network)
+
+    def step(self, index: int, done: float) -> None:
+        inputs, outputs, weights, _, held_out = self.transfer
+        rows = torch.randint(held_out, len(inputs[0]), (self.batch_size,), generator=self.generator)
+        exits = self.network(inputs.take(rows)).transpose(0, 1).flatten(1, 2)
+        losses = divergence(self.network.likelihood, outputs[:, rows], exits)  # [depth, fold, row]
+        self.descend((weights[:, rows] * losses).mean(), *self.optimisers, pace=_pace(index, done))
+
+    @torch.no_grad()
+    def held_out_divergence(self) -> float:
+        """Between the folds' mean outputs, at the last exit."""
+        transfer, network = self.transfer, self.network.eval()
+        chunks = map(transfer.inputs.take, torch.arange(transfer.held_out).split(self.batch_size))
+        student = torch.cat([network(chunk)[0, -1].mean(0) for chunk in chunks])
+        teacher = transfer.outputs[:, : transfer.held_out].mean(0)
+        return float(divergence(network.likelihood, teacher, student).mean())

@@ -1,73 +1,125 @@
-"""Independent parts of a fit, on this machine's other cores or on a cluster.
-
-A part's result depends on its name and the seed, and not on where it runs.
-"""
+"""Where a fit runs: its device and threads, this machine's other cores, or a cluster."""
 
 import math
 import multiprocessing
 import os
 import time
-from collections import deque
 from collections.abc import Callable, Iterator, Mapping
-from concurrent.futures import BrokenExecutor, Executor, Future
-from contextlib import contextmanager, suppress
-from dataclasses import dataclass, replace
-from importlib import import_module
+from concurrent.futures import BrokenExecutor, Executor
+from contextlib import ExitStack, contextmanager, suppress
+from dataclasses import replace
+from functools import partial
 from multiprocessing.connection import Connection
 from threading import Thread
-from typing import Any, Generic, TypeVar
+from typing import Any, TypeVar
 
+import joblib
 import torch
 from joblib.externals.loky import ProcessPoolExecutor
 from threadpoolctl import threadpool_limits
+from torch.backends import cudnn
 
-from dubito.fit.devices import torch_settings
-from dubito.fit.problem import Problem
+from dubito.errors import InputError, warn
 from dubito.fit.run import Run
 from dubito.nn.inputs import default_device
 from dubito.progress import Silent
 
 T = TypeVar("T")
 
-Part = Callable[[Problem, Run, str, float], T]
-"""Called with its name, and its share of the time left."""
-
-_MOST_PROCESSES = 7  # a round has about so many parts, and each process holds a PyTorch
+_MOST_PROCESSES = 8  # a rung has about so many parts, and each process holds a PyTorch
+_CONNECT_SECONDS = 10
 
 
-def run_each(
-    problem: Problem, run: Run, parts: Mapping[str, Part[T]], time_share: float
-) -> list[T]:
-    """Each part's result. Together they take `time_share` of the time left."""
-    return run.once(", ".join(parts), lambda: _run_each(problem, run, parts, time_share))
+def choose_device(name: str, *, for_images: bool) -> torch.device:
+    """`auto` is CUDA for images where there is one. A table's networks are too small to gain."""
+    if name == "auto":
+        return torch.device("cuda" if for_images and torch.cuda.is_available() else "cpu")
+    device = torch.device(name)
+    if device.type == "cuda" and (device.index or 0) >= torch.cuda.device_count():
+        raise InputError(
+            f"device is {name!r}, but PyTorch finds {torch.cuda.device_count()} CUDA devices. "
+            "Use 'auto' or 'cpu', or install a CUDA build of PyTorch."
+        )
+    return device
+
+
+def usable_cores(n_jobs: int | None) -> int:
+    """Within what affinity and a container allow and, for None, `OMP_NUM_THREADS` too."""
+    cores: int = joblib.cpu_count()
+    if n_jobs is None:
+        return min(cores, torch.get_num_threads())
+    return n_jobs if n_jobs > 0 else max(1, cores + 1 + n_jobs)
 
 
 @contextmanager
-def on_every_core(run: Run, module: str, *, is_worthwhile: bool = True) -> Iterator[None]:
-    """Starts a process on each other core. It takes parts once it has imported `module`.
+def torch_settings(device: torch.device, n_jobs: int | None) -> Iterator[None]:
+    """Set PyTorch up for a fit whatever the caller had set, and put it back afterwards."""
+    with ExitStack() as stack:
+        stack.callback(torch.set_num_threads, torch.get_num_threads())
+        stack.callback(torch.set_default_dtype, torch.get_default_dtype())
+        torch.set_num_threads(usable_cores(n_jobs))  # its own count ignores a container's quota
+        torch.set_default_dtype(torch.float32)
+        stack.enter_context(torch.inference_mode(False))
+        stack.enter_context(torch.enable_grad())
+        stack.enter_context(torch.autocast(device.type, enabled=False))
+        if device.type == "cuda":  # else cuDNN may sum in any order, and a seed would not repeat
+            for flag, value in (("deterministic", True), ("benchmark", False)):
+                stack.callback(setattr, cudnn, flag, getattr(cudnn, flag))
+                setattr(cudnn, flag, value)
+        if device != default_device():  # the context slows every call a little
+            stack.enter_context(device)
+        yield
+
+
+def run_each(run: Run, parts: Mapping[str, Callable[[Run], T]]) -> list[T]:
+    """The results of independent parts, which share the time equally."""
+    results = dict[str, T]()
+    if run.executor is not None and len(parts) > 1:
+        seconds = (run.deadline - time.monotonic()) / math.ceil(len(parts) / run.workers)
+        send = partial(
+            run.executor.submit, _remotely, default_device(), torch.get_num_threads(), seconds
+        )
+        try:
+            runs = (Run(run.seed, Silent(), run.checkpoints, name) for name in parts)
+            for name, future in zip(parts, [*map(send, parts.values(), runs)], strict=True):
+                results[name], notes = future.result()
+                for note in notes:
+                    run.note(note)
+                run.progress.update(name, 1.0)
+        except BrokenExecutor:  # killed, perhaps for want of memory
+            run.progress.note("A worker process died, so this one takes over its work.")
+    for name in [name for name in parts if name not in results]:
+        # What one part saves or overspends, the rest share.
+        results[name] = parts[name](run.part(name, 1 / (len(parts) - len(results))))
+    return list(results.values())
+
+
+def _remotely(
+    device: torch.device, threads: int, seconds: float, part: Callable[[Run], T], run: Run
+) -> tuple[T, list[str]]:
+    """As the fit's own process would. Its time is in seconds, since machines' clocks differ."""
+    with torch_settings(device, threads), threadpool_limits(threads):
+        return part(replace(run, deadline=time.monotonic() + seconds)), run.notes
+
+
+@contextmanager
+def on_every_core(run: Run, cores: int) -> Iterator[Run]:
+    """The run with a process on each core, unless it has a cluster.
 
     Each has one thread, as this one has meanwhile, so the number of cores changes no result.
     """
     with torch_settings(default_device(), 1), threadpool_limits(1):
         # A daemon, such as a worker of multiprocessing's Pool, may have no children.
-        is_alone = run.cores == 1 or multiprocessing.current_process().daemon
-        is_worthwhile &= default_device().type == "cpu" and not run.fallbacks
-        if is_alone or run.executor is not None or not is_worthwhile:
-            yield
+        if run.executor is not None or cores == 1 or multiprocessing.current_process().daemon:
+            yield run
             return
-        count = min(run.cores - 1, _MOST_PROCESSES)
-        theirs, ours = multiprocessing.Pipe(duplex=False)
-        pool = ProcessPoolExecutor(
-            count, initializer=_end_with, initargs=(theirs,), env={"OMP_NUM_THREADS": "1"}
-        )
-        run.helpers = [(pool, pool.submit(warm_up, module)) for _ in range(count)]
-        try:
-            yield
-        finally:
-            run.helpers = []
-            pool.shutdown(kill_workers=True)
-            ours.close()
-            theirs.close()
+        count, (theirs, ours) = min(cores, _MOST_PROCESSES), multiprocessing.Pipe(duplex=False)
+        pool = ProcessPoolExecutor(count, initializer=_end_with, initargs=(theirs,))
+        with theirs, ours:
+            try:
+                yield replace(run, executor=pool, workers=count)
+            finally:
+                pool.shutdown(kill_workers=True)
 
 
 def _end_with(parent: Connection) -> None:
@@ -81,97 +133,28 @@ def _end_with(parent: Connection) -> None:
     Thread(target=watch, daemon=True).start()
 
 
-def warm_up(module: str) -> None:
-    """Load all that a first training would, which takes seconds."""
-    import_module(module)
-    torch.optim.Adam([torch.zeros(1)])  # the first optimiser loads a good deal more
+@contextmanager
+def cluster(scheduler: Any) -> Iterator[Executor]:
+    """From an address, or a client that stays open. Dask hands a lost worker's tasks to another."""
+    with ExitStack() as stack:
+        client = (
+            stack.enter_context(_client(scheduler)) if isinstance(scheduler, str) else scheduler
+        )
+        if not client.nthreads():  # no error, since an adaptive cluster starts with none
+            warn("The Dask scheduler has no workers yet. Its work will wait: run `dask worker`.")
+        executor = client.get_executor(pure=False)
+        stack.callback(executor.shutdown, wait=False)  # cancels the parts that are left
+        yield executor
 
 
-def _run_each(
-    problem: Problem, run: Run, parts: Mapping[str, Part[T]], time_share: float
-) -> list[T]:
-    at_once, end = 1 + len(run.helpers), run.deadline_of(time_share)
-
-    def deadline_among(count: int) -> float:
-        """For one of so many parts. What an earlier part saves or overspends, the rest share."""
-        now = time.monotonic()
-        return now + (end - now) / math.ceil(count / at_once)
-
-    def here(name: str, deadline: float) -> T:
-        with run.allowing(deadline):
-            return parts[name](problem, run, name, run.share_until(deadline))
-
-    remote = _Remote[T](
-        # A client cannot be sent, and the copy leaves the cached tensors behind.
-        replace(problem, options=replace(problem.options, scheduler=None)),
-        Run(run.seed, Silent(), run.checkpoints),
-        default_device(),
-        torch.get_num_threads(),
-    )
-    sent = {name: Future[tuple[T, list[str]]]() for name in parts}
-    waiting, results = deque(parts), dict[str, T]()
-
-    def there(executor: Executor, name: str, count: int) -> Future[tuple[T, list[str]]]:
-        seconds = deadline_among(count) - time.monotonic()  # clocks differ between machines
-        return executor.submit(remote.call, name, parts[name], seconds)
-
-    if run.executor is not None:
-        sent = {name: there(run.executor, name, len(parts)) for name in parts}
-        waiting.clear()
-        run.has_used_executor = True
-
-    def feed(pool: Executor, is_ready: Future[Any]) -> None:
-        if is_ready.exception() is None:  # else this process does the work alone
-            for name in _taken(waiting):
-                try:
-                    sent[name].set_result(there(pool, name, 1 + len(waiting)).result())
-                except BaseException as error:  # the fit's own thread deals with it
-                    sent[name].set_exception(error)
-                    return
-
-    # This process works too, so it need not wait for a helper that is still starting.
-    for helper in run.helpers:
-        Thread(target=feed, args=helper, daemon=True).start()
+def _client(address: str) -> Any:
     try:
-        for name in _taken(waiting):
-            results[name] = here(name, deadline_among(1 + len(waiting)))
-    finally:
-        waiting.clear()
-    for name in (name for name in parts if name not in results):
-        try:
-            results[name], notes = sent[name].result()
-        except BrokenExecutor:  # killed, perhaps for want of memory
-            run.progress.note(f"A worker process died, so this one took over its part: {name}.")
-            results[name], notes = here(name, deadline_among(len(parts) - len(results))), []
-        for note in notes:
-            run.note(note)
-        run.progress.update(name, 1.0)
-    return [results[name] for name in parts]
-
-
-def _taken(waiting: deque[T]) -> Iterator[T]:
-    """Several threads may take from one queue."""
-    while True:
-        try:
-            yield waiting.popleft()
-        except IndexError:
-            return
-
-
-@dataclass(frozen=True)
-class _Remote(Generic[T]):
-    """All that another process needs to run a part as this one would."""
-
-    problem: Problem
-    run: Run
-    device: torch.device
-    threads: int
-
-    def call(self, name: str, part: Part[T], seconds: float) -> tuple[T, list[str]]:
-        run = replace(self.run, deadline=time.monotonic() + seconds, notes=[])
-        with (
-            torch_settings(self.device, self.threads),
-            threadpool_limits(self.threads),
-            run.allowing(run.deadline),
-        ):
-            return part(self.problem, run, name, 1.0), run.notes
+        from distributed import Client
+    except ImportError as error:
+        raise InputError("A scheduler needs Dask: pip install 'dubito[cluster]'.") from error
+    try:
+        return Client(address, timeout=_CONNECT_SECONDS, set_as_default=False)
+    except (OSError, ValueError) as error:
+        raise InputError(
+            f"No Dask scheduler answers at {address}: {error}. Start one with `dask scheduler`."
+        ) from error

@@ -17,20 +17,18 @@ from scipy.optimize import minimize_scalar
 from torch import Tensor, nn
 
 from dubito.arrays import Floats
-from dubito.fit.candidates import DRAWS, Candidate, Trained, chain_candidates, train_best
+from dubito.errors import warn
 from dubito.fit.own import OwnProblem
 from dubito.fit.partition import Partition
 from dubito.fit.problem import Problem
 from dubito.fit.run import Run
-from dubito.methods.baselines import template
+from dubito.fit.trials import Trained, train_template
 from dubito.nn.head import FrozenDense
 from dubito.nn.inputs import Examples, Rows
 from dubito.nn.likelihoods import Likelihood
 from dubito.nn.network import Network, recording
-from dubito.nn.objectives import TrainingLoss
 from dubito.predictive.calibration import fit_widening
 from dubito.predictive.mixture import Components
-from dubito.predictive.policy import warn
 from dubito.runtime.calibrating import HeldOut
 
 _LOG_PRECISIONS = (-12.0, 16.0)
@@ -40,12 +38,13 @@ _CHUNK, _MOST_CELLS = 512, 4_000_000
 
 
 def fit(problem: Problem, run: Run) -> Trained:
-    draws = problem.settings.get("draws", DRAWS)
-    trained = train_best(problem, run, chain_candidates(problem, template(problem)), draws)
+    return train_template(problem, run, problem.candidate(problem.template)).then(_with_posterior)
+
+
+def _with_posterior(trained: Trained) -> Trained:
     network = trained.network
-    network.head[-1] = LaplaceLayer(
-        _weights(network), Curvature.of(network, trained.problem.training)
-    )
+    curvature = Curvature.of(network, trained.problem.training)
+    network.head[-1] = LaplaceLayer(_weights(network), curvature)
     network.architecture = replace(network.architecture, bayesian_layers=1)
     return trained
 
@@ -60,20 +59,19 @@ def wrap(problem: OwnProblem, run: Run) -> Trained:
     if problem.data.times is not None:
         held_out = problem.rows.held_out
     rows = Partition(everything, everything, held_out)
-    problem, draws = replace(problem, division=rows), problem.settings.get("draws", DRAWS)
-    problem.settings.warn_of_unread()
+    problem = replace(problem, division=rows)
+    run.note("Coverage and the scores hold only if the network has never seen these rows.")
     if not problem.is_trained:
         warn(
             "On these rows the network does hardly better than a constant. Check that X has the "
             "layout and the scale that it was trained on, and y its order of classes or its units."
         )
-    architecture = replace(problem.chain_template(), noise="constant")
+    architecture = replace(problem.base, noise="constant")
     network = problem.network(architecture, run.generator("weights")).eval().requires_grad_(False)
     layer = LaplaceLayer(_weights(network), Curvature.of(network, problem.training))
-    network.head[-1] = _best_draws(layer, network, problem, draws, run)
+    network.head[-1] = _best_draws(layer, network, problem, run)
     network.architecture = replace(architecture, bayesian_layers=1)
-    candidate = Candidate(architecture, problem.schedule(architecture, TrainingLoss()))
-    return Trained(network, problem, candidate, 0.0, draws)
+    return Trained(network, problem, problem.candidate(architecture))
 
 
 def _weights(network: Network) -> Tensor:
@@ -83,15 +81,13 @@ def _weights(network: Network) -> Tensor:
 
 
 @torch.no_grad()
-def _best_draws(
-    layer: "LaplaceLayer", network: Network, problem: Problem, draws: int, run: Run
-) -> FrozenDense:
+def _best_draws(layer: "LaplaceLayer", network: Network, problem: Problem, run: Run) -> FrozenDense:
     """Draws at the widest spread that makes the targets as likely as any, after calibration.
 
     These rows are not those that trained the weights, and are usually fewer, so their curvature
     gives too wide a posterior. As the spread vanishes, this becomes temperature scaling.
     """
-    data, likelihood = problem.data, problem.likelihood
+    data, likelihood, draws = problem.data, problem.likelihood, problem.recipe.draws
     most = _MOST_CELLS // max(draws * likelihood.n_outputs, len(layer.mean))
     rows = np.random.default_rng(0).permutation(len(data))[:most]
     with recording([network.head[-1]]) as calls:

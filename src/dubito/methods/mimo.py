@@ -6,25 +6,21 @@ pass gives M answers.
 """
 
 from dataclasses import replace
-from functools import partial
-from typing import final
+from typing import cast, final
 
 import torch
 from torch import Tensor, nn
 
 from dubito.architecture import Architecture, Shape
 from dubito.errors import InputError
-from dubito.fit.candidates import Trained, chain_candidates, train_best
 from dubito.fit.problem import Problem
 from dubito.fit.run import Run
-from dubito.methods.baselines import template
+from dubito.fit.trials import Trained, train_template
 from dubito.nn.head import OUTPUT_GAIN, FrozenDense
 from dubito.nn.inputs import Batch
 from dubito.nn.linear import Linear
 from dubito.nn.network import Network
 
-_MEMBERS = 3
-_LEAST_WIDTH = 48  # of a dense layer, for each subnetwork
 # In this share of a batch all places hold one row, which lets a small network share features.
 _INPUT_REPETITION = 0.5
 
@@ -35,22 +31,16 @@ def fit(problem: Problem, run: Run) -> Trained:
             "Method 'mimo' needs a first layer that reads several rows, so it cannot start from "
             "your network. Use 'ensemble'."
         )
-    members, architecture = problem.settings.get("members", _MEMBERS), template(problem)
-    if not problem.settings.is_given("widths"):
-        least = _LEAST_WIDTH * members
-        layers = (replace(layer, width=max(layer.width, least)) for layer in architecture.layers)
-        architecture = replace(architecture, layers=tuple(layers))
-    candidates = chain_candidates(problem, architecture)
-    build = partial(mimo_network, members=members)
-    return train_best(problem, run, [replace(each, build=build) for each in candidates])
+    candidate = replace(problem.candidate(problem.template), build=mimo_network)
+    return train_template(problem, run, candidate)
 
 
 def mimo_network(
-    problem: Problem, architecture: Architecture, generator: torch.Generator, *, members: int
+    problem: Problem, architecture: Architecture, generator: torch.Generator
 ) -> Network:
     """The subnetworks lie along the axis of the draws."""
-    shape = problem.embedded_shape(architecture)
-    embedding = MultiInput(problem.embedding(architecture), shape, members)
+    members, one = problem.recipe.draws, problem.embedding(architecture)
+    embedding = MultiInput(one, cast(Shape, one.shape), members)
     network: Network = problem.network_type(architecture, embedding, problem.likelihood, generator)
     _, inputs, outputs = network.head.output_layer.weight.shape
     layers = Linear(inputs, outputs, members=members, gain=OUTPUT_GAIN, generator=generator)

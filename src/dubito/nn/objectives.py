@@ -12,28 +12,11 @@ from dubito.config import DepthObjective
 from dubito.nn.augmentation import Augmentation
 from dubito.nn.head import Sampling
 from dubito.nn.inputs import Batch, Examples, Rows, joined
+from dubito.nn.likelihoods import Likelihood
 from dubito.nn.network import Network
 
-_TEACHER_SHARE, _TEACHER_TEMPERATURE = 0.7, 2.0
-
-
-@dataclass(frozen=True, eq=False)
-class Teaching:
-    """Networks whose answers are learnt beside the targets (Hinton, Vinyals and Dean, 2015)."""
-
-    networks: Sequence[Network]
-    nll: float  # on the validation rows
-    until: float = 1.0  # the share of a training in which they may teach
-
-    def helps(self, done: float, nll: float) -> bool:
-        """Whether a student that is so far along, and as good as `nll`, can still gain."""
-        return done <= self.until and nll >= self.nll
-
-    @torch.no_grad()
-    def __call__(self, batch: Batch) -> Tensor:
-        """[row, output] the mean over the networks and their depths."""
-        each = (n(batch)[0, :, 0].movedim(0, -1) @ n.posterior.probs for n in self.networks)
-        return torch.stack(list(each)).mean(0)
+TEMPERATURES = (0.8, 1.0, 1.25, 1.6)
+"""Calibration will set the temperature, so a network is judged at the best of these."""
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -51,7 +34,6 @@ class TrainingLoss:
     # Makes outliers from a batch, on which the network should claim to know nothing.
     outliers: Callable[[Batch, torch.Generator], Batch] | None = None
     outlier_weight: float = 0.2
-    teacher: Teaching | None = None
 
     def __call__(
         self,
@@ -74,10 +56,6 @@ class TrainingLoss:
             log_likelihood = log_likelihood * network.likelihood.beta_weights(
                 outputs, self.beta_nll
             )
-        if self.teacher:
-            taught, t = self.teacher(inputs.take(torch.arange(len(batch)))), _TEACHER_TEMPERATURE
-            agreement = -(t**2) * network.likelihood.kl(taught, outputs, t)
-            log_likelihood = torch.lerp(log_likelihood, agreement, _TEACHER_SHARE)
         by_depth = (log_likelihood.mean(2) * batch.weights[:, None]).mean(0)  # [depth, row]
 
         posterior = network.posterior
@@ -87,6 +65,14 @@ class TrainingLoss:
         if self.outliers:  # outlier exposure: Hendrycks, Mazeika and Dietterich (2019)
             return loss - self.outlier_weight * network.likelihood.marginal_log_prob(foreign).mean()
         return loss
+
+
+def divergence(likelihood: Likelihood, teacher: Tensor, student: Tensor) -> Tensor:
+    """[..., row] log(1 + KL(teacher || student)).
+
+    The logarithm keeps a few wild rows, where a teacher is very sure, from taking over.
+    """
+    return likelihood.kl(teacher, student).log1p()
 
 
 def mixture_nll(

@@ -1,6 +1,5 @@
-"""The network for tables, in its three families: a chain, a DUN, and the two joined."""
+"""The network for tables, in three families: a chain, a DUN, and the two joined."""
 
-import math
 from typing import Self, final
 
 import torch
@@ -71,14 +70,6 @@ class TableNetwork(Network):
             return super().gate_norm()
         return self.columns.gates.abs().sum(1).mean()
 
-    def set_noise(self, member: int, std: float) -> None:
-        """Start one member's regression noise at `std`, in two equal parts if one varies."""
-        parts = 2 if self.architecture.noise == "input" else 1
-        self.log_noise.data[member] = math.log(std / parts)
-        self.columns.shortcut.bias.data[member, 0, self.likelihood.n_outputs - 1 :] = math.log(
-            std / parts
-        )
-
     def _freeze(self, draws: int, generator: torch.Generator) -> Self:
         if self.architecture.family == "joint":
             assert isinstance(self.embedding, TableEmbedding)
@@ -98,7 +89,6 @@ class GatedColumns(nn.Module):
     A trained gate scales each column, so that a sparsity penalty can shut useless ones.
     """
 
-    relevance: Tensor  # [member, group] a fixed factor on each gate
     groups: Tensor  # [feature] the gate of each
 
     def __init__(
@@ -112,7 +102,6 @@ class GatedColumns(nn.Module):
         super().__init__()
         self.gates = nn.Parameter(torch.ones(members, embedding.n_groups))
         self.gates.data[:, embedding.plain_groups :] = _RAMP_GATE
-        self.register_buffer("relevance", torch.ones_like(self.gates))
         self.register_buffer("groups", embedding.groups, persistent=False)
         gain = 0.6 * (embedding.width / embedding.n_groups) ** 0.5  # a group counts as one input
         self.linear = Linear(
@@ -145,7 +134,7 @@ class GatedColumns(nn.Module):
 
     def _gated(self, linear: Linear) -> Tensor:
         groups = self.groups[: linear.weight.shape[1]]
-        return linear.weight * (self.gates * self.relevance).index_select(1, groups)[..., None]
+        return linear.weight * self.gates.index_select(1, groups)[..., None]
 
     def _apply_gated(self, linear: Linear, features: Tensor) -> Tensor:
         shared = features.expand(len(linear.bias), -1, -1)

@@ -3,6 +3,7 @@
 They open with their thresholds exact, and so answer as they did. Saving cleans them.
 """
 
+import re
 from collections.abc import Callable
 from dataclasses import replace
 from typing import Any
@@ -122,3 +123,28 @@ def _detector(ordinary: Floats, is_conformal: bool = False, **others: Any) -> De
     thresholds = Thresholds.exact(ordinary)
     p_values = (thresholds.misses - 1 + is_conformal) / (thresholds.rows + is_conformal)
     return Detector(thresholds=thresholds, p_values=p_values, **others)
+
+
+# Each part of a network under its name in a checkpoint of format 1, and its name now.
+_PARTS = {
+    "gates": "body.input_block.gates",
+    "blocks": "body.blocks",
+    "head": "body.output_block",
+    "posterior": "body.posterior",
+    "stem.weight": "body.input_block.linear.weight",
+    "stem.bias": "body.input_block.linear.bias",
+    "shortcut": "body.input_block.shortcut",
+    "stem": "body.input_block",
+    "adapters": "body.adapters",
+}
+
+
+def lifted_snapshot(snapshot: dict[str, Any]) -> dict[str, Any]:
+    """A checkpoint's stage under today's names. The optimisers of format 1 start afresh."""
+
+    def renamed(key: str) -> str:
+        for old, new in _PARTS.items():
+            key = re.sub(rf"^(module/(network|averaged|best)\.){re.escape(old)}", rf"\1{new}", key)
+        return re.sub(r"(body\.(input_block|blocks)\.\d+)\.(\d+\.)", r"\1.convs.\3", key)
+
+    return {renamed(key): each for key, each in snapshot.items() if not key.startswith("optimiser")}

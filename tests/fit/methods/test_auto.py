@@ -1,8 +1,6 @@
 """The teacher, the student and its search."""
 
-from contextlib import contextmanager
 from dataclasses import replace
-from types import SimpleNamespace
 
 import numpy as np
 import pandas as pd
@@ -16,19 +14,22 @@ from dubito.data.targets import Labels, Quantity
 from dubito.data.training import TrainingSet
 from dubito.fit.run import Run
 from dubito.freezing.network import freeze
-from dubito.methods import auto
-from dubito.methods.auto import population, search, trees
+from dubito.methods.auto import teacher
+from dubito.methods.auto.experts import fit_expert
 from dubito.methods.auto.teacher import Expert, blended
 from dubito.nn.inputs import TableTensors
 from dubito.nn.repeats import RepeatedValues
 from dubito.progress import Silent
 
-pytestmark = pytest.mark.slow
+
+@pytest.fixture
+def always_a_student(monkeypatch):
+    monkeypatch.setattr("dubito.methods.auto.student._LUCK", np.inf)
 
 
 def in_folds(problem_of, X, y, kind=Labels, folds=4, **given):
     data = TrainingSet.prepare(X, y, target_type=kind, **given)
-    return replace(problem_of(data, effort="quick"), members=folds, by_folds=True)
+    return replace(problem_of(data, effort="quick"), members=folds)
 
 
 def expert(name, outputs):
@@ -79,24 +80,33 @@ def test_a_mean_alone_is_blended_with_an_expert_that_knows_the_noise(problem_of)
     assert blend.nll == pytest.approx(0.5 * np.log(2 * np.pi * np.e * share**2), abs=0.08)
 
 
-@pytest.mark.parametrize("name", trees.FORESTS)
-def test_no_tree_has_seen_its_folds_rows_or_their_groups(problem_of, name):
+@pytest.mark.parametrize("name", ["linear model", "boosted trees", "extra trees"])
+def test_no_expert_has_seen_its_folds_rows_or_their_groups(problem_of, name):
     rng, patients = np.random.default_rng(0), np.arange(900) // 12
     X = pd.DataFrame({"code": 1.5 * rng.permutation(75)[patients], "noise": rng.normal(size=900)})
     y = (rng.random(75) < 0.5)[patients]  # all that can be learnt is who the patient is
     problem = in_folds(problem_of, X, y, groups=patients)
-    guesses = trees.grow(problem, Run(0, Silent()), name, 1.0)(problem.validation.inputs)[0]
+    guesses = fit_expert(problem, Run(0, Silent(), name=name))(problem.validation.inputs)[0]
     is_right = guesses.argmax(-1) == problem.validation.targets
     assert is_right[problem.validation.weights > 0].float().mean() < 0.62
 
 
-def test_trees_follow_the_weights(problem_of):
+@pytest.mark.parametrize("name", ["linear model", "boosted trees"])
+def test_experts_follow_the_weights(problem_of, name):
     x, y = np.random.default_rng(0).normal(size=(800, 1)), np.arange(800) % 2
     problem = in_folds(problem_of, x, y, sample_weight=1 + 8 * y)
-    forest = trees.grow(problem, Run(0, Silent()), "boosted trees", 1.0)
-    assert forest(problem.training.inputs).softmax(-1)[..., 1].mean() == pytest.approx(
-        0.9, abs=0.03
-    )
+    logits = fit_expert(problem, Run(0, Silent(), name=name))(problem.training.inputs)
+    assert logits.softmax(-1)[..., 1].mean() == pytest.approx(0.9, abs=0.03)
+
+
+def test_boosting_learns_a_long_category_from_its_levels_means(problem_of):
+    rng = np.random.default_rng(0)
+    effects, codes = rng.normal(size=100), rng.integers(100, size=3000)
+    X, y = pd.DataFrame({"shop": [f"shop {code}" for code in codes]}), effects[codes]
+    problem = in_folds(problem_of, X, y + 0.1 * rng.normal(size=3000), Quantity)
+    rows = problem.validation
+    means = fit_expert(problem, Run(0, Silent(), name="boosted trees"))(rows.inputs)[0, ..., 0]
+    assert (means - rows.targets)[rows.weights > 0].std() < 0.25
 
 
 def test_only_common_inner_values_of_a_varied_column_are_categories():
@@ -126,40 +136,6 @@ def test_a_frozen_student_is_the_same_function(problem_of, bins, repeats):
     np.testing.assert_allclose(served, expected, atol=1e-4)
 
 
-@pytest.fixture
-def planted(problem_of, monkeypatch):
-    """A search in which each architecture's divergence is given."""
-
-    def planted(divergence, allowed=1.0):
-        problem = problem_of(TrainingSet.prepare(*rules(200, 0), target_type=Labels))
-        space = search.StudentSpace.of(problem, population.settings(problem)[0])
-        monkeypatch.setattr(
-            search, "_divergence", lambda *_, architecture, **__: divergence(architecture)
-        )
-        students = search.StudentSearch(problem, Run(0, Silent()), space, SimpleNamespace(nll=0.0))
-        students.lessons = None
-        return students.best(allowed), students.divergences
-
-    return planted
-
-
-def test_the_search_grows_what_the_teacher_needs_and_shrinks_the_rest(planted):
-    found, _ = planted(lambda shape: 0.5 / shape.layers[0].width + 0.02 / len(shape.layers))
-    assert found.layers == (Layer(128),) * 3
-    assert found.bins < 12
-
-
-def test_where_any_student_will_do_no_dearer_one_is_trained(planted):
-    found, tried = planted(lambda shape: 0.0)
-    assert (found.layers, found.bins) == ((Layer(16),), 0)
-    assert max(shape.layers[0].width for shape in tried) == 32
-
-
-def test_the_search_gives_up_on_a_teacher_that_no_student_nears(planted):
-    assert planted(lambda shape: 0.5, allowed=0.1)[0] is None
-    assert planted(lambda shape: 0.5, allowed=-0.1) == (None, {})
-
-
 @pytest.fixture(scope="module")
 def taught():
     return dubito.Classifier(effort="quick", random_state=0).fit(*rules(1500, 0))
@@ -176,37 +152,30 @@ def test_one_small_network_follows_sharp_rules_and_is_honest_about_it(taught):
     assert answers["epistemic"].mean() > 1e-4
 
 
-def test_a_student_of_noise_is_not_calibrated_on_what_it_has_memorised(monkeypatch):
+def test_a_student_of_noise_is_not_calibrated_on_what_it_has_memorised(
+    monkeypatch, always_a_student
+):
     # Only randomised trees teach, and they know their own training rows by heart.
     def only_trees(experts, problem, generator):
-        shares = torch.tensor([float(e.name == "extra trees") for e in experts]).expand(4, -1)
+        shares = torch.tensor([float(e.name == "extra trees") for e in experts]).expand(5, -1)
         return blended(experts, problem, generator)._replace(shares=shares)
 
-    monkeypatch.setattr(auto.teacher, "blended", only_trees)
-    monkeypatch.setattr(auto, "_TOLERANCE", 10.0)
+    monkeypatch.setattr(teacher, "blended", only_trees)
     rng = np.random.default_rng(0)
     X, y = rng.normal(size=(200, 6)), rng.random(200) < 0.5
-    model = dubito.Classifier(effort="quick", random_state=0).fit(X, y)
+    config = Config(widths=[1], max_depth=1)
+    model = dubito.Classifier(effort="quick", config=config, random_state=0).fit(X, y)
     assert model.score(X, y) > 0.75
     assert model.held_out_scores_["accuracy"] < 0.6
 
 
-def test_a_student_far_behind_its_teacher_is_not_given_the_teachers_scores(monkeypatch):
-    monkeypatch.setattr(auto, "_TOLERANCE", 10.0)  # as under a latency budget
+def test_a_student_far_behind_its_teacher_is_not_given_the_teachers_scores(always_a_student):
     config = Config(widths=[1 / 64], epochs=10, members=2)
     model = dubito.Classifier(effort="quick", config=config, random_state=0).fit(*rules(800, 0))
     X, y = rules(4000, 1)
     assert model.held_out_scores_["accuracy"] == pytest.approx(model.score(X, y), abs=0.05)
     sets = model.assess(X)["prediction_set"]
     assert np.mean([label in labels for label, labels in zip(y, sets, strict=True)]) > 0.86
-
-
-def test_settings_that_a_student_has_no_use_for_give_a_warning(fit, labels, monkeypatch):
-    monkeypatch.setattr(auto, "_TOLERANCE", 10.0)
-    unused = {"draws": 7, "cost_weight": 0.1}
-    with pytest.warns(dubito.DubitoWarning) as told:
-        fit(labels, "auto", options={"effort": "quick"}, epochs=1, members=2, **unused)
-    assert all(f"no use for {name}" in " ".join(map(str, told)) for name in unused)
 
 
 def test_the_results_of_the_search_are_kept_in_the_model_file(taught, tmp_path):
@@ -220,7 +189,7 @@ def test_the_results_of_the_search_are_kept_in_the_model_file(taught, tmp_path):
 
 
 def test_where_no_student_is_good_enough_the_networks_are_served(fit, values, monkeypatch):
-    monkeypatch.setattr(auto, "_TOLERANCE", -10.0)
+    monkeypatch.setattr("dubito.methods.auto.student._LUCK", -np.inf)
     model = fit(values, "auto", epochs=2, members=3)
     assert model.architecture.members == 3
     assert "No student came close" in model.record.notes[-1]
@@ -231,47 +200,23 @@ def test_a_setting_of_the_controller_asks_for_the_papers_search(fit, labels):
     record = fit(labels, "auto", epochs=2, members=2, controller="score").record
     assert record.search
     assert not record.teacher
+    assert "the controller of 'nas' searches" in record.notes[-1]
 
 
-def test_a_seed_gives_one_model_on_any_number_of_cores(monkeypatch):
-    monkeypatch.setattr(auto, "_STEPS_TO_SHARE", 0)
-    started, start = [], auto.on_every_core
-
-    def on_every_core(run, module, **options):
-        with start(run, module, **options):
-            started.extend(is_ready.result() for _, is_ready in run.helpers)
-            yield
-
-    monkeypatch.setattr(auto, "on_every_core", contextmanager(on_every_core))
-    X, y = rules(300, 0)
-    one, two = (
-        dubito.Classifier(config=Config(epochs=3, members=2), n_jobs=cores, random_state=0).fit(
-            X, y
-        )
-        for cores in (1, 2)
-    )
-    assert len(started) == 1
-    np.testing.assert_array_equal(one.predict_proba(X), two.predict_proba(X))
+@pytest.mark.parametrize(
+    "given",
+    [{"config": Config(members=1, epochs=2)}, {"config": Config(bayesian_layers=0, epochs=2)}],
+)
+def test_no_setting_turns_it_into_another_algorithm(given, always_a_student):
+    model = dubito.Classifier(random_state=0, **given).fit(*rules(300, 0))
+    assert set(model.search_results_["role"]) == {"student", "teacher"}
+    assert len(model.assess(rules(5, 1)[0])) == 5
 
 
-@pytest.mark.filterwarnings("error:.*no independent parts")
-def test_a_cluster_gives_the_same_model():
-    distributed = pytest.importorskip("distributed")
-    (X, y), model = (
-        rules(300, 0),
-        dubito.Classifier(config=Config(epochs=3, members=2), random_state=0),
-    )
-    alone = model.fit(X, y).predict_proba(X)
-    local = {"host": "127.0.0.1", "dashboard_address": None, "threads_per_worker": 1}
-    local["scheduler_kwargs"] = {"dashboard": False, "dashboard_address": "127.0.0.1:0"}
-    with distributed.LocalCluster(n_workers=1, **local) as cluster, cluster.get_client() as client:
-        for scheduler in (cluster.scheduler_address, client):
-            with distributed.get_task_stream(client) as tasks:
-                model.set_params(scheduler=scheduler).fit(X, y)
-            assert len(tasks.data) > 5
-            np.testing.assert_array_equal(model.predict_proba(X), alone)
-
-
-def test_a_scheduler_must_be_an_address_or_a_client():
-    with pytest.raises(dubito.InputError, match="a Dask address or client"):
-        dubito.Classifier(scheduler=8786).fit(*rules(50, 0))
+def test_a_useless_width_is_not_chosen_for_being_cheap():
+    rng = np.random.default_rng(0)
+    X = rng.normal(size=(1500, 6))
+    y, config = np.abs(X).sum(1) > 4.7, Config(widths=[1 / 64, 1], members=2, epochs=10)
+    model = dubito.Classifier(config=config, random_state=0).fit(X[:1000], y[:1000])
+    assert model.architecture_.hidden[0].width == 64
+    assert model.score(X[1000:], y[1000:]) > 0.85

@@ -6,23 +6,25 @@ import pytest
 import torch
 
 from dubito.architecture import Layer
-from dubito.config import METHODS, Config, FitOptions
+from dubito.config import METHODS, Config
 from dubito.data.targets import Labels, Quantity
 from dubito.data.training import TrainingSet
 from dubito.errors import DubitoWarning, InputError
-from dubito.fit.devices import torch_settings
-from dubito.fit.targets import choose_likelihood
-from dubito.methods.nas.bilevel import Search, SearchSettings
+from dubito.fit.budget import Budget
+from dubito.fit.workers import torch_settings
+from dubito.methods.nas.bilevel import Search
+from dubito.methods.nas.space import Space
 
 
 @pytest.mark.slow
 @pytest.mark.parametrize("method", METHODS)
 def test_every_method_learns_both_tasks(fit, values, labels, make_table, method):
     X, y = make_table(500, 1)
+    small = {"auto": {"members": 2, "widths": [0.5]}, "nas": {"widths": [0.5, 1]}}.get(method, {})
     # The best possible are 0.21 and 0.19; knowing nothing gives 2.15 and 1.09.
-    assert -fit(values, method, epochs=40).log_likelihood(X, y).mean() < 0.8
+    assert -fit(values, method, epochs=40, **small).log_likelihood(X, y).mean() < 0.8
     classes = np.digitize(y, [-1, 1])
-    assert -fit(labels, method, epochs=40).log_likelihood(X, classes).mean() < 0.4
+    assert -fit(labels, method, epochs=40, **small).log_likelihood(X, classes).mean() < 0.4
 
 
 @pytest.mark.parametrize(
@@ -60,7 +62,7 @@ def test_a_search_keeps_to_the_space_that_it_is_given(fit, labels, method):
 @pytest.mark.parametrize(("effort", "tail"), [("standard", 1), ("paper", 4)])
 def test_a_found_tail_that_learns_little_is_shortened(fit, values, monkeypatch, effort, tail):
     def all_bayesian(search):
-        return replace(search.space.template, bayesian_layers=4)
+        return replace(search.space.base, bayesian_layers=4)
 
     monkeypatch.setattr(Search, "best", all_bayesian)
     settings = {"epochs": 30, "kl_weight": 3.0, "widths": [1.0]}
@@ -93,13 +95,13 @@ def test_weights_move_the_answer(fit):
     )
 
 
-def test_a_skewed_target_is_transformed_only_where_that_helps():
+def test_a_skewed_target_is_transformed_only_where_that_helps(problem_of):
     rng = np.random.default_rng(0)
     x, noise = rng.normal(size=(500, 1)), 0.2 * rng.normal(size=500)
 
     def knee(X, y):
         data = TrainingSet.prepare(X, y, target_type=Quantity)
-        return choose_likelihood(data, FitOptions(), lambda: np.arange(0, 500, 7)).transform.knee
+        return problem_of(data, method="plain").likelihood.transform.knee
 
     assert knee(x, np.exp(10 + x[:, 0] + noise)) is not None
     assert knee(x, x[:, 0] + noise) is None
@@ -121,6 +123,8 @@ def test_a_setting_is_never_ignored_in_silence(fit, labels):
         fit(labels, "plain", epochs=1, beta=2)
     with pytest.warns(DubitoWarning, match="no use for noise"):
         fit(labels, "dun", epochs=1, noise="constant")
+    with pytest.warns(DubitoWarning, match="no use for draws"):  # a student has one for each fold
+        fit(labels, "auto", epochs=1, members=2, widths=[0.25], draws=7)
     with pytest.raises(InputError, match="does not search"):
         fit(labels, "plain", widths=[1, 2])
     with pytest.raises(InputError, match="at most 4"):
@@ -128,16 +132,17 @@ def test_a_setting_is_never_ignored_in_silence(fit, labels):
 
 
 def test_a_longer_search_slows_its_controller_unless_a_rate_is_given(labels, problem_of):
-    def settings(effort, **config):
+    def rate(effort, **config):
         problem = problem_of(labels, method="nas", effort=effort, config=Config(**config))
-        return SearchSettings.of(problem, problem.chain_template())
+        outliers = problem.training.inputs.take(torch.arange(10))
+        search = Search(problem, Space.of(problem, Budget()), outliers, torch.Generator())
+        return search.optimisers[1].defaults["lr"]
 
-    standard, thorough = settings("standard"), settings("thorough")
-    assert thorough.controller_rate == pytest.approx(standard.controller_rate / 3)
-    assert settings("quick").updates == standard.updates >= 200
-    assert settings("standard", epochs=10).controller_rate == 2e-4
-    assert settings("paper").controller_rate == 1e-3
-    assert settings("thorough", controller_rate=0.01).controller_rate == 0.01
+    assert rate("thorough") == pytest.approx(rate("standard") / 3)
+    assert rate("quick") == rate("standard")
+    assert rate("standard", epochs=10) == 2e-4
+    assert rate("paper") == 1e-3
+    assert rate("thorough", controller_rate=0.01) == 0.01
 
 
 def test_all_cores_means_those_that_the_process_may_use(monkeypatch):

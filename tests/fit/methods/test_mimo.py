@@ -7,7 +7,7 @@ from dubito.methods.mimo import mimo_network
 
 def test_in_training_each_answer_comes_back_to_the_row_in_its_place(problem_of, values):
     problem = problem_of(values, method="mimo")
-    network = mimo_network(problem, Architecture(), torch.Generator(), members=3)
+    network = mimo_network(problem, Architecture(), torch.Generator())
     batch = problem.training.inputs.take(torch.arange(9))
     weights = network.head[-1].layers.weight.data  # [place, place * feature, output]
     blocks = torch.eye(3).repeat_interleave(weights.shape[1] // 3, dim=1)[..., None]

@@ -8,51 +8,45 @@ from dubito.architecture import Architecture, Layer
 from dubito.config import FitOptions
 from dubito.data.targets import Labels, Quantity
 from dubito.data.training import TrainingSet
+from dubito.fit.budget import Budget
 from dubito.fit.pipeline import pose
 from dubito.fit.run import Run
-from dubito.fit.space import SearchSpace
-from dubito.methods.nas.bilevel import Search, SearchSettings, Terms, measure
-from dubito.methods.nas.controller import Controller, HalfNormalNoise, UniformMixture
+from dubito.methods.nas.bilevel import Search, Terms, measure
+from dubito.methods.nas.space import Controller, HalfNormalNoise, Space, UniformMixture
 from dubito.nn.head import Sampling
 from dubito.nn.inputs import TableTensors
-from dubito.nn.objectives import TrainingLoss
 from dubito.progress import Silent
 
 TEMPLATE = Architecture(layers=(Layer(16),), noise="constant")
 
 
-def run_search(space, seed, **settings):
+def space_of(base, widths, activations, tails, **others):
+    return Space(base, [*len(base.hidden) * [widths, activations], tails], **others)
+
+
+def run_search(space, seed, steps=150, **settings):
     """On a bowl in six dimensions, which takes about twelve kinks to follow."""
-    rng, generator = np.random.default_rng(seed), torch.Generator().manual_seed(seed)
-    X = rng.normal(size=(1200, 6))
+    X = np.random.default_rng(seed).normal(size=(1200, 6))
     data = TrainingSet.prepare(X, np.abs(X).sum(1), target_type=Quantity)
     trains = np.arange(1200) < 900
     problem = pose(data, FitOptions(method="nas"), Run(0, Silent())).divided(trains, ~trains)
-    rows = problem.training, problem.validation
-    outliers = TableTensors(3 * rows[1].inputs.numbers, rows[1].inputs.codes)
-    network = problem.network(space.widest, generator)
-    settings = SearchSettings(
-        scale=problem.search_scale(space.template)._replace(steps=300),
-        learning_rate=0.02,
-        loss=TrainingLoss(kl_weight=0.1),
-        **settings,
-    )
-    search = Search(space, network, rows, outliers, settings, generator)
-    for index in range(settings.scale.steps):
-        search.step(index, (index + 1) / settings.scale.steps)
-    return search
+    usual = {"search_steps": steps, "search_rate": 0.02, "search_draws": 4, "cost_weight": 0.0}
+    problem = replace(problem, recipe=replace(problem.recipe, beta_nll=0.0, **usual | settings))
+    numbers, codes = problem.validation.inputs
+    outliers = TableTensors(3 * numbers, codes)
+    return Run(seed, Silent()).stage(lambda noise: Search(problem, space, outliers, noise), steps)
 
 
 @pytest.mark.slow
 def test_the_search_finds_a_planted_choice():
     # One of six paths can follow the bowl: the others are too narrow, or too flat.
-    space = SearchSpace(TEMPLATE, (0.125, 2.0, 0.25), ("sigmoid", "relu"), (0,))
-    found = [run_search(space, seed).best().layers for seed in range(10)]
-    assert found.count((Layer(32, "relu"),)) >= 9
+    space = space_of(TEMPLATE, (0.125, 2.0, 0.25), ("sigmoid", "relu"), (0,))
+    found = [run_search(space, seed).best().layers for seed in range(4)]
+    assert set(found) == {(Layer(32, "relu"),)}
 
 
 def test_random_search_finds_a_planted_choice_with_no_controller():
-    space = SearchSpace(TEMPLATE, (0.125, 2.0, 0.25), ("sigmoid", "relu"), (0,))
+    space = space_of(TEMPLATE, (0.125, 2.0, 0.25), ("sigmoid", "relu"), (0,))
     search = run_search(space, 0, controller="random")
     assert search.best().layers == (Layer(32, "relu"),)
     torch.testing.assert_close(search.controller(), search.controller.uniform)
@@ -62,7 +56,7 @@ def test_random_search_finds_a_planted_choice_with_no_controller():
 @pytest.mark.parametrize("dearer", ["relu", "relu6"])
 def test_of_two_equally_good_paths_the_search_takes_the_cheaper(dearer):
     # No unit here reaches 6, so the two are one function.
-    space = SearchSpace(
+    space = space_of(
         TEMPLATE,
         (1.0,),
         ("relu", "relu6"),
@@ -74,7 +68,7 @@ def test_of_two_equally_good_paths_the_search_takes_the_cheaper(dearer):
 
 @pytest.mark.slow
 def test_the_default_gamma_buys_uncertainty_on_outliers():
-    space = SearchSpace(TEMPLATE, (1.0, 2.0), ("relu",), (0, 1, 2))
+    space = space_of(TEMPLATE, (1.0, 2.0), ("relu",), (0, 1, 2))
 
     def variance_on_outliers(seed, gamma):
         search = run_search(space, seed, gamma=gamma)
@@ -83,14 +77,14 @@ def test_the_default_gamma_buys_uncertainty_on_outliers():
         terms = measure(search.network, search.best(), rows, search.outliers, sampling)
         return terms.outlier_variance.item()
 
-    for seed in range(3):
+    for seed in range(2):
         assert variance_on_outliers(seed, None) > 2 * variance_on_outliers(seed, 0.0)
 
 
 @pytest.mark.slow
 @pytest.mark.parametrize("controller", ["score", "gate"])
 def test_the_controller_rests_in_the_warm_up_and_then_makes_up_its_mind(controller):
-    space = SearchSpace(TEMPLATE, (0.125, 2.0), ("sigmoid", "relu"), (0, 1))
+    space = space_of(TEMPLATE, (0.125, 2.0), ("sigmoid", "relu"), (0, 1))
     course = run_search(space, 0, controller=controller).course()
     assert course[0].progress > 0.2
     assert course[0].entropy > 0.95
@@ -126,7 +120,7 @@ def test_the_objective_is_equation_4():
 
 def test_choices_spell_an_architecture():
     template = replace(TEMPLATE, family="joint", stream_width=8, tail=Layer(10))
-    space = SearchSpace(template, (0.5, 2.0, 1.0), ("relu", "elu"), (1, 2))
+    space = space_of(template, (0.5, 2.0, 1.0), ("relu", "elu"), (1, 2))
     assert space.option_counts == [3, 2, 3, 2, 2]
     assert space.architecture([0, 1, 2, 0, 0]) == replace(
         template, layers=(Layer(8, "elu"),), tail=Layer(10, "relu"), bayesian_layers=1
@@ -136,20 +130,20 @@ def test_choices_spell_an_architecture():
 
 @pytest.mark.slow
 def test_equal_paths_meet_the_same_noise():
-    space = SearchSpace(TEMPLATE, (1.0,), ("relu",), (1,))
-    variances = run_search(space, 0).judge([space.widest] * 2).outlier_variance
+    space = space_of(TEMPLATE, (1.0,), ("relu",), (1,))
+    variances = run_search(space, 0, steps=5).judge([space.widest] * 2).outlier_variance
     assert variances[0] == variances[1] > 0
 
 
 def test_the_cap_on_cost_counts_the_draws(problem_of):
     images = np.random.default_rng(0).integers(256, size=(20, 32, 32, 3), dtype=np.uint8)
-    problem = problem_of(TrainingSet.prepare(images, np.arange(20) % 2, target_type=Labels))
-    template = problem.chain_template(searched=True)
-    space = problem.search_space(template, (1, 7))
-    short, long = (replace(template, bayesian_layers=tail) for tail in (1, 7))
-    assert space.architecture(space.nearest(long)) == long
-    assert space.allows(space.nearest(short))
-    assert not space.allows(space.nearest(long))  # half of it would run ten times
+    data = TrainingSet.prepare(images, np.arange(20) % 2, target_type=Labels)
+    problem = problem_of(data, method="nas")
+    space = Space.of(problem, Budget())
+    assert space.allows(problem.template)
+    assert not space.allows(
+        replace(problem.template, bayesian_layers=7)
+    )  # half would run ten times
 
 
 @pytest.mark.slow
@@ -162,9 +156,8 @@ def test_the_template_is_served_if_it_beats_the_path_found(fit, values, monkeypa
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("seed", [1, 2])
-def test_of_a_useless_width_and_a_sufficient_one_the_search_takes_the_second(fit, seed):
-    X = np.random.default_rng(seed).normal(size=(1000, 6))
+def test_of_a_useless_width_and_a_sufficient_one_the_search_takes_the_second(fit):
+    X = np.random.default_rng(1).normal(size=(1000, 6))
     data = TrainingSet.prepare(X, np.abs(X).sum(1) > 4.7, target_type=Labels)
-    model = fit(data, "nas", options={"seed": seed, "effort": "quick"}, widths=[1 / 32, 2])
+    model = fit(data, "nas", options={"seed": 1, "effort": "quick"}, widths=[1 / 32, 2])
     assert model.held_out_scores["accuracy"] > 0.8

@@ -1,42 +1,35 @@
-"""The teacher: a hyper-deep ensemble (Wenzel et al., 2020), blended with a linear model and trees.
+"""The teacher: a hyper-deep ensemble (Wenzel et al., 2020), blended with any other experts.
 
 All are trained on the same folds, so each row has an answer from models that did not see it.
 """
 
-import copy
-import math
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from functools import partial
-from typing import Any, NamedTuple, final
+from typing import NamedTuple, final
 
 import torch
 from torch import Tensor
+from torch.nn import functional
 
-from dubito.architecture import Architecture
-from dubito.config import PruningRule
-from dubito.fit.candidates import Candidate, Outcome, Trained, restored, training_of
 from dubito.fit.problem import Problem
 from dubito.fit.run import Run
-from dubito.fit.workers import Part, run_each
-from dubito.methods import dun, nas, starts
-from dubito.methods.auto import trees
-from dubito.methods.nas.bilevel import SearchSettings
-from dubito.nn.inputs import Batch, Examples
+from dubito.fit.training import TransferSet
+from dubito.fit.trials import Trial, served, successive_halving
+from dubito.fit.workers import run_each
+from dubito.methods.auto.experts import fit_expert
+from dubito.methods.outliers import rows_to_keep
+from dubito.nn.inputs import Batch, joined
 from dubito.nn.likelihoods import Likelihood
 from dubito.nn.network import Network
+from dubito.nn.objectives import TEMPERATURES
 from dubito.runtime.record import TeacherPart
 
-# Shares of a setting's steps. Classes need fewer: they are noisy, and trees take the sharp edges.
-_FIRST_ROUND, _SECOND_ROUND, _SECOND_ROUND_OF_CLASSES = 0.12, 0.95, 0.4
-_SURVIVORS = {"thorough": 2}  # else one
-_TIME_SHARES = (0.3, 0.45)  # of what a time limit leaves, for each round
-_VAE_SHARE = 0.5  # of its usual steps: these outliers need only lie around the rows
+_EXPERTS_TIME, _LABELLING_TIME = 0.3, 0.15  # shares of the time left
 _BLEND_ROUNDS, _BAGS = 6, 3  # for each fold
 _LEAST_SHARE = 0.04  # an expert with less is not worth the time that it takes to answer
-_TEMPERATURES = (0.8, 1.0, 1.25)
-_CELLS_OF_A_BAG, _CELLS_AT_ONCE = 5_000, 100_000  # rows times outputs
-_FEWEST_ROWS, _MOST_ROWS = 200, 8_192
+_CELLS_AT_ONCE, _CELLS_OF_A_BAG = 20_000, 5_000  # rows times outputs
+_HELD_OUT = 1_500  # rows of the transfer set
 
 Model = Callable[[Batch], Tensor]
 """-> [variant, fold, row, output]. A network has a variant for each depth."""
@@ -58,72 +51,78 @@ class Teacher:
     experts: Sequence[Expert]
     shares: Tensor  # [fold, expert]
     nll: float  # out of fold
-    setting: Candidate  # the population's best
-    networks: Network  # that setting's, one for each fold
-    networks_nll: float
-    outliers: Batch  # the VAE's
-    record: dict[str, Any]  # fields of a `FitRecord`
+    network: Trial  # the best of its own
+    parts: tuple[TeacherPart, ...]  # every expert that it could draw on
 
-    @torch.no_grad()
-    def __call__(self, batch: Batch) -> Tensor:
+    def __call__(self, batch: Batch, likelihood: Likelihood) -> Tensor:
         """[fold, row, output]"""
-        likelihood, blends = self.networks.likelihood, []
-        for rows in torch.arange(len(batch[0])).split(_rows_at_once(likelihood)):
-            outputs = _outputs(self.experts, batch.take(rows), likelihood)
-            blends.append([_blend(outputs[:, i], s[None]) for i, s in enumerate(self.shares)])
-        return torch.cat([torch.cat(by_fold) for by_fold in blends], dim=1)
-
-    def served(self, problem: Problem, draws: int, rule: PruningRule) -> Trained:
-        """The best setting's networks, to be served in place of a student."""
-        networks = copy.deepcopy(self.networks)  # pruning would change the teacher
-        return dun.pruned(Trained(networks, problem, self.setting, 0.0, draws), rule)
+        outputs = _outputs(self.experts, batch, likelihood)
+        return torch.cat([_blend(outputs[:, i], own[None]) for i, own in enumerate(self.shares)])
 
 
-def train_teacher(
-    problem: Problem, run: Run, settings: Sequence[Candidate], beta: float
-) -> Teacher:
-    """Every setting trains briefly, as one batched network over the folds; the best go on."""
-    named = {f"setting {i}": candidate for i, candidate in enumerate(settings, start=1)}
-    brief = {name: training_of(each.shortened(_FIRST_ROUND)) for name, each in named.items()}
-    outcomes = dict(zip(brief, run_each(problem, run, brief, _TIME_SHARES[0]), strict=True))
+def train_teacher(problem: Problem, run: Run) -> Teacher:
+    """Each setting trains as one batched network over the folds, and the best trains on."""
+    recipe = problem.recipe
+    parts = dict.fromkeys(recipe.experts, partial(fit_expert, problem))
+    models = zip(parts, run_each(run.part("experts", _EXPERTS_TIME), parts), strict=True)
+    trials = successive_halving(problem, run, "teacher", problem.teachers(), recipe.teacher_rungs)
 
-    ranked = sorted(named, key=lambda name: outcomes[name].nll)
-    survivors = {
-        f"{name} continued": _continued(problem, named[name], outcomes[name])
-        for name in ranked[: _SURVIVORS.get(problem.options.effort, 1)]
-        if outcomes[name].useful_steps == math.inf  # else it has begun to overfit
-    }
-    parts: dict[str, Part[Any]] = {name: training_of(each) for name, each in survivors.items()}
-    parts |= _other_models(problem) | {"outliers": partial(_outliers, beta=beta)}
-    models = dict(zip(parts, run_each(problem, run, parts, _TIME_SHARES[1]), strict=True))
-    outcomes |= {name: models.pop(name) for name in survivors}
-    outliers, candidates = models.pop("outliers"), named | survivors
+    experts = list[Expert]()
+    for rank, trial in enumerate(trials, start=1):
+        exits = partial(_exits, served(problem, trial).network, 4 * recipe.batch_size)
+        depths = range(trial.candidate.architecture.depth + 1)
+        experts += [Expert(f"network {rank}, depth {depth}", exits, depth) for depth in depths]
+    experts += [Expert(name, model, 0) for name, model in models if model]
 
-    networks = {
-        name: restored(problem, candidates[name].architecture, run.generator(name), outcome)
-        for name, outcome in outcomes.items()
-    }
-    experts = [
-        Expert(f"{name}, depth {depth}", _Depths(network.eval().requires_grad_(False)), depth)
-        for name, network in networks.items()
-        for depth in range(network.architecture.depth + 1)
-    ]
-    experts += [Expert(name, model, 0) for name, model in models.items() if model]
     blend = blended(experts, problem, run.generator("blend"))
-    best, is_used = min(outcomes, key=lambda name: outcomes[name].nll), blend.shares.any(0)
+    is_used = blend.shares.any(0)
     told = (
         TeacherPart(expert.name, float(nll) if nll.isfinite() else None, float(share))
         for expert, nll, share in zip(experts, blend.own_nlls, blend.shares.mean(0), strict=True)
     )
-    return Teacher(
-        [expert for expert, used in zip(experts, is_used, strict=True) if used],
-        blend.shares[:, is_used],
-        blend.nll,
-        candidates[best],
-        networks[best],
-        outcomes[best].nll,
-        outliers,
-        {"teacher": tuple(told)} | problem.outlier_record(outliers),
+    used = [expert for expert, kept in zip(experts, is_used, strict=True) if kept]
+    return Teacher(used, blend.shares[:, is_used], blend.nll, trials[0], tuple(told))
+
+
+def transfer_set(
+    problem: Problem, teacher: Teacher, outliers: Batch | None, run: Run
+) -> TransferSet:
+    """The teacher's answers on perturbed rows, on the rows that a fold left out, and on outliers.
+
+    The outliers keep a student near its teacher far from the data.
+    """
+    rows, folds, generator = problem.training, problem.members, run.generator("transfer set")
+    count = rows_to_keep(problem, problem.recipe.transfer_rows)
+    sources = torch.randint(len(rows), (count,), generator=generator)
+    batches = map(rows.inputs.take, sources.split(4 * problem.recipe.batch_size))
+    inputs = [problem.perturbed(batch, generator) for batch in batches]
+    weights, blind_weights = [torch.ones(folds, count)], [rows.weights[:, sources] > 0]
+
+    left_out = (rows.weights == 0).any(0).nonzero()[:, 0]
+    real = rows.take(left_out[torch.randperm(len(left_out), generator=generator)[: count // 4]])
+    inputs.append(real.inputs)
+    weights.append(folds * (real.weights == 0))
+    blind_weights.append(torch.zeros_like(real.weights))
+    if outliers:
+        inputs.append(some := outliers.take(torch.arange(len(outliers[0]))[: count // 8]))
+        weights.append(torch.ones(folds, len(some[0])))
+        blind_weights.append(weights[-1])
+
+    # After the held-out rows they come in random order, so a time limit may end it anywhere.
+    everything, held_out = joined(*inputs), min(_HELD_OUT, count // 4)
+    shuffled = held_out + torch.randperm(len(everything[0]) - held_out, generator=generator)
+    size = _rows_at_once(problem.likelihood)
+    chunks = [*torch.arange(held_out).split(size), *shuffled.split(size)]
+    labels = (teacher(everything.take(chunk), problem.likelihood) for chunk in chunks)
+    least = -(-held_out // size) + 1
+    outputs = run.part("labelling", _LABELLING_TIME).in_time(labels, len(chunks), least=least)
+    done = torch.cat(chunks[: len(outputs)])
+    return TransferSet(
+        everything.take(done),
+        torch.cat(outputs, dim=1),
+        torch.cat(weights, dim=1)[:, done],
+        torch.cat(blind_weights, dim=1)[:, done].float(),
+        held_out,
     )
 
 
@@ -133,57 +132,48 @@ class Blend(NamedTuple):
     own_nlls: Tensor  # [expert]
 
 
-@torch.no_grad()
 def blended(experts: Sequence[Expert], problem: Problem, generator: torch.Generator) -> Blend:
     """Greedy selection with replacement (Caruana et al., 2004), by likelihood out of fold.
 
     On a few hundred rows it would follow the noise, so it is repeated on bootstrap samples. Each
     fold's shares are chosen on the other folds' rows, so that they do not flatter its own.
     """
-    likelihood, rows = problem.likelihood, _rows_to_judge(problem)
+    likelihood, count = problem.likelihood, len(problem.validation)
+    most = rows_to_keep(problem, 4 * _rows_at_once(likelihood))
+    rows = problem.validation.take(torch.arange(0, count, -(-count // most)))
     fold, row = rows.weights.nonzero().T
     outputs = _outputs(experts, rows.inputs, likelihood)[:, fold, row]  # [expert, pair, output]
     targets, weights = rows.targets[row], rows.weights[fold, row]
 
-    def nlls(counts: Tensor, pairs: Tensor, factors: Tensor | float = 1.0) -> Tensor:
-        """[blend] at the best temperature, which calibration will find."""
-        blends, own = _blend(outputs[:, pairs], counts), weights[pairs] * factors
-        each = [-likelihood.log_prob(blends, targets[pairs], t) @ own for t in _TEMPERATURES]
+    def nlls(blends: Tensor, pairs: Tensor, factors: Tensor | float = 1.0) -> Tensor:
+        """[blend, pair, output] -> [blend]"""
+        own = weights[pairs] * factors
+        each = [-likelihood.log_prob(blends, targets[pairs], t) @ own for t in TEMPERATURES]
         return torch.stack(each).amin(0).nan_to_num(torch.inf, torch.inf) / own.sum()
 
     one_of_each, counts = torch.eye(len(experts)), torch.zeros(problem.members, len(experts))
     for i, total in enumerate(counts):
-        others = (fold != i).nonzero()[:, 0]
+        others = ((fold != i) | (problem.members == 1)).nonzero()[:, 0]
         for _ in range(_BAGS):
             pairs = others[torch.randperm(len(others), generator=generator)]
-            pairs = pairs[: max(_CELLS_OF_A_BAG // likelihood.n_outputs, _FEWEST_ROWS)]
+            pairs = pairs[: max(_CELLS_OF_A_BAG // likelihood.n_outputs, problem.recipe.batch_size)]
             bag, factors = 0 * total, torch.empty(len(pairs)).exponential_(generator=generator)
             for _ in range(_BLEND_ROUNDS):
-                bag += one_of_each[nlls(bag + one_of_each, pairs, factors).argmin()]
+                blends = _blend(outputs[:, pairs], bag + one_of_each)
+                bag += one_of_each[nlls(blends, pairs, factors).argmin()]
             total += bag
 
-    # Trees say nothing of the noise, so each fold keeps an expert that does.
+    # Some experts say nothing of the noise, so each fold keeps one that does.
     is_needed = one_of_each[(counts * ~outputs[:, 0, -1].isnan()).argmax(1)].bool()
     counts *= is_needed | (counts.sum(0) >= _LEAST_SHARE * counts.sum())
-    shares = counts / counts.sum(1, keepdim=True)
-    blends = _blend(outputs, shares)[fold, torch.arange(len(fold))]
-    own_nlls = nlls(one_of_each, torch.arange(len(fold)))
-    return Blend(shares, _least_nll(likelihood, blends, targets, weights), own_nlls)
-
-
-def _rows_to_judge(problem: Problem) -> Examples[Batch]:
-    count, most = len(problem.validation), _rows_at_once(problem.likelihood)
-    return problem.validation.take(torch.arange(0, count, 1 + count // most))
-
-
-def _least_nll(likelihood: Likelihood, outputs: Tensor, targets: Tensor, weights: Tensor) -> float:
-    each = [-likelihood.log_prob(outputs, targets, t) @ weights for t in _TEMPERATURES]
-    return float(min(each) / weights.sum())
+    shares, every = counts / counts.sum(1, keepdim=True), torch.arange(len(fold))
+    nll = nlls(_blend(outputs, shares)[fold, every][None], every)
+    return Blend(shares, float(nll), nlls(outputs, every))
 
 
 def _rows_at_once(likelihood: Likelihood) -> int:
     """Every expert and fold has outputs for them, which with many classes would fill the memory."""
-    return min(max(_CELLS_AT_ONCE // likelihood.n_outputs, _FEWEST_ROWS), _MOST_ROWS)
+    return max(_CELLS_AT_ONCE // likelihood.n_outputs, _HELD_OUT // 4)
 
 
 def _blend(outputs: Tensor, shares: Tensor) -> Tensor:
@@ -193,53 +183,18 @@ def _blend(outputs: Tensor, shares: Tensor) -> Tensor:
     return means.view(len(shares), *outputs.shape[1:])
 
 
+@torch.no_grad()
 def _outputs(experts: Sequence[Expert], batch: Batch, likelihood: Likelihood) -> Tensor:
     """[expert, fold, row, output], and NaN for the outputs that an expert lacks."""
     by_model = {model: model(batch) for model in dict.fromkeys(e.model for e in experts)}
     own = (by_model[expert.model][expert.variant] for expert in experts)
-    padded = (
-        torch.nn.functional.pad(x, (0, likelihood.n_outputs - x.shape[-1]), value=torch.nan)
-        for x in own
+    n_outputs = likelihood.n_outputs
+    return torch.stack(
+        [functional.pad(x, (0, n_outputs - x.shape[-1]), value=torch.nan) for x in own]
     )
-    return torch.stack(list(padded))
 
 
-@final
-@dataclass(frozen=True)
-class _Depths:
-    """A network at the means of its weights."""
-
-    network: Network
-
-    def __call__(self, batch: Batch) -> Tensor:
-        outputs: Tensor = self.network(batch)
-        return outputs[:, :, 0].transpose(0, 1)
-
-
-def _other_models(problem: Problem) -> dict[str, Part[Model | None]]:
-    if not trees.suit(problem):
-        return {}
-    return {"linear model": _linear_model, **dict.fromkeys(trees.forests_for(problem), trees.grow)}
-
-
-def _linear_model(problem: Problem, run: Run, name: str, time_share: float) -> Model:
-    """A network that has only its linear path, fitted by scikit-learn."""
-    shape = Architecture(family="joint", stream_width=1, noise="constant", members=problem.members)
-    return _Depths(starts.linear(problem, shape, run.generator(name)).eval())
-
-
-def _outliers(problem: Problem, run: Run, name: str, time_share: float, *, beta: float) -> Batch:
-    scale = problem.search_scale(Architecture(family="joint"))
-    scale = scale._replace(vae_steps=math.ceil(_VAE_SHARE * scale.vae_steps))
-    return nas.make_outliers(problem, run, SearchSettings(scale=scale, beta=beta))
-
-
-def _continued(problem: Problem, candidate: Candidate, outcome: Outcome) -> Candidate:
-    """From the first round's weights. The rate rises again, so it takes a while to beat them."""
-    schedule = candidate.schedule
-    patience = schedule.patience and schedule.patience + round(_FIRST_ROUND * schedule.steps)
-    patient = replace(schedule, patience=patience)
-    continued = replace(candidate, schedule=patient, build=partial(restored, outcome=outcome))
-    return continued.shortened(
-        _SECOND_ROUND if problem.strata is None else _SECOND_ROUND_OF_CLASSES
-    )
+def _exits(network: Network, size: int, batch: Batch) -> Tensor:
+    """A network as a `Model`, at the means of its weights."""
+    chunks = map(batch.take, torch.arange(len(batch[0])).split(size))
+    return torch.cat([network(chunk)[:, :, 0].transpose(0, 1) for chunk in chunks], dim=2)

@@ -8,11 +8,13 @@ from scipy import stats
 
 import dubito
 from dubito import Config, DubitoWarning, InputError, Regressor
-from dubito.config import METHODS, FitOptions
+from dubito.config import FitOptions
 from dubito.data.targets import Quantity
 from dubito.data.training import TrainingSet
-from dubito.fit import targets
+from dubito.fit import likelihood as targets
 from dubito.fit.checkpoints import Checkpoints
+from dubito.fit.run import Run
+from dubito.progress import Silent
 
 KINDS = {
     "counts": lambda x, rng: rng.poisson(np.exp(0.5 * x)).astype(float),
@@ -34,7 +36,10 @@ def draw(kind, rows=600, seed=0):
 def chosen(kind, checkpoints=None, **options):
     data = TrainingSet.prepare(*draw(kind), target_type=Quantity)
     likelihood = targets.choose_likelihood(
-        data, FitOptions(**options), lambda: np.arange(0, len(data), 7), checkpoints
+        data,
+        FitOptions(**options),
+        lambda: np.arange(0, len(data), 7),
+        Run(0, Silent(), checkpoints),
     )
     return likelihood.task(data.target).likelihood
 
@@ -73,7 +78,7 @@ def test_one_far_row_does_not_swamp_a_score_in_the_trial(monkeypatch):
     X[1] = 40
     y = X[:, 0] * rng.lognormal(0, 0.2, len(X))
     data = TrainingSet.prepare(X, y, target_type=Quantity)
-    targets.choose_likelihood(data, FitOptions(), lambda: np.arange(0, len(y), 7))
+    targets.choose_likelihood(data, FitOptions(), lambda: np.arange(0, len(y), 7), Run(0, Silent()))
     assert max(scores) < np.abs(y - np.median(y)).mean()  # that of one number for every row
 
 
@@ -132,7 +137,7 @@ def test_counts_are_learnt_saved_exported_and_reported(tmp_path):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("method", METHODS)
+@pytest.mark.parametrize("method", ["auto", "nas", "dun", "laplace", "mimo"])
 def test_every_method_keeps_the_total_and_the_bounds_of_claims(method):
     model, (X, y) = fitted("claims", method=method, epochs=4), draw("claims")
     answers = model.assess(X)

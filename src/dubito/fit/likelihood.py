@@ -21,8 +21,7 @@ from dubito.data.splits import assign_folds
 from dubito.data.targets import Labels
 from dubito.data.training import TrainingSet
 from dubito.errors import InputError
-from dubito.fit.checkpoints import Checkpoints
-from dubito.fit.run import OutOfTimeError, check_clock
+from dubito.fit.run import Run
 from dubito.nn.embedding import TableEmbedding
 from dubito.nn.inputs import TableTensors
 from dubito.nn.likelihoods import Categorical, Gaussian, Histogram, Likelihood
@@ -39,7 +38,6 @@ _FOR_NUMBERS: dict[str, Callable[[TrainingSet, Bounds], Likelihood]] = {
         Bins.fit(data.targets, data.weights, bounds), bounds
     ),
 }
-_GAUSSIANS = ("gaussian", "asinh")
 
 _LEAST_SKEW = 1.0  # below this, input-dependent noise does as well as a transform
 _LEAST_KURTOSIS = 3.0  # in excess of a Gaussian's
@@ -49,8 +47,10 @@ _MARGIN = 0.015  # of the Gaussian's CRPS, by which another likelihood must beat
 _MOSTLY_NOISE = 0.6  # of the CRPS without inputs
 _SCALES = (1e-100, 1e100)  # between which a target can be squared
 _FEWEST_ROWS, _MOST_ROWS, _MOST_CELLS = 100, 2_000, 1_000_000
-_FOLDS, _TREES, _TRIED_COLUMNS = 3, 16, 16
-_PENALTIES = np.logspace(-2, 4, 7)
+_FOLDS, _TREES = 3, 16
+
+PENALTIES = np.logspace(4, -2, 7)
+"""Among which a linear model chooses: the precision of a Gaussian prior on its weights."""
 
 
 def standard_likelihood(data: TrainingSet) -> Likelihood:
@@ -70,29 +70,24 @@ def plain_likelihood(data: TrainingSet, options: FitOptions) -> Likelihood:
     standard = standard_likelihood(data)
     if isinstance(standard, Gaussian):
         return replace(standard, bounds=_bounds(data.targets, options))
-    return choose_likelihood(data, options, lambda: np.arange(0))
+    if options.bounds != "auto":
+        raise InputError("bounds are for a regressor, and this is a classifier. Omit them.")
+    return standard
 
 
 def choose_likelihood(
-    data: TrainingSet,
-    options: FitOptions,
-    calibrating: Callable[[], Ints],
-    checkpoints: Checkpoints | None = None,
+    data: TrainingSet, options: FitOptions, calibrating: Callable[[], Ints], run: Run
 ) -> Likelihood:
     """`calibrating` gives the rows that must have no say. A resumed fit keeps its first choice."""
     if isinstance(data.target, Labels):
-        if options.bounds != "auto":
-            raise InputError("bounds are for a regressor, and this is a classifier. Omit them.")
-        return standard_likelihood(data)
-    bounds, everything = _bounds(data.targets, options), np.arange(len(data))
+        return plain_likelihood(data, options)
+    bounds, checkpoints = _bounds(data.targets, options), run.checkpoints
     if checkpoints and checkpoints.likelihood:
         name = checkpoints.likelihood
-    elif options.effort == "paper":
-        name = _better_gaussian(data, everything) if options.method == "auto" else "gaussian"
-    elif _looks_gaussian(data.targets, bounds):
+    elif options.effort == "paper" or _looks_gaussian(data.targets, bounds):
         name = "gaussian"
     else:
-        name = _best(data, np.setdiff1d(everything, calibrating()), bounds)
+        name = _best(data, np.setdiff1d(np.arange(len(data)), calibrating()), bounds, run)
     if name not in _FOR_NUMBERS:
         raise InputError(f"The checkpoint has the unknown likelihood {name!r}. Upgrade dubito.")
     if checkpoints:
@@ -129,31 +124,31 @@ def _looks_gaussian(y: Floats, bounds: Bounds) -> bool:
     )
 
 
-def _best(data: TrainingSet, rows: Ints, bounds: Bounds) -> str:
+def _best(data: TrainingSet, rows: Ints, bounds: Bounds, run: Run) -> str:
     """By the continuous ranked probability score, which no spike in a density can flatter."""
     y = data.targets
     has_atoms = len(atoms_of(y)) > 0
     # A logarithm would stretch the values near an atom, and then the moments have no limit.
     gaussian = "gaussian" if has_atoms else _better_gaussian(data, rows)
-    rows = _some(rows, max(_MOST_CELLS // max(data.inputs.columns, 1), 3 * _FEWEST_ROWS))
-    rows = _some(rows, _MOST_ROWS)
+    most = np.clip(_MOST_CELLS // max(data.inputs.columns, 1), _FOLDS * _FEWEST_ROWS, _MOST_ROWS)
+    rows = np.sort(np.random.default_rng(0).permutation(rows)[:most])
     if (
         len(rows) < _FEWEST_ROWS
         or len(np.unique(data.groups[rows])) < _FOLDS
         or not _SCALES[0] < np.ptp(y) < _SCALES[1]
         # Nothing quick can tell how sharp a network on pixels will be.
         or (data.inputs.table is None and not has_atoms)
+        or run.is_late()
     ):
         return gaussian
-    names = [gaussian, *(name for name in _FOR_NUMBERS if name not in _GAUSSIANS)]
+    names = [gaussian, "histogram"]
     candidates = [_FOR_NUMBERS[name](data, bounds) for name in names]
     fold = assign_folds(data.groups[rows], None, _FOLDS, np.random.default_rng(0))
     folds = fold == np.arange(_FOLDS)[:, None]
-    try:
-        guesses = _out_of_fold(data, rows, folds, candidates)
-        scores = np.array([_held_out_crps(each, data, rows, folds, guesses) for each in candidates])
-    except OutOfTimeError:
+    guesses = _out_of_fold(data, rows, folds, candidates)
+    if run.is_late():
         return gaussian
+    scores = np.array([_held_out_crps(each, data, rows, folds, guesses) for each in candidates])
     ordered = np.sort(y[rows])
     blind = ordered @ (2 * np.arange(len(rows)) + 1 - len(rows)) / len(rows) ** 2
     noise = 1.0 if has_atoms or not blind else max(np.nanmin(scores) / blind, _MARGIN)
@@ -172,13 +167,12 @@ def _out_of_fold(
     if data.inputs.table is not None:
         x = _features(data, rows)
         z = np.column_stack([each.encode(data.targets[rows]).cpu().numpy() for each in candidates])
-        tried = min(x.shape[1], _TRIED_COLUMNS)
+        tried = min(x.shape[1], _TREES)  # columns at each split
         for held in folds:
-            check_clock()
             trees = ExtraTreesRegressor(
                 _TREES, min_samples_leaf=3, max_features=tried, random_state=0
             )
-            models = (model.fit(x[~held], z[~held]) for model in (RidgeCV(_PENALTIES), trees))
+            models = (model.fit(x[~held], z[~held]) for model in (RidgeCV(PENALTIES), trees))
             # One row that the ridge carries far out would otherwise decide, through a sinh.
             ends = z[~held].min(axis=0), z[~held].max(axis=0)
             guesses[held] = np.hstack([model.predict(x[held]).clip(*ends) for model in models])
@@ -198,7 +192,6 @@ def _held_out_crps(
         )
 
         def loss() -> Tensor:
-            check_clock()
             optimiser.zero_grad()
             fit = (counted * likelihood.log_prob(guesses @ heads, targets)).sum()
             total: Tensor = (0.5 * heads[:, :-1].square().sum() - fit) / counted.sum()
@@ -221,7 +214,7 @@ def _better_gaussian(data: TrainingSet, rows: Ints) -> str:
     x, y = _features(data, rows), data.targets[rows]
 
     def log_likelihood(transform: TargetTransform) -> float:
-        ridge = RidgeCV(_PENALTIES).fit(x, transform.forward(y))
+        ridge = RidgeCV(PENALTIES).fit(x, transform.forward(y))
         left_out_mse = max(-float(ridge.best_score_), 1e-12)
         return float(transform.log_jacobian(y).mean() - 0.5 * np.log(left_out_mse))
 
@@ -245,7 +238,3 @@ def _features(data: TrainingSet, rows: Ints) -> Floats:
     table = data.inputs.table.take(rows)
     features: Floats = TableEmbedding(table, bins=0)(TableTensors.of(table)).double().cpu().numpy()
     return features
-
-
-def _some(rows: Ints, most: int) -> Ints:
-    return np.sort(np.random.default_rng(0).permutation(rows)[:most])

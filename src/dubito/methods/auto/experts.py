@@ -1,0 +1,224 @@
+"""scikit-learn's models on a table's folds.
+
+Trees find sharp rules that no network does, and a linear model needs the fewest rows.
+"""
+
+import math
+import warnings
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass, replace
+from typing import Any, NamedTuple, Self, final
+
+import numpy as np
+import torch
+from sklearn import ensemble, linear_model
+from sklearn.model_selection import KFold
+from sklearn.preprocessing import TargetEncoder
+from torch import Tensor
+
+from dubito.architecture import Architecture
+from dubito.arrays import Array, Floats
+from dubito.fit.likelihood import PENALTIES
+from dubito.fit.problem import Problem
+from dubito.fit.recipe import EFFORT_FACTORS
+from dubito.fit.run import Run
+from dubito.fit.tables import TableProblem
+from dubito.nn.inputs import Batch, Examples, Rows
+
+_MOST_CELLS = 1_000_000  # of one fold's rows; exact splits get a tenth of that
+_MOST_CLASSES = 10  # for boosting, which grows a tree for each
+_MOST_LEVELS = 32  # trees that split a longer category by its targets overfit
+_PRIOR_ROWS = 20  # by which a level's mean target is shrunk
+_INNER_FOLDS = 3
+_LEAST_PROBABILITY = 1e-4
+
+
+class _Rows(NamedTuple):
+    X: Floats
+    y: Array
+    weights: Floats | None  # with none, boosting is several times faster
+
+    def take(self, rows: Array) -> Self:
+        return type(self)(*(part if part is None else part[rows] for part in self))
+
+
+Folds = Iterator[tuple[_Rows, _Rows]]
+"""Each fold's training rows, in random order, and its validation rows."""
+
+
+@final
+@dataclass(frozen=True, eq=False)
+class CrossFitted:
+    """An estimator for each fold."""
+
+    features: Callable[[Batch], Tensor]
+    classes: int  # 0 for a number
+    estimators: list[Any]
+
+    def __call__(self, batch: Batch) -> Tensor:
+        """[1, fold, row, location] logits, or the mean. They say nothing of the noise."""
+        X = self.features(batch).cpu().numpy()
+        each = [self._locations(estimator, X) for estimator in self.estimators]
+        return torch.tensor(np.stack(each)[None], dtype=torch.float32)
+
+    def _locations(self, estimator: Any, X: Floats) -> Floats:
+        if not self.classes:
+            return np.asarray(estimator.predict(X))[:, None]
+        probabilities = np.zeros((len(X), self.classes))
+        probabilities[:, estimator.classes_] = estimator.predict_proba(X)
+        # A vote of so many trees cannot tell a smaller chance than this from none.
+        least = 0.1 / getattr(estimator, "n_estimators", 0.1 / _LEAST_PROBABILITY)
+        return np.log(probabilities + least)
+
+
+def fit_expert(problem: Problem, run: Run) -> CrossFitted | None:
+    """The one that the run is named after. None if time runs out, or it does not suit the rows."""
+    assert isinstance(problem, TableProblem)
+    classes = problem.likelihood.n_outputs if problem.strata is not None else 0
+    rng, (fit, most_cells) = np.random.default_rng(run.seed_for(run.name)), _EXPERTS[run.name]
+    features = problem.embedding(Architecture()) if fit is _linear else _Cells(problem)
+    width = features(problem.training.inputs.take(torch.arange(1))).shape[1]
+    most = max(most_cells // width, problem.recipe.batch_size)
+
+    def of_fold(examples: Examples[Rows], fold: int) -> _Rows:
+        own = rng.permutation(examples.weights[fold].nonzero()[:, 0].cpu().numpy())[:most]
+        rows = examples.take(torch.as_tensor(own))
+        weights = rows.weights[fold].double().cpu().numpy()
+        X, y = features(rows.inputs).cpu().numpy(), rows.targets.cpu().numpy()
+        return _Rows(X, y, weights / weights.mean() if np.ptp(weights) else None)
+
+    if classes > _MOST_CLASSES and fit is _boosted:
+        return None
+    sides = problem.training, problem.validation
+    folds = ((of_fold(sides[0], i), of_fold(sides[1], i)) for i in range(problem.members))
+    # They warn of slow convergence, of rare classes and of defaults that will change.
+    with warnings.catch_warnings(action="ignore"):
+        estimators = run.in_time(fit(problem, folds, int(rng.integers(2**31))), problem.members)
+    is_whole = len(estimators) == problem.members and None not in estimators
+    return CrossFitted(features, classes, estimators) if is_whole else None
+
+
+def _linear(problem: TableProblem, folds: Folds, seed: int) -> Iterator[Any]:
+    """Ridge or logistic regression. The second is slow to tune, so the folds share one penalty."""
+    strength = None
+    for rows, _ in folds:
+        if problem.strata is None:
+            yield linear_model.RidgeCV(PENALTIES).fit(*rows)
+            continue
+        common = rows.take(np.bincount(rows.y)[rows.y] >= _INNER_FOLDS)
+        if len(np.unique(common.y)) < 2:
+            yield None
+            continue
+        if strength is None:
+            strengths = np.geomspace(1 / PENALTIES[0], 1 / PENALTIES[-1], 2 * len(PENALTIES) - 1)
+            tuner = linear_model.LogisticRegressionCV(
+                Cs=strengths, cv=_INNER_FOLDS, scoring="neg_log_loss"
+            )
+            strength = float(np.ravel(tuner.fit(*common).C_)[0])
+        yield linear_model.LogisticRegression(C=strength).fit(*rows)
+
+
+def _randomised(problem: TableProblem, folds: Folds, seed: int) -> Iterator[Any]:
+    """Extremely randomised trees (Geurts, Ernst and Wehenkel, 2006)."""
+    is_number = problem.strata is None
+    kind = ensemble.ExtraTreesRegressor if is_number else ensemble.ExtraTreesClassifier
+    for rows, _ in folds:
+        yield kind(40, min_samples_leaf=3, max_features=0.5, random_state=seed).fit(*rows)
+
+
+def _boosted(problem: TableProblem, folds: Folds, seed: int) -> Iterator[Any]:
+    """Gradient boosting, which stops early on the fold's own rows."""
+    cells, is_number = _Cells(problem), problem.strata is None
+    kind = (
+        ensemble.HistGradientBoostingRegressor
+        if is_number
+        else ensemble.HistGradientBoostingClassifier
+    )
+    # Less effort, or a tree for each of many classes, means fewer and longer steps.
+    classes = 0 if is_number else problem.likelihood.n_outputs
+    pace = math.sqrt(min(1.0, EFFORT_FACTORS[problem.options.effort]) / max(1, classes / 2))
+    for rows, held in folds:
+        held = held if is_number else held.take(np.isin(held.y, rows.y))
+        if len(np.unique(rows.y)) < 2 or not len(held.y):
+            yield None
+            continue
+        trees = kind(
+            max_iter=min(round(250 * pace), problem.recipe.steps),
+            learning_rate=0.08 / pace,
+            early_stopping=True,
+            max_leaf_nodes=16,
+            min_samples_leaf=5,
+            max_features=0.5,
+            l2_regularization=4.0,
+            categorical_features=cells.short.tolist() or None,
+            random_state=seed,
+        )
+        yield _WithMeans(trees, cells.many_levelled, classes).fit(rows, held)
+
+
+_EXPERTS = {
+    "linear model": (_linear, 5 * _MOST_CELLS),
+    "boosted trees": (_boosted, _MOST_CELLS),
+    "extra trees": (_randomised, _MOST_CELLS // 10),
+}
+
+
+@final
+class _Cells:
+    """What trees see: numbers, codes of categories, then codes of any often repeated numbers."""
+
+    def __init__(self, problem: TableProblem) -> None:
+        self.repeats, table = problem.repeated_values, problem.table
+        codes = table.numbers.shape[1] + np.arange(table.codes.shape[1])
+        is_short = np.array(table.layout.cardinalities, dtype=int) <= _MOST_LEVELS
+        repeats = table.columns + np.arange(len(self.repeats.columns.unique()))
+        self.short, self.many_levelled = codes[is_short], np.r_[codes[~is_short], repeats]
+
+    def __call__(self, batch: Any) -> Tensor:
+        numbers = batch.numbers.nan_to_num(-1e7)  # a split can set a gap apart there
+        return torch.cat([numbers, batch.codes, self.repeats.codes(batch)], dim=1)
+
+
+@final
+@dataclass
+class _WithMeans:
+    """Trees that also see the mean target of each level, in the columns that have many."""
+
+    trees: Any
+    columns: Array
+    classes: int  # 0 for a number
+    encoders: tuple[Any, ...] = ()
+
+    def fit(self, rows: _Rows, held: _Rows) -> Self:
+        # A mean that a row's own target is part of would give that target away.
+        splits = KFold(min(5, len(rows.y))).split(rows.X)
+        X = np.vstack([self._fitted(rows.take(rest))._beside(rows.X[own]) for rest, own in splits])
+        fitted = self._fitted(rows)
+        validation = {"y_val": held.y, "sample_weight_val": held.weights}
+        self.trees.fit(X, rows.y, rows.weights, X_val=fitted._beside(held.X), **validation)
+        return fitted
+
+    @property
+    def classes_(self) -> Array:
+        return np.asarray(self.trees.classes_)
+
+    def predict(self, X: Floats) -> Any:
+        return self.trees.predict(self._beside(X))
+
+    def predict_proba(self, X: Floats) -> Any:
+        return self.trees.predict_proba(self._beside(X))
+
+    def _fitted(self, rows: _Rows) -> Self:
+        if not len(self.columns):
+            return self
+        targets = np.eye(self.classes)[rows.y, 1:].T if self.classes else [rows.y]
+        encoders = (
+            TargetEncoder(target_type="continuous", smooth=_PRIOR_ROWS).fit(
+                rows.X[:, self.columns], target
+            )
+            for target in targets
+        )
+        return replace(self, encoders=tuple(encoders))
+
+    def _beside(self, X: Floats) -> Floats:
+        return np.hstack([X, *(encoder.transform(X[:, self.columns]) for encoder in self.encoders)])
