@@ -25,7 +25,7 @@ def fits(monkeypatch):
 
     def keeping(estimator, X, y, **more):
         fit(estimator, X, y, **more)
-        seen.append((estimator._current(), X.index))
+        seen.append((estimator._fitted(), X.index))
         return estimator
 
     monkeypatch.setattr(comparison.Regressor, "fit", keeping)

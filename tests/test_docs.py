@@ -10,7 +10,7 @@ import pytest
 import typer
 
 import dubito
-from dubito.cli.app import build_app
+from dubito.cli import build_app
 from dubito.job import Parameters
 
 ROOT = Path(__file__).parent.parent

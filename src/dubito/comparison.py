@@ -14,7 +14,7 @@ from dubito.data.frames import as_series
 from dubito.data.images.collection import as_images
 from dubito.data.schema import as_table
 from dubito.data.targets import Labels, infer_task
-from dubito.data.training import TrainingSet, one_per_row
+from dubito.data.training import TrainingSet, one_per_row, paired
 from dubito.errors import InputError, require
 from dubito.estimators import Classifier, Regressor
 from dubito.job import Parameters
@@ -63,34 +63,31 @@ def compare(
     # With one seed, all the methods choose one likelihood, and so their NLLs compare.
     seed = Parameters.checked(**estimator.get_params(deep=False)).options.seed
     estimator.set_params(random_state=secrets.randbits(32) if seed is None else seed)
-    X, y, sample_weight, groups, time = estimator._by_row(X, y, sample_weight, groups, time)
-    X, y = X if as_images(X) is not None else as_table(X), as_series(y)
-    time = None if time is None else one_per_row(X, time, "time", len(y))
-    if isinstance(X, pd.DataFrame | pd.Series):  # the rows now pair by position
-        X = X.reset_index(drop=True)
-    y, sample_weight, groups, time = (
-        None if values is None else as_series(values).reset_index(drop=True)
-        for values in (y, sample_weight, groups, time)
+    X, given = estimator._without_role_columns(
+        X, paired(X, y=y, sample_weight=sample_weight, groups=groups, time=time)
     )
-    by_row = {"sample_weight": sample_weight, "groups": groups, "time": time}
-    training, test, test_groups = _split(estimator, X, y, by_row)
-    of_training = {k: as_series(v).iloc[training] for k, v in by_row.items() if v is not None}
-
-    weights = 1 if sample_weight is None else as_series(sample_weight).iloc[test]
+    X = X if as_images(X) is not None else as_table(X)
+    by_row = {  # from here on, rows are paired by position
+        name: one_per_row(X, values, name, len(X)).reset_index(drop=True)
+        for name, values in given.items()
+        if values is not None
+    }
+    X = X.reset_index(drop=True) if isinstance(X, pd.DataFrame | pd.Series) else X
+    training, test, test_groups = _split(estimator, X, by_row)
+    of_training = {name: values.iloc[training] for name, values in by_row.items()}
+    weights = by_row["sample_weight"].iloc[test] if "sample_weight" in by_row else 1
     from dubito.fit.workers import warm_up  # needs torch
 
     warm_up("dubito.fit.pipeline")  # or the first method's time would include the imports
     rows, losses = {}, {}
     for name in names:
         began = perf_counter()
-        estimator.set_params(method=name).fit(
-            _taken(X, training), y.iloc[training], **of_training, calibration=calibration
-        )
-        seconds, model = perf_counter() - began, estimator._current()
+        estimator.set_params(method=name)
+        model = estimator.fit(_taken(X, training), **of_training, calibration=calibration)._fitted()
+        seconds = perf_counter() - began
         model.check_calibrated()
-        outcomes = model.held_out_outcomes(
-            model.labelled(_taken(X, test), y.iloc[test], weights)[0]
-        )
+        sample, _ = model.labelled(_taken(X, test), by_row["y"].iloc[test], weights)
+        outcomes = model.held_out_outcomes(sample)
         scores, losses[name] = outcomes.scores(model.policy(), None), outcomes.losses["nll"]
         rows[name] = {score: scores[score] for score in _SCORES if score in scores}
         rows[name] |= {"fit_seconds": seconds, "latency_ms": model.latency_ms()}
@@ -115,14 +112,14 @@ def _checked(methods: Sequence[str] | None, parameters: dict[str, Any]) -> list[
 
 
 def _split(
-    estimator: Classifier | Regressor, X: Any, y: pd.Series, by_row: dict[str, Any]
+    estimator: Classifier | Regressor, X: Any, by_row: dict[str, Any]
 ) -> tuple[Ints, Ints, Ints]:
     """Positions of the training rows and of the test rows, and the test rows' groups."""
     from dubito.fit.partition import hold_out, latest_rows
 
     reading = {name: getattr(estimator, name) for name in ("column_types", "missing", "image_size")}
     # Only the division is taken from this: each fit reads its own rows afresh.
-    data = TrainingSet.prepare(X, y, target_type=estimator._target_type, **reading, **by_row)
+    data = TrainingSet.prepare(X, target_type=estimator._target_type, **reading, **by_row)
     strata = data.targets if isinstance(data.target, Labels) else None
     rng = np.random.default_rng(estimator.random_state)
     if data.times is None:

@@ -3,7 +3,6 @@
 import copy
 import os
 from collections.abc import Mapping, Sequence
-from dataclasses import replace
 from pathlib import Path
 from time import monotonic
 from typing import TYPE_CHECKING, Any, ClassVar, Literal, Self, TypeAlias, final, overload
@@ -21,12 +20,11 @@ from dubito.data.inputs import Schema
 from dubito.data.schema import TableSchema, as_table
 from dubito.data.targets import Labels, Quantity, missing_targets
 from dubito.data.tensors import TensorSchema, unstreamed
-from dubito.data.training import TrainingSet, check_aligned, one_per_row, paired, read_weights
-from dubito.display import Verbosity, progress_display
+from dubito.data.training import one_per_row, paired, read_weights
+from dubito.display import Verbosity
 from dubito.errors import InputError, require
-from dubito.job import FreshRows, Parameters, checked_seed, train, with_rate
+from dubito.job import FreshRows, Job, Parameters, checked_seed, with_rates
 from dubito.predictive.costs import Costs
-from dubito.predictive.policy import Policy
 from dubito.review import FALSE_ALARM
 from dubito.review.shapley import explain
 from dubito.runtime.file import load_model, save_model
@@ -173,34 +171,16 @@ class _Estimator(BaseEstimator):  # type: ignore[misc]
         parameters = Parameters.checked(**self.get_params(deep=False))
         if isinstance(y, np.ndarray) and y.shape[1:] == (1,):
             y = column_or_1d(y, warn=True)
-        is_aligned = any(each is not None for each in (y, sample_weight, groups, time))
         seed = parameters.options.seed
-        X, y = unstreamed(X, y, keeps_order=is_aligned, seed=seed)
-        X, y, sample_weight, groups, time = self._by_row(X, y, sample_weight, groups, time)
-        with parameters.checkpoint_lock(), progress_display(self.verbose) as progress:
-            data = TrainingSet.prepare(
-                X,
-                y,
-                target_type=self._target_type,
-                column_types=self.column_types,
-                missing=self.missing,
-                image_size=self.image_size,
-                extractor=parameters.extractor(progress, started),
-                reader=parameters.reader(),
-                sample_weight=sample_weight,
-                groups=groups,
-                time=time,
-            )
+        X, given = self._without_role_columns(
+            *_by_row(X, seed, y=y, sample_weight=sample_weight, groups=groups, time=time)
+        )
+        with Job.open(parameters, started, self.verbose) as job:
+            data = job.prepare(X, target_type=self._target_type, **given)
             if unfamiliar is not None:
                 examples, _ = unstreamed(unfamiliar, seed=seed)
                 data = data.with_unfamiliar(self._for_schema(examples, data.schema, "unfamiliar"))
-            model, _ = train(
-                data,
-                parameters,
-                progress,
-                started=started,
-                calibration=_fresh_rows(calibration, seed),
-            )
+            model, _ = job.train(data, _fresh_rows(calibration, seed))
         return self._adopt(model)
 
     def calibrate(
@@ -216,16 +196,15 @@ class _Estimator(BaseEstimator):  # type: ignore[misc]
             groups: As in `fit`. By default, the fit's column or else groups of the fit's size.
         """
         require("sklearn")
-        X, y = unstreamed(X, y, keeps_order=any(v is not None for v in (y, sample_weight, groups)))
-        model = self._current()
-        given = paired(X, y=y, sample_weight=sample_weight, groups=groups).values()
-        sample, _ = model.labelled(self._rows(X), *given, whole=True)
+        X, given = _by_row(X, y=y, sample_weight=sample_weight, groups=groups)
+        model = with_rates(self._fitted(), self.coverage, self.false_alarm)
+        sample, _ = model.labelled(self._rows(X), **given, whole=True)
         return self._adopt(model.recalibrated(sample, keeps_rate=self.false_alarm is not None))
 
     def log_likelihood(self, X: Any, y: Any = None) -> Floats:
         """[row] natural log of the probability of `y`, or of its density in its own units."""
         X, y = unstreamed(X, y, keeps_order=True)
-        return self._current().log_likelihood(self._rows(X), paired(X, y=y)["y"])
+        return self._fitted().log_likelihood(self._rows(X), paired(X, y=y)["y"])
 
     def assess(
         self,
@@ -254,10 +233,9 @@ class _Estimator(BaseEstimator):  # type: ignore[misc]
             refer_cost: Refer exactly the rows whose expected cost is above this.
             reasons: Add the column `reason`, a sentence for each row that is not accepted.
         """
-        return self._current().assess(
+        return self._fitted().assess(
             self._rows(X),
-            coverage=coverage,
-            false_alarm=false_alarm,
+            **self._with_own_rates(coverage, false_alarm),
             per_class=per_class,
             max_error=max_error,
             max_width=max_width,
@@ -272,7 +250,7 @@ class _Estimator(BaseEstimator):  # type: ignore[misc]
         A row sums to the predicted mean, or to the probability of `label`, which by default is
         that row's own prediction. `base` is the answer for a typical training row.
         """
-        return explain(self._current(), self._rows(X), label)
+        return explain(self._fitted(), self._rows(X), label)
 
     def drift(self, X: Any, *, false_alarm: float = FALSE_ALARM) -> pd.DataFrame:
         """Compare a batch with training: `psi`, `p_value` and `drifted` for each column.
@@ -283,30 +261,17 @@ class _Estimator(BaseEstimator):  # type: ignore[misc]
         require("scipy")
         from dubito.review.drift import drift
 
-        model = self._current()
-        return drift(model, [model.schema.read(self._rows(X))[0]], false_alarm)
+        inputs, _ = self._fitted().schema.read(self._rows(X))
+        return drift(self._model, [inputs], false_alarm)
 
-    def acceptance(
-        self,
-        *,
-        coverage: float | None = None,
-        false_alarm: float | None = None,
-        per_class: bool = False,
-        max_error: float | None = None,
-        max_width: float | None = None,
-        costs: Costs | None = None,
-        refer_cost: float | None = None,
-    ) -> str:
-        """What share of held-out rows `assess` accepts with these options, or that it cannot."""
-        return self._current().acceptance(
-            coverage=coverage,
-            false_alarm=false_alarm,
-            per_class=per_class,
-            max_error=max_error,
-            max_width=max_width,
-            costs=costs,
-            refer_cost=refer_cost,
-        )
+    def acceptance(self, **options: Any) -> str:
+        """What share of held-out rows `assess` accepts with these options, or that it cannot.
+
+        Args:
+            **options: How to decide, as in `assess`: `coverage`, `false_alarm`, `per_class`,
+                `max_error`, `max_width`, `costs` and `refer_cost`.
+        """
+        return self._fitted().acceptance(**self._with_own_rates(**options))
 
     def report(
         self,
@@ -337,65 +302,43 @@ class _Estimator(BaseEstimator):  # type: ignore[misc]
             **options: How to decide, as for `acceptance`: `costs`, `refer_cost` and the others.
         """
         require("matplotlib")
-        from dubito.report.evidence import Evidence
-        from dubito.report.page import write_report  # Matplotlib is slow to import
-        from dubito.report.slices import subgroup_columns
+        from dubito.review.evidence import Evidence
+        from dubito.review.report import write_report  # Matplotlib is slow to import
 
-        X, y = unstreamed(X, y, keeps_order=any(each is not None for each in (y, by, time)))
-        given = paired(X, y=y, sample_weight=sample_weight, by=by, time=time)
-        y, sample_weight, by, time = given.values()
-        model, X, rows = self._current(), self._rows(X), len(as_series(y))
-        if time is None and model.time_column in [str(c) for c in getattr(X, "columns", ())]:
-            time = model.time_column
-        evidence = Evidence.of_new_rows(
-            model,
-            X,
-            y,
-            sample_weight=sample_weight,
-            policy=model.policy(**options),
-            positive_label=positive_label,
-            by=subgroup_columns(X, by, rows),
-            time=None if time is None else one_per_row(X, time, "time", rows),
-        )
-        if contact_sheet:
-            evidence = evidence.showing(X)
-        write_report(path, evidence)
+        X, given = _by_row(X, y=y, sample_weight=sample_weight, by=by, time=time)
+        policy = self._fitted().policy(**self._with_own_rates(**options))
+        given |= {
+            "policy": policy,
+            "positive_label": positive_label,
+            "contact_sheet": contact_sheet,
+        }
+        write_report(path, Evidence.of_new_rows(self._model, self._rows(X), **given))
 
     def save(self, path: FilePath) -> None:
         """Write one file that `dubito.load` and the commands read. It holds no training row."""
-        save_model(self._current(), path)
+        save_model(with_rates(self._fitted(), self.coverage, self.false_alarm), path)
 
     def export_onnx(
-        self,
-        path: FilePath,
-        *,
-        coverage: float | None = None,
-        false_alarm: float | None = None,
-        per_class: bool = False,
-        max_error: float | None = None,
-        max_width: float | None = None,
-        costs: Costs | None = None,
-        refer_cost: float | None = None,
-        quantiles: Sequence[float] = (),
+        self, path: FilePath, *, quantiles: Sequence[float] = (), **options: Any
     ) -> None:
         """Write `assess` with these options as one ONNX file, which needs only ONNX Runtime.
 
-        For a regressor, each level in `quantiles` adds an output such as `q_0.95`.
+        Args:
+            path: Where to write it.
+            quantiles: For a regressor, each level adds an output such as `q_0.95`.
+            **options: How to decide, as for `acceptance`.
         """
         from dubito.export.file import export_model  # onnx is slow to import
 
-        model = self._current()
-        policy = model.policy(
-            coverage, false_alarm, per_class, max_error, max_width, costs, refer_cost, quantiles
-        )
-        export_model(model, path, policy)
+        policy = self._fitted().policy(**self._with_own_rates(**options), quantiles=quantiles)
+        export_model(self._model, path, policy)
 
     def to_torch(self) -> "FittedModule":
         """A copy of the fitted network as a module: log-probabilities [row, class], or means [row].
 
         A model file holds no PyTorch code, so call this before `save` and not after `load`.
         """
-        model = self._current()
+        model = self._fitted()
         if model.module is None:
             raise InputError(
                 "A model file holds its network as ONNX, so to_torch works only on the estimator "
@@ -408,12 +351,12 @@ class _Estimator(BaseEstimator):  # type: ignore[misc]
     @property
     def false_alarm_(self) -> float:
         """The rate in use: `false_alarm` or, where that is None, the one that the fit chose."""
-        return self._current().false_alarm
+        return self._fitted().policy(false_alarm=self.false_alarm).false_alarm
 
     def __getstate__(self) -> dict[str, Any]:
         """A Dask client cannot be copied, so its address stands for it."""
-        state = dict(vars(self))
-        return state | {"scheduler": _address_of(state["scheduler"])}
+        is_client = hasattr(self.scheduler, "get_executor")
+        return vars(self) | ({"scheduler": self.scheduler.scheduler.address} if is_client else {})
 
     def __sklearn_clone__(self) -> Self:
         """A clone shares the Dask client."""
@@ -431,7 +374,7 @@ class _Estimator(BaseEstimator):  # type: ignore[misc]
         return tags
 
     def _adopt(self, model: Model) -> Self:
-        self._model = self._as_fitted = model
+        self._model = model
         self.architecture_ = model.architecture
         backbones = model.schema.backbone.trials if isinstance(model.schema, FeatureSchema) else ()
         self.search_results_ = search_results(model.record, backbones)
@@ -448,19 +391,36 @@ class _Estimator(BaseEstimator):  # type: ignore[misc]
             self.classes_ = model.target.classes
         return self
 
-    def _by_row(self, X: Any, y: Any, weights: Any, groups: Any, time: Any) -> tuple[Any, ...]:
-        """The same, with values for a column's name. Those of weights and groups leave `X`."""
-        given = paired(X, y=y, sample_weight=weights, groups=groups, time=time)
+    def _fitted(self) -> Model:
+        """The model as it was fitted or calibrated. Only those two calls change it."""
+        if not self.__sklearn_is_fitted__():  # much quicker than the call that words the error
+            require("sklearn")
+            from sklearn.utils.validation import check_is_fitted
+
+            check_is_fitted(self)
+        return self._model
+
+    def _with_own_rates(
+        self, coverage: float | None = None, false_alarm: float | None = None, **options: Any
+    ) -> dict[str, Any]:
+        """Options for `Model.policy`. The parameters may have been set since the fit."""
+        return options | {
+            "coverage": self.coverage if coverage is None else coverage,
+            "false_alarm": self.false_alarm if false_alarm is None else false_alarm,
+        }
+
+    def _without_role_columns(self, X: Any, given: dict[str, Any]) -> tuple[Any, dict[str, Any]]:
+        """Move the columns that `sample_weight` and `groups` name from `X` into `given`."""
         named = [what for what in ("sample_weight", "groups") if isinstance(given[what], str)]
         if not named:
-            return X, *given.values()
-        for what in (*named, *["time"] * isinstance(time, str)):
+            return X, given
+        for what in (*named, *["time"] * isinstance(given["time"], str)):
             given[what] = one_per_row(X, given[what], what, len(X))
         spent = {given[what].name for what in named} - {*(self.column_types or ())}
-        return as_frame(X).drop(columns=list(spent)), *given.values()
+        return as_frame(X).drop(columns=list(spent)), given
 
     def _rows(self, X: Any) -> Any:
-        return self._for_schema(unstreamed(X, keeps_order=True)[0], self._model.schema, "X")
+        return self._for_schema(unstreamed(X, keeps_order=True)[0], self._fitted().schema, "X")
 
     def _for_schema(self, X: Any, schema: Schema, name: str) -> Any:
         """Named columns may be more, or in another order. An array's have only their places."""
@@ -475,33 +435,16 @@ class _Estimator(BaseEstimator):  # type: ignore[misc]
             )
         return frame
 
-    def _answered(
-        self, X: Any, predictions: Array, y: Any, sample_weight: Any
-    ) -> tuple[Array, pd.Series, Floats]:
-        """The predictions, targets and weights of the rows that have a target."""
+    def _scored_rows(self, X: Any, y: Any, sample_weight: Any) -> tuple[Floats, pd.Series, Floats]:
+        """The probabilities or means, the targets and the weights of the rows with a target."""
+        require("sklearn")
         from sklearn.utils.validation import check_consistent_length
 
-        check_aligned(X, y, "y")
-        targets = as_series(y)
-        check_consistent_length(predictions, targets)
+        X, given = _by_row(X, y=y, sample_weight=sample_weight)
+        answers, targets = self._fitted().expectations(self._rows(X)), as_series(given["y"])
+        check_consistent_length(answers, targets)
         kept = ~missing_targets(targets, self._model.target.missing)
-        return predictions[kept], targets[kept], read_weights(X, sample_weight, len(kept))[kept]
-
-    def _current(self) -> Model:
-        """The fitted model, with the two parameters that may have been set since."""
-        if not self.__sklearn_is_fitted__():  # much quicker than the call that words the error
-            require("sklearn")
-            from sklearn.utils.validation import check_is_fitted
-
-            check_is_fitted(self)
-        model = self._as_fitted
-        rate = model.false_alarm if self.false_alarm is None else self.false_alarm
-        if (self.coverage, rate) != (self._model.coverage, self._model.false_alarm):
-            asked = Policy(coverage=self.coverage, false_alarm=rate)
-            model = replace(model, coverage=float(asked.coverage))
-            # Kept, since a model builds its graphs at their first use.
-            self._model = model if self.false_alarm is None else with_rate(model, rate)
-        return self._model
+        return answers[kept], targets[kept], read_weights(X, sample_weight, len(kept))[kept]
 
 
 @final
@@ -545,21 +488,17 @@ class Classifier(ClassifierMixin, _Estimator):  # type: ignore[misc]
 
     def predict(self, X: Any, *, costs: Costs | None = None) -> Array:
         """[row] the likeliest label or, with `costs` as in `assess`, the cheapest."""
-        return self._current().predict(self._rows(X), costs)
+        return self._fitted().predict(self._rows(X), costs)
 
     def predict_proba(self, X: Any) -> Floats:
         """[row, class] calibrated probabilities, in the order of `classes_`."""
-        return self._current().probabilities(self._rows(X))
+        return self._fitted().probabilities(self._rows(X))
 
     def score(self, X: Any, y: Any = None, sample_weight: Any = None) -> float:
         """Accuracy on the rows that have a target. `y` is read as `fit` reads it."""
-        require("sklearn")
-        from sklearn.metrics import accuracy_score
-
-        X, y = unstreamed(X, y, keeps_order=y is not None or sample_weight is not None)
-        guesses = self.predict_proba(X).argmax(axis=1)
-        guesses, y, weights = self._answered(X, guesses, y, sample_weight)
-        return float(accuracy_score(Labels(self.classes_).find(y), guesses, sample_weight=weights))
+        probabilities, y, weights = self._scored_rows(X, y, sample_weight)
+        is_right = Labels(self.classes_).find(y) == probabilities.argmax(axis=1)
+        return float(np.average(is_right, weights=weights))
 
 
 @final
@@ -590,24 +529,22 @@ class Regressor(RegressorMixin, _Estimator):  # type: ignore[misc]
     def predict(self, X: Any, return_std: Literal[True]) -> tuple[Floats, Floats]: ...
     def predict(self, X: Any, return_std: bool = False) -> Floats | tuple[Floats, Floats]:
         """[row] the mean and, if asked, the standard deviation."""
-        model, rows = self._current(), self._rows(X)
+        model, rows = self._fitted(), self._rows(X)
         return model.mean_and_std(rows) if return_std else model.predict(rows)
 
     def predict_interval(self, X: Any, coverage: float | None = None) -> Floats:
         """[row, 2] the lower and upper ends of a conformal interval."""
-        return self._current().interval(self._rows(X), coverage)
+        return self._fitted().interval(self._rows(X), self._with_own_rates(coverage)["coverage"])
 
     def predict_quantiles(self, X: Any, quantiles: Sequence[float]) -> Floats:
         """[row, level] calibrated quantiles. Those at 0.05 and 0.95 are the interval at 0.9."""
-        return self._current().quantiles(self._rows(X), quantiles)
+        return self._fitted().quantiles(self._rows(X), quantiles)
 
     def score(self, X: Any, y: Any = None, sample_weight: Any = None) -> float:
         """R² on the rows that have a target. `y` is read as `fit` reads it."""
-        require("sklearn")
+        means, y, weights = self._scored_rows(X, y, sample_weight)
         from sklearn.metrics import r2_score
 
-        X, y = unstreamed(X, y, keeps_order=y is not None or sample_weight is not None)
-        means, y, weights = self._answered(X, self.predict(X), y, sample_weight)
         return float(r2_score(self._model.target.encode(y), means, sample_weight=weights))
 
 
@@ -653,6 +590,16 @@ def wrap(
     return kind(method="wrap", network=network, **parameters).fit(X, y, unfamiliar=unfamiliar)
 
 
+def _by_row(X: Any, seed: int | None = None, **given: Any) -> tuple[Any, dict[str, Any]]:
+    """`X`, and `y` and the other values `given` for each row, checked to be in the order of `X`.
+
+    A PyTorch `Dataset` or `DataLoader` is read now, and may supply `y`.
+    """
+    keeps_order = any(values is not None for values in given.values())
+    X, given["y"] = unstreamed(X, given["y"], keeps_order=keeps_order, seed=seed)
+    return X, paired(X, **given)
+
+
 def _fresh_rows(calibration: Any, seed: int | None) -> FreshRows | Literal["split"] | None:
     if calibration is None:
         return None
@@ -665,10 +612,6 @@ def _fresh_rows(calibration: Any, seed: int | None) -> FreshRows | Literal["spli
     if y is None:
         raise InputError("calibration must be 'split', a pair (X, y), or a Dataset of such pairs.")
     return FreshRows(X, y, *others)
-
-
-def _address_of(scheduler: Any) -> Any:
-    return scheduler.scheduler.address if hasattr(scheduler, "get_executor") else scheduler
 
 
 def load(path: FilePath) -> Classifier | Regressor:

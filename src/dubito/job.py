@@ -1,10 +1,10 @@
 """The main job, which the estimators and the `fit` command share: rows in, a whole model out."""
 
 import time
+import warnings
 from collections.abc import Iterator, Mapping
-from concurrent.futures import Executor
-from contextlib import AbstractContextManager, nullcontext
-from dataclasses import dataclass, replace
+from contextlib import contextmanager, nullcontext
+from dataclasses import dataclass, fields, replace
 from functools import partial
 from numbers import Integral
 from pathlib import Path
@@ -13,22 +13,17 @@ from typing import Any, Literal, NamedTuple, Self
 import numpy as np
 import pandas as pd
 
-from dubito.arrays import Array
 from dubito.config import Config, FitOptions
-from dubito.data.encoded import Encoded
 from dubito.data.images.features import FeatureSchema
 from dubito.data.images.schema import ImageSize, backbone_advice, checked_size
-from dubito.data.inputs import Extractor, Reader, as_raw, for_own_network
+from dubito.data.inputs import for_own_network
 from dubito.data.targets import Labels
 from dubito.data.training import TrainingSet
 from dubito.data.vocabulary import marker_list
-from dubito.display import Verbosity, column_table
-from dubito.errors import InputError, require
-from dubito.findings import Findings
-from dubito.findings.leaks import find_leaks, leak_warnings
-from dubito.findings.neglect import held_out_neglect
-from dubito.predictive.policy import warn
+from dubito.display import Verbosity, column_table, progress_display
+from dubito.errors import DubitoWarning, InputError, require, warn
 from dubito.progress import Progress
+from dubito.review.findings import Findings, find_leaks, fit_warnings, leak_warnings
 from dubito.runtime.calibrating import Sample
 from dubito.runtime.labelled import Counting, labelled
 from dubito.runtime.model import HeldOut, Model
@@ -44,83 +39,46 @@ class Parameters:
     """An estimator's parameters: what the fitting code takes, and what a model file remembers."""
 
     options: FitOptions
-    column_types: Mapping[Any, str] | None
-    verbose: Verbosity
+    column_types: Mapping[Any, str] | None = None
+    missing: Any = ()
     image_size: ImageSize | None = None
     backbone: Any = None
-    missing: Any = ()
+    verbose: Verbosity = "auto"
 
-    def __post_init__(self) -> None:
+    @classmethod
+    def checked(cls, *, config: Config | None, random_state: object, **given: Any) -> Self:
+        """From the keywords of an estimator."""
         require("torch")
-        checked_size(self.image_size)
-        if self.backbone is not None and self.options.network is not None:
+        own = {field.name: given.pop(field.name) for field in fields(cls) if field.name in given}
+        config = Config() if config is None else config
+        parameters = cls(FitOptions(config=config, seed=checked_seed(random_state), **given), **own)
+        checked_size(parameters.image_size)
+        if parameters.backbone is not None and parameters.options.network is not None:
             raise InputError(
                 "Give network, which is adapted whole, or backbone, which stays frozen under a "
                 "searched head, but not both."
             )
+        return parameters
 
-    @classmethod
-    def checked(
-        cls,
-        *,
-        column_types: Mapping[Any, str] | None,
-        image_size: ImageSize | None,
-        backbone: Any,
-        config: Config | None,
-        random_state: object,
-        verbose: Verbosity,
-        missing: Any = (),
-        **others: Any,
-    ) -> Self:
-        """From the keywords of an estimator."""
-        config = Config() if config is None else config
-        options = FitOptions(config=config, seed=checked_seed(random_state), **others)
-        return cls(options, column_types, verbose, image_size, backbone, missing)
-
-    def reader(self) -> Reader:
-        """What takes the training inputs. The user's own network may need them as they are."""
-        if self.options.network is None:
-            return as_raw
-        from dubito.fit.own import knows_its_inputs  # needs torch
-
-        return partial(for_own_network, is_trained=knows_its_inputs(self.options))
-
-    def checkpoint_lock(self) -> AbstractContextManager[None]:
-        """To be held from before the extractor runs until the fit ends."""
-        if self.options.checkpoint_dir is None:
-            return nullcontext()
-        from dubito.fit.checkpoints import locked  # needs torch
-
-        return locked(self.options.checkpoint_dir)
-
-    def extractor(self, progress: Progress, started: float) -> Extractor | None:
-        """What runs the training images through the backbone, if there is one."""
-        if self.backbone is None:
-            return None
-        from dubito.backbones.extraction import Extraction  # needs torch
-        from dubito.fit.devices import choose_device
-
-        choose_device(self.options.device, for_images=False)  # refuses now, before the features
-        return Extraction(self.backbone, self.options, progress, started)
+    @property
+    def hub_name(self) -> str | None:
+        """The backbone's name, if it is a public model and not a folder or a module."""
+        name = self.backbone if isinstance(self.backbone, str) else None
+        return None if name and name != "auto" and Path(name).expanduser().is_dir() else name
 
     def attached_to(self, model: Model) -> Model:
         """The model, remembering these. A file is shared, so checkpoint and device stay out."""
         options = self.options
-        stored = {
-            "method": options.method,
-            "effort": options.effort,
-            "time_limit": _plain(options.time_limit),
-            "max_latency_ms": _plain(options.max_latency_ms),
+        names = ("method", "effort", "time_limit", "max_latency_ms", "false_alarm", "n_jobs")
+        stored = {name: _plain(getattr(options, name)) for name in names} | {
             # Pairs, since JSON would turn an array's column numbers into text.
             "column_types": [[_plain(k), v] for k, v in (self.column_types or {}).items()],
             "missing": [*map(_plain, marker_list(self.missing))],
-            "false_alarm": _plain(options.false_alarm),
             "image_size": np.asarray(self.image_size).tolist(),
             "augment": options.augment,
             "bounds": options.bounds,
-            "backbone": _hub_name(self.backbone),
+            "backbone": self.hub_name,
             "config": options.config.to_json(),
-            "n_jobs": _plain(options.n_jobs),
             "random_state": options.seed,
             "verbose": self.verbose,
         }
@@ -130,136 +88,29 @@ class Parameters:
     def stored_in(model: Model) -> dict[str, Any]:
         """The keywords of the estimator that made the model."""
         stored = model.settings.get(_KEY, {})
-        config = stored.get("config")
-        tuples = {name: tuple(value) for name, value in stored.items() if isinstance(value, list)}
         # A folder or a module is not at hand, but the model has its graph.
         frozen = model.schema.backbone if isinstance(model.schema, FeatureSchema) else None
-        return {
-            **stored,
-            **tuples,
+        return {k: tuple(v) if isinstance(v, list) else v for k, v in stored.items()} | {
             "backbone": stored.get("backbone") or frozen,
             "column_types": dict(stored.get("column_types", ())) or None,
-            "config": Config.from_json(config) if config else None,
+            "config": Config.from_json(config) if (config := stored.get("config")) else None,
             "coverage": model.coverage,
-            "false_alarm": model.false_alarm if keeps_rate(model) else None,
+            "false_alarm": model.false_alarm if has_stated_rate(model) else None,
         }
 
 
-class FreshRows(NamedTuple):
-    """Rows that no part of the network has seen, as `calibrate` takes them."""
-
-    X: Any
-    y: Any
-    sample_weight: Any = None
-    groups: Any = None
-
-
-def keeps_rate(model: Model) -> bool:
-    """Whether its rate of false alarms was stated, or comes from before that could be left out."""
+def has_stated_rate(model: Model) -> bool:
+    """Whether the user chose its rate of false alarms. In old files, every rate counts as such."""
     return model.settings.get(_KEY, {}).get("false_alarm", model.false_alarm) is not None
 
 
-def with_rate(model: Model, false_alarm: float) -> Model:
-    """The model, as if its fit had been given this rate of false alarms."""
+def with_rates(model: Model, coverage: float | None, false_alarm: float | None) -> Model:
+    """The model, as if its fit had been given these. None leaves a rate as it is."""
+    model = replace(model, coverage=float(model.policy(coverage, false_alarm).coverage))
+    if false_alarm is None:
+        return model
     stored = model.settings.get(_KEY, {}) | {"false_alarm": float(false_alarm)}
     return replace(model, false_alarm=float(false_alarm), settings=model.settings | {_KEY: stored})
-
-
-def train(
-    data: TrainingSet,
-    parameters: Parameters,
-    progress: Progress,
-    *,
-    started: float,
-    calibration: FreshRows | Literal["split"] | None = None,
-    executor: Executor | None = None,
-) -> tuple[Model, HeldOut]:
-    """Say how the data was read, fit, and add what the report needs of the training rows."""
-    fresh = _read_fresh(calibration, data) if isinstance(calibration, FreshRows) else None
-    leaks = {} if isinstance(data.schema, FeatureSchema) else find_leaks(data)
-    progress.note(f"{len(data):,} rows. The inputs were read as:")
-    progress.note(column_table(data.schema.describe(), most=_MOST_COLUMNS_SHOWN))
-    for note in (*data.notes, *leak_warnings(leaks), *backbone_advice(data.inputs)):
-        progress.note(note)
-
-    # Only a fit needs torch and scikit-learn. Both load now, where a time limit allows for it.
-    from dubito.findings.baseline import compare_with_baseline
-    from dubito.fit.pipeline import fit_model
-
-    if isinstance(data.schema, FeatureSchema) and parameters.options.time_limit is not None:
-        from dubito.backbones.extraction import LEAST_TIME_SHARE
-
-        most_spent = (1 - LEAST_TIME_SHARE) * parameters.options.time_limit
-        started = max(started, time.monotonic() - most_spent)
-    try:
-        fit = fit_model(data, parameters.options, progress, started=started, executor=executor)
-    except KeyboardInterrupt as interrupt:
-        kept = parameters.options.checkpoint_dir is not None
-        advice = "call fit again with the same" if kept else "next time give a"
-        interrupt.add_note(f"To resume, {advice} checkpoint_dir.")
-        raise
-    if fresh is not None and isinstance(data.target, Labels):  # the network may have more classes
-        fresh = replace(fresh, targets=fit.model.target.encode(data.target.classes)[fresh.targets])
-    data = data.with_target(fit.model.target)
-    findings = Findings(*compare_with_baseline(fit.model, data, fit.held_out), leaks)
-    model = parameters.attached_to(findings.attached_to(fit.model))
-    if data.times is not None:
-        held = data.times.values[fit.held_out.rows]
-        first, last = (data.times.spell(end) for end in (held.min(), held.max()))
-        progress.note(f"The held-out rows are the latest: {len(held):,} from {first} to {last}.")
-        model = replace(model, settings=model.settings | {"time_column": data.times.name})
-    if data.unfamiliar is not None:
-        _say_what_was_caught(model, len(data.unfamiliar), progress)
-    if calibration != "split" and _may_have_learnt_the_rows(model, parameters):
-        # A temperature or a score from such rows would flatter it too.
-        model = replace(
-            model, task=model.task.with_widening(1.0), held_out_scores={}, is_calibrated=False
-        )
-        model = Findings(leaks=leaks).attached_to(model)
-    if fresh is not None:
-        model = model.recalibrated(fresh, keeps_rate=keeps_rate(model))
-    for warning in (
-        held_out_neglect(model.task) if model.is_calibrated else [model.why_uncalibrated]
-    ):
-        warn(warning)
-    return model, fit.held_out
-
-
-def _read_fresh(rows: FreshRows, data: TrainingSet) -> Sample:
-    """Before the fit, so that a fault in them costs no time."""
-    try:
-        sample, _ = labelled(data.schema, data.target, Counting.of(data), *rows, whole=True)
-    except InputError as error:
-        raise InputError(f"In the calibration rows: {error}") from error
-    own, fresh = (pd.Series(_row_hashes(rows.inputs, rows.targets)) for rows in (data, sample))
-    # Where rows repeat by chance, fresh ones match those of the fit as often as they each other.
-    if (share := fresh.isin(own).mean()) > own.duplicated(keep=False).mean() + _MOST_SHARED:
-        raise InputError(f"{share:.0%} of the calibration rows are rows of the fit. Give others.")
-    return sample
-
-
-def _row_hashes(inputs: Encoded, targets: Array) -> Iterator[int]:
-    for start in range(0, len(inputs), inputs.batch_size):
-        rows = slice(start, start + inputs.batch_size)
-        for cells in zip(targets[rows], *inputs.take(rows).feeds().values(), strict=True):
-            yield hash(tuple(part.tobytes() for part in cells))
-
-
-def _may_have_learnt_the_rows(model: Model, parameters: Parameters) -> bool:
-    """`wrap` is for rows that the network has not seen, and a public model has seen none."""
-    is_exempt = parameters.options.method == "wrap" or _hub_name(parameters.backbone) is not None
-    return model.record.pretrained is not None and not is_exempt
-
-
-def _say_what_was_caught(model: Model, examples: int, progress: Progress) -> None:
-    share = model.held_out_scores["known_bad_caught"]
-    found = (
-        f"The detector caught {share:.0%} of the {examples:,} unfamiliar examples, each held out."
-    )
-    if share >= _LEAST_CAUGHT:
-        progress.note(found)
-    else:
-        warn(f"{found} The rest look ordinary to it. Give more of them, or raise false_alarm.")
 
 
 def checked_seed(random_state: object) -> int | None:
@@ -275,11 +126,152 @@ def checked_seed(random_state: object) -> int | None:
     )
 
 
-def _hub_name(backbone: object) -> str | None:
-    is_name = isinstance(backbone, str) and (
-        backbone == "auto" or not Path(backbone).expanduser().is_dir()
-    )
-    return str(backbone) if is_name else None
+class FreshRows(NamedTuple):
+    """Rows that no part of the network has seen, as `calibrate` takes them."""
+
+    X: Any
+    y: Any
+    sample_weight: Any = None
+    groups: Any = None
+
+
+@dataclass(frozen=True)
+class Job:
+    """One fit, in two steps: `prepare` the rows, and `train` on them.
+
+    Its methods import PyTorch and scikit-learn themselves, so that loading a model needs neither.
+    """
+
+    parameters: Parameters
+    progress: Progress
+    started: float  # on the clock of `time.monotonic`; a time limit counts from then
+
+    @classmethod
+    @contextmanager
+    def open(cls, parameters: Parameters, started: float, verbose: Verbosity) -> Iterator[Self]:
+        """Hold the lock on the checkpoint folder, and show progress, until the block ends."""
+        from dubito.fit.checkpoints import locked
+
+        folder = parameters.options.checkpoint_dir
+        with (
+            nullcontext() if folder is None else locked(folder),
+            progress_display(verbose) as shown,
+        ):
+            yield cls(parameters, shown, started)
+
+    def prepare(self, X: Any, y: Any, **given: Any) -> TrainingSet:
+        """Read the rows, through the backbone if there is one. See `TrainingSet.prepare`."""
+        parameters, options = self.parameters, self.parameters.options
+        if parameters.backbone is not None:
+            from dubito.backbones.extraction import Extraction
+            from dubito.fit.devices import choose_device
+
+            choose_device(options.device, for_images=False)  # refuses now, before the features
+            given["extractor"] = Extraction(
+                parameters.backbone, options, self.progress, self.started
+            )
+        if options.network is not None:
+            from dubito.fit.own import knows_its_inputs
+
+            given["reader"] = partial(for_own_network, is_trained=knows_its_inputs(options))
+        given |= {name: getattr(parameters, name) for name in ("column_types", "missing")}
+        return TrainingSet.prepare(X, y, image_size=parameters.image_size, **given)
+
+    def train(
+        self, data: TrainingSet, calibration: FreshRows | Literal["split"] | None = None
+    ) -> tuple[Model, HeldOut]:
+        """Say how the data was read, fit, and add what the report needs of the training rows."""
+        from dubito.review.baseline import compare_with_baseline
+
+        parameters, note = self.parameters, self.progress.note
+        fresh = _read_fresh(calibration, data) if isinstance(calibration, FreshRows) else None
+        leaks = {} if isinstance(data.schema, FeatureSchema) else find_leaks(data)
+        note(f"{len(data):,} rows. The inputs were read as:")
+        note(column_table(data.schema.describe(), most=_MOST_COLUMNS_SHOWN))
+        for sentence in (*data.notes, *leak_warnings(leaks), *backbone_advice(data.inputs)):
+            note(sentence)
+
+        with nullcontext() if fresh is None else warnings.catch_warnings():
+            if fresh is not None:  # they replace the held-out rows, and warn if they too are few
+                warnings.filterwarnings("ignore", r".* needs \d+ held-out rows", DubitoWarning)
+            model, held_out = self._fit(data)
+        model = parameters.attached_to(model)
+        if data.times is not None:
+            held = data.times.values[held_out.rows]
+            first, last = (data.times.spell(end) for end in (held.min(), held.max()))
+            note(f"The held-out rows are the latest: {len(held):,} from {first} to {last}.")
+            model = replace(model, settings=model.settings | {"time_column": data.times.name})
+        if data.unfamiliar is not None:
+            self._say_what_was_caught(model, len(data.unfamiliar))
+
+        # `wrap` is for rows that the network has not seen, and a public model has seen none.
+        are_unseen = calibration == "split" or model.record.method == "wrap" or parameters.hub_name
+        if model.record.pretrained is None or are_unseen:
+            scores = compare_with_baseline(model, data.with_target(model.target), held_out)
+            model = Findings(*scores, leaks).attached_to(model)
+        else:  # a temperature or a score from rows that it may have learnt would flatter it
+            task = model.task.with_widening(1.0)
+            model = replace(model, task=task, held_out_scores={}, is_calibrated=False)
+            model = Findings(leaks=leaks).attached_to(model)
+        if fresh is not None:
+            if isinstance(data.target, Labels):  # the user's network may have more classes
+                numbers = model.target.encode(data.target.classes)
+                fresh = replace(fresh, targets=numbers[fresh.targets])
+            model = model.recalibrated(fresh, keeps_rate=has_stated_rate(model))
+        for warning in fit_warnings(model):
+            warn(warning)
+        return model, held_out
+
+    def _fit(self, data: TrainingSet) -> tuple[Model, HeldOut]:
+        from dubito.fit.pipeline import fit_model
+
+        options, started = self.parameters.options, self.started
+        if isinstance(data.schema, FeatureSchema) and options.time_limit is not None:
+            from dubito.backbones.extraction import LEAST_TIME_SHARE
+
+            started = max(started, time.monotonic() - (1 - LEAST_TIME_SHARE) * options.time_limit)
+        try:
+            return fit_model(data, options, self.progress, started=started)
+        except KeyboardInterrupt as interrupt:
+            advice = (
+                "call fit again with the same" if options.checkpoint_dir else "next time give a"
+            )
+            interrupt.add_note(f"To resume, {advice} checkpoint_dir.")
+            raise
+
+    def _say_what_was_caught(self, model: Model, examples: int) -> None:
+        share = model.held_out_scores["known_bad_caught"]
+        found = f"{share:.0%} of the {examples:,} unfamiliar examples"
+        found = f"The detector caught {found}, each held out."
+        if share >= _LEAST_CAUGHT:
+            self.progress.note(found)
+        else:
+            warn(f"{found} The rest look ordinary to it. Give more of them, or raise false_alarm.")
+
+
+def _read_fresh(rows: FreshRows, data: TrainingSet) -> Sample:
+    """Before the fit, so that a fault in them costs no time.
+
+    A model file holds nothing of single rows, so `calibrate` can refuse only the whole training
+    set. Here the rows are at hand, and a part of them is refused too.
+    """
+    try:
+        sample, _ = labelled(data.schema, data.target, Counting.of(data), *rows, whole=True)
+    except InputError as error:
+        raise InputError(f"In the calibration rows: {error}") from error
+    own, fresh = pd.Series(_row_hashes(data)), pd.Series(_row_hashes(sample))
+    # Where rows repeat by chance, fresh ones match those of the fit as often as they each other.
+    if (share := fresh.isin(own).mean()) > own.duplicated(keep=False).mean() + _MOST_SHARED:
+        raise InputError(f"{share:.0%} of the calibration rows are rows of the fit. Give others.")
+    return sample
+
+
+def _row_hashes(rows: TrainingSet | Sample) -> Iterator[int]:
+    for start in range(0, len(rows.inputs), rows.inputs.batch_size):
+        batch = slice(start, start + rows.inputs.batch_size)
+        feeds = rows.inputs.take(batch).feeds().values()
+        for cells in zip(rows.targets[batch], *feeds, strict=True):
+            yield hash(tuple(part.tobytes() for part in cells))
 
 
 def _plain(value: object) -> object:

@@ -8,13 +8,12 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from dubito.cli.csv_output import write_header, write_rows
+from dubito.cli.output import write_csv
 
 
 def written(frame):
     output = io.BytesIO()
-    write_header(frame, output)
-    write_rows(frame, output)
+    write_csv([frame], output)
     return output.getvalue().decode()
 
 

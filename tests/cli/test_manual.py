@@ -11,7 +11,7 @@ import pytest
 import typer
 from PIL import Image
 
-from dubito.cli.app import build_app
+from dubito.cli import build_app
 
 ROOT = Path(__file__).parents[2]
 TABLES = ("loans.csv", "applications.csv", "last-year.csv", "last-quarter.csv")

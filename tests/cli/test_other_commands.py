@@ -7,7 +7,7 @@ import pytest
 from sklearn.metrics import f1_score, log_loss
 
 import dubito
-from dubito.cli.messages import plain_warnings
+from dubito.cli.output import plain_warnings
 
 
 def test_evaluate_agrees_with_scikit_learn_on_the_predictions(run, classifier, new_loans):

@@ -7,7 +7,7 @@ import pandas as pd
 import pytest
 
 import dubito
-from dubito.cli import predict
+from dubito.cli import serving
 
 
 def test_the_csv_holds_what_python_answers(run, classifier, new_loans):
@@ -25,7 +25,7 @@ def test_the_csv_holds_what_python_answers(run, classifier, new_loans):
 
 def test_pieces_give_the_same_bytes_as_the_whole(run, regressor, new_loans, monkeypatch, tmp_path):
     whole = run("predict", regressor, new_loans).out
-    monkeypatch.setattr(predict, "_MOST_CELLS", 150)
+    monkeypatch.setattr(serving, "_MOST_CELLS", 150)
     outcome = run("predict", regressor, new_loans, "-o", tmp_path / "answers.csv", "--quiet")
     assert (outcome.out, outcome.err) == ("", "")
     assert (tmp_path / "answers.csv").read_text() == whole
@@ -57,7 +57,7 @@ def test_a_limit_on_width_refers_rows_and_says_what_is_left(run, regressor, new_
 
 
 def test_each_warning_is_one_line_and_shown_once(run, classifier, new_loans, monkeypatch):
-    monkeypatch.setattr(predict, "_MOST_CELLS", 150)
+    monkeypatch.setattr(serving, "_MOST_CELLS", 150)
     outcome = run("predict", classifier, new_loans, "--max-error", 0.001, "--quiet")
     assert "accept" not in set(outcome.table()["decision"])
     assert outcome.err.startswith("Warning: max_error=0.001 cannot be met")
@@ -67,7 +67,7 @@ def test_each_warning_is_one_line_and_shown_once(run, classifier, new_loans, mon
 def test_a_fault_late_in_the_file_leaves_the_old_output_whole(
     run, classifier, new_loans, monkeypatch, tmp_path
 ):
-    monkeypatch.setattr(predict, "_MOST_CELLS", 150)
+    monkeypatch.setattr(serving, "_MOST_CELLS", 150)
     (tmp_path / "bad.csv").write_text(new_loans.read_text() + "L1,plenty,30,north,repaid\n")
     (tmp_path / "answers.csv").write_text("old")
     outcome = run("predict", classifier, tmp_path / "bad.csv", "-o", tmp_path / "answers.csv")

@@ -107,7 +107,7 @@ def test_the_tests_agree_with_scipys():
     counts = np.array([[300.0, 200, 100], [80, 75, 45]])
     assert comparing._chi_squared(counts) == pytest.approx(stats.chi2_contingency(counts).pvalue)
     one_sided = stats.fisher_exact([[3, 997], [9, 291]], alternative="less").pvalue
-    assert comparing._of_cells(np.array([[3.0, 997], [9, 291]])) == pytest.approx(2 * one_sided)
+    assert comparing._fisher(np.array([[3.0, 997], [9, 291]])) == pytest.approx(2 * one_sided)
     np.testing.assert_allclose(comparing._holm(np.array([0.04, 0.01, 0.03])), [0.06, 0.03, 0.06])
 
 

@@ -1,19 +1,26 @@
-"""Arguments and options that several commands share."""
+"""Arguments and options that several commands share, and the files that they name."""
 
-from collections.abc import Callable
+import re
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
 from functools import wraps
 from inspect import Parameter, Signature, signature
 from pathlib import Path
 from typing import Annotated, Any
 
+import pandas as pd
 from typer import Argument, Option
 
-from dubito.cli.costs import read_costs
-from dubito.cli.files import Counted
-from dubito.cli.roles import Roles
+from dubito.data.inputs import Schema
+from dubito.data.targets import Target
 from dubito.data.vocabulary import as_markers
 from dubito.errors import InputError
-from dubito.io.tables import ReadOptions
+from dubito.io.datasets import Dataset, holds_images, read_dataset
+from dubito.io.tables import ReadOptions, find_column
+from dubito.runtime.labelled import Counting, column_in
+
+# A label may hold commas and equals signs, so a pair ends only at a number.
+_PAIR = re.compile(r"(.+?)=\s*([-+]?(?:\d+\.?\d*|\.\d+)(?:[eE][-+]?\d+)?)\s*(?:,\s*|$)", re.DOTALL)
 
 Command = Callable[..., None]
 
@@ -26,13 +33,6 @@ Data = Annotated[
         "Or images: a folder, a table of paths, .npz or idx.",
     ),
 ]
-ModelOutput = Annotated[
-    Path, Option("--output", "-o", metavar="MODEL", help="Where to write the model.")
-]
-KnownTarget = Annotated[
-    str | None,
-    Option(metavar="COL", help="The column of true answers, if its name differs from the fit's."),
-]
 Report = Annotated[Path | None, Option(metavar="FILE", help="Also write an HTML report.")]
 ContactSheet = Annotated[
     bool,
@@ -44,14 +44,10 @@ PositiveLabel = Annotated[
     str | None,
     Option(metavar="LABEL", help="Of two labels, the one that F1 and the plots are about."),
 ]
-Effort = Annotated[str, Option(metavar="NAME", help="quick, standard, thorough or paper.")]
-Jobs = Annotated[int | None, Option(metavar="N", help="Cores for training.")]
-Seed = Annotated[int | None, Option(metavar="N", help="One seed gives one model.")]
-TimeLimit = Annotated[
-    float | None, Option(metavar="SECONDS", help="Shorten the plan to finish in this time.")
+CsvOutput = Annotated[
+    Path | None,
+    Option("--output", "-o", metavar="FILE", help="Write here, not to standard output."),
 ]
-
-# How to decide. None means the model's own setting.
 Coverage = Annotated[
     float | None,
     Option(metavar="SHARE", help="Share of sets or intervals that should hold the truth."),
@@ -89,79 +85,78 @@ def decisions(
         Option(metavar="COST", help="Refer the rows whose expected cost is above this."),
     ] = None,
 ) -> dict[str, Any]:
-    """The arguments of `Model.policy`."""
+    """The arguments of `Model.policy`. None means the model's own setting."""
     return {
         "coverage": coverage,
         "false_alarm": false_alarm,
         "per_class": per_class,
         "max_error": max_error,
         "max_width": max_width,
-        "costs": read_costs(costs) if costs else None,
+        "costs": _costs(costs) if costs else None,
         "refer_cost": refer_cost,
     }
 
 
-Quantiles = Annotated[
-    str | None,
-    Option(metavar="LEVELS", help="Add a regressor's quantiles, as in 0.05,0.5,0.95."),
-]
+def _costs(values: Sequence[str]) -> pd.Series | pd.DataFrame:
+    """The cost of mistaking each label, or the table of true by decided labels in one file."""
+    if len(values) == 1 and "=" not in values[0] and Path(values[0]).is_file():
+        try:
+            table = pd.read_csv(values[0], dtype=str, keep_default_na=False, skipinitialspace=True)
+            return table.set_index(table.columns[0]).astype(float)
+        except ValueError as error:
+            raise InputError(
+                f"Cannot read costs from {values[0]}: {error}. Give a CSV file with the decided "
+                "labels in its first row, the true labels in its first column, and a number in "
+                "every other cell."
+            ) from error
+    for value in values:
+        if not value or _PAIR.sub("", value):
+            raise InputError(
+                "--costs takes LABEL=COST, as in bad=8,good=1, or one CSV file that exists, "
+                f"not {value!r}."
+            )
+    labels, costs = zip(*(pair for value in values for pair in _PAIR.findall(value)), strict=True)
+    return pd.Series(list(map(float, costs)), index=list(labels))
 
 
-def counting(
-    weight: Annotated[
-        str | None, Option(metavar="COL", help="The weight of each row. By default, the fit's.")
-    ] = None,
-    unweighted: Annotated[
-        bool, Option("--unweighted", help="Count each row once, though the fit had weights.")
-    ] = False,
-    group: Annotated[
-        str | None, Option(metavar="COL", help="Rows that count as one. By default, the fit's.")
-    ] = None,
-) -> Counted:
-    """How rows with targets are to count."""
-    if unweighted and weight is not None:
-        raise InputError("Give --weight or --unweighted, but not both.")
-    return Counted(1 if unweighted else weight, group)
+@dataclass(frozen=True)
+class Labelling:
+    """Where rows for a fitted model have their true answers, weights and groups."""
 
-
-def levels(text: str | None) -> list[float]:
-    """From the text of `--quantiles`."""
-    try:
-        return [] if text is None else [float(level) for level in text.split(",")]
-    except ValueError:
-        raise InputError(f"--quantiles takes levels, as in 0.05,0.5,0.95, not {text!r}.") from None
-
-
-def roles(
     target: Annotated[
         str | None,
-        Option(metavar="COL", help="The column to predict. Labelled images need none."),
-    ] = None,
-    task: Annotated[
-        str, Option(metavar="NAME", help="classification, regression, or auto to go by the target.")
-    ] = "auto",
-    column_types: Annotated[
-        list[str] | None,
-        Option(
-            metavar="NAME=KIND",
-            help="Read a column as number, category, date, id or ignore. Can be repeated.",
-        ),
-    ] = None,
-    ignore: Annotated[
-        list[str] | None, Option(metavar="COL", help="Leave a column out. Can be repeated.")
-    ] = None,
+        Option(metavar="COL", help="The column of true answers, if it is not named as in the fit."),
+    ] = None
+    weight: Annotated[
+        str | None, Option(metavar="COL", help="The weight of each row. By default, the fit's.")
+    ] = None
+    unweighted: Annotated[
+        bool, Option("--unweighted", help="Count each row once, though the fit had weights.")
+    ] = False
     group: Annotated[
-        str | None,
-        Option(metavar="COL", help="Rows that share this, such as a patient, are never split up."),
-    ] = None,
-    weight: Annotated[str | None, Option(metavar="COL", help="The weight of each row.")] = None,
-    time: Annotated[
-        str | None,
-        Option(metavar="COL", help="When each row happened. The latest validate and calibrate."),
-    ] = None,
-) -> Roles:
-    """What each column is for."""
-    return Roles(target, task, group, weight, ignore or [], column_types or [], time)
+        str | None, Option(metavar="COL", help="Rows that count as one. By default, the fit's.")
+    ] = None
+
+    def __post_init__(self) -> None:
+        if self.unweighted and self.weight is not None:
+            raise InputError("Give --weight or --unweighted, but not both.")
+
+    def rows(self, dataset: Dataset, target: Target, counting: Counting) -> tuple[Any, ...]:
+        """`X`, `y`, `sample_weight` and `groups`."""
+        name = (dataset.target or target.name) if self.target is None else self.target
+        if name is None:
+            raise InputError("The model does not know its target's name. Give it with --target.")
+        try:
+            y = find_column(dataset.columns, name)
+        except InputError as error:
+            raise InputError(f"{error} Name the column of true answers with --target.") from error
+
+        def column(given: str | None, of_fit: str | None) -> pd.Series | None:
+            table = dataset.columns
+            return column_in(table, of_fit) if given is None else find_column(table, given)
+
+        weights = 1 if self.unweighted else column(self.weight, counting.weight_column)
+        return dataset.X, y, weights, column(self.group, counting.group_column)
 
 
 def reading(
@@ -200,8 +195,28 @@ def reading(
     )
 
 
+def read_foreign(source: str, reading: ReadOptions, schema: Schema) -> Any:
+    """Rows that need no target. The options for reading may be meant for the other source alone."""
+    options = ReadOptions() if holds_images(source) else reading
+    return read_dataset(source, options, schema=schema, labelled=False).X
+
+
+def check_sources(data: str, other: str | None, flag: str) -> None:
+    """Refuse a second source that cannot be read, before the first has cost any time."""
+    if data == other == "-":
+        raise InputError(f"Standard input can be read only once. Give {flag} a file.")
+    if other not in (None, "-") and not Path(str(other)).expanduser().exists():
+        raise InputError(f"There is no file {other}. Check the path after {flag}.")
+
+
+def check_contact_sheet(is_asked: bool, report: Path | None) -> None:
+    """Refuse a contact sheet that has nowhere to go."""
+    if is_asked and report is None:
+        raise InputError("--contact-sheet is a part of the report. Add --report FILE.")
+
+
 def grouping(**groups: Callable[..., object]) -> Callable[[Command], Command]:
-    """In place of each named parameter, give a command the flags of the function that makes it."""
+    """In place of each named parameter, give a command the flags of its function or dataclass."""
     flags = {name: signature(group).parameters for name, group in groups.items()}
 
     def with_flags(command: Command) -> Command:

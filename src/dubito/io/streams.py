@@ -20,14 +20,13 @@ from typing import Any, BinaryIO
 
 import chardet
 
-from dubito.data.names import warn
-from dubito.errors import InputError
+from dubito.errors import InputError, warn
 
 MAX_LINE_BYTES = 2**26
 MAX_UNPACKED_BYTES = 32 * 2**30
 MAX_PACKING_RATIO = 500  # tables compress about tenfold
 _RATIO_COUNTS_FROM = 2**28
-_BLOCK = 2**20
+BLOCK = 2**20
 _DECOMPRESSORS: dict[bytes, Callable[[BinaryIO], Any]] = {
     b"\x1f\x8b": gzip.open,
     b"BZh91AY": bz2.open,
@@ -59,7 +58,7 @@ class InputFile:
     def blocks(self) -> Iterator[bytes]:
         """All the bytes, in blocks that end with a line unless it is very long."""
         stream, size = self.rewound(), 0
-        while block := stream.read(_BLOCK) + stream.readline(_BLOCK):
+        while block := stream.read(BLOCK) + stream.readline(BLOCK):
             size += len(block)
             if self.packed_size is not None:
                 check_unpacked_size(self.name, self.packed_size, size, MAX_UNPACKED_BYTES)

@@ -16,13 +16,12 @@ import pyarrow as pa
 from dubito.data.cells import Dialect, is_total, may_be_gap, spell
 from dubito.data.dates import DATE_ORDERS
 from dubito.data.frames import from_arrow
-from dubito.data.names import check_distinct, find_name, match_names, warn
+from dubito.data.names import check_distinct, find_name, match_names
 from dubito.data.numerals import DECIMAL_MARKS
 from dubito.data.parsing import read_dates, read_numerals
 from dubito.data.schema import TableSchema
-from dubito.errors import InputError
-from dubito.io.delimited import read_delimited
-from dubito.io.formats import read_json, read_typed, read_workbook, typed_format
+from dubito.errors import InputError, warn
+from dubito.io.formats import read_delimited, read_json, read_typed, read_workbook, typed_format
 from dubito.io.layout import Chunks, Expected
 from dubito.io.streams import InputFile, open_input, text_encoding
 
@@ -95,10 +94,9 @@ def stream_table(
             _warn_of_footer(chunk.slice(len(chunk) - 1).columns, first_row)
 
 
-def find_column(frame: pd.DataFrame, name: str) -> str:
-    """The frame's own spelling of a name that may differ in letter case or spaces."""
-    names = [str(label) for label in frame.columns]
-    return names[find_name(name, names)]
+def find_column(frame: pd.DataFrame, name: str) -> pd.Series:
+    """The column of a name that may differ in letter case or spaces."""
+    return frame.iloc[:, find_name(name, [str(label) for label in frame.columns])]
 
 
 @contextmanager

@@ -1,43 +1,40 @@
 """Whether a batch differs from the training rows by more than chance. It needs no labels.
 
-Every comparison is of two rows of counts, so a batch of any size can be read in parts.
+Every test compares two rows of counts, of training and of the batch, so a batch of any size can be
+read in parts. Counts are divided by their design effect, since rows of one group count as fewer.
 """
 
 from collections.abc import Iterable, Iterator
-from dataclasses import dataclass
+from typing import NamedTuple
 
 import numpy as np
 import pandas as pd
 from scipy import special, stats
 
 from dubito.arrays import Array, Floats, Ints
-from dubito.data.columns import MAX_LEVELS, CategoryColumn, NumberColumn
+from dubito.data.columns import MAX_LEVELS, CategoryColumn, DateColumn, NumberColumn
 from dubito.data.encoded import Encoded
 from dubito.data.inputs import cells_of, columns_of
 from dubito.data.schema import TableSchema
 from dubito.data.targets import Labels
 from dubito.errors import InputError
 from dubito.predictive.novelty.detector import Detector
-from dubito.predictive.policy import Policy
 from dubito.predictive.profile import TableProfile, Tally
-from dubito.review import FALSE_ALARM, profile_of
-from dubito.review.shapley import free_name
+from dubito.review import FALSE_ALARM, free_name, profile_of
 from dubito.runtime.model import Model
 
 FEWEST_ROWS = 30
-
 ANSWERS = ("prediction", "novelty")
 # Only the tail: near the median the scores lie so close that cross-fitting shifts their ranks.
 _NOVELTY_RANKS = np.array([0.8, 0.95])
-# Held-out rows were scored by parts of the model, so they vouch for new scores only roughly.
+# Held-out rows were scored by single folds of the model, so they count as at most this many.
 _MOST_NOVELTY_ROWS = 500
 _RARE_LEVEL = 20  # rows
 _MOST_CONCENTRATED = 1.5  # times as much as in training, whose levels may be filled by design
 _LEAST_EXPECTED = 5  # rows in a cell, for the chi-squared approximation
 
 
-@dataclass(frozen=True)
-class _Verdict:
+class _Verdict(NamedTuple):
     psi: float
     p_value: float
 
@@ -47,7 +44,7 @@ def drift(model: Model, parts: Iterable[Encoded], false_alarm: float = FALSE_ALA
 
     The p-values are adjusted for the number of comparisons, by Holm's method.
     """
-    Policy(coverage=model.coverage, false_alarm=false_alarm)
+    model.policy(false_alarm=false_alarm)  # checks the rate
     model.check_calibrated()
     profile, schema = profile_of(model, "drift"), columns_of(model.schema)
     tally, answers = None, np.zeros(len(profile.answers.counts))
@@ -55,7 +52,7 @@ def drift(model: Model, parts: Iterable[Encoded], false_alarm: float = FALSE_ALA
     for inputs in parts:
         outcomes = model.outcomes(inputs)
         answers += profile.answers.count(outcomes.expectations)
-        novelty += _novelty_counts(outcomes.novelty)
+        novelty += np.bincount(_NOVELTY_RANKS.searchsorted(outcomes.novelty), None, len(novelty))
         if profile.table is not None and schema is not None:
             counted = Tally.of(cells_of(inputs, schema), schema, profile.table.edges)
             tally = counted if tally is None else tally + counted
@@ -72,40 +69,49 @@ def drift(model: Model, parts: Iterable[Encoded], false_alarm: float = FALSE_ALA
         design_effect = float(profile.table.design_effects.max())
     counts = np.array([profile.answers.counts, answers])[:, :-1]
     if model.task.outputs > 2 and isinstance(model.target, Labels):
-        p_value = _of_cells(counts / design_effect)
-    else:
-        p_value = _of_mean(counts / design_effect, profile.answers.edges)
+        p_value = _fisher(counts / design_effect)
+    else:  # the held-out answers came from single folds, so only their mean compares
+        p_value = _mean_test(counts / design_effect, profile.answers.edges)
     verdicts["prediction"] = _Verdict(_psi(counts), p_value)
     verdicts["novelty"] = _novelty_verdict(model.detector, novelty, design_effect)
-    p_values = _holm(np.array([verdict.p_value for verdict in verdicts.values()]))
-    psi = [verdict.psi for verdict in verdicts.values()]
-    table = {"psi": psi, "p_value": p_values, "drifted": p_values < false_alarm}
-    return pd.DataFrame(table, index=pd.Index(list(verdicts), name="column"))
+    table = pd.DataFrame(list(verdicts.values()), index=pd.Index(list(verdicts), name="column"))
+    p_values = _holm(table["p_value"].to_numpy())
+    return table.assign(p_value=p_values, drifted=p_values < false_alarm)
+
+
+def column_counts(
+    schema: TableSchema, *tallies: Tally
+) -> Iterator[tuple[NumberColumn | DateColumn | CategoryColumn, int, Ints]]:
+    """Each used column, its place among the encoded ones, and its counts [tally, bin or code]."""
+    slot = start = 0
+    for measured in schema.measured:
+        yield measured, slot, np.array([tally.bins[slot] for tally in tallies])
+        slot += measured.width
+    for place, category in enumerate(schema.categories, slot):
+        codes = slice(start, start := start + category.cardinality)
+        yield category, place, np.array([tally.levels[codes] for tally in tallies])
 
 
 def _column_verdicts(
     schema: TableSchema, profile: TableProfile, batch: Tally, time_column: str | None
 ) -> Iterator[tuple[str, _Verdict]]:
-    """Time moves on in every batch, so of dates and of the fit's time only the gaps count."""
-    trained, slot = profile.tally, 0
-    for measured in schema.measured:
-        counts = np.array([trained.bins[slot], batch.bins[slot]])  # [sample, bin], gaps last
-        known, effect = counts[:, :-1].sum(axis=1), profile.design_effects[slot]
+    for column, slot, counts in column_counts(schema, profile.tally, batch):
+        effect = profile.design_effects[slot]
+        if isinstance(column, CategoryColumn):
+            yield column.name, _category_verdict(counts, column, effect)
+            continue
+        known = counts[:, :-1].sum(axis=1)  # the last bin holds the gaps
         gaps = np.column_stack([known, counts[:, -1]])
-        p_values = [_of_cells(gaps / effect)]
-        if isinstance(measured, NumberColumn) and measured.name != time_column:
-            fractions = np.array([trained.fractions[slot], batch.fractions[slot]])
-            p_values.append(_of_cells(np.column_stack([fractions, known - fractions]) / effect))
-            p_values += _of_order(counts[:, :-1] / effect)
-        else:
-            counts = gaps
-        yield measured.name, _Verdict(_psi(counts), _least(p_values))
-        slot += measured.width
-    start, effects = 0, profile.design_effects[slot:]
-    for category, effect in zip(schema.categories, effects, strict=True):
-        own = slice(start, start := start + category.cardinality)
-        counts = np.array([trained.levels[own], batch.levels[own]])
-        yield category.name, _category_verdict(counts, category, effect)
+        if isinstance(column, DateColumn) or column.name == time_column:  # time always moves on
+            yield column.name, _Verdict(_psi(gaps), _fisher(gaps / effect))
+            continue
+        fractions = np.array([profile.tally.fractions[slot], batch.fractions[slot]])
+        p_values = [
+            _fisher(gaps / effect),
+            _fisher(np.column_stack([fractions, known - fractions]) / effect),
+            *_ordered_tests(counts[:, :-1] / effect),
+        ]
+        yield column.name, _Verdict(_psi(counts), _bonferroni(p_values))
 
 
 def _category_verdict(counts: Ints, column: CategoryColumn, effect: float) -> _Verdict:
@@ -123,22 +129,22 @@ def _category_verdict(counts: Ints, column: CategoryColumn, effect: float) -> _V
     new = counts[:, column.new_code] if column.pooled else shared
     paired = effect * np.array([2, 1])  # the two rows of a level are counted together
     p_values = [
-        _of_cells(common / effect, rows / effect),
+        _fisher(common / effect, rows / effect),
         _chi_squared(common / effect),
-        *(_of_excess(np.array(own) / paired, rows / paired) for own in {(*new,), (*shared,)}),
-        _of_concentration(counts[:, ~is_shared] / effect, rows / effect),
+        *(_fisher_greater(np.array(own) / paired, rows / paired) for own in {(*new,), (*shared,)}),
+        _concentration_test(counts[:, ~is_shared] / effect, rows / effect),
     ]
     cells = np.column_stack([common, np.maximum(rows - common.sum(axis=1) - new, 0), new])
-    return _Verdict(_psi(cells), _least(p_values))
+    return _Verdict(_psi(cells), _bonferroni(p_values))
 
 
-def _of_excess(counts: Floats, rows: Floats) -> float:
+def _fisher_greater(counts: Floats, rows: Floats) -> float:
     """Fisher's exact test of whether the batch has a larger share. Both are [sample]."""
     counts, rows = np.round(counts), np.maximum(np.round(rows), 1)
     return float(stats.hypergeom.sf(counts[1] - 1, rows.sum(), counts.sum(), rows[1]))
 
 
-def _of_concentration(counts: Floats, samples: Floats) -> float:
+def _concentration_test(counts: Floats, samples: Floats) -> float:
     """Whether two rows of the batch share a level far more often than in training (Simpson)."""
     trained, rows = samples
     if rows < 3 or not counts[0].any():
@@ -150,15 +156,11 @@ def _of_concentration(counts: Floats, samples: Floats) -> float:
     return float(stats.gamma.sf(found, same**2 / variance, scale=variance / same))
 
 
-def _of_mean(counts: Floats, edges: Floats) -> float:
-    """The held-out answers came from parts of the model, so they vouch only for its mean answer."""
+def _mean_test(counts: Floats, edges: Floats) -> float:
+    """Whether the mean differs between two histograms with these edges."""
     ends = np.r_[edges[0], edges.repeat(2), edges[-1]]
     values = (ends[:-1] + ends[1:]) / 2  # [bin]
-    return _of_scores(counts, (values - values.mean()) / (np.ptp(values) or 1))
-
-
-def _novelty_counts(ranks: Floats) -> Ints:
-    return np.bincount(np.searchsorted(_NOVELTY_RANKS, ranks), minlength=len(_NOVELTY_RANKS) + 1)
+    return _score_test(counts, (values - values.mean()) / (np.ptp(values) or 1))
 
 
 def _novelty_verdict(detector: Detector, batch: Ints, design_effect: float) -> _Verdict:
@@ -169,8 +171,8 @@ def _novelty_verdict(detector: Detector, batch: Ints, design_effect: float) -> _
     rows = np.array([min(thresholds.rows, _MOST_NOVELTY_ROWS), batch.sum() / design_effect])
     above = np.column_stack([shares, batch[::-1].cumsum()[-2::-1] / batch.sum()])  # [rank, sample]
     ordinary = -np.diff(np.r_[1, shares, 0]) * thresholds.rows
-    p_values = [_of_excess(own * rows, rows) for own in above]
-    return _Verdict(_psi(np.array([ordinary, batch])), _least(p_values))
+    p_values = [_fisher_greater(own * rows, rows) for own in above]
+    return _Verdict(_psi(np.array([ordinary, batch])), _bonferroni(p_values))
 
 
 def _psi(counts: Array) -> float:
@@ -182,18 +184,18 @@ def _psi(counts: Array) -> float:
     return float((after - before) @ np.log(after / before))
 
 
-def _of_order(counts: Floats) -> list[float]:
+def _ordered_tests(counts: Floats) -> list[float]:
     """P-values for ordered bins: of any change, of one bin's, of location, and of spread."""
     counts = counts[:, counts.any(axis=0)]
     if counts.shape[1] < 2 or not counts.any(axis=1).all():
         return []
     shares = counts.sum(axis=0) / counts.sum()
     normal = special.ndtri(np.cumsum(shares) - shares / 2)  # van der Waerden's and Klotz's scores
-    scored = [_of_scores(counts, scores) for scores in (normal, np.minimum(normal**2, 4))]
-    return [_chi_squared(counts), _of_cells(counts), *scored]
+    scored = [_score_test(counts, scores) for scores in (normal, np.minimum(normal**2, 4))]
+    return [_chi_squared(counts), _fisher(counts), *scored]
 
 
-def _of_scores(counts: Floats, scores: Floats) -> float:
+def _score_test(counts: Floats, scores: Floats) -> float:
     """Whether the mean score of the cells differs between the samples."""
     shares, rows = counts.sum(axis=0) / counts.sum(), counts.sum(axis=1)
     variance = shares @ (scores - shares @ scores) ** 2
@@ -203,7 +205,7 @@ def _of_scores(counts: Floats, scores: Floats) -> float:
     return float(2 * special.ndtr(-abs(after - before) / np.sqrt(variance * (1 / rows).sum())))
 
 
-def _of_cells(counts: Floats, rows: Floats | None = None) -> float:
+def _fisher(counts: Floats, rows: Floats | None = None) -> float:
     """Fisher's exact test of each cell against the other `rows`. It holds for the rarest cell."""
     cells = np.round(counts[:, counts.any(axis=0)])
     rows = cells.sum(axis=1) if rows is None else np.maximum(np.round(rows), cells.sum(axis=1))
@@ -213,7 +215,7 @@ def _of_cells(counts: Floats, rows: Floats | None = None) -> float:
         cells = cells[:, :1]
     urn = rows.sum(), cells.sum(axis=0), rows[1]
     fewer, more = stats.hypergeom.cdf(cells[1], *urn), stats.hypergeom.sf(cells[1] - 1, *urn)
-    return _least(2 * np.minimum(fewer, more))
+    return _bonferroni(2 * np.minimum(fewer, more))
 
 
 def _chi_squared(counts: Floats) -> float:
@@ -222,12 +224,11 @@ def _chi_squared(counts: Floats) -> float:
     counts = counts[:, counts.sum(axis=0) * rows.min() / rows.sum() >= _LEAST_EXPECTED]
     if counts.shape[1] < 2 or not counts.any(axis=1).all():
         return 1.0
-    expected = np.outer(counts.sum(axis=1), counts.sum(axis=0)) / counts.sum()
-    return float(special.chdtrc(counts.shape[1] - 1, ((counts - expected) ** 2 / expected).sum()))
+    return float(stats.chi2_contingency(counts, correction=False).pvalue)
 
 
-def _least(p_values: Floats | list[float]) -> float:
-    """One p-value for several tests (Bonferroni)."""
+def _bonferroni(p_values: Floats | list[float]) -> float:
+    """One p-value for several tests."""
     return float(min(len(p_values) * min(p_values), 1)) if len(p_values) else 1.0
 
 

@@ -7,7 +7,6 @@ forwards and backwards, which is exact up to interactions of pairs (Mitchell et 
 """
 
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass
 from math import comb
 from typing import Any
 
@@ -21,7 +20,7 @@ from dubito.data.inputs import cells_of, columns_of
 from dubito.data.targets import Labels
 from dubito.errors import InputError
 from dubito.predictive.costs import class_number
-from dubito.review import profile_of
+from dubito.review import free_name, profile_of
 from dubito.runtime.model import Model
 
 BASE = "base"
@@ -64,14 +63,6 @@ def explain(model: Model, X: Any, label: object = None) -> pd.DataFrame:
     return pd.DataFrame(columns, index=index)
 
 
-def free_name(name: str, reserved: tuple[str, ...], names: tuple[str, ...]) -> str:
-    """One of the user's `names`, with `input_` before it if a result has that name already."""
-    if name in reserved:
-        while name in reserved or name in names:
-            name = f"input_{name}"
-    return name
-
-
 def shapley_values(
     answer: Callable[[EncodedTable], Floats],
     table: EncodedTable,
@@ -90,44 +81,32 @@ def shapley_values(
             "The report's permutation importance has no such limit."
         )
     on_background, parts = answer(background), np.zeros((len(table), len(names)))
-    for prototype, game in _games(len(names), len(background)):
-        is_own = game.coalitions[:, owners]  # [coalition, encoded column]
+    for prototype, (coalitions, weights) in enumerate(_games(len(names), len(background))):
+        is_own = coalitions[:, owners]  # [coalition, encoded column]
         step = max(_CELLS // (len(is_own) * max(table.columns, on_background.shape[1])), 1)
         for start in range(0, len(table), step):
             rows = slice(start, start + step)
-            mixed = _mixed(
-                table.take(rows), background.take(slice(prototype, prototype + 1)), is_own
-            )
+            mixed = _mixed(table.take(rows), background.take(np.array([prototype])), is_own)
             answers = answer(mixed)[np.arange(len(mixed)), outputs[rows].repeat(len(is_own))]
             # Less the empty coalition's, so that a large mean does not swamp small parts.
             gains = answers.reshape(-1, len(is_own)) - on_background[prototype, outputs[rows], None]
-            parts[rows] += game.credit(gains)
+            parts[rows] += [row @ weights for row in gains]  # by row, so any batch rounds alike
+    parts /= len(background)
     return on_background.mean(axis=0)[outputs], dict(zip(names.tolist(), parts.T, strict=True))
 
 
-@dataclass(frozen=True)
-class _Game:
-    """Coalitions to try against one prototype, and how their values become parts."""
+def _games(columns: int, prototypes: int) -> Iterator[tuple[Bools, Floats]]:
+    """For each prototype, the coalitions to try and their weights, both [coalition, column].
 
-    coalitions: Bools  # [coalition, column]
-    weights: Floats  # [coalition, column]
-
-    def credit(self, gains: Floats) -> Floats:
-        """[row, column] from `gains` [row, coalition]. Row by row, so any batch rounds alike."""
-        return np.array([row @ self.weights for row in gains])
-
-
-def _games(columns: int, prototypes: int) -> Iterator[tuple[int, _Game]]:
-    """The same for every row and every call."""
-    budget = _EVALUATIONS // prototypes
-    rng = np.random.default_rng(0)
-    for prototype in range(prototypes):
+    They are the same for every row and every call.
+    """
+    budget, rng = _EVALUATIONS // prototypes, np.random.default_rng(0)
+    for _ in range(prototypes):
         if 2**columns <= budget:
-            coalitions, weights = _every_coalition(columns)
+            yield _every_coalition(columns)
         else:
             orders = [rng.permutation(columns) for _ in range(max(budget // (2 * columns), 1))]
-            coalitions, weights = _along_orders([*orders, *(order[::-1] for order in orders)])
-        yield prototype, _Game(coalitions, weights / prototypes)
+            yield _along_orders([*orders, *(order[::-1] for order in orders)])
 
 
 def _every_coalition(columns: int) -> tuple[Bools, Floats]:

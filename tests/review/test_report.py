@@ -15,9 +15,9 @@ from dubito import Config
 from dubito.config import FitOptions
 from dubito.data.targets import Labels
 from dubito.data.training import TrainingSet
-from dubito.job import Parameters, train
+from dubito.job import Job, Parameters
 from dubito.progress import Silent
-from dubito.report.evidence import Evidence
+from dubito.review.evidence import Evidence
 
 pytestmark = pytest.mark.slow
 
@@ -131,9 +131,7 @@ def test_held_out_rows_are_answered_only_by_members_that_never_saw_them():
     X, y = patients(120, seed=0)
     data = TrainingSet.prepare(X, y, target_type=Labels)
     options = FitOptions(effort="quick", config=Config(epochs=2), seed=0)
-    model, held_out = train(
-        data, Parameters(options, None, False), Silent(), started=time.monotonic()
-    )
+    model, held_out = Job(Parameters(options), Silent(), time.monotonic()).train(data)
     outcomes = Evidence.of_held_out(model, data, held_out).outcomes
     nll = dubito.metrics.nll(outcomes.targets, outcomes.summary.probabilities)
     assert nll == pytest.approx(model.held_out_scores["nll"], abs=1e-7)

@@ -5,12 +5,11 @@ import pandas as pd
 import pytest
 
 from dubito.data.times import Times
-from dubito.report.concerns import concerns
-from dubito.report.evidence import Evidence
-from dubito.report.slices import by_period, by_value
+from dubito.review.concerns import concerns
+from dubito.review.evidence import Evidence, by_period, by_value
 
 
-def said(estimator, X, y, by=(), **options):
+def said(estimator, X, y, by=None, **options):
     model = estimator._model
     return "\n".join(
         concerns(Evidence.of_new_rows(model, X, y, policy=model.policy(**options), by=by))
@@ -19,7 +18,7 @@ def said(estimator, X, y, by=(), **options):
 
 def test_a_sound_model_raises_none(cost_model, relapse_model, visits):
     X, relapses, cost, _ = visits(1000, seed=1)
-    assert said(cost_model, X, cost, by=[X["ward"]]) == ""
+    assert said(cost_model, X, cost, by="ward") == ""
     assert said(relapse_model, X, relapses, costs={"yes": 8}, refer_cost=2) == ""
 
 
@@ -41,7 +40,7 @@ def test_a_subgroup_that_is_covered_too_seldom_is_named(cost_model, visits):
     X, _, y, health = visits(1000, seed=1)
     covered = y.between(*cost_model.predict_interval(X).T)[health == "poor"]
     named = f"poor ({covered.mean():.0%} of {len(covered)} rows)"
-    assert said(cost_model, X, y, by=[health]) == f"Coverage is low where 'health' is {named}."
+    assert said(cost_model, X, y, by=health) == f"Coverage is low where 'health' is {named}."
 
 
 def test_biased_totals_and_no_skill_are_named(cost_model, relapse_model, visits):

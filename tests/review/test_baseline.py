@@ -5,7 +5,7 @@ from scipy.stats import bernoulli, norm
 
 from dubito.data.targets import Labels, Quantity
 from dubito.data.training import TrainingSet
-from dubito.findings.baseline import baseline_scores
+from dubito.review.baseline import baseline_scores, block_means
 from dubito.runtime.model import HeldOut
 
 
@@ -45,3 +45,9 @@ def test_it_is_never_scored_on_its_own_training_rows(split):
 def test_a_class_with_one_row_leaves_the_scores_finite():
     X = np.random.default_rng(0).normal(size=(20, 2))
     assert 0 < scores(X, ["rare"] + ["common"] * 19, Labels)["nll"] < 1
+
+
+def test_thumbnails_are_block_means():
+    pixels = np.random.default_rng(0).integers(256, size=(5, 16, 24, 3), dtype=np.uint8)
+    means = pixels.reshape(5, 8, 2, 8, 3, 3).mean(axis=(2, 4)).reshape(5, -1)
+    np.testing.assert_allclose(block_means(pixels, 8, 8), means)

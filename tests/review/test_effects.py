@@ -3,7 +3,7 @@ import pytest
 
 from dubito.data.encoded import EncodedTable, TableLayout
 from dubito.predictive.design import Design
-from dubito.report.importance import each_column_shuffled, permutation_importance
+from dubito.review.effects import each_column_shuffled, partial_dependence, permutation_importance
 
 
 def table_of(numbers, names):
@@ -49,3 +49,13 @@ def test_the_parts_of_one_column_move_together():
     assert (first == second).all()
     assert (first == other).mean() < 0.1
     assert sorted(other) == values.tolist()
+
+
+def test_an_effect_is_the_mean_prediction_with_the_column_set(cost_model, visits):
+    X, model = visits(100, seed=1)[0], cost_model._model
+    table, names = model.schema.encode(X), ["dose", "ward"]
+    found = [*partial_dependence(table, model.schema, names, lambda x: model.predict(x).mean())]
+    assert [effect.is_curve for effect in found] == [True, False]
+    for effect in found:
+        expected = [model.predict(X.assign(**{effect.column: v})).mean() for v in effect.values]
+        np.testing.assert_allclose(effect.answers, expected, rtol=1e-5)
