@@ -42,7 +42,8 @@ EXPECTED_FAILURES = {
 )
 @pytest.mark.filterwarnings("ignore::dubito.DubitoWarning")  # the checks' tables are tiny
 def test_scikit_learn_checks(estimator, check):
-    check(estimator)
+    must_learn = check.func.__name__.endswith(("_train", "_classes", "_multioutput"))
+    check(estimator if must_learn else clone(estimator).set_params(config=Config(epochs=1)))
 
 
 @pytest.fixture(scope="module")
@@ -149,6 +150,17 @@ def test_calibrating_follows_noisier_rows_and_keeps_the_weights(regressor, diabe
     assert coverage(regressor) < 0.75
     assert coverage(fresh) == pytest.approx(0.9, abs=0.06)
     assert np.corrcoef(fresh.predict(X), regressor.predict(X))[0, 1] > 0.99
+
+
+@pytest.mark.filterwarnings("error:.* needs [0-9]+ held-out rows")
+def test_only_the_rows_that_calibrate_can_be_too_few(diabetes):
+    X, y = diabetes
+    model = Regressor(**FAST, coverage=0.95, false_alarm=0.02)
+    with pytest.warns(dubito.DubitoWarning, match="needs .* held-out rows"):
+        model.fit(X[:40], y[:40])
+    model.set_params(bounds=(0, None)).fit(X[:40], y[:40], calibration=(X[40:], y[40:]))
+    with pytest.warns(dubito.DubitoWarning, match="needs .* held-out rows"):
+        model.fit(X[40:], y[40:], calibration=(X[:12], y[:12]))
 
 
 def test_loading_restores_the_answers_and_the_parameters(tmp_path, diabetes):

@@ -52,6 +52,17 @@ def fast(folder):
     return ["--method", "plain", "--effort", "quick", "--seed", 0, "--config", folder / "fast.toml"]
 
 
+@pytest.fixture
+def training_raises(monkeypatch):
+    def arrange(error):
+        def fit_model(*_, **__):
+            raise error
+
+        monkeypatch.setattr("dubito.fit.pipeline.fit_model", fit_model)
+
+    return arrange
+
+
 def _loans(rows, seed):
     rng = np.random.default_rng(seed)
     income, region = rng.normal(50, 10, rows).round(2), rng.choice(["north", "south"], rows)

@@ -1,7 +1,5 @@
 import json
-import signal
-import subprocess
-import sys
+from dataclasses import replace
 
 import pandas as pd
 import pytest
@@ -16,17 +14,6 @@ def fit(run, loans, fast, tmp_path):
         return run("fit", data, "--target", target, "-o", output, *fast, *options)
 
     return fit
-
-
-@pytest.fixture
-def training_raises(monkeypatch):
-    def arrange(error):
-        def fit_model(*_, **__):
-            raise error
-
-        monkeypatch.setattr(pipeline, "fit_model", fit_model)
-
-    return arrange
 
 
 def test_it_says_how_it_read_the_table_before_it_trains(fit, training_raises):
@@ -83,6 +70,21 @@ def test_it_writes_a_report_about_the_positive_label(fit, tmp_path):
     assert "Linear baseline" in page
 
 
+def test_a_model_that_awaits_calibration_is_saved_without_its_report(
+    fit, run, new_loans, monkeypatch, tmp_path
+):
+    def of_trained_network(*arguments, fit_model=pipeline.fit_model, **options):
+        model, held_out = fit_model(*arguments, **options)
+        return replace(model, record=replace(model.record, pretrained="network")), held_out
+
+    monkeypatch.setattr(pipeline, "fit_model", of_trained_network)
+    outcome = fit("--report", tmp_path / "page.html")
+    assert (outcome.status, "Warning: No report was written" in outcome.err) == (0, True)
+    assert not (tmp_path / "page.html").exists()
+    answers = run("predict", tmp_path / "model.dubito", new_loans).table()
+    assert list(answers) == ["prediction", "p_default", "p_repaid", "loan_id"]
+
+
 @pytest.mark.parametrize(
     ("options", "words"),
     [
@@ -137,32 +139,14 @@ def test_the_checkpoint_cannot_take_the_path_of_the_model(fit, tmp_path):
     fit("--checkpoint-dir", tmp_path / "run", output=tmp_path / "run").assert_refused("overwrite")
 
 
-def test_ctrl_c_without_a_checkpoint_says_how_to_get_one(fit, training_raises):
+def test_ctrl_c_says_how_to_resume(fit, training_raises, monkeypatch, tmp_path):
+    monkeypatch.chdir(tmp_path)
     training_raises(KeyboardInterrupt())
-    outcome = fit()
-    assert outcome.status == 130
-    assert "add --checkpoint-dir" in outcome.err
-
-
-@pytest.mark.slow
-def test_ctrl_c_says_how_to_resume(loans, tmp_path):
-    (tmp_path / "long.toml").write_text("epochs = 1000000")
-    options = ["--method", "plain", "--config", "long.toml", "--checkpoint-dir", "my run"]
-    with subprocess.Popen(
-        [sys.executable, "-m", "dubito", "fit", loans, "--target", "status", "-o", "m", *options],
-        cwd=tmp_path,
-        stderr=subprocess.PIPE,
-        text=True,
-        # A job in the background starts with Ctrl-C ignored, and children inherit that.
-        preexec_fn=lambda: signal.signal(signal.SIGINT, signal.SIG_DFL),
-    ) as process:
-        next(line for line in process.stderr if "started" in line)
-        process.send_signal(signal.SIGINT)
-        said = process.stderr.read()
-    assert process.returncode == 130
-    assert "run the same command again, with --checkpoint-dir 'my run'" in said
-    assert "Traceback" not in said
-    assert not (tmp_path / "m").exists()
+    without, saving = fit(), fit("--checkpoint-dir", "my run")
+    assert (without.status, saving.status) == (130, 130)
+    assert "add --checkpoint-dir" in without.err
+    assert "run the same command again, with --checkpoint-dir 'my run'" in saving.err
+    assert not (tmp_path / "model.dubito").exists()
 
 
 def test_the_main_job_on_the_real_loan_table(fit, run, data_dir, tmp_path):

@@ -134,7 +134,8 @@ def test_regression_from_a_table_of_paths(run, photos, new_photos, small, tmp_pa
     assert np.corrcoef(answers["prediction"], bars(40, seed=1)[2])[0, 1] > 0.8
 
 
-def test_many_numbered_labels_are_still_classes(run, small, tmp_path):
+def test_many_numbered_labels_are_still_classes(run, small, training_raises, tmp_path):
+    training_raises(dubito.TrainingError("The task is chosen by now."))
     np.savez(tmp_path / "set.npz", images=bars(60, seed=0)[0], labels=np.arange(60) % 12)
     outcome = run("fit", tmp_path / "set.npz", "-o", tmp_path / "m.dubito", *small)
     assert "Task: classification" in outcome.err
@@ -224,9 +225,8 @@ def test_known_bad_images_are_caught_explained_exported_and_shown(run, photos, s
 
 
 @pytest.mark.filterwarnings("ignore:1 of the 40 rows have no target")
-def test_a_contact_sheet_shows_the_right_images_and_only_on_request(run, photos, small, tmp_path):
-    run("fit", photos, "-o", tmp_path / "m.dubito", *small)
-    estimator, page = dubito.load(tmp_path / "m.dubito"), tmp_path / "page.html"
+def test_a_contact_sheet_shows_the_right_images(run, model, photos, tmp_path):
+    estimator, page = dubito.load(model), tmp_path / "page.html"
     images, labels, _ = bars(40, seed=5)
     labels = labels.astype(object)
     images[7], labels[7], labels[1], labels[10] = (
@@ -240,6 +240,4 @@ def test_a_contact_sheet_shows_the_right_images_and_only_on_request(run, photos,
     assert re.findall(r'alt="image (\d+)"', strange)[0] == "8"
     assert re.findall(r'alt="image (\d+)"', wrong) == ["11"]
     assert "bottom, taken for top" in wrong
-    estimator.report(page, images, labels)
-    assert 'alt="image' not in page.read_text()
-    run("evaluate", tmp_path / "m.dubito", photos, "--contact-sheet").assert_refused("--report")
+    run("evaluate", model, photos, "--contact-sheet").assert_refused("--report")

@@ -48,8 +48,8 @@ def users_folder(tmp_path, monkeypatch, loans, new_loans):
 @pytest.mark.usefixtures("users_folder")
 @pytest.mark.parametrize("page", ["README.md", "docs/commands.md", "docs/images.md"])
 def test_the_commands_run_in_order(page, run, fast):
-    haste = {"fit": fast, "demo": ["--time-limit", 2]}
-    haste["compare"] = ["--methods", "plain", "--time-limit", 2]
+    haste = {"fit": fast, "compare": ["--methods", "plain", "--effort", "quick"]}
+    haste["demo"] = ["--help"]  # it has a test of its own
     for command in commands_of(page):
         outcome = run(*command, *haste.get(command[0], []))
         assert outcome.status == 0, (command, outcome.err)

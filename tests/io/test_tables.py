@@ -223,7 +223,7 @@ def test_labels_print_as_the_file_spelled_them(save, first, second):
 
 def test_find_column():
     frame = pd.DataFrame(columns=["Loan_Status", "a", "A"])
-    assert (find_column(frame, " loan status"), find_column(frame, "A")) == ("Loan_Status", "A")
+    assert [find_column(frame, name).name for name in (" loan status", "A")] == ["Loan_Status", "A"]
     with pytest.raises(InputError, match="Choose from 'Loan_Status', 'a', 'A'"):
         find_column(frame, "target")
 

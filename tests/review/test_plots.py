@@ -43,7 +43,9 @@ def test_the_confusion_matrix_is_of_the_labels_that_the_costs_decide(relapse_mod
     model, costs = relapse_model._model, {"yes": 8}
     found = confusion(Evidence.of_new_rows(model, X, y, policy=model.policy(costs=costs)))
     answers = relapse_model.assess(X, costs=costs)
-    assert np.array([*found["counts"]]).tolist() == confusion_matrix(y, answers["prediction"]).tolist()
+    assert (
+        np.array([*found["counts"]]).tolist() == confusion_matrix(y, answers["prediction"]).tolist()
+    )
     is_missed = (answers["prediction"] == "no") & (answers["decision"] == "accept") & (y == "yes")
     assert found.loc["yes", "accepted_wrong"] == is_missed.sum() > 0
 
