@@ -186,7 +186,7 @@ class EstimatorFlags:
     def parameters(self) -> Parameters:
         """Parsed and checked."""
         given, names = dict(vars(self)), self.augment.replace(",", " ").split()
-        parsed = {
+        parsed: dict[str, Any] = {
             "bounds": "auto" if self.bounds == "auto" else _bounds(self.bounds),
             "image_size": None if self.image_size is None else _image_size(self.image_size),
             "augment": self.augment if self.augment in ("auto", "none") else names,

@@ -46,8 +46,8 @@ def z_bound(tests: int) -> float:
 
 def _label_skill(evidence: Evidence) -> Iterator[str]:
     classes, labels, decided = evidence.classes, evidence.sample.targets, evidence.choice.labels
-    scores, shares = evidence.scores, np.bincount(labels, evidence.weights, len(classes))
-    shares = shares / evidence.rows
+    scores = evidence.scores
+    shares = np.bincount(labels, evidence.weights, len(classes)) / evidence.rows
     if not np.ptp(labels):  # a constant answer is then the right one
         return
     if not np.ptp(decided):

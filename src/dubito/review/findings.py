@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import asdict, dataclass, field, replace
+from itertools import compress
 from typing import Self
 
 import numpy as np
@@ -108,7 +109,7 @@ def neglect_warnings(counts: Floats, classes: Sequence[object]) -> list[str]:
     is_neglected = (rows >= _FEWEST_CLASS_ROWS) & (found < _LOW_RECALL * rows) & (2 * called < rows)
     if not is_neglected.any():
         return []
-    names = [classes[i] for i in np.flatnonzero(is_neglected)]
+    names = list(compress(classes, is_neglected))
     subject = f"label {names[0]!r} is" if len(names) == 1 else f"labels {listed(names)} are"
     return [
         f"The {subject} {'hardly ever' if called[is_neglected].any() else 'never'} predicted: "

@@ -56,8 +56,9 @@ def _exits(architecture: Architecture) -> list[int]:
 
 
 def _network_caption(architecture: Architecture) -> Iterator[str]:
-    yield "Rows pass from left to right, and taller layers are wider. Blue layers have fixed"
-    yield "weights; orange ones are Bayesian, and answer with several frozen draws."
+    yield "Rows pass from left to right, and taller layers are wider."
+    yield "Blue layers have fixed weights."
+    yield "Orange ones are Bayesian, and answer with several frozen draws."
     if architecture.depth:
         yield "The line above joins the early exits: one pass gives an answer at every depth."
     if architecture.members > 1:

@@ -77,7 +77,8 @@ def house_style() -> AbstractContextManager[None]:
 
 def new_axes(width: float = 4.6, height: float = 3.1, **settings: Any) -> Axes:
     """Axes on a figure that pyplot does not know, so that no window or backend is involved."""
-    return Figure(figsize=(width, height), layout="constrained").add_subplot(**settings)
+    axes: Axes = Figure(figsize=(width, height), layout="constrained").add_subplot(**settings)
+    return axes
 
 
 def label_plots(evidence: Evidence) -> list[Plot]:
