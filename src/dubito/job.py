@@ -3,7 +3,7 @@
 import time
 import warnings
 from collections.abc import Iterator, Mapping
-from contextlib import contextmanager, nullcontext
+from contextlib import ExitStack, contextmanager, nullcontext
 from dataclasses import dataclass, fields, replace
 from functools import partial
 from numbers import Integral
@@ -150,14 +150,12 @@ class Job:
     @contextmanager
     def open(cls, parameters: Parameters, started: float, verbose: Verbosity) -> Iterator[Self]:
         """Hold the lock on the checkpoint folder, and show progress, until the block ends."""
-        from dubito.fit.checkpoints import locked
+        with ExitStack() as stack:
+            if parameters.options.checkpoint_dir is not None:
+                from dubito.fit.checkpoints import locked
 
-        folder = parameters.options.checkpoint_dir
-        with (
-            nullcontext() if folder is None else locked(folder),
-            progress_display(verbose) as shown,
-        ):
-            yield cls(parameters, shown, started)
+                stack.enter_context(locked(parameters.options.checkpoint_dir))
+            yield cls(parameters, stack.enter_context(progress_display(verbose)), started)
 
     def prepare(self, X: Any, y: Any, **given: Any) -> TrainingSet:
         """Read the rows, through the backbone if there is one. See `TrainingSet.prepare`."""
@@ -233,9 +231,8 @@ class Job:
         try:
             return fit_model(data, options, self.progress, started=started)
         except KeyboardInterrupt as interrupt:
-            advice = (
-                "call fit again with the same" if options.checkpoint_dir else "next time give a"
-            )
+            is_kept = options.checkpoint_dir is not None
+            advice = "call fit again with the same" if is_kept else "next time give a"
             interrupt.add_note(f"To resume, {advice} checkpoint_dir.")
             raise
 
