@@ -60,12 +60,6 @@ class Parameters:
             )
         return parameters
 
-    @property
-    def hub_name(self) -> str | None:
-        """The backbone's name, if it is a public model and not a folder or a module."""
-        name = self.backbone if isinstance(self.backbone, str) else None
-        return None if name and name != "auto" and Path(name).expanduser().is_dir() else name
-
     def attached_to(self, model: Model) -> Model:
         """The model, remembering these. A file is shared, so checkpoint and device stay out."""
         options = self.options
@@ -77,7 +71,7 @@ class Parameters:
             "image_size": np.asarray(self.image_size).tolist(),
             "augment": options.augment,
             "bounds": options.bounds,
-            "backbone": self.hub_name,
+            "backbone": _hub_name(self.backbone),
             "config": options.config.to_json(),
             "random_state": options.seed,
             "verbose": self.verbose,
@@ -203,8 +197,8 @@ class Job:
             self._say_what_was_caught(model, len(data.unfamiliar))
 
         # `wrap` is for rows that the network has not seen, and a public model has seen none.
-        are_unseen = calibration == "split" or model.record.method == "wrap" or parameters.hub_name
-        if model.record.pretrained is None or are_unseen:
+        is_exempt = model.record.method == "wrap" or _hub_name(parameters.backbone)
+        if model.record.pretrained is None or calibration == "split" or is_exempt:
             scores = compare_with_baseline(model, data.with_target(model.target), held_out)
             model = Findings(*scores, leaks).attached_to(model)
         else:  # a temperature or a score from rows that it may have learnt would flatter it
@@ -269,6 +263,12 @@ def _row_hashes(rows: TrainingSet | Sample) -> Iterator[int]:
         feeds = rows.inputs.take(batch).feeds().values()
         for cells in zip(rows.targets[batch], *feeds, strict=True):
             yield hash(tuple(part.tobytes() for part in cells))
+
+
+def _hub_name(backbone: object) -> str | None:
+    """The backbone's name, if it is a public model and not a folder or a module."""
+    name = backbone if isinstance(backbone, str) else None
+    return None if name and name != "auto" and Path(name).expanduser().is_dir() else name
 
 
 def _plain(value: object) -> object:
