@@ -17,12 +17,11 @@ import numpy as np
 import pandas as pd
 import pytest
 
-from dubito.data.inputs import schema_from_json, schema_to_json
-from dubito.data.schema import TableSchema
+from dubito.data.table import TableSchema
 from dubito.data.targets import Labels, Quantity, infer_task, missing_targets
 from dubito.errors import InputError
 from dubito.io.tables import read_table
-from dubito.runtime.file import load_model
+from dubito.runtime.file import Codec, load_model
 
 pytestmark = pytest.mark.filterwarnings("ignore::dubito.DubitoWarning")
 
@@ -102,7 +101,7 @@ def test_cells():
             assert len(kind.infer(y).encode(y)) == len(y)
         kind = rng.choice([None, None, None, "number", "date", "category"])
         schema = TableSchema.infer(first, kind and {"x": kind}, rng.choice([(), ("9", "NA")]))
-        saved = schema_from_json(json.loads(json.dumps(schema_to_json(schema))))
+        saved = Codec().decode(json.loads(json.dumps(Codec().encode(schema))))
         try:
             tables = schema.encode(first), saved.encode(first)
         except InputError as error:

@@ -1,9 +1,9 @@
 """The record from which a network is built."""
 
 from collections.abc import Iterator, Sequence
-from dataclasses import asdict, dataclass, replace
+from dataclasses import dataclass, replace
 from itertools import islice
-from typing import Any, ClassVar, Literal, Self
+from typing import ClassVar, Literal, Self
 
 ACTIVATIONS = ("relu", "elu", "selu", "sigmoid", "relu6", "leaky_relu", "silu")
 
@@ -127,29 +127,6 @@ class Architecture:
         """Without the blocks past `depth`."""
         exits = self.exit_convolutions[:depth]
         return replace(self, layers=self.layers[:depth], exit_convolutions=exits)
-
-    def to_json(self) -> dict[str, Any]:
-        """Plain values that `json.dumps` takes."""
-        return asdict(self)
-
-    @classmethod
-    def from_json(cls, fields: dict[str, Any]) -> "Architecture":
-        """The inverse of `to_json`."""
-
-        def layers(records: list[dict[str, Any]]) -> tuple[Layer, ...]:
-            return tuple(Layer(**record) for record in records)
-
-        parts: dict[str, Any] = {
-            name: tuple(ConvBlock(layers(b["layers"]), b["skip"]) for b in fields[name])
-            for name in ("input_convolutions", "exit_convolutions")
-        }
-        parts["layers"] = layers(fields["layers"])
-        parts["tail"] = fields["tail"] and Layer(**fields["tail"])
-        if "sites" in fields:
-            sites = (Site(**site | {"layer": Layer(**site["layer"])}) for site in fields["sites"])
-            parts |= {"sites": tuple(sites), "exits": tuple(fields["exits"])}
-            return OwnArchitecture(**fields | parts)
-        return cls(**fields | parts)
 
     def rows(self) -> list[tuple[str, str, str, str]]:
         """Name, width, activation and kind of weights of each layer, input first."""

@@ -1,8 +1,8 @@
-"""What dubito raises on purpose, and how it passes on what other libraries say."""
+"""Errors and warnings, the wording that they share, and what other libraries have to say."""
 
 import logging
 import warnings
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from importlib.util import find_spec
 
@@ -31,8 +31,19 @@ def warn(message: str) -> None:
     warnings.warn(message, DubitoWarning, stacklevel=2)
 
 
+def listed(values: Sequence[object], limit: int = 8) -> str:
+    """The first few values, for a message."""
+    shown = ", ".join(repr(value) for value in values[:limit])
+    return shown if len(values) <= limit else f"{shown} and {len(values) - limit:,} more"
+
+
+def counted(count: int, noun: str) -> str:
+    """As in "1 row" or "1,200 rows"."""
+    return f"{count:,} {noun}{'' if count == 1 else 's'}"
+
+
 def not_installed(module: str | None) -> InputError:
-    """For a module that an install for serving leaves out."""
+    """The refusal for a module that an install for serving leaves out."""
     return InputError(
         f"This needs the module {module}, which an install for serving leaves out. "
         "For all of dubito, run `pip install .` in its source folder."
@@ -46,7 +57,7 @@ def require(module: str) -> None:
 
 
 def gist(error: BaseException) -> str:
-    """The first line of the error that began it all."""
+    """The first line of the root cause."""
     while error.__cause__ is not None:
         error = error.__cause__
     line = str(error).strip().partition("\n")[0] or type(error).__name__
@@ -55,7 +66,7 @@ def gist(error: BaseException) -> str:
 
 @contextmanager
 def quietly() -> Iterator[None]:
-    """The exporter warns of its own internals, and of each optional library that is absent."""
+    """Silences PyTorch's exporter, which warns of its own internals and of absent libraries."""
     levels = {logger: logger.level for logger in map(logging.getLogger, _CHATTY_LOGGERS)}
     for logger in levels:
         logger.setLevel(logging.CRITICAL)

@@ -13,9 +13,9 @@ import pytest
 
 from dubito import DubitoWarning, InputError
 from dubito.data.frames import as_frame
-from dubito.data.inputs import schema_from_json, schema_to_json
-from dubito.data.targets import Labels, Quantity, infer_task, target_from_json
+from dubito.data.targets import Labels, Quantity, infer_task
 from dubito.data.training import TrainingSet
+from dubito.runtime.file import Codec
 
 ROWS = 60
 VALUES = np.random.default_rng(0).uniform(10, 99, ROWS).round(2)
@@ -28,8 +28,14 @@ def prepare(x, y=VALUES, **options):
     return TrainingSet.prepare(table, y, target_type=Quantity, **options)
 
 
+def stored(value):
+    """As it comes back from a model file."""
+    codec = Codec()
+    return codec.decode(json.loads(json.dumps(codec.encode(value))))
+
+
 def saved(data):
-    return schema_from_json(json.loads(json.dumps(schema_to_json(data.schema))))
+    return stored(data.schema)
 
 
 def values(schema, cells):
@@ -77,7 +83,7 @@ def test_another_unit_or_currency_is_refused(trained, same, other):
 
 
 def test_a_target_remembers_its_currency():
-    target = target_from_json(prepare(VALUES, written("${}")).target.to_json(full=True))
+    target = stored(prepare(VALUES, written("${}")).target)
     with pytest.raises(InputError, match=r"in training it was in \$"):
         target.encode(["¥5"])
 
@@ -154,7 +160,7 @@ def test_a_declared_category_wins(make):
     ],
 )
 def test_labels_come_back_as_the_callers_own(y):
-    labels = target_from_json(json.loads(json.dumps(Labels.infer(y).to_json())))
+    labels = stored(Labels.infer(y))
     assert (labels.classes[labels.encode(y)] == y).all()
     np.testing.assert_array_equal(labels.encode(y.astype(object).map(str)), labels.encode(y))
 
@@ -213,7 +219,7 @@ def test_a_marker_is_read_as_an_empty_cell(x, cell, marker):
 def test_a_marker_in_the_target_leaves_its_row_out_and_the_labels_whole_numbers():
     data = TrainingSet.prepare(VALUES[:, None], [0, 1, -9] * 20, target_type=Labels, missing=-9)
     assert (len(data), data.target.classes.tolist()) == (40, [0, 1])
-    assert target_from_json(data.target.to_json()).missing == ("-9",)
+    assert stored(data.target).missing == ("-9",)
     with pytest.raises(InputError, match="missing must list"):
         prepare(VALUES, missing={"x": -9})
 
@@ -224,11 +230,3 @@ def test_a_note_points_at_a_likely_marker():
     assert any("target often has -200" in note for note in prepare(VALUES, x).notes)
     assert not prepare(x.clip(0)).notes
     assert not prepare(x, missing=[-200]).notes
-
-
-def test_what_a_checkpoint_hashes_has_none_of_the_later_fields():
-    data = prepare(pd.Series(written("${}")).mask(VALUES < 20), written("${}"))
-    record = data.schema.to_json()
-    assert list(record) == ["columns", "integer_labels"]
-    for part in (record["columns"][0], data.target.to_json()):
-        assert list(part["habit"]) == ["convention", "separator", "gaps"]

@@ -8,7 +8,7 @@ import pyarrow as pa
 import pytest
 
 from dubito.data.frames import from_arrow
-from dubito.data.schema import TableSchema
+from dubito.data.table import TableSchema
 from dubito.errors import InputError
 
 TRAINING = pd.DataFrame(

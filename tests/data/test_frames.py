@@ -6,7 +6,7 @@ import pytest
 from scipy import sparse
 
 from dubito.data.frames import MAX_COLUMNS, as_frame, as_series
-from dubito.data.schema import TableSchema
+from dubito.data.table import TableSchema
 from dubito.errors import InputError
 
 RECORDS = {

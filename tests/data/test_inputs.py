@@ -4,8 +4,7 @@ import polars as pl
 import pytest
 from PIL import Image
 
-from dubito.data.images import collection
-from dubito.data.images.schema import ImageSchema
+from dubito.data.images import ImageSchema
 from dubito.data.targets import Labels
 from dubito.data.training import TrainingSet
 from dubito.errors import DubitoWarning, InputError
@@ -83,7 +82,7 @@ def test_the_size_is_kept_or_chosen_and_said(sizes, asked, expected):
 def test_a_large_set_is_mapped_from_a_file_that_leaves_no_trace(paths, tmp_path, monkeypatch):
     (cache := tmp_path / "cache").mkdir()
     monkeypatch.setattr("tempfile.tempdir", str(cache))
-    monkeypatch.setattr(collection, "MOST_IN_MEMORY", 1000)
+    monkeypatch.setattr("dubito.arrays.MOST_IN_MEMORY", 1000)
     inputs = prepare(paths).inputs
     assert isinstance(inputs.pixels, np.memmap)
     np.testing.assert_array_equal(inputs.load(), PIXELS)

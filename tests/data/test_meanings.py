@@ -10,11 +10,10 @@ import pytest
 from dubito import DubitoWarning, InputError
 from dubito.data.cells import Dialect
 from dubito.data.encoded import UNSEEN
-from dubito.data.inputs import schema_from_json, schema_to_json
-from dubito.data.schema import TableSchema
+from dubito.data.splits import Times
+from dubito.data.table import TableSchema
 from dubito.data.targets import Labels, Quantity, infer_task
-from dubito.data.times import Times
-from dubito.data.training import TrainingSet
+from dubito.runtime.file import Codec
 
 pytestmark = pytest.mark.filterwarnings("error")
 
@@ -26,11 +25,15 @@ LEVELS = [f"{value:.1f}" for value in RNG.uniform(1, 9, 60)]
 
 def record(cells, kind=None):
     schema = TableSchema.infer(pd.DataFrame({"x": cells}), kind and {"x": kind})
-    return json.loads(json.dumps(schema_to_json(schema)))
+    return json.loads(json.dumps(Codec().encode(schema)))
+
+
+def first_column(stored):
+    return stored["fields"]["columns"][0]["fields"]
 
 
 def fit(cells, kind=None):
-    return schema_from_json(record(cells, kind))
+    return Codec().decode(record(cells, kind))
 
 
 def encoded(schema, cells):
@@ -71,10 +74,10 @@ def test_rows_are_ordered_by_the_moment_and_not_by_the_clock():
     assert np.diff(times.values).tolist() == [7 * 3600]
 
 
-def test_a_model_that_does_not_say_it_is_local_reads_utc():
+def test_a_model_that_is_not_local_reads_utc():
     stored = record(LOCAL)
-    del stored["columns"][0]["habit"]["is_local"]
-    assert_read_alike(schema_from_json(stored), ZONED[0], LOCAL - pd.Timedelta(hours=9))
+    first_column(stored)["format"]["fields"]["is_local"] = False
+    assert_read_alike(Codec().decode(stored), ZONED[0], LOCAL - pd.Timedelta(hours=9))
 
 
 def test_opening_hours_are_no_times_with_a_zone():
@@ -133,10 +136,10 @@ def test_codes_that_differ_in_zeros_stay_apart_if_both_are_common():
     assert fit(["01", "001", "3.1", "3.10"] * 9, "category").layout.cardinalities == (5,)
 
 
-def test_a_model_that_does_not_say_so_leaves_turkish_capitals_unseen():
+def test_a_model_that_does_not_fold_i_leaves_turkish_capitals_unseen():
     stored = record(["İzmir", "Bursa"] * 9)
-    del stored["columns"][0]["folds_i"]
-    assert encoded(schema_from_json(stored), ["İZMİR"]) == UNSEEN
+    first_column(stored)["folds_i"] = False
+    assert encoded(Codec().decode(stored), ["İZMİR"]) == UNSEEN
 
 
 @pytest.mark.parametrize(
@@ -152,9 +155,9 @@ def test_a_model_that_does_not_say_so_leaves_turkish_capitals_unseen():
 )
 def test_a_far_date_that_repeats_is_a_gap(markers):
     cells, blank = DAYS + markers, DAYS + [None] * len(markers)
-    np.testing.assert_array_equal(encoded(fit(cells), cells), encoded(fit(blank), blank))
     with pytest.warns(DubitoWarning, match=f"'x' repeats '{markers[0][:10]}'"):
-        TrainingSet.prepare(pd.DataFrame({"x": cells}), range(len(cells)), target_type=Quantity)
+        schema = fit(cells)
+    np.testing.assert_array_equal(encoded(schema, cells), encoded(fit(blank), blank))
 
 
 @pytest.mark.parametrize(
@@ -212,8 +215,8 @@ def test_bands_stay_levels_and_one_limit_cannot_be_both_ends():
 
 def test_a_bound_that_a_model_stored_as_a_gap_stays_one():
     stored = record(LEVELS)
-    stored["columns"][0]["habit"]["gaps"] = ["<0.5"]
-    assert np.isnan(encoded(schema_from_json(stored), ["<0.5"])).all()
+    first_column(stored)["format"]["fields"]["gaps"] = ["<0.5"]
+    assert np.isnan(encoded(Codec().decode(stored), ["<0.5"])).all()
 
 
 @pytest.mark.parametrize(("cells", "kind"), [(LEVELS, "number"), (DAYS, "date")])
@@ -221,9 +224,9 @@ def test_a_stray_word_of_one_row_is_a_gap_and_is_not_stored(cells, kind):
     stored = record([*cells, "ask Ann"], kind)
     assert "Ann" not in json.dumps(stored)
     with pytest.warns(DubitoWarning, match="'ask Ann' in row 0.*read as missing"):
-        assert np.isnan(encoded(schema_from_json(stored), ["ask Ann"])).all()
+        assert np.isnan(encoded(Codec().decode(stored), ["ask Ann"])).all()
     with pytest.raises(InputError, match=f"not a {kind}"):
-        encoded(schema_from_json(stored), [f"word {n}" for n in range(21)])
+        encoded(Codec().decode(stored), [f"word {n}" for n in range(21)])
 
 
 @pytest.mark.parametrize(

@@ -6,8 +6,9 @@ import pytest
 from sklearn.preprocessing import RobustScaler
 
 from dubito.data.encoded import FARTHEST, UNSEEN
-from dubito.data.schema import TableSchema
+from dubito.data.table import TableSchema
 from dubito.errors import InputError
+from dubito.runtime.file import Codec
 
 ROWS = 60
 NOISE = np.random.default_rng(0).normal(size=ROWS)
@@ -90,7 +91,7 @@ def test_a_scaling_is_no_row_s_own_value(zeros):
 
 def test_a_value_that_one_row_has_is_not_kept_and_reads_as_new():
     schema = fit([*repeat("north", "south"), "Flat 3, Elm Road"])
-    assert "Elm" not in str(schema.to_json())
+    assert "Elm" not in repr(schema)
     assert codes(schema, ["Flat 3, Elm Road", "west"]) == [0, 0]
 
 
@@ -147,7 +148,7 @@ def test_rare_values_are_pooled_and_not_stored():
     common = [f"town {number}" for number in range(400)]
     schema = fit(common * 100 + [f"secret {number}" for number in range(50_000)] + [None])
     assert schema.layout.cardinalities == (257,)
-    assert "secret" not in json.dumps(schema.to_json())
+    assert "secret" not in repr(schema)
     assert codes(schema, ["secret 1", "junk", "town 99", None]) == [254, 254, 255, 256]
 
 
@@ -212,7 +213,7 @@ def test_no_rows_and_empty_columns_are_encoded(frame):
 
 def test_a_schema_survives_json(frame):
     schema = TableSchema.infer(frame)
-    assert TableSchema.from_json(json.loads(json.dumps(schema.to_json()))) == schema
+    assert Codec().decode(json.loads(json.dumps(Codec().encode(schema)))) == schema
 
 
 def test_stated_kinds_overrule():

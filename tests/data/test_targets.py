@@ -4,8 +4,15 @@ import numpy as np
 import pandas as pd
 import pytest
 
-from dubito.data.targets import Labels, Quantity, infer_task, missing_targets, target_from_json
+from dubito.data.targets import Labels, Quantity, infer_task, missing_targets
 from dubito.errors import InputError
+from dubito.runtime.file import Codec
+
+
+def stored(value):
+    """As it comes back from a model file."""
+    codec = Codec()
+    return codec.decode(json.loads(json.dumps(codec.encode(value))))
 
 
 @pytest.mark.parametrize(
@@ -20,7 +27,7 @@ from dubito.errors import InputError
     ],
 )
 def test_labels_keep_their_spelling_and_dtype(y):
-    labels = target_from_json(json.loads(json.dumps(Labels.infer(y).to_json())))
+    labels = stored(Labels.infer(y))
     assert labels.classes.dtype == y.dtype
     np.testing.assert_array_equal(labels.classes, np.unique(y))
     np.testing.assert_array_equal(labels.classes[labels.encode(y)], y)
@@ -65,7 +72,7 @@ def test_bad_targets_are_refused(act, message):
 
 
 def test_a_quantity_remembers_its_decimal_mark():
-    quantity = target_from_json(Quantity.infer(pd.Series(["1,5 €", "2"], name="price")).to_json())
+    quantity = stored(Quantity.infer(pd.Series(["1,5 €", "2"], name="price")))
     assert quantity.name == "price"
     assert quantity.encode(["1,234"]).tolist() == [1.234]
 

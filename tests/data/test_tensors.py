@@ -4,8 +4,8 @@ import torch
 from torch.utils.data import DataLoader, IterableDataset, TensorDataset
 
 from dubito import InputError
-from dubito.data import tensors
-from dubito.data.tensors import TensorSchema, unstreamed
+from dubito.data.loaders import unstreamed
+from dubito.data.tensors import TensorSchema
 
 X, Y = torch.arange(60.0).view(10, 2, 3), torch.arange(10)
 
@@ -27,11 +27,11 @@ class Stream(IterableDataset):
 )
 @pytest.mark.parametrize("room", [100, 10_000])
 def test_a_stream_gives_its_rows_in_memory_or_on_disk(source, room, monkeypatch):
-    monkeypatch.setattr(tensors, "MOST_IN_MEMORY", room)
+    monkeypatch.setattr("dubito.arrays.MOST_IN_MEMORY", room)
     x, y = unstreamed(source)
     np.testing.assert_array_equal(x, X)
     np.testing.assert_array_equal(y, Y)
-    assert isinstance(x.base.base, bytes) == (room > 100)
+    assert isinstance(x, np.memmap) == (room == 100)
 
 
 @pytest.mark.parametrize(

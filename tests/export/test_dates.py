@@ -4,16 +4,15 @@ import pandas as pd
 import pytest
 from onnx import TensorProto
 
-from dubito.data.columns import DateColumn, Scaling
-from dubito.data.parsing import TextFormat
-from dubito.export.dates import read_seconds
-from dubito.tracing.graph import Graph
+from dubito.data.column import Scaling, TextFormat
+from dubito.data.dates import DateColumn
+from dubito.tracing import Graph, declared
 
 
 def read(cells, order=None, **written):
     graph = Graph()
     column = DateColumn("born", "", Scaling(0, 1), TextFormat(order, **written), ())
-    seconds = read_seconds(graph, graph.input("born", TensorProto.STRING), column)
+    seconds = column.trace_seconds(declared(graph, "born", object))
     graph.output("seconds", seconds.name, ["row"], TensorProto.DOUBLE)
     session = onnxruntime.InferenceSession(graph.serialise())
     return session.run(None, {"born": np.array(cells, object)})[0]

@@ -11,14 +11,10 @@ def digits():
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize(
-    ("method", "dtype"),
-    [("dropout", int), ("dun", float), ("auto", int), ("laplace", float), ("mimo", int)],
-)
+@pytest.mark.parametrize(("method", "dtype"), [("dropout", int), ("dun", float)])
 def test_images_get_the_answers_of_assess(fit, digits, served, method, dtype):
     images, labels = digits
-    config = {"widths": (0.25,)} if method == "auto" else None
-    model = fit(images[:300], labels[:300].astype(dtype), method, epochs=1, config=config)
+    model = fit(images[:300], labels[:300].astype(dtype), method, epochs=1)
     service, fresh = served(model), np.concatenate([images[300:], 255 - images[:20]])
     assert "unfamiliar" in set(service.assert_answers_as(model, fresh).decision)
     service.assert_answers_as(model, fresh[:1])

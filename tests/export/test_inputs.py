@@ -4,8 +4,7 @@ import pandas as pd
 import pytest
 
 from dubito import DubitoWarning
-from dubito.data.schema import TableSchema
-from dubito.export.inputs import warn_of_unread_dates
+from dubito.data.table import TableSchema
 
 DAYS = pd.Series(pd.date_range("2023-01-13", periods=30, freq="11D"))
 
@@ -54,9 +53,11 @@ def test_every_node_has_a_name_of_its_own(classifier, tmp_path):
     ("form", "shown"),
     [("%b %d, %Y", "Mmm 99, 9999"), ("%d/%m/%y", "99/99/99"), ("%Y-%m", "9999-99")],
 )
-def test_it_says_which_dates_of_the_fit_it_will_not_read(form, shown):
+def test_it_says_which_dates_of_the_fit_it_will_not_read(fit, served, form, shown):
+    days = pd.DataFrame({"day": DAYS.dt.strftime(form)})
+    model = fit(pd.concat([days] * 4, ignore_index=True), np.linspace(0, 1, 120), epochs=1)
     with pytest.warns(DubitoWarning, match=f"'{shown}', which column 'day'"):
-        warn_of_unread_dates(TableSchema.infer(pd.DataFrame({"day": DAYS.dt.strftime(form)})))
+        served(model)
 
 
 @pytest.mark.filterwarnings("error")
@@ -64,7 +65,7 @@ def test_it_says_which_dates_of_the_fit_it_will_not_read(form, shown):
 def test_it_says_nothing_of_dates_that_it_reads(form):
     schema = TableSchema.infer(pd.DataFrame({"day": DAYS.dt.strftime(form)}))
     assert schema.columns[0].format.patterns
-    warn_of_unread_dates(schema)
+    assert not schema.columns[0].export_warnings()
 
 
 @pytest.mark.parametrize("spelling", ["K{}", " K{}", "10{}.0"])

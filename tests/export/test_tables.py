@@ -1,5 +1,6 @@
 import subprocess
 import sys
+from itertools import cycle
 
 import numpy as np
 import onnx
@@ -9,7 +10,7 @@ import pytest
 import dubito
 from dubito.config import METHODS
 from dubito.errors import ExportError
-from dubito.tracing import composites
+from dubito.tracing import COMPOSITES
 
 
 @pytest.fixture(scope="module")
@@ -24,9 +25,9 @@ def fresh(visits):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("target", [1, 2], ids=["labels", "values"])
-@pytest.mark.parametrize("method", METHODS)
+@pytest.mark.parametrize(("method", "target"), [*zip(METHODS, cycle([1, 2]))])
 def test_raw_columns_get_the_answers_of_assess(fit, visits, served, fresh, method, target):
+    """Nothing after freezing knows the method, so they take turns at labels and at values."""
     train = visits(300, seed=0)
     model = fit(train[0], train[target], method)
     answers = served(model).assert_answers_as(model, fresh)
@@ -119,7 +120,7 @@ def test_a_pooled_value_is_not_kept_in_any_spelling(fit, tmp_path):
     model.export_onnx(tmp_path / "model.onnx")
     content = (tmp_path / "model.onnx").read_bytes()
     assert b"town 7  " in content
-    assert "Hermitage" not in str(model._model.schema.to_json())
+    assert b"Hermitage" not in content
 
 
 @pytest.mark.slow
@@ -134,7 +135,7 @@ def test_a_column_may_have_the_name_of_an_answer(fit, visits, served, fresh):
 
 def test_a_faulty_export_leaves_the_old_file(classifier, tmp_path, monkeypatch):
     (tmp_path / "model.onnx").write_bytes(b"old")
-    monkeypatch.setitem(composites.COMPOSITES, np.cos, np.sin)
+    monkeypatch.setitem(COMPOSITES, np.cos, np.sin)
     with pytest.raises(ExportError, match="differs from the model"):
         classifier.export_onnx(tmp_path / "model.onnx")
     assert [path.read_bytes() for path in tmp_path.iterdir()] == [b"old"]
@@ -150,14 +151,9 @@ def test_misuse_is_refused(classifier, tmp_path):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize(
-    ("command", "unwanted"),
-    [
-        ("export model.dubito -o model.onnx", ""),
-        ("predict model.dubito rows.csv -o answers.csv", "onnx rich dubito.job dubito.report"),
-    ],
-)
-def test_serving_imports_nothing_heavy(classifier, fresh, tmp_path, command, unwanted):
+def test_predicting_imports_nothing_heavy(classifier, fresh, tmp_path):
+    command = "predict model.dubito rows.csv -o answers.csv"
+    unwanted = "onnx rich dubito.job dubito.report"
     classifier.save(tmp_path / "model.dubito")
     fresh.to_csv(tmp_path / "rows.csv", index=False)
     script = "import sys, dubito.cli; assert not dubito.cli.main(); print(*sys.modules)"

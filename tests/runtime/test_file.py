@@ -1,8 +1,6 @@
 import hashlib
 import json
 import pickle
-import subprocess
-import sys
 import zipfile
 from dataclasses import replace
 
@@ -57,15 +55,9 @@ def test_a_reloaded_model_is_the_same(model, people, tmp_path):
     assert first.read_bytes() == second.read_bytes()
 
 
-@pytest.mark.slow
-def test_loading_and_predicting_import_nothing_heavy(saved):
-    script = (
-        "import sys, pandas; from dubito.runtime.file import load_model\n"
-        "row = pandas.DataFrame([dict(height=170, weight=70, age=45, city='Lyon')])\n"
-        "load_model(sys.argv[1]).assess(row)\n"
-        "print(*{'torch', 'sklearn', 'scipy', 'onnx', 'matplotlib'} & set(sys.modules))"
-    )
-    assert not subprocess.check_output([sys.executable, "-c", script, saved]).strip()
+def test_a_file_cannot_supply_the_pickled_module(saved):
+    rewrite(saved, manifest_with(saved, module={"graph": "network.onnx"}), sign=True)
+    assert load_model(saved).module is None
 
 
 def test_the_file_holds_no_training_row(fit, people, tmp_path):
@@ -117,7 +109,6 @@ def test_an_edited_or_added_member_is_refused(saved):
         ({"version": 4}, "newer format 4.*Upgrade"),
         ({"format": "other"}, "not a dubito model"),
         ({"detector": {"record": "os.system", "fields": {}}}, "unknown"),
-        ({"component_weights": [1.0]}, "shape"),
         ({"coverage": 7}, "coverage"),
         ({"schema": None}, "damaged"),
     ],
@@ -128,8 +119,10 @@ def test_a_signed_but_wrong_manifest_is_refused(saved, changes, cause):
         load_model(saved)
 
 
-@pytest.mark.parametrize(("part", "field"), [("task", "widening"), ("detector", "unit")])
-@pytest.mark.parametrize("value", [[], None])
+@pytest.mark.parametrize(
+    ("part", "field"), [("task", "bounds"), ("detector", "unit"), ("network", "component_weights")]
+)
+@pytest.mark.parametrize("value", [[1.0], None])
 def test_a_field_of_the_wrong_type_is_refused_at_loading(regressor, tmp_path, part, field, value):
     save_model(regressor, path := tmp_path / "model")
     record = json.loads(read(path)["manifest.json"])[part]

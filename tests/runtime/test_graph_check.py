@@ -2,7 +2,7 @@ import numpy as np
 import pytest
 from onnx import TensorProto, helper, numpy_helper
 
-from dubito.runtime.graph_check import check_graph
+from dubito.sessions import check_graph
 
 
 def external():

@@ -3,8 +3,7 @@ import onnxruntime
 import pytest
 
 from dubito.arrays import group_maxima, looked_up
-from dubito.tracing.graph import Graph
-from dubito.tracing.traced import declared, tensor_type
+from dubito.tracing import Graph, declared, tensor_type
 
 VALUES = np.random.default_rng(0).integers(-6, 7, (9, 5)) / 2  # with ties
 EDGES = np.array([-2, -1, -1, 0.5, 2.5])

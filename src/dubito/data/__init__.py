@@ -1,1 +1,1 @@
-"""Tables to arrays: files, column types, targets and splits."""
+"""The caller's tables, images and tensors as arrays: kinds of column, schemas, targets, splits."""

@@ -3,18 +3,21 @@
 import re
 import unicodedata
 from collections import Counter
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import asdict, dataclass
+from datetime import date
 from decimal import Decimal
 from functools import cached_property
 from itertools import compress
+from numbers import Real
 from typing import Any, Self
 
 import numpy as np
 import pandas as pd
 
-from dubito.arrays import Array, Bools, Ints
-from dubito.data.numerals import unambiguous
+from dubito.arrays import Array, Bools, Floats, Ints
+from dubito.data.numerals import HALF_WIDTH, read_numeral, unambiguous
+from dubito.errors import InputError
 
 GAPS = frozenset({"", "?", "n/a", "#n/a", "#na", "<na>", "nan", "-nan", "null", "\\n"})
 """Missing in a column of any kind, in any letter case."""
@@ -32,7 +35,13 @@ TRUTHS = {
 
 CODE = re.compile(r"^(?:0[0-9]+|[0-9]{19,})$")  # padded with zeros, or too long for a float
 
+FEW_VALUES = 12
+"""So many distinct numbers may be a scale, as 0, 1, 2 and 3+ are. More are measurements."""
+
 _FRACTION = re.compile(r"[-+]?[0-9]*[.,][0-9]+")
+_WHOLE = re.compile(r"([-+]?[0-9]+)(?:[.,]0{1,2})?")
+_DECIMAL = re.compile(r"[-+]?[0-9]*[.,][0-9]+(?:e[-+]?[0-9]+)?")
+_ISO_DATE = re.compile(r"\d{4}-\d\d-\d\d(?:[ t]\d\d:\d\d:\d\d)?")
 _NOT_CODES = {*GAPS, *DOUBTFUL_GAPS, *TRUTHS}
 _ATTRIBUTE = "dubito"
 
@@ -55,29 +64,29 @@ class Dialect:
         return cls(**data.attrs.get(_ATTRIBUTE, {}))
 
     def attach(self, frame: pd.DataFrame) -> None:
-        """As a plain dict, since pandas writes `attrs` to Parquet as JSON."""
+        """Stores it as a plain dict, since pandas writes `attrs` to Parquet as JSON."""
         frame.attrs[_ATTRIBUTE] = asdict(self)
 
 
 @dataclass(frozen=True)
 class Cells:
-    """Parsing works on the distinct spellings, which are often far fewer than the rows."""
+    """A column, factorised. Each distinct spelling is then parsed once, and not once a row."""
 
     spellings: list[str]  # as `spell` gives them; the last is "", for cells that hold nothing
     index: Ints  # [row] positions in spellings
     originals: Array  # the value behind each spelling but the last
-    column: pd.Series
+    series: pd.Series
 
     @classmethod
-    def of(cls, column: pd.Series) -> Self:
+    def of(cls, series: pd.Series) -> Self:
         """The cells of a column of any dtype."""
         try:
-            index, distinct = column.array.factorize()
+            index, distinct = series.array.factorize()
         except (TypeError, NotImplementedError):  # lists or records, which cannot be hashed
-            index, distinct = pd.factorize(np.array([spell(cell) for cell in column], dtype=object))
+            index, distinct = pd.factorize(np.array([spell(cell) for cell in series], dtype=object))
         values = np.asarray(distinct, dtype=object)
         index = np.where(index < 0, len(values), index)
-        return cls([*map(spell, values), ""], index, values, column)
+        return cls([*map(spell, values), ""], index, values, series)
 
     def counts(self) -> Ints:
         """[spelling] how many rows hold it."""
@@ -100,7 +109,7 @@ class Cells:
 
     @cached_property
     def filled(self) -> Bools:
-        """[spelling] whether it is no gap in a column of numbers or dates."""
+        """[spelling] whether it is a value, and not a gap, in a column of numbers or dates."""
         return ~self.where(may_be_gap)
 
     def are_codes(self) -> bool:
@@ -124,7 +133,12 @@ class Cells:
         """Names the first of the chosen cells and its row, for a message."""
         row, text = int(chosen[self.index].argmax()), self.first(chosen)
         shown = text if len(text) <= 60 else text[:57] + "..."
-        return f"{shown!r} in {name_row(self.column, row)}"
+        return f"{shown!r} in {name_row(self.series, row)}"
+
+    def are_varied(self, chosen: Bools) -> bool:
+        """Whether the chosen spellings are too many for a scale."""
+        distinct, rows = chosen.sum(), self.counts()[chosen].sum()
+        return bool(distinct > FEW_VALUES or (distinct >= 5 and 2 * distinct > rows))
 
 
 def spell(value: object) -> str:
@@ -140,9 +154,21 @@ def spell(value: object) -> str:
     return "" if value is None or value is pd.NA or value is pd.NaT else str(value)
 
 
-def is_plain_number(cell: Any) -> bool:
-    """Whether `numpy.float64` reads this as a column of numbers would. None is NaN."""
-    return type(cell) in (float, bool) or cell is None or (type(cell) is int and abs(cell) < 2**63)
+def plain_form(text: str) -> str:
+    """One form for 1, 1.0 and 1,00, and for full-width and ASCII letters."""
+    text = text.translate(HALF_WIDTH)
+    match = _WHOLE.fullmatch(text)
+    return match[1] if match else text
+
+
+def value_key(text: str) -> str:
+    """One key for what other programs make of a cell: 007 and 7, 1.50 and 1,5, "A." and "a"."""
+    text = plain_form(text.removesuffix(".")).casefold()
+    if _WHOLE.fullmatch(text):
+        return "-" * text.startswith("-") + (text.lstrip("+-0") or "0")
+    if _DECIMAL.fullmatch(text):
+        return repr(read_numeral(text.replace(",", "."))[0]).removesuffix(".0")
+    return text.replace("t", " ").removesuffix(" 00:00:00") if _ISO_DATE.fullmatch(text) else text
 
 
 def may_be_gap(text: str) -> bool:
@@ -166,9 +192,70 @@ def is_total(cell: object) -> bool:
     return spell(cell).lower().rstrip(":") in ("total", "totals", "grand total", "sum")
 
 
-def name_row(column: pd.Series, position: int) -> str:
+def name_row(series: pd.Series, position: int) -> str:
     """A row for a message: counted from 1 in a file, and by its index in a frame."""
-    label = column.index[position]
-    if Dialect.of(column).from_file and isinstance(label, int | np.integer):
+    label = series.index[position]
+    if Dialect.of(series).from_file and isinstance(label, int | np.integer):
         return f"row {label + 1}"
     return f"row {label} (by index)"
+
+
+def marker_list(missing: Any) -> list[Any]:
+    """The values of the argument `missing`, which may be a single one."""
+    is_many = isinstance(missing, Iterable) and not isinstance(missing, str | bytes | Mapping)
+    values = list(missing) if is_many else [missing]
+    if not all(value is None or isinstance(value, str | Real | date) for value in values):
+        raise InputError(f"missing must list text or numbers, as ('***', -200), not {missing!r}.")
+    return [value for value in values if not pd.isna(value)]
+
+
+def as_markers(missing: Any) -> tuple[str, ...]:
+    """The argument `missing` as text, in a fixed order."""
+    return tuple(sorted({*map(spell, marker_list(missing))} - {""}))
+
+
+def marker_numbers(markers: Iterable[str]) -> list[float]:
+    """The markers that are numbers, each also as float32 holds it."""
+    numbers = np.array([read_numeral(value_key(text))[0] for text in markers])
+    with np.errstate(over="ignore"):
+        both = np.append(numbers, numbers.astype(np.float32))
+    return sorted({*both[~np.isnan(both)].tolist()})
+
+
+def marked(series: pd.Series, markers: Sequence[str]) -> Bools:
+    """[row] whether the cell is one of these markers, or of those given for its file."""
+    keys = {*map(value_key, (*markers, *Dialect.of(series).missing))}
+    if not keys or series.dtype.kind == "b":
+        return np.zeros(len(series), bool)
+    if series.dtype.kind in "iuf":
+        return np.isin(series.to_numpy(np.float64, na_value=np.nan), marker_numbers(keys))
+    cells = Cells.of(series)
+    return cells.where(lambda text: value_key(text) in keys)[cells.index]
+
+
+def without_markers(series: pd.Series, markers: Sequence[str]) -> pd.Series:
+    """The column with a gap in place of each marker."""
+    is_marked = marked(series, markers)
+    if not is_marked.any():
+        return series
+    # Whole numbers must not become floats, which would make other labels of them.
+    is_whole = isinstance(series.dtype, np.dtype) and series.dtype.kind in "iu"
+    return (series.convert_dtypes() if is_whole else series).mask(is_marked)
+
+
+def marker_notes(place: str, series: pd.Series, values: Floats) -> list[str]:
+    """A note on an extreme value that repeats far from all others, as -999 for a gap does."""
+    distinct, counts = np.unique(values[np.isfinite(values)], return_counts=True)
+    if len(distinct) <= FEW_VALUES:
+        return []
+    for end, nearest, others in ((0, 1, distinct[1:]), (-1, -2, distinct[:-1])):
+        tail = len(others) // 20
+        spread = float(others[-1 - tail]) - float(others[tail])
+        is_far = abs(float(distinct[end]) - float(distinct[nearest])) > spread
+        text = spell(series.iloc[int((values == distinct[end]).argmax())]).removesuffix(".0")
+        if counts[end] >= 3 and is_far and text.strip("0.,"):  # zero is usually meant
+            return [
+                f"{place} often has {text}, far from its other values. If that marks a gap, give "
+                f"--missing={text} (in Python, missing)."
+            ]
+    return []

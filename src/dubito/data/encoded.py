@@ -1,16 +1,21 @@
-"""Tables, images and tensors as arrays: what the networks and the novelty signals see."""
+"""Tables, images and tensors as the arrays that a network sees, and the contract of a schema."""
 
 import hashlib
 import math
+from abc import ABC, abstractmethod
 from collections.abc import Iterator
 from dataclasses import dataclass
-from typing import ClassVar, Self, TypeAlias
+from typing import TYPE_CHECKING, Any, ClassVar, NamedTuple, Self, TypeAlias
 
 import numpy as np
 import pandas as pd
 
 from dubito.arrays import Array, Floats, Ints, Pixels
-from dubito.data.images.statistics import pixel_statistics
+from dubito.data.pictures import pixel_statistics
+
+if TYPE_CHECKING:
+    from dubito.data.features import Backbone
+    from dubito.data.table import TableSchema
 
 UNSEEN = 0
 """The code of a category that the training rows did not have."""
@@ -20,7 +25,8 @@ FARTHEST = 1e6
 
 _CELLS_PER_BATCH = 4_000_000
 _PIXELS_PER_BATCH = 256 * 32 * 32  # each pixel becomes hundreds of activations
-_VALUES_PER_BATCH, _FEWEST_VALUES = 3 * _PIXELS_PER_BATCH, 3 * 32 * 32  # a token may become as many
+_VALUES_PER_BATCH, _FEWEST_VALUES = 3 * _PIXELS_PER_BATCH, 3 * 32 * 32  # and so does a token
+_PROBED_VALUES, _FEWEST_PROBES, _MOST_PROBES = 64 * 32 * 32, 3, 64
 
 
 @dataclass(frozen=True)
@@ -54,18 +60,19 @@ class EncodedTable:
 
     # A batch is padded to whole blocks: kernels round a lone row and a ragged end differently.
     row_block: ClassVar[int] = 8
+    has_named_columns: ClassVar[bool] = True
 
     def __len__(self) -> int:
         return len(self.numbers)
 
     @property
     def table(self) -> Self:
-        """The columns, for whatever looks at them one by one."""
+        """The rows as a table. Images and tensors have None."""
         return self
 
     @property
     def statistics(self) -> Floats | None:
-        """Those of the pixels, if the rows stand for images."""
+        """[row, statistic] of the pixels, if the rows are the features of images."""
         return None
 
     @property
@@ -141,8 +148,7 @@ class _Stack:
         digests = [
             hashlib.sha256(row.tobytes()).digest() for part in self.batches() for row in part
         ]
-        ids = {digest: number for number, digest in enumerate(dict.fromkeys(digests))}
-        return np.array([ids[digest] for digest in digests], dtype=np.int64)
+        return pd.factorize(np.array(digests, dtype=object))[0]
 
     def _positions(self) -> Ints:
         return np.arange(len(self.values)) if self.chosen is None else self.chosen
@@ -184,3 +190,66 @@ class EncodedImages(_Stack):
 
 
 Encoded: TypeAlias = EncodedTable | EncodedImages | EncodedTensors
+
+
+class Schema(ABC):
+    """What a model knows about its inputs. Each kind of data is a subclass."""
+
+    kind: ClassVar[str]
+    backbone: "Backbone | None" = None
+
+    @property
+    @abstractmethod
+    def network_input(self) -> tuple[str, int]:
+        """What enters the network, such as "columns" or "channels", and how many of them."""
+
+    @property
+    def table(self) -> "TableSchema | None":
+        """The named columns, if the rows came as a table."""
+        return None
+
+    @property
+    def image_shape(self) -> tuple[int, int, int] | None:
+        """The height, width and channels to which each row is converted, if it is an image."""
+        return None
+
+    @abstractmethod
+    def read(self, X: Any) -> tuple[Encoded, pd.Index]:
+        """The caller's rows as arrays, and their index."""
+
+    def passed_through(self, X: Any) -> dict[str, Any]:
+        """What an output should show of each row: its identifiers or its path."""
+        return {}
+
+    @abstractmethod
+    def describe(self) -> list[tuple[str, str, str]]:
+        """The name, the kind and a short remark of each input."""
+
+    @abstractmethod
+    def example(self) -> Any:
+        """One made-up row, as a caller would give it."""
+
+    @abstractmethod
+    def blank(self) -> Encoded:
+        """One made-up row, encoded."""
+
+    @abstractmethod
+    def probe(self, rng: np.random.Generator) -> tuple[dict[str, Array], Encoded]:
+        """Made-up rows to check an export on: its inputs by name, and the same rows encoded."""
+
+    @abstractmethod
+    def trace(self, inputs: dict[str, Any]) -> Encoded:
+        """Encodes traced inputs, which have the names, types and shapes of those of `probe`."""
+
+
+class Learned(NamedTuple):
+    """The schema that training inputs gave, those inputs encoded, and notes for the user."""
+
+    schema: Schema
+    inputs: Encoded
+    notes: list[str]
+
+
+def probe_count(values: int) -> int:
+    """How many made-up images or tensors, of so many values each, check an export."""
+    return min(max(_PROBED_VALUES // values, _FEWEST_PROBES), _MOST_PROBES)

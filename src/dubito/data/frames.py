@@ -1,7 +1,12 @@
-"""Whatever holds the caller's rows, as a pandas frame or series."""
+"""The caller's containers as frames, series or arrays, and their columns found by name."""
 
+import difflib
 import math
-from collections.abc import Mapping
+import re
+import sys
+import unicodedata
+from collections import Counter, defaultdict
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -9,16 +14,42 @@ import pandas as pd
 import pyarrow as pa
 
 from dubito.arrays import Array
-from dubito.errors import InputError
+from dubito.errors import InputError, listed
 
 MAX_COLUMNS = 100_000
 MAX_SPARSE_CELLS = 50_000_000
 """Rows times columns. A sparse matrix is made dense, which at this size takes 400 MB."""
 
 
+class Bytes(np.ndarray):
+    """uint8 rows from a `Dataset`. The user's network gets them as they are, not as images."""
+
+
 def as_frame(X: Any) -> pd.DataFrame:
     """A pandas, Polars or Arrow table, a 2-D array, or a list of rows or of records."""
-    frame = _convert(X)
+    if _is_from("polars.", X) and hasattr(X, "columns") and hasattr(X, "to_arrow"):
+        X = X.to_arrow()
+    if isinstance(X, pd.DataFrame):
+        frame = X
+    elif isinstance(X, pa.Table | pa.RecordBatch):
+        frame = from_arrow(X)
+    elif isinstance(X, list | tuple) and X and all(isinstance(row, dict) for row in X):
+        frame = pd.DataFrame(list(X))
+    elif _is_mapping(X):
+        try:
+            frame = pd.DataFrame(dict(X))
+        except ValueError as error:
+            message = f"X is a mapping, but not of columns of one length: {error}."
+            raise InputError(message) from error
+    elif (array := _dense(X, "X")).ndim == 2:
+        frame = pd.DataFrame(array, copy=False)
+        frame = frame.infer_objects() if array.dtype == object else frame
+    else:
+        raise InputError(
+            f"X must be a DataFrame, a 2-D array or a list of rows, not a {type(X).__name__} of "
+            f"shape {array.shape}. Reshape your data: X.reshape(-1, 1) is one column, and "
+            "X.reshape(1, -1) is one row."
+        )
     check_width(frame.shape[1])
     return frame
 
@@ -56,7 +87,7 @@ def as_series(values: Any, what: str = "y") -> pd.Series:
         return pd.Series(_pandas_array(values))
     if _is_from("polars.", values) and hasattr(values, "to_frame"):
         return as_frame(values.to_frame()).iloc[:, 0].rename(values.name or None)
-    array = _as_array(values, what)
+    array = _dense(values, what)
     if array.ndim == 0 or array.shape[1:] not in ((), (1,)):
         raise InputError(
             f"{what} should be a 1d array with one value per row, but its shape is {array.shape}."
@@ -73,6 +104,84 @@ def from_arrow(table: pa.Table) -> pd.DataFrame:
     return frame
 
 
+def is_tensor(X: Any) -> bool:
+    """Whether this is a PyTorch tensor. If it is, the caller has imported PyTorch already."""
+    torch = sys.modules.get("torch")
+    return torch is not None and isinstance(X, torch.Tensor)
+
+
+def as_array(X: Any) -> Any:
+    """A tensor as an array, from any device. Anything else stays as it is."""
+    if not is_tensor(X):
+        return np.asarray(X) if isinstance(X, Bytes) else X
+    tensor = X.detach().cpu()
+    return (tensor.float() if tensor.is_floating_point() and X.itemsize < 4 else tensor).numpy()
+
+
+def as_numbers(X: Any) -> Array:
+    """[row, ...] from a tensor, an array, a table of numbers or a list of rows."""
+    try:
+        values = np.asanyarray([*map(as_array, X)] if isinstance(X, list | tuple) else as_array(X))
+        values = values.astype(np.float32) if values.dtype.kind == "O" else values
+    except (TypeError, ValueError) as error:
+        raise InputError(f"X must be numbers, in rows of one shape: {error}.") from error
+    if values.dtype.kind not in "fiub" or not values.ndim:
+        raise InputError(f"X is {values.dtype} of shape {values.shape}. Give rows of numbers.")
+    return values
+
+
+def column_names(frame: pd.DataFrame) -> list[str]:
+    """The frame's column labels as text."""
+    return [str(label) for label in frame.columns]
+
+
+def name_of(series: pd.Series) -> str | None:
+    """The series' name as text, if it has one."""
+    return None if series.name is None else str(series.name)
+
+
+def match_names(wanted: Sequence[str], available: Sequence[str]) -> dict[str, int]:
+    """The position of each wanted name that is there: as spelled, or else in one other spelling."""
+    exact = {name: position for position, name in enumerate(available)}
+    found = {name: exact[name] for name in wanted if name in exact}
+    absent = [name for name in wanted if name not in exact]
+    if not absent:
+        return found
+    spare = grouped((name for name in available if name not in found), _folded)
+    for folded, names in grouped(absent, _folded).items():
+        if len(names) == len(spare[folded]) == 1:
+            found[names[0]] = exact[spare[folded][0]]
+    return found
+
+
+def find_name(name: str, available: Sequence[str]) -> int:
+    """The position of a column, or an error that lists the choices."""
+    found = match_names([name], available)
+    if name in found:
+        return found[name]
+    close = difflib.get_close_matches(name, available, n=1)
+    hint = f" Did you mean {close[0]!r}?" if close else ""
+    raise InputError(f"There is no column {name!r}.{hint} Choose from {listed(available, 30)}.")
+
+
+def check_distinct(names: Sequence[str]) -> None:
+    """Refuses a table in which a name could mean either of two columns."""
+    if twice := [name for name, count in Counter(names).items() if count > 1]:
+        raise InputError(f"Two columns are named {twice[0]!r}. Rename or remove one of them.")
+
+
+def grouped(texts: Iterable[str], key: Callable[[str], str]) -> defaultdict[str, list[str]]:
+    """The texts, grouped by their key."""
+    groups = defaultdict(list)
+    for text in texts:
+        groups[key(text)].append(text)
+    return groups
+
+
+def _folded(name: str) -> str:
+    return re.sub(r"[\s_\ufeff]+", "", unicodedata.normalize("NFKC", name).casefold())
+
+
 def _pandas_array(column: pa.Array | pa.ChunkedArray) -> Any:
     if pa.types.is_dictionary(column.type):  # a declared category
         plain = pd.Series(_pandas_array(column.cast(column.type.value_type)))
@@ -84,34 +193,7 @@ def _pandas_array(column: pa.Array | pa.ChunkedArray) -> Any:
     return pd.arrays.ArrowExtensionArray(column)
 
 
-def _convert(X: Any) -> pd.DataFrame:
-    if isinstance(X, pd.DataFrame):
-        return X
-    if isinstance(X, pa.Table | pa.RecordBatch):
-        return from_arrow(X)
-    if _is_from("polars.", X) and hasattr(X, "columns") and hasattr(X, "to_arrow"):
-        return from_arrow(X.to_arrow())
-    if isinstance(X, list | tuple) and X and all(isinstance(row, dict) for row in X):
-        return pd.DataFrame(list(X))
-    if _is_mapping(X):
-        try:
-            return pd.DataFrame(dict(X))
-        except ValueError as error:
-            raise InputError(
-                f"X is a mapping, but not of columns of one length: {error}."
-            ) from error
-    array = _as_array(X, "X")
-    if array.ndim != 2:
-        raise InputError(
-            f"X must be a DataFrame, a 2-D array or a list of rows, not a {type(X).__name__} of "
-            f"shape {array.shape}. Reshape your data: X.reshape(-1, 1) is one column, and "
-            "X.reshape(1, -1) is one row."
-        )
-    frame = pd.DataFrame(array, copy=False)
-    return frame.infer_objects() if array.dtype == object else frame
-
-
-def _as_array(values: Any, what: str) -> Array:
+def _dense(values: Any, what: str) -> Array:
     if _is_from("scipy.sparse", values):
         if (cells := math.prod(values.shape)) > MAX_SPARSE_CELLS:
             raise InputError(
@@ -130,7 +212,7 @@ def _as_array(values: Any, what: str) -> Array:
 
 
 def _is_mapping(X: Any) -> bool:
-    return isinstance(X, Mapping) and not _is_from("scipy.sparse", X)  # one such matrix is a dict
+    return isinstance(X, Mapping) and not _is_from("scipy.sparse", X)  # dok_matrix is a dict
 
 
 def _is_from(package: str, value: object) -> bool:

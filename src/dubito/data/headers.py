@@ -10,16 +10,15 @@ import pandas as pd
 
 from dubito.data.cells import Dialect, may_be_gap, spell
 from dubito.data.dates import read_date
-from dubito.data.names import listed
 from dubito.data.numerals import DURATION, is_numeral, read_numeral, read_quantity
-from dubito.errors import InputError
+from dubito.errors import InputError, listed
 
 Row: TypeAlias = list[str]
 
 SAMPLE_ROWS = 200
 VOTING_COLUMNS = 50  # at each end of a wide table
 _YEARS = {str(year) for year in range(1800, 2101)}
-_MOST_FURTHER_ROWS, _MOST_USUAL_CELLS = 6, 3  # a unit or a choice may be a number
+_MOST_FURTHER_ROWS, _MOST_USUAL_CELLS = 6, 3  # a header's unit or choice may look like data
 _STRAY_WORD, _BY_CHANCE = 0.05, 0.004  # probabilities, such that one odd cell never makes a header
 
 
@@ -72,7 +71,7 @@ def is_header(name: str, first: Row, rest: list[Row]) -> bool:
 
 
 def _chance_as_data(row: Row, body: list[Row], levels: Container[str]) -> float:
-    """That a row of data has such words. A new one is as likely as a lone one (Good-Turing)."""
+    """The probability of such words in a row of data. A new word's is Good-Turing's estimate."""
     lacks_key = not row[0] and all(later[0] for later in body if later)
     chance, strays, usual = _STRAY_WORD if lacks_key else 1.0, 0, 0
     for i, top in enumerate(row[:VOTING_COLUMNS]):

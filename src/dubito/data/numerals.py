@@ -13,6 +13,9 @@ DURATION = "duration"
 MULTIPLES = "k, M or B"
 """Stands in place of a unit for a column of numbers such as 950k and 1.2M."""
 
+MOSTLY = 0.8
+"""The share of a column's cells that decides what it holds."""
+
 DECIMAL_MARKS = (".", ",")
 MAYBE_THOUSANDS = re.compile(r"^[-+]?[1-9][0-9]{0,2}\.[0-9]{3}$")
 HALF_WIDTH = {code: code - 0xFEE0 for code in range(0xFF01, 0xFF5F)}
@@ -45,7 +48,7 @@ _WITH_UNIT = re.compile(
 )
 # These scale a number, give its sign, or make it an ordinal.
 _NOT_UNITS = re.compile(r"[kKMB]|bn|(?i:cr|dr|(?:st|nd|rd|th)\b.*)")
-_UNIT_SAMPLE, _MOSTLY = 500, 0.8
+_UNIT_SAMPLE = 500
 _LONGEST = 400  # characters
 _DURATION = re.compile(
     r"-?(?:\d+ days?,? \+?)?\d+:[0-5]\d:[0-5]\d(?:\.\d+)?"
@@ -159,7 +162,7 @@ def find_unit(spellings: Sequence[str], *, is_number: bool = False) -> str | Non
     units = [parts[1] for parts in map(split_unit, others) if parts]
     key, count = max(Counter(map(_key, units)).items(), key=lambda item: item[1], default=("", 0))
     durations = sum(not math.isnan(read_duration(text)) for text in others)
-    is_usual = others and max(count, durations) >= _MOSTLY * len(sample)
+    is_usual = others and max(count, durations) >= MOSTLY * len(sample)
     multiples = [match for match in map(_MULTIPLE.fullmatch, spellings) if match]
     suffixes = {match[2] for match in multiples}
     are_several = len({_POWERS[suffix.lower()] for suffix in suffixes}) > 1

@@ -1,41 +1,112 @@
-"""The caller's inputs and targets, checked and made ready for training."""
+"""The caller's inputs and targets, checked and made ready for training.
 
-from collections.abc import Mapping
+This is the one place that tells tables, images and tensors apart. From here on, the `Schema` and
+the `Target` stand for the kind of data.
+"""
+
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, replace
+from functools import partial
 from numbers import Real
-from typing import Any, Self
+from typing import Any, NamedTuple, Self, TypeAlias
 
 import numpy as np
 import pandas as pd
 
 from dubito.arrays import Array, Floats, Ints
-from dubito.data.cells import Cells, category_gaps, name_row
-from dubito.data.encoded import Encoded, EncodedTable
-from dubito.data.frames import as_frame, as_series
-from dubito.data.images.schema import ImageSize
-from dubito.data.inputs import (
-    Extractor,
-    RawImages,
-    Reader,
-    Schema,
-    as_raw,
-    marker_notes,
-    only_for_images,
-    suspected_marker,
+from dubito.data.cells import Cells, as_markers, category_gaps, name_row, without_markers
+from dubito.data.encoded import Encoded, EncodedTensors, Learned, Schema
+from dubito.data.features import Extractor, learn_features
+from dubito.data.frames import (
+    Bytes,
+    as_array,
+    as_frame,
+    as_numbers,
+    as_series,
+    column_names,
+    find_name,
+    is_tensor,
+    match_names,
 )
-from dubito.data.names import find_name
-from dubito.data.parsing import parse_numbers
+from dubito.data.headers import check_one_header
+from dubito.data.images import Images, ImageSchema, ImageSize, as_images, path_columns
+from dubito.data.numbers import parse_numbers
+from dubito.data.splits import MIN_ROWS, Times, join_groups, order_notes, repeated_rows
+from dubito.data.table import UNUSED_KINDS, TableSchema
 from dubito.data.targets import Labels, Quantity, Target, missing_targets
-from dubito.data.times import Times, order_notes
-from dubito.data.vocabulary import as_markers, case_twin_notes, without_markers
-from dubito.errors import InputError
-
-MIN_ROWS = 8
-"""The fewest rows, and groups of rows, that can be split for training and for calibration."""
-
-_FEWEST_EXTRACTED = 32  # images, whatever the time limit
+from dubito.data.tensors import TensorSchema, table_as_tensors
+from dubito.errors import InputError, counted, listed, warn
 
 _INDEXED = pd.DataFrame, pd.Series
+
+
+class Raw(NamedTuple):
+    """Training inputs of one kind, and what learns a schema from those that are kept."""
+
+    rows: Any  # a frame, `Images` or `EncodedTensors`; each has `len` and `take`
+    learn: Callable[[Any], Learned]
+
+
+ColumnTypes: TypeAlias = Mapping[Any, str] | None
+Reader: TypeAlias = Callable[[Any, ColumnTypes, ImageSize | None, tuple[str, ...]], Raw]
+
+
+def as_raw(
+    X: Any,
+    column_types: ColumnTypes,
+    image_size: ImageSize | None,
+    missing: tuple[str, ...] = (),
+    *,
+    as_given: bool = False,
+) -> Raw:
+    """Training inputs as images or as a table. An option that is for the other kind is refused.
+
+    `as_given` is for a trained network, which knows neither our encoding nor our size for images.
+    """
+    images = as_images(X := as_array(X))
+    if images is not None and column_types:
+        raise types_on_images()
+    if images is None:
+        images = _images_in_table(frame := as_frame(X), column_types)
+    if images is not None:
+        size = images.common_size() if as_given and image_size is None else image_size
+        return Raw(images, partial(ImageSchema.learn, image_size=size))
+    if not frame.shape[1]:
+        raise InputError(
+            f"The table has 0 feature(s) (shape={frame.shape}) while a minimum of 1 is "
+            "required. It needs a column besides the target."
+        )
+    if image_size is not None:
+        raise _only_for_images("--image-size (image_size)")
+    check_one_header(frame, missing)
+    if as_given:
+        rows, names = table_as_tensors(frame, column_types)
+        return Raw(rows, partial(TensorSchema.learn, columns=names))
+    return Raw(frame, partial(TableSchema.learn, column_types=column_types, missing=missing))
+
+
+def for_own_network(
+    X: Any,
+    column_types: ColumnTypes,
+    image_size: ImageSize | None,
+    missing: tuple[str, ...] = (),
+    *,
+    is_trained: bool,
+) -> Raw:
+    """`as_raw`, but tensors and arrays stay as they are, except for NumPy's uint8 images."""
+    if isinstance(X, np.ndarray):
+        are_images = X.dtype == np.uint8 and X.ndim > 2 and not isinstance(X, Bytes)
+        are_tensors = X.dtype.kind in "fiub" and not are_images
+    else:
+        are_tensors = is_tensor(X) or (isinstance(X, list | tuple) and all(map(is_tensor, X)))
+    if not are_tensors:
+        return as_raw(X, column_types, image_size, missing, as_given=is_trained)
+    if column_types or image_size is not None:
+        raise InputError(
+            "These inputs reach the network as they are, so column_types and image_size have "
+            "nothing to change. Leave them out."
+        )
+    return Raw(EncodedTensors(as_numbers(X)), TensorSchema.learn)
 
 
 @dataclass(frozen=True)
@@ -87,7 +158,7 @@ class TrainingSet:
         y: Any,
         *,
         target_type: type[Labels] | type[Quantity],
-        column_types: Mapping[Any, str] | None = None,
+        column_types: ColumnTypes = None,
         missing: Any = (),
         image_size: ImageSize | None = None,
         extractor: Extractor | None = None,
@@ -98,49 +169,46 @@ class TrainingSet:
     ) -> Self:
         """Leaves out rows without a target or a weight, and learns the schema from the rest."""
         markers = as_markers(missing)
-        raw = reader(X, column_types, image_size, markers)
+        rows, learn = reader(X, column_types, image_size, markers)
         check_aligned(X, y, "y")
-        answers = one_per_row(None, as_series(y), "y", len(raw))
-        weights = read_weights(X, sample_weight, len(raw))
-        unanswered = missing_targets(answers, markers)
-        weightless = (weights == 0) & ~unanswered
-        kept = np.flatnonzero(~(unanswered | weightless))
-        notes = _left_out_notes(int(unanswered.sum()), int(weightless.sum()))
-        owners = None if groups is None else one_per_row(X, groups, "groups", len(raw))
+        y = one_per_row(None, as_series(y), "y", len(rows))
+        weights = read_weights(X, sample_weight, len(rows))
+        owners = None if groups is None else one_per_row(X, groups, "groups", len(rows))
+        kept, notes = _usable_rows(missing_targets(y, markers), weights)
         times = None
         if time is not None:
-            moments = one_per_row(X, time, "time", len(raw)).iloc[kept]
+            moments = one_per_row(X, time, "time", len(rows)).iloc[kept]
             times = Times.read(without_markers(moments, markers))
-        if len(kept) < len(raw):
-            raw, answers, weights = raw.take(kept), answers.iloc[kept], weights[kept]
-        _check_enough_rows(len(kept), notes)
-        target = replace(target_type.infer(answers), missing=markers)
+        if len(kept) < len(rows):
+            rows, y = rows.take(kept), y.iloc[kept]
+        target = replace(target_type.infer(y), missing=markers)
+        targets = target.encode(y)
         if extractor is None:
-            learned = raw.learn()
-        elif isinstance(raw, RawImages):
-            order, fewest = _stratified_order(target, answers)
-            learned, reached = raw.learn_through(extractor, target.encode(answers), order, fewest)
-            kept, answers, weights = kept[reached], answers.iloc[reached], weights[reached]
+            schema, inputs, input_notes = learn(rows)
+        elif isinstance(rows, Images):
+            strata = target.strata(targets)
+            learned, reached = learn_features(rows, image_size, extractor, targets, strata)
+            schema, inputs, input_notes = learned
+            kept, y, targets = kept[reached], y.iloc[reached], targets[reached]
             times = times and times.take(reached)
         else:
-            raise only_for_images("--backbone (backbone)")
+            raise _only_for_images("--backbone (backbone)")
         stated = np.arange(len(kept)) if owners is None else group_ids(owners.iloc[kept])
-        targets, patterns = target.encode(answers), learned.inputs.patterns()
-        by_chance = _repeat_by_chance(learned.inputs, patterns, targets)
-        joined, group_notes = _join_groups(patterns, stated, by_chance)
-        group_notes += times.notes(joined) if times else order_notes(learned.schema, learned.inputs)
-        weights = weights / weights.max()  # so that the sum cannot overflow
+        patterns = inputs.patterns()
+        joined, group_notes = join_groups(stated, patterns, inputs, targets)
+        group_notes += times.notes(joined) if times else order_notes(inputs)
+        weights = weights[kept] / weights[kept].max()  # so that the sum cannot overflow
         return cls(
-            schema=learned.schema,
+            schema=schema,
             target=target,
-            inputs=learned.inputs,
+            inputs=inputs,
             targets=targets,
             weights=weights / weights.mean(),
             groups=joined,
             owners=stated,
             kept=kept,
-            repeated_rows=len(patterns) - _count(patterns),
-            notes=(*notes, *group_notes, *learned.notes, *_target_notes(target, answers, targets)),
+            repeated_rows=repeated_rows(patterns),
+            notes=(*notes, *group_notes, *input_notes, *target.notes(y, targets)),
             times=times,
             weight_column=_column_name(sample_weight, X, target.name),
             group_column=_column_name(groups, X, target.name),
@@ -155,7 +223,7 @@ def one_per_row(X: Any, given: Any, what: str, rows: int) -> pd.Series:
                 f"{what} is {given!r}, but X has no columns. Give a value for each row."
             )
         frame = as_frame(X)
-        return frame.iloc[:, find_name(str(given), [str(label) for label in frame.columns])]
+        return frame.iloc[:, find_name(str(given), column_names(frame))]
     check_aligned(X, given, what)
     series = as_series(given, what)
     if len(series) != rows:
@@ -166,7 +234,7 @@ def one_per_row(X: Any, given: Any, what: str, rows: int) -> pd.Series:
 
 
 def check_aligned(X: Any, values: Any, what: str) -> None:
-    """Rows are paired by position, which one index in two orders would contradict."""
+    """Refuses the same index in two orders, since rows are paired by position."""
     if not all(isinstance(part, _INDEXED) for part in (X, values)):
         return
     ours, theirs = X.index, values.index
@@ -178,99 +246,12 @@ def check_aligned(X: Any, values: Any, what: str) -> None:
 
 
 def paired(X: Any, **by_row: Any) -> dict[str, Any]:
-    """Each checked against the caller's own `X`. If that has no index, they lose theirs."""
+    """Per-row arguments, checked against the index of `X`. If `X` has none, theirs is reset."""
     for what, values in by_row.items():
         check_aligned(X, values, what)
         if isinstance(values, _INDEXED) and not isinstance(X, _INDEXED):
             by_row[what] = values.reset_index(drop=True)
     return by_row
-
-
-def _column_name(given: Any, X: Any, target: str | None) -> str | None:
-    """A series keeps the name of the column that it was computed from, and is not that column."""
-    name = given if isinstance(given, str) else getattr(given, "name", None)
-    if not name or str(name) == target:
-        return None
-    if name in list(getattr(X, "columns", ())) and not isinstance(given, str):
-        return str(name) if list(X[name]) == list(given) else None
-    return str(name)
-
-
-def read_weights(X: Any, sample_weight: Any, rows: int) -> Floats:
-    """[row] from None, one weight for all, or as for `one_per_row`."""
-    if sample_weight is None or isinstance(sample_weight, Real):  # a number is no column's name
-        sample_weight = np.full(rows, 1.0 if sample_weight is None else sample_weight)
-    column = one_per_row(X, sample_weight, "sample_weight", rows)
-    weights = parse_numbers(column.rename(str(column.name or "sample_weight"))).values
-    faulty = ~np.isfinite(weights) | (weights < 0)
-    if faulty.any():
-        row = int(faulty.argmax())
-        raise InputError(
-            f"The weight in {name_row(column, row)} is {weights[row]}. "
-            "Each weight must be a finite number, zero or more."
-        )
-    if rows and not weights.any():
-        raise InputError("Every weight is zero. Some rows need a weight above zero.")
-    return weights
-
-
-def _left_out_notes(unanswered: int, weightless: int) -> list[str]:
-    reasons = {"without a target": unanswered, "of zero weight": weightless}
-    return [f"Left out {_rows(count)} {reason}." for reason, count in reasons.items() if count]
-
-
-def _check_enough_rows(rows: int, notes: list[str]) -> None:
-    if rows < MIN_ROWS:
-        fault = f"The data has {_rows(rows)} to learn from (n_samples={rows})"
-        raise InputError(" ".join([f"{fault}, and at least {MIN_ROWS} are needed.", *notes]))
-
-
-def _stratified_order(target: Target, answers: pd.Series) -> tuple[Ints, int]:
-    """An order of the rows whose every prefix is a stratified sample, and the shortest usable."""
-    order = np.random.default_rng(0).permutation(len(answers))
-    if not isinstance(target, Labels):
-        return order, _FEWEST_EXTRACTED
-    labels = pd.Series(target.encode(answers)[order])
-    by_class = labels.groupby(labels)
-    # Two rows of every class come first, and then each class in proportion.
-    place = (by_class.cumcount() - 1).clip(lower=0) / by_class.transform("size")
-    return order[np.argsort(place, kind="stable")], max(2 * by_class.ngroups, _FEWEST_EXTRACTED)
-
-
-def _repeat_by_chance(table: Encoded, patterns: Ints, targets: Array) -> bool:
-    """Whether most rows repeat only because the columns take few values, as in a factorial trial.
-
-    Copies would share their target, and would stop repeating once each column was shuffled.
-    """
-    repeats = len(patterns) - _count(patterns)
-    if 2 * repeats <= len(patterns) or not isinstance(table, EncodedTable):
-        return False
-    is_disputed = pd.Series(targets).groupby(patterns).transform("nunique") > 1
-    rng = np.random.default_rng(0)
-    numbers, codes = (rng.permuted(part, axis=0) for part in (table.numbers, table.codes))
-    shuffled = EncodedTable(numbers, codes, table.layout).patterns()
-    return bool(is_disputed.mean() > 0.5) and 2 * (len(patterns) - _count(shuffled)) > repeats
-
-
-def _join_groups(patterns: Ints, stated: Ints, by_chance: bool) -> tuple[Ints, list[str]]:
-    if _count(stated) < MIN_ROWS:
-        raise InputError(
-            f"The rows fall into {_count(stated)} groups, and at least {MIN_ROWS} are needed to "
-            "hold some out. Use finer groups, or none."
-        )
-    repeats = len(patterns) - _count(patterns)
-    if not repeats:
-        return stated, []
-    joined = patterns if _count(stated) == len(stated) else _connect(patterns, stated)
-    found = f"Found {_rows(repeats)} with the same inputs as an earlier row"
-    if _count(joined) >= MIN_ROWS and not by_chance:
-        return joined, [f"{found}; repeats stay on one side of every split."]
-    # A few yes-or-no columns allow only a few patterns, however many people answered. Holding
-    # whole patterns out would judge the model on unseen inputs, which new rows will not have.
-    return stated, [
-        f"{found}. Too few differ to keep repeats on one side of a split, so if they are copies, "
-        "the held-out scores are too good."
-    ]
 
 
 def group_ids(owners: pd.Series) -> Ints:
@@ -281,28 +262,85 @@ def group_ids(owners: pd.Series) -> Ints:
     return pd.factorize(np.where(alone, -1 - np.arange(len(ids)), ids))[0]
 
 
-def _connect(first: Ints, second: Ints) -> Ints:
-    """[row] the finest grouping that keeps the groups of both whole."""
-    # Imported here, since prediction loads this module and has no use for them.
-    from scipy.sparse import coo_matrix
-    from scipy.sparse.csgraph import connected_components
-
-    nodes = _count(first) + _count(second)
-    links = coo_matrix((np.ones(len(first)), (first, _count(first) + second)), shape=(nodes, nodes))
-    component: Ints = connected_components(links, directed=False)[1]
-    return pd.factorize(component[first])[0]
-
-
-def _target_notes(target: Target, answers: pd.Series, values: Array) -> list[str]:
-    if isinstance(target, Labels):
-        return case_twin_notes("The target", tuple(map(str, target.classes)))
-    row = suspected_marker(values)
-    return [] if row is None else marker_notes("The target", answers.iloc[row])
-
-
-def _count(ids: Ints) -> int:
-    return int(ids.max()) + 1
+def read_weights(X: Any, sample_weight: Any, rows: int) -> Floats:
+    """[row] from None, one weight for all, or as for `one_per_row`."""
+    if sample_weight is None or isinstance(sample_weight, Real):  # a number is no column's name
+        sample_weight = np.full(rows, 1.0 if sample_weight is None else sample_weight)
+    series = one_per_row(X, sample_weight, "sample_weight", rows)
+    weights = parse_numbers(series.rename(str(series.name or "sample_weight"))).values
+    faulty = ~np.isfinite(weights) | (weights < 0)
+    if faulty.any():
+        row = int(faulty.argmax())
+        raise InputError(
+            f"The weight in {name_row(series, row)} is {weights[row]}. "
+            "Each weight must be a finite number, zero or more."
+        )
+    if rows and not weights.any():
+        raise InputError("Every weight is zero. Some rows need a weight above zero.")
+    return weights
 
 
-def _rows(count: int) -> str:
-    return f"{count:,} row{'s' * (count != 1)}"
+def types_on_images() -> InputError:
+    """The refusal of an option that only a table can have."""
+    return InputError(
+        "--column-types and --ignore (column_types) are for tables, and these are images. "
+        "Leave them out."
+    )
+
+
+def _only_for_images(option: str) -> InputError:
+    """The refusal of an option that a table cannot have."""
+    return InputError(
+        f"{option} is for images, and this is a table with no column of paths to existing "
+        "images. Leave it out."
+    )
+
+
+def _images_in_table(frame: pd.DataFrame, column_types: ColumnTypes) -> Images | None:
+    """The table's column of paths. Beside other inputs it may be an id, so its files must exist."""
+    kinds, names = column_types if isinstance(column_types, Mapping) else {}, column_names(frame)
+    typed = match_names([str(name) for name in kinds], names).values()
+    free = [name for position, name in enumerate(names) if position not in typed]
+    has_typed_inputs = any(kind not in UNUSED_KINDS for kind in kinds.values())
+    is_alone = len(free) == 1 and not has_typed_inputs
+    found = [
+        x for x in path_columns(frame) if x.column in free and (is_alone or x.any_file_exists())
+    ]
+    if not found:
+        return None
+    if len(found) > 1:
+        raise InputError(
+            f"The columns {listed([images.column for images in found])} all hold paths of images. "
+            "Leave out all but one with --ignore (column_types)."
+        )
+    for name in kinds:
+        find_name(str(name), names)
+    if has_typed_inputs:
+        raise types_on_images()
+    if unused := [name for name in free if name != found[0].column]:
+        warn(
+            f"The model sees only the images, and not {listed(unused)}. To learn from the table "
+            f"instead, leave out {found[0].column!r} with --ignore (column_types)."
+        )
+    return found[0]
+
+
+def _usable_rows(lacks_target: Array, weights: Floats) -> tuple[Ints, list[str]]:
+    """The positions of the rows with a target and a weight, and a note on each kind of other."""
+    reasons = {"without a target": lacks_target, "of zero weight": (weights == 0) & ~lacks_target}
+    notes = [f"Left out {counted(x.sum(), 'row')} {why}." for why, x in reasons.items() if x.any()]
+    kept = np.flatnonzero(~lacks_target & (weights > 0))
+    if len(kept) < MIN_ROWS:
+        fault = f"The data has {counted(len(kept), 'row')} to learn from (n_samples={len(kept)})"
+        raise InputError(" ".join([f"{fault}, and at least {MIN_ROWS} are needed.", *notes]))
+    return kept, notes
+
+
+def _column_name(given: Any, X: Any, target: str | None) -> str | None:
+    """The column that `given` is. A series that was only computed from a column is not it."""
+    name = given if isinstance(given, str) else getattr(given, "name", None)
+    if not name or str(name) == target:
+        return None
+    if name in list(getattr(X, "columns", ())) and not isinstance(given, str):
+        return str(name) if list(X[name]) == list(given) else None
+    return str(name)

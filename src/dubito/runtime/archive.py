@@ -23,14 +23,7 @@ _UNPACKED_ALLOWANCE = (64 * 2**20, 10)
 _MANIFEST_ALLOWANCE = (12 * 2**20, 4)
 _DIGESTS = "SHA256SUMS"
 _ZIP_START = b"PK\x03\x04"
-_DAMAGE = (
-    zipfile.BadZipFile,
-    zlib.error,
-    EOFError,
-    OSError,
-    RuntimeError,
-    ValueError,
-)
+_DAMAGE = (zipfile.BadZipFile, zlib.error, EOFError, OSError, RuntimeError, ValueError)
 
 
 def write_archive(

@@ -1,83 +1,126 @@
-"""Saving a model, and loading one without running anything from the file but its arithmetic."""
+"""A model as JSON, arrays and graphs, and back. Loading runs nothing but the graphs' arithmetic."""
 
 import json
 import os
-from dataclasses import asdict, replace
-from typing import Any
+import re
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field, fields, is_dataclass, replace
+from datetime import date
+from decimal import Decimal
+from types import NoneType, UnionType
+from typing import Any, get_args, get_origin
 
 import numpy as np
+import pandas as pd
 import safetensors.numpy
 
-from dubito.architecture import Architecture
+from dubito.architecture import Architecture, ConvBlock, Layer, OwnArchitecture, Site
 from dubito.arrays import Array
-from dubito.data.images.features import FeatureSchema
-from dubito.data.inputs import Schema, schema_from_json, schema_to_json
-from dubito.data.targets import Labels, target_from_json
+from dubito.data.cells import spell
+from dubito.data.column import Scaling, TextFormat, UnusedColumn
+from dubito.data.encoded import Schema
+from dubito.data.features import Backbone, FeatureSchema, Trial
+from dubito.data.images import ImageSchema
+from dubito.data.pictures import Framing
+from dubito.data.table import COLUMN_TYPES, TableSchema
+from dubito.data.targets import Labels, Quantity
+from dubito.data.tensors import TensorSchema
+from dubito.predictive.bins import Bins
+from dubito.predictive.calendar import Calendar
 from dubito.predictive.classification import Classification
+from dubito.predictive.conformal import Thresholds
+from dubito.predictive.fallback import Region
+from dubito.predictive.gaussian_mixture import Marginal
+from dubito.predictive.held_out_labels import HeldOutLabels
+from dubito.predictive.histogram import HeldOutBins, HistogramRegression
+from dubito.predictive.novelty.allowances import Allowances
+from dubito.predictive.novelty.detector import Detector
+from dubito.predictive.novelty.feature_signals import Direction
+from dubito.predictive.novelty.geometry import Prototypes, Whitening
+from dubito.predictive.novelty.known_bad import KnownBad
+from dubito.predictive.novelty.network_signals import (
+    Disagreement,
+    FeatureDistance,
+    LayerDistance,
+    Resemblance,
+    TextureDistance,
+    Uncertainty,
+)
+from dubito.predictive.novelty.pixel_signals import PixelRarity
+from dubito.predictive.novelty.table_signals import Combination, Coordinates, OutOfRange, Unseen
 from dubito.predictive.policy import Policy
+from dubito.predictive.profile import AnswerProfile, Profile, TableProfile, Tally
+from dubito.predictive.regression import HeldOutValues, Regression
+from dubito.predictive.support import Gaps
+from dubito.predictive.transform import TargetTransform
+from dubito.runtime import migrations
 from dubito.runtime.archive import check_sizes, damaged, read_archive, write_archive
 from dubito.runtime.domain import Domain
-from dubito.runtime.graph_check import check_graph
 from dubito.runtime.labelled import Counting
-from dubito.runtime.migrations import UNUSED_WEIGHTS, cleaned, older_records
 from dubito.runtime.model import Model
 from dubito.runtime.network import FrozenNetwork
-from dubito.runtime.packing import pack, unpack
-from dubito.runtime.record import FitRecord
+from dubito.runtime.record import Finalist, FitRecord, OutlierHistogram, SearchPoint, TeacherPart
+from dubito.sessions import check_graph
 
-_GRAPH = "network.onnx"
-_BACKBONE = "backbone.onnx"
-_CALIBRATION = "calibration.safetensors"
+_STORED: tuple[type[Any], ...] = (
+    *(TableSchema, UnusedColumn, *COLUMN_TYPES.values(), Scaling, TextFormat, Labels, Quantity),
+    *(ImageSchema, FeatureSchema, Backbone, Framing, Trial, TensorSchema),
+    *(Architecture, OwnArchitecture, Layer, ConvBlock, Site),
+    *(FitRecord, SearchPoint, Finalist, TeacherPart, OutlierHistogram),
+    *(Model, Counting, FrozenNetwork, Domain, Calendar, Region, Gaps),
+    *(Classification, HeldOutLabels, Thresholds),
+    *(Regression, HeldOutValues, TargetTransform, Marginal, HistogramRegression, HeldOutBins, Bins),
+    *(Detector, Allowances, KnownBad, Whitening, Prototypes),
+    *(FeatureDistance, LayerDistance, TextureDistance, Uncertainty, Disagreement, Resemblance),
+    *(OutOfRange, Unseen, Combination, Coordinates, Direction, PixelRarity),
+    *(Profile, AnswerProfile, TableProfile, Tally),
+)
+"""The only classes that a file can make. Their names, and those of their fields, are the format."""
+
+_NAMES = {cls: re.sub(r"\B([A-Z])", r"_\1", cls.__name__).lower() for cls in _STORED}
+_RECORDS = {name: cls for cls, name in _NAMES.items()}
+_LABEL_TYPES: dict[str, Callable[[str], object]] = {
+    "timestamp": pd.Timestamp,
+    "timedelta": pd.Timedelta,
+    "decimal": Decimal,
+    "date": date.fromisoformat,
+}
+_GRAPH, _BACKBONE, _ARRAYS = "network.onnx", "backbone.onnx", "calibration.safetensors"
 
 
 def save_model(model: Model, path: str | os.PathLike[str]) -> None:
     """Write `model` to `path`. If that fails, an older file there stays whole."""
-    model = cleaned(model)
-    task, arrays = model.task, dict[str, Array]()
-    if isinstance(task, Classification):  # the target has the labels, which may not be numbers
-        task = replace(task, classes=np.arange(task.outputs))
-    manifest = {
-        "schema": schema_to_json(model.schema),
-        "target": model.target.to_json(full=True),
-        "architecture": model.architecture.to_json(),
-        "record": model.record.to_json(),
-        "settings": model.settings,
-        "coverage": model.coverage,
-        "false_alarm": model.false_alarm,
-        "held_out_scores": model.held_out_scores,
-        "counting": asdict(model.counting),
-        "is_calibrated": model.is_calibrated,
-        "members": int(model.network.members),
-        "component_weights": model.network.component_weights.tolist(),
-        "feature_groups": [int(width) for width in model.network.feature_groups],
-        "domain": pack(model.network.domain, "domain", arrays),
-        "task": pack(task, "task", arrays),
-        "detector": pack(model.detector, "detector", arrays),
-        "profile": pack(model.profile, "profile", arrays),
-    }
-    members = {
-        _GRAPH: model.network.graph,
-        _CALIBRATION: _tensor_bytes(arrays),
-    }
-    if isinstance(model.schema, FeatureSchema):
-        members[_BACKBONE] = model.schema.backbone.graph
-    write_archive(path, manifest, members)
+    codec = Codec()
+    manifest = codec.encode(replace(migrations.cleaned(model), module=None))["fields"]
+    # safetensors writes memory as it lies, so a transposed array must be laid out first.
+    arrays = {name: array.copy(order="C") for name, array in codec.arrays.items()}
+    write_archive(path, manifest, codec.graphs | {_ARRAYS: safetensors.numpy.save(arrays)})
 
 
 def check_can_be_saved(schema: Schema, weights: int) -> None:
     """Refuse before training a network of so many stored weights, if no file may hold it."""
-    manifest = len(json.dumps(schema_to_json(schema)))
-    backbone = len(schema.backbone.graph) if isinstance(schema, FeatureSchema) else 0
-    check_sizes("The model", manifest, manifest + backbone + 4 * weights)
+    codec = Codec()
+    manifest = len(json.dumps(codec.encode(schema, "schema")))
+    check_sizes(
+        "The model", manifest, manifest + sum(map(len, codec.graphs.values())) + 4 * weights
+    )
 
 
 def load_model(path: str | os.PathLike[str]) -> Model:
     """The model at `path`. A damaged, foreign or newer file raises InputError."""
-    manifest, members = read_archive(path, (_GRAPH, _CALIBRATION), (_BACKBONE, UNUSED_WEIGHTS))
+    manifest, members = read_archive(path, (_GRAPH, _ARRAYS), (_BACKBONE, *migrations.OLD_MEMBERS))
     try:
-        for name in members.keys() & {_GRAPH, _BACKBONE}:
-            check_graph(members[name])
-        model = _build(manifest, members)
+        graphs = {name: members[name] for name in members.keys() & {_GRAPH, _BACKBONE}}
+        for graph in graphs.values():
+            check_graph(graph)
+        codec = Codec(safetensors.numpy.load(members[_ARRAYS]), graphs)
+        if not all(np.isfinite(array).all() for array in codec.arrays.values()):
+            raise ValueError("its calibration is not finite")
+        parts = migrations.lift(manifest, codec) | {"module": None}  # a pickle, so never a file's
+        del parts["format"]
+        model: Model = codec.decode({"record": "model", "fields": parts})
+        if (model.schema.backbone is not None) != (_BACKBONE in graphs):
+            raise ValueError("its schema and its members disagree on whether it has a backbone")
         _try_out(model)
     except KeyError as error:
         raise damaged(path, f"{error} is missing or unknown") from error
@@ -86,42 +129,103 @@ def load_model(path: str | os.PathLike[str]) -> Model:
     return model
 
 
-def _build(manifest: dict[str, Any], members: dict[str, bytes]) -> Model:
-    arrays = safetensors.numpy.load(members[_CALIBRATION])
-    if not all(np.isfinite(array).all() for array in arrays.values()):
-        raise ValueError("its calibration is not finite")
-    older = older_records(manifest["version"])
-    task, domain, detector, profile = (
-        unpack(manifest.get(name), arrays, older)
-        for name in ("task", "domain", "detector", "profile")
-    )
-    target = target_from_json(manifest["target"])
-    if isinstance(target, Labels):
-        task = replace(task, classes=target.classes)
-    network = FrozenNetwork(
-        members[_GRAPH],
-        np.array(manifest["component_weights"], dtype=np.float64),
-        manifest["members"],
-        tuple(manifest["feature_groups"]),
-        domain or Domain(),
-    )
-    return Model(
-        schema=schema_from_json(manifest["schema"], members.get(_BACKBONE)),
-        target=target,
-        architecture=Architecture.from_json(manifest["architecture"]),
-        record=FitRecord.from_json(manifest["record"]),
-        network=network,
-        task=task,
-        detector=detector,
-        coverage=manifest["coverage"],
-        false_alarm=manifest["false_alarm"],
-        held_out_scores=dict(manifest["held_out_scores"]),
-        settings=dict(manifest["settings"]),
-        profile=profile,
-        counting=Counting(**manifest.get("counting", {})),
-        is_calibrated=manifest.get("is_calibrated", True),
-        version=manifest["version"],
-    )
+@dataclass(frozen=True)
+class Codec:
+    """Turns the stored dataclasses into JSON and back, field by field.
+
+    The JSON refers by name to `arrays` and `graphs`, which encoding fills and decoding reads.
+    """
+
+    arrays: dict[str, Array] = field(default_factory=dict)
+    graphs: dict[str, bytes] = field(default_factory=dict)
+    records: Mapping[str, Callable[..., Any]] = field(default_factory=_RECORDS.copy)
+
+    def encode(self, value: Any, *path: str) -> Any:
+        """The JSON of a value, which is reached through the fields and positions in `path`."""
+        match value:
+            case np.ndarray() if value.dtype.kind in "biuf":
+                self.arrays[name := ".".join(path)] = value
+                return {"array": name}
+            case np.ndarray():
+                return {"labels": [*map(_encode_label, value.tolist())]}
+            case bytes():  # named after its owner, as network.onnx is
+                self.graphs[name := f"{path[-2]}.onnx"] = value
+                return {"graph": name}
+            case tuple() | list():
+                return [self.encode(item, *path, str(i)) for i, item in enumerate(value)]
+            case dict():
+                return {"json": value}
+            case np.generic():
+                return value.item()
+            case None | int() | float() | str():
+                return value
+        parts = {x.name: self.encode(getattr(value, x.name), *path, x.name) for x in fields(value)}
+        return {"record": _NAMES[type(value)], "fields": parts}
+
+    def decode(self, node: Any) -> Any:
+        """The inverse of `encode`. A list becomes a tuple."""
+        match node:
+            case {"array": name}:
+                return self.arrays[name]
+            case {"labels": labels}:
+                return np.fromiter(map(_decode_label, labels), object)
+            case {"graph": name}:
+                return self.graphs[name]
+            case list():
+                return tuple(map(self.decode, node))
+            case {"json": value}:
+                return value
+            case {"record": name, "fields": parts}:
+                make, values = self.records[name], {key: self.decode(x) for key, x in parts.items()}
+                for part in fields(make) if is_dataclass(make) else ():
+                    if part.name in values and not _has_type(values[part.name], part.type):
+                        raise ValueError(f"the {part.name} of its {name} has the wrong type")
+                return make(**values)
+        return node
+
+
+def _has_type(value: Any, annotation: Any) -> bool:
+    """Checks scalars, stored classes, and unions, tuples and dicts of them. The rest passes."""
+    origin, arguments = get_origin(annotation), get_args(annotation)
+    if origin is UnionType:
+        return any(_has_type(value, option) for option in arguments)
+    if origin is tuple:
+        return isinstance(value, tuple) and all(
+            any(_has_type(x, option) for option in arguments if option is not ...) for x in value
+        )
+    if origin is dict:
+        return isinstance(value, dict) and all(_has_type(x, arguments[1]) for x in value.values())
+    if annotation in (bool, int, float):
+        return isinstance(value, int | float)
+    return annotation not in (str, NoneType, *_STORED) or isinstance(value, annotation)
+
+
+def _encode_label(label: object) -> object:
+    """A label of a type that is not listed here is saved as its text."""
+    match label:
+        case bool() | int() | float() | str():
+            return label
+        case pd.Interval():
+            ends = [_encode_label(np.asarray(end).item()) for end in (label.left, label.right)]
+            return {"interval": ends, "closed": label.closed}
+        case pd.Period():
+            return {"period": str(label.start_time), "freq": label.freqstr}
+        case pd.Timestamp() | pd.Timedelta() | Decimal():
+            return {type(label).__name__.lower(): str(label)}
+    return {"date": str(label)} if type(label) is date else spell(label)
+
+
+def _decode_label(record: Any) -> object:
+    match record:
+        case {"interval": [left, right], "closed": closed}:
+            ends: Any = _decode_label(left), _decode_label(right)
+            return pd.Interval(ends[0], ends[1], closed)
+        case {"period": start, "freq": freq}:
+            return pd.Period(start, freq)
+        case dict():
+            ((kind, text),) = record.items()
+            return _LABEL_TYPES[kind](text)
+    return record
 
 
 def _try_out(model: Model) -> None:
@@ -135,8 +239,3 @@ def _try_out(model: Model) -> None:
     # Needs few held-out rows, so never warns. The rows are unfamiliar, so their columns are named.
     policy = Policy(coverage=0.5, false_alarm=0.999)
     model.answers(rows, policy)
-
-
-def _tensor_bytes(arrays: dict[str, Array]) -> bytes:
-    # safetensors writes memory as it lies, so a transposed array must be laid out first.
-    return safetensors.numpy.save({name: array.copy(order="C") for name, array in arrays.items()})

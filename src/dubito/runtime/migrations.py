@@ -1,41 +1,69 @@
-"""Model files of formats 1 and 2, which held a score for every held-out row.
+"""Model files of formats 1 and 2. No other module knows how they differ from today's.
 
-They open with their thresholds exact, and so answer as they did. Saving cleans them.
+They held a score for every held-out row. They open with their thresholds exact, and so answer as
+they did. Saving or exporting such a model cleans it of what could give a row away.
 """
 
-from collections.abc import Callable
 from dataclasses import replace
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
 from dubito.arrays import Floats, Ints
-from dubito.data.columns import CategoryColumn, Column, DateColumn, NumberColumn
-from dubito.data.names import listed
-from dubito.data.schema import TableSchema
+from dubito.data.categories import CategoryColumn
+from dubito.data.table import UNUSED_KINDS, TableSchema
+from dubito.errors import listed, warn
 from dubito.predictive.bins import Bins
 from dubito.predictive.conformal import Thresholds
 from dubito.predictive.design import Design
 from dubito.predictive.held_out_labels import HeldOutLabels, nonconformity
 from dubito.predictive.histogram import HeldOutBins, HistogramRegression, tail_scores
 from dubito.predictive.novelty.detector import Detector
-from dubito.predictive.policy import warn
 from dubito.predictive.regression import HeldOutValues, Regression, log_residuals
 from dubito.predictive.transform import TargetTransform
 from dubito.runtime.archive import FORMAT
 from dubito.runtime.model import Model
 
-UNUSED_WEIGHTS = "weights.safetensors"
-"""A member that prediction never read."""
+if TYPE_CHECKING:
+    from dubito.runtime.file import Codec
 
-_LONGEST_UNPOOLED = 32  # levels. A longer category already kept none that one row had
+OLD_MEMBERS = ("weights.safetensors",)
+"""What an old file may hold beside today's members. Prediction never read it."""
+
+_LONGEST_UNPOOLED = 32  # levels; a longer category stored none that only one row had
+
+# Old manifests named only some records. The others go by their `kind`, or by the key above them.
+_RECORD_OF_KIND = {
+    **{kind: f"{kind}_column" for kind in ("number", "date", "category")},
+    **{"boolean": "category_column", "id": "unused_column", "ignore": "unused_column"},
+    **{"table": "table_schema", "images": "image_schema", "features": "feature_schema"},
+    **{"tensors": "tensor_schema", "labels": "labels", "quantity": "quantity"},
+}
+_RECORD_OF_KEY = {
+    **dict.fromkeys(("layers", "layer", "tail"), "layer"),
+    **dict.fromkeys(("input_convolutions", "exit_convolutions"), "conv_block"),
+    **{"sites": "site", "habit": "text_format", "trials": "trial", "record": "fit_record"},
+    **{"search": "search_point", "finalists": "finalist", "teacher": "teacher_part"},
+    "outliers": "outlier_histogram",
+}
 
 
-def older_records(version: int) -> dict[str, Callable[..., Any]]:
-    """What makes today's record from the fields that this format has."""
-    if version > 2:
-        return {}
-    return {
+def lift(manifest: dict[str, Any], codec: "Codec") -> dict[str, Any]:
+    """The manifest in today's format, under its own `version`. New arrays are added to `codec`."""
+    if manifest["version"] == FORMAT:
+        return manifest
+    old = dict(manifest)
+    weights = np.array(old.pop("component_weights"), np.float64)
+    moved: tuple[str, ...] = ("members", "feature_groups", "domain")
+    network = {key: old.pop(key) for key in moved if key in old}
+    network["component_weights"] = codec.encode(weights, "network", "component_weights")
+    network["graph"] = {"graph": "network.onnx"}
+    new = {
+        key: _lifted(old[key], key, codec) for key in old.keys() - {"task", "detector", "profile"}
+    }
+    if "classes" in (task := old["task"]["fields"]):  # it had only their positions
+        task["classes"] = new["target"]["fields"]["classes"]
+    old_records: dict[str, Any] = {
         "held_out_labels": _labels,
         "held_out_values": dict,
         "held_out_bins": dict,
@@ -43,54 +71,62 @@ def older_records(version: int) -> dict[str, Callable[..., Any]]:
         "histogram_regression": _histogram_regression,
         "detector": _detector,
     }
+    reader = replace(codec, records={**codec.records, **old_records})
+    new |= {key: codec.encode(reader.decode(old[key]), key) for key in ("task", "detector")}
+    new["network"] = {"record": "frozen_network", "fields": network}
+    return new | {"profile": old.get("profile")}
 
 
 def cleaned(model: Model) -> Model:
-    """The model as a file may hold it. One of today's is unchanged."""
+    """The model as a file may hold it. One of today's format is unchanged."""
     if model.version == FORMAT:
         return model
     task, detector = model.task.coarse(model.coverage), model.detector.coarse(model.false_alarm)
-    model = _without_lone_levels(replace(model, task=task, detector=detector, version=FORMAT))
+    model = replace(model, task=task, detector=detector, version=FORMAT)
     if not isinstance(schema := model.schema, TableSchema):
         return model
-    return replace(model, schema=replace(schema, columns=tuple(map(_unquoted, schema.columns))))
-
-
-def _unquoted(column: Column) -> Column:
-    """The stray words among its numbers, each perhaps one row's, are still read as gaps."""
-    if not isinstance(column, NumberColumn | DateColumn) or not column.format.gaps:
-        return column
-    return replace(column, format=replace(column.format, gaps=(), has_lone_gaps=True))
-
-
-def _without_lone_levels(model: Model) -> Model:
-    """The model without the name of any level that its profile shows one row to have."""
-    schema, profile = model.schema, model.profile and model.profile.table
-    if not isinstance(schema, TableSchema) or not profile:
-        return model
-    renamed, start = dict[str, CategoryColumn](), 0
-    for column in schema.categories:
-        counts = profile.tally.levels[start + 1 :][: len(column.levels)]
-        start += column.cardinality
-        if len(counts) <= _LONGEST_UNPOOLED and (is_lone := counts <= 1).any():
-            renamed[column.name] = _withheld(column, np.flatnonzero(is_lone))
-    if renamed:
+    withheld = _without_lone_levels(model, schema)
+    if withheld:
         warn(
-            f"In {listed(list(renamed))}, the model named values that one training row had. They "
+            f"In {listed(list(withheld))}, the model named values that one training row had. They "
             "are left out of what is written, which takes them for new values."
         )
-    columns = tuple(renamed.get(column.name, column) for column in schema.columns)
-    quoting = tuple(f"Column {name!r} has" for name in renamed)  # such notes name levels
+    columns = tuple(_without_stray_words(withheld.get(x.name, x)) for x in schema.columns)
+    quoting = tuple(f"Column {name!r} has" for name in withheld)  # such notes name levels
     notes = tuple(note for note in model.record.notes if not note.startswith(quoting))
     record = replace(model.record, notes=notes)
     return replace(model, schema=replace(schema, columns=columns), record=record)
 
 
-def _withheld(column: CategoryColumn, lone: Ints) -> CategoryColumn:
-    """Each keeps its code, for which the network has weights."""
-    levels = [f"(withheld {i})" if i in lone else text for i, text in enumerate(column.levels)]
-    variants = tuple(text for text in column.variants if column.code_of(text) - 1 not in lone)
-    return replace(column, levels=tuple(levels), variants=variants, remark=f"{len(levels)} levels")
+def _lifted(node: Any, key: str, codec: "Codec") -> Any:
+    """A part of the manifest that was plain JSON under `key`, as the codec writes it."""
+    if key in ("settings", "held_out_scores", "missing_shares"):
+        return {"json": node}
+    if key == "centre":
+        return codec.encode(np.array(node, np.float32), "schema", key)
+    if isinstance(node, list):
+        return [_lifted(item, key, codec) for item in node]
+    if not isinstance(node, dict):
+        return node
+    name = _RECORD_OF_KIND[node["kind"]] if "kind" in node else _RECORD_OF_KEY.get(key, key)
+    parts = {k: x if k == "classes" else _lifted(x, k, codec) for k, x in node.items()}
+    if name != "unused_column":
+        parts.pop("kind", None)
+    if "habit" in parts:
+        parts["format"] = parts.pop("habit")
+    if "sites" in parts:
+        name = "own_architecture"
+    elif name == "category_column":
+        parts.setdefault("folds_i", False)
+    elif name == "backbone":
+        del parts["sha256"]
+        parts["graph"] = {"graph": "backbone.onnx"}
+    elif name == "labels":
+        classes = codec.decode({"labels": parts["classes"]})
+        if (dtype := np.dtype(parts.pop("dtype"))).kind not in "biufO":  # text can be any size
+            raise ValueError(f"its labels have the type {dtype}")
+        parts["classes"] = codec.encode(classes.astype(dtype), "target", "classes")
+    return {"record": name, "fields": parts}
 
 
 def _labels(probabilities: Floats, labels: Ints, **_: Floats) -> HeldOutLabels:
@@ -122,3 +158,31 @@ def _detector(ordinary: Floats, is_conformal: bool = False, **others: Any) -> De
     thresholds = Thresholds.exact(ordinary)
     p_values = (thresholds.misses - 1 + is_conformal) / (thresholds.rows + is_conformal)
     return Detector(thresholds=thresholds, p_values=p_values, **others)
+
+
+def _without_stray_words(column: Any) -> Any:
+    """Each word may be one row's. They are still read as gaps, as any other word now is."""
+    if column.kind in UNUSED_KINDS or not column.format.gaps:
+        return column
+    return replace(column, format=replace(column.format, gaps=(), has_lone_gaps=True))
+
+
+def _without_lone_levels(model: Model, schema: TableSchema) -> dict[str, CategoryColumn]:
+    """The columns in which the profile shows a level of one row, with that level's name withheld.
+
+    Such a level keeps its code, for which the network has weights.
+    """
+    if not (profile := model.profile and model.profile.table):
+        return {}
+    withheld, start = {}, 0
+    for column in schema.categories:
+        counts = profile.tally.levels[start + 1 :][: len(column.levels)]
+        start += column.cardinality
+        if len(counts) <= _LONGEST_UNPOOLED and len(lone := np.flatnonzero(counts <= 1)):
+            levels = tuple(
+                f"(withheld {i})" if i in lone else x for i, x in enumerate(column.levels)
+            )
+            variants = tuple(x for x in column.variants if column.code_of(x) - 1 not in lone)
+            remark = f"{len(levels)} levels"
+            withheld[column.name] = replace(column, levels=levels, variants=variants, remark=remark)
+    return withheld

@@ -2,11 +2,10 @@
 
 from collections.abc import Sequence
 from dataclasses import asdict, dataclass
-from typing import Any, Self
 
 import pandas as pd
 
-from dubito.data.images.backbone import Trial
+from dubito.data.features import Trial
 
 
 @dataclass(frozen=True)
@@ -27,7 +26,7 @@ class Finalist:
     nll: float  # on validation rows, in the network's units
     multiply_adds: int  # for one row
     latency_ms: float | None  # as expected for one row; only under `max_latency_ms`
-    architecture: str | None = None  # in one line; a file of format 1 has none
+    architecture: str | None = None  # in one line
     divergence: float | None = None  # of a student from its teacher, whose NLL it adds to
 
 
@@ -45,9 +44,9 @@ class OutlierHistogram:
     """One encoded number in the training rows and in the VAE's outliers."""
 
     column: str
-    edges: list[float]  # in the scaled units of `EncodedTable.numbers`
-    ordinary: list[float]  # share of rows in each bin
-    outliers: list[float]
+    edges: Sequence[float]  # in the scaled units of `EncodedTable.numbers`
+    ordinary: Sequence[float]  # share of rows in each bin
+    outliers: Sequence[float]
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -68,25 +67,6 @@ class FitRecord:
     augmentations: tuple[str, ...] = ()
     pretrained: str | None = None  # "network" or "backbone", if that may have seen the rows
     notes: tuple[str, ...] = ()  # such as a plan cut short by `time_limit`
-
-    def to_json(self) -> dict[str, Any]:
-        """Plain values that `json.dumps` takes."""
-        return asdict(self)
-
-    @classmethod
-    def from_json(cls, fields: dict[str, Any]) -> Self:
-        """The inverse of `to_json`."""
-        parts: dict[str, Any] = {
-            "search": tuple(SearchPoint(**point) for point in fields["search"]),
-            "finalists": tuple(Finalist(**finalist) for finalist in fields.get("finalists", ())),
-            "teacher": tuple(TeacherPart(**part) for part in fields.get("teacher", ())),
-            "depth_posterior": tuple(fields["depth_posterior"]),
-            "outliers": tuple(OutlierHistogram(**column) for column in fields["outliers"]),
-            "outlier_pictures": tuple(fields["outlier_pictures"]),
-            "augmentations": tuple(fields["augmentations"]),
-            "notes": tuple(fields["notes"]),
-        }
-        return cls(**fields | parts)
 
 
 def search_results(record: FitRecord, backbones: Sequence[Trial] = ()) -> pd.DataFrame:

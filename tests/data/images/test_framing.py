@@ -7,8 +7,7 @@ import numpy as np
 import pytest
 from PIL import Image
 
-from dubito.data.images.framing import Framing
-from dubito.data.images.pictures import framed_pixels
+from dubito.data.pictures import Framing, framed_pixels
 from dubito.errors import InputError
 
 

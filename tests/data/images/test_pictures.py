@@ -5,7 +5,7 @@ import numpy as np
 import pytest
 from PIL import ExifTags, Image
 
-from dubito.data.images.pictures import Shape, pixels_of, shape_of
+from dubito.data.pictures import Shape, pixels_of, shape_of
 from dubito.errors import InputError
 
 COLOUR = np.random.default_rng(0).integers(256, size=(10, 14, 3), dtype=np.uint8)

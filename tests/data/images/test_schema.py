@@ -9,8 +9,9 @@ from sklearn.datasets import load_sample_images
 
 from dubito import DubitoWarning
 from dubito.data.encoded import EncodedImages
-from dubito.data.images.schema import ImageSchema, backbone_advice
-from dubito.data.inputs import as_raw
+from dubito.data.features import learn_features
+from dubito.data.images import ImageSchema, as_images, backbone_advice
+from dubito.runtime.file import Codec
 
 PHOTOS = np.array(load_sample_images().images)[:, ::8, ::10]
 
@@ -27,6 +28,10 @@ def test_many_photographs_tiny_images_and_drawings_are_not():
     assert backbone_advice(EncodedImages(drawings)) == []
 
 
+def learn(X):
+    return ImageSchema.learn(as_images(X), None)
+
+
 def sensor(bits):
     """Images that use every value of so many bits."""
     return np.linspace(0, 2**bits - 1, 4 * 32 * 32).round().astype(np.uint16).reshape(4, 32, 32)
@@ -40,23 +45,21 @@ def test_the_scale_of_16_bits_comes_from_the_training_set(tmp_path, bits, suffix
         X = [tmp_path / f"{number}.{suffix}" for number in range(4)]
         for path, values in zip(X, sensor(bits), strict=True):
             Image.fromarray(values).save(path)
-    learned = as_raw(X, None, None).learn()
+    learned = learn(X)
     expected = sensor(bits) / (2**bits - 1) * 255
     np.testing.assert_allclose(learned.inputs.load()[..., 0], expected, atol=0.501)
-    darkest = ImageSchema.from_json(learned.schema.to_json()).read(X[:1])[0]
+    darkest = Codec().decode(Codec().encode(learned.schema)).read(X[:1])[0]
     np.testing.assert_array_equal(darkest.load(), learned.inputs.load()[:1])
 
 
 def test_values_above_the_white_of_training_are_named():
-    schema = as_raw(sensor(12), None, None).learn().schema
+    schema = learn(sensor(12)).schema
     with pytest.warns(DubitoWarning, match="above 4,095"):
         assert schema.read(sensor(16)[1:])[0].load().min() == 255
 
 
 def test_a_model_that_names_no_white_has_that_of_16_bits():
-    record = {"height": 32, "width": 32, "channels": 1, "column": None}
-    schema = ImageSchema.from_json(record)
-    assert (schema.read(sensor(12))[0].load().max(), schema.to_json()) == (16, record)
+    assert ImageSchema(32, 32, 1).read(sensor(12))[0].load().max() == 16
 
 
 def test_a_backbone_sees_the_same_scale_in_training_and_later():
@@ -67,8 +70,7 @@ def test_a_backbone_sees_the_same_scale_in_training_and_later():
         pixels = np.stack([*images.framed(framing)])
         return backbone, pixels.reshape(4, -1), np.zeros((4, 1))
 
-    rows = np.arange(4)
-    learned, _ = as_raw(sensor(12), None, None).learn_through(extractor, rows, rows, 4)
+    learned, _ = learn_features(as_images(sensor(12)), None, extractor, np.arange(4), None)
     assert learned.schema.centre.mean() == pytest.approx(127.5, abs=0.5)
     later = learned.schema.read(sensor(12)[:1])[0]
     np.testing.assert_array_equal(later.numbers, learned.inputs.numbers[:1])
@@ -85,4 +87,4 @@ def test_12_bits_in_a_colour_file_are_not_darkened_in_silence(tmp_path):
     content = header + chunk(b"IDAT", zlib.compress(lines)) + chunk(b"IEND", b"")
     (tmp_path / "a.png").write_bytes(b"\x89PNG\r\n\x1a\n" + content)
     with pytest.warns(DubitoWarning, match="nearly black"):
-        as_raw([tmp_path / "a.png"], None, None).learn()
+        learn([tmp_path / "a.png"])

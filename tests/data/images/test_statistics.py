@@ -1,7 +1,7 @@
 import numpy as np
 import pytest
 
-from dubito.data.images.statistics import pixel_statistics, statistic_names
+from dubito.data.pictures import pixel_statistics, statistic_names
 
 
 def named(images):
