@@ -21,12 +21,12 @@ from dubito.data.cells import Cells, may_be_gap
 from dubito.data.encoded import FARTHEST, DateLayout
 from dubito.errors import InputError, warn
 
-ID_NAME = re.compile(
+_ID_NAME = re.compile(
     r"(?i:(?:^|[\W_])(?:id|uid|uuid|identifier)[\W_]*$|^id[\W_]"
     r"|^(?:row|user|customer|client|patient|member|account|order|case|subject)id$)|[a-z]I[dD]$"
 )
 KEY_NAME = re.compile(
-    rf"{ID_NAME.pattern}|[a-z](?:No|Key|Number)$"
+    rf"{_ID_NAME.pattern}|[a-z](?:No|Key|Number)$"
     r"|(?i:(?:^|[\W_])(?:key|no|nr|number)[\W_]*$|^(?:row|index|idx|#|unnamed: \d+)$)"
 )
 """Names that suggest an identifier, also weakly, as account_no does."""
@@ -236,9 +236,8 @@ class Readings:
         if convention is None and is_ambiguous:
             quoted = cells.quote(self.ambiguous)
             raise InputError(f"Column {cells.series.name!r} has {quoted}, {advice}")
-        return self.under(convention)[
-            cells.index
-        ], convention if is_ambiguous or self.shown() else None
+        matters = is_ambiguous or self.shown()
+        return self.under(convention)[cells.index], convention if matters else None
 
     def stray_words(
         self, cells: Cells, trained: TextFormat | None, is_stated: bool, noun: str, remedy: str
@@ -273,7 +272,7 @@ def is_nearly_unique(distinct: int, rows: int) -> bool:
 
 def names_individuals(name: str, distinct: int, rows: int) -> bool:
     """A patient_id is an identifier even if each patient has a few rows."""
-    return bool(ID_NAME.search(name)) and distinct > _MANY_LEVELS and 10 * distinct >= rows
+    return bool(_ID_NAME.search(name)) and distinct > _MANY_LEVELS and 10 * distinct >= rows
 
 
 def why_useless(values: Floats) -> str | None:

@@ -7,6 +7,7 @@ from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field, fields, is_dataclass, replace
 from datetime import date
 from decimal import Decimal
+from itertools import cycle
 from types import NoneType, UnionType
 from typing import Any, get_args, get_origin
 
@@ -92,6 +93,7 @@ def save_model(model: Model, path: str | os.PathLike[str]) -> None:
     """Write `model` to `path`. If that fails, an older file there stays whole."""
     codec = Codec()
     manifest = codec.encode(replace(migrations.cleaned(model), module=None))["fields"]
+    del manifest["module"]
     # safetensors writes memory as it lies, so a transposed array must be laid out first.
     arrays = {name: array.copy(order="C") for name, array in codec.arrays.items()}
     write_archive(path, manifest, codec.graphs | {_ARRAYS: safetensors.numpy.save(arrays)})
@@ -101,9 +103,8 @@ def check_can_be_saved(schema: Schema, weights: int) -> None:
     """Refuse before training a network of so many stored weights, if no file may hold it."""
     codec = Codec()
     manifest = len(json.dumps(codec.encode(schema, "schema")))
-    check_sizes(
-        "The model", manifest, manifest + sum(map(len, codec.graphs.values())) + 4 * weights
-    )
+    backbone = len(codec.graphs.get(_BACKBONE, b""))
+    check_sizes("The model", manifest, manifest + backbone + 4 * weights)
 
 
 def load_model(path: str | os.PathLike[str]) -> Model:
@@ -190,9 +191,8 @@ def _has_type(value: Any, annotation: Any) -> bool:
     if origin is UnionType:
         return any(_has_type(value, option) for option in arguments)
     if origin is tuple:
-        return isinstance(value, tuple) and all(
-            any(_has_type(x, option) for option in arguments if option is not ...) for x in value
-        )
+        types = cycle(argument for argument in arguments if argument is not ...)
+        return isinstance(value, tuple) and all(map(_has_type, value, types))
     if origin is dict:
         return isinstance(value, dict) and all(_has_type(x, arguments[1]) for x in value.values())
     if annotation in (bool, int, float):
