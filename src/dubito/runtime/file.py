@@ -119,9 +119,9 @@ def load_model(path: str | os.PathLike[str]) -> Model:
             raise ValueError("its calibration is not finite")
         parts = migrations.lift(manifest, codec) | {"module": None}  # a pickle, so never a file's
         del parts["format"]
-        model: Model = codec.decode({"record": "model", "fields": parts})
-        if (model.schema.backbone is not None) != (_BACKBONE in graphs):
+        if (parts["schema"]["record"] == _NAMES[FeatureSchema]) != (_BACKBONE in graphs):
             raise ValueError("its schema and its members disagree on whether it has a backbone")
+        model: Model = codec.decode({"record": _NAMES[Model], "fields": parts})
         _try_out(model)
     except KeyError as error:
         raise damaged(path, f"{error} is missing or unknown") from error
