@@ -11,9 +11,9 @@ import pandas as pd
 from dubito.arrays import Ints
 from dubito.config import METHODS, FitOptions
 from dubito.data.frames import as_series
-from dubito.data.images.collection import as_images
-from dubito.data.schema import as_table
-from dubito.data.targets import Labels, infer_task
+from dubito.data.images import as_images
+from dubito.data.table import as_table
+from dubito.data.targets import infer_task
 from dubito.data.training import TrainingSet, one_per_row, paired
 from dubito.errors import InputError, require
 from dubito.estimators import Classifier, Regressor
@@ -120,7 +120,7 @@ def _split(
     reading = {name: getattr(estimator, name) for name in ("column_types", "missing", "image_size")}
     # Only the division is taken from this: each fit reads its own rows afresh.
     data = TrainingSet.prepare(X, target_type=estimator._target_type, **reading, **by_row)
-    strata = data.targets if isinstance(data.target, Labels) else None
+    strata = data.target.strata(data.targets)
     rng = np.random.default_rng(estimator.random_state)
     if data.times is None:
         held = hold_out(np.ones(len(data), bool), data.groups, strata, _TEST_FOLDS, rng)

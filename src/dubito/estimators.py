@@ -13,13 +13,12 @@ import pandas as pd
 from dubito.arrays import Array, Floats
 from dubito.bases import BaseEstimator, ClassifierMixin, RegressorMixin
 from dubito.config import Config
+from dubito.data.encoded import Schema
 from dubito.data.frames import as_frame, as_series
-from dubito.data.images.features import FeatureSchema
-from dubito.data.images.schema import ImageSize
-from dubito.data.inputs import Schema
-from dubito.data.schema import TableSchema, as_table
+from dubito.data.images import ImageSize
+from dubito.data.loaders import unstreamed
+from dubito.data.table import TableSchema, as_table
 from dubito.data.targets import Labels, Quantity, missing_targets
-from dubito.data.tensors import TensorSchema, unstreamed
 from dubito.data.training import one_per_row, paired, read_weights
 from dubito.display import Verbosity
 from dubito.errors import InputError, require
@@ -328,7 +327,7 @@ class _Estimator(BaseEstimator):  # type: ignore[misc]
             quantiles: For a regressor, each level adds an output such as `q_0.95`.
             **options: How to decide, as for `acceptance`.
         """
-        from dubito.export.file import export_model  # onnx is slow to import
+        from dubito.export import export_model
 
         policy = self._fitted().policy(**self._with_own_rates(**options), quantiles=quantiles)
         export_model(self._model, path, policy)
@@ -376,7 +375,7 @@ class _Estimator(BaseEstimator):  # type: ignore[misc]
     def _adopt(self, model: Model) -> Self:
         self._model = model
         self.architecture_ = model.architecture
-        backbones = model.schema.backbone.trials if isinstance(model.schema, FeatureSchema) else ()
+        backbones = model.schema.backbone.trials if model.schema.backbone else ()
         self.search_results_ = search_results(model.record, backbones)
         self.held_out_scores_ = dict(model.held_out_scores)
         for name in ("n_features_in_", "feature_names_in_", "image_shape_"):
@@ -385,8 +384,8 @@ class _Estimator(BaseEstimator):  # type: ignore[misc]
             self.n_features_in_ = len(model.schema.names)
             if not model.schema.integer_labels:
                 self.feature_names_in_ = np.array(model.schema.names, dtype=object)
-        elif not isinstance(model.schema, TensorSchema):
-            self.image_shape_ = tuple(model.schema.shape)
+        elif shape := model.schema.image_shape:
+            self.image_shape_ = tuple(shape)
         if isinstance(model.target, Labels):
             self.classes_ = model.target.classes
         return self

@@ -14,12 +14,10 @@ import numpy as np
 import pandas as pd
 
 from dubito.config import Config, FitOptions
-from dubito.data.images.features import FeatureSchema
-from dubito.data.images.schema import ImageSize, backbone_advice, checked_size
-from dubito.data.inputs import for_own_network
+from dubito.data.cells import marker_list
+from dubito.data.images import ImageSize, backbone_advice, checked_size
 from dubito.data.targets import Labels
-from dubito.data.training import TrainingSet
-from dubito.data.vocabulary import marker_list
+from dubito.data.training import TrainingSet, for_own_network
 from dubito.display import Verbosity, column_table, progress_display
 from dubito.errors import DubitoWarning, InputError, require, warn
 from dubito.progress import Progress
@@ -82,10 +80,8 @@ class Parameters:
     def stored_in(model: Model) -> dict[str, Any]:
         """The keywords of the estimator that made the model."""
         stored = model.settings.get(_KEY, {})
-        # A folder or a module is not at hand, but the model has its graph.
-        frozen = model.schema.backbone if isinstance(model.schema, FeatureSchema) else None
         return {k: tuple(v) if isinstance(v, list) else v for k, v in stored.items()} | {
-            "backbone": stored.get("backbone") or frozen,
+            "backbone": stored.get("backbone") or model.schema.backbone,  # a folder's frozen graph
             "column_types": dict(stored.get("column_types", ())) or None,
             "config": Config.from_json(config) if (config := stored.get("config")) else None,
             "coverage": model.coverage,
@@ -177,7 +173,7 @@ class Job:
 
         parameters, note = self.parameters, self.progress.note
         fresh = _read_fresh(calibration, data) if isinstance(calibration, FreshRows) else None
-        leaks = {} if isinstance(data.schema, FeatureSchema) else find_leaks(data)
+        leaks = {} if data.schema.backbone else find_leaks(data)
         note(f"{len(data):,} rows. The inputs were read as:")
         note(column_table(data.schema.describe(), most=_MOST_COLUMNS_SHOWN))
         for sentence in (*data.notes, *leak_warnings(leaks), *backbone_advice(data.inputs)):
@@ -218,7 +214,7 @@ class Job:
         from dubito.fit.pipeline import fit_model
 
         options, started = self.parameters.options, self.started
-        if isinstance(data.schema, FeatureSchema) and options.time_limit is not None:
+        if data.schema.backbone and options.time_limit is not None:
             from dubito.backbones.extraction import LEAST_TIME_SHARE
 
             started = max(started, time.monotonic() - (1 - LEAST_TIME_SHARE) * options.time_limit)

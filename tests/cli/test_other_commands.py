@@ -1,6 +1,7 @@
 import json
 import shutil
 import warnings
+from dataclasses import asdict
 
 import pandas as pd
 import pytest
@@ -55,7 +56,7 @@ def test_show_describes_the_model(run, classifier):
     text, facts = run("show", classifier).out, json.loads(run("show", classifier, "--json").out)
     model = dubito.load(classifier)
     assert all(word in text for word in ("'repaid'", "loan_id", "hidden 1", "accuracy", "Latency"))
-    assert dubito.Architecture.from_json(facts["architecture"]) == model.architecture_
+    assert facts["architecture"] == json.loads(json.dumps(asdict(model.architecture_)))
     assert facts["held_out_scores"] == model.held_out_scores_
     assert facts["latency_ms"] > 0
 

@@ -10,7 +10,7 @@ import pyarrow as pa
 import pytest
 
 from dubito import DubitoWarning, InputError
-from dubito.data.schema import TableSchema
+from dubito.data.table import TableSchema
 from dubito.io.tables import ReadOptions, read_table
 
 

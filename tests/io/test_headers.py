@@ -6,7 +6,7 @@ import pandas as pd
 import pytest
 
 from dubito import DubitoWarning, InputError
-from dubito.data.schema import TableSchema
+from dubito.data.table import TableSchema
 from dubito.data.targets import Labels
 from dubito.data.training import TrainingSet
 from dubito.io.tables import ReadOptions, read_table

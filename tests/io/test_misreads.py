@@ -12,7 +12,7 @@ import polars as pl
 import pytest
 
 from dubito import DubitoWarning, InputError
-from dubito.data.schema import TableSchema
+from dubito.data.table import TableSchema
 from dubito.data.targets import Quantity
 from dubito.data.training import TrainingSet
 from dubito.io import layout

@@ -10,7 +10,7 @@ from hypothesis import strategies as st
 
 import dubito
 from dubito.cli import main
-from dubito.data.schema import TableSchema
+from dubito.data.table import TableSchema
 from dubito.io.tables import read_table
 
 pytestmark = pytest.mark.filterwarnings("ignore:Left out of the model")

@@ -11,7 +11,7 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from dubito.data.schema import TableSchema
+from dubito.data.table import TableSchema
 from dubito.errors import InputError
 from dubito.io.tables import ReadOptions, read_table
 

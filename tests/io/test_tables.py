@@ -7,7 +7,7 @@ import openpyxl
 import pandas as pd
 import pytest
 
-from dubito.data.schema import TableSchema
+from dubito.data.table import TableSchema
 from dubito.data.targets import Labels
 from dubito.data.training import TrainingSet
 from dubito.errors import DubitoWarning, InputError

@@ -4,7 +4,7 @@ import numpy as np
 import pandas as pd
 import pytest
 
-from dubito.data.times import Times
+from dubito.data.splits import Times
 from dubito.review.concerns import concerns
 from dubito.review.evidence import Evidence, by_period, by_value
 

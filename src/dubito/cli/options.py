@@ -11,9 +11,9 @@ from typing import Annotated, Any
 import pandas as pd
 from typer import Argument, Option
 
-from dubito.data.inputs import Schema
+from dubito.data.cells import as_markers
+from dubito.data.encoded import Schema
 from dubito.data.targets import Target
-from dubito.data.vocabulary import as_markers
 from dubito.errors import InputError
 from dubito.io.datasets import Dataset, holds_images, read_dataset
 from dubito.io.tables import ReadOptions, find_column

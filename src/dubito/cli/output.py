@@ -17,7 +17,7 @@ import pyarrow.compute as pc
 import typer
 
 from dubito.atomic import check_writable, replacing
-from dubito.data.inputs import Schema
+from dubito.data.encoded import Schema
 from dubito.display import aligned, format_score, printable
 from dubito.errors import DubitoWarning, InputError
 from dubito.io.datasets import Dataset

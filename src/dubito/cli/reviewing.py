@@ -1,6 +1,7 @@
 """The commands that look into a fitted model: `evaluate`, `explain`, `drift` and `show`."""
 
 from collections.abc import Iterator
+from dataclasses import asdict
 from pathlib import Path
 from textwrap import indent
 from typing import Annotated, Any
@@ -21,9 +22,8 @@ from dubito.cli.output import (
     tell,
     write_csv,
 )
-from dubito.data.names import listed
-from dubito.data.targets import Labels
 from dubito.display import aligned, column_table, format_score
+from dubito.errors import listed
 from dubito.io.datasets import read_dataset, stream_dataset
 from dubito.io.tables import ReadOptions, find_column
 from dubito.predictive.bounds import described
@@ -141,7 +141,7 @@ def explain(
 
     def parts_of(rows: Any) -> pd.DataFrame:
         parts = shapley.explain(model, rows, label).drop(columns=[*unused - {shapley.BASE}])
-        if isinstance(model.target, Labels):
+        if model.target.labels:
             parts = parts.rename(columns={"label": free_name("label", ["label"], parts)})
             labels = model.predict(rows) if label is None else np.full(len(parts), label)
             parts.insert(0, "label", labels)
@@ -197,12 +197,11 @@ def show(model_file: shared.ModelFile, as_json: shared.Json = False) -> None:
 
 def _facts(model: Model) -> dict[str, Any]:
     target, record, task = model.target, model.record, model.task
-    classes = target.classes.tolist() if isinstance(target, Labels) else []
     return {
-        "task": "classification" if isinstance(target, Labels) else "regression",
+        "task": target.task,
         "target": target.name,
-        "classes": classes or None,
-        "positive_label": None if model.positive is None else classes[model.positive],
+        "classes": target.labels or None,
+        "positive_label": None if model.positive is None else target.labels[model.positive],
         "likelihood": task.likelihood if isinstance(task, ValueTask) else "categorical",
         "bounds": task.bounds if isinstance(task, ValueTask) else None,
         "time": model.time_column,
@@ -220,7 +219,7 @@ def _facts(model: Model) -> dict[str, Any]:
             for name, kind, remark in model.schema.describe()
         ],
         "augmentations": list(record.augmentations),
-        "architecture": model.architecture.to_json(),
+        "architecture": asdict(model.architecture),
         "depth_posterior": list(record.depth_posterior),
         "held_out_rows": model.held_out_rows,
         "held_out_scores": model.held_out_scores,

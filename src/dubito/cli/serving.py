@@ -10,8 +10,8 @@ from typer import Option
 
 from dubito.cli import options as shared
 from dubito.cli.output import check_outputs, csv_destination, in_pieces, tell, write_csv
-from dubito.data.schema import TableSchema
-from dubito.errors import InputError, warn
+from dubito.data.table import TableSchema
+from dubito.errors import InputError, counted, warn
 from dubito.io.datasets import stream_dataset
 from dubito.io.tables import ReadOptions
 from dubito.predictive.policy import Policy
@@ -61,7 +61,7 @@ def predict(
         write_csv(in_pieces(chunks, model.schema, answers_for, most), file)
     if model.is_calibrated:
         counts = ", ".join(f"{count:,} {decision}" for decision, count in decisions.items())
-        tell(f"{decisions.total():,} row{'s' * (decisions.total() != 1)}: {counts}.", quiet)
+        tell(f"{counted(decisions.total(), 'row')}: {counts}.", quiet)
 
 
 @shared.grouping(asked=shared.decisions)
@@ -76,7 +76,7 @@ def export(
     asked: dict[str, Any],
 ) -> None:
     """Write a model as one ONNX file, for a service that has only ONNX Runtime."""
-    from dubito.export.file import export_model  # onnx is slow to import
+    from dubito.export import export_model
 
     check_outputs([output], inputs=[model_file])
     model = load_model(model_file)

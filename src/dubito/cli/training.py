@@ -19,12 +19,11 @@ from dubito.cli import options as shared
 from dubito.cli.output import answer, answer_in_json, check_outputs, score_table, tell
 from dubito.cli.reviewing import held_out_table, save_report
 from dubito.config import AUGMENTATIONS, METHODS, Config, FitOptions
-from dubito.data.images.schema import ImageSize
-from dubito.data.inputs import types_on_images
-from dubito.data.names import listed
+from dubito.data.images import ImageSize
 from dubito.data.targets import Labels, Quantity, infer_task
+from dubito.data.training import types_on_images
 from dubito.display import aligned, format_score
-from dubito.errors import InputError, gist, warn
+from dubito.errors import InputError, gist, listed, warn
 from dubito.io.datasets import Dataset, read_dataset
 from dubito.io.tables import ReadOptions, find_column, read_table
 from dubito.job import FreshRows, Job, Parameters, has_stated_rate, with_rates

@@ -21,12 +21,11 @@ import pandas as pd
 from numpy.lib import format as npy
 
 from dubito.arrays import Array
-from dubito.data.images.collection import FOLDER, MAX_STORED_BYTES, store
-from dubito.data.images.pictures import KINDS, SUFFIXES, UNREAD_SUFFIXES, is_image_name
-from dubito.data.inputs import Schema
-from dubito.data.names import listed
-from dubito.data.schema import TableSchema
-from dubito.errors import InputError, warn
+from dubito.data.encoded import Schema
+from dubito.data.images import FOLDER, MAX_STORED_BYTES, store
+from dubito.data.pictures import KINDS, SUFFIXES, UNREAD_SUFFIXES, is_image_name
+from dubito.data.table import TableSchema
+from dubito.errors import InputError, listed, warn
 from dubito.io.streams import BLOCK, check_unpacked_size, open_input
 from dubito.io.tables import AUTOMATIC, ReadOptions, read_table, stream_table
 

@@ -16,11 +16,10 @@ import pandas as pd
 import pyarrow as pa
 
 from dubito.data.cells import spell
-from dubito.data.frames import check_width
+from dubito.data.frames import check_width, match_names
 from dubito.data.headers import SAMPLE_ROWS, Row, is_value
-from dubito.data.names import listed, match_names
 from dubito.data.numerals import unambiguous
-from dubito.errors import InputError, gist, warn
+from dubito.errors import InputError, counted, gist, listed, warn
 from dubito.io.layout import (
     Chunks,
     Expected,
@@ -161,7 +160,7 @@ def _resized(name: str, row: Row, line: int, separator: str, layout: Layout) -> 
     if len(row) > max(layout.names) and not "".join(row[layout.width :]).strip():
         return (row + [""] * layout.width)[: layout.width]
     raise InputError(
-        f"Line {line:,} of {name} has {len(row)} cell{'s' * (len(row) != 1)}, but the table has "
+        f"Line {line:,} of {name} has {counted(len(row), 'cell')}, but the table has "
         f"{layout.width}: {separator.join(row)[:60]!r}. Complete or remove the line, and put "
         f"quotes around any cell that holds {separator!r}. If that is not the separator, give "
         "--separator."

@@ -11,10 +11,9 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from dubito.data.cells import may_be_gap, spell
-from dubito.data.frames import check_width
+from dubito.data.frames import check_width, match_names
 from dubito.data.headers import VOTING_COLUMNS, Row, further_header, is_header, is_value
-from dubito.data.names import listed, match_names
-from dubito.errors import InputError, warn
+from dubito.errors import InputError, listed, warn
 
 Spans: TypeAlias = Sequence[tuple[int, int]]  # the first and the last row of merged cells
 Chunks: TypeAlias = Generator[pa.Table, None, None]

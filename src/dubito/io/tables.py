@@ -14,12 +14,11 @@ import pandas as pd
 import pyarrow as pa
 
 from dubito.data.cells import Dialect, is_total, may_be_gap, spell
-from dubito.data.dates import DATE_ORDERS
-from dubito.data.frames import from_arrow
-from dubito.data.names import check_distinct, find_name, match_names
+from dubito.data.dates import DATE_ORDERS, read_dates
+from dubito.data.frames import check_distinct, find_name, from_arrow, match_names
+from dubito.data.numbers import read_numerals
 from dubito.data.numerals import DECIMAL_MARKS
-from dubito.data.parsing import read_dates, read_numerals
-from dubito.data.schema import TableSchema
+from dubito.data.table import TableSchema
 from dubito.errors import InputError, warn
 from dubito.io.formats import read_delimited, read_json, read_typed, read_workbook, typed_format
 from dubito.io.layout import Chunks, Expected

@@ -67,8 +67,8 @@ def _folds(
     fold_of = np.zeros(len(held_out.rows), int) if members is None else members[:, 0]
     if members is None and len(held_out.rows) == len(data):  # the network trained on no row
         fold_of = assign_folds(data.groups, None, _FOLDS, rng)
-    outputs = len(data.target.classes) if isinstance(data.target, Labels) else 1
-    width, folds = (data.inputs.columns or _MOST_MEANS) + outputs, np.unique(fold_of)
+    width = (data.inputs.columns or _MOST_MEANS) + (len(data.target.labels) or 1)
+    folds = np.unique(fold_of)
     most_rows = max(_MOST_CELLS // (width * len(folds)), _FEWEST_ROWS)
     for fold in folds:
         test = held_out.rows[fold_of == fold]

@@ -5,8 +5,8 @@ from statistics import NormalDist
 
 import numpy as np
 
-from dubito.data.names import listed
 from dubito.display import format_score
+from dubito.errors import listed
 from dubito.predictive.policy import Policy
 from dubito.review.evidence import Evidence, wilson
 from dubito.review.findings import neglect_warnings

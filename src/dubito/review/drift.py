@@ -12,12 +12,12 @@ import pandas as pd
 from scipy import special, stats
 
 from dubito.arrays import Array, Floats, Ints
-from dubito.data.columns import MAX_LEVELS, CategoryColumn, DateColumn, NumberColumn
+from dubito.data.categories import MAX_LEVELS, CategoryColumn
+from dubito.data.column import Column
+from dubito.data.dates import DateColumn
 from dubito.data.encoded import Encoded
-from dubito.data.inputs import cells_of, columns_of
-from dubito.data.schema import TableSchema
-from dubito.data.targets import Labels
-from dubito.errors import InputError
+from dubito.data.table import TableSchema, cells_of
+from dubito.errors import InputError, counted
 from dubito.predictive.novelty.detector import Detector
 from dubito.predictive.profile import TableProfile, Tally
 from dubito.review import FALSE_ALARM, free_name, profile_of
@@ -46,7 +46,7 @@ def drift(model: Model, parts: Iterable[Encoded], false_alarm: float = FALSE_ALA
     """
     model.policy(false_alarm=false_alarm)  # checks the rate
     model.check_calibrated()
-    profile, schema = profile_of(model, "drift"), columns_of(model.schema)
+    profile, schema = profile_of(model, "drift"), model.schema.table
     tally, answers = None, np.zeros(len(profile.answers.counts))
     novelty = np.zeros(len(_NOVELTY_RANKS) + 1, np.int64)
     for inputs in parts:
@@ -54,11 +54,11 @@ def drift(model: Model, parts: Iterable[Encoded], false_alarm: float = FALSE_ALA
         answers += profile.answers.count(outcomes.expectations)
         novelty += np.bincount(_NOVELTY_RANKS.searchsorted(outcomes.novelty), None, len(novelty))
         if profile.table is not None and schema is not None:
-            counted = Tally.of(cells_of(inputs, schema), schema, profile.table.edges)
-            tally = counted if tally is None else tally + counted
+            of_part = Tally.of(cells_of(inputs, schema), schema, profile.table.edges)
+            tally = of_part if tally is None else tally + of_part
     if (rows := round(answers.sum())) < FEWEST_ROWS:
         raise InputError(
-            f"A batch of {rows} row{'s' * (rows != 1)} is too small to judge drift. Give at least "
+            f"A batch of {counted(rows, 'row')} is too small to judge drift. Give at least "
             f"{FEWEST_ROWS}, and several hundred to see a modest change."
         )
     verdicts, design_effect = dict[str, _Verdict](), float(model.counting.group_size)
@@ -68,7 +68,7 @@ def drift(model: Model, parts: Iterable[Encoded], false_alarm: float = FALSE_ALA
             verdicts[free_name(name, ANSWERS, schema.names)] = by_column[name]
         design_effect = float(profile.table.design_effects.max())
     counts = np.array([profile.answers.counts, answers])[:, :-1]
-    if model.task.outputs > 2 and isinstance(model.target, Labels):
+    if len(model.target.labels) > 2:
         p_value = _fisher(counts / design_effect)
     else:  # the held-out answers came from single folds, so only their mean compares
         p_value = _mean_test(counts / design_effect, profile.answers.edges)
@@ -79,9 +79,7 @@ def drift(model: Model, parts: Iterable[Encoded], false_alarm: float = FALSE_ALA
     return table.assign(p_value=p_values, drifted=p_values < false_alarm)
 
 
-def column_counts(
-    schema: TableSchema, *tallies: Tally
-) -> Iterator[tuple[NumberColumn | DateColumn | CategoryColumn, int, Ints]]:
+def column_counts(schema: TableSchema, *tallies: Tally) -> Iterator[tuple[Column, int, Ints]]:
     """Each used column, its place among the encoded ones, and its counts [tally, bin or code]."""
     slot = start = 0
     for measured in schema.measured:

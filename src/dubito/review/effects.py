@@ -7,9 +7,10 @@ from typing import NamedTuple
 import numpy as np
 
 from dubito.arrays import Array, Floats, Ints
-from dubito.data.columns import CategoryColumn, NumberColumn
+from dubito.data.categories import CategoryColumn
 from dubito.data.encoded import EncodedTable
-from dubito.data.schema import TableSchema
+from dubito.data.numbers import NumberColumn
+from dubito.data.table import TableSchema
 from dubito.predictive.design import Design
 from dubito.review.concerns import z_bound
 from dubito.review.evidence import Evidence

@@ -13,17 +13,16 @@ import numpy as np
 import pandas as pd
 
 from dubito.arrays import Array, Bools, Floats, Ints
+from dubito.data.categories import CategoryColumn
 from dubito.data.cells import Cells, category_gaps
-from dubito.data.columns import CategoryColumn, DateColumn
+from dubito.data.dates import DateColumn, holds_dates
+from dubito.data.encoded import Schema
 from dubito.data.frames import as_series
-from dubito.data.images.collection import Images, find_images
-from dubito.data.images.features import FeatureSchema
-from dubito.data.images.schema import ImageSchema
-from dubito.data.inputs import Schema
-from dubito.data.parsing import holds_dates, holds_numbers, holds_plain_numerals, parse_numbers
-from dubito.data.schema import TableSchema
+from dubito.data.images import Images, PictureSchema, find_images
+from dubito.data.numbers import holds_numbers, holds_plain_numerals, parse_numbers
+from dubito.data.splits import Times
+from dubito.data.table import TableSchema
 from dubito.data.targets import Labels, Target
-from dubito.data.times import Times
 from dubito.data.training import TrainingSet, one_per_row
 from dubito.errors import InputError
 from dubito.predictive.classification import Choice, choose
@@ -152,7 +151,7 @@ class Evidence:
     @cached_property
     def classes(self) -> list[Any]:
         """A classifier's labels. A regressor has none."""
-        return self.model.target.classes.tolist() if isinstance(self.model.target, Labels) else []
+        return list(self.model.target.labels)
 
     @property
     def subject(self) -> int | None:
@@ -274,9 +273,9 @@ def positive_class(target: Target, label: object) -> int | None:
     return class_number(label, target.classes, "The positive label")
 
 
-def image_schema(schema: Schema) -> ImageSchema | FeatureSchema:
+def image_schema(schema: Schema) -> PictureSchema:
     """The same schema, or an error if its model cannot have a contact sheet."""
-    if not isinstance(schema, ImageSchema | FeatureSchema):
+    if not isinstance(schema, PictureSchema):
         raise InputError("A contact sheet is for a model of images, and this is not one. Omit it.")
     return schema
 

@@ -9,9 +9,9 @@ import numpy as np
 import pandas as pd
 
 from dubito.arrays import Floats
-from dubito.data.names import listed
 from dubito.data.targets import Labels
 from dubito.data.training import TrainingSet
+from dubito.errors import listed
 from dubito.predictive.classification import Classification
 from dubito.runtime.model import Model
 

@@ -18,10 +18,11 @@ import pandas as pd
 import dubito
 from dubito.arrays import Ints
 from dubito.atomic import write_atomically
-from dubito.data.columns import CategoryColumn, NumberColumn
+from dubito.data.categories import CategoryColumn
 from dubito.data.encoded import UNSEEN, EncodedTable
-from dubito.data.images.pictures import Shape, png_text
-from dubito.data.schema import TableSchema
+from dubito.data.numbers import NumberColumn
+from dubito.data.pictures import Shape, png_text
+from dubito.data.table import TableSchema
 from dubito.display import format_score
 from dubito.predictive.profile import Tally, data_digest
 from dubito.review import fit_plots, free_name, plots

@@ -16,7 +16,7 @@ import pandas as pd
 from dubito.anonymity import SMALLEST_CLUSTER
 from dubito.arrays import Bools, Floats, Ints
 from dubito.data.encoded import EncodedTable
-from dubito.data.inputs import cells_of, columns_of
+from dubito.data.table import cells_of
 from dubito.data.targets import Labels
 from dubito.errors import InputError
 from dubito.predictive.costs import class_number
@@ -32,7 +32,7 @@ _CELLS = 2_000_000  # of mixed rows at a time
 
 def explain(model: Model, X: Any, label: object = None) -> pd.DataFrame:
     """`base` and a part for each column. A `label` of None is each row's own prediction."""
-    if (schema := columns_of(model.schema)) is None:
+    if (schema := model.schema.table) is None:
         raise InputError(
             "explain divides an answer among the columns of a table, and this model is not for a "
             "table. To learn why a row was not accepted, use assess with reasons=True (--reasons)."
@@ -43,18 +43,18 @@ def explain(model: Model, X: Any, label: object = None) -> pd.DataFrame:
             f"explain needs prototypes, each an average of {SMALLEST_CLUSTER} distinct training "
             "rows, and this model learned from fewer. Fit it on more rows."
         )
-    if label is not None and not isinstance(model.target, Labels):
-        raise InputError(f"A regressor has no label to explain, such as {label!r}. Omit it.")
     inputs, index = model.schema.read(X)
     table = cells_of(inputs, schema)
 
     def answer(rows: EncodedTable) -> Floats:
         return model.expectations(rows if schema is model.schema else rows.numbers)
 
-    if label is not None and isinstance(model.target, Labels):
+    if label is None:
+        outputs = answer(table).argmax(axis=1)
+    elif isinstance(model.target, Labels):
         outputs = np.full(len(table), class_number(label, model.target.classes, "The label"))
     else:
-        outputs = answer(table).argmax(axis=1)
+        raise InputError(f"A regressor has no label to explain, such as {label!r}. Omit it.")
     base, parts = shapley_values(answer, table, background, outputs)
     unused = np.zeros(len(table))
     columns = {BASE: base}
