@@ -11,7 +11,7 @@ import pytest
 import typer
 from PIL import Image
 
-from dubito.cli.app import build_app
+from dubito.cli import build_app
 
 ROOT = Path(__file__).parents[2]
 TABLES = ("loans.csv", "applications.csv", "last-year.csv", "last-quarter.csv")
@@ -48,8 +48,8 @@ def users_folder(tmp_path, monkeypatch, loans, new_loans):
 @pytest.mark.usefixtures("users_folder")
 @pytest.mark.parametrize("page", ["README.md", "docs/commands.md", "docs/images.md"])
 def test_the_commands_run_in_order(page, run, fast):
-    haste = {"fit": fast, "demo": ["--time-limit", 2]}
-    haste["compare"] = ["--methods", "plain", "--time-limit", 2]
+    haste = {"fit": fast, "compare": ["--methods", "plain", "--effort", "quick"]}
+    haste["demo"] = ["--help"]  # it has a test of its own
     for command in commands_of(page):
         outcome = run(*command, *haste.get(command[0], []))
         assert outcome.status == 0, (command, outcome.err)
