@@ -7,11 +7,10 @@ from scipy import integrate
 
 from dubito import metrics
 from dubito.errors import DubitoWarning
-from dubito.predictive.bins import Bins
-from dubito.predictive.bounds import UNBOUNDED, found_bounds
-from dubito.predictive.design import Design
-from dubito.predictive.histogram import HistogramRegression
+from dubito.predictive.conformal import Design
+from dubito.predictive.histogram import Bins, HistogramRegression
 from dubito.predictive.mixture import Components
+from dubito.predictive.value_task import UNBOUNDED, found_bounds
 
 TARGETS = {
     "counts": lambda rng, n: rng.negative_binomial(0.7, 0.2, n).astype(float),
@@ -66,7 +65,7 @@ def test_moments_and_crps_are_those_of_a_sample(kind):
     task, y = task_of(kind)
     mixture = alike(task, 1, remoteness=0.5)
     summary = mixture.summary()
-    draws = sample(task, summary.probabilities[0], 400_000)
+    draws = sample(task, summary.parameters[0], 400_000)
     assert summary.mean[0] == pytest.approx(draws.mean(), abs=0.01 * draws.std())
     assert summary.std[0] == pytest.approx(draws.std(), rel=0.04)
     crps = metrics.crps_by_row(y[:1], draws[None])
@@ -88,7 +87,7 @@ def test_each_tail_of_a_wrong_mixture_is_calibrated_by_itself(kind):
     summary = alike(task, len(y)).summary()
     task = task.with_held_out(summary, y, Design.simple(len(y)), 0.9)
     levels = [0.05, 0.3, 0.5, 0.95]  # with one answer for all rows, these are the sample's own
-    for level, quantile in zip(levels, task.quantiles(summary, levels)[0], strict=True):
+    for level, quantile in zip(levels, task.quantiles(summary.parameters, levels)[0], strict=True):
         assert (y < quantile).mean() - 0.002 < level < (y <= quantile).mean() + 0.002
 
 
@@ -119,7 +118,7 @@ def test_balancing_restores_the_total():
 
 def test_fresh_rows_move_the_chance_of_a_spike_only_if_it_has_moved():
     task, y = task_of("claims")
-    raw, rng = alike(task, 1000, spread=0), np.random.default_rng(4)
+    raw, rng = Components(np.zeros((1, 1000, task.outputs)), np.ones(1)), np.random.default_rng(4)
     ones = np.ones(1000)
     same = task.recalibrated(raw, TARGETS["claims"](rng, 1000), ones)
     moved = task.recalibrated(raw, rng.lognormal(5, 1, 1000) * (rng.random(1000) < 0.5), ones)
@@ -127,7 +126,9 @@ def test_fresh_rows_move_the_chance_of_a_spike_only_if_it_has_moved():
     assert zero == pytest.approx([0.8, 0.5], abs=0.04)
     with pytest.warns(DubitoWarning, match="at least 0, and 1 of the 1,000 targets"):
         task.recalibrated(raw, np.r_[-1, y[:999]], ones)
-    assert replace(task, bounds=UNBOUNDED).recalibrated(raw, np.r_[-1, y[:999]], ones).widening > 0
+    assert (
+        replace(task, bounds=UNBOUNDED).recalibrated(raw, np.r_[-1, y[:999]], ones).temperature > 0
+    )
 
 
 @pytest.mark.parametrize(

@@ -3,10 +3,13 @@ import pytest
 from numpy.testing import assert_allclose, assert_array_equal
 from scipy import integrate, special, stats
 
-from dubito.predictive.class_mixture import ClassMixture
-from dubito.predictive.gaussian_mixture import GaussianMixture, Marginal
-from dubito.predictive.mixture import Components
-from dubito.predictive.transform import TargetTransform
+from dubito.predictive.gaussian import GaussianMixture, Marginal, Regression, TargetTransform
+from dubito.predictive.mixture import (
+    ClassMixture,
+    Components,
+    fit_temperature,
+    fit_temperature_and_shifts,
+)
 
 WEIGHTS = np.array([0.1, 0.4, 0.1, 0.4])
 MEANS = np.array([[-1.0], [0.2], [0.5], [1.5]])
@@ -67,13 +70,15 @@ def test_the_transform_inverts(transform):
 @pytest.mark.parametrize("transform", [*TRANSFORMS, TargetTransform(0, 1e290)])
 def test_wild_outputs_give_finite_answers(transform):
     outputs = np.random.default_rng(0).choice([-1e12, 0, 1e12], (4, 50, 2))
-    mixture = GaussianMixture.of(Components(outputs, WEIGHTS), transform)
+    mixture = Regression(transform).mixture(Components(outputs, WEIGHTS))
     summary, losses = mixture.summary(), mixture.losses(np.full(50, 1e150))
-    assert np.isfinite([*vars(summary).values(), summary.std, *losses.values()]).all()
+    assert np.isfinite(
+        np.column_stack([*vars(summary).values(), summary.std, *losses.values()])
+    ).all()
 
 
-def test_widening_stretches_each_member_about_its_own_mean():
-    wide = GaussianMixture(MEANS, STDS, WEIGHTS, TRANSFORMS[0], members=2).widened(2)
+def test_a_temperature_stretches_each_member_about_its_own_mean():
+    wide = GaussianMixture(MEANS, STDS, WEIGHTS, TRANSFORMS[0], members=2).tempered(2)
     assert_allclose(wide.means[:, 0], [-1.96, 0.44, -0.3, 1.7])  # member means: -0.04 and 1.3
     assert_allclose(wide.stds, 2 * STDS)
 
@@ -82,7 +87,7 @@ def test_widening_stretches_each_member_about_its_own_mean():
 def test_intervals_widen_only_for_more_than_ordinary_disagreement(gap, spread):
     means, halves = np.array([[-gap], [gap]]), np.full(2, 0.5)
     mixture = GaussianMixture(means, np.ones((2, 1)), halves, TRANSFORMS[0], members=2)
-    assert mixture.summary().spread == pytest.approx(spread)
+    assert mixture.summary().parameters[0, 1] == pytest.approx(spread)
 
 
 def test_each_row_gets_the_components_of_its_own_members():
@@ -129,3 +134,51 @@ def test_a_remote_rows_classes_agree_with_its_likelihood():
     entropy = stats.entropy(summary.probabilities, axis=1)
     assert summary.aleatoric + summary.epistemic == pytest.approx(entropy)
     assert summary.epistemic[[0, 3]] == pytest.approx([0, stats.entropy(rates)])
+
+
+def standard_normal(rows):
+    return GaussianMixture(
+        np.zeros((1, rows)), np.ones((1, rows)), np.ones(1), TargetTransform(0, 1)
+    )
+
+
+@pytest.mark.parametrize("temperature", [0.5, 3])
+def test_finds_a_planted_temperature(temperature):
+    rng = np.random.default_rng(0)
+    logits = rng.normal(0, 2, (8000, 3))
+    labels = (logits + rng.gumbel(size=logits.shape)).argmax(axis=1)
+    mixture = ClassMixture(temperature * logits[None], np.ones(1))
+    assert fit_temperature(mixture, labels, np.ones(8000)) == pytest.approx(temperature, rel=0.04)
+
+
+def test_the_scale_is_the_weighted_root_mean_square():
+    targets, weights = np.tile([1.0, 4.0], 2000), np.tile([1.5, 0.5], 2000)
+    exact = np.sqrt(np.average(targets**2, weights=weights))
+    assert fit_temperature(standard_normal(4000), targets, weights) == pytest.approx(
+        exact, rel=0.01
+    )
+
+
+def test_few_rows_change_little():
+    few, many = (
+        fit_temperature(standard_normal(n), np.full(n, 0.5), np.ones(n)) for n in (2, 2000)
+    )
+    assert 0.8 < few < 1
+    assert many == pytest.approx(0.5, rel=0.01)
+
+
+def test_separated_classes_do_not_become_certain():
+    mixture = ClassMixture(np.tile([2.0, 0.0], (1, 30, 1)), np.ones(1))
+    factor = fit_temperature(mixture, np.zeros(30, int), np.ones(30))
+    assert 0.9 < mixture.tempered(factor).probabilities[0, 0] < 0.99
+
+
+def test_finds_planted_shifts_though_the_components_disagree():
+    rng, shifts = np.random.default_rng(0), np.array([1.0, 0.0, -1.0])
+    logits = rng.normal(0, 2, (6000, 3)) + rng.normal(0, 2, (4, 6000, 3))
+    drawn = logits[rng.integers(4, size=6000), np.arange(6000)] + shifts
+    labels = (drawn + rng.gumbel(size=drawn.shape)).argmax(axis=1)
+    raw = ClassMixture(2 * logits, np.full(4, 0.25))
+    temperature, found = fit_temperature_and_shifts(raw, labels, np.ones(6000))
+    assert temperature == pytest.approx(2, rel=0.15)
+    assert found == pytest.approx(shifts, abs=0.15)

@@ -11,8 +11,7 @@ from dubito.data.splits import assign_folds
 from dubito.data.targets import Labels, Quantity
 from dubito.data.training import TrainingSet
 from dubito.predictive.classification import Classification
-from dubito.predictive.regression import Regression
-from dubito.predictive.transform import TargetTransform
+from dubito.predictive.gaussian import Regression, TargetTransform
 from dubito.runtime.model import HeldOut, Model
 from dubito.runtime.network import FrozenNetwork
 from dubito.runtime.record import FitRecord

@@ -7,19 +7,17 @@ import pandas as pd
 import pytest
 from scipy import stats
 
-from dubito.data.encoded import EncodedTable, TableLayout
 from dubito.data.targets import Quantity
 from dubito.data.training import TrainingSet
-from dubito.predictive.fallback import Effects, Region
+from dubito.predictive.gaussian import Regression
 from dubito.predictive.mixture import Components
-from dubito.predictive.regression import Regression
 from dubito.runtime.model import HeldOut, Model
 
 pytestmark = pytest.mark.filterwarnings("error", "ignore:.*empty or unknown")
 
 
 def remoteness(model, table):
-    return model.network.domain.remoteness(model.schema.encode(table))
+    return model.network.domain.region.remoteness(model.schema.encode(table))
 
 
 def test_a_wrong_unit_gives_the_base_rates(classifier, people):
@@ -43,7 +41,7 @@ def test_a_wrong_unit_gives_the_targets_own_moments(regressor, skewed_regressor,
 
 
 def test_extrapolated_noise_does_not_carry_a_long_tailed_mean_away(skewed_regressor):
-    task = skewed_regressor.task.with_widening(1.0)
+    task = skewed_regressor.task.with_temperature(1.0)
     outputs = np.array([[[0.0, np.log(50)]]])  # a median row, whose noise has run away
     mean = task.mixture(Components(outputs, np.ones(1))).summary().mean
     bent = stats.norm(task.transform.center, task.transform.scale * 1.5 * task.marginal.spread)
@@ -109,24 +107,5 @@ def test_a_cross_validated_row_is_not_near_to_itself(fit, people, effort):
     else:
         assert not remoteness(model, table[:4]).any()
         # The widest band has those four at the target's own spread of 1, and others at about 0.3.
-        spreads, rows = model.task.held_out.spread, model.task.held_out.rows[-1]
+        spreads, rows = model.task.held_out.parameters[:, 1], model.task.held_out.rows[-1]
         assert rows * spreads[-1] - (rows - 4) * spreads[-2] > 3.5
-
-
-def test_screening_a_batch_changes_no_remoteness():
-    rng = np.random.default_rng(0)
-
-    def table(spread):
-        numbers = spread * rng.normal(size=(3000, 3))
-        numbers[:, 1] += 8 * np.sign(numbers[:, 1])  # a wide gap
-        numbers[rng.random(3000) < 0.02 * (spread > 1), 2] = np.nan
-        codes = rng.integers(int(spread == 1), 4, size=(3000, 1))
-        layout = TableLayout(("a", "b", "c"), ("kind",), (4,))
-        return EncodedTable(numbers.astype(np.float32), codes, layout)
-
-    region = Region.fit(table(1), Effects(np.ones(3), np.ones(4)), rng)
-    new = table(1.5)
-    new.numbers[:100, 1] = rng.uniform(-9, 9, 100)
-    exact = region.remoteness(new)
-    assert 0.2 < (exact > 0).mean() < 0.8
-    np.testing.assert_allclose(region.remoteness_of_batch(new), exact, atol=1e-10)

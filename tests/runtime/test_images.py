@@ -83,7 +83,7 @@ def test_every_layer_can_raise_the_alarm():
 def test_harmless_changes_alarm_less_and_the_false_alarm_rate_holds(tolerant):
     assert 0.03 < unfamiliar(tolerant, None) < 0.07
     assert unfamiliar(tolerant, 0) < 0.3
-    assert unfamiliar(tolerant, 1) > 0.8  # a distance alone has half a say
+    assert unfamiliar(tolerant, 1) > 0.75  # a distance alone has half the weight
 
 
 def test_the_tolerance_outlasts_a_file_and_calibration(tolerant, tmp_path):

@@ -79,7 +79,7 @@ def test_sample_weights_steer_the_calibration(fit, people):
     noisy = np.arange(1000) % 2 == 0
     values += 20 * noisy * np.random.default_rng(7).normal(size=1000)
     quiet, loud = (fit(table, values, sample_weight=1 + 99 * rows) for rows in (~noisy, noisy))
-    assert loud.task.widening > 2 * quiet.task.widening
+    assert loud.task.temperature > 2 * quiet.task.temperature
 
 
 @pytest.mark.parametrize("coverage", [0.85, 0.9, 0.98])

@@ -8,16 +8,27 @@ from typing import NamedTuple, Self
 import numpy as np
 
 from dubito.arrays import Array, Bools, Floats, Ints, looked_up
-from dubito.errors import InputError
-from dubito.predictive.calibration import fit_temperature_and_shifts
-from dubito.predictive.class_mixture import ClassMixture, ClassSummary, base_rates
-from dubito.predictive.costs import class_number
-from dubito.predictive.design import Design
-from dubito.predictive.held_out_labels import HeldOutLabels, is_close_call, plausibility
-from dubito.predictive.mixture import Components
-from dubito.predictive.policy import Policy, counted, rows_needed, warn
-from dubito.predictive.risk import least_confidence
-from dubito.predictive.task import Acceptance, Answers
+from dubito.errors import InputError, warn
+from dubito.predictive.conformal import (
+    FEWEST_ROWS,
+    Design,
+    Thresholds,
+    band_counts,
+    band_means,
+    bands_of,
+    least_confidence,
+)
+from dubito.predictive.mixture import (
+    TINY,
+    ClassMixture,
+    ClassSummary,
+    Components,
+    fit_temperature_and_shifts,
+)
+from dubito.predictive.policy import Policy, class_number, rows_available, rows_needed
+from dubito.predictive.task import Acceptance, Answers, Task
+
+_CLOSE = 0.5  # the second label's probability over the first's, from which a person should look
 
 
 class Choice(NamedTuple):
@@ -40,6 +51,86 @@ def choose(probabilities: Floats, policy: Policy) -> Choice:
     return Choice(labels, confidence, expected.min(axis=1))
 
 
+def base_rates(labels: Array, weights: Floats, classes: int) -> Floats:
+    """[class] shares of the weighted `labels`. One more row is spread over all, so none is 0."""
+    counts = np.bincount(labels, weights / weights.mean(), classes) + 1 / classes
+    shares: Floats = counts / counts.sum()
+    return shares
+
+
+def plausibility(probabilities: Floats) -> Floats:
+    """[row, class] the conformity of each label: its probability, or 1 for the likeliest.
+
+    The likeliest label is in every set, so no set is empty. Scoring it 1 lets the threshold know
+    that, where adding it to the sets afterwards would cover more than was asked.
+    """
+    return np.where(_is_likeliest(probabilities), 1.0, probabilities)
+
+
+def is_close_call(probabilities: Floats) -> Bools:
+    """[row] whether the second label is at least half as likely as the first."""
+    second = np.where(_is_likeliest(probabilities), 0.0, probabilities).max(axis=1)
+    is_close: Bools = second >= _CLOSE * probabilities.max(axis=1)
+    return is_close
+
+
+def nonconformity(probabilities: Floats, labels: Ints) -> Floats:
+    """[row] minus the log of the true label's plausibility."""
+    return -np.log(np.maximum(plausibility(probabilities)[np.arange(len(labels)), labels], TINY))
+
+
+@dataclass(frozen=True)
+class HeldOutLabels:
+    """What a classifier keeps of its held-out rows. Counts are weighted, and in whole rows."""
+
+    count: int
+    sets: tuple[Thresholds, ...]  # of `nonconformity`: for each class, and last for all
+    # The likeliest labels, in bands of rising confidence.
+    floors: Floats  # [band] where it starts
+    rows: Floats  # [band]
+    wrong: Floats  # [band]
+    clear: Floats  # [2] the rows that are no close call, and the wrong ones among them
+    # Costs decide by all the probabilities, so for them each likeliest label has its own bands.
+    probabilities: Floats  # [band, class] the mean
+    labels: Floats  # [band, class] rows of each true label
+    # Each class against the rest.
+    outcomes: Floats  # [3, class] rows that have it, that are given it, and both
+    auroc: Floats  # [class] or -1 where it is undefined
+
+    @classmethod
+    def of(cls, probabilities: Floats, labels: Ints, design: Design, coverage: float) -> Self:
+        """From `probabilities` [row, class] of rows that no weight saw."""
+        weights, classes = design.weights, np.arange(probabilities.shape[1])
+        likeliest, confidence = probabilities.argmax(axis=1), probabilities.max(axis=1)
+        is_wrong, is_clear = likeliest != labels, ~is_close_call(probabilities)
+        is_true, is_given = labels[:, None] == classes, _is_likeliest(probabilities)
+        scores, everyone = nonconformity(probabilities, labels), np.zeros_like(labels)
+        pools = [*is_true.T, np.ones_like(is_wrong)]
+        bands, by_label = bands_of(confidence), _bands_by_label(likeliest, confidence)
+
+        def totals(*columns: Bools) -> Floats:
+            return band_counts(everyone, np.column_stack(columns).astype(float), weights).ravel()
+
+        return cls(
+            len(labels),
+            tuple(Thresholds.of(scores[own], design.take(own), 1 - coverage) for own in pools),
+            _floors(bands, confidence),
+            band_counts(bands, np.ones(len(labels)), weights),
+            band_counts(bands, is_wrong.astype(float), weights),
+            totals(is_clear, is_clear & is_wrong),
+            band_means(by_label, probabilities, weights).round(4),
+            band_counts(by_label, is_true.astype(float), weights),
+            totals(is_true, is_given, is_true & is_given).reshape(3, -1),
+            np.array([_auroc(is_true[:, i], probabilities[:, i], weights) for i in classes]),
+        )
+
+    def scores_about(self, positive: int) -> dict[str, float]:
+        """F1 and AUROC of one class, as far as they are defined."""
+        rows, given, found = self.outcomes[:, positive].tolist()
+        scores = {"f1": 2 * found / max(rows + given, 1), "auroc": float(self.auroc[positive])}
+        return {name: score for name, score in scores.items() if score >= 0}
+
+
 class _Decided(NamedTuple):
     """The held-out rows under a policy, before any limit on errors. All are [band]."""
 
@@ -50,11 +141,10 @@ class _Decided(NamedTuple):
 
 
 @dataclass(frozen=True)
-class Classification:
+class Classification(Task[ClassSummary]):
     """The task of choosing among `classes`."""
 
     classes: Array
-    temperature: float = 1.0
     held_out: HeldOutLabels | None = None
     shifts: Floats | None = None  # [class] of the logits, after a change of base rates
     base_rates: Floats | None = None  # [class] what a remote row falls back on
@@ -73,27 +163,20 @@ class Classification:
             components.remoteness,
         )
 
-    def with_widening(self, widening: float) -> Self:
-        return replace(self, temperature=widening)
-
     def with_marginal(self, targets: Array, weights: Floats) -> Self:
         return replace(self, base_rates=base_rates(targets, weights, self.outputs))
 
-    def balanced(self, mixtures: object, targets: Array, weights: Floats) -> Self:
-        return self
-
-    def recalibrated(self, raw: ClassMixture, targets: Array, weights: Floats) -> Self:
-        fitted = fit_temperature_and_shifts(raw, targets, weights)
-        task = replace(self, temperature=fitted.temperature, shifts=fitted.shifts)
+    def recalibrated(self, components: Components, targets: Array, weights: Floats) -> Self:
+        raw = ClassMixture(components.outputs, components.weights)
+        temperature, shifts = fit_temperature_and_shifts(raw, targets, weights)
+        task = replace(self, temperature=temperature, shifts=shifts)
         return task if self.base_rates is None else task.with_marginal(targets, weights)
 
     def with_held_out(
         self, summary: ClassSummary, targets: Array, design: Design, coverage: float
     ) -> Self:
-        labels = targets.astype(np.int64)
-        return replace(
-            self, held_out=HeldOutLabels.of(summary.probabilities, labels, design, coverage)
-        )
+        rows = summary.probabilities, targets.astype(np.int64), design
+        return replace(self, held_out=HeldOutLabels.of(*rows, coverage))
 
     @property
     def tallies(self) -> HeldOutLabels:
@@ -105,11 +188,8 @@ class Classification:
     def held_out_rows(self) -> int:
         return self.tallies.count
 
-    def coarse(self, coverage: float) -> Self:
-        return replace(self, held_out=self.tallies.coarse(coverage))
-
-    def predictions(self, summary: ClassSummary) -> Array:
-        return looked_up(summary.probabilities.argmax(axis=1), self.classes)
+    def expectations(self, summary: ClassSummary) -> Floats:
+        return summary.probabilities
 
     def answers(self, summary: ClassSummary, policy: Policy) -> Answers:
         choice, sets, doubtful = self._judge(summary.probabilities, policy)
@@ -171,7 +251,9 @@ class Classification:
     ) -> dict[str, float]:
         from dubito import metrics  # SciPy and scikit-learn: not needed to predict
 
-        probabilities, positive_class = summary.probabilities, self._class_number(positive)
+        probabilities, positive_class = summary.probabilities, None
+        if positive is not None:
+            positive_class = class_number(positive, self.classes, "The positive label")
         choice, sets, doubtful = self._judge(probabilities, policy)
         wrong = choice.labels != targets
         decided = choice.labels[:, None] == np.arange(self.outputs)  # [row, class]
@@ -230,21 +312,18 @@ class Classification:
         """[class], or [1] for all: the plausibility that puts a label in a set."""
         if policy.max_width is not None:
             raise InputError("max_width limits a regressor's intervals. Use max_error instead.")
-        *by_class, overall = self.tallies.sets
-        bars = [
-            pool.bar(1 - policy.coverage) for pool in (by_class if policy.per_class else [overall])
-        ]
+        (*by_class, overall), misses = self.tallies.sets, 1 - policy.coverage
+        bars = [pool.bar(misses) for pool in (by_class if policy.per_class else [overall])]
         if short := [i for i, bar in enumerate(bars) if math.isinf(bar)]:
-            whose = f" of each class; {self.classes[short].tolist()} have fewer"
+            lack, which = (
+                f", and there are {rows_available(overall.rows, self.held_out_rows)}",
+                "all",
+            )
+            if policy.per_class:
+                lack, which = f" of each class; {self.classes[short].tolist()} have fewer", "those"
             warn(
-                f"coverage={policy.coverage} needs {rows_needed(1 - policy.coverage)} held-out rows"
-                + (
-                    whose
-                    if policy.per_class
-                    else f", and there are {counted(overall.rows, self.held_out_rows)}"
-                )
-                + f", so every set holds {'those' if policy.per_class else 'all'} labels. "
-                "Lower the coverage, or calibrate on more rows."
+                f"coverage={policy.coverage} needs {rows_needed(misses)} held-out rows{lack}, so "
+                f"every set holds {which} labels. Lower the coverage, or calibrate on more rows."
             )
         return np.exp(np.negative(bars))
 
@@ -263,7 +342,7 @@ class Classification:
             return 0.0
         if (least := self._last_limit.get(policy)) is None:
             confidence, rows, wrong, is_referred = self._decided(policy)
-            worth = self.tallies.sets[-1].rows / rows.sum()  # of a row, in independent ones
+            worth = self.tallies.sets[-1].rows / rows.sum()  # effective rows for each row
             # The limit must hold even if every false alarm takes away a right answer.
             limit, kept = policy.max_error * (1 - policy.false_alarm), ~is_referred
             least = least_confidence(
@@ -275,7 +354,7 @@ class Classification:
 
     @cached_property
     def _last_limit(self) -> dict[Policy, float]:
-        """A service asks row after row under one policy, and the answer takes milliseconds."""
+        """A cache of one entry: a service keeps one policy, and its tests take milliseconds."""
         return {}
 
     def _unreachable(self, policy: Policy) -> str:
@@ -284,9 +363,6 @@ class Classification:
             "held-out rows show no confidence above which errors are surely that rare, so no row "
             "is accepted. Allow more errors, or calibrate on more rows."
         )
-
-    def _class_number(self, label: object) -> int | None:
-        return None if label is None else class_number(label, self.classes, "The positive label")
 
 
 def _doubtful(choice: Choice, probabilities: Floats, policy: Policy) -> Bools:
@@ -305,3 +381,34 @@ def _as_tuples(sets: Bools, classes: Array) -> Array:
     _, first, which = np.unique(keys, return_index=True, return_inverse=True)
     tuples = (tuple(classes[sets[row]].tolist()) for row in first)
     return np.fromiter(tuples, dtype=object, count=len(first))[which]
+
+
+def _is_likeliest(probabilities: Floats) -> Bools:
+    is_likeliest: Bools = probabilities.argmax(axis=1)[:, None] == np.arange(probabilities.shape[1])
+    return is_likeliest
+
+
+def _floors(bands: Ints, confidence: Floats) -> Floats:
+    """[band] half-way to the band below, so that no row lies on one."""
+    ordered, starts = np.sort(confidence), np.bincount(bands).cumsum()[:-1]
+    return np.append(0.0, (ordered[starts - 1] + ordered[starts]) / 2)
+
+
+def _bands_by_label(likeliest: Ints, confidence: Floats) -> Ints:
+    """[row] Labels that are seldom the likeliest share bands, with the least sure of the rest."""
+    pools = np.where(np.bincount(likeliest)[likeliest] < FEWEST_ROWS, -1, likeliest)
+    bands = np.empty_like(likeliest)
+    for pool in np.unique(pools):
+        own = pools == pool
+        bands[own] = bands_of(confidence[own], len(pools)) + pool * len(pools)
+    if 0 < (is_rare := pools < 0).sum() < min(FEWEST_ROWS, len(pools)):
+        bands[is_rare] = bands[~is_rare][confidence[~is_rare].argmin()]
+    return np.unique(bands, return_inverse=True)[1]
+
+
+def _auroc(is_true: Bools, stated: Floats, weights: Floats) -> float:
+    """Written out, since an install for serving has no scikit-learn to open an old file with."""
+    place = np.unique(stated, return_inverse=True)[1]
+    true, false = (np.bincount(place, weights * own) for own in (is_true, ~is_true))
+    pairs = true.sum() * false.sum()
+    return float(true @ (false.cumsum() - false / 2) / pairs) if pairs else -1.0

@@ -1,19 +1,68 @@
-"""Thresholds that a new row's nonconformity score stays under with a stated probability."""
+"""What held-out rows guarantee about new ones: conformal thresholds, and a limit on errors.
+
+A model keeps no score of a single row. It keeps rounded thresholds, and totals over *bands* of rows
+that are alike.
+"""
 
 import math
-from dataclasses import dataclass, field, replace
-from functools import lru_cache
+from dataclasses import dataclass, field
+from functools import cached_property, lru_cache
 from typing import Self
 
 import numpy as np
 
-from dubito.arrays import Floats, Ints
-from dubito.predictive.design import Design
+from dubito.arrays import Array, Floats, Ints
+
+FEWEST_ROWS = 20
+"""The size of a band, a cluster or a subgroup that is large enough to have its own statistics."""
+
+FLOAT32_ERROR = 2 * float(np.finfo(np.float32).eps)
+"""The relative error of a number that has been through float32 arithmetic."""
+
+RISK = 0.1
+"""The chance, over held-out samples, that more errors are accepted than `max_error` allows."""
 
 # The shares of misses that people ask for. Each gets a threshold of its own.
 _USUAL_SHARES = (0.001, 0.002, 0.005, 0.01, 0.02, 0.025, 0.05, 0.1, 0.15, 0.2, 0.25, 0.3, 0.4, 0.5)
-_ROWS_PER_STEP, _MOST_STEPS = 4, 200  # of the thresholds between those
-_SLACK = 2 * float(np.finfo(np.float32).eps)  # so that an export's rounding cannot split a tie
+_ROWS_PER_STEP = 4  # between two other thresholds
+_MOST_STEPS = 200  # in a sequence of thresholds or bands
+_STARTS = 5  # of sequences of binomial tests
+
+
+@dataclass(frozen=True)
+class Design:
+    """A sampling design: how much evidence some rows are, given their weights and their groups.
+
+    Rows of one group may all err together, so they count as one.
+    """
+
+    weights: Floats  # [row]
+    groups: Ints  # [row] as the user stated them
+    copies: Ints  # [row] equal for rows that may be copies of each other
+
+    @classmethod
+    def simple(cls, rows: int) -> Self:
+        """Of independent rows that weigh alike."""
+        return cls(np.ones(rows), np.arange(rows), np.arange(rows))
+
+    def take(self, rows: Array | slice) -> Self:
+        """Of the rows at these positions."""
+        return type(self)(self.weights[rows], self.groups[rows], self.copies[rows])
+
+    def standard_error(self, values: Floats) -> float:
+        """Of the weighted mean of `values` [row]."""
+        shares, groups = self.weights / self.weights.sum(), len(np.unique(self.groups))
+        totals = np.bincount(self.groups, shares * (values - shares @ values))
+        return float(np.sqrt(totals @ totals * groups / max(groups - 1, 1)))
+
+    @cached_property
+    def effective_rows(self) -> int:
+        """Kish's (sum w)^2 / sum w^2 over the groups, with the weights or without if fewer."""
+        if not len(self.weights):
+            return 0
+        totals = (np.bincount(self.groups, w) for w in (self.weights / self.weights.max(), None))
+        kish = min(total.sum() ** 2 / (total @ total) for total in totals)
+        return min(math.floor(round(kish, 6)), len(np.unique(self.copies)))
 
 
 @dataclass(frozen=True)
@@ -27,7 +76,6 @@ class Thresholds:
     rows: int = 0  # effective
     misses: Ints = field(default_factory=lambda: np.empty(0, np.int64))  # [step] rising from 1
     bars: Floats = field(default_factory=lambda: np.empty(0))  # [step] falling
-    is_exact: bool = False  # every score as it was, which no file may hold
 
     @classmethod
     def of(cls, scores: Floats, design: Design, share: float) -> Self:
@@ -52,23 +100,6 @@ class Thresholds:
         bars = _rounded_up(scores[worst_first].astype(np.float64), places)
         return cls(rows, misses, np.maximum.accumulate(bars[::-1])[::-1].copy())
 
-    @classmethod
-    def exact(cls, scores: Floats) -> Self:
-        """Of independent rows that weigh alike."""
-        return cls(len(scores), 1 + np.arange(len(scores)), _eased(np.sort(scores)[::-1]), True)
-
-    def coarse(self, share: float, precision: float | None = None) -> Self:
-        """Fit to be stored. With `precision`, the bar for `share` of misses moves by no more."""
-        if not self.is_exact:
-            return self
-        coarse = self.of(self.bars, Design.simple(self.rows), share)
-        if precision is None or not self.rows:
-            return coarse
-        asked = max(allowed_misses(self.rows, 1 - share), 1)
-        bar = math.ceil(self.bars[asked - 1] / precision) * precision
-        bars = np.where(coarse.misses < asked, np.maximum(coarse.bars, bar), coarse.bars)
-        return replace(coarse, bars=np.where(coarse.misses < asked, bars, np.minimum(bars, bar)))
-
     def bar(self, share: float) -> float:
         """What a new score exceeds at most this `share` of the time; infinite if rows are few."""
         step = int(self.misses.searchsorted(allowed_misses(self.rows, 1 - share), "right"))
@@ -84,15 +115,85 @@ def allowed_misses(rows: int, coverage: float) -> int:
     return min(math.floor(round((rows + 1) * (1 - coverage), 9)), rows)
 
 
+def with_slack(scores: Floats) -> Floats:
+    """Raised just enough that an export's rounding cannot put a tied score above them."""
+    raised: Floats = scores + FLOAT32_ERROR * np.maximum(np.abs(scores), 1)
+    return raised
+
+
 def _rounded_up(falling: Floats, places: Ints) -> Floats:
     """The scores at `places`, each to a power of two near the spacing of its neighbours."""
     padded = np.pad(falling, _ROWS_PER_STEP, constant_values=(np.inf, -np.inf))
     above, scores, below = (padded[places + i * _ROWS_PER_STEP] for i in range(3))
     spacing = np.minimum(np.minimum(above - scores, scores - below) / _ROWS_PER_STEP, 1)
-    step = 2 ** np.floor(np.log2(np.maximum(spacing, _SLACK)))  # a shared score hardly moves
-    return _eased(np.ceil(scores / step) * step)
+    step = 2 ** np.floor(np.log2(np.maximum(spacing, FLOAT32_ERROR)))  # a shared score hardly moves
+    return with_slack(np.ceil(scores / step) * step)
 
 
-def _eased(scores: Floats) -> Floats:
-    eased: Floats = scores + _SLACK * np.maximum(np.abs(scores), 1)
-    return eased
+def bands_of(values: Floats, total: int | None = None) -> Ints:
+    """[row] numbers from 0 that rise with `values`. Equal values stay together.
+
+    A band has at least `FEWEST_ROWS`, unless it is the only one, and more if the `total` is large.
+    """
+    fewest = max(FEWEST_ROWS, (total or len(values)) // _MOST_STEPS)
+    ordered, floors, start = np.sort(values), [], 0
+    while start + 2 * fewest <= len(ordered):
+        start = int(np.searchsorted(ordered, ordered[start + fewest - 1], "right"))
+        if start + fewest <= len(ordered):
+            floors.append(ordered[start])
+    return np.searchsorted(floors, values, "right")
+
+
+def _band_totals(bands: Ints, values: Floats, weights: Floats) -> Floats:
+    """[band, ...] of `values` [row, ...], with the weights scaled to a mean of 1."""
+    totals = np.zeros((bands.max() + 1, *values.shape[1:]))
+    np.add.at(totals, bands, (values.T * (weights / weights.mean())).T)
+    return totals
+
+
+def band_counts(bands: Ints, is_counted: Floats, weights: Floats) -> Floats:
+    """[band, ...] in whole rows, since an exact sum of known weights would tell which were added.
+
+    From the highest band down, the running total is rounded up.
+    """
+    running = np.ceil(_band_totals(bands, is_counted, weights)[::-1].cumsum(axis=0).round(6))
+    counts: Floats = np.diff(running, axis=0, prepend=0)[::-1].copy()
+    return counts
+
+
+def band_means(bands: Ints, values: Floats, weights: Floats) -> Floats:
+    """[band, ...] weighted."""
+    sizes = _band_totals(bands, np.ones(len(bands)), weights)
+    return (_band_totals(bands, values, weights).T / sizes).T
+
+
+def least_confidence(confidence: Floats, rows: Floats, wrong: Floats, max_error: float) -> float:
+    """The lowest threshold shown to keep the error rate under `max_error`; infinite if none is.
+
+    The arguments are [band], and the counts are of independent rows.
+    Each threshold gets an exact binomial test. Going down from a start and stopping at the first
+    failure needs no correction for multiple tests (fixed-sequence testing). Several starts share
+    the risk, so that a few early errors do not end the search.
+    """
+    level = RISK / _STARTS
+    fewest = math.log(level) / math.log1p(-max_error)  # rows that pass if none of them is wrong
+    doubt, place = np.unique(-confidence, return_inverse=True)  # ties go together
+    sizes = np.floor(np.bincount(place, rows).cumsum().round(6)).astype(int)
+    errors = np.minimum(np.ceil(np.bincount(place, wrong).cumsum().round(6)).astype(int), sizes)
+    if not len(sizes) or sizes[-1] < fewest:
+        return math.inf
+    tried = np.searchsorted(sizes, np.geomspace(math.ceil(fewest), sizes[-1], _MOST_STEPS).round())
+    tried[-1] = len(sizes) - 1
+    passed = np.array([binomial_cdf(errors[i], sizes[i], max_error) <= level for i in tried])
+    starts = np.linspace(0, _MOST_STEPS - 1, _STARTS).astype(int)
+    reached = [tried[start:][np.logical_and.accumulate(passed[start:])] for start in starts]
+    lowest = np.concatenate(reached).max(initial=-1)
+    return float(-doubt[lowest]) if lowest >= 0 else math.inf
+
+
+def binomial_cdf(events: int, trials: int, chance: float) -> float:
+    """P(at most `events`). Written out, since an install for serving has no SciPy."""
+    k = np.arange(events)
+    log_ratios = np.log((trials - k) / (k + 1) * chance / (1 - chance))  # of P(k + 1) to P(k)
+    log_masses = trials * math.log1p(-chance) + np.cumsum(np.append(0, log_ratios))
+    return float(np.exp(log_masses).sum())

@@ -8,33 +8,180 @@ so a location of 0 and a scale of 1 give the target's own distribution.
 """
 
 import math
-from collections.abc import Iterable, Sequence
-from dataclasses import dataclass, field, replace
+from collections.abc import Iterable
+from dataclasses import dataclass, replace
 from functools import cached_property
+from itertools import pairwise
 from statistics import NormalDist
-from typing import Self
+from typing import NamedTuple, Self
 
 import numpy as np
 
-from dubito.arrays import Array, Floats
-from dubito.predictive.bands import band_counts, band_means, bands_of
-from dubito.predictive.bins import Bins
-from dubito.predictive.calibration import fit_widening, in_effective_rows
-from dubito.predictive.conformal import Thresholds
-from dubito.predictive.design import Design
-from dubito.predictive.fallback import Shares
-from dubito.predictive.mixture import Components, joined_remoteness, log_weighted_sum
-from dubito.predictive.regression import KEPT_PRECISION, ValueTask
+from dubito.anonymity import SMALLEST_CLUSTER, shared_mean, shared_moments
+from dubito.arrays import Array, Floats, Ints, looked_up
+from dubito.predictive.mixture import (
+    ClassMixture,
+    Components,
+    fit_shifts,
+    fit_temperature_and_shifts,
+)
+from dubito.predictive.value_task import (
+    LEVELS,
+    Bounds,
+    ValueSummary,
+    ValueTask,
+    atoms_of,
+    evenly_spread,
+)
 
 LOG_SCALE_RANGE = (-3.5, 4.0)
 """A narrower scale would only put all the weight on the nearest bin, with a steep gradient."""
 
-_LARGEST_OUTPUT = 1e3
-_ROWS_AT_ONCE = 2_000
+_CUTS = 29
+_LEAST_TAIL = 5e-4  # of the rows lie beyond the outermost cut
+_MOST_SPIKES = 2
+_LARGEST_WHOLE = 1e12
+_REACH = 40.0  # an open end bin stops at this multiple of its mean excess
+_LEAST_EXCESS = 0.25  # of a bin's width, so that its density cannot spike on a repeated value
+_PSEUDO_COUNT = 0.5  # the rows that an empty bin counts for
 _LEAST_RANK = 1e-12
-_ROUNDS = 30
-_GOLDEN = 0.6180339887498949  # its multiples cover the unit interval evenly
-_TINY = 1e-300
+
+
+class _Shapes(NamedTuple):
+    """In each bin the density decays exponentially from one edge. All are [bin]."""
+
+    anchors: Floats  # that edge
+    signs: Floats  # 1 if it is the lower one, else -1
+    decays: Floats  # over the whole width
+
+
+@dataclass(frozen=True, eq=False)
+class Bins:
+    """The cuts are evenly spaced in normal score, so the tails have the finest shares.
+
+    A much repeated value has a bin to itself, of no width or, among whole numbers, of width 1.
+    Within any other bin, values follow the distribution of most entropy that has the bin's mean.
+    Every cut and mean is an average of at least ten rows, so none gives a row away.
+    """
+
+    edges: Floats  # [bin + 1]
+    means: Floats  # [bin]
+    shares: Floats  # [bin] of the training rows
+    spikes: Ints  # the bins of the most repeated values, which get an output each
+    is_whole: bool  # whether every value is a whole number; the edges then lie half-way
+
+    @classmethod
+    def fit(cls, y: Floats, weights: Floats, bounds: Bounds) -> Self:
+        """From targets that vary, and that lie within the `bounds`."""
+        is_whole = bool((y == np.round(y)).all() and np.abs(y).max() < _LARGEST_WHOLE)
+        half, atoms = 0.5 * is_whole, atoms_of(y)
+        low, high = (
+            open_end if end is None else end
+            for end, open_end in zip(bounds, (-np.inf, np.inf), strict=True)
+        )
+        if is_whole:
+            low, high = np.ceil(low) - half, np.floor(high) + half
+        rest = np.sort(y[~np.isin(y, atoms)])
+        fixed = np.unique(np.r_[low, atoms - half, atoms + half, high])
+        edges = np.union1d(fixed, _cuts(rest, fixed, is_whole))
+        edges = edges if is_whole else np.sort(np.r_[edges, atoms])
+
+        position, count = _located(edges, y), len(edges) - 1
+        rows, mass = np.bincount(position, minlength=count), np.bincount(position, weights, count)
+        means = np.full(count, np.nan)
+        for k in np.flatnonzero(rows >= SMALLEST_CLUSTER):
+            means[k] = shared_mean(y[position == k], weights[position == k])
+        mass = np.maximum(mass / weights.mean(), _PSEUDO_COUNT)
+        spikes = _located(edges, atoms[:_MOST_SPIKES])
+        edges, means = _closed(edges, means, shared_moments(y)[1])
+        edges = np.floor(edges) + half if is_whole else edges
+        return cls(edges, means, mass / mass.sum(), spikes, is_whole)
+
+    def __len__(self) -> int:
+        return len(self.means)
+
+    @cached_property
+    def scores(self) -> Floats:
+        """[bin] the mean of a standard normal over the same share of its range."""
+        normal = NormalDist()
+        heights = [normal.pdf(normal.inv_cdf(level)) for level in np.cumsum(self.shares)[:-1]]
+        scores: Floats = -np.diff(np.r_[0.0, heights, 0.0]) / self.shares
+        return scores
+
+    @cached_property
+    def stds(self) -> Floats:
+        """[bin] the standard deviation within it."""
+        decays = self._shapes.decays
+        spread = self._widths**2 * (1 / decays**2 - 0.25 / np.sinh(decays / 2) ** 2)
+        if self.is_whole:  # Sheppard's correction
+            spread = np.where(self._widths > 1, np.maximum(spread - 1 / 12, 0), 0)
+        stds: Floats = np.sqrt(spread)
+        return stds
+
+    def locate(self, y: Floats) -> Ints:
+        """[row] each value's bin, or the nearest."""
+        return _located(self.edges, y)
+
+    def values(self, positions: Ints, fractions: Floats) -> Floats:
+        """The quantiles at these `fractions` of the bins at these `positions`."""
+        anchors, signs, decays, widths = (
+            looked_up(positions, part) for part in (*self._shapes, self._widths)
+        )
+        from_anchor = 0.5 + signs * (fractions - 0.5)
+        remaining = np.maximum(1 + from_anchor * np.expm1(-decays), np.exp(-2 * _REACH))
+        values: Floats = anchors + signs * widths * np.clip(-np.log(remaining) / decays, 0, 1)
+        if self.is_whole:
+            values = np.clip(np.floor(values + 0.5), self.edges[0] + 0.5, self.edges[-1] - 0.5)
+        return values
+
+    def fractions(self, y: Floats) -> tuple[Floats, Floats]:
+        """[row] the share of its own bin that lies below each value, and that up to it."""
+        k, half = self.locate(y), 0.5 * self.is_whole
+        _, signs, decays = (part[k] for part in self._shapes)
+
+        def below(values: Floats) -> Floats:
+            from_anchor = np.expm1(-decays * self._depths(values, k).clip(0, 1)) / np.expm1(-decays)
+            return np.asarray(0.5 + signs * (from_anchor - 0.5))
+
+        is_point = self._widths[k] == 0
+        return (
+            np.where(is_point, y > self.edges[k], below(y - half)),
+            np.where(is_point, y >= self.edges[k], below(y + half)),
+        )
+
+    def log_within(self, y: Floats) -> Floats:
+        """[row] log density given the bin, or log probability of an atom or a whole number."""
+        k = self.locate(y)
+        decays, is_point = self._shapes.decays[k], self._widths[k] == 0
+        rates = decays / np.where(is_point, 1, self._widths[k])
+        peaks = 2 * np.sinh(rates / 2) if self.is_whole else rates
+        logs = np.log(-peaks / np.expm1(-decays)) - decays * self._depths(y, k).clip(0, 1)
+        is_outside = (y < self.edges[0]) | (y > self.edges[-1])  # finite, so that a mean is too
+        return np.where(is_outside, -_REACH, 0) + np.where(is_point, 0, logs)
+
+    def _depths(self, y: Floats, k: Ints) -> Floats:
+        """How far each value lies from the anchor of bin `k`, in that bin's widths."""
+        widths = np.where(self._widths > 0, self._widths, 1)[k]
+        depths: Floats = self._shapes.signs[k] * (y - self._shapes.anchors[k]) / widths
+        return depths
+
+    @cached_property
+    def _widths(self) -> Floats:
+        return np.diff(self.edges)
+
+    @cached_property
+    def _shapes(self) -> _Shapes:
+        lows, highs = self.edges[:-1], self.edges[1:]
+        place = np.divide(
+            self.means - lows, self._widths, np.full(len(self), 0.5), where=highs > lows
+        )
+        decays = np.geomspace(2 * _REACH, 1e-3, 2000)
+        places = 1 / decays - 1 / np.expm1(decays)  # of the mean, under each decay
+        return _Shapes(
+            np.where(place <= 0.5, lows, highs),
+            np.where(place <= 0.5, 1.0, -1.0),
+            np.interp(np.minimum(place, 1 - place), places, decays),
+        )
 
 
 def basis_of(bins: Bins) -> Floats:
@@ -43,217 +190,93 @@ def basis_of(bins: Bins) -> Floats:
 
 
 @dataclass(frozen=True)
-class BinSummary:
-    """Moments in the target's units, each [row], and what quantiles are read from."""
+class HistogramMixture:
+    """A categorical mixture over the bins, with the bins' own shares for base rates."""
 
-    mean: Floats
-    aleatoric_std: Floats
-    epistemic_std: Floats
-    probabilities: Floats  # [row, bin]
+    categorical: ClassMixture
+    bins: Bins
 
     @property
-    def std(self) -> Floats:
-        """The whole standard deviation."""
-        return np.hypot(self.aleatoric_std, self.epistemic_std)
+    def probabilities(self) -> Floats:
+        """[row, bin]"""
+        return self.categorical.probabilities
 
+    def tempered(self, temperature: float) -> Self:
+        """Towards the bins' shares. A narrow component's scale is multiplied by `temperature`."""
+        return replace(self, categorical=self.categorical.tempered(temperature**2))
 
-@dataclass(frozen=True)
-class HistogramMixture:
-    """Far from the training rows its components give way to the bins' own shares."""
-
-    tilts: Floats  # [component, row, output] see `basis_of`
-    weights: Floats  # [component]
-    bins: Bins
-    shifts: Floats | None = None  # [bin] added to the logits
-    remoteness: Floats | None = None  # [row]
-
-    @classmethod
-    def of(cls, components: Components, bins: Bins, shifts: Floats | None = None) -> Self:
-        """From outputs that are a location, a logit for each spike, and a log scale."""
-        outputs = np.clip(components.outputs.astype(np.float64), -_LARGEST_OUTPUT, _LARGEST_OUTPUT)
-        precision = np.exp(-2 * np.clip(outputs[:, :, -1:], *LOG_SCALE_RANGE))
-        parts = [outputs[:, :, :1] * precision, outputs[:, :, 1:-1], precision - 1]
-        tilts = np.concatenate(parts, axis=2)
-        return cls(tilts, components.weights, bins, shifts, components.remoteness)
-
-    def followed_by(self, others: Sequence[Self]) -> Self:
-        """These rows, then those of the `others`."""
-        parts = (self, *others)
-        return replace(
-            self,
-            tilts=np.concatenate([part.tilts for part in parts], axis=1),
-            remoteness=joined_remoteness([(p.remoteness, p.tilts.shape[1]) for p in parts]),
-        )
-
-    def widened(self, factor: float) -> Self:
-        """Tempered towards the bins' shares. A narrow component's scale grows by `factor`."""
-        return replace(self, tilts=self.tilts / factor**2)
+    widened = tempered  # moved
 
     def log_likelihood(self, targets: Array) -> Floats:
         """Log probability of an atom or a whole number, and log density of any other value."""
-        k, logs = self.bins.locate(targets), []
-        for tilts in self.tilts:  # one at a time, since this may be given many rows
-            logits = self._logits(tilts[None])[0]
-            logs.append(logits[k, np.arange(len(k))] - np.log(np.exp(logits).sum(axis=0)))
-        own = log_weighted_sum(np.stack(logs), self.weights)
-        if (kept := self._kept) is not None:
-            both = np.stack([own, np.log(self.bins.shares[k])])
-            own = log_weighted_sum(both, np.stack([kept, 1 - kept]))
-        return own + self.bins.log_within(targets)
+        of_bin = self.categorical.log_likelihood(self.bins.locate(targets))
+        return of_bin + self.bins.log_within(targets)
 
     def losses(self, targets: Array) -> dict[str, Floats]:
         """Negative log-likelihood and continuous ranked probability score."""
         # E|X - y| - E|X - X'| / 2. Bins do not overlap, so between two of them their means do.
         bins, p, k = self.bins, self.probabilities, self.bins.locate(targets)
+        draws = bins.values(np.arange(len(bins))[:, None], LEVELS)  # [bin, draw] rising
         errors = np.abs(bins.means - targets[:, None])
-        errors[np.arange(len(k)), k] = np.abs(bins.nodes[k] - targets[:, None]).mean(axis=1)
+        errors[np.arange(len(k)), k] = np.abs(draws[k] - targets[:, None]).mean(axis=1)
         gaps = np.abs(bins.means - bins.means[:, None])
-        np.fill_diagonal(gaps, np.abs(bins.nodes[:, None] - bins.nodes[:, :, None]).mean((1, 2)))
+        np.fill_diagonal(gaps, 4 * (draws * (LEVELS - 0.5)).mean(axis=1))  # Gini's mean difference
         return {"nll": -self.log_likelihood(targets), "crps": (p * (errors - p @ gaps / 2)).sum(1)}
 
     def location(self) -> Floats:
         """The mean normal score."""
-        return (self.weights @ self._mean_scores)[:, None] / self._score_std
+        scores = self.bins.scores
+        location: Floats = scores @ self.categorical.mixed / np.sqrt(self.bins.shares @ scores**2)
+        return location[:, None]
 
     def disagreement(self) -> Floats:
         """Standard deviation of the components' mean scores."""
-        return np.sqrt(self.weights @ (self._mean_scores - self.weights @ self._mean_scores) ** 2)
+        weights, means = (
+            self.categorical.weights,
+            self.categorical.component_means(self.bins.scores),
+        )
+        return np.sqrt(weights @ (means - weights @ means) ** 2)
 
     def uncertainty(self) -> Floats:
         """Standard deviation of the score."""
-        gaps = self.bins.scores[:, None] - self.weights @ self._mean_scores
-        std: Floats = np.sqrt((self._own * gaps**2).sum(axis=0))
+        scores, mixed = self.bins.scores, self.categorical.mixed
+        std: Floats = np.sqrt((mixed * (scores[:, None] - scores @ mixed) ** 2).sum(axis=0))
         return std
 
-    def summary(self) -> BinSummary:
+    def summary(self) -> ValueSummary:
         """All variance beyond the components' noise is epistemic."""
-        bins = self.bins
+        bins, categorical, weights = self.bins, self.categorical, self.categorical.weights
         center = float(bins.shares @ bins.means)
         values = bins.means - center
-        means, squares = values @ self._each, values**2 + bins.stds**2
-        mean = self.weights @ means
-        noise = np.maximum(squares @ self._own - self.weights @ means**2, 0)
-        doubt = self.weights @ (means - mean) ** 2
-        if (kept := self._kept) is not None:
+        means, squares = categorical.component_means(values), values**2 + bins.stds**2
+        mean = weights @ means
+        noise = np.maximum(squares @ categorical.mixed - weights @ means**2, 0)
+        doubt = weights @ (means - mean) ** 2
+        if (kept := categorical.kept) is not None:
             doubt = kept * doubt + (1 - kept) * (float(bins.shares @ squares) + kept * mean**2)
             mean, noise = kept * mean, kept * noise
-        return BinSummary(center + mean, np.sqrt(noise), np.sqrt(doubt), self.probabilities)
-
-    @property
-    def probabilities(self) -> Floats:
-        """[row, bin]"""
-        if (kept := self._kept) is None:
-            return self._own.T
-        return (kept * self._own + (1 - kept) * self.bins.shares[:, None]).T
-
-    def _logits(self, tilts: Floats) -> Floats:
-        """[component, bin, row] with a maximum of 0. With the rows last, sums are faster."""
-        base = np.log(self.bins.shares) + (0 if self.shifts is None else self.shifts)
-        logits: Floats = basis_of(self.bins).T @ tilts.transpose(0, 2, 1)
-        logits += base[:, None]
-        logits -= logits.max(axis=1, keepdims=True)
-        return logits
-
-    @cached_property
-    def _each(self) -> Floats:
-        """[component, bin, row] probabilities."""
-        odds: Floats = np.exp(self._logits(self.tilts))
-        odds /= odds.sum(axis=1, keepdims=True)
-        return odds
-
-    @cached_property
-    def _own(self) -> Floats:
-        """[bin, row] the components together."""
-        return self.weights @ self._each.transpose(1, 0, 2)
-
-    @cached_property
-    def _mean_scores(self) -> Floats:
-        return self.bins.scores @ self._each
-
-    @property
-    def _score_std(self) -> float:
-        return float(np.sqrt(self.bins.shares @ self.bins.scores**2))
-
-    @cached_property
-    def _kept(self) -> Floats | None:
-        return None if self.remoteness is None else Shares.of(self.remoteness).kept_by_classes
-
-
-def _no_rows() -> Floats:
-    return np.empty(0)
+        return ValueSummary(center + mean, np.sqrt(noise), np.sqrt(doubt), self.probabilities)
 
 
 @dataclass(frozen=True)
-class HeldOutBins:
-    """How held-out rows fared, by the rank of each target in its distribution."""
-
-    count: int = 0
-    below: Thresholds = field(default_factory=Thresholds)  # of minus the rank's log odds
-    above: Thresholds = field(default_factory=Thresholds)  # of its log odds
-    probabilities: Floats = field(default_factory=_no_rows)  # [band, bin]
-    rows: Floats = field(default_factory=_no_rows)  # [band]
-
-    @classmethod
-    def of(
-        cls,
-        count: int,
-        tails: Iterable[Thresholds],
-        probabilities: Floats,
-        weights: Floats,
-        bins: Bins,
-    ) -> Self:
-        """From each row's `probabilities` [row, bin]."""
-        deviations = np.abs(bins.means - (probabilities @ bins.means)[:, None])
-        bands, (below, above) = bands_of((probabilities * deviations).sum(axis=1)), tails
-        rows = band_counts(bands, np.ones(len(bands)), weights)
-        return cls(count, below, above, band_means(bands, probabilities, weights), rows)
-
-    @property
-    def effective_rows(self) -> int:
-        return self.below.rows
-
-    def coarse(self, coverage: float) -> Self:
-        below, above = (
-            t.coarse((1 - coverage) / 2, KEPT_PRECISION) for t in (self.below, self.above)
-        )
-        return replace(self, below=below, above=above)
-
-    def calibrated(self, level: float) -> float:
-        """The level at which to read a distribution, so that its quantile at `level` is conformal.
-
-        With too few rows, the outermost rank is extended in proportion.
-        """
-        tail, share = (self.above, 1 - level) if level > 0.5 else (self.below, level)
-        if math.isfinite(bar := tail.bar(share)):
-            beyond = 1 / (1 + math.exp(bar))
-        else:
-            beyond = min((tail.rows + 1) / (1 + math.exp(tail.bars[0])), 1.0) * share
-        return 1 - beyond if level > 0.5 else beyond
-
-
-def tail_scores(ranks: Floats) -> tuple[Floats, Floats]:
-    """The scores of `HeldOutBins.below` and `above`."""
-    ranks = ranks.clip(_LEAST_RANK, 1 - _LEAST_RANK)
-    log_odds = np.log(ranks / (1 - ranks))
-    return -log_odds, log_odds
-
-
-@dataclass(frozen=True)
-class HistogramRegression(ValueTask[BinSummary, HeldOutBins]):
+class HistogramRegression(ValueTask):
     """Predicting a number by a distribution over its bins.
 
-    Each end of an interval is conformal by itself (Chernozhukov, Wüthrich and Zhu, 2021), so a
-    spike at one end does not let the other miss twice as often.
+    A target's nonconformity is its rank in that distribution. Each end of an interval is conformal
+    by itself (Chernozhukov, Wüthrich and Zhu, 2021), so a spike at one end does not let the other
+    miss twice as often.
     """
 
     bins: Bins
-    widening: float = 1.0
-    held_out: HeldOutBins = field(default_factory=HeldOutBins)
-    shifts: Floats | None = None  # [bin]
+    shifts: Floats | None = None  # [bin] added to the logits
 
     @property
     def outputs(self) -> int:
         return 2 + len(self.bins.spikes)
+
+    @property
+    def width(self) -> int:
+        return len(self.bins)
 
     @property
     def likelihood(self) -> str:
@@ -270,75 +293,131 @@ class HistogramRegression(ValueTask[BinSummary, HeldOutBins]):
         return not (self.bins.is_whole or len(self.bins.spikes))
 
     def mixture(self, components: Components) -> HistogramMixture:
-        return HistogramMixture.of(components, self.bins, self.shifts).widened(self.widening)
-
-    def with_widening(self, widening: float) -> Self:
-        return replace(self, widening=widening)
-
-    def with_marginal(self, targets: Array, weights: Floats) -> Self:
-        return self  # the bins have it
+        """From outputs that are a location, a logit for each spike, and a log scale."""
+        outputs, bins = components.outputs.astype(np.float64), self.bins
+        precision = np.exp(-2 * np.clip(outputs[:, :, -1:], *LOG_SCALE_RANGE))
+        parts = [outputs[:, :, :1] * precision, outputs[:, :, 1:-1], precision - 1]
+        logits = basis_of(bins).T @ np.concatenate(parts, axis=2).transpose(0, 2, 1)
+        categorical = ClassMixture(
+            logits.transpose(0, 2, 1),  # the rows stay last in memory, as the softmax wants them
+            components.weights,
+            shifts=np.log(bins.shares) + (0 if self.shifts is None else self.shifts),
+            base_rates=bins.shares,
+            remoteness=components.remoteness,
+        )
+        return HistogramMixture(categorical, bins).tempered(self.temperature)
 
     def balanced(
         self, mixtures: Iterable[HistogramMixture], targets: Array, weights: Floats
     ) -> Self:
         # The loss hardly notices the last bins, which may hold half of the target's total.
         probabilities = np.vstack([mixture.probabilities for mixture in mixtures])
-        return self._shifted(probabilities, targets, weights / weights.mean(), prior_rows=0.5)
+        rows = probabilities, self.bins.locate(targets), weights / weights.mean()
+        return self._shifted(fit_shifts(*rows, prior_variance=1 / _PSEUDO_COUNT))
 
-    def recalibrated(self, raw: HistogramMixture, targets: Array, weights: Floats) -> Self:
-        """Bins are shifted as far as their counts differ by more than chance explains."""
+    def recalibrated(self, components: Components, targets: Array, weights: Floats) -> Self:
         self.check_bounds(targets)
-        weights = in_effective_rows(weights)
-        task = self.with_widening(fit_widening(raw, targets, weights))
-        chunks = np.array_split(raw.tilts, 1 + len(targets) // _ROWS_AT_ONCE, axis=1)
-        parts = (replace(raw, tilts=tilts, remoteness=None) for tilts in chunks)
-        probabilities = np.vstack([part.widened(task.widening).probabilities for part in parts])
-        counts = np.bincount(self.bins.locate(targets), weights, len(self.bins))
-        variances = weights @ (probabilities * (1 - probabilities)) + 1
-        excess = ((counts - weights @ probabilities) ** 2 / variances).sum() - len(counts)
-        if excess <= 0:
-            return task
-        return task._shifted(probabilities, targets, weights, max(variances.sum() / excess, 0.5))
+        raw = self.with_temperature(1.0).mixture(components).categorical
+        squared, shifts = fit_temperature_and_shifts(raw, self.bins.locate(targets), weights)
+        return self.with_temperature(math.sqrt(squared))._shifted(shifts)
 
-    def with_held_out(
-        self, summary: BinSummary, targets: Array, design: Design, coverage: float
-    ) -> Self:
-        scores = tail_scores(self._ranks(summary, targets))
-        tails = (Thresholds.of(each, design, (1 - coverage) / 2) for each in scores)
-        rows = summary.probabilities, design.weights
-        return replace(self, held_out=HeldOutBins.of(len(targets), tails, *rows, self.bins))
+    def nonconformity(self, parameters: Floats, targets: Array) -> list[Floats]:
+        return tail_scores(self._ranks(parameters, targets))
 
-    def unbounded_quantile(self, rows: BinSummary | HeldOutBins, level: float) -> Floats:
-        level, p = self.held_out.calibrated(level), rows.probabilities
-        before = p @ np.triu(np.ones((len(self.bins),) * 2), 1)  # [row, bin] the sum up to it
+    def dispersion(self, parameters: Floats) -> Floats:
+        deviations = np.abs(self.bins.means - (parameters @ self.bins.means)[:, None])
+        mean_deviation: Floats = (parameters * deviations).sum(axis=1)
+        return mean_deviation
+
+    def unbounded_quantile(self, parameters: Floats, level: float) -> Floats:
+        level = self._conformal_level(level)
+        before = parameters @ np.triu(np.ones((len(self.bins),) * 2), 1)  # [row, bin] sums up to it
         k = (before[:, 1:] < level).sum(axis=1, keepdims=True)
-        share, start = (np.take_along_axis(part, k, axis=1) for part in (p, before))
+        share, start = (np.take_along_axis(part, k, axis=1) for part in (parameters, before))
         return self.bins.values(k, (level - start) / np.maximum(share, 1e-30))[:, 0]
 
-    def standardised(self, summary: BinSummary, targets: Array) -> Floats:
-        ranks = self._ranks(summary, targets).clip(_LEAST_RANK, 1 - _LEAST_RANK)
+    def standardised(self, summary: ValueSummary, targets: Array) -> Floats:
+        ranks = self._ranks(summary.parameters, targets).clip(_LEAST_RANK, 1 - _LEAST_RANK)
         return np.array([*map(NormalDist().inv_cdf, ranks.tolist())])
 
-    def _ranks(self, summary: BinSummary, targets: Array) -> Floats:
+    def _conformal_level(self, level: float) -> float:
+        """The level at which to read a distribution, so that its quantile at `level` is conformal.
+
+        With too few rows, the outermost rank is extended in proportion.
+        """
+        below, above = self.held_out.tails
+        tail, share = (above, 1 - level) if level > 0.5 else (below, level)
+        if math.isfinite(bar := tail.bar(share)):
+            beyond = 1 / (1 + math.exp(bar))
+        else:
+            beyond = min((tail.rows + 1) / (1 + math.exp(tail.bars[0])), 1.0) * share
+        return 1 - beyond if level > 0.5 else beyond
+
+    def _ranks(self, probabilities: Floats, targets: Array) -> Floats:
         """[row] the probability below each target, with ties spread evenly: uniform if right."""
-        p, k = summary.probabilities, self.bins.locate(targets)
-        below, up_to = self.bins.fractions(targets)
-        within = below + (up_to - below) * ((0.5 + _GOLDEN * np.arange(len(k))) % 1)
-        before = (p * (np.arange(len(self.bins)) < k[:, None])).sum(axis=1)
-        ranks: Floats = before + within * p[np.arange(len(k)), k]
+        k, (below, up_to) = self.bins.locate(targets), self.bins.fractions(targets)
+        within = below + (up_to - below) * evenly_spread(len(k))
+        before = (probabilities * (np.arange(len(self.bins)) < k[:, None])).sum(axis=1)
+        ranks: Floats = before + within * probabilities[np.arange(len(k)), k]
         return ranks
 
-    def _shifted(
-        self, probabilities: Floats, targets: Array, weights: Floats, prior_rows: float
-    ) -> Self:
-        """So that each bin is expected as often as it occurs, by iterative proportional fitting."""
-        counts = np.bincount(self.bins.locate(targets), weights, len(self.bins))
-        factors = np.ones(len(counts))
-        for _ in range(_ROUNDS):
-            exposure = (weights / (probabilities @ factors + _TINY)) @ probabilities
-            factors = (counts + prior_rows) / (exposure + prior_rows)
-        return replace(self, shifts=np.log(factors) + (0 if self.shifts is None else self.shifts))
+    def _shifted(self, shifts: Floats) -> Self:
+        return replace(self, shifts=shifts if self.shifts is None else self.shifts + shifts)
 
 
-RECORDS = {"histogram_regression": HistogramRegression, "held_out_bins": HeldOutBins, "bins": Bins}
-"""What a model file may hold of this likelihood."""
+def tail_scores(ranks: Floats) -> list[Floats]:
+    """The nonconformity of these ranks in the lower tail, and in the upper."""
+    ranks = ranks.clip(_LEAST_RANK, 1 - _LEAST_RANK)
+    log_odds = np.log(ranks / (1 - ranks))
+    return [-log_odds, log_odds]
+
+
+def _located(edges: Floats, y: Floats) -> Ints:
+    """A bin holds its lower edge, unless that is an atom."""
+    right = np.searchsorted(edges[1:-1], y, side="right")
+    positions: Ints = right - ((right > 0) & (y == edges[right - 1]))
+    return positions
+
+
+def _cuts(ordered: Floats, fixed: Floats, is_whole: bool) -> Floats:
+    """Among the `ordered` values. Each leaves enough rows on both sides, up to the next edge."""
+    rows, normal, few = len(ordered), NormalDist(), SMALLEST_CLUSTER
+    if rows < 2 * few:
+        return np.empty(0)
+    farthest = normal.inv_cdf(1 - max(few / rows, _LEAST_TAIL))
+    ranks = [round(rows * normal.cdf(z)) for z in np.linspace(-farthest, farthest, _CUTS)]
+    cuts = np.array([ordered[rank - few // 2 : rank + few // 2].mean() for rank in ranks])
+    if is_whole:
+        cuts = np.floor(cuts) + 0.5
+    else:  # a cut on a rounded value would give it a sliver, so it moves between two of them
+        after = np.searchsorted(ordered, cuts, side="right").clip(2, rows - 2)
+        is_between_ties = (ordered[after - 2] == ordered[after - 1]) & (
+            ordered[after] == ordered[after + 1]
+        )
+        cuts = np.where(is_between_ties, (ordered[after - 1] + ordered[after]) / 2, cuts)
+    kept = []
+    for start, stop in pairwise(fixed):
+        below, end = np.searchsorted(ordered, start), np.searchsorted(ordered, stop, side="right")
+        for cut in np.unique(cuts[(start < cuts) & (cuts < stop)]):
+            if below + few <= (rank := np.searchsorted(ordered, cut)) <= end - few:
+                kept.append(cut)
+                below = rank
+    return np.array(kept)
+
+
+def _closed(edges: Floats, means: Floats, std: float) -> tuple[Floats, Floats]:
+    """Finite edges, and a mean well inside each bin. `means` is NaN where rows are too few."""
+    edges, means = edges.copy(), means.copy()
+    inner = np.diff(edges[1:-1])
+    inner = inner[inner > 0] if inner.any() else np.array([std])
+    least = _LEAST_EXCESS * np.diff(edges)
+    for end, near, sign in ((0, 1, -1), (-1, -2, 1)):
+        excess = inner[end] if np.isnan(means[end]) else sign * (means[end] - edges[near])
+        least[end] = min(least[end], _LEAST_EXCESS * inner[end])
+        excess, room = max(excess, least[end]), sign * (edges[end] - edges[near])
+        if room > _REACH * excess:
+            edges[end] = edges[near] + sign * _REACH * excess
+        if np.isnan(means[end]):
+            means[end] = edges[near] + sign * min(excess, room / 2)
+    means = np.where(np.isnan(means), (edges[:-1] + edges[1:]) / 2, means)
+    return edges, np.clip(means, edges[:-1] + least, edges[1:] - least)

@@ -1,15 +1,24 @@
-"""What a user asks of the answers, and the decision that follows."""
+"""What a user asks of the answers: rates, limits and costs, and the decision that follows."""
 
 import math
-import warnings
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 from numbers import Real
+from typing import Any, TypeAlias
 
 import numpy as np
+import pandas as pd
 
 from dubito.arrays import Array, Bools, Floats, looked_up
-from dubito.errors import DubitoWarning, InputError
-from dubito.predictive.costs import CostMatrix, checked_cost
+from dubito.data.names import listed
+from dubito.errors import InputError
+from dubito.errors import warn as warn  # moved
+
+CostMatrix: TypeAlias = tuple[tuple[float, ...], ...]
+"""[true class][decided class]. Tuples, so that a policy can be hashed and written as JSON."""
+
+Costs: TypeAlias = Mapping[Any, float] | pd.Series | pd.DataFrame | CostMatrix
+"""The cost of mistaking each true label (1 if it is left out), or a table of true by decided."""
 
 _DECISIONS = np.array(["accept", "refer", "unfamiliar"], dtype=object)
 _REAL = (float, Real)  # the first is much quicker to test
@@ -37,7 +46,7 @@ class Policy:
         if self.max_width is not None:
             _check_between("max_width", self.max_width, math.inf, "above 0, in the target's units")
         if self.refer_cost is not None:
-            checked_cost(self.refer_cost, "refer_cost")
+            _checked_cost(self.refer_cost, "refer_cost")
         for level in self.quantiles:
             _check_between("A quantile's level", level, 1, "between 0 and 1, such as 0.95")
 
@@ -50,21 +59,75 @@ class Policy:
         return looked_up(np.where(self.unfamiliar(novelty), 2, doubtful), _DECISIONS)
 
 
+def cost_matrix(costs: Costs, classes: Array) -> CostMatrix:
+    """`costs` in the order of `classes`."""
+    count = len(classes)
+    if isinstance(costs, tuple) and np.array(costs, object).shape == (count, count):  # a policy's
+        matrix = np.array([[_checked_cost(cell) for cell in row] for row in costs])
+    elif isinstance(costs, pd.DataFrame):
+        true, decided = (_class_numbers(labels, classes) for labels in costs.axes)
+        if costs.shape != (count, count):
+            raise InputError(
+                f"The table of costs has shape {costs.shape}. Give a row for each true label and "
+                f"a column for each decided label: {listed(classes.tolist())}."
+            )
+        matrix = np.empty((count, count))
+        cells = costs.to_numpy(object).tolist()
+        matrix[np.ix_(true, decided)] = [[_checked_cost(cell) for cell in row] for row in cells]
+    elif isinstance(costs, Mapping | pd.Series):
+        of_mistaking = np.ones(count)
+        true = _class_numbers(costs.keys(), classes)
+        of_mistaking[true] = [_checked_cost(cost) for _, cost in costs.items()]
+        matrix = of_mistaking[:, None] * (1 - np.eye(count))
+    else:
+        raise InputError(
+            f"costs is {costs!r}. Give the cost of mistaking each true label, as in "
+            f"{{{classes.tolist()[0]!r}: 8}}, or a DataFrame of true by decided labels."
+        )
+    if (matrix == matrix[:, :1]).all():
+        raise InputError(
+            "Under these costs every decision costs the same. Give some mistake a cost above 0."
+        )
+    return tuple(map(tuple, matrix.tolist()))
+
+
+def _checked_cost(cost: object, name: str = "A cost") -> float:
+    """A finite number, zero or more."""
+    if isinstance(cost, bool) or not isinstance(cost, Real) or not 0 <= float(cost) < math.inf:
+        raise InputError(
+            f"{name} is {cost!r}, but cannot be negative, missing or infinite. "
+            "Give a number of at least 0."
+        )
+    return float(cost)
+
+
+def class_number(label: object, classes: Array, role: str) -> int:
+    """The position of a label, which a command line gives as text. `role` starts the refusal."""
+    labels = classes.tolist()
+    for number, known in enumerate(labels):
+        if label == known or str(label) == str(known):
+            return number
+    raise InputError(f"{role} {label!r} is not a class. Choose from {listed(labels, 20)}.")
+
+
+def _class_numbers(labels: Iterable[object], classes: Array) -> list[int]:
+    numbers = [class_number(label, classes, "In the costs, the label") for label in labels]
+    if len(set(numbers)) < len(numbers):
+        twice = classes.tolist()[max(numbers, key=numbers.count)]
+        raise InputError(f"The costs name the label {twice!r} twice. Give it once.")
+    return numbers
+
+
 def rows_needed(share: float) -> int:
     """The fewest held-out rows that a new row exceeds, all of them, at most `share` of the time."""
     return math.ceil(round(1 / share, 9)) - 1
 
 
-def counted(effective: int, rows: int) -> str:
+def rows_available(effective: int, rows: int) -> str:
     """How many held-out rows there are, for a warning that they are too few."""
     if effective == rows:
         return str(rows)
     return f"{rows:,}, whose groups, copies or weights make them count as {effective}"
-
-
-def warn(message: str) -> None:
-    """Say that an answer is weaker than what was asked for."""
-    warnings.warn(message, DubitoWarning, stacklevel=2)
 
 
 def _check_between(name: str, value: object, limit: float, rule: str) -> None:

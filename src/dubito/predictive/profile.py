@@ -14,18 +14,18 @@ from dubito.data.encoded import Encoded, EncodedTable
 from dubito.data.inputs import cells_of, columns_of
 from dubito.data.schema import TableSchema
 from dubito.data.training import TrainingSet
-from dubito.predictive.prototypes import prototypes
+from dubito.predictive.conformal import FLOAT32_ERROR
+from dubito.predictive.geometry import END_SHARE, MOST_AXES
 
 _EDGES = 17
-_MOST_ROWS, _MOST_CELLS, _FEWEST_ROWS = 50_000, 5_000_000, 500
+_MOST_PROTOTYPES = 16
 _MOST_ANSWERS = 1_000
-_FLOAT32_ERROR = 2.0**-22
 # Rows with the same inputs count as a group, but in a batch it cannot be as large as in training.
 _MOST_EFFECT_OF_COPIES = 10.0
 
 
 def bin_edges(values: Floats) -> Floats:
-    """[edge] from the lowest values to the highest. Each is a mean of neighbours, and so no row."""
+    """[edge] from the lowest values to the highest. Each is a mean of neighbouring values."""
     ordered = np.sort(values[~np.isnan(values)])
     if not len(ordered):
         return np.zeros(_EDGES, values.dtype)
@@ -87,12 +87,9 @@ class TableProfile:
 
     @classmethod
     def fit(cls, table: EncodedTable, schema: TableSchema, groups: Ints, owners: Ints) -> Self:
-        """From the training rows, or a sample of them."""
-        most = max(min(_MOST_ROWS, _MOST_CELLS // table.columns), _FEWEST_ROWS)
-        rows = np.random.default_rng(0).permutation(len(table))[:most]
-        table, groups = table.take(rows), pd.factorize(groups[rows])[0]
-        sizes = np.bincount(owners[rows])
-        largest = max(float(sizes @ sizes) / len(rows), _MOST_EFFECT_OF_COPIES)
+        """`owners` [row] are the user's groups, and `groups` join the copies of a row as well."""
+        groups, sizes = pd.factorize(groups)[0], np.bincount(owners)
+        largest = max(float(sizes @ sizes) / len(table), _MOST_EFFECT_OF_COPIES)
         edges = np.array([bin_edges(values) for values in table.numbers.T], np.float32)
         edges = edges.reshape(-1, _EDGES)
         # A group may differ in its level or its spread far more than in any one bin.
@@ -106,7 +103,7 @@ class TableProfile:
         effects = [max(_design_effect(1 * cells, groups) for cells in view) for view in views]
         # Copies of a row share a group, and must not make up a prototype between them.
         is_copy = pd.MultiIndex.from_arrays([table.patterns(), groups]).duplicated()
-        background = prototypes(table.take(~is_copy))
+        background = _prototypes(table.take(~is_copy))
         return cls(
             edges,
             Tally.of(table, schema, edges),
@@ -128,8 +125,8 @@ class AnswerProfile:
 
     edges: Floats
     counts: Ints
-    # A row counts for each label by its probability. The likeliest of two close labels is a toss
-    # that each part of a model makes differently.
+    # Whether a row counts for each label by its probability. Counting only the likeliest label
+    # would show a drift wherever held-out members and the whole model break a near tie differently.
     is_shared: bool = False
 
     @classmethod
@@ -158,12 +155,12 @@ class Profile:
     table: TableProfile | None  # None for images
 
     @classmethod
-    def fit(cls, data: TrainingSet, answers: AnswerProfile) -> Self:
-        """`answers` are for rows that the model has not learnt."""
+    def fit(cls, data: TrainingSet, rows: Ints, answers: AnswerProfile) -> Self:
+        """From these `rows` of the data. `answers` are for rows that the model has not learnt."""
         table = None
         if columns := columns_of(data.schema):
-            cells = cells_of(data.inputs, columns)
-            table = TableProfile.fit(cells, columns, data.groups, data.owners)
+            cells = cells_of(data.inputs.take(rows), columns)
+            table = TableProfile.fit(cells, columns, data.groups[rows], data.owners[rows])
         digest = np.frombuffer(data_digest(data.inputs, data.targets), np.uint8)
         return cls(digest, answers, table)
 
@@ -190,7 +187,7 @@ def _is_fraction(scaled: Floats, column: NumberColumn) -> Bools:
     """[row] as far as float32 shows. A change of units turns whole numbers into fractions."""
     offsets = scaled.astype(np.float64) * column.scaling.scale
     values = column.scaling.center + offsets
-    return np.asarray(np.abs(values - np.round(values)) > _FLOAT32_ERROR * np.abs(offsets))
+    return np.asarray(np.abs(values - np.round(values)) > FLOAT32_ERROR * np.abs(offsets))
 
 
 def _design_effect(cells: Ints, groups: Ints) -> float:
@@ -204,3 +201,68 @@ def _design_effect(cells: Ints, groups: Ints) -> float:
     spread = in_group @ in_group - 2 * sizes[groups] @ shares[cells]
     spread += (sizes @ sizes) * (shares @ shares)
     return float(spread / (len(cells) * (1 - shares @ shares)))
+
+
+def _prototypes(table: EncodedTable) -> EncodedTable:
+    """A few made-up rows that stand for a table, with equal weight: the background of `explain`.
+
+    Plain cluster means would be too alike, and would all have the commonest level of a category. So
+    the clusters give only the order. Each column is sorted and cut into as many slices as there are
+    clusters, and the cluster with the lowest values takes the mean of the lowest slice. The result
+    has the table's means, most of its spread, and roughly its correlations.
+    """
+    if len(table) < SMALLEST_CLUSTER:
+        return table.take(slice(0))
+    points = _points(table)
+    clusters: list[Ints] = [np.arange(len(table))]
+    while len(clusters) < _MOST_PROTOTYPES and min(map(len, clusters)) >= 2 * SMALLEST_CLUSTER:
+        clusters = [half for rows in clusters for half in _halves(points, rows)]
+    numbers = np.array([_slice_means(values, clusters) for values in table.numbers.T], np.float32)
+    codes = np.array([_levels(codes, clusters) for codes in table.codes.T], np.int64)
+    shape = -1, len(clusters)  # a table may have no numbers, or no categories
+    return EncodedTable(numbers.reshape(shape).T, codes.reshape(shape).T, table.layout)
+
+
+def _points(table: EncodedTable) -> Floats:
+    """[row, axis] standardised numbers, and whether each category has its commonest level."""
+    usual = [codes == np.bincount(codes).argmax() for codes in table.codes.T[:MOST_AXES]]
+    numbers = np.clip(np.nan_to_num(table.numbers[:, :MOST_AXES]), -3, 3)
+    points = np.column_stack([numbers, *usual])
+    standardised: Floats = points / np.maximum(points.std(axis=0), 0.1)
+    return standardised
+
+
+def _halves(points: Floats, rows: Ints) -> list[Ints]:
+    """`rows` cut at the median of their first principal component."""
+    centered = points[rows] - points[rows].mean(axis=0)
+    axis = np.linalg.eigh(centered.T @ centered)[1][:, -1]
+    return np.array_split(rows[np.argsort(centered @ axis, kind="stable")], 2)
+
+
+def _slice_means(values: Floats, clusters: list[Ints]) -> Floats:
+    """[cluster] with gaps in as large a share as the column has them."""
+    is_gap, means = np.isnan(values), np.full(len(clusters), np.nan)
+    known = np.sort(values[~is_gap])
+    slices = min(round(len(clusters) * len(known) / len(values)), len(known) // SMALLEST_CLUSTER)
+    if not slices:
+        return means
+    filled = np.argsort([is_gap[rows].mean() for rows in clusters], kind="stable")[:slices]
+    centers = [np.nan_to_num(values[clusters[cluster]]).mean() for cluster in filled]
+    wild = int(END_SHARE * len(known))
+    known = winsorised(np.clip(known, known[wild], known[-1 - wild]))
+    rising = [shared_mean(part) for part in np.array_split(known, slices)]
+    means[filled[np.argsort(centers, kind="stable")]] = rising
+    return means
+
+
+def _levels(codes: Ints, clusters: list[Ints]) -> Ints:
+    """[cluster] levels in their shares, each given to the clusters where it is commonest."""
+    from scipy.optimize import linear_sum_assignment  # slow to import, and only a fit needs it
+
+    counts = np.bincount(codes)
+    by_frequency = np.argsort(-counts, kind="stable")
+    middles = (np.arange(len(clusters)) + 0.5) * len(codes) / len(clusters)
+    places = by_frequency[np.searchsorted(np.cumsum(counts[by_frequency]), middles)]
+    overlap = [np.bincount(codes[rows], minlength=len(counts))[places] for rows in clusters]
+    levels: Ints = places[linear_sum_assignment(overlap, maximize=True)[1]]
+    return levels

@@ -1,12 +1,13 @@
 """The one object in which classification and regression differ."""
 
+from abc import ABC, abstractmethod
 from collections.abc import Iterable
-from dataclasses import dataclass
-from typing import Any, Protocol, Self, TypeVar
+from dataclasses import dataclass, field, replace
+from typing import Any, Generic, Self, TypeVar
 
 from dubito.arrays import Array, Bools, Floats
-from dubito.predictive.design import Design
-from dubito.predictive.mixture import Components, Mixture
+from dubito.predictive.conformal import Design
+from dubito.predictive.mixture import Components, Mixture, fit_temperature
 from dubito.predictive.policy import Policy
 
 Summary = TypeVar("Summary")
@@ -28,58 +29,85 @@ class Acceptance:
     is_reachable: bool = True  # whether its limit on errors or on width can be met
 
 
-class Task(Protocol[Summary]):
+@dataclass(frozen=True)
+class Task(ABC, Generic[Summary]):
     """Reads a network's outputs, and remembers how held-out rows fared."""
 
+    temperature: float = field(default=1.0, kw_only=True)
+
     @property
+    @abstractmethod
     def outputs(self) -> int:
         """How many numbers the network gives for each component and row."""
 
+    @property
+    def width(self) -> int:
+        """How many numbers the mixture holds for each component and row."""
+        return self.outputs
+
+    @property
+    @abstractmethod
+    def held_out_rows(self) -> int:
+        """How many rows set the thresholds."""
+
+    @abstractmethod
     def mixture(self, components: Components) -> Mixture[Summary]:
         """The calibrated mixture."""
 
-    def with_widening(self, widening: float) -> Self:
-        """The task whose mixtures are the network's own, widened by this factor."""
+    def with_temperature(self, temperature: float) -> Self:
+        """The task whose mixtures are the network's own, at this temperature."""
+        return replace(self, temperature=temperature)
+
+    with_widening = with_temperature  # moved
+    widening = property(lambda self: self.temperature)  # moved
+
+    def calibrated(self, components: Components, targets: Array, weights: Floats) -> Self:
+        """The task at the temperature that suits these held-out rows."""
+        raw = self.with_temperature(1.0).mixture(components)
+        return self.with_temperature(fit_temperature(raw, targets, weights))
+
+    @abstractmethod
+    def recalibrated(self, components: Components, targets: Array, weights: Floats) -> Self:
+        """As `calibrated`, for fresh rows, whose targets may be distributed differently."""
 
     def with_marginal(self, targets: Array, weights: Floats) -> Self:
         """The task whose mixtures fall back on the distribution of these targets at remote rows."""
+        return self
 
     def balanced(self, mixtures: Iterable[Any], targets: Array, weights: Floats) -> Self:
         """The task whose answers for these rows add up to their targets, if that needs help.
 
         `mixtures` are this task's, a chunk at a time. They cost nothing unless they are read.
         """
+        return self
 
-    def recalibrated(self, raw: Any, targets: Array, weights: Floats) -> Self:
-        """The task for fresh rows, from their `raw` mixture: this task's, at a widening of 1."""
-
+    @abstractmethod
     def with_held_out(
         self, summary: Summary, targets: Array, design: Design, coverage: float
     ) -> Self:
         """The task that takes its thresholds from these rows, and has one at this `coverage`."""
 
-    @property
-    def held_out_rows(self) -> int:
-        """How many those were."""
+    @abstractmethod
+    def expectations(self, summary: Summary) -> Floats:
+        """[row, class] the probabilities, or [row, 1] the mean."""
 
-    def coarse(self, coverage: float) -> Self:
-        """The task without any exact threshold that an older file gave it."""
-
-    def predictions(self, summary: Summary) -> Array:
-        """One label or value for each row."""
-
+    @abstractmethod
     def answers(self, summary: Summary, policy: Policy) -> Answers:
         """The prediction, its spread, and its set, as a mask [row, class], or its interval."""
 
     def spelled_out(self, columns: dict[str, Array]) -> dict[str, Array]:
         """The columns of `answers` with one value for each row: a set becomes a tuple."""
+        return columns
 
     def probability_columns(self, summary: Summary) -> dict[str, Array]:
         """A column `p_<label>` for each label that the task has."""
+        return {}
 
+    @abstractmethod
     def acceptance(self, policy: Policy) -> Acceptance:
         """The share of held-out rows that the policy accepts."""
 
+    @abstractmethod
     def scores(
         self,
         summary: Summary,
@@ -91,5 +119,6 @@ class Task(Protocol[Summary]):
     ) -> dict[str, float]:
         """How good the answers are. A score that these rows leave undefined is left out."""
 
+    @abstractmethod
     def shift_scores(self, ordinary: Summary, shifted: Summary) -> dict[str, float]:
         """How the mixture's own uncertainty responds to foreign rows."""

@@ -1,18 +1,16 @@
 """From passes of the network to the columns of `assess` and the scores of `evaluate`."""
 
 from collections.abc import Iterable
-from dataclasses import dataclass, fields, replace
+from dataclasses import dataclass
 from typing import Any, Self
 
 import numpy as np
 
 from dubito.arrays import Array, Floats
-from dubito.data.encoded import Encoded
-from dubito.predictive.novelty.detector import Detector, measure_each
+from dubito.predictive.novelty.detector import Detector, measure
 from dubito.predictive.policy import Policy
 from dubito.predictive.task import Task
-from dubito.runtime.domain import Domain
-from dubito.runtime.passes import Pass, joined_columns, joined_records
+from dubito.runtime.network import Pass, joined, mapped
 
 
 @dataclass(frozen=True)
@@ -20,32 +18,14 @@ class Scored:
     """The part of `assess` that no policy changes."""
 
     summary: Any
-    parts: tuple[Floats, ...]  # each signal's [row, measure], if there are columns to name
+    measures: Floats  # [row, measure] of the novelty signals
     novelty_scores: Floats  # [row]
 
     @classmethod
     def of(cls, detector: Detector, chunk: Pass) -> Self:
         """The export traces this too."""
-        parts = tuple(measure_each(detector.signals, chunk.evidence()))
-        scores = detector.scores(np.hstack(parts), chunk.table)
-        return cls(chunk.mixture.summary(), () if chunk.table is None else parts, scores)
-
-
-def assess_table(
-    chunks: Iterable[tuple[Encoded, Scored]],
-    domain: Domain,
-    task: Task[Any],
-    detector: Detector,
-    policy: Policy,
-) -> tuple[dict[str, Array], Any]:
-    """The columns of `assess`, and the summary of the mixture behind them."""
-    detector.check_rows(policy.false_alarm)
-    summaries, novelties = [], []
-    for inputs, scored in chunks:
-        summaries.append(scored.summary)
-        novelties.append(_novelty_columns(inputs, scored, domain, detector, policy))
-    summary = joined_records(summaries)
-    return task.spelled_out(decided(task, summary, joined_columns(novelties), policy)), summary
+        measures = measure(detector.signals, chunk.signal_inputs())
+        return cls(chunk.mixture.summary(), measures, detector.scores(measures, chunk.table))
 
 
 def decided(
@@ -55,13 +35,6 @@ def decided(
     answers = task.answers(summary, policy)
     decision = policy.decide(novelty["novelty"], answers.doubtful)
     return answers.columns | novelty | {"decision": decision}
-
-
-def expectations_of(task: Task[Any], summary: Any) -> Floats:
-    """[row, class] the probabilities, or [row, 1] the mean."""
-    return np.column_stack(
-        [*task.probability_columns(summary).values()] or [task.predictions(summary)]
-    )
 
 
 @dataclass(frozen=True)
@@ -86,35 +59,25 @@ class Outcomes:
         weights: Floats | None = None,
     ) -> Self:
         """From one pass over the rows. Foreign rows have no `targets`."""
-        summaries, novelties, losses = [], [], []
+        parts = []
         for chunk in chunks:
             scored = Scored.of(detector, chunk)
-            summaries.append(scored.summary)
-            novelties.append(scored.novelty_scores)
-            losses.append({} if targets is None else chunk.mixture.losses(targets[chunk.rows]))
-        summary, scores = joined_records(summaries), np.concatenate(novelties)
+            losses = {} if targets is None else chunk.mixture.losses(targets[chunk.rows])
+            parts.append((scored.summary, scored.novelty_scores, losses))
+        summary, scores, losses = joined(parts)
         targets = np.full(len(scores), np.nan) if targets is None else targets
         weights = np.ones(len(scores)) if weights is None else weights
-        novelty = detector.ranks(scores)
-        return cls(task, summary, scores, novelty, targets, weights, joined_columns(losses))
+        return cls(task, summary, scores, detector.ranks(scores), targets, weights, losses)
 
     def take(self, rows: Array | slice) -> Self:
         """Of the rows at these positions."""
-        parts = {part.name: getattr(self.summary, part.name)[rows] for part in fields(self.summary)}
-        return type(self)(
-            self.task,
-            replace(self.summary, **parts),
-            self.novelty_scores[rows],
-            self.novelty[rows],
-            self.targets[rows],
-            self.weights[rows],
-            {name: loss[rows] for name, loss in self.losses.items()},
-        )
+        by_row = {name: part for name, part in vars(self).items() if name != "task"}
+        return type(self)(self.task, **mapped(lambda values: values[rows], by_row))
 
     @property
     def expectations(self) -> Floats:
         """[row, class] the probabilities, or [row, 1] the mean."""
-        return expectations_of(self.task, self.summary)
+        return self.task.expectations(self.summary)
 
     def answers(self, policy: Policy) -> dict[str, Array]:
         """The task's columns of `assess`, with each set as a mask, and the decision."""
@@ -141,16 +104,3 @@ class Outcomes:
             "ood_unfamiliar": float(policy.unfamiliar(foreign.novelty).mean()),
             **self.task.shift_scores(self.summary, foreign.summary),
         }
-
-
-def _novelty_columns(
-    inputs: Encoded, scored: Scored, domain: Domain, detector: Detector, policy: Policy
-) -> dict[str, Array]:
-    ranks = detector.ranks(scored.novelty_scores)
-    names = np.empty(len(ranks), dtype=object)
-    names.fill(())
-    if scored.parts and (unfamiliar := policy.unfamiliar(ranks)).any():
-        table = domain.timeless(inputs.take(unfamiliar))
-        assert table is not None
-        names[unfamiliar] = detector.columns(table, [part[unfamiliar] for part in scored.parts])
-    return {"novelty_score": scored.novelty_scores, "novelty": ranks, "novelty_columns": names}

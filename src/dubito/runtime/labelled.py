@@ -1,22 +1,96 @@
-"""Fresh rows with targets, counted as the fit counted its own: by their weights and groups."""
+"""Rows with targets that the network has not learnt: the fit's held-out rows, or fresh ones."""
 
-from dataclasses import dataclass
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass, replace
 from typing import Any, Self
 
 import numpy as np
 import pandas as pd
 
-from dubito.arrays import Floats, Ints
+from dubito.arrays import Array, Floats, Ints
 from dubito.data.encoded import Encoded
 from dubito.data.frames import as_series
 from dubito.data.inputs import Schema
 from dubito.data.names import match_names
 from dubito.data.targets import Target, missing_targets
 from dubito.data.training import TrainingSet, check_aligned, group_ids, one_per_row, read_weights
-from dubito.errors import InputError
-from dubito.predictive.design import Design
-from dubito.predictive.policy import warn
-from dubito.runtime.calibrating import Sample
+from dubito.errors import InputError, warn
+from dubito.predictive.conformal import Design
+from dubito.predictive.domain import Domain
+from dubito.predictive.mixture import Components
+from dubito.predictive.task import Task
+from dubito.runtime.network import FrozenNetwork, Pass, passes
+
+StandIn = Callable[[Encoded], Floats]
+"""-> [member, row, output] in place of a network's components."""
+
+
+@dataclass(frozen=True)
+class HeldOut:
+    """The rows of a `TrainingSet` that can judge the network."""
+
+    rows: Ints  # positions
+    members: Ints | None  # [row, repeat] those that did not train on the row; None for all
+    stand_in: StandIn | None = None  # answers for a network that has learnt every row
+
+    def take(self, rows: Ints) -> Self:
+        """Those at these positions among them."""
+        return replace(self, rows=self.rows[rows], members=_part(self.members, rows))
+
+
+@dataclass(frozen=True)
+class Sample:
+    """Rows with targets, and the members that may answer for each."""
+
+    inputs: Encoded
+    targets: Array
+    design: Design
+    members: Ints | None = None
+    remoteness: Floats | None = None  # [row] from the rows that those members trained on
+    stand_in: StandIn | None = None
+
+    @classmethod
+    def of(cls, data: TrainingSet, held_out: HeldOut) -> Self:
+        """The held-out rows."""
+        rows = held_out.rows
+        taken = data.inputs.take(rows), data.targets[rows], design_of(data).take(rows)
+        return cls(*taken, held_out.members, stand_in=held_out.stand_in)
+
+    @property
+    def weights(self) -> Floats:
+        """[row]"""
+        return self.design.weights
+
+    def across_folds(self, domain: Domain) -> Self:
+        """A training row is near to itself, so its remoteness is taken from the other folds."""
+        table = domain.timeless(self.inputs)
+        if self.members is None or domain.region is None or table is None:
+            return self
+        remoteness, folds = np.zeros(len(table)), self.members[:, 0]
+        for fold in folds == np.unique(folds)[:, None]:
+            others = domain.region.around(table.take(~fold))
+            remoteness[fold] = others.remoteness(table.take(fold))
+        return replace(self, remoteness=remoteness)
+
+    def passes(self, network: FrozenNetwork, task: Task[Any]) -> Iterator[Pass]:
+        """Each row as it is answered without having been learnt."""
+        for chunk in passes(network, task, self.inputs):
+            components = chunk.components
+            if self.stand_in is not None:
+                members = len(outputs := self.stand_in(chunk.inputs))
+                weights = np.full(members, 1 / members)
+                components = Components(outputs, weights, members, components.remoteness)
+            if self.members is not None:
+                components = components.of_members(self.members[chunk.rows])
+            if self.remoteness is not None:
+                components = replace(components, remoteness=self.remoteness[chunk.rows])
+            yield replace(chunk, components=components)
+
+    def take(self, rows: Ints) -> Self:
+        """The rows at these positions."""
+        known = _part(self.members, rows), _part(self.remoteness, rows)
+        taken = self.inputs.take(rows), self.targets[rows], self.design.take(rows)
+        return type(self)(*taken, *known, self.stand_in)
 
 
 @dataclass(frozen=True)
@@ -111,3 +185,12 @@ def column_in(X: Any, name: str | None) -> pd.Series | None:
     if name is None or name not in (found := match_names([name], labels)):
         return None
     return one_per_row(X, labels[found[name]], name, len(X))
+
+
+def design_of(data: TrainingSet) -> Design:
+    """Of all the training rows."""
+    return Design(data.weights, data.owners, data.groups)
+
+
+def _part(values: Array | None, rows: Ints) -> Array | None:
+    return None if values is None else values[rows]

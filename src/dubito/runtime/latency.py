@@ -11,7 +11,6 @@ import math
 import statistics
 import sys
 import time
-import warnings
 from collections import deque
 from collections.abc import Callable
 from dataclasses import dataclass, field
@@ -24,7 +23,7 @@ import pandas as pd
 from dubito.data.columns import DateColumn, NumberColumn
 from dubito.data.inputs import Schema
 from dubito.data.schema import TableSchema
-from dubito.errors import DubitoWarning, InputError
+from dubito.errors import InputError, warn
 
 # The thread that calls ONNX Runtime works or spins until the others are done, so its clock covers
 # them too. On Windows that clock ticks only 64 times a second.
@@ -81,7 +80,7 @@ class Stopwatch:
         if least_ms / self.reference_ms * 1000 * min(self.paces) > limit_ms:
             raise InputError(message)
         if least_ms > limit_ms:
-            warnings.warn(message, DubitoWarning, stacklevel=2)
+            warn(message)
 
     def _pace(self) -> float:
         self.paces.append(min(self._turn(self.reference, _REFERENCE_SECONDS)))

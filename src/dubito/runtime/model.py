@@ -17,30 +17,20 @@ from dubito.data.targets import Labels, Target
 from dubito.data.training import TrainingSet, check_aligned
 from dubito.errors import InputError
 from dubito.predictive.classification import Classification, choose
-from dubito.predictive.costs import Costs, cost_matrix
-from dubito.predictive.mixture import Mixture
-from dubito.predictive.novelty.causes import novelty_causes
-from dubito.predictive.novelty.detector import DEFAULT_RATES, Detector
-from dubito.predictive.policy import Policy
-from dubito.predictive.profile import Profile, data_digest
-from dubito.predictive.regression import ValueTask
+from dubito.predictive.mixture import Components, Mixture
+from dubito.predictive.novelty.detector import DEFAULT_RATES, Detector, measure
+from dubito.predictive.novelty.fitting import adapted, have_drifted
+from dubito.predictive.policy import Costs, Policy, cost_matrix
+from dubito.predictive.profile import AnswerProfile, Profile, data_digest
 from dubito.predictive.task import Task
+from dubito.predictive.value_task import ValueTask
+from dubito.runtime import calibrating
 from dubito.runtime.archive import FORMAT
-from dubito.runtime.assessing import Outcomes, Scored, assess_table
-from dubito.runtime.calibrating import (
-    Asked,
-    HeldOut,
-    Sample,
-    calibrate_on_fresh,
-    calibrate_on_held_out,
-)
-from dubito.runtime.formula import Formula
-from dubito.runtime.frame import as_dataframe
-from dubito.runtime.labelled import Counting, check_lengths, labelled
+from dubito.runtime.assessing import Outcomes, Scored, decided
+from dubito.runtime.labelled import Counting, HeldOut, Sample, check_lengths, labelled
 from dubito.runtime.latency import median_ms
-from dubito.runtime.network import FrozenNetwork
-from dubito.runtime.passes import Pass, joined_records, passes, whole_mixture
-from dubito.runtime.reasons import reasons_for
+from dubito.runtime.network import Formula, FrozenNetwork, Pass, joined, passes
+from dubito.runtime.reasons import novelty_causes, reasons_for
 from dubito.runtime.record import FitRecord
 
 __all__ = ["HeldOut", "Model"]
@@ -62,9 +52,9 @@ class Model:
     detector: Detector
     coverage: float
     false_alarm: float
-    held_out_scores: dict[str, float]
+    held_out_scores: dict[str, float] = field(default_factory=dict)
     settings: dict[str, Any] = field(default_factory=dict)  # the estimator's parameters, as JSON
-    profile: Profile | None = None  # a file of format 1 has none
+    profile: Profile | None = None  # the oldest files have none
     module: bytes | None = None  # the network in PyTorch, pickled; it never goes into a file
     counting: Counting = field(default_factory=Counting)
     is_calibrated: bool = True  # on rows that no part of the network has learnt
@@ -92,32 +82,40 @@ class Model:
         `harmless` are training images after changes that should not make them unfamiliar, and
         `outliers` are such as the network was trained against.
         """
-        calibrated = calibrate_on_held_out(
-            network,
-            task,
-            data,
-            held_out,
-            Asked(coverage, false_alarm),
-            calibrate_spread=calibrate_spread,
-            fall_back=record.effort != "paper",
+        rng = np.random.default_rng(record.seed)
+        held_out, others = calibrating.sampled_rows(data, held_out, task, rng)
+        trained = others if len(others) else held_out.rows
+        network, task = calibrating.with_domain(
+            network, task, data, trained, rng, fall_back=record.effort != "paper"
+        )
+        sample = Sample.of(data, held_out).across_folds(network.domain)
+        if calibrate_spread:
+            task = task.calibrated(*calibrating.outputs_and_targets(network, task, sample, rng))
+        task = calibrating.balanced(network, task, data)
+        detector, novelty_scores, of_known_bad = calibrating.fit_novelty(
+            *(network, task, data, held_out, others, rng),
+            false_alarm=false_alarm,
             harmless=harmless,
             outliers=outliers,
-            rng=np.random.default_rng(record.seed),
         )
-        return cls(
+        model, answers = cls(
             schema=data.schema,
             target=data.target,
             architecture=architecture,
             record=record,
-            network=calibrated.network,
-            task=calibrated.task,
-            detector=calibrated.detector,
+            network=network,
+            task=task,
+            detector=detector,
             coverage=float(coverage),
-            false_alarm=float(calibrated.false_alarm),
-            held_out_scores=calibrated.scores,
-            profile=Profile.fit(data, calibrated.answers),
+            false_alarm=detector.default_rate() if false_alarm is None else float(false_alarm),
             counting=Counting.of(data),
-        )
+        )._with_thresholds(sample, novelty_scores)
+        scores = model.held_out_scores
+        if of_known_bad is not None:
+            is_caught = model.policy().unfamiliar(detector.ranks(of_known_bad))
+            scores = scores | {"known_bad_caught": float(is_caught.mean())}
+        profile = Profile.fit(data, calibrating.some_rows(data.inputs, task, rng), answers)
+        return replace(model, held_out_scores=scores, profile=profile)
 
     def recalibrated(self, sample: Sample, *, keeps_rate: bool = True) -> Self:
         """The same network, with calibration, coverage and novelty ranks set from fresh rows.
@@ -130,22 +128,51 @@ class Model:
                 "These are the rows of the fit, on which the model does better than it will on "
                 "others. Calibrate on rows that it has never seen."
             )
-        asked = Asked(self.coverage, self.false_alarm if keeps_rate else None)
-        so_far = self.policy(false_alarm=self.false_alarm or DEFAULT_RATES[0])
-        fresh = calibrate_on_fresh(
-            *(self.network, self.task, self.detector, sample, asked),
+        rng, network, detector = (
             np.random.default_rng(self.record.seed),
-            so_far=so_far if self.is_calibrated else None,
+            self.network,
+            self.detector,
         )
-        return replace(
-            self,
-            task=fresh.task,
-            detector=fresh.detector,
-            false_alarm=fresh.false_alarm,
-            held_out_scores=fresh.scores,
-            profile=self.profile and replace(self.profile, answers=fresh.answers),
-            is_calibrated=True,
-        ).with_positive(self.positive)
+        sample = sample.take(calibrating.some_rows(sample.inputs, self.task, rng))
+        # Drift is judged before the temperature moves, and with it the signals on probabilities.
+        has_drifted = self.is_calibrated and have_drifted(
+            detector,
+            calibrating.signal_inputs(network, self.task, sample.inputs),
+            sample.design,
+            self.policy(false_alarm=self.false_alarm or DEFAULT_RATES[0]),
+        )
+        task = self.task.recalibrated(
+            *calibrating.outputs_and_targets(network, self.task, sample, rng)
+        )
+        fresh = calibrating.signal_inputs(network, task, sample.inputs)
+        if has_drifted and not detector.fixed_scale:
+            detector = adapted(detector, fresh, sample.design)
+        else:
+            detector = detector.reranked(measure(detector.signals, fresh), sample.design)
+        rate = self.false_alarm if keeps_rate else detector.default_rate()
+        model = replace(self, task=task, detector=detector, false_alarm=rate, is_calibrated=True)
+        model, answers = model._with_thresholds(sample)
+        profile = self.profile and replace(self.profile, answers=answers)
+        return replace(model, profile=profile).with_positive(self.positive)
+
+    def _with_thresholds(
+        self, sample: Sample, novelty_scores: Floats | None = None
+    ) -> tuple[Self, AnswerProfile]:
+        """The model with its thresholds and held-out scores from these rows, and their answers.
+
+        Rows that the detector has learnt need cross-fitted `novelty_scores`.
+        """
+        policy, outcomes = self.policy(), self.held_out_outcomes(sample)
+        self.detector.check_rows(policy.false_alarm)
+        task = self.task.with_held_out(
+            outcomes.summary, sample.targets, sample.design, policy.coverage
+        )
+        if novelty_scores is not None:
+            outcomes = replace(outcomes, novelty=self.detector.ranks(novelty_scores))
+        scores = replace(outcomes, task=task).scores(policy, None)
+        del scores["unfamiliar"]  # these rows set the threshold, so it says nothing
+        answers = AnswerProfile.fit(outcomes.expectations)
+        return replace(self, task=task, held_out_scores=scores), answers
 
     def check_calibrated(self) -> None:
         """Refuse what would rest on thresholds from rows that the network may have learnt."""
@@ -182,13 +209,9 @@ class Model:
         """The model that remembers this class, with its held-out scores about it."""
         if positive is None or not isinstance(self.task, Classification):
             return self
-        scores = {k: v for k, v in self.held_out_scores.items() if k not in ("f1", "auroc")}
         about = self.task.tallies.scores_about(positive) if self.is_calibrated else {}
-        scores = {
-            name: (scores | about)[name]
-            for name in self.held_out_scores | about
-            if name in scores | about
-        }
+        undefined = {"f1", "auroc"} - about.keys()
+        scores = {k: v for k, v in (self.held_out_scores | about).items() if k not in undefined}
         return replace(
             self, held_out_scores=scores, settings=self.settings | {"positive": positive}
         )
@@ -196,7 +219,7 @@ class Model:
     def predict(self, X: Any, costs: Costs | None = None) -> Array:
         """[row] the likeliest label, the label of least expected cost, or the mean."""
         if costs is None and not isinstance(self.target, Labels):
-            return self.task.predictions(self._summary(X))
+            return self._regression().predictions(self._summary(X))
         policy = self.policy(costs=costs)
         assert isinstance(self.target, Labels)
         return self.target.classes[choose(self.probabilities(X), policy).labels]
@@ -205,8 +228,7 @@ class Model:
         """[row, class] in the order of `target.classes`."""
         if not isinstance(self.task, Classification):
             raise InputError("A regressor has no class probabilities. Ask for an interval.")
-        parts = [part for _, part in self._probabilities(self._encode(X))]
-        return parts[0] if len(parts) == 1 else np.concatenate(parts)
+        return self._probabilities.whole(self._encode(X))
 
     def expectations(self, X: Any) -> Floats:
         """[row, class] the probabilities, or [row, 1] the mean."""
@@ -222,7 +244,7 @@ class Model:
     def interval(self, X: Any, coverage: float | None = None) -> Floats:
         """[row, 2] lower and upper ends of the conformal interval."""
         self.check_calibrated()
-        return self._regression().intervals(self._summary(X), self.policy(coverage))
+        return self._regression().intervals(self._summary(X).parameters, self.policy(coverage))
 
     def quantiles(self, X: Any, levels: Sequence[float]) -> Floats:
         """[row, level] conformal, as the ends of an interval are."""
@@ -230,7 +252,7 @@ class Model:
         self.check_calibrated()
         if not (checked := self.policy(quantiles=levels).quantiles):
             raise InputError("There are no levels. Give some, such as [0.05, 0.5, 0.95].")
-        return task.quantiles(self._summary(X), checked)
+        return task.quantiles(self._summary(X).parameters, checked)
 
     def log_likelihood(self, X: Any, y: Any) -> Floats:
         """[row] natural log of the probability of `y`, or of its density in its own units."""
@@ -257,14 +279,14 @@ class Model:
             causes = [
                 cause
                 for chunk in self._passes(strange)
-                for cause in novelty_causes(self.detector, chunk.evidence())
+                for cause in novelty_causes(self.detector, chunk.signal_inputs())
             ]
             answers["reason"] = reasons_for(
                 X, inputs, answers, causes, self.schema, self.profile, policy
             )
         if probabilities:
             answers |= self.task.probability_columns(summary)
-        return as_dataframe(answers, index)
+        return pd.DataFrame(answers, index, copy=False)
 
     def predictions(self, X: Any, policy: Policy) -> pd.DataFrame:
         """The columns of `assess` that promise nothing: the prediction, and any probabilities."""
@@ -274,8 +296,21 @@ class Model:
 
     def answers(self, inputs: Encoded, policy: Policy) -> tuple[dict[str, Array], Any]:
         """The columns of `assess`, and the summary of the mixture behind them."""
+        self.detector.check_rows(policy.false_alarm)
         chunks = self._scored(inputs)
-        return assess_table(chunks, self.network.domain, self.task, self.detector, policy)
+        summary, novelty = joined([(s.summary, self._novelty(c, s, policy)) for c, s in chunks])
+        return self.task.spelled_out(decided(self.task, summary, novelty, policy)), summary
+
+    def _novelty(self, chunk: Encoded, scored: Scored, policy: Policy) -> dict[str, Array]:
+        """The columns of `assess` on novelty. Only an unfamiliar row of a table names columns."""
+        ranks = self.detector.ranks(scored.novelty_scores)
+        names, unfamiliar = np.empty(len(ranks), dtype=object), policy.unfamiliar(ranks)
+        names.fill(())
+        if unfamiliar.any() and (table := self.network.domain.timeless(chunk.take(unfamiliar))):
+            worst = self.detector.worst_columns(table, scored.measures[unfamiliar]).tolist()
+            named = (tuple(name for name in row if name is not None) for row in worst)
+            names[unfamiliar] = np.fromiter(named, dtype=object)
+        return {"novelty_score": scored.novelty_scores, "novelty": ranks, "novelty_columns": names}
 
     def acceptance(self, **options: Any) -> str:
         """A sentence: the share of held-out rows that is accepted, or that a limit is unmet."""
@@ -319,9 +354,9 @@ class Model:
             raise InputError("The foreign set has no rows. Give some, or leave it out.")
         return self.outcomes(inputs)
 
-    def mixture(self, inputs: Encoded, members: Ints | None = None) -> Mixture[Any]:
-        """The calibrated mixture, of only `members` [row, repeat] if given. It is held whole."""
-        return whole_mixture(passes(self.network, self.task, inputs, members))
+    def mixture(self, inputs: Encoded) -> Mixture[Any]:
+        """The calibrated mixture of all the rows at once, which takes rows times components."""
+        return self.task.mixture(Components.joined([c.components for c in self._passes(inputs)]))
 
     def latency_ms(self) -> float:
         """The time of `assess` on one made-up row that is not flagged, in a slow spell."""
@@ -373,7 +408,7 @@ class Model:
         return passes(self.network, self.task, inputs)
 
     def _summary(self, X: Any) -> Any:
-        return joined_records([part for _, part in self._summaries(self._encode(X))])
+        return self._summaries.whole(self._encode(X))
 
     @cached_property
     def _probabilities(self) -> Formula[Floats]:
@@ -391,7 +426,7 @@ class Model:
         """The fields alone: a session cannot be pickled, and is rebuilt when needed."""
         return {part.name: getattr(self, part.name) for part in fields(self)}
 
-    def _regression(self) -> ValueTask[Any, Any]:
+    def _regression(self) -> ValueTask:
         if not isinstance(self.task, ValueTask):
             raise InputError("A classifier has no mean or interval. Ask for probabilities.")
         return self.task

@@ -1,19 +1,31 @@
-"""A trained network with its draws frozen, run by ONNX Runtime."""
+"""A trained network with its draws frozen, and its pass over many rows in bounded memory."""
 
-from dataclasses import dataclass, field, fields
+import math
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass, field, fields, is_dataclass, replace
 from functools import cached_property
-from typing import Any
+from typing import Any, Generic, Self, TypeVar
 
 import numpy as np
 import onnxruntime
 
 from dubito.arrays import Array, Floats
-from dubito.data.encoded import Encoded
-from dubito.predictive.mixture import Components
-from dubito.runtime.domain import Domain
+from dubito.data.encoded import Encoded, EncodedTable
+from dubito.predictive.domain import Domain
+from dubito.predictive.mixture import Components, Mixture
+from dubito.predictive.novelty.detector import SignalInputs
+from dubito.predictive.task import Task
 from dubito.sessions import open_session
 
+CELLS_AT_ONCE = 4_000_000
+"""In the largest array of a mixture."""
+
+_MOST_ROWS = 4040  # at a power of two, the columns of a transposed array collide in the cache
+_HIDDEN_WIDTH = 64  # a guess at each component's activations inside the graph
 _LARGEST_OUTPUT = 1e12
+
+Record = TypeVar("Record")
+"""[row, ...] arrays, nested in dataclasses, tuples or dicts."""
 
 
 @dataclass(frozen=True, eq=False)
@@ -67,6 +79,140 @@ class FrozenNetwork:
         return {part.name: getattr(self, part.name) for part in fields(self)}
 
 
+@dataclass(frozen=True)
+class Pass:
+    """One chunk of rows after the network. Its arrays may be traced ones."""
+
+    task: Task[Any]
+    inputs: Encoded
+    table: EncodedTable | None  # the inputs as distances see them, if they are a table
+    components: Components
+    features: Floats  # [row, feature]
+    feature_groups: tuple[int, ...]
+    rows: slice  # its place among all the rows
+
+    @classmethod
+    def of(
+        cls,
+        network: FrozenNetwork,
+        task: Task[Any],
+        inputs: Encoded,
+        results: tuple[Components, Floats],
+        rows: slice = slice(None),
+    ) -> Self:
+        """From the `results` of `network.run`, or the like of them in a graph."""
+        (components, features), table = results, network.domain.timeless(inputs)
+        if network.domain.region is not None and table is not None:
+            remoteness = network.domain.region.remoteness(table)
+            if not isinstance(remoteness, np.ndarray) or remoteness.any():  # a graph cannot tell
+                components = replace(components, remoteness=remoteness)
+        return cls(task, inputs, table, components, features, network.feature_groups, rows)
+
+    @cached_property
+    def mixture(self) -> Mixture[Any]:
+        """Calibrated."""
+        return self.task.mixture(self.components)
+
+    def signal_inputs(self) -> SignalInputs:
+        """What the novelty signals look at."""
+        return SignalInputs(
+            self.features,
+            self.mixture.disagreement(),
+            self.mixture.uncertainty(),
+            self.table,
+            self.feature_groups,
+            self.inputs.statistics,
+        )
+
+
+def passes(network: FrozenNetwork, task: Task[Any], inputs: Encoded) -> Iterator[Pass]:
+    """The rows chunk by chunk; no rows give one empty chunk."""
+    for rows, chunk in _chunks(network, task, inputs):
+        yield Pass.of(network, task, chunk, network.run(chunk), rows)
+
+
+@dataclass(eq=False)
+class Formula(Generic[Record]):
+    """A NumPy `function` of a pass, which runs inside the network's graph where that pays.
+
+    On images it is traced at its first use, and then runs as one graph with the network, less
+    whatever it does not need. A table stays in NumPy. There the fallback is skipped for rows that
+    are not remote, and a row that ties with a held-out one is rounded as that one was.
+    """
+
+    network: FrozenNetwork
+    task: Task[Any]
+    function: Callable[[Pass], Record]
+    _compiled: Callable[[Encoded], Record | None] | None = None
+
+    def __call__(self, inputs: Encoded) -> Iterator[tuple[Encoded, Record]]:
+        """Each chunk of the rows, and its result."""
+        network, task = self.network, self.task
+        for _, chunk in _chunks(network, task, inputs):
+            result = None
+            if chunk.table is None and len(chunk):
+                self._compiled = self._compiled or self._compile(chunk)
+                result = self._compiled(chunk)
+            if result is None:
+                result = self.function(Pass.of(network, task, chunk, network.run(chunk)))
+            yield chunk, result
+
+    def whole(self, inputs: Encoded) -> Record:
+        """The result for all the rows."""
+        return joined([result for _, result in self(inputs)])
+
+    def _compile(self, example: Encoded) -> Callable[[Encoded], Record | None]:
+        """The graph does not guard against overflow, which is rare. It then gives None."""
+        from dubito.tracing.graph import Graph  # onnx is slow to import, and tables do without it
+        from dubito.tracing.traced import ROWS, Traced, declared, tensor_type
+
+        graph, network, ports = Graph(), self.network, list[str]()
+        feeds = {n: declared(graph, n, x.dtype, *x.shape[1:]) for n, x in example.feeds().items()}
+        names = graph.include(network.graph, {name: name for name in feeds})
+        shapes = {
+            "outputs": [len(network.component_weights), ROWS, self.task.outputs],
+            "features": [ROWS, sum(network.feature_groups)],
+        }
+        outputs, features = (Traced.of(graph, names[n], np.float32, shapes[n]) for n in shapes)
+        inputs, results = type(example)(*feeds.values()), (network.components(outputs), features)
+
+        def output(value: Traced) -> int:
+            ports.append(f"result_{len(ports)}")
+            graph.output(ports[-1], value.name, ["row", *value.shape[1:]], tensor_type(value.dtype))
+            return len(ports) - 1
+
+        places = mapped(output, self.function(Pass.of(network, self.task, inputs, results)))
+        session = open_session(graph.serialise())
+
+        def run(chunk: Encoded) -> Record | None:
+            arrays = session.run(ports, chunk.feeds())
+            cells = np.concatenate(arrays, axis=None)
+            is_finite = math.isfinite(np.vdot(cells, cells))
+            return mapped(arrays.__getitem__, places) if is_finite else None
+
+        return run
+
+
+def mapped(function: Callable[..., Any], *records: Any) -> Any:
+    """The record that has `function` of the records' arrays in the place of each."""
+    first = records[0]
+    if isinstance(first, dict):
+        return {name: mapped(function, *(record[name] for record in records)) for name in first}
+    if isinstance(first, tuple):
+        return tuple(mapped(function, *parts) for parts in zip(*records, strict=True))
+    if is_dataclass(first):
+        return replace(first, **mapped(function, *map(vars, records)))  # type: ignore[type-var]
+    return function(*records)
+
+
+def joined(records: Sequence[Record]) -> Record:
+    """Their rows end to end."""
+    if len(records) == 1:
+        return records[0]
+    whole: Record = mapped(lambda *parts: np.concatenate(parts), *records)
+    return whole
+
+
 def finite(values: Floats) -> Floats:
     """Wild inputs may overflow a network. What follows it needs numbers."""
     return np.where(np.isnan(values), 0, np.clip(values, -_LARGEST_OUTPUT, _LARGEST_OUTPUT))
@@ -84,3 +230,14 @@ def _padded(values: Array, block: int) -> Array:
     padded = np.zeros((rows + block - rows % block, *values.shape[1:]), values.dtype)
     padded[:rows] = values
     return padded
+
+
+def _chunks(
+    network: FrozenNetwork, task: Task[Any], inputs: Encoded
+) -> Iterator[tuple[slice, Encoded]]:
+    """As many rows at a time as fit in bounded memory, and their positions."""
+    per_row = len(network.component_weights) * max(task.width, _HIDDEN_WIDTH)
+    size, count = min(max(CELLS_AT_ONCE // per_row, 1), inputs.batch_size, _MOST_ROWS), len(inputs)
+    for start in range(0, max(count, 1), size):
+        rows = slice(start, start + size)
+        yield rows, inputs if count <= size else inputs.take(rows)

@@ -7,18 +7,46 @@ from typing import Any
 
 import numpy as np
 
-from dubito.arrays import Array
+from dubito.arrays import Array, Floats
 from dubito.data.cells import spell
 from dubito.data.columns import CategoryColumn, NumberColumn
 from dubito.data.encoded import UNSEEN, EncodedTable
+from dubito.data.images.statistics import REGIONS, statistic_names
 from dubito.data.inputs import Schema
 from dubito.data.schema import TableSchema, as_table
-from dubito.predictive.novelty.causes import KNOWN_BAD
+from dubito.predictive.novelty.detector import Detector, Signal, SignalInputs, measure
+from dubito.predictive.novelty.known_bad import KnownBad
+from dubito.predictive.novelty.network_signals import (
+    Direction,
+    Disagreement,
+    LayerDistance,
+    PixelRarity,
+    Resemblance,
+    Uncertainty,
+)
 from dubito.predictive.policy import Policy
 from dubito.predictive.profile import Profile, TableProfile
 
 _MOST_LABELS = 4
 _LONGEST_VALUE = 60  # characters
+_PLAIN_FAULT = 4.5  # standard deviations; what one can see in the pixels is the more useful cause
+_CAUSES: dict[type, str] = {
+    KnownBad: "resembles the examples that were given as unfamiliar",
+    LayerDistance: "gives features inside the network unlike those of training",
+    Direction: "shows the backbone something unlike the training images",
+    Resemblance: "resembles the made-up outliers, which belong to no class",
+    Uncertainty: "leaves the network far less sure than ordinary ones do",
+    Disagreement: "makes the network's draws and depths disagree",
+}
+_FAULTS = {  # if the statistic is too low, and if it is too high
+    "level": ("is much darker", "is much brighter"),
+    "contrast": ("has far less contrast", "has far more contrast"),
+    "roughness": ("is much smoother", "is much noisier"),
+    **{
+        region: (f"has far less detail at the {region}", f"has far more detail at the {region}")
+        for region in REGIONS
+    },
+}
 
 
 def reasons_for(
@@ -48,12 +76,27 @@ def reasons_for(
             reasons[row] = _doubt(answer, policy) + (f", and {beyond}" if beyond else "")
             continue
         cause, named = next(causes), answer["novelty_columns"]
-        if cells is not None and named and cause != KNOWN_BAD:
+        if cells is not None and named and cause != _CAUSES[KnownBad]:
             reasons[row] = cells.strangeness(row, named)
         else:
             cause = cause or "as a whole is unlike those of training"
             reasons[row] = f"{what} {cause}: {_rank(answer['novelty'])}"
     return reasons
+
+
+def novelty_causes(detector: Detector, rows: SignalInputs) -> list[str]:
+    """For each row, a phrase to follow "the image". It is empty if a table's cells say it best."""
+    if not len(rows):
+        return []
+    signals = detector.signals
+    highest = [signals[i] for i in np.argmax(detector.alarms(measure(signals, rows)), axis=0)]
+    causes = [_cause(signal) for signal in highest]
+    for pixels in (signal for signal in signals if isinstance(signal, PixelRarity)):
+        for row, deviations in enumerate(pixels.deviations(rows)):
+            is_plain = abs(deviations).max() > _PLAIN_FAULT
+            if highest[row] is pixels or (is_plain and not isinstance(highest[row], KnownBad)):
+                causes[row] = _fault(deviations)
+    return causes
 
 
 def plain_number(value: float, digits: int = 4) -> str:
@@ -81,6 +124,29 @@ def usual_range(profile: TableProfile, slot: int, column: NumberColumn) -> str:
     digits = 3 + math.ceil(math.log10(size / span)) if 0 < span < size else 4
     low, high = (plain_number(end, digits) for end in ends)
     return f"only {low}" if low == high else f"{low} to {high}"
+
+
+def _cause(signal: Signal) -> str:
+    if isinstance(signal, LayerDistance) and signal.floor is not None:
+        return "has a texture unlike those of training"
+    return _CAUSES.get(type(signal), "")
+
+
+def _fault(deviations: Floats) -> str:
+    """From an image's z-scores [statistic]. A dark frame is flat too, and is called dark."""
+    names = statistic_names(1 if len(deviations) == len(statistic_names(1)) else 3)
+    sizes = abs(deviations)
+    far = np.flatnonzero(sizes >= min(sizes.max(), max(_PLAIN_FAULT, sizes.max() / 3)))
+    kinds = [*_FAULTS][:3]
+
+    def place(number: int) -> tuple[bool, int, float]:
+        kind, is_colour = names[number]
+        return is_colour, kinds.index(kind) if kind in kinds else len(kinds), -sizes[number]
+
+    kind, is_colour = names[worst := min(far.tolist(), key=place)]
+    if is_colour:
+        return "has colours unlike those of training"
+    return f"{_FAULTS[kind][bool(deviations[worst] > 0)]} than those of training"
 
 
 def _rank(novelty: float) -> str:

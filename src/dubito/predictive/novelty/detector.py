@@ -1,41 +1,153 @@
 """Several signals on one scale, combined, and ranked against ordinary held-out rows."""
 
 import math
-from collections.abc import Iterator, Sequence
+from abc import ABC, abstractmethod
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property, reduce
-from typing import Self
+from itertools import pairwise
+from typing import ClassVar, Self
 
 import numpy as np
 import pandas as pd
 
-from dubito.arrays import Array, Floats, group_maxima, looked_up
+from dubito.anonymity import SHARED_BY
+from dubito.arrays import Array, Bools, Floats, Ints, group_maxima, looked_up
 from dubito.data.encoded import EncodedTable
-from dubito.predictive.conformal import Thresholds
-from dubito.predictive.design import Design
-from dubito.predictive.novelty.allowances import Allowances
-from dubito.predictive.novelty.signal import ColumnSignal, Evidence, Signal
-from dubito.predictive.policy import warn
+from dubito.data.images.features import EncodedFeatures
+from dubito.errors import warn
+from dubito.predictive.conformal import FEWEST_ROWS, Design, Thresholds
+from dubito.predictive.geometry import filled
+from dubito.predictive.mixture import EPSILON
 
 DEFAULT_RATES = (0.01, 0.02, 0.05)
 """Of false alarms. A table takes the first that its rows allow, and other inputs the last."""
-USUAL_TAIL, _FEWEST_IN_TAIL = 0.1, 5
-_UNLUCKY = 0.02  # the share of fits that may have over twice the false alarms asked for
+
+WIDEST_TAIL = 0.1
+"""The largest share of ordinary rows whose measures set a signal's unit."""
+
+FOLDS = 5
+"""Of a cross-fit."""
+
+FEW_VALUES = 16
+"""The most values of one column that count as separate levels."""
+
+MOST_LEVELS = 512
+"""Of all columns together."""
+
+MOST_NAMED = 3
+"""Of the columns that a row or a warning blames."""
+
+# A fit or a subgroup has too many false alarms if they are over `_EXCESS` times the rate.
+_EXCESS = 2
+_SIGNIFICANCE = 0.02  # the chance with which that may happen by luck
+_MOST_SUBGROUPS = 64
+_SAME_VALUE = 1e-4  # in scaled units; a value that has been stored as float32 is still that value
 _LEAST_UNIT = 0.1  # for a measure that is the same on all ordinary rows
-_SHARPNESS = 4.0
-_MOST_NAMED = 3
-_SCALE_FOLDS = 10
 _WILD = 5.0  # units of score above the strangest ordinary row
 
 
-def measure(signals: Sequence[Signal], evidence: Evidence) -> Floats:
+@dataclass(frozen=True)
+class SignalInputs:
+    """What the signals can look at, for some rows that have been through the network."""
+
+    features: Floats  # [row, feature]
+    disagreement: Floats  # [row]
+    uncertainty: Floats  # [row]
+    table: EncodedTable | None = None  # the inputs, if they are a table or a backbone's features
+    feature_groups: tuple[int, ...] = ()  # the features' widths, layer by layer; empty for one
+    statistics: Floats | None = None  # [row, statistic] of the pixels, if the rows are images
+
+    def __len__(self) -> int:
+        return len(self.features)
+
+    def take(self, rows: Array) -> Self:
+        """The rows at these positions."""
+        return replace(
+            self,
+            features=self.features[rows],
+            disagreement=self.disagreement[rows],
+            uncertainty=self.uncertainty[rows],
+            table=None if self.table is None else self.table.take(rows),
+            statistics=None if self.statistics is None else self.statistics[rows],
+        )
+
+    def cells(self) -> EncodedTable:
+        """The table, for the signals that are fitted only where there is one."""
+        assert self.table is not None
+        return self.table
+
+
+class Signal(ABC):
+    """One way for a row to be strange, fitted on reference rows."""
+
+    width: ClassVar[int] = 1  # how many measures it gives
+
+    @abstractmethod
+    def measure(self, rows: SignalInputs) -> Floats:
+        """[row, measure] higher for stranger rows, on a roughly logarithmic scale."""
+
+
+class ColumnSignal(Signal):
+    """A signal that can point at columns."""
+
+    @abstractmethod
+    def blame(self, table: EncodedTable) -> Floats:
+        """[row, encoded column] at least 0, numbers before categories; only ratios matter."""
+
+
+def measure(signals: Sequence[Signal], rows: SignalInputs) -> Floats:
     """[row, measure] all the signals' measures side by side."""
-    return np.hstack(measure_each(signals, evidence))
+    return np.hstack([signal.measure(rows) for signal in signals])
 
 
-def measure_each(signals: Sequence[Signal], evidence: Evidence) -> list[Floats]:
-    """For each signal, its [row, measure]."""
-    return [signal.measure(evidence) for signal in signals]
+def has_columns(table: EncodedTable | None) -> bool:
+    """Whether the rows are the user's own columns, which mean something one by one."""
+    return table is not None and not isinstance(table, EncodedFeatures)
+
+
+@dataclass(frozen=True)
+class Allowances:
+    """Keeps false alarms from falling on a subgroup: the rows that have all of some levels.
+
+    Any distance punishes a group for being small, or for being unlike the others. But a combination
+    of values that training saw often is not strange. So where the training rows of such a
+    combination would raise too many alarms, its scores are lowered until they do not.
+    """
+
+    columns: Ints  # [level] among the numbers and then the categories
+    values: Floats  # [level]
+    members: Floats  # [level, subgroup] 1 if the subgroup needs the level
+    amounts: Floats  # [subgroup] taken off the score
+
+    @classmethod
+    def fit(cls, table: EncodedTable, scores: Floats, false_alarm: float) -> Self | None:
+        """From cross-fitted `scores` [row], the worst subgroup first. None if none needs one."""
+        columns, values = _levels(table)
+        has = _has(table, columns, values).astype(np.float32)  # [row, level]
+        bar, scores, pairs = np.quantile(scores, 1 - false_alarm), scores.copy(), has.T @ has
+        members: list[Bools] = []
+        amounts: list[float] = []
+        while len(values) and len(amounts) < _MOST_SUBGROUPS:
+            if not (levels := _worst_subgroup(has, pairs, scores > bar, false_alarm)):
+                break
+            own = has[:, levels].all(axis=1)
+            highest = np.quantile(scores[own], 1 - _EXCESS * false_alarm, method="higher")
+            amounts.append(np.floor(100 * (highest - bar) + 1) / 100)
+            members.append(np.isin(np.arange(len(values)), levels))
+            scores[own] -= amounts[-1]
+        if not amounts:
+            return None
+        used = np.any(members, axis=0)
+        return cls(
+            columns[used], values[used], np.transpose(members)[used] * 1.0, np.array(amounts)
+        )
+
+    def __call__(self, table: EncodedTable) -> Floats:
+        """[row]"""
+        met = _has(table, self.columns, self.values).astype(np.float64) @ self.members
+        total: Floats = ((met > self.members.sum(axis=0) - 0.5) * self.amounts).sum(axis=1)
+        return total
 
 
 @dataclass(frozen=True)
@@ -48,31 +160,24 @@ class Detector:
     thresholds: Thresholds  # of the scores of ordinary held-out rows
     p_values: Floats  # [step] the least `false_alarm` at which each of them may be used
     fixed_scale: bool = False  # `typical` and `unit` are to be kept even after a drift
-    sharpness: float = _SHARPNESS  # of the soft maximum
-    tail: float = (
-        USUAL_TAIL  # the signals get equal parts of the alarms at about this share of rows
-    )
+    sharpness: float = 4.0  # the inverse temperature of the soft maximum
+    tail: float = WIDEST_TAIL  # at about this share of rows, the signals raise alarms equally often
     allowances: Allowances | None = None
 
     @classmethod
-    def ranked_against(
-        cls,
-        signals: Sequence[Signal],
-        measures: Floats,
-        design: Design | None = None,
-        tail: float = USUAL_TAIL,
+    def fit(
+        cls, signals: Sequence[Signal], measures: Floats, design: Design, tail: float = WIDEST_TAIL
     ) -> Self:
         """`measures` [row, measure] must be of rows that the signals were not fitted on.
 
         They set the scale too, so each is ranked on the scale of the other folds.
         """
-        design = design or Design.simple(len(measures))
-        fold = np.unique(design.copies, return_inverse=True)[1] % _SCALE_FOLDS
+        fold = np.unique(design.copies, return_inverse=True)[1] % FOLDS
         scaled = np.empty_like(measures)
         for own in fold == np.unique(fold)[:, None]:
             typical, unit = _scale(measures if own.all() else measures[~own], tail)
             scaled[own] = (measures[own] - typical) / unit
-        ranking = _ranking(_combined(scaled), design)
+        ranking = _ranking(_combined(scaled, cls.sharpness), design)
         return cls(tuple(signals), *_scale(measures, tail), *ranking, tail=tail)
 
     def joined_by(self, signal: Signal, measures: Floats) -> Self:
@@ -84,12 +189,6 @@ class Detector:
         """The same signals on the same scale, ranked against other ordinary rows."""
         thresholds, p_values = _ranking(self.scores(measures), design)
         return replace(self, thresholds=thresholds, p_values=p_values)
-
-    def coarse(self, false_alarm: float) -> Self:
-        """Without any exact threshold that an older file gave it."""
-        thresholds = self.thresholds.coarse(false_alarm)
-        kept = np.isin(self.thresholds.misses, thresholds.misses)
-        return replace(self, thresholds=thresholds, p_values=self.p_values[kept])
 
     def scores(self, measures: Floats, table: EncodedTable | None = None) -> Floats:
         """[row] about 1 for the strangest of ordinary rows, and unbounded above.
@@ -115,14 +214,20 @@ class Detector:
         bars = self.thresholds.bars
         return np.r_[bars[::-1], bars[0] + _WILD], np.r_[0.0, 1 - self.p_values[::-1], 1.0]
 
+    def default_rate(self) -> float:
+        """The lowest whose threshold several rows reach, so that one odd row hides no fault."""
+        rates = [r for r in DEFAULT_RATES if r >= self.tail and self.allows(r, SHARED_BY)]
+        return min(rates, default=DEFAULT_RATES[-1])
+
     def allows(self, false_alarm: float, misses: int = 1) -> bool:
-        """Whether the rows are enough for a bar under `false_alarm` that so many of them reach."""
+        """Whether a threshold that `misses` ordinary rows reach keeps to this rate."""
         return bool((1 - self.p_values[self.thresholds.misses >= misses] > 1 - false_alarm).any())
 
     def check_rows(self, false_alarm: float) -> None:
         """Warn if the ordinary rows are too few for any rank to be under `false_alarm`."""
         if false_alarm and not self.allows(false_alarm):
-            needed = math.log(_UNLUCKY) / math.log1p(-min(2 * false_alarm, 1 - _UNLUCKY))
+            too_many = min(_EXCESS * false_alarm, 1 - _SIGNIFICANCE)
+            needed = math.log(_SIGNIFICANCE) / math.log1p(-too_many)
             warn(
                 f"false_alarm={false_alarm} needs {math.ceil(max(needed, 1 / false_alarm))} "
                 f"held-out rows or groups, and there are {self.thresholds.rows}, so only a row far "
@@ -130,38 +235,32 @@ class Detector:
                 "calibrate on more rows."
             )
 
-    def alarms(self, parts: Sequence[Floats]) -> Iterator[Floats]:
-        """For each signal, [row] the highest of its part of the measures, on the common scale."""
-        start = 0
-        for measures in parts:
-            own = slice(start, start := start + measures.shape[1])
-            yield ((measures - self.typical[own]) / self.unit[own]).max(axis=1)
+    def alarms(self, measures: Floats) -> list[Floats]:
+        """For each signal, [row] the highest of its measures, on the common scale."""
+        scaled = (measures - self.typical) / self.unit
+        starts = np.cumsum([0, *(signal.width for signal in self.signals)]).tolist()
+        return [scaled[:, start:stop].max(axis=1) for start, stop in pairwise(starts)]
 
-    def columns(self, table: EncodedTable, parts: Sequence[Floats]) -> Array:
-        """[row] a tuple of the user's columns that make each row strange, the worst first.
+    def worst_columns(self, table: EncodedTable, measures: Floats) -> Array:
+        """[row, place] the user's columns that make each row strange, the worst first.
 
-        `parts` are the rows' `measure_each`.
+        The places left over hold None.
         """
-        worst = self.worst_columns(table, parts).tolist()
-        return np.fromiter((tuple(filter(_is_name, names)) for names in worst), dtype=object)
-
-    def worst_columns(self, table: EncodedTable, parts: Sequence[Floats]) -> Array:
-        """[row, place] the same names, with None in the places left over."""
         layout = table.layout
         groups, names = pd.factorize(np.array(layout.number_sources + layout.category_sources, "O"))
-        blame = group_maxima(self._blame(parts, table), groups)
-        worst = np.argsort(-blame, axis=1, kind="stable")[:, :_MOST_NAMED]
+        blame = group_maxima(self._blame(table, measures), groups)
+        worst = np.argsort(-blame, axis=1, kind="stable")[:, :MOST_NAMED]
         named = np.take_along_axis(blame, worst, 1) > blame.max(axis=1, keepdims=True) / 2
         return looked_up(np.where(named, worst, len(names)), np.array([*names.tolist(), None]))
 
-    def _blame(self, parts: Sequence[Floats], table: EncodedTable) -> Floats:
+    def _blame(self, table: EncodedTable, measures: Floats) -> Floats:
         """[row, encoded column] each signal's blame, weighted by how alarmed that signal is."""
         weighted = []
-        for signal, alarm in zip(self.signals, self.alarms(parts), strict=True):
+        for signal, alarm in zip(self.signals, self.alarms(measures), strict=True):
             if isinstance(signal, ColumnSignal):
                 blame = signal.blame(table)
                 # Below half way to the ordinary tail, a signal has nothing to point at.
-                strength = np.maximum(alarm - 0.5, 0) / (blame.max(axis=1) + 1e-12)
+                strength = np.maximum(alarm - 0.5, 0) / (blame.max(axis=1) + EPSILON**2)
                 weighted.append(strength[:, None] * blame)
         total: Floats = reduce(np.add, weighted)
         return total
@@ -177,22 +276,19 @@ def _ranking(scores: Floats, design: Design) -> tuple[Thresholds, Floats]:
 
     thresholds = Thresholds.of(scores, design, DEFAULT_RATES[0])
     k, n = thresholds.misses, thresholds.rows
-    return thresholds, np.maximum(k / (n + 1), betaincinv(k, n + 1 - k, 1 - _UNLUCKY) / 2)
+    return thresholds, np.maximum(
+        k / (n + 1), betaincinv(k, n + 1 - k, 1 - _SIGNIFICANCE) / _EXCESS
+    )
 
 
 def _scale(measures: Floats, tail: float) -> tuple[Floats, Floats]:
     """`typical` and `unit`"""
     typical = np.median(measures, axis=0)
-    count = max(int(tail * len(measures)), min(_FEWEST_IN_TAIL, int(USUAL_TAIL * len(measures))), 1)
-    highest = np.sort(measures, axis=0)[-count:]
+    highest = np.sort(measures, axis=0)[-max(int(tail * len(measures)), SHARED_BY) :]
     return typical, np.maximum(highest.mean(axis=0) - typical, _LEAST_UNIT)
 
 
-def _is_name(name: str | None) -> bool:
-    return name is not None
-
-
-def _combined(scaled: Floats, sharpness: float = _SHARPNESS) -> Floats:
+def _combined(scaled: Floats, sharpness: float) -> Floats:
     """A soft maximum: one alarmed signal is enough, and the others break ties."""
     sharpened = sharpness * scaled.T.copy()  # [measure, row], which NumPy reduces faster
     largest = sharpened.max(axis=0)
@@ -200,3 +296,46 @@ def _combined(scaled: Floats, sharpness: float = _SHARPNESS) -> Floats:
     # Rounded, so that the last bits of a matrix product cannot change a rank between batches.
     rounded: Floats = scores.astype(np.float32).astype(np.float64)
     return rounded
+
+
+def _cells(table: EncodedTable) -> Floats:
+    return np.hstack([filled(table.numbers).astype(np.float32), table.codes.astype(np.float32)])
+
+
+def _has(table: EncodedTable, columns: Ints, values: Floats) -> Bools:
+    has: Bools = abs(_cells(table)[:, columns] - values) < _SAME_VALUE
+    return has
+
+
+def _levels(table: EncodedTable) -> tuple[Ints, Floats]:
+    """The commonest that enough rows have: each one's column, and its value."""
+    found = []
+    for column, cells in enumerate(_cells(table).T):
+        values, counts = np.unique(cells, return_counts=True)
+        if column >= table.numbers.shape[1] or len(values) <= FEW_VALUES:
+            found += [
+                (-n, column, v) for v, n in zip(values, counts, strict=True) if n >= FEWEST_ROWS
+            ]
+    kept = np.array(sorted(found)[:MOST_LEVELS]).reshape(-1, 3)
+    return kept[:, 1].astype(np.int64), kept[:, 2].astype(np.float32)
+
+
+def _worst_subgroup(has: Floats, pairs: Floats, is_alarm: Bools, false_alarm: float) -> list[int]:
+    """The pair of levels with the most significant excess, and any more that add to it."""
+    from scipy.special import bdtrc  # slow to import, and only a fit needs it
+
+    def chances(alarms: Floats, rows: Floats) -> Floats:
+        """The binomial tail of so many alarms, or 1 where they are no excess."""
+        is_excess = (rows >= FEWEST_ROWS) & (alarms > np.maximum(_EXCESS * false_alarm * rows, 2))
+        tails = np.ones(rows.shape)
+        tails[is_excess] = bdtrc(alarms[is_excess] - 1, rows[is_excess].astype(int), false_alarm)
+        return tails
+
+    tails = chances(has[is_alarm].T @ has[is_alarm], pairs)
+    levels, least = [*divmod(int(tails.argmin()), len(tails))], tails.min()
+    while True:
+        own = has[:, levels].all(axis=1)
+        tails = chances(has[own & is_alarm].sum(axis=0), has[own].sum(axis=0))
+        if not tails.min() < _SIGNIFICANCE * least:
+            return levels if least < _SIGNIFICANCE else []
+        levels, least = [*levels, int(tails.argmin())], tails.min()

@@ -1,35 +1,30 @@
 """The signal that the user's own examples of unfamiliar rows teach."""
 
 import warnings
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import NamedTuple, Self
 
 import numpy as np
 
 from dubito.arrays import Bools, Floats, Ints
-from dubito.data.images.features import EncodedFeatures
 from dubito.data.splits import assign_folds, separable
-from dubito.predictive.novelty.signal import Evidence
+from dubito.predictive.novelty.detector import FOLDS, Signal, SignalInputs, has_columns
 from dubito.predictive.novelty.table_signals import Coordinates, OutOfRange
 
-_FOLDS, _HIDDEN, _PENALTY, _STEPS = 5, 16, 1.0, 100
-_MOST_ROWS = 2_000  # of each kind, for one probe
+MOST_PROBED = 2_000
+"""The rows of each kind that one probe learns from."""
+
+_HIDDEN, _PENALTY, _STEPS = 16, 1.0, 100
 _FARTHEST = 5.0  # standard deviations
-# The signal is silent on most ordinary rows, and on all that are nothing like the examples. So it
-# is loud where it speaks, and spends no false alarms where the kinds lie far apart.
+# The signal is 0 on most ordinary rows, and on all that are nothing like the examples. So it spends
+# no false alarms where the two kinds lie far apart.
 _SILENT_SHARE, _LEAST_LOG_ODDS = 0.95, -4.0
 _UNIT = 4.0  # nats
 
 
-class Examples(NamedTuple):
-    """Rows of one kind. Those of one group are held out together."""
-
-    evidence: Evidence
-    groups: Ints  # [row]
-
-
 @dataclass(frozen=True)
-class KnownBad:
+class KnownBad(Signal):
     """How much a row resembles the examples, by a small ReLU network that tells them apart.
 
     A linear probe would miss examples that lie on two sides of the ordinary rows, or among them.
@@ -45,23 +40,30 @@ class KnownBad:
 
     @classmethod
     def cross_fitted(
-        cls, ordinary: Examples, bad: Examples, rng: np.random.Generator
+        cls,
+        ordinary: SignalInputs,
+        bad: SignalInputs,
+        groups: Sequence[Ints],
+        rng: np.random.Generator,
     ) -> tuple[Self, Floats, Floats]:
-        """The mean of a probe for each fold; then each kind's [row, 1], by the probe without it."""
-        table, coordinates = ordinary.evidence.table, None
-        if table is not None and not isinstance(table, EncodedFeatures):
+        """The mean of a probe for each fold; then each kind's [row, 1], by the probe without it.
+
+        `groups` has a [row] for each of the two kinds. The rows of a group are held out together.
+        """
+        coordinates = None
+        if has_columns(ordinary.table):
+            table = ordinary.cells()
             coordinates = Coordinates.fit(table, table, OutOfRange.fit(table))
-        kinds = (ordinary, bad)
-        points = np.vstack([_points(kind.evidence, coordinates) for kind in kinds])
-        is_bad = np.arange(len(points)) >= len(ordinary.evidence)
+        points = np.vstack([_points(kind, coordinates) for kind in (ordinary, bad)])
+        is_bad = np.arange(len(points)) >= len(ordinary)
         center = points[~is_bad].mean(axis=0)
         # What never varies in ordinary rows may be just what marks the examples.
         spread = np.maximum(points[~is_bad].std(axis=0), abs(points - center).max(axis=0) / 20)
         scale = np.maximum(spread, spread.mean() / 20) + 1e-9  # or rounding would be magnified
         points = ((points - center) / scale).clip(-_FARTHEST, _FARTHEST)
 
-        groups = [separable(kind.groups) for kind in kinds]
-        folds = min(_FOLDS, *(int(own.max()) + 1 for own in groups))
+        groups = [separable(own) for own in groups]
+        folds = min(FOLDS, *(int(own.max()) + 1 for own in groups))
         fold = np.concatenate([assign_folds(own, None, folds, rng) for own in groups])
         probes, log_odds = [], np.empty((len(points), 1))
         for own in fold == np.unique(fold)[:, None]:
@@ -74,8 +76,8 @@ class KnownBad:
         measures = _measures(log_odds - floor)
         return signal, measures[~is_bad], measures[is_bad]
 
-    def measure(self, evidence: Evidence) -> Floats:
-        points = (_points(evidence, self.coordinates) - self.center) / self.scale
+    def measure(self, rows: SignalInputs) -> Floats:
+        points = (_points(rows, self.coordinates) - self.center) / self.scale
         probe = _Probe(self.first, self.shift, self.second, self.bias)
         return _measures(probe.log_odds(points.clip(-_FARTHEST, _FARTHEST)))
 
@@ -92,7 +94,7 @@ class _Probe(NamedTuple):
         from sklearn.exceptions import ConvergenceWarning  # prediction does without scikit-learn
         from sklearn.neural_network import MLPClassifier
 
-        kinds = [rng.permutation(np.flatnonzero(own))[:_MOST_ROWS] for own in (~is_bad, is_bad)]
+        kinds = [rng.permutation(np.flatnonzero(own))[:MOST_PROBED] for own in (~is_bad, is_bad)]
         rows, total = np.concatenate(kinds), np.sqrt(len(kinds[0]) * len(kinds[1]))
         weights = np.concatenate([np.full(len(own), total / len(own)) for own in kinds])
         network = MLPClassifier(
@@ -109,7 +111,7 @@ class _Probe(NamedTuple):
         return cls(first, shift, second, float(bias[0]))
 
     def log_odds(self, points: Floats) -> Floats:
-        """[row, 1] from even odds."""
+        """[row, 1] against even odds."""
         odds: Floats = np.maximum(points @ self.first + self.shift, 0) @ self.second + self.bias
         return odds
 
@@ -119,12 +121,12 @@ def _measures(excess: Floats) -> Floats:
     return measures
 
 
-def _points(evidence: Evidence, coordinates: Coordinates | None) -> Floats:
+def _points(rows: SignalInputs, coordinates: Coordinates | None) -> Floats:
     """[row, input] a table's cells and gaps; else the features, and the pixels' statistics."""
-    table = evidence.table
+    table = rows.table
     if coordinates is not None and table is not None:
         parts = [coordinates(table), np.isnan(table.numbers)]
     else:
-        parts = [evidence.features if table is None else table.numbers]
-        parts += [] if evidence.statistics is None else [evidence.statistics]
+        parts = [rows.features if table is None else table.numbers]
+        parts += [] if rows.statistics is None else [rows.statistics]
     return np.hstack([part.astype(np.float64) for part in parts])

@@ -1,35 +1,25 @@
 """Signals on a table's own cells. Each can name the columns that make a row strange."""
 
-from dataclasses import dataclass, replace
+from collections.abc import Iterator
+from dataclasses import dataclass
 from typing import Self
 
 import numpy as np
 
-from dubito.arrays import Floats, Ints, group_maxima, looked_up
+from dubito.anonymity import SMALLEST_CLUSTER
+from dubito.arrays import Array, Bools, Floats, Ints, group_maxima, looked_up
 from dubito.data.encoded import EncodedTable
-from dubito.predictive.novelty.geometry import Prototypes, Whitening
-from dubito.predictive.novelty.rarity import common_levels, rare_directions
-from dubito.predictive.novelty.signal import Evidence, Signal
-from dubito.predictive.support import Gaps, ends, filled
+from dubito.predictive.geometry import Gaps, Prototypes, Whitening, ends, filled, span
+from dubito.predictive.mixture import EPSILON
+from dubito.predictive.novelty.detector import FEW_VALUES, MOST_LEVELS, ColumnSignal, SignalInputs
 
-_WIDE_GAP = 0.1  # of a column's range
 _COMMON = 0.25  # the share of fresh rows that makes a new value ordinary
-
-
-def fit_table_signals(
-    table: EncodedTable, whole: EncodedTable, rng: np.random.Generator
-) -> list[Signal]:
-    """Every signal of this module, fitted on the reference rows in `table`.
-
-    Which levels are common, and how often one is new, is judged on the `whole` of them. A fold
-    would choose just the levels that its own held-out rows lack, and those would look too ordinary.
-    """
-    ranges = OutOfRange.fit(table)
-    return [ranges, Unseen.fit(table, whole), Combination.fit(table, whole, ranges, rng)]
+_SPIKE = 0.8  # a number that is one value this often has two levels: that value, and any other
+_FAR = 3.0  # standard deviations; a level of one row in ten lies there
 
 
 @dataclass(frozen=True)
-class OutOfRange:
+class OutOfRange(ColumnSignal):
     """How far a number lies beyond its ends or into a wide gap, as a share of the range."""
 
     low: Floats  # [number]
@@ -41,7 +31,7 @@ class OutOfRange:
         """From the reference rows."""
         ordered = np.sort(filled(table.numbers), axis=0)
         low, high = ends(ordered)
-        gaps = Gaps.find(ordered, low, high, _WIDE_GAP)
+        gaps = Gaps.find(ordered, low, high)
         return cls(low, high, gaps if len(gaps.columns) else None)
 
     def including(self, fresh: EncodedTable) -> Self:
@@ -54,16 +44,10 @@ class OutOfRange:
             is_open = (gaps.depths(numbers) > 0).mean(axis=0) < _COMMON
             gaps = Gaps(gaps.columns[is_open], gaps.starts[is_open], gaps.stops[is_open])
             gaps = gaps if is_open.any() else None
-        return replace(self, low=low, high=high, gaps=gaps)
+        return type(self)(low, high, gaps)
 
-    @property
-    def span(self) -> Floats:
-        """[number] the length of each range; 1 for a column that is constant here."""
-        return np.where(self.high > self.low, self.high - self.low, 1.0)
-
-    def measure(self, evidence: Evidence) -> Floats:
-        worst = self._distances(evidence.cells()).max(axis=1, keepdims=True)
-        return _logged(worst)
+    def measure(self, rows: SignalInputs) -> Floats:
+        return _logged(self._distances(rows.cells()).max(axis=1, keepdims=True))
 
     def blame(self, table: EncodedTable) -> Floats:
         distances = self._distances(table)[:, 1:]
@@ -73,16 +57,16 @@ class OutOfRange:
 
     def _distances(self, table: EncodedTable) -> Floats:
         """[row, 1 + number + gap] the first is 0, for a table without numbers."""
-        numbers = filled(table.numbers)
-        beyond = np.maximum(np.maximum(self.low - numbers, numbers - self.high), 0) / self.span
+        numbers, spans = filled(table.numbers), span(self.low, self.high)
+        beyond = np.maximum(np.maximum(self.low - numbers, numbers - self.high), 0) / spans
         parts = [np.zeros_like(beyond.sum(axis=1, keepdims=True)), beyond]
         if self.gaps is not None:
-            parts.append(self.gaps.depths(numbers) / self.span[self.gaps.columns])
+            parts.append(self.gaps.depths(numbers) / spans[self.gaps.columns])
         return np.hstack(parts)
 
 
 @dataclass(frozen=True)
-class Unseen:
+class Unseen(ColumnSignal):
     """A category, or a gap in a number, that the reference rows never had."""
 
     gap_surprise: Floats  # [number] nats; 0 where the reference had gaps
@@ -112,8 +96,8 @@ class Unseen:
             self.level_surprise * (counts < _COMMON * len(fresh)),
         )
 
-    def measure(self, evidence: Evidence) -> Floats:
-        worst: Floats = self.blame(evidence.cells()).max(axis=1, keepdims=True)
+    def measure(self, rows: SignalInputs) -> Floats:
+        worst: Floats = self.blame(rows.cells()).max(axis=1, keepdims=True)
         return worst
 
     def blame(self, table: EncodedTable) -> Floats:
@@ -137,14 +121,14 @@ class Coordinates:
     def fit(cls, table: EncodedTable, whole: EncodedTable, ranges: OutOfRange) -> Self:
         """Numbers are clipped a little outside their range; beyond is `OutOfRange`'s business."""
         low, high = _softened(ranges.low), _softened(ranges.high)
-        margin = np.where(high > low, high - low, 1.0) / 4
+        margin = span(low, high) / 4
         low, high = low - margin, high + margin
         std = np.clip(_softened(filled(table.numbers)), low, high).std(axis=0)
-        common = [common_levels(whole, slot) for slot in range(whole.codes.shape[1])]
+        common = [_common_levels(whole, slot) for slot in range(whole.codes.shape[1])]
         common = [levels if len(levels) else np.array([-1]) for levels in common]  # never set
         categories = np.repeat(np.arange(len(common)), [len(levels) for levels in common])
         levels = np.concatenate([np.empty(0, np.int64), *common])
-        return cls(low, high, np.where(std > 1e-6, std, 1.0), categories, levels, True)
+        return cls(low, high, np.where(std > EPSILON, std, 1.0), categories, levels, True)
 
     def __call__(self, table: EncodedTable) -> Floats:
         numbers = _softened(filled(table.numbers)) if self.is_softened else filled(table.numbers)
@@ -153,12 +137,14 @@ class Coordinates:
 
 
 @dataclass(frozen=True)
-class Combination:
+class Combination(ColumnSignal):
     """Ordinary values that do not go together: distance from all rows, and from the nearest."""
 
     coordinates: Coordinates
     whitening: Whitening
     prototypes: Prototypes
+
+    width = 2
 
     @classmethod
     def fit(
@@ -166,17 +152,15 @@ class Combination:
     ) -> Self:
         """From the reference rows."""
         coordinates = Coordinates.fit(table, whole, ranges)
-        points = coordinates(table)
-        numbers = table.numbers.shape[1]
-        slack, local = rare_directions(
-            table, whole, points, np.r_[np.arange(numbers), numbers + coordinates.categories]
-        )
+        points, numbers = coordinates(table), table.numbers.shape[1]
+        owners = np.r_[np.arange(numbers), numbers + coordinates.categories]
+        slack, local = _rare_directions(table, whole, points, owners)
         whitening = Whitening.fit(points, slack=slack)
         local = local @ whitening.matrix
         return cls(coordinates, whitening, Prototypes.fit(whitening(points), rng, local.T @ local))
 
-    def measure(self, evidence: Evidence) -> Floats:
-        points = self.whitening(self.coordinates(evidence.cells()))
+    def measure(self, rows: SignalInputs) -> Floats:
+        points = self.whitening(self.coordinates(rows.cells()))
         nearest = self.prototypes.distances(points).min(axis=1)
         squared: Floats = np.column_stack([(points**2).sum(axis=1), nearest])
         return np.log1p(squared)
@@ -201,3 +185,63 @@ def _logged(distances: Floats) -> Floats:
     """A tenth of the range is already far."""
     logged: Floats = np.log1p(10 * distances)
     return logged
+
+
+def _common_levels(table: EncodedTable, slot: int) -> Ints:
+    """The codes of a category that distances tell apart: those whose share new rows will repeat.
+
+    A level that is among the commonest by luck will have fewer rows, and a shared code more.
+    """
+    counts = np.bincount(table.codes[:, slot], minlength=table.layout.cardinalities[slot])
+    counts[[table.layout.new_codes[slot], table.layout.pooled_codes[slot]]] = 0
+    order = np.argsort(-counts, kind="stable")
+    cut = counts[order[FEW_VALUES:]].max(initial=0)
+    return order[: np.count_nonzero(counts > cut + _FAR * np.sqrt(cut))]
+
+
+def _rare_directions(
+    table: EncodedTable, whole: EncodedTable, points: Floats, owners: Ints
+) -> tuple[Floats, Floats]:
+    """[direction, axis] to widen the covariance of `points` [row, axis] by, and each cluster's.
+
+    A level with a share p lies at a squared Mahalanobis distance of 1 / p, though a value that the
+    reference rows had is not strange by itself. Each rare value gives the direction to its rows on
+    its own axes, and on all axes unless the rows are so few that this would reveal them. It has no
+    cluster of its own, so the clusters are widened along the whole of its column.
+    `owners` [axis] are the encoded columns behind the axes.
+    """
+    present = (value for value in _rare_values(table, whole) if value[1].any())
+    rarest = sorted(present, key=lambda value: value[1].sum())[:MOST_LEVELS]
+    center = points.mean(axis=0)
+    directions = [np.empty((0, len(center)))]
+    for column, rows, levels in rarest:
+        shift = (points[rows].mean(axis=0) - center) * np.sqrt(2 / levels)
+        directions.append(shift * (owners == column))
+        if rows.sum() >= SMALLEST_CLUSTER:
+            directions.append(shift)
+    axes = np.flatnonzero(np.isin(owners, [column for column, _, _ in rarest]))
+    along_columns = points.std(axis=0) * (np.arange(len(center)) == axes[:, None])
+    return np.vstack(directions), np.vstack([*directions, along_columns])
+
+
+def _rare_values(table: EncodedTable, whole: EncodedTable) -> Iterator[tuple[int, Bools, int]]:
+    """Those of `whole`: each one's encoded column, its rows in `table`, and its column's levels."""
+    for column, (cells, own) in _columns_of_levels(table, whole):
+        levels, counts = np.unique(cells, return_counts=True)
+        for level in levels[counts < len(cells) / max(2 * len(levels), 1 + _FAR**2)]:
+            yield column, own == level, len(levels)
+
+
+def _columns_of_levels(
+    table: EncodedTable, whole: EncodedTable
+) -> Iterator[tuple[int, list[Array]]]:
+    """Each category, and each number that acts as one, with its levels in `whole` and `table`."""
+    numbers = [filled(rows.numbers) for rows in (whole, table)]
+    distinct = 1 + np.count_nonzero(np.diff(np.sort(numbers[0], axis=0), axis=0), axis=0)
+    has_spike = (numbers[0] == 0).mean(axis=0) >= _SPIKE  # 0 is the median
+    for column in np.flatnonzero((distinct <= FEW_VALUES) | has_spike).tolist():
+        cells = [each[:, column] for each in numbers]
+        yield column, cells if distinct[column] <= FEW_VALUES else [each != 0 for each in cells]
+    for slot, both in enumerate(zip(whole.codes.T, table.codes.T, strict=True)):
+        common = _common_levels(whole, slot)
+        yield len(distinct) + slot, [np.where(np.isin(each, common), each, -1) for each in both]

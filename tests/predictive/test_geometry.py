@@ -2,7 +2,8 @@ import numpy as np
 import pytest
 from scipy.spatial import distance
 
-from dubito.predictive.novelty.geometry import SMALLEST_CLUSTER, Prototypes, Whitening
+from dubito.anonymity import SMALLEST_CLUSTER
+from dubito.predictive.geometry import Prototypes, Whitening
 
 
 def test_whitened_length_is_mahalanobis_distance():
