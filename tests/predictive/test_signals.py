@@ -84,8 +84,8 @@ def test_rows_between_the_clusters_and_rows_far_beyond_them_stand_out():
     reference, held = ordinary[:300], ordinary[300:]
     central = 0.5 * rng.normal(size=(100, 200))  # nearer to the mean than any ordinary row
     found = measures(reference, np.vstack([held, central, 3 * held])).reshape(3, 100, 2)
-    for kind, measure in ((1, 0), (2, 1)):
-        assert roc_auc_score(np.arange(200) >= 100, found[[0, kind], :, measure].ravel()) > 0.99
+    for kind, which in ((1, 0), (2, 1)):
+        assert roc_auc_score(np.arange(200) >= 100, found[[0, kind], :, which].ravel()) > 0.99
 
 
 @pytest.mark.parametrize("shape", [(7, 1), (7, 2), (7, 500)])

@@ -14,7 +14,7 @@ import numpy as np
 from dubito.arrays import Array, Floats, Ints
 
 FEWEST_ROWS = 20
-"""The size of a band, a cluster or a subgroup that is large enough to have its own statistics."""
+"""Enough to have statistics of their own, as a band, a cluster or a subgroup does."""
 
 FLOAT32_ERROR = 2 * float(np.finfo(np.float32).eps)
 """The relative error of a number that has been through float32 arithmetic."""

@@ -17,7 +17,7 @@ from dubito.predictive.value_task import LEVELS, ValueSummary, ValueTask, evenly
 _LARGEST = 1e300  # a difference of two such answers is finite too
 _LARGEST_SQUARED = 1e100  # its square, summed over rows, is finite
 _LARGEST_LOG_STD = 20.0
-_LARGEST_ANGLE = 150.0  # sinh of it, squared, is far from overflow
+_LARGEST_ANGLE = math.log(_LARGEST_SQUARED)  # so that its sinh can be squared
 
 _WIDEST_ANGLE_STD = 3.0  # moments grow as exp(std ** 2), and beyond this describe only the tail
 _WIDEST_NOISE = 1.5  # times the spread of the target itself

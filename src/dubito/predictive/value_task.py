@@ -11,6 +11,7 @@ from dubito.anonymity import SMALLEST_CLUSTER
 from dubito.arrays import Array, Bools, Floats
 from dubito.errors import InputError, warn
 from dubito.predictive.conformal import (
+    FEWEST_ROWS,
     Design,
     Thresholds,
     allowed_misses,
@@ -30,8 +31,7 @@ UNBOUNDED: Bounds = (None, None)
 LEVELS = (np.arange(377) + 0.5) / 377
 """Evenly spread probabilities, whose quantiles are a sample without randomness."""
 
-_ATOM_SHARE = 0.05
-_ROWS_FOR_BOUNDS = 30  # fewer may all be positive by chance
+_ATOM_SHARE = 0.05  # of the rows share a value that gets a bin of its own
 
 
 def evenly_spread(count: int) -> Floats:
@@ -49,7 +49,7 @@ def atoms_of(y: Floats) -> Floats:
 
 def found_bounds(y: Floats) -> Bounds:
     """An extreme that many rows share; else 0 for a target of one sign, and 1 for a share."""
-    if len(y) < _ROWS_FOR_BOUNDS:
+    if len(y) < FEWEST_ROWS:  # they may all be positive by chance
         return UNBOUNDED
     least, most, atoms = float(y.min()), float(y.max()), atoms_of(y)
     low = 0.0 if least >= 0 else None

@@ -128,11 +128,8 @@ class Model:
                 "These are the rows of the fit, on which the model does better than it will on "
                 "others. Calibrate on rows that it has never seen."
             )
-        rng, network, detector = (
-            np.random.default_rng(self.record.seed),
-            self.network,
-            self.detector,
-        )
+        network, detector = self.network, self.detector
+        rng = np.random.default_rng(self.record.seed)
         sample = sample.take(calibrating.some_rows(sample.inputs, self.task, rng))
         # Drift is judged before the temperature moves, and with it the signals on probabilities.
         has_drifted = self.is_calibrated and have_drifted(

@@ -17,9 +17,6 @@ MOST_PROBED = 2_000
 
 _HIDDEN, _PENALTY, _STEPS = 16, 1.0, 100
 _FARTHEST = 5.0  # standard deviations
-# The signal is 0 on most ordinary rows, and on all that are nothing like the examples. So it spends
-# no false alarms where the two kinds lie far apart.
-_SILENT_SHARE, _LEAST_LOG_ODDS = 0.95, -4.0
 _UNIT = 4.0  # nats
 
 
@@ -69,11 +66,10 @@ class KnownBad(Signal):
         for own in fold == np.unique(fold)[:, None]:
             probes.append(_Probe.fit(points[~own], is_bad[~own], rng))
             log_odds[own] = probes[-1].log_odds(points[own])
-        floor = max(float(np.quantile(log_odds[~is_bad], _SILENT_SHARE)), _LEAST_LOG_ODDS)
         first, shift, second, bias = zip(*probes, strict=True)
         mean = np.hstack(first), np.hstack(shift), np.vstack(second) / len(probes)
-        signal = cls(coordinates, center, scale, *mean, float(np.mean(bias)) - floor)
-        measures = _measures(log_odds - floor)
+        signal = cls(coordinates, center, scale, *mean, float(np.mean(bias)))
+        measures = _measures(log_odds)
         return signal, measures[~is_bad], measures[is_bad]
 
     def measure(self, rows: SignalInputs) -> Floats:
@@ -116,8 +112,9 @@ class _Probe(NamedTuple):
         return odds
 
 
-def _measures(excess: Floats) -> Floats:
-    measures: Floats = np.maximum(excess, 0) / _UNIT
+def _measures(log_odds: Floats) -> Floats:
+    """0 below even odds, so that no false alarms are spent where the two kinds lie far apart."""
+    measures: Floats = np.maximum(log_odds, 0) / _UNIT
     return measures
 
 
