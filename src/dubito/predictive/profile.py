@@ -103,7 +103,7 @@ class TableProfile:
         effects = [max(_design_effect(1 * cells, groups) for cells in view) for view in views]
         # Copies of a row share a group, and must not make up a prototype between them.
         is_copy = pd.MultiIndex.from_arrays([table.patterns(), groups]).duplicated()
-        background = _prototypes(table.take(~is_copy))
+        background = prototypes(table.take(~is_copy))
         return cls(
             edges,
             Tally.of(table, schema, edges),
@@ -203,7 +203,7 @@ def _design_effect(cells: Ints, groups: Ints) -> float:
     return float(spread / (len(cells) * (1 - shares @ shares)))
 
 
-def _prototypes(table: EncodedTable) -> EncodedTable:
+def prototypes(table: EncodedTable) -> EncodedTable:
     """A few made-up rows that stand for a table, with equal weight: the background of `explain`.
 
     Plain cluster means would be too alike, and would all have the commonest level of a category. So

@@ -237,9 +237,9 @@ class Detector:
 
     def alarms(self, measures: Floats) -> list[Floats]:
         """For each signal, [row] the highest of its measures, on the common scale."""
-        scaled = (measures - self.typical) / self.unit
         starts = np.cumsum([0, *(signal.width for signal in self.signals)]).tolist()
-        return [scaled[:, start:stop].max(axis=1) for start, stop in pairwise(starts)]
+        parts = (slice(*ends) for ends in pairwise(starts))
+        return [((measures[:, i] - self.typical[i]) / self.unit[i]).max(axis=1) for i in parts]
 
     def worst_columns(self, table: EncodedTable, measures: Floats) -> Array:
         """[row, place] the user's columns that make each row strange, the worst first.

@@ -1,0 +1,2 @@
+# moved
+from dubito.predictive.profile import prototypes as prototypes
