@@ -23,8 +23,7 @@ from dubito.predictive.policy import Policy
 from dubito.runtime.assessing import Scored, decided
 from dubito.runtime.migrations import cleaned
 from dubito.runtime.model import Model
-from dubito.runtime.network import finite
-from dubito.runtime.passes import Pass
+from dubito.runtime.network import Pass, finite
 from dubito.sessions import open_session
 from dubito.tracing import INNER, ROWS, Graph, as_tensor, declared, tensor_type
 
@@ -93,11 +92,7 @@ def _through_network(graph: Graph, model: Model, inputs: Any) -> Pass:
         "features": (ROWS, features.shape[1]),
     }
     outputs, features = map(finite, graph.call(network.graph, feeds, shapes))
-    table = network.domain.timeless(inputs)
-    region = network.domain.region  # its own formula, since a graph cannot pick out rows
-    remoteness = None if region is None or table is None else region.remoteness(table)
-    mixture = model.task.mixture(replace(network.components(outputs), remoteness=remoteness))
-    return Pass(slice(None), table, mixture, features, network.feature_groups, inputs)
+    return Pass.of(network, model.task, inputs, (network.components(outputs), features))
 
 
 def _answers(model: Model, rows: Pass, policy: Policy) -> dict[str, Any]:
@@ -106,7 +101,7 @@ def _answers(model: Model, rows: Pass, policy: Policy) -> dict[str, Any]:
     ranks = detector.ranks(scores)
     named = looked_up(np.zeros_like(ranks[:, None], int), np.array([None]))
     if rows.table is not None:
-        worst = detector.worst_columns(rows.table, scored.parts)
+        worst = detector.worst_columns(rows.table, scored.measures)
         named = np.where(policy.unfamiliar(ranks)[:, None], worst, np.array("", object))
     novelty = {"novelty_score": scores, "novelty": ranks, "novelty_columns": named}
     answers = decided(model.task, summary, novelty, policy)

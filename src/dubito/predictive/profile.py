@@ -11,7 +11,7 @@ from dubito.anonymity import SMALLEST_CLUSTER, shared_mean, winsorised
 from dubito.arrays import Array, Bools, Floats, Ints
 from dubito.data.columns import NumberColumn
 from dubito.data.encoded import Encoded, EncodedTable
-from dubito.data.inputs import cells_of, columns_of
+from dubito.data.inputs import cells_of
 from dubito.data.schema import TableSchema
 from dubito.data.training import TrainingSet
 from dubito.predictive.conformal import FLOAT32_ERROR
@@ -158,7 +158,7 @@ class Profile:
     def fit(cls, data: TrainingSet, rows: Ints, answers: AnswerProfile) -> Self:
         """From these `rows` of the data. `answers` are for rows that the model has not learnt."""
         table = None
-        if columns := columns_of(data.schema):
+        if columns := data.schema.table:
             cells = cells_of(data.inputs.take(rows), columns)
             table = TableProfile.fit(cells, columns, data.groups[rows], data.owners[rows])
         digest = np.frombuffer(data_digest(data.inputs, data.targets), np.uint8)

@@ -26,37 +26,28 @@ from dubito.data.pictures import Framing
 from dubito.data.table import COLUMN_TYPES, TableSchema
 from dubito.data.targets import Labels, Quantity
 from dubito.data.tensors import TensorSchema
-from dubito.predictive.bins import Bins
-from dubito.predictive.calendar import Calendar
-from dubito.predictive.classification import Classification
+from dubito.predictive.classification import Classification, HeldOutLabels
 from dubito.predictive.conformal import Thresholds
-from dubito.predictive.fallback import Region
-from dubito.predictive.gaussian_mixture import Marginal
-from dubito.predictive.held_out_labels import HeldOutLabels
-from dubito.predictive.histogram import HeldOutBins, HistogramRegression
-from dubito.predictive.novelty.allowances import Allowances
-from dubito.predictive.novelty.detector import Detector
-from dubito.predictive.novelty.feature_signals import Direction
-from dubito.predictive.novelty.geometry import Prototypes, Whitening
+from dubito.predictive.domain import Calendar, Domain, Region
+from dubito.predictive.gaussian import Marginal, Regression, TargetTransform
+from dubito.predictive.geometry import Gaps, Prototypes, Whitening
+from dubito.predictive.histogram import Bins, HistogramRegression
+from dubito.predictive.novelty.detector import Allowances, Detector
 from dubito.predictive.novelty.known_bad import KnownBad
 from dubito.predictive.novelty.network_signals import (
+    Direction,
     Disagreement,
-    FeatureDistance,
     LayerDistance,
+    PixelRarity,
     Resemblance,
-    TextureDistance,
     Uncertainty,
 )
-from dubito.predictive.novelty.pixel_signals import PixelRarity
 from dubito.predictive.novelty.table_signals import Combination, Coordinates, OutOfRange, Unseen
 from dubito.predictive.policy import Policy
 from dubito.predictive.profile import AnswerProfile, Profile, TableProfile, Tally
-from dubito.predictive.regression import HeldOutValues, Regression
-from dubito.predictive.support import Gaps
-from dubito.predictive.transform import TargetTransform
+from dubito.predictive.value_task import HeldOutValues
 from dubito.runtime import migrations
 from dubito.runtime.archive import check_sizes, damaged, read_archive, write_archive
-from dubito.runtime.domain import Domain
 from dubito.runtime.labelled import Counting
 from dubito.runtime.model import Model
 from dubito.runtime.network import FrozenNetwork
@@ -70,9 +61,9 @@ _STORED: tuple[type[Any], ...] = (
     *(FitRecord, SearchPoint, Finalist, TeacherPart, OutlierHistogram),
     *(Model, Counting, FrozenNetwork, Domain, Calendar, Region, Gaps),
     *(Classification, HeldOutLabels, Thresholds),
-    *(Regression, HeldOutValues, TargetTransform, Marginal, HistogramRegression, HeldOutBins, Bins),
+    *(Regression, HeldOutValues, TargetTransform, Marginal, HistogramRegression, Bins),
     *(Detector, Allowances, KnownBad, Whitening, Prototypes),
-    *(FeatureDistance, LayerDistance, TextureDistance, Uncertainty, Disagreement, Resemblance),
+    *(LayerDistance, Uncertainty, Disagreement, Resemblance),
     *(OutOfRange, Unseen, Combination, Coordinates, Direction, PixelRarity),
     *(Profile, AnswerProfile, TableProfile, Tally),
 )

@@ -18,11 +18,8 @@ from itertools import pairwise
 from typing import Any
 
 import numpy as np
-import pandas as pd
 
-from dubito.data.columns import DateColumn, NumberColumn
 from dubito.data.inputs import Schema
-from dubito.data.schema import TableSchema
 from dubito.errors import InputError, warn
 
 # The thread that calls ONNX Runtime works or spins until the others are done, so its clock covers
@@ -101,19 +98,5 @@ STOPWATCH = Stopwatch()
 
 def median_ms(answer: Callable[[Any], object], schema: Schema) -> float:
     """What `answer` takes for one row, as a caller would hand it over."""
-    row = _raw_row(schema)
+    row = schema.example()
     return STOPWATCH.milliseconds(lambda: answer(row.copy()))  # pandas caches a frame's columns
-
-
-def _raw_row(schema: Schema) -> Any:
-    if not isinstance(schema, TableSchema):
-        return np.zeros((1, *schema.shape), getattr(schema, "dtype", np.uint8))
-    cells = {column.name: _typical(column) for column in schema.measured}
-    cells |= {column.name: next(iter(column.levels), None) for column in schema.categories}
-    return pd.DataFrame([cells])
-
-
-def _typical(column: NumberColumn | DateColumn) -> object:
-    if isinstance(column, DateColumn):
-        return pd.Timestamp(0)
-    return f"{round(column.scaling.center)}%" if column.has_percent else column.scaling.center

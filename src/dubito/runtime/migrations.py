@@ -4,6 +4,7 @@ They held a score for every held-out row. They open with their thresholds exact,
 they did. Saving or exporting such a model cleans it of what could give a row away.
 """
 
+import math
 from dataclasses import replace
 from typing import TYPE_CHECKING, Any
 
@@ -13,14 +14,14 @@ from dubito.arrays import Floats, Ints
 from dubito.data.categories import CategoryColumn
 from dubito.data.table import UNUSED_KINDS, TableSchema
 from dubito.errors import listed, warn
-from dubito.predictive.bins import Bins
-from dubito.predictive.conformal import Thresholds
-from dubito.predictive.design import Design
-from dubito.predictive.held_out_labels import HeldOutLabels, nonconformity
-from dubito.predictive.histogram import HeldOutBins, HistogramRegression, tail_scores
+from dubito.predictive.classification import Classification, HeldOutLabels, nonconformity
+from dubito.predictive.conformal import Design, Thresholds, allowed_misses, with_slack
+from dubito.predictive.gaussian import Regression, log_residuals
+from dubito.predictive.geometry import Whitening
+from dubito.predictive.histogram import HistogramRegression, tail_scores
 from dubito.predictive.novelty.detector import Detector
-from dubito.predictive.regression import HeldOutValues, Regression, log_residuals
-from dubito.predictive.transform import TargetTransform
+from dubito.predictive.novelty.network_signals import LayerDistance
+from dubito.predictive.value_task import HeldOutValues, ValueTask
 from dubito.runtime.archive import FORMAT
 from dubito.runtime.model import Model
 
@@ -31,6 +32,7 @@ OLD_MEMBERS = ("weights.safetensors",)
 """What an old file may hold beside today's members. Prediction never read it."""
 
 _LONGEST_UNPOOLED = 32  # levels; a longer category stored none that only one row had
+_KEPT_PRECISION = 2.0**-14  # how far saving may move the threshold of a model's own intervals
 
 # Old manifests named only some records. The others go by their `kind`, or by the key above them.
 _RECORD_OF_KIND = {
@@ -70,6 +72,8 @@ def lift(manifest: dict[str, Any], codec: "Codec") -> dict[str, Any]:
         "regression": _regression,
         "histogram_regression": _histogram_regression,
         "detector": _detector,
+        "feature_distance": _layer_distance,
+        "texture_distance": _layer_distance,
     }
     reader = replace(codec, records={**codec.records, **old_records})
     new |= {key: codec.encode(reader.decode(old[key]), key) for key in ("task", "detector")}
@@ -81,8 +85,7 @@ def cleaned(model: Model) -> Model:
     """The model as a file may hold it. One of today's format is unchanged."""
     if model.version == FORMAT:
         return model
-    task, detector = model.task.coarse(model.coverage), model.detector.coarse(model.false_alarm)
-    model = replace(model, task=task, detector=detector, version=FORMAT)
+    model = replace(_with_rounded_thresholds(model), version=FORMAT)
     if not isinstance(schema := model.schema, TableSchema):
         return model
     withheld = _without_lone_levels(model, schema)
@@ -133,31 +136,69 @@ def _labels(probabilities: Floats, labels: Ints, **_: Floats) -> HeldOutLabels:
     scores = nonconformity(probabilities, labels)
     pools = [*(scores[labels == i] for i in range(probabilities.shape[1])), scores]
     held_out = HeldOutLabels.of(probabilities, labels, Design.simple(len(labels)), coverage=0.9)
-    return replace(held_out, sets=tuple(map(Thresholds.exact, pools)))
+    return replace(held_out, sets=tuple(map(_exact, pools)))
 
 
-def _regression(
-    transform: TargetTransform, held_out: dict[str, Floats], **others: Any
-) -> Regression:
-    residuals = Thresholds.exact(log_residuals(held_out["residuals"]))
-    rows = held_out["center"], held_out["spread"], np.ones(residuals.rows)
-    return Regression(transform, held_out=HeldOutValues.of(residuals, *rows, transform), **others)
+def _regression(held_out: dict[str, Floats], widening: float, **others: Any) -> ValueTask:
+    parameters = np.column_stack([held_out["center"], held_out["spread"]])
+    task = Regression(temperature=widening, **others)
+    return _with_exact_tails(task, [log_residuals(held_out["residuals"])], parameters)
 
 
-def _histogram_regression(
-    bins: Bins, held_out: dict[str, Floats], **others: Any
-) -> HistogramRegression:
-    ranks, probabilities = held_out["ranks"], held_out["probabilities"]
-    tails = map(Thresholds.exact, tail_scores(ranks))
-    kept = HeldOutBins.of(len(ranks), tails, probabilities, np.ones(len(probabilities)), bins)
-    return HistogramRegression(bins, held_out=kept, **others)
+def _histogram_regression(held_out: dict[str, Floats], widening: float, **others: Any) -> ValueTask:
+    task = HistogramRegression(temperature=widening, **others)
+    return _with_exact_tails(task, tail_scores(held_out["ranks"]), held_out["probabilities"])
+
+
+def _with_exact_tails(task: ValueTask, scores: list[Floats], parameters: Floats) -> ValueTask:
+    """`parameters` may be of only some of the rows that have `scores`."""
+    rows = parameters, task.dispersion(parameters), np.ones(len(parameters))
+    held_out = HeldOutValues.of([*map(_exact, scores)], *rows)
+    return replace(task, held_out=replace(held_out, count=len(scores[0])))
+
+
+def _layer_distance(whitening: Whitening, floor: float | None = None) -> LayerDistance:
+    return LayerDistance(np.arange(len(whitening.mean)), whitening, floor)
 
 
 def _detector(ordinary: Floats, is_conformal: bool = False, **others: Any) -> Detector:
     """Format 1 ranked by a plain share."""
-    thresholds = Thresholds.exact(ordinary)
+    thresholds = _exact(ordinary)
     p_values = (thresholds.misses - 1 + is_conformal) / (thresholds.rows + is_conformal)
     return Detector(thresholds=thresholds, p_values=p_values, **others)
+
+
+def _exact(scores: Floats) -> Thresholds:
+    """A threshold at every score, which no file may hold."""
+    return Thresholds(len(scores), 1 + np.arange(len(scores)), with_slack(np.sort(scores)[::-1]))
+
+
+def _with_rounded_thresholds(model: Model) -> Model:
+    task, detector, share = model.task, model.detector, 1 - model.coverage
+    if isinstance(task, Classification):
+        sets = tuple(_rounded(each, share) for each in task.tallies.sets)
+        task = replace(task, held_out=replace(task.tallies, sets=sets))
+    elif isinstance(task, ValueTask):
+        tails = task.held_out.tails
+        tails = tuple(_rounded(each, share / len(tails), keeps_bar=True) for each in tails)
+        task = replace(task, held_out=replace(task.held_out, tails=tails))
+    thresholds = _rounded(detector.thresholds, model.false_alarm)
+    p_values = detector.p_values[np.isin(detector.thresholds.misses, thresholds.misses)]
+    detector = replace(detector, thresholds=thresholds, p_values=p_values)
+    return replace(model, task=task, detector=detector)
+
+
+def _rounded(exact: Thresholds, share: float, *, keeps_bar: bool = False) -> Thresholds:
+    """As a fit rounds them. If it `keeps_bar`, the one for `share` of misses hardly moves."""
+    if len(exact.bars) < exact.rows:  # `calibrate` has replaced them
+        return exact
+    rounded = Thresholds.of(exact.bars, Design.simple(exact.rows), share)
+    if not keeps_bar or not exact.rows:
+        return rounded
+    asked = max(allowed_misses(exact.rows, 1 - share), 1)
+    bar = math.ceil(exact.bars[asked - 1] / _KEPT_PRECISION) * _KEPT_PRECISION
+    sides = np.maximum(rounded.bars, bar), np.minimum(rounded.bars, bar)
+    return replace(rounded, bars=np.where(rounded.misses < asked, *sides))
 
 
 def _without_stray_words(column: Any) -> Any:

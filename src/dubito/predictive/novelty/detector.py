@@ -14,7 +14,6 @@ import pandas as pd
 from dubito.anonymity import SHARED_BY
 from dubito.arrays import Array, Bools, Floats, Ints, group_maxima, looked_up
 from dubito.data.encoded import EncodedTable
-from dubito.data.images.features import EncodedFeatures
 from dubito.errors import warn
 from dubito.predictive.conformal import FEWEST_ROWS, Design, Thresholds
 from dubito.predictive.geometry import filled
@@ -103,7 +102,7 @@ def measure(signals: Sequence[Signal], rows: SignalInputs) -> Floats:
 
 def has_columns(table: EncodedTable | None) -> bool:
     """Whether the rows are the user's own columns, which mean something one by one."""
-    return table is not None and not isinstance(table, EncodedFeatures)
+    return table is not None and table.has_named_columns
 
 
 @dataclass(frozen=True)
