@@ -227,3 +227,28 @@ def _without_lone_levels(model: Model, schema: TableSchema) -> dict[str, Categor
             remark = f"{len(levels)} levels"
             withheld[column.name] = replace(column, levels=levels, variants=variants, remark=remark)
     return withheld
+
+
+# Each part of a network under its name in a checkpoint of format 1, and its name now.
+_PARTS = {
+    "gates": "body.input_block.gates",
+    "blocks": "body.blocks",
+    "head": "body.output_block",
+    "posterior": "body.posterior",
+    "stem.weight": "body.input_block.linear.weight",
+    "stem.bias": "body.input_block.linear.bias",
+    "shortcut": "body.input_block.shortcut",
+    "stem": "body.input_block",
+    "adapters": "body.adapters",
+}
+
+
+def lifted_snapshot(snapshot: dict[str, Any]) -> dict[str, Any]:
+    """A checkpoint's stage under today's names. The optimisers of format 1 start afresh."""
+
+    def renamed(key: str) -> str:
+        for old, new in _PARTS.items():
+            key = re.sub(rf"^(module/(network|averaged|best)\.){re.escape(old)}", rf"\1{new}", key)
+        return re.sub(r"(body\.(input_block|blocks)\.\d+)\.(\d+\.)", r"\1.convs.\3", key)
+
+    return {renamed(key): each for key, each in snapshot.items() if not key.startswith("optimiser")}
