@@ -10,9 +10,8 @@ import torch
 
 from dubito.architecture import ACTIVATIONS, Architecture, Layer
 from dubito.data.encoded import EncodedTable, TableLayout
-from dubito.freezing.exporting import exported
-from dubito.freezing.network import freeze
 from dubito.nn.embedding import TableEmbedding
+from dubito.nn.freezing import exported, freeze
 from dubito.nn.inputs import TableTensors
 from dubito.nn.likelihoods import LOG_STD_RANGE, Categorical, Gaussian
 from dubito.nn.table_network import TableNetwork

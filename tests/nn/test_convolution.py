@@ -5,7 +5,7 @@ from torch.nn import functional
 from torch.testing import assert_close
 
 from dubito.nn import VariationalConv2d, total_kl
-from dubito.nn.convolution import Conv
+from dubito.nn.layers import Conv
 
 
 @pytest.fixture

@@ -7,10 +7,10 @@ from torch.testing import assert_close
 
 from dubito.data.encoded import EncodedImages
 from dubito.fit import templates
-from dubito.nn import convolution
+from dubito.nn import layers
 from dubito.nn.conv_network import ConvNetwork, ImageEmbedding
-from dubito.nn.convolution import Conv, mixed_precision
 from dubito.nn.inputs import ImageTensors
+from dubito.nn.layers import Conv, mixed_precision
 from dubito.nn.likelihoods import Categorical
 
 
@@ -21,7 +21,7 @@ def answer(monkeypatch):
     images = ImageEmbedding(EncodedImages(pixels.byte().numpy()))
 
     def run(*, bfloat16, training):
-        monkeypatch.setattr(convolution, "has_bfloat16", lambda device: bfloat16)
+        monkeypatch.setattr(layers, "has_bfloat16", lambda device: bfloat16)
         shape, generator = templates.joint_template("lenet", 12, 1), torch.Generator()
         network = ConvNetwork(shape, images, Categorical(3), generator.manual_seed(0)).train(
             training
@@ -49,7 +49,7 @@ def test_the_processor_is_judged_as_the_kernel_lists_it():
     listing = Path("/proc/cpuinfo")
     if not listing.exists():
         pytest.skip("needs Linux")
-    assert convolution.has_bfloat16(torch.device("cpu")) == ("avx512_bf16" in listing.read_text())
+    assert layers.has_bfloat16(torch.device("cpu")) == ("avx512_bf16" in listing.read_text())
 
 
 SIDES = [(1, 1), (1, 2), (4, 1), (2, 2), (3, 3), (2, 5), (4, 4), (7, 7), (8, 8)]
@@ -59,7 +59,7 @@ SIDES = [(1, 1), (1, 2), (4, 1), (2, 2), (3, 3), (2, 5), (4, 4), (7, 7), (8, 8)]
 @pytest.mark.parametrize("stride", [1, 2])
 @pytest.mark.parametrize("layout", [torch.contiguous_format, torch.channels_last])
 def test_gradients_in_mixed_precision_are_those_of_float32(monkeypatch, kernel, stride, layout):
-    monkeypatch.setattr(convolution, "has_bfloat16", lambda device: True)
+    monkeypatch.setattr(layers, "has_bfloat16", lambda device: True)
     generator = torch.Generator().manual_seed(0)
     for sides, channels in product(SIDES, (3, 32)):
         conv = Conv(channels, 24, kernel, stride=stride, generator=generator)
@@ -76,7 +76,7 @@ def test_gradients_in_mixed_precision_are_those_of_float32(monkeypatch, kernel, 
 @pytest.mark.parametrize("sides", SIDES)
 def test_a_map_of_one_pixel_never_reaches_the_bfloat16_kernel(monkeypatch, sides):
     """That kernel is wrong on some processors only, where the test above would show it."""
-    monkeypatch.setattr(convolution, "has_bfloat16", lambda device: True)
+    monkeypatch.setattr(layers, "has_bfloat16", lambda device: True)
     x = torch.ones(2, 3, *sides, dtype=torch.bfloat16)
     with mixed_precision(x.device, training=True):
         outputs = Conv(3, 4, 3, stride=2)(x)

@@ -9,7 +9,7 @@ from scipy.spatial import KDTree
 from dubito.data.schema import TableSchema
 from dubito.fit.stage import Batches, descend
 from dubito.nn.inputs import TableTensors
-from dubito.nn.vae import TableVAE
+from dubito.nn.outliers import TableVAE
 
 
 @pytest.fixture(scope="module")

@@ -1,1 +1,1 @@
-"""From a PyTorch module to a self-contained ONNX graph."""
+# moved

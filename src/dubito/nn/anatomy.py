@@ -1,11 +1,11 @@
 """Where a traced network can be changed: its layers, its blocks and its output layer.
 
-All is read from the flow of values, and nothing from names or classes. The *stream* is what depends
-on both the rows and the weights, so masks, sizes and position embeddings lie beside it.
+All is read from the data flow, and nothing from names or classes. The *stream* is the values that
+depend on both the rows and the weights, so it leaves out masks, sizes and position embeddings.
 """
 
 from collections import defaultdict
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from functools import cached_property
 from itertools import accumulate, takewhile
@@ -16,6 +16,7 @@ import torch
 from torch import Tensor, nn
 
 from dubito.architecture import ACTIVATIONS, Layer, OwnArchitecture, Site
+from dubito.nn.inputs import default_device
 from dubito.nn.program import INPUT, ROWS, Call, Program, Ref
 
 DROPOUTS = ("dropout", "feature_dropout")
@@ -33,8 +34,8 @@ class HiddenLayer(NamedTuple):
     """A linear layer or a convolution of the stream."""
 
     call: Call
-    activation: Call | None  # that follows it, and that nothing else feeds
-    # If its channels stay apart up to one next layer, so that their number can change:
+    activation: Call | None  # the one that follows it and reads nothing else
+    # Set if its width can change, as when one layer reads it and nothing before mixes channels:
     tied: tuple[str, ...] = ()  # the tensors with an entry for each channel
     feeds: str | None = None  # the value that the next layer reads
     reader: Call | None = None  # that layer; None for the output layer
@@ -49,9 +50,9 @@ class HiddenLayer(NamedTuple):
 
 
 class Block(NamedTuple):
-    """Layers after which the whole stream is one tensor."""
+    """A run of layers after which the whole stream is one tensor."""
 
-    end: Call  # that gives this tensor
+    end: Call  # the call that gives this tensor
     layers: int  # hidden layers up to there, from the network's first
     channel_axis: int
     is_residual: bool
@@ -67,7 +68,7 @@ class Anatomy:
 
     @classmethod
     def of(cls, program: Program, example: Tensor, *, has_classes: bool) -> Self:
-        """A network that does not end in a linear layer gets one that changes nothing."""
+        """A network that does not end in a linear layer gets an identity matrix as its last."""
         program = _to_logits(program, example) if has_classes else program
         width = prod(program.calls[program.output].shape[1:])
         last = _before_reshapes(program)
@@ -162,7 +163,7 @@ class Anatomy:
             reach = max([reach, *(place.get(user.name, 0) for user in self._readers[call.name])])
 
     def _own_tail(self, core: list[Call], tail: list[Call], layers: int) -> list[Call]:
-        """Up to the last layer's activation, and on for as long as the shape stays."""
+        """The calls that join the block: up to its activation, then while the shape stays."""
         activation = self.layers[layers - 1].activation
         own = tail[: tail.index(activation) + 1] if activation in tail else []
         shape = [*core, *own][-1].shape
@@ -205,6 +206,53 @@ class Anatomy:
         if is_read_whole and is_own and all(map(keeps_channels_apart, chain)):
             return layer._replace(tied=tuple(tied), feeds=chain[-1].name, reader=reader)
         return layer
+
+
+def resized(
+    anatomy: Anatomy, architecture: OwnArchitecture, generator: torch.Generator
+) -> tuple[dict[str, Tensor], Tensor, dict[int, Tensor]]:
+    """Copies of the program's tensors and of the output weights, and each channel's rank.
+
+    A narrower layer keeps the channels that weigh most in the next. A wider one gains channels that
+    the next does not read yet, so its function stays (Chen, Goodfellow and Shlens, 2016).
+    """
+    program, ranks = anatomy.program, {}
+    tensors = {k: v.detach().to(default_device(), copy=True) for k, v in program.tensors.items()}
+    tensors[INPUT] = anatomy.weight.T.to(default_device())  # [out, in], under a name that is free
+    for i, (layer, wanted) in enumerate(zip(anatomy.layers, architecture.layers, strict=False)):
+        if layer.feeds is None:
+            continue
+        reader = layer.reader.args[1].name if layer.reader else INPUT
+        importance = _strength(program, layer, tensors)
+        importance = importance * tensors[reader].transpose(0, 1).flatten(1).norm(dim=1)
+        own, order = len(importance), importance.argsort(descending=True)
+        kept = order[: wanted.width].sort().values
+        added = order[torch.arange(max(wanted.width - own, 0)) % own]
+        for name in layer.tied:
+            tensors[name] = tensors[name][torch.cat([kept, added])]
+        fresh = tensors[layer.weight][own:]
+        fresh += fresh.square().mean().sqrt() * torch.randn(fresh.shape, generator=generator)
+        unread = torch.zeros_like(tensors[reader][:, added])
+        tensors[reader] = torch.cat([tensors[reader][:, kept], unread], dim=1)
+        importance = torch.cat([importance[kept], -torch.ones(len(added))])
+        ranks[i] = importance.argsort(descending=True, stable=True).argsort()
+    weight = tensors.pop(INPUT).T
+    for name, tensor in tensors.items():
+        tensor = torch.cat([tensor] * architecture.members) if tensor.ndim else tensor
+        original = program.tensors[name]
+        is_parameter = isinstance(original, nn.Parameter)
+        tensors[name] = nn.Parameter(tensor, original.requires_grad) if is_parameter else tensor
+    return tensors, weight, ranks
+
+
+def _strength(program: Program, layer: HiddenLayer, tensors: Mapping[str, Tensor]) -> Tensor:
+    """[channel] the size of each output: the scale of a batch norm, or the norm of its weights."""
+    chain = program.between(layer.call.name, str(layer.feeds))
+    scales = [call.args[1] for call in chain if call.op == "batch_norm" and call.args[1]]
+    if scales:
+        return tensors[scales[-1].name].abs()
+    norm: Tensor = tensors[layer.weight].flatten(1).norm(dim=1)
+    return norm
 
 
 def groups_of(call: Call) -> int:

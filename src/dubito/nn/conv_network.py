@@ -2,13 +2,13 @@
 
 Members lie side by side along the channels, as the groups of a convolution. So do frozen draws,
 from the first layer that is random: everything before that layer runs once. In training, draws lie
-along the batch axis instead.
+along the batch axis instead. In shapes, a *copy* is a member or a frozen draw.
 """
 
 import math
 from collections.abc import Sequence
 from itertools import accumulate
-from typing import Any, Self, final
+from typing import Self, final
 
 import torch
 from torch import Tensor, nn
@@ -16,12 +16,12 @@ from torch.nn import functional
 
 from dubito.architecture import Architecture, ConvBlock, Layer
 from dubito.data.encoded import EncodedImages
-from dubito.nn.convolution import Conv, Norm, VariationalConv2d, mixed_precision
 from dubito.nn.depth import DepthUncertainty
-from dubito.nn.head import Head, Sampling, activation, dropout_mask
 from dubito.nn.inputs import ImageStore, ImageTensors
+from dubito.nn.layers import ChannelDropout, Conv, Norm, activation, mixed_precision, tiled
 from dubito.nn.likelihoods import Likelihood
-from dubito.nn.network import Network, head_outputs
+from dubito.nn.network import Head, Network, Sampling, head_outputs
+from dubito.nn.variational import VariationalConv2d
 
 _IMAGES_FOR_STATISTICS = 1_000
 _MOST_TAPS = 4  # blocks whose channel means go to the novelty score
@@ -45,29 +45,6 @@ class ImageEmbedding(nn.Module):
 
     def forward(self, images: ImageTensors) -> Tensor:
         return (images.pixels - self.centre) * self.scale
-
-
-@final
-class _FoldedEmbedding(nn.Module):
-    """What the first convolutions cannot absorb of an `ImageEmbedding`. Pixels run from 0 to 255.
-
-    Each pass over the pixels costs a tiny network a fiftieth of its time.
-    """
-
-    centre: Tensor | None
-
-    def __init__(self, embedding: ImageEmbedding, convs: Sequence["_FrozenConv"]) -> None:
-        super().__init__()
-        centre = 255 * embedding.centre
-        is_padded = any(conv.padding for conv in convs)  # then the mean must be what is padded
-        self.register_buffer("centre", centre if is_padded else None)
-        for conv in convs:
-            conv.weight = conv.weight * embedding.scale / 255
-            if not is_padded:
-                conv.bias = conv.bias - (conv.weight * centre).sum((1, 2, 3))
-
-    def forward(self, images: ImageTensors) -> Tensor:
-        return images.pixels if self.centre is None else images.pixels - self.centre
 
 
 @final
@@ -122,8 +99,6 @@ class ConvNetwork(Network):
         return outputs
 
     def batch_of(self, *stored: Tensor) -> ImageTensors:
-        if isinstance(self.embedding, _FoldedEmbedding):
-            return ImageTensors(stored[0].permute(0, 3, 1, 2).float())
         return ImageTensors.of_stored(*stored)
 
     def hidden_modules(self) -> Sequence[nn.Module]:
@@ -134,7 +109,7 @@ class ConvNetwork(Network):
 
     def weights_kl(self, path: Architecture) -> Tensor:
         exit_width = self.exit_positions * path.convolutions[-1].layers[-1].width
-        total = sum(self.head.kl_terms(exit_width, path), start=torch.zeros(())) / path.members
+        total = self.head.kl(exit_width, path) / path.members
         fan_in, first_bayesian = None, _first_bayesian(path)
         for i, (unit, layer) in enumerate(zip(self.hidden_modules(), path.hidden, strict=True)):
             if layer.kernel and i >= first_bayesian and isinstance(unit.conv, VariationalConv2d):
@@ -150,12 +125,7 @@ class ConvNetwork(Network):
         blocks, self.layout = self._blocks, torch.contiguous_format
         for i in torch.linspace(0, len(blocks) - 1, _MOST_TAPS).long().unique().tolist():
             blocks[i].tap = _ChannelMeans()
-        super()._freeze(draws, generator)
-        first = self.architecture.input_convolutions[:1]
-        if isinstance(self.embedding, ImageEmbedding) and first and first[0].skip != "identity":
-            convs: list[Any] = [blocks[0].convs[0], blocks[0].projection]
-            self.embedding = _FoldedEmbedding(self.embedding, [*filter(None, convs)])
-        return self
+        return super()._freeze(draws, generator)
 
     def _flat(self, maps: Tensor, rows: int) -> Tensor:
         """[draw * row, member * draw * channel, h, w] -> [member, draw, row, width]"""
@@ -196,7 +166,7 @@ class _Block(nn.Module):
             self.projection = _NormedConv(_reshaping(channels, block, members, generator))
         if block.skip == "identity":  # starts near the identity, so that depth does no harm
             last.norm.scale.data.fill_(0.3)
-        self.dropout = _ChannelDropout(architecture.dropout, inputs[-1])
+        self.dropout = ChannelDropout(architecture.dropout, inputs[-1], spatial_axes=2)
         self.tap: _ChannelMeans | None = None
 
     def forward(self, x: Tensor, path: Architecture, sampling: Sampling | None) -> Tensor:
@@ -209,11 +179,11 @@ class _Block(nn.Module):
         for i, (conv, layer) in enumerate(zip(self.convs, block.layers, strict=True)):
             x = conv(x, layer, sampling if self.first_layer + i >= first_bayesian else None)
             if block.skip and i == len(block.layers) - 1:
-                x = x + _tiled(skip, x.shape[1])
+                x = x + tiled(skip, x.shape[1])
             x = activation(layer.activation)(x)
         if self.tap:
-            self.tap(x, copies=x.shape[1] // block.layers[-1].width)
-        return self.dropout(x, sampling) if path.dropout else x
+            self.tap(x, block.layers[-1].width)
+        return self.dropout.forward(x, sampling.generator if sampling and path.dropout else None)
 
 
 @final
@@ -252,7 +222,7 @@ class _NormedConv(nn.Module):
         if sampling and isinstance(self.conv, VariationalConv2d):
             return self.norm.forward(self.conv.sample_outputs(x, width, kernel, sampling.generator))
         members, _, channels, *_ = self.mean.weight.shape
-        x = _tiled(x, members * channels) if members > 1 else x
+        x = tiled(x, members * channels) if members > 1 else x
         return self.norm.forward(self.mean(x, width, kernel))
 
     def frozen(self, draws: int, generator: torch.Generator) -> "_FrozenConv":
@@ -267,7 +237,7 @@ class _NormedConv(nn.Module):
 
 @final
 class _FrozenConv(nn.Module):
-    """Copies of a convolution. A lone one serves each copy of the input, and the reverse."""
+    """Copies of a convolution. One copy of the weights, or of the input, is broadcast."""
 
     weight: Tensor  # [copy * out, in, kernel, kernel]
     bias: Tensor
@@ -287,39 +257,11 @@ class _FrozenConv(nn.Module):
 
 
 @final
-class _ChannelDropout(nn.Module):
-    masks: Tensor | None  # [draw * channel, 1, 1] once frozen
-
-    def __init__(self, rate: float, channels: int) -> None:
-        super().__init__()
-        self.rate, self.channels = rate, channels
-        self.register_buffer("masks", None)
-
-    def forward(self, x: Tensor, sampling: Sampling | None) -> Tensor:
-        if self.masks is not None:
-            return _tiled(x, len(self.masks)) * self.masks
-        if sampling:
-            return x * dropout_mask((*x.shape[:2], 1, 1), self.rate, sampling.generator)
-        return x
-
-    def frozen(self, draws: int, generator: torch.Generator) -> Self:
-        if self.rate:
-            self.masks = dropout_mask((draws * self.channels, 1, 1), self.rate, generator)
-        return self
-
-
-@final
 class _ChannelMeans(nn.Module):
-    """Each channel's mean in the first copy. The root makes it more nearly Gaussian."""
+    """Each channel's mean in the first member and draw. Its root is more nearly Gaussian."""
 
-    def forward(self, x: Tensor, copies: int) -> Tensor:
-        # Pooling, unlike a mean, keeps the maps in ONNX Runtime's fast layout.
-        means = functional.avg_pool2d(x, x.shape[2:]).reshape(x.shape[0], copies, -1)
-        return means.select(1, 0).abs().sqrt()
-
-
-def _tiled(x: Tensor, channels: int) -> Tensor:
-    return x if x.shape[1] == channels else x.repeat(1, channels // x.shape[1], 1, 1)
+    def forward(self, x: Tensor, channels: int) -> Tensor:
+        return x.mean((2, 3)).narrow(1, 0, channels).abs().sqrt()
 
 
 def _first_bayesian(path: Architecture) -> int:

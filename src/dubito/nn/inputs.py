@@ -40,7 +40,7 @@ class ImageTensors(NamedTuple):
     @classmethod
     def of_stored(cls, images: Tensor) -> Self:
         """From [row, h, w, channel] uint8."""
-        return cls(images.permute(0, 3, 1, 2) / 255)
+        return cls(images.permute(0, 3, 1, 2).float() / 255)
 
     def take(self, rows: Tensor) -> Self:
         return type(self)(self.pixels[rows])

@@ -7,8 +7,9 @@ layout of its tensors.
 
 import math
 import threading
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
+from dataclasses import replace
 from typing import Any, Self, TypeAlias, final
 
 import torch
@@ -16,21 +17,26 @@ from torch import Tensor, nn
 from torch.nn import functional
 
 from dubito.architecture import Architecture, OwnArchitecture
-from dubito.nn.anatomy import DROPOUTS, Anatomy, Block, HiddenLayer, groups_of
-from dubito.nn.convolution import sampled
+from dubito.nn.anatomy import DROPOUTS, Anatomy, Block, HiddenLayer, groups_of, resized
 from dubito.nn.depth import DepthUncertainty
-from dubito.nn.head import Dense, Head, Sampling, activation, dropout_mask
-from dubito.nn.inputs import Batch, default_device
+from dubito.nn.inputs import Batch
+from dubito.nn.layers import ChannelDropout, Linear, activation, dropout
 from dubito.nn.likelihoods import Likelihood
-from dubito.nn.linear import Linear
-from dubito.nn.network import Network, freeze_layers, head_outputs
-from dubito.nn.program import DEVICE, INPUT, ROWS, Call, Program, missed_rows
-from dubito.nn.variational import VariationalLinear, gaussian_kl, prior_std_around, total_kl
+from dubito.nn.network import Dense, Head, Network, Sampling, freeze_layers, head_outputs
+from dubito.nn.program import DEVICE, INPUT, ROWS, Call, missed_rows
+from dubito.nn.variational import (
+    INITIAL_STD,
+    VariationalLinear,
+    gaussian_kl,
+    local_sample,
+    prior_std_around,
+    total_kl,
+    weight_draws,
+)
 
 Values: TypeAlias = dict[str, list[Any]]
 
-_INITIAL_STD = 0.05  # of the prior's
-_QUIET = -2.0  # the log of the share of the noise that depends on the input, at the start
+_LOG_VARYING_NOISE = -2.0  # at the start, the log of the input-dependent noise over the constant
 _GLOBAL_GENERATOR = threading.Lock()  # a cluster's worker may train in several threads
 
 
@@ -52,14 +58,14 @@ class OwnNetwork(Network):
         batch_of: Callable[..., Batch],
         log_noise: float,
     ) -> None:
-        tensors, weight, ranks = _resized(anatomy, architecture, generator)
+        tensors, weight, ranks = resized(anatomy, architecture, generator)
         layers = [
             _Layer(i, layer, architecture, tensors, ranks.get(i))
             for i, layer in enumerate(anatomy.layers[: len(architecture.layers)])
         ]
         outputs = head_outputs(architecture, likelihood)
         missing = (0, outputs - len(anatomy.bias))  # an output for the noise
-        bias = functional.pad(anatomy.bias, missing, value=log_noise + _QUIET)
+        bias = functional.pad(anatomy.bias, missing, value=log_noise + _LOG_VARYING_NOISE)
         head = Head([_output_layer(functional.pad(weight, missing), bias, architecture, generator)])
 
         def segment(start: str, end: str) -> _Segment:
@@ -72,11 +78,8 @@ class OwnNetwork(Network):
                 return architecture.layers[block.layers - 1].width
             return block.end.shape[block.channel_axis]
 
-        last, neck = (
-            anatomy.blocks[-1],
-            segment(anatomy.blocks[-1].end.name, anatomy.program.output),
-        )
-        exits = []
+        last, exits = anatomy.blocks[-1], []
+        neck = segment(last.end.name, anatomy.program.output)  # from there to the output layer
         for i, block in enumerate(anatomy.blocks):
             if block.layers in architecture.exits:
                 # Where all later blocks only add to it, the output block can read it as it is.
@@ -92,10 +95,18 @@ class OwnNetwork(Network):
         body = DepthUncertainty(stem, blocks, head, adapters=exits, skips=False)
         super().__init__(architecture, embedding, body, likelihood)
         self.log_noise.data.fill_(log_noise)
-        self.signature, self._batch_of = anatomy.program.digest, batch_of
-        self.tappable = anatomy.blocks[:-1]  # the features stand for the last
+        self.digest, self._batch_of = anatomy.program.digest, batch_of
+        self.tappable = anatomy.blocks[:-1]  # the output layer's input stands for the last block
         self.taps = nn.ModuleList()
         self.misses = nn.ModuleList(segment(INPUT, call.name) for call in anatomy.program.misses)
+
+    @property
+    def export_key(self) -> Hashable:
+        """Widths and weights do not change the graph, nor does a classifier's kind of noise."""
+        shape, n_scales = self.architecture, self.likelihood.n_scales
+        shape = shape.with_hidden([replace(layer, width=0) for layer in shape.hidden])
+        shape = shape if n_scales else replace(shape, noise="input")
+        return self.digest, shape, self.likelihood.n_outputs, n_scales
 
     def outputs(self, embedded: Tensor, path: Architecture, sampling: Sampling | None) -> Tensor:
         values: Values = {INPUT: [embedded], DEVICE: [embedded.device]}
@@ -169,7 +180,7 @@ class _Segment(nn.Module):
         self.layers = nn.ModuleList(layer for layer in layers if self.made & layer.touched)
 
     def forward(self, values: Values, path: Architecture, sampling: Sampling | None) -> None:
-        """Adds its results to `values`, and drops each one that has served."""
+        """Adds its results to `values`, and drops each one after its last use."""
         for name, tensor in self.stored.state_dict(keep_vars=True).items():
             is_stacked = self.members > 1 and tensor.ndim
             values[name] = list(tensor.chunk(self.members)) if is_stacked else [tensor]
@@ -202,10 +213,10 @@ class _Segment(nn.Module):
         elif layer and layer.activation == call.name and (name := layer.changed_activation(path)):
             result = activation(name)(args[0])
         elif call.op in DROPOUTS:
-            x, rate = args[:2]
-            shape = x.shape if call.op == "dropout" else (*x.shape[:2], *[1] * (x.ndim - 2))
-            is_on = trains and sampling and 0 < rate < 1
-            result = x * dropout_mask(shape, rate, sampling.generator) if is_on and sampling else x
+            result, rate = args[:2]
+            if trains and sampling and 0 < rate < 1:
+                spatial_axes = 0 if call.op == "dropout" else result.ndim - 2
+                result = dropout(result, rate, sampling.generator, spatial_axes)
         elif call.op == "batch_norm":  # x, weight, bias, mean, variance, training, ...
             x, weight = args[:2]
             learns = trains and (weight is None or weight.requires_grad)
@@ -223,9 +234,8 @@ class _Segment(nn.Module):
 class _Layer(nn.Module):
     """What a path can change in a hidden layer: its width, its activation and its randomness."""
 
-    rank: Tensor | None  # [channel] from the most important
-    offsets: Tensor | None  # [draw, *weight] once frozen
-    masks: Tensor | None  # [draw, input channel, 1, ...] likewise
+    rank: Tensor | None  # [channel, 1, ...] 0 for the most important
+    weights: Tensor | None  # [draw, *weight] once frozen
 
     def __init__(
         self,
@@ -240,17 +250,17 @@ class _Layer(nn.Module):
         self.activation = layer.activation and layer.activation.name
         self.touched = {name for name in (self.call, self.activation, self.feeds) if name}
         self.own_activation = architecture.sites[index].layer.activation
-        self.dropout = architecture.dropout if index else 0.0
-        weight, self.log_std = tensors[layer.weight], None
-        self.channels = (-1, *[1] * (weight.ndim - 2))  # the shape that broadcasts over them
-        self.inputs = weight.shape[1] * groups_of(layer.call)
+        weight, self.log_std, self.frozen_draws = tensors[layer.weight], None, 1
+        rate, inputs = architecture.dropout * (index > 0), weight.shape[1] * groups_of(layer.call)
+        self.dropout = ChannelDropout(rate, inputs, spatial_axes=weight.ndim - 2)
         if self.is_bayesian(architecture):
             self.mean = weight
             self.prior_std = prior_std_around(weight)
-            log_std = math.log(_INITIAL_STD * self.prior_std)
+            log_std = math.log(INITIAL_STD * self.prior_std)
             self.log_std = nn.Parameter(torch.full_like(weight, log_std))
-        for name, value in (("rank", rank), ("offsets", None), ("masks", None)):
-            self.register_buffer(name, value, persistent=False)
+        rank = None if rank is None else rank.view(-1, *[1] * (weight.ndim - 2))
+        self.register_buffer("rank", rank, persistent=False)
+        self.register_buffer("weights", None)
 
     def forward(
         self,
@@ -262,38 +272,31 @@ class _Layer(nn.Module):
     ) -> Tensor:
         """`apply` is the linear map or the convolution, and `args` are x, weight, bias, ..."""
         x, weight, *rest = args
-        if self.masks is not None:
-            x = x * self.masks[draw]
-        elif sampling and self.dropout:
-            shape = (*x.shape[: x.ndim + 1 - len(self.channels)], *self.channels[1:])
-            x = x * dropout_mask(shape, self.dropout, sampling.generator)
-        if self.offsets is not None:
-            weight = weight + self.offsets[draw]
-        mean = apply(x, weight, *rest)
+        x = self.dropout(x, sampling and sampling.generator, draw)
         if not (sampling and self.log_std is not None and self.is_bayesian(path)):
-            return mean
-        variance = apply(x.square(), (2 * self.log_std).exp(), None, *rest[1:])
-        return sampled(mean, variance, sampling.generator)
+            return apply(x, weight if self.weights is None else self.weights[draw], *rest)
+
+        def affine(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
+            return apply(x, weight, bias, *rest[1:])
+
+        return local_sample(affine, x, args[1:3], [self.log_std.exp()], sampling.generator)
 
     def is_bayesian(self, path: Architecture) -> bool:
         return self.index > len(path.layers) - path.bayesian_layers
 
     def draws(self, path: Architecture, sampling: Sampling | None) -> int:
-        if sampling and (self.dropout or self.is_bayesian(path)):
-            return sampling.draws
-        return max(
-            (len(each) for each in (self.offsets, self.masks) if each is not None), default=1
-        )
+        is_random = self.dropout.rate or self.is_bayesian(path)
+        return (sampling.draws if sampling else self.frozen_draws) if is_random else 1
 
     def changed_activation(self, path: Architecture) -> str | None:
         name = path.layers[self.index].activation
         return None if name == self.own_activation else name
 
     def narrowed(self, x: Tensor, path: Architecture) -> Tensor:
-        """On a narrower path, the least important channels are silent."""
+        """On a narrower path, the least important channels are zero."""
         if self.rank is None or (width := path.layers[self.index].width) == len(self.rank):
             return x
-        return x * (self.rank < width).view(self.channels)
+        return x * (self.rank < width)
 
     def kl(self) -> Tensor:
         assert self.log_std is not None
@@ -301,11 +304,9 @@ class _Layer(nn.Module):
 
     def fix_draws(self, draws: int, generator: torch.Generator) -> None:
         if self.log_std is not None:
-            noise = torch.randn(draws, *self.log_std.shape, generator=generator)
-            self.offsets = self.log_std.exp() * noise
-        if self.dropout:
-            shape = (draws, self.inputs, *self.channels[1:])
-            self.masks = dropout_mask(shape, self.dropout, generator)
+            self.weights = weight_draws(self.mean, self.log_std, draws, generator)
+        self.dropout = self.dropout.frozen(draws, generator)
+        self.frozen_draws = draws
 
 
 @final
@@ -351,7 +352,7 @@ class _Adaption(nn.Module):
 
 @final
 class _Tap(nn.Module):
-    """A block's channels in the first copy, each summed up over its positions."""
+    """A block's features for novelty: each channel's mean over its positions, in the first copy."""
 
     def __init__(self, block: Block) -> None:
         super().__init__()
@@ -414,53 +415,6 @@ def _channel_means(x: Tensor) -> Tensor:
     if x.ndim == 4:  # pooling, unlike a mean, keeps the maps in ONNX Runtime's fast layout
         return functional.avg_pool2d(x, x.shape[2:]).flatten(1)
     return x.flatten(2).mean(2) if x.ndim > 2 else x
-
-
-def _resized(
-    anatomy: Anatomy, architecture: OwnArchitecture, generator: torch.Generator
-) -> tuple[dict[str, Tensor], Tensor, dict[int, Tensor]]:
-    """Copies of the program's tensors and of the output weights, and each channel's rank.
-
-    A narrower layer keeps the channels that weigh most in the next. A wider one gains channels that
-    the next does not read yet, so its function stays (Chen, Goodfellow and Shlens, 2016).
-    """
-    program, ranks = anatomy.program, {}
-    tensors = {k: v.detach().to(default_device(), copy=True) for k, v in program.tensors.items()}
-    tensors[INPUT] = anatomy.weight.T.to(default_device())  # [out, in], under a name that is free
-    for i, (layer, wanted) in enumerate(zip(anatomy.layers, architecture.layers, strict=False)):
-        if layer.feeds is None:
-            continue
-        reader = layer.reader.args[1].name if layer.reader else INPUT
-        importance = _strength(program, layer, tensors)
-        importance = importance * tensors[reader].transpose(0, 1).flatten(1).norm(dim=1)
-        own, order = len(importance), importance.argsort(descending=True)
-        kept = order[: wanted.width].sort().values
-        added = order[torch.arange(max(wanted.width - own, 0)) % own]
-        for name in layer.tied:
-            tensors[name] = tensors[name][torch.cat([kept, added])]
-        fresh = tensors[layer.weight][own:]
-        fresh += fresh.square().mean().sqrt() * torch.randn(fresh.shape, generator=generator)
-        unread = torch.zeros_like(tensors[reader][:, added])
-        tensors[reader] = torch.cat([tensors[reader][:, kept], unread], dim=1)
-        importance = torch.cat([importance[kept], -torch.ones(len(added))])
-        ranks[i] = importance.argsort(descending=True, stable=True).argsort()
-    weight = tensors.pop(INPUT).T
-    for name, tensor in tensors.items():
-        tensor = torch.cat([tensor] * architecture.members) if tensor.ndim else tensor
-        original = program.tensors[name]
-        is_parameter = isinstance(original, nn.Parameter)
-        tensors[name] = nn.Parameter(tensor, original.requires_grad) if is_parameter else tensor
-    return tensors, weight, ranks
-
-
-def _strength(program: Program, layer: HiddenLayer, tensors: Mapping[str, Tensor]) -> Tensor:
-    """[channel] how large each is: the scale of a batch norm, or else the norm of its weights."""
-    chain = program.between(layer.call.name, str(layer.feeds))
-    scales = [call.args[1] for call in chain if call.op == "batch_norm" and call.args[1]]
-    if scales:
-        return tensors[scales[-1].name].abs()
-    norm: Tensor = tensors[layer.weight].flatten(1).norm(dim=1)
-    return norm
 
 
 def _output_layer(
