@@ -3,8 +3,8 @@ import pytest
 import torch
 from torch import nn
 
-from dubito.backbones.exporting import freeze
-from dubito.backbones.loading import load_models
+from dubito.backbones.graphs import freeze
+from dubito.backbones.pretrained import load_models
 from dubito.progress import Silent
 
 SIDE = 16

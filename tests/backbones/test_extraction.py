@@ -8,8 +8,8 @@ from types import SimpleNamespace
 import numpy as np
 import pytest
 
-from dubito.backbones import extraction
-from dubito.backbones.extraction import Extraction
+from dubito import backbones
+from dubito.backbones import Extraction
 from dubito.config import FitOptions
 from dubito.data.images.backbone import Backbone
 from dubito.data.targets import Labels
@@ -40,7 +40,7 @@ def set_clock(monkeypatch):
 
     def set_clock(seconds):
         readings = itertools.count(0.0, seconds)
-        monkeypatch.setattr(extraction, "time", SimpleNamespace(monotonic=readings.__next__))
+        monkeypatch.setattr(backbones, "time", SimpleNamespace(monotonic=readings.__next__))
 
     return set_clock
 
@@ -153,7 +153,7 @@ def test_other_images_are_not_held_to_that_count(prepare, photos, set_clock, tmp
 
 
 def test_faults_are_found_before_the_backbone_is_loaded(prepare, photos, monkeypatch):
-    monkeypatch.delattr(extraction, "load_models")
+    monkeypatch.delattr(backbones, "load_models")
     X, y = photos(12)
     with pytest.raises(InputError, match=r"--backbone \(backbone\) is for images"):
         prepare(X.reshape(12, -1), y)

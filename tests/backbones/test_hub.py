@@ -8,8 +8,7 @@ from huggingface_hub.utils import are_progress_bars_disabled
 from PIL import Image
 from sklearn.datasets import load_sample_images
 
-from dubito.backbones.loading import AUTO, load_models
-from dubito.backbones.pretrained import PixelsToFeatures
+from dubito.backbones.pretrained import AUTO, load_models
 from dubito.errors import DubitoWarning, InputError
 
 pytestmark = pytest.mark.slow
@@ -42,8 +41,7 @@ def prepared(folder, photo):
 
 def features_before_freezing(folder, photo):
     pretrained = hub.from_hub(str(folder))
-    pixels = torch.tensor(np.asarray(pretrained.framing.applied_to(photo)))
-    return PixelsToFeatures(pretrained)(pixels[None])[0]
+    return pretrained.features(np.asarray(pretrained.framing.applied_to(photo))[None])[0]
 
 
 @pytest.fixture(scope="module")
@@ -62,14 +60,10 @@ def folder(vit_folder, tmp_path):
 
 
 @torch.no_grad()
-def test_a_classifiers_folder_gives_the_features_that_it_classified_by(
-    vit, vit_folder, photo, load_backbone
-):
-    backbone = load_backbone(vit_folder)
-    features = backbone.features(np.asarray(backbone.framing.applied_to(photo)))
+def test_a_classifiers_folder_gives_the_features_that_it_classified_by(vit, vit_folder, photo):
     expected = vit.vit(prepared(vit_folder, photo)).last_hidden_state[0, 0]
-    np.testing.assert_allclose(features, expected, atol=1e-4)
-    assert backbone.name == "tiny-vit"
+    np.testing.assert_allclose(features_before_freezing(vit_folder, photo), expected, atol=1e-4)
+    assert hub.from_hub(str(vit_folder)).name == "tiny-vit"
 
 
 @torch.no_grad()
@@ -84,17 +78,17 @@ def test_of_a_model_for_images_and_text_the_vision_half_is_taken(tmp_path, photo
 
 
 @torch.no_grad()
-def test_a_real_model_gives_what_transformers_gives(photo, load_backbone):
+def test_a_real_model_gives_what_transformers_gives(photo):
     try:
         folder = hub._download(REAL)
     except InputError as error:
         pytest.skip(str(error))
-    backbone = load_backbone(REAL)
-    features = backbone.features(np.asarray(backbone.framing.applied_to(photo)))
+    pretrained = hub.from_hub(REAL)
+    (features,) = pretrained.features(np.asarray(pretrained.framing.applied_to(photo))[None])
     model = transformers.AutoModel.from_pretrained(folder)
     expected = model(prepared(folder, photo)).pooler_output.flatten()
     np.testing.assert_allclose(features, expected, atol=1e-3)
-    assert (backbone.name, backbone.shape) == (REAL, (224, 224, 3))
+    assert (pretrained.name, pretrained.framing.shape) == (REAL, (224, 224, 3))
 
 
 def test_preparation_that_cannot_be_reproduced_is_refused(folder):

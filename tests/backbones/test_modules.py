@@ -3,8 +3,8 @@ import pytest
 import torch
 from torch import nn
 
-from dubito.backbones import exporting, faults
-from dubito.backbones.loading import load_models
+from dubito.backbones import graphs, pretrained
+from dubito.backbones.pretrained import load_models
 from dubito.errors import DubitoWarning, InputError
 from dubito.sessions import open_session
 
@@ -76,7 +76,7 @@ def test_torchscript_is_refused_by_name(make_module, load_backbone):
 def test_weights_too_large_for_a_model_file_are_refused_at_once(
     make_module, monkeypatch, load_backbone
 ):
-    monkeypatch.setattr(exporting, "_MOST_BYTES", 1000)
+    monkeypatch.setattr(graphs, "_MOST_BYTES", 1000)
     with pytest.raises(InputError, match="Choose a smaller one"):
         load_backbone(make_module())
 
@@ -107,6 +107,6 @@ def test_any_other_shape_comes_with_a_warning(module, own, seen, why, notes):
 
 
 def test_without_the_extra_the_message_says_how_to_get_it(monkeypatch, load_backbone):
-    monkeypatch.setattr(faults, "find_spec", lambda package: None)
+    monkeypatch.setattr(pretrained, "find_spec", lambda package: None)
     with pytest.raises(InputError, match=r"transformers.*pip install 'dubito\[backbone\]'"):
         load_backbone("facebook/dinov2-small")

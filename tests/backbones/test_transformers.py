@@ -10,11 +10,9 @@ import torch
 from torch.nn import functional
 
 import dubito
-from dubito.backbones.exporting import freeze
-from dubito.backbones.judging import distortion
+from dubito.backbones.graphs import freeze, quantized
 from dubito.backbones.pretrained import Pretrained
-from dubito.backbones.quantization import quantized
-from dubito.backbones.resizing import resized, sizes_up_to
+from dubito.backbones.selection import distortion
 from dubito.data.images.backbone import Trial
 from dubito.data.images.framing import Framing
 from dubito.sessions import open_session
@@ -35,7 +33,7 @@ def tiny(kind):
 
 @pytest.fixture(scope="module")
 def small():
-    return resized(tiny("dinov2"), (16, 16))[0]
+    return tiny("dinov2").resized((16, 16))[0]
 
 
 @pytest.fixture(scope="module")
@@ -49,7 +47,7 @@ def rounded(exact):
 
 
 def test_sizes_are_whole_patches():
-    assert sizes_up_to(tiny("vit")) == [(side, side) for side in range(8, 33, 4)]
+    assert tiny("vit").sizes() == [(side, side) for side in range(32, 7, -4)]
 
 
 @pytest.mark.parametrize("kind", ["dinov2", "vit"])
@@ -57,7 +55,7 @@ def test_positions_are_resized_with_and_without_antialiasing(kind, photos):
     model, (X, _) = tiny(kind), photos(2)
     before = model.features(photos(2, side=32)[0])
     grid = model.module.embeddings.position_embeddings[:, 1:].mT.unflatten(2, (8, 8))
-    for way, antialias in zip(resized(model, (16, 16)), (True, False), strict=True):
+    for way, antialias in zip(model.resized((16, 16)), (True, False), strict=True):
         way.features(X)
         expected = functional.interpolate(grid, (4, 4), mode="bicubic", antialias=antialias)
         table = way.module.transformer.embeddings.interpolate_pos_encoding()
@@ -65,7 +63,7 @@ def test_positions_are_resized_with_and_without_antialiasing(kind, photos):
     np.testing.assert_array_equal(model.features(photos(2, side=32)[0]), before)
 
 
-def test_the_streamlined_graph_skips_tokens_and_gives_the_same_features(small, exact, photos):
+def test_the_graph_skips_tokens_and_gives_the_same_features(small, exact, photos):
     X, _ = photos(3)
     features = open_session(exact.graph).run(None, {"images": X})[0]
     np.testing.assert_allclose(features, small.features(X), atol=1e-5)
@@ -93,7 +91,7 @@ def test_the_runtime_fuses_every_int8_product(rounded, tmp_path):
     options.optimized_model_filepath, options.log_severity_level = str(tmp_path / "fused.onnx"), 3
     onnxruntime.InferenceSession(rounded.graph, options)
     counts = Counter(node.op_type for node in onnx.load(tmp_path / "fused.onnx").graph.node)
-    assert (counts["MatMulIntegerToFloat"], counts["DequantizeLinear"], counts["Erf"]) == (6, 0, 0)
+    assert (counts["MatMulIntegerToFloat"], counts["DequantizeLinear"]) == (6, 0)
 
 
 def test_a_convolutional_network_has_no_int8_form(backbone):

@@ -1,17 +1,39 @@
-"""A pretrained network while it is still a PyTorch module."""
+"""A pretrained network while it is still a PyTorch module: loading it, and changing its size."""
 
-from dataclasses import dataclass
+import copy
+import inspect
+import math
+import os
+import warnings
+from collections.abc import Callable, Sequence
+from contextlib import nullcontext
+from dataclasses import dataclass, replace
 from functools import cached_property
+from importlib.util import find_spec
+from itertools import product
 from typing import Any, final
 
 import numpy as np
 import torch
-from torch import Tensor, nn
+from torch import Tensor, jit, nn
+from torch.overrides import TorchFunctionMode
+from torch.utils.flop_counter import FlopCounterMode
 
-from dubito.arrays import Floats, Pixels
+from dubito.arrays import Floats, Ints, Pixels
 from dubito.data.images.framing import Framing
-from dubito.errors import InputError, gist
+from dubito.data.images.schema import SMALLEST_SIDE
+from dubito.errors import DubitoWarning, InputError, gist
+from dubito.progress import Progress
 
+AUTO = ("facebook/dinov2-small", "microsoft/resnet-50")
+"""What `backbone="auto"` chooses among. Both are under the Apache License 2.0."""
+
+Size = tuple[int, int]
+"""A height and a width."""
+
+_USUAL_SIZE = (224, 224)
+_LARGEST_KEPT = 512  # pixels a side; few networks were trained on more
+_MOST_SIZES = 16
 _MOST_FEATURES = 8192
 
 
@@ -50,6 +72,43 @@ class Pretrained:
             ) from error
         return features
 
+    def multiply_adds(self) -> int:
+        """For one image. Zero if the module fails at this size."""
+        try:
+            with FlopCounterMode(display=False) as counter:
+                self.features(np.zeros((1, *self.framing.shape), np.uint8))
+        except InputError:
+            return 0
+        return max(int(counter.get_total_flops()) // 2, 1)
+
+    def sizes(self) -> list[Size]:
+        """Its own, and smaller ones down to two steps a side. A step is whole patches."""
+        own = self.framing.height, self.framing.width
+        patch = getattr(getattr(self.module, "config", None), "patch_size", 1)
+        step = patch if isinstance(patch, int) else 1
+        while max(own) > _MOST_SIZES * step:
+            step *= 2
+        sizes = [own]
+        for longest in reversed(range(2 * step, max(own), step)):
+            height, width = (step * math.ceil(side * longest / (max(own) * step)) for side in own)
+            if min(height, width) >= SMALLEST_SIDE:
+                sizes.append((height, width))
+        return sizes
+
+    def resized(self, size: Size) -> list["Pretrained"]:
+        """The ways to run it at this size: a transformer's positions can be resized in two.
+
+        Antialiasing usually serves better, but the model's own resizing may at a size that it was
+        trained on, as DINOv2 was on crops of 98 pixels.
+        """
+        framing = self.framing.scaled_to(*size)
+        if framing == self.framing:
+            return [self]
+        modules = [self.module]
+        if hasattr(getattr(self.module, "embeddings", None), "interpolate_pos_encoding"):
+            modules = [_FixedPositions(self.module, antialias) for antialias in (True, False)]
+        return [replace(self, framing=framing, module=module) for module in modules]
+
 
 @final
 class PixelsToFeatures(nn.Module):
@@ -86,3 +145,132 @@ def _pooled(output: Any) -> Tensor:
         case 4:
             return output.mean((2, 3))
     raise TypeError(f"it gave a tensor of shape {tuple(output.shape)}, not [image, feature]")
+
+
+@final
+class _FixedPositions(nn.Module):
+    """A transformer for one size. Its first call resizes the position embeddings for good."""
+
+    def __init__(self, transformer: nn.Module, antialias: bool) -> None:
+        super().__init__()
+        shared = {id(weight): weight for weight in transformer.parameters()}
+        self.transformer = copy.deepcopy(transformer, shared)
+        embeddings: Any = self.transformer.embeddings
+        interpolate, tables = embeddings.interpolate_pos_encoding, list[Tensor]()
+
+        def positions(*arguments: Any, **options: Any) -> Tensor:
+            """[1, token, feature]"""
+            if not tables:
+                with _Antialiasing() if antialias else nullcontext():
+                    tables.append(interpolate(*arguments, **options).contiguous())
+            return tables[0]
+
+        embeddings.interpolate_pos_encoding = positions
+        must_ask = "interpolate_pos_encoding" in inspect.signature(embeddings.forward).parameters
+        self.options = {"interpolate_pos_encoding": True} if must_ask else {}
+
+    def forward(self, pixels: Tensor) -> Any:
+        return self.transformer(pixels, **self.options)
+
+
+@final
+class _Antialiasing(TorchFunctionMode):
+    """Each model has its own code around `interpolate`, and none has this option."""
+
+    def __torch_function__(
+        self,
+        func: Callable[..., Any],
+        types: Any,
+        args: Sequence[Any] = (),
+        kwargs: dict[str, Any] | None = None,
+    ) -> Any:
+        forced = {"antialias": True} if func is torch.nn.functional.interpolate else {}
+        return func(*args, **(kwargs or {}) | forced)
+
+
+def load_models(
+    source: object, shapes: Ints, size: Size | None, progress: Progress
+) -> list[Pretrained]:
+    """From a name on the hub, a folder, a module or `auto`.
+
+    Only a module needs `shapes` [row, 3], those of the images, and the `size` that was asked for.
+    """
+    if isinstance(source, nn.Module):
+        return [_at_own_shape(_copied(source), shapes, size)]
+    if not isinstance(source, str | os.PathLike) or not str(source).strip():
+        raise InputError(
+            "backbone must be the name of a model on Hugging Face, a folder of one, 'auto', or a "
+            f"torch.nn.Module, not {source!r:.60}."
+        )
+    if find_spec("transformers") is None:
+        raise InputError(
+            "A backbone needs transformers, which dubito does not install by default. "
+            "Run: pip install 'dubito[backbone]'"
+        )
+    from dubito.backbones.hub import from_hub
+
+    models, faults = [], []
+    for name in AUTO if source == "auto" else [os.fspath(source)]:
+        try:
+            models.append(from_hub(name))
+        except InputError as fault:
+            faults.append(fault)
+    if not models:
+        raise faults[0]
+    for missed in faults:
+        _warn(f"backbone='auto' has one model fewer to choose from. {missed}")
+    for model in models:
+        if model.revision is not None and "@" not in model.name:
+            progress.note(f"To pin this backbone, name it {model.name}@{model.revision}.")
+    return models
+
+
+def _copied(module: nn.Module) -> nn.Module:
+    """So that the caller's keeps its device, its precision and its mode."""
+    name = type(module).__name__
+    if any(isinstance(part, jit.ScriptModule) for part in module.modules()):
+        raise InputError(
+            "A backbone cannot hold TorchScript, which torch.onnx.export does not read. Give the "
+            "module as it was before torch.jit.script or torch.jit.trace."
+        )
+    if type(module).__module__.startswith("transformers."):
+        raise InputError(
+            f"A {name} does not know how its images are resized and normalised. Give its name, or "
+            "a folder with the model and its image processor, or wrap it in a module that takes "
+            "pixels from 0 to 1."
+        )
+    try:
+        return copy.deepcopy(module)
+    except Exception as error:
+        raise InputError(
+            f"The backbone {name} cannot be copied: {gist(error)}. Give a module that "
+            "copy.deepcopy accepts."
+        ) from error
+
+
+def _at_own_shape(module: nn.Module, shapes: Ints, size: Size | None) -> Pretrained:
+    """At the images' median size and their channels or, with a warning, at what it can take."""
+    height, width = size or np.median(shapes[:, :2], axis=0).round().astype(int).tolist()
+    own, faults = (height, width, int(shapes[:, 2].max())), []
+    sizes = [size] if size else [own[:2]] * (max(own) <= _LARGEST_KEPT) + [_USUAL_SIZE]
+    for tried, channels in product(sizes, (own[2], 1 if own[2] == 3 else 3)):
+        framing = Framing(tried[0], tried[1], tried, channels=channels)
+        model = Pretrained(type(module).__name__, module, framing, keeps_size=True)
+        try:
+            model.features(np.zeros((2, *framing.shape), np.uint8))
+        except InputError as fault:
+            faults.append(fault)
+            continue
+        if framing.shape != own:
+            given, seen = (" x ".join(map(str, shape)) for shape in (own, framing.shape))
+            _warn(
+                f"The images are {given}, but the backbone {model.name} will see them as {seen}, "
+                f"since {'it fails on their own shape' if faults else 'they are large'}. If it "
+                "was trained on another size, give --image-size (image_size)."
+            )
+        return model
+    raise faults[0]
+
+
+def _warn(message: str) -> None:
+    warnings.warn(message, DubitoWarning, stacklevel=3)

@@ -6,10 +6,15 @@ from dataclasses import dataclass, replace
 import numpy as np
 import pytest
 import torch
+from sklearn.linear_model import Ridge
+from sklearn.model_selection import LeaveOneOut, cross_val_predict
+from sklearn.preprocessing import normalize
 from torch import nn
 
-from dubito.backbones import extraction, search
+from dubito import backbones
+from dubito.backbones import selection
 from dubito.backbones.pretrained import Pretrained
+from dubito.backbones.selection import distortion, held_out_nll, separation
 from dubito.config import Config, FitOptions
 from dubito.data.images.backbone import Backbone
 from dubito.data.images.collection import find_images
@@ -57,21 +62,21 @@ def made_up_ms(backbone, deadline=None):
 @pytest.fixture
 def fit(monkeypatch):
     monkeypatch.setenv("DUBITO_CACHE", "off")
-    monkeypatch.setattr(search, "freeze", unfrozen)
-    monkeypatch.setattr(search, "latency_ms", made_up_ms)
-    monkeypatch.setattr(search, "_head_ms", lambda: 1.0)
-    monkeypatch.setattr(search.STOPWATCH, "paces", [1e-4])
+    monkeypatch.setattr(selection, "freeze", unfrozen)
+    monkeypatch.setattr(selection, "latency_ms", made_up_ms)
+    monkeypatch.setattr(selection, "_head_ms", lambda: 1.0)
+    monkeypatch.setattr(selection.STOPWATCH, "paces", [1e-4])
 
     def fit(*sights, blur=0.0, size=None, keeps_size=False, **options):
         models = [
             Pretrained(f"m{i}", Seeing(sees), Framing(32, 32, 32), keeps_size=keeps_size)
             for i, sees in enumerate(sights or [lambda side: True])
         ]
-        monkeypatch.setattr(extraction, "load_models", lambda *_: models)
+        monkeypatch.setattr(backbones, "load_models", lambda *_: models)
         monkeypatch.setattr(
-            search, "quantized", lambda b: replace(b, graph=b.graph + b"8", blur=blur)
+            selection, "quantized", lambda b: replace(b, graph=b.graph + b"8", blur=blur)
         )
-        extract = extraction.Extraction("auto", FitOptions(**options), Silent(), started=0.0)
+        extract = backbones.Extraction("auto", FitOptions(**options), Silent(), started=0.0)
         return extract(find_images(IMAGES, None), LABELS, size, 6)[0]
 
     return fit
@@ -87,7 +92,7 @@ def chosen(backbone):
 
 
 def test_without_a_budget_a_smaller_size_is_taken_only_at_no_loss(fit, monkeypatch):
-    monkeypatch.delattr(search, "latency_ms")
+    monkeypatch.delattr(selection, "latency_ms")
     assert chosen(fit()) == ("m0", 26, "int8")
     assert chosen(fit(lambda side: side == 32)) == ("m0", 32, "int8")
     assert chosen(fit(keeps_size=True)) == ("m0", 32, "int8")
@@ -116,12 +121,12 @@ def test_a_size_that_proves_slower_than_expected_gives_way(fit):
 
 
 def test_a_size_that_cannot_be_frozen_gives_way(fit, monkeypatch):
-    def fussy(model, freeze=search.freeze):
+    def fussy(model, freeze=selection.freeze):
         if model.framing.height == 26:
             raise InputError("Not at this size.")
         return freeze(model)
 
-    monkeypatch.setattr(search, "freeze", fussy)
+    monkeypatch.setattr(selection, "freeze", fussy)
     assert chosen(fit()) == ("m0", 24, "int8")
 
 
@@ -146,7 +151,7 @@ def test_a_refusal_names_the_least_budget_that_is_met(fit, tmp_path):
 
 def test_a_resumed_fit_takes_the_same_backbone_whatever_the_timings(fit, tmp_path, monkeypatch):
     first = fit(max_latency_ms=26, checkpoint_dir=tmp_path)
-    monkeypatch.delattr(search, "latency_ms")
+    monkeypatch.delattr(selection, "latency_ms")
     assert fit(max_latency_ms=26, checkpoint_dir=tmp_path).to_json() == first.to_json()
 
 
@@ -159,8 +164,36 @@ def test_a_time_limit_that_is_over_still_meets_the_budget(fit):
 def test_a_slow_spell_between_two_timings_does_not_lose_the_faster_precision(fit, monkeypatch):
     def in_a_slow_spell_from_the_second(backbone, deadline):
         if backbone.blur is not None:
-            search.STOPWATCH.paces[:] = [1e-4, 3e-4, 3e-4]
-        return made_up_ms(backbone) * search.STOPWATCH.reference_ms / 0.1
+            selection.STOPWATCH.paces[:] = [1e-4, 3e-4, 3e-4]
+        return made_up_ms(backbone) * selection.STOPWATCH.reference_ms / 0.1
 
-    monkeypatch.setattr(search, "latency_ms", in_a_slow_spell_from_the_second)
+    monkeypatch.setattr(selection, "latency_ms", in_a_slow_spell_from_the_second)
     assert chosen(fit(lambda side: True, max_latency_ms=1000))[2] == "int8"
+
+
+def test_the_likelihood_is_that_of_fitting_again_without_each_row(monkeypatch):
+    rng = np.random.default_rng(0)
+    features = rng.normal(size=(30, 5))
+    values = features[:, 0] + rng.normal(size=30)
+    monkeypatch.setattr(selection, "_PENALTIES", np.array([0.5, 1e6]))
+    rows, standard = normalize(features - features.mean(0)), (values - values.mean()) / values.std()
+    errors = cross_val_predict(Ridge(0.5), rows, standard, cv=LeaveOneOut()) - standard
+    expected = np.log(2 * np.pi * np.mean(errors**2)) / 2 + 0.5
+    assert held_out_nll(features, values) == pytest.approx(expected)
+
+
+@pytest.mark.parametrize("classes", [2, 7])
+def test_noise_scores_as_chance_does_and_clusters_as_certainty(classes):
+    rng = np.random.default_rng(0)
+    labels, noise = np.arange(210) % classes, rng.normal(size=(210, 300))
+    assert held_out_nll(noise, labels) == pytest.approx(np.log(classes), abs=0.05)
+    assert separation(noise, labels) == pytest.approx(0.5, abs=0.1)
+    clusters = noise + rng.normal(size=(classes, 300))[labels]
+    assert held_out_nll(clusters, labels) < 0.01
+    assert separation(clusters, labels) > 0.99
+
+
+def test_distortion_ignores_a_common_shift():
+    features = np.random.default_rng(0).normal(size=(20, 4))
+    assert distortion(features + 5, features) == pytest.approx(0, abs=1e-12)
+    assert distortion(features / 2, features) == pytest.approx(0.25)
