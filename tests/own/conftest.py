@@ -1,6 +1,11 @@
-"""Small modules, each written in a way that people do write them."""
+"""Small modules, each written in a way that people do write them.
+
+Exporting to ONNX is most of a tiny fit's time. Where the method is not what is tested, tests use
+`laplace`, whose graph is the one that the fit has already exported to check the module.
+"""
 
 import warnings
+from functools import cache
 
 import pytest
 import torch
@@ -8,6 +13,17 @@ from torch import nn
 from torch.nn import functional
 
 import dubito
+
+
+@pytest.fixture(scope="session", autouse=True)
+def _one_table_of_onnx_operators():
+    """PyTorch builds it anew for each export, which takes half a second."""
+    from torch.onnx._internal.exporter._registration import ONNXRegistry
+
+    with pytest.MonkeyPatch.context() as patch:
+        cached = staticmethod(cache(ONNXRegistry.from_torchlib))
+        patch.setattr(ONNXRegistry, "from_torchlib", cached)
+        yield
 
 
 class Block(nn.Module):

@@ -16,7 +16,7 @@ pytestmark = pytest.mark.slow
 
 def adapting(module):
     few = {"config": Config(epochs=3), "false_alarm": 0.2}  # 150 rows allow no lower rate
-    return dubito.Classifier(method="plain", network=module, random_state=0, **few)
+    return dubito.Classifier(method="laplace", network=module, random_state=0, **few)
 
 
 def coverage(model, x, y):

@@ -9,7 +9,8 @@ from torch.nn import functional
 
 import dubito
 from dubito import Config, InputError
-from dubito.nn.program import Program, missed_rows
+from dubito.nn.program import missed_rows
+from dubito.nn.tracing import trace
 
 pytestmark = pytest.mark.slow
 
@@ -68,18 +69,10 @@ def test_it_is_unfamiliar_in_the_file_and_in_the_export(coded, method, tmp_path)
     ],
 )
 def test_each_kind_of_lookup_is_guarded(coded, look_up, expected):
-    program = Program.of(Coded(look_up), coded[1][:5])
+    program = trace(Coded(look_up), coded[1][:5])
     assert program(ASKED).isfinite().all()
     (call,) = program.misses
     assert missed_rows(program.ending_at(call.name)(ASKED), call, 5).tolist() == expected
-
-
-@pytest.mark.filterwarnings("ignore:.*hardly")  # the module is not trained
-def test_a_token_outside_the_vocabulary_is_unfamiliar(zoo):
-    module, x = zoo("tokens", rows=200)
-    model, asked = dubito.wrap(module, x, torch.arange(200) % 3, random_state=0), x[:3].clone()
-    asked[1, 2], asked[2, 5] = 11, -1
-    assert (model.assess(asked)["novelty"] == 1).tolist() == [False, True, True]
 
 
 def test_the_rows_of_a_fit_must_be_in_range(coded):

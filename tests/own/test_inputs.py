@@ -9,11 +9,11 @@ from torch import nn
 
 import dubito
 from dubito import Config, InputError
-from dubito.nn.program import Program
+from dubito.nn.tracing import trace
 
 pytestmark = pytest.mark.slow
 
-BRIEFLY = {"method": "plain", "config": Config(epochs=1), "random_state": 0}
+BRIEFLY = {"method": "laplace", "config": Config(epochs=1), "random_state": 0}
 
 
 def table(rows=400):
@@ -80,7 +80,7 @@ def test_a_wrapped_table_is_explained_and_watched_by_its_columns(tmp_path):
 
 
 @pytest.mark.filterwarnings("ignore:.*hardly ever predicted")
-def test_padded_tokens_run_with_their_mask():
+def test_padded_tokens_run_with_their_mask_and_unknown_ones_are_unfamiliar():
     transformers = pytest.importorskip("transformers")
     sizes = {"vocab_size": 20, "dim": 8, "hidden_dim": 8, "n_layers": 1, "n_heads": 2}
     with torch.random.fork_rng():
@@ -93,7 +93,10 @@ def test_padded_tokens_run_with_their_mask():
     module.classifier.bias.data[1] -= odds.median()
     y = odds > odds.median()
     assert (module(tokens).logits.argmax(1) == y).float().mean() < 0.8
-    assert dubito.wrap(module, tokens, y, random_state=0).score(tokens, y) > 0.95
+    model, asked = dubito.wrap(module, tokens, y, random_state=0), tokens[:3].clone()
+    assert model.score(tokens, y) > 0.95
+    asked[1, 2], asked[2, 0] = 20, -1
+    assert (model.assess(asked)["novelty"] == 1).tolist() == [False, True, True]
 
 
 def test_a_mask_of_an_unknown_convention_is_warned_of():
@@ -102,7 +105,7 @@ def test_a_mask_of_an_unknown_convention_is_warned_of():
             return super().forward(tokens).mean(1)
 
     with pytest.warns(dubito.DubitoWarning, match="and so no mask"):
-        Program.of(Bag(15, 2, padding_idx=0), torch.arange(15).view(5, 3))
+        trace(Bag(15, 2, padding_idx=0), torch.arange(15).view(5, 3))
 
 
 def test_a_trained_trunk_without_biases_is_seen_under_a_new_head():

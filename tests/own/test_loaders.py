@@ -103,7 +103,7 @@ def test_one_seed_gives_one_model_and_no_generator_is_touched(monkeypatch):
     monkeypatch.delattr("torch.cuda.manual_seed_all")
     module = nn.Sequential(nn.LazyLinear(2))
     model = dubito.Classifier(
-        method="plain", network=module, config=Config(epochs=10), random_state=0
+        method="laplace", network=module, config=Config(epochs=10), random_state=0
     )
     answers = []
     for _ in range(2):

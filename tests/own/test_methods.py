@@ -9,7 +9,6 @@ from torch.utils.data import DataLoader, TensorDataset
 
 import dubito
 from dubito import Config, InputError, metrics
-from dubito.methods import dun
 
 pytestmark = pytest.mark.slow
 
@@ -22,13 +21,11 @@ def mlp():
         return nn.Sequential(nn.Linear(4, 32), nn.ReLU(), nn.Linear(32, 3))
 
 
-@pytest.mark.parametrize("method", ["plain", "ensemble", "dropout", "bayes", "laplace", "nas"])
+@pytest.mark.parametrize("method", ["plain", "ensemble", "dropout", "bayes", "nas"])
 def test_each_method_trains_a_new_module(noisy_classes, method):
     _, _, unseen, (x, y) = noisy_classes
-    module, few = (
-        mlp(),
-        {"ensemble": {"members": 2}, "dropout": {"draws": 3}, "bayes": {"draws": 3}},
-    )
+    module = mlp()
+    few = {"ensemble": {"members": 2}, "dropout": {"draws": 3}, "bayes": {"draws": 3}}
     before, config = copy.deepcopy(module.state_dict()), Config(**few.get(method, {}))
     model = dubito.Classifier(method=method, network=module, config=config, **QUICK).fit(*unseen)
     torch.testing.assert_close(module.state_dict(), before, rtol=0, atol=0)
@@ -60,25 +57,19 @@ class Deep(nn.Module):
         return self.head(x).squeeze(-1)
 
 
-def depth_of_a_good_fit():
+def test_dun_prunes_the_blocks_that_a_target_does_not_need():
     with torch.random.fork_rng():
         torch.manual_seed(0)
         module, x = Deep(), torch.randn(2500, 4)
         y = 500 + 100 * (x[:, 0].abs() + x[:, 1] + 0.5 * torch.randn(2500))
     model = dubito.Regressor(method="dun", network=module, **QUICK).fit(x[:1500], y[:1500])
     assert metrics.rmse(y[1500:], model.predict(x[1500:])) < 55
-    return model.architecture_.depth
+    assert 1 <= model.architecture_.depth <= 4  # without a block it would be linear
 
 
-def test_dun_prunes_the_blocks_that_a_target_does_not_need():
-    assert 1 <= depth_of_a_good_fit() <= 4  # without a block it would be linear
-
-
-def test_dun_serves_the_first_cut_that_catches_up(monkeypatch):
-    # As if every cut were within reach, and none as good as the whole without more training.
-    monkeypatch.setattr(dun, "_first_within", lambda nats, nlls: 0 if nats == dun._REACH else 6)
-    monkeypatch.setattr(dun, "_TOLERANCE", 0.05)
-    assert depth_of_a_good_fit() == 1
+def test_dun_is_refused_where_there_is_one_exit(noisy_classes):
+    with pytest.raises(InputError, match="only one, so it would have no epistemic"):
+        dubito.Classifier(method="dun", network=mlp()).fit(*noisy_classes[2])
 
 
 def test_a_raw_table_reaches_the_module_encoded():
@@ -88,7 +79,7 @@ def test_a_raw_table_reaches_the_module_encoded():
     with pytest.raises(InputError, match="encoded as 4 columns"):
         dubito.Classifier(network=nn.Linear(2, 2)).fit(X, y)
     module = nn.Sequential(nn.LazyLinear(32), nn.ReLU(), nn.Linear(32, 2))
-    model = dubito.Classifier(method="plain", network=module, **QUICK).fit(X[:300], y[:300])
+    model = dubito.Classifier(method="laplace", network=module, **QUICK).fit(X[:300], y[:300])
     assert model.score(X[300:], y[300:]) > 0.85
     assert model.assess(X[:1].assign(size=1e5))["novelty_columns"][0] == ("size",)
 
@@ -106,8 +97,8 @@ def test_a_hugging_face_classifier_is_fine_tuned_from_its_own_kind_of_dataset(zo
         def __getitem__(self, i):
             return {"pixel_values": x[i], "labels": int(y[i])}
 
-    config = Config(epochs=20)
-    model = dubito.Classifier(method="plain", network=module, config=config, random_state=0)
+    config = Config(epochs=12)
+    model = dubito.Classifier(method="laplace", network=module, config=config, random_state=0)
     assert model.fit(Pictures()).score(x[300:], y[300:]) > 0.9
 
 

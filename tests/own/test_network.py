@@ -15,21 +15,21 @@ from dubito import DubitoWarning, InputError
 from dubito.architecture import Architecture, Layer
 from dubito.fit.cost import multiply_adds
 from dubito.nn.anatomy import Anatomy
-from dubito.nn.head import Sampling
 from dubito.nn.inputs import AsGiven, PlainTensors
 from dubito.nn.likelihoods import Categorical
+from dubito.nn.network import Sampling
 from dubito.nn.own_network import OwnNetwork
-from dubito.nn.program import Program
+from dubito.nn.tracing import trace
 
 
 @pytest.fixture(scope="session")
 def traced(zoo):
     @cache
-    def trace(name):
+    def anatomy_of(name):
         module, x = zoo(name)
-        return module, x, Anatomy.of(Program.of(module, x[:3]), x, has_classes=True)
+        return module, x, Anatomy.of(trace(module, x[:3]), x, has_classes=True)
 
-    return trace
+    return anatomy_of
 
 
 def rebuilt(anatomy, architecture):
@@ -134,7 +134,7 @@ def test_narrowing_drops_the_channels_that_nothing_reads():
     module = nn.Sequential(nn.Linear(4, 6), nn.ReLU(), nn.Linear(6, 3))
     module[2].weight.data[:, ::2] = 0
     x = torch.randn(5, 4)
-    anatomy = Anatomy.of(Program.of(module, x), x, has_classes=True)
+    anatomy = Anatomy.of(trace(module, x), x, has_classes=True)
     narrow = rebuilt(anatomy, scaled(anatomy.architecture, 0.5))
     assert_close(narrow(PlainTensors(x))[0, 0, 0], module(x))
 
@@ -179,7 +179,7 @@ class Step(nn.Module):
 
 
 def in_training(module, x):
-    anatomy = Anatomy.of(Program.of(module, x[:5]), x, has_classes=True)
+    anatomy = Anatomy.of(trace(module, x[:5]), x, has_classes=True)
     return rebuilt(anatomy, anatomy.architecture).train()
 
 
@@ -283,4 +283,4 @@ def test_what_training_leaves_out_is_warned_of():
 )
 def test_a_module_that_cannot_be_served_is_refused(layer, complaint):
     with pytest.raises(InputError, match=complaint):
-        Program.of(nn.Sequential(nn.Linear(4, 4), layer), torch.randn(5, 4))
+        trace(nn.Sequential(nn.Linear(4, 4), layer), torch.randn(5, 4))

@@ -56,14 +56,8 @@ def test_labels_in_another_order_than_the_logits_are_noticed():
         dubito.wrap(module, x, y)
     module.bias.data[:] = 0.01 * noise(4)  # as training leaves it
     model = dubito.Classifier(
-        method="plain", network=module, config=Config(epochs=1), random_state=0
+        method="laplace", network=module, config=Config(epochs=1), random_state=0
     )
     with pytest.warns(DubitoWarning, match=order):
         model.fit(x, y, calibration="split")
     assert model.score(x, y) > 0.75
-
-
-def test_dun_is_refused_where_there_is_one_exit():
-    module, x = nn.Sequential(nn.Linear(4, 8), nn.ReLU(), nn.Linear(8, 2)), noise(50, 4)
-    with pytest.raises(InputError, match="only one, so it would have no epistemic"):
-        dubito.Classifier(method="dun", network=module).fit(x, x[:, 0] > 0)
