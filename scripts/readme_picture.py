@@ -10,7 +10,7 @@ from matplotlib.patches import Patch
 from sklearn.datasets import make_moons
 
 import dubito
-from dubito.report.style import BLUE, INK, ORANGE, house_style
+from dubito.review.plots import BLUE, INK, ORANGE, house_style
 
 SHADES = {"accept": "#cfe8dd", "refer": "#fbe3a8", "unfamiliar": "#e4e7eb"}
 

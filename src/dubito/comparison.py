@@ -76,9 +76,9 @@ def compare(
     training, test, test_groups = _split(estimator, X, by_row)
     of_training = {name: values.iloc[training] for name, values in by_row.items()}
     weights = by_row["sample_weight"].iloc[test] if "sample_weight" in by_row else 1
-    from dubito.fit.workers import warm_up  # needs torch
+    from dubito.fit.pipeline import warm_up  # needs torch
 
-    warm_up("dubito.fit.pipeline")  # or the first method's time would include the imports
+    warm_up()  # or the first method's time would include the imports
     rows, losses = {}, {}
     for name in names:
         began = perf_counter()

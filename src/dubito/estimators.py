@@ -23,7 +23,7 @@ from dubito.data.training import one_per_row, paired, read_weights
 from dubito.display import Verbosity
 from dubito.errors import InputError, require
 from dubito.job import FreshRows, Job, Parameters, checked_seed, with_rates
-from dubito.predictive.costs import Costs
+from dubito.predictive.policy import Costs
 from dubito.review import FALSE_ALARM
 from dubito.review.shapley import explain
 from dubito.runtime.file import load_model, save_model
@@ -31,7 +31,7 @@ from dubito.runtime.model import Model
 from dubito.runtime.record import search_results
 
 if TYPE_CHECKING:
-    from dubito.nn.fitted import FittedModule
+    from dubito.nn.freezing import FittedModule
 
 FilePath: TypeAlias = str | os.PathLike[str]
 
@@ -343,7 +343,7 @@ class _Estimator(BaseEstimator):  # type: ignore[misc]
                 "A model file holds its network as ONNX, so to_torch works only on the estimator "
                 "that was fitted. Keep the module from then, with torch.save or torch.export."
             )
-        from dubito.nn.fitted import FittedModule  # needs torch
+        from dubito.nn.freezing import FittedModule  # needs torch
 
         return FittedModule(model, model.module)
 

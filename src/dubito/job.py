@@ -151,15 +151,15 @@ class Job:
         """Read the rows, through the backbone if there is one. See `TrainingSet.prepare`."""
         parameters, options = self.parameters, self.parameters.options
         if parameters.backbone is not None:
-            from dubito.backbones.extraction import Extraction
-            from dubito.fit.devices import choose_device
+            from dubito.backbones import Extraction
+            from dubito.fit.workers import choose_device
 
             choose_device(options.device, for_images=False)  # refuses now, before the features
             given["extractor"] = Extraction(
                 parameters.backbone, options, self.progress, self.started
             )
         if options.network is not None:
-            from dubito.fit.own import knows_its_inputs
+            from dubito.fit.adoption import knows_its_inputs
 
             given["reader"] = partial(for_own_network, is_trained=knows_its_inputs(options))
         given |= {name: getattr(parameters, name) for name in ("column_types", "missing")}
@@ -198,7 +198,7 @@ class Job:
             scores = compare_with_baseline(model, data.with_target(model.target), held_out)
             model = Findings(*scores, leaks).attached_to(model)
         else:  # a temperature or a score from rows that it may have learnt would flatter it
-            task = model.task.with_widening(1.0)
+            task = model.task.with_temperature(1.0)
             model = replace(model, task=task, held_out_scores={}, is_calibrated=False)
             model = Findings(leaks=leaks).attached_to(model)
         if fresh is not None:
@@ -215,7 +215,7 @@ class Job:
 
         options, started = self.parameters.options, self.started
         if data.schema.backbone and options.time_limit is not None:
-            from dubito.backbones.extraction import LEAST_TIME_SHARE
+            from dubito.backbones import LEAST_TIME_SHARE
 
             started = max(started, time.monotonic() - (1 - LEAST_TIME_SHARE) * options.time_limit)
         try:

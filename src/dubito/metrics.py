@@ -17,7 +17,7 @@ from scipy import linalg, special
 from sklearn.metrics import f1_score, roc_auc_score
 
 from dubito.arrays import Array, Floats, Ints
-from dubito.data.tensors import as_array
+from dubito.data.frames import as_array
 from dubito.errors import InputError
 
 __all__ = [

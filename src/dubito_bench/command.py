@@ -10,7 +10,7 @@ from dubito.cluster import cluster
 
 from dubito import InputError, TrainingError
 from dubito.atomic import write_atomically
-from dubito.cli.messages import answer, tell
+from dubito.cli.output import answer, tell
 from dubito.display import aligned
 from dubito_bench.executors import SerialExecutor, local_processes
 from dubito_bench.page import figures_page, records_path, write_suite

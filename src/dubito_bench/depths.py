@@ -5,7 +5,7 @@ from matplotlib.axes import Axes
 
 from dubito import metrics
 from dubito.arrays import Array
-from dubito.predictive.class_mixture import ClassMixture
+from dubito.predictive.mixture import ClassMixture
 from dubito_bench.results import Results
 from dubito_bench.suite import Figures, Verdict
 

@@ -17,7 +17,7 @@ from scipy import ndimage
 from dubito import metrics
 from dubito.arrays import Array, Floats, Ints
 from dubito.atomic import replacing
-from dubito.predictive.class_mixture import ClassMixture
+from dubito.predictive.mixture import ClassMixture
 from dubito.runtime.model import Model
 from dubito_bench.datasets import FOREIGN, load_images
 from dubito_bench.depths import depth_figures

@@ -24,7 +24,7 @@ Fitted = TypeVar("Fitted", bound=Estimator)
 
 def model_of(estimator: Estimator) -> Model:
     """The runtime model inside a fitted estimator."""
-    return estimator._current()
+    return estimator._fitted()
 
 
 def without_fallback(estimator: Fitted) -> Fitted:

@@ -7,7 +7,7 @@ from contextlib import suppress
 from pathlib import Path
 
 from dubito.atomic import write_atomically
-from dubito.report.style import house_style
+from dubito.review.plots import house_style
 from dubito_bench.report import NOT_RUN, paragraphs, table
 from dubito_bench.results import NotRun, Results
 from dubito_bench.suite import SCHEDULES, Claim, Schedule, Suite

@@ -22,8 +22,8 @@ from dubito.arrays import Array, Floats, Ints
 from dubito.config import DepthPrior
 from dubito.estimators import Regressor
 from dubito.nn import DepthUncertainty
-from dubito.predictive.class_mixture import ClassMixture
-from dubito.predictive.gaussian_mixture import GaussianMixture
+from dubito.predictive.gaussian import GaussianMixture
+from dubito.predictive.mixture import ClassMixture
 from dubito_bench.depths import depth_figures
 from dubito_bench.internals import model_of, without_fallback
 from dubito_bench.routes import seeded

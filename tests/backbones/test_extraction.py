@@ -11,7 +11,7 @@ import pytest
 from dubito import backbones
 from dubito.backbones import Extraction
 from dubito.config import FitOptions
-from dubito.data.images.backbone import Backbone
+from dubito.data.features import Backbone
 from dubito.data.targets import Labels
 from dubito.data.training import TrainingSet
 from dubito.errors import InputError

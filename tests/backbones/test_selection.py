@@ -16,9 +16,9 @@ from dubito.backbones import selection
 from dubito.backbones.pretrained import Pretrained
 from dubito.backbones.selection import distortion, held_out_nll, separation
 from dubito.config import Config, FitOptions
-from dubito.data.images.backbone import Backbone
-from dubito.data.images.collection import find_images
-from dubito.data.images.framing import Framing
+from dubito.data.features import Backbone
+from dubito.data.images import find_images
+from dubito.data.pictures import Framing
 from dubito.errors import InputError
 from dubito.progress import Silent
 

@@ -13,8 +13,8 @@ import dubito
 from dubito.backbones.graphs import freeze, quantized
 from dubito.backbones.pretrained import Pretrained
 from dubito.backbones.selection import distortion
-from dubito.data.images.backbone import Trial
-from dubito.data.images.framing import Framing
+from dubito.data.features import Trial
+from dubito.data.pictures import Framing
 from dubito.sessions import open_session
 
 pytestmark = pytest.mark.slow

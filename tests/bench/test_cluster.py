@@ -10,8 +10,8 @@ from contextlib import suppress
 
 import pytest
 from distributed import Client, LocalCluster
-
 from dubito.cluster import cluster
+
 from dubito.errors import DubitoWarning, InputError
 from dubito_bench import image_scores
 from dubito_bench.executors import SerialExecutor, local_processes

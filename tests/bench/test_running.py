@@ -9,7 +9,7 @@ import pytest
 
 from dubito.cli import main
 from dubito.errors import DubitoWarning, InputError
-from dubito.report.style import new_axes
+from dubito.review.plots import new_axes
 from dubito_bench import command, suites
 from dubito_bench.executors import SerialExecutor
 from dubito_bench.page import figures_page

@@ -10,7 +10,7 @@ import pytest
 
 from dubito import Classifier, Regressor
 from dubito.config import Config
-from dubito.predictive.class_mixture import ClassMixture
+from dubito.predictive.mixture import ClassMixture
 from dubito_bench import image_scores, internals, toy_problems
 from dubito_bench.datasets import UCI, load_images
 from dubito_bench.depths import depth_figures

@@ -153,7 +153,7 @@ def test_misuse_is_refused(classifier, tmp_path):
 @pytest.mark.slow
 def test_predicting_imports_nothing_heavy(classifier, fresh, tmp_path):
     command = "predict model.dubito rows.csv -o answers.csv"
-    unwanted = "onnx rich dubito.job dubito.report"
+    unwanted = "onnx rich dubito.job dubito.review"
     classifier.save(tmp_path / "model.dubito")
     fresh.to_csv(tmp_path / "rows.csv", index=False)
     script = "import sys, dubito.cli; assert not dubito.cli.main(); print(*sys.modules)"

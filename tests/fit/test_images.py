@@ -20,10 +20,10 @@ from dubito.fit.budget import Budget, multiply_adds
 from dubito.fit.images import is_mirror_symmetric
 from dubito.fit.run import Run
 from dubito.fit.training import Training
-from dubito.freezing.network import freeze
 from dubito.methods.nas.space import Space
 from dubito.nn import VariationalConv2d, inputs
 from dubito.nn.conv_network import ConvNetwork, ImageEmbedding
+from dubito.nn.freezing import freeze
 from dubito.nn.inputs import ImageStore, ImageTensors
 from dubito.nn.likelihoods import Categorical
 from dubito.progress import Silent

@@ -3,8 +3,8 @@ import pandas as pd
 import pytest
 
 import dubito
+from dubito.data.splits import Times
 from dubito.data.targets import Quantity
-from dubito.data.times import Times
 from dubito.data.training import TrainingSet
 from dubito.errors import InputError
 from dubito.fit.partition import partition_in_time

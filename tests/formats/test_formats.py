@@ -12,8 +12,8 @@ import safetensors.numpy
 
 import dubito
 from dubito.predictive.classification import Classification
+from dubito.predictive.gaussian import Regression
 from dubito.predictive.histogram import HistogramRegression
-from dubito.predictive.regression import Regression
 from dubito.runtime.file import load_model, save_model
 
 KEPT = sorted(Path(__file__).parent.glob("*/*.dubito"))

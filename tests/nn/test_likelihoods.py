@@ -5,7 +5,7 @@ from torch.testing import assert_close
 
 from dubito.data.targets import Quantity
 from dubito.nn.likelihoods import Categorical, Gaussian, Histogram
-from dubito.predictive.bins import Bins
+from dubito.predictive.histogram import Bins
 from dubito.predictive.mixture import Components
 
 
@@ -35,8 +35,8 @@ def test_the_histogram_trains_what_its_mixture_answers():
     task, bins = likelihood.task(Quantity()), likelihood.bins
     p, q = torch.from_numpy(rng.normal(size=(2, 1, len(y), likelihood.n_outputs)))
 
-    def meaning(outputs, widening=1.0):
-        mixture = task.mixture(Components(outputs.numpy(), np.ones(1))).widened(widening)
+    def meaning(outputs, temperature=1.0):
+        mixture = task.mixture(Components(outputs.numpy(), np.ones(1))).tempered(temperature)
         return distributions.Categorical(torch.from_numpy(mixture.probabilities)[None])
 
     positions = torch.from_numpy(bins.locate(y))

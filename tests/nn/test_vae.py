@@ -4,10 +4,10 @@ import numpy as np
 import pandas as pd
 import pytest
 import torch
+from dubito.fit.stage import Batches, descend
 from scipy.spatial import KDTree
 
-from dubito.data.schema import TableSchema
-from dubito.fit.stage import Batches, descend
+from dubito.data.table import TableSchema
 from dubito.nn.inputs import TableTensors
 from dubito.nn.outliers import TableVAE
 

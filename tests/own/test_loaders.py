@@ -12,7 +12,7 @@ from torch.utils.data import DataLoader
 
 import dubito
 from dubito import Config, InputError
-from dubito.data.tensors import unstreamed
+from dubito.data.loaders import unstreamed
 
 X, Y = torch.arange(20.0).view(10, 2), torch.arange(10)
 PAIRS = data.TensorDataset(X, Y)

@@ -7,8 +7,8 @@ import pytest
 from sklearn.metrics import roc_auc_score
 
 from dubito.data.encoded import TableLayout
-from dubito.data.images.features import EncodedFeatures
-from dubito.data.images.statistics import pixel_statistics
+from dubito.data.features import EncodedFeatures
+from dubito.data.pictures import pixel_statistics
 from dubito.predictive.conformal import Design
 from dubito.predictive.novelty.detector import Detector, SignalInputs, measure
 from dubito.predictive.novelty.fitting import fit_detector, fit_tolerant_detector

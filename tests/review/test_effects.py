@@ -2,7 +2,7 @@ import numpy as np
 import pytest
 
 from dubito.data.encoded import EncodedTable, TableLayout
-from dubito.predictive.design import Design
+from dubito.predictive.conformal import Design
 from dubito.review.effects import each_column_shuffled, partial_dependence, permutation_importance
 
 

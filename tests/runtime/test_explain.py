@@ -4,10 +4,10 @@ from itertools import permutations
 import numpy as np
 import pandas as pd
 import pytest
-from dubito.predictive.prototypes import prototypes
 
 from dubito.data.encoded import EncodedTable, TableLayout
 from dubito.errors import InputError
+from dubito.predictive.profile import prototypes
 from dubito.review.shapley import explain, shapley_values
 from dubito.runtime.file import load_model, save_model
 

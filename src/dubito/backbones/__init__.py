@@ -21,9 +21,9 @@ from dubito.arrays import Array, Floats, Ints, Pixels
 from dubito.backbones.pretrained import Size, load_models
 from dubito.backbones.selection import Selection, check_latency, latency_ms
 from dubito.config import FitOptions
-from dubito.data.images.backbone import Backbone, Trial
-from dubito.data.images.collection import Images
-from dubito.data.images.statistics import pixel_statistics
+from dubito.data.features import Backbone, Trial
+from dubito.data.images import Images
+from dubito.data.pictures import pixel_statistics
 from dubito.errors import InputError
 from dubito.progress import Progress
 

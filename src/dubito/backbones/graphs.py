@@ -10,11 +10,11 @@ from onnx import GraphProto, NodeProto, TensorProto, helper, numpy_helper
 
 from dubito.arrays import Array
 from dubito.backbones.pretrained import Pretrained
-from dubito.data.images.backbone import Backbone
+from dubito.data.features import Backbone
 from dubito.errors import InputError, gist
 from dubito.nn.freezing import check_agreement, exported
 from dubito.runtime.archive import LARGEST_UNPACKED
-from dubito.runtime.graph_check import check_graph
+from dubito.sessions import check_graph
 
 _TOLERANCE = 2e-3  # of the largest feature
 _MOST_BYTES = LARGEST_UNPACKED * 3 // 4  # leaves room in the model file for the rest

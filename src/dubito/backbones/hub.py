@@ -14,7 +14,7 @@ from huggingface_hub import errors, snapshot_download
 from PIL import Image
 
 from dubito.backbones.pretrained import Pretrained
-from dubito.data.images.framing import Framing
+from dubito.data.pictures import Framing
 from dubito.errors import InputError, gist
 
 _EXAMPLE = "facebook/dinov2-small"

@@ -20,8 +20,8 @@ from torch.overrides import TorchFunctionMode
 from torch.utils.flop_counter import FlopCounterMode
 
 from dubito.arrays import Floats, Ints, Pixels
-from dubito.data.images.framing import Framing
-from dubito.data.images.schema import SMALLEST_SIDE
+from dubito.data.images import SMALLEST_SIDE
+from dubito.data.pictures import Framing
 from dubito.errors import DubitoWarning, InputError, gist
 from dubito.progress import Progress
 

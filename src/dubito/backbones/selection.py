@@ -22,8 +22,8 @@ from sklearn.preprocessing import normalize
 from dubito.arrays import Array, Floats, Pixels
 from dubito.backbones.graphs import freeze, quantized
 from dubito.backbones.pretrained import Pretrained, Size
-from dubito.data.images.backbone import Backbone, Trial
-from dubito.data.images.collection import Images
+from dubito.data.features import Backbone, Trial
+from dubito.data.images import Images
 from dubito.errors import InputError
 from dubito.metrics import ood_auroc
 from dubito.progress import Progress

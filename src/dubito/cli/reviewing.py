@@ -26,8 +26,7 @@ from dubito.display import aligned, column_table, format_score
 from dubito.errors import listed
 from dubito.io.datasets import read_dataset, stream_dataset
 from dubito.io.tables import ReadOptions, find_column
-from dubito.predictive.bounds import described
-from dubito.predictive.regression import ValueTask
+from dubito.predictive.value_task import ValueTask, described
 from dubito.review import FALSE_ALARM, free_name, shapley
 from dubito.review.concerns import concerns
 from dubito.review.evidence import Evidence

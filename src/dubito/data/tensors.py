@@ -11,10 +11,7 @@ import pandas as pd
 from dubito.arrays import Array
 from dubito.data.column import Scaling, TextFormat
 from dubito.data.encoded import Encoded, EncodedTensors, Learned, Schema, probe_count
-from dubito.data.frames import as_array as as_array  # moved
 from dubito.data.frames import as_numbers
-from dubito.data.loaders import seeded as seeded  # moved
-from dubito.data.loaders import unstreamed as unstreamed  # moved
 from dubito.data.numbers import NumberColumn
 from dubito.data.table import UNUSED_KINDS, TableSchema, as_table, stated_kinds
 from dubito.errors import InputError, listed

@@ -12,16 +12,16 @@ from torch import Tensor, nn
 from dubito.arrays import Array, Ints
 from dubito.config import FitOptions
 from dubito.data.encoded import EncodedTensors
-from dubito.data.names import listed
 from dubito.data.targets import Labels, Target
 from dubito.data.training import TrainingSet
-from dubito.errors import InputError, warn
+from dubito.errors import InputError, listed, warn
 from dubito.fit.likelihood import plain_likelihood
 from dubito.nn.anatomy import Anatomy
 from dubito.nn.likelihoods import Gaussian, Likelihood
 from dubito.nn.program import Program, missed_rows
-from dubito.predictive.calibration import fit_widening
-from dubito.predictive.class_mixture import ClassMixture, base_rates
+from dubito.nn.tracing import trace
+from dubito.predictive.classification import base_rates
+from dubito.predictive.mixture import ClassMixture, fit_temperature
 
 TRAINED_ERROR = 0.8
 """A network whose loss is under this share of a constant's knows something of the target."""
@@ -95,7 +95,7 @@ def _largest_initial(fan_in: int) -> float:
 
 def _traced(options: FitOptions, example: Tensor, data: TrainingSet) -> Program:
     try:
-        return Program.of(options.network, example, will_train=options.method != "wrap")
+        return trace(options.network, example, will_train=options.method != "wrap")
     except InputError as error:
         if data.inputs.table is not None and "fails on" in str(error):
             raise InputError(
@@ -222,10 +222,10 @@ def _judged_classes(
     cut = max(std / float(np.clip(std, *_LOGIT_STDS)), least)
     for _ in range(_TEMPERATURE_ROUNDS):  # the prior keeps each round's near 1
         raw = ClassMixture(logits[None] / cut, np.ones(1))
-        temperature = fit_widening(raw, labels, weights)
+        temperature = fit_temperature(raw, labels, weights)
         kept = float(np.clip(temperature, 1 / _MOST_TEMPERATURE, _MOST_TEMPERATURE))
         cut = max(cut * temperature / kept, least)
     # Where one class is rare, a good network makes about as many mistakes as a constant.
-    nll = raw.widened(temperature).log_likelihood(labels).sum() / np.log(shares[labels]).sum()
+    nll = raw.tempered(temperature).log_likelihood(labels).sum() / np.log(shares[labels]).sum()
     scaled = replace(anatomy, weight=anatomy.weight / cut, bias=anatomy.bias / cut)
     return scaled, float(min(mistakes, nll))

@@ -14,7 +14,7 @@ from dubito.architecture import Architecture, Shape
 from dubito.arrays import Array, Ints
 from dubito.config import AUGMENTATIONS, FitOptions
 from dubito.data.encoded import EncodedImages
-from dubito.data.images.pictures import png_text
+from dubito.data.pictures import png_text
 from dubito.fit import templates
 from dubito.fit.problem import Candidate, NoveltyExamples, Problem
 from dubito.fit.run import Run
@@ -22,7 +22,7 @@ from dubito.nn.augmentation import Augmentation
 from dubito.nn.conv_network import ConvNetwork, ImageEmbedding
 from dubito.nn.inputs import Batch, ImageStore, ImageTensors, as_images
 from dubito.nn.objectives import TrainingLoss
-from dubito.nn.vae import ImageVAE
+from dubito.nn.outliers import ImageVAE
 
 _PICTURES = 12  # of outliers, for the report
 _SAMPLE, _CHUNK = 3_000, 120  # images

@@ -25,10 +25,17 @@ from dubito.fit.run import Run
 from dubito.nn.embedding import TableEmbedding
 from dubito.nn.inputs import TableTensors
 from dubito.nn.likelihoods import Categorical, Gaussian, Histogram, Likelihood
-from dubito.predictive.bins import Bins
-from dubito.predictive.bounds import UNBOUNDED, Bounds, atoms_of, clipped, described, found_bounds
+from dubito.predictive.gaussian import TargetTransform
+from dubito.predictive.histogram import Bins
 from dubito.predictive.mixture import Components
-from dubito.predictive.transform import TargetTransform
+from dubito.predictive.value_task import (
+    UNBOUNDED,
+    Bounds,
+    atoms_of,
+    clipped,
+    described,
+    found_bounds,
+)
 
 # By the names that a checkpoint records. Each is made from the training set and the bounds.
 _FOR_NUMBERS: dict[str, Callable[[TrainingSet, Bounds], Likelihood]] = {

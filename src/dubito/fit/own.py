@@ -14,8 +14,8 @@ from dubito.architecture import Architecture, OwnArchitecture, Shape
 from dubito.arrays import Ints
 from dubito.config import FitOptions
 from dubito.data.encoded import Encoded, EncodedImages, EncodedTable
+from dubito.data.loaders import seeded
 from dubito.data.targets import Labels
-from dubito.data.tensors import seeded
 from dubito.data.training import TrainingSet
 from dubito.errors import InputError, gist
 from dubito.fit.adoption import EXAMPLE_ROWS, TRAINED_ERROR, adopt, came_trained
@@ -23,14 +23,14 @@ from dubito.fit.images import augmentation_for
 from dubito.fit.problem import Problem
 from dubito.fit.recipe import for_own_network
 from dubito.fit.workers import torch_settings
-from dubito.freezing.network import freeze
 from dubito.nn.anatomy import Anatomy
 from dubito.nn.augmentation import Augmentation
 from dubito.nn.embedding import TableEmbedding
+from dubito.nn.freezing import freeze
 from dubito.nn.inputs import AsGiven, Rows, StoredRows, default_device
+from dubito.nn.outliers import VAE, ImageVAE, TableVAE, TensorVAE
 from dubito.nn.own_network import OwnNetwork
-from dubito.nn.vae import VAE, ImageVAE, TableVAE, TensorVAE
-from dubito.runtime.graph_check import check_graph
+from dubito.sessions import check_graph
 
 _JUDGED_ROWS = 256
 _LAYERS_SEARCHED_IF_TRAINED = 6

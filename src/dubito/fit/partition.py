@@ -5,10 +5,9 @@ from dataclasses import dataclass
 import numpy as np
 
 from dubito.arrays import Bools, Ints
-from dubito.data.splits import assign_folds
-from dubito.data.times import LATEST_SHARE, Times
+from dubito.data.splits import LATEST_SHARE, Times, assign_folds
 from dubito.errors import InputError
-from dubito.runtime.calibrating import HeldOut
+from dubito.runtime.labelled import HeldOut
 
 ROWS_TO_CALIBRATE_APART = 10_000
 """From here on, a table can spare rows that nothing sees before calibration."""

@@ -1,5 +1,6 @@
 """The one way through a fit: pose the problem, call the method, freeze and calibrate."""
 
+import copy
 import math
 import pickle
 import pkgutil
@@ -17,7 +18,7 @@ import torch
 from dubito.architecture import Architecture
 from dubito.config import METHODS, OWN_METHODS, FitOptions
 from dubito.data.encoded import EncodedImages
-from dubito.data.images.features import EncodedFeatures
+from dubito.data.features import EncodedFeatures
 from dubito.data.targets import Labels
 from dubito.data.training import TrainingSet
 from dubito.errors import DubitoWarning, warn
@@ -32,7 +33,8 @@ from dubito.fit.run import Run
 from dubito.fit.tables import FeatureProblem, TableProblem
 from dubito.fit.trials import SEARCH_TIME, Trained
 from dubito.fit.workers import choose_device, cluster, on_every_core, torch_settings, usable_cores
-from dubito.freezing.network import freeze
+from dubito.nn.freezing import freeze
+from dubito.nn.inputs import default_device
 from dubito.progress import Progress
 from dubito.runtime.latency import STOPWATCH
 from dubito.runtime.model import HeldOut, Model
@@ -160,13 +162,14 @@ def _finishing_seconds(problem: Problem) -> float:
 
 def finish(trained: Trained, run: Run) -> Fit:
     """Freeze the network, and calibrate it."""
-    problem, network = trained.problem, trained.network
+    # A copy, since it shares parts with the problem, which a refit needs on the fit's device.
+    problem, network = trained.problem, copy.deepcopy(trained.network).cpu()
     data, options, recipe = problem.data, problem.options, problem.recipe
     held_out = replace(problem.rows.held_out, stand_in=trained.stand_in)
     examples = problem.novelty_examples(trained.candidate, run)
     run.progress.update("calibration", 0.0)
     with torch_settings(torch.device("cpu"), None):
-        frozen = freeze(network.cpu(), recipe.draws, run.generator("draws"), data.inputs)
+        frozen = freeze(network, recipe.draws, run.generator("draws"), data.inputs)
         module = pickle.dumps(network.frozen(recipe.draws, run.generator("draws")))
     record = FitRecord(
         method=options.method,
@@ -256,9 +259,9 @@ def untrained_model(architecture: Architecture, problem: Problem) -> Model:
     few = replace(
         data, inputs=data.inputs.take(rows), **{n: getattr(data, n)[rows] for n in by_row}
     )
+    network = problem.network(architecture, torch.Generator(default_device()).manual_seed(0))
     with torch_settings(torch.device("cpu"), None):
-        generator = torch.Generator().manual_seed(0)
-        network = problem.network(architecture, generator)
+        network, generator = copy.deepcopy(network).cpu(), torch.Generator().manual_seed(0)
         frozen = freeze(network, problem.recipe.draws, generator, data.inputs)
     with warnings.catch_warnings(action="ignore", category=DubitoWarning):
         return Model.assemble(

@@ -28,7 +28,7 @@ from dubito.nn.inputs import Batch, Examples, Rows
 from dubito.nn.likelihoods import Likelihood
 from dubito.nn.network import Network
 from dubito.nn.objectives import TrainingLoss
-from dubito.nn.vae import VAE
+from dubito.nn.outliers import VAE
 from dubito.runtime.file import check_can_be_saved
 
 _LEAST_WEIGHT = 1e-9  # of the mean; smaller ones would vanish in float32

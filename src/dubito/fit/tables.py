@@ -1,6 +1,5 @@
 """The problem of a table, or of a backbone's features."""
 
-import copy
 from dataclasses import dataclass, field, replace
 from functools import cached_property
 from itertools import islice
@@ -15,12 +14,11 @@ from dubito.data.encoded import EncodedTable
 from dubito.errors import InputError
 from dubito.fit.problem import Candidate, Problem
 from dubito.nn.embedding import StudentEmbedding, TableEmbedding
-from dubito.nn.head import Particles
 from dubito.nn.inputs import Batch, TableTensors
-from dubito.nn.network import Network
+from dubito.nn.network import Network, Particles
+from dubito.nn.outliers import TableVAE
 from dubito.nn.repeats import RepeatedValues
 from dubito.nn.table_network import TableNetwork
-from dubito.nn.vae import TableVAE
 from dubito.runtime.record import OutlierHistogram
 
 _STUDENT_BINS = (0, 12, 48)
@@ -112,9 +110,7 @@ class TableProblem(Problem):
         fixed = TableEmbedding(self.table.take(self._trained_rows), architecture.bins)
         if architecture.family != "chain" or not (architecture.bins or architecture.repeats):
             return fixed
-        # A copy, since freezing moves a network to the CPU, and the trees share these values.
-        repeats = copy.deepcopy(self.repeated_values) if architecture.repeats else None
-        return StudentEmbedding(fixed, repeats)
+        return StudentEmbedding(fixed, self.repeated_values if architecture.repeats else None)
 
     def input_shape(self, architecture: Architecture) -> Shape:
         if (key := (architecture.bins, architecture.repeats)) not in self._widths:

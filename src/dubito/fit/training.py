@@ -14,13 +14,11 @@ import torch
 from torch import Tensor, nn
 
 from dubito.config import DepthPrior
-from dubito.nn.convolution import Conv
 from dubito.nn.depth import DepthPosterior
-from dubito.nn.head import Sampling
 from dubito.nn.inputs import Batch, Examples, Rows
-from dubito.nn.linear import Linear
+from dubito.nn.layers import Conv, Linear
 from dubito.nn.muon import Muon
-from dubito.nn.network import Network
+from dubito.nn.network import Network, Sampling
 from dubito.nn.objectives import TEMPERATURES, TrainingLoss, divergence, mixture_nll
 
 _WARM_UP_STEPS = 30

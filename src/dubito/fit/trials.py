@@ -16,7 +16,7 @@ from dubito.fit.training import Distillation, Training, TransferSet
 from dubito.fit.workers import run_each
 from dubito.nn.inputs import default_device
 from dubito.nn.network import Network
-from dubito.runtime.passes import StandIn
+from dubito.runtime.labelled import StandIn
 from dubito.runtime.record import Finalist
 
 SEARCH_TIME = 0.3

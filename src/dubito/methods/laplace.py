@@ -23,13 +23,11 @@ from dubito.fit.partition import Partition
 from dubito.fit.problem import Problem
 from dubito.fit.run import Run
 from dubito.fit.trials import Trained, train_template
-from dubito.nn.head import FrozenDense
 from dubito.nn.inputs import Examples, Rows
 from dubito.nn.likelihoods import Likelihood
-from dubito.nn.network import Network, recording
-from dubito.predictive.calibration import fit_widening
-from dubito.predictive.mixture import Components
-from dubito.runtime.calibrating import HeldOut
+from dubito.nn.network import FrozenDense, Network, recording
+from dubito.predictive.mixture import Components, fit_temperature
+from dubito.runtime.labelled import HeldOut
 
 _LOG_PRECISIONS = (-12.0, 16.0)
 _SPREADS = [0.5**power for power in range(6)]  # as shares of the posterior's
@@ -103,7 +101,9 @@ def _best_draws(layer: "LaplaceLayer", network: Network, problem: Problem, run: 
         outputs = network.with_noise(dense(features))[0, 0].cpu().numpy()
         raw = likelihood.task(data.target).mixture(Components(outputs, np.full(draws, 1 / draws)))
         targets, weights = data.targets[rows], data.weights[rows]
-        return -weights * raw.widened(fit_widening(raw, targets, weights)).log_likelihood(targets)
+        return -weights * raw.tempered(fit_temperature(raw, targets, weights)).log_likelihood(
+            targets
+        )
 
     candidates = [*map(drawn, _SPREADS)]
     excess = np.array([*map(losses, candidates)])  # [spread, row]

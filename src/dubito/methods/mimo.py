@@ -16,10 +16,9 @@ from dubito.errors import InputError
 from dubito.fit.problem import Problem
 from dubito.fit.run import Run
 from dubito.fit.trials import Trained, train_template
-from dubito.nn.head import OUTPUT_GAIN, FrozenDense
 from dubito.nn.inputs import Batch
-from dubito.nn.linear import Linear
-from dubito.nn.network import Network
+from dubito.nn.layers import Linear
+from dubito.nn.network import OUTPUT_GAIN, FrozenDense, Network
 
 # In this share of a batch all places hold one row, which lets a small network share features.
 _INPUT_REPETITION = 0.5

@@ -55,8 +55,6 @@ class ConvNetwork(Network):
     but each has batch norms of its own, since their activations differ.
     """
 
-    is_convolutional = True
-
     def __init__(
         self,
         architecture: Architecture,

@@ -189,6 +189,8 @@ class EmbeddedAffine(nn.Module):
         sums = [part.cumsum(0) for part in of_ramps[ramps].split(n_ramps.tolist())]
         self.table, offsets = _under_zeros([*of_levels[levels].split(n_levels.tolist()), *sums])
         self.level_offsets, self.ramp_offsets = offsets.split([len(n_levels), len(n_ramps)])
+        for name in [name for name, value in vars(self).items() if isinstance(value, Tensor)]:
+            self.register_buffer(name, vars(self).pop(name))  # so that `to` moves it
 
     def forward(self, table: TableTensors) -> Tensor:
         """-> [row, out]"""

@@ -25,8 +25,7 @@ from dubito.predictive.classification import Classification
 from dubito.runtime.model import Model
 from dubito.runtime.network import FrozenNetwork
 from dubito.sessions import open_session
-from dubito.tracing.graph import Graph
-from dubito.tracing.traced import tensor_type
+from dubito.tracing import Graph, tensor_type
 
 _OUTPUTS = {"outputs": 1, "features": 0}  # the axis of the rows in each
 _EXAMPLE_ROWS = 3
@@ -78,7 +77,7 @@ class FittedModule(nn.Module):
         self.frozen: Frozen = pickle.loads(module)  # from this process's fit, never from a file
         self.schema, self.domain, task = model.schema, model.network.domain, model.task
         self.temperature = task.temperature if isinstance(task, Classification) else None
-        self.widening: float = getattr(task, "widening", 1.0)
+        self.temperature: float = task.temperature
         shifts = task.shifts if isinstance(task, Classification) else None
         self.register_buffer("shifts", None if shifts is None else torch.tensor(shifts).float())
         self.register_buffer("weights", torch.tensor(model.network.component_weights).float())
@@ -88,7 +87,7 @@ class FittedModule(nn.Module):
         outputs = self.components(*inputs)
         if self.temperature is None:
             likelihood: Any = self.frozen.network.likelihood
-            means: Tensor = likelihood.mean(outputs, self.widening)
+            means: Tensor = likelihood.mean(outputs, self.temperature)
             return self.weights @ means
         logits = outputs / self.temperature + (0 if self.shifts is None else self.shifts)
         return (logits.log_softmax(-1) + self.weights.log()[:, None, None]).logsumexp(0)

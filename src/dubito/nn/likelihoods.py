@@ -10,13 +10,11 @@ from torch import Tensor
 
 from dubito.arrays import Array
 from dubito.data.targets import Labels, Target
-from dubito.predictive.bins import Bins
-from dubito.predictive.bounds import UNBOUNDED, Bounds
 from dubito.predictive.classification import Classification
-from dubito.predictive.histogram import LOG_SCALE_RANGE, HistogramRegression, basis_of
-from dubito.predictive.regression import Regression
+from dubito.predictive.gaussian import Regression, TargetTransform
+from dubito.predictive.histogram import LOG_SCALE_RANGE, Bins, HistogramRegression, basis_of
 from dubito.predictive.task import Task
-from dubito.predictive.transform import TargetTransform
+from dubito.predictive.value_task import UNBOUNDED, Bounds
 
 LOG_STD_RANGE = (-7.0, 4.0)
 """Bounds on the noise, in standardised units. They keep a spike on one value finite."""
@@ -127,10 +125,13 @@ class Gaussian:
     def prediction(self, outputs: Tensor) -> Tensor:
         return outputs[..., :1]
 
-    def mean(self, outputs: Tensor, widening: float) -> Tensor:
+    def mean(self, outputs: Tensor, temperature: float) -> Tensor:
         """[..., row] in the target's units."""
         center, scale, knee = self.transform.center, self.transform.scale, self.transform.knee
-        location, std = center + scale * outputs[..., 0], scale * widening * outputs[..., 1].exp()
+        location, std = (
+            center + scale * outputs[..., 0],
+            scale * temperature * outputs[..., 1].exp(),
+        )
         return location if knee is None else knee * location.sinh() * (std.square() / 2).exp()
 
     def beta_weights(self, outputs: Tensor, beta: float) -> Tensor:
@@ -181,9 +182,9 @@ class Histogram:
     def prediction(self, outputs: Tensor) -> Tensor:
         return (_constant(self.bins.scores, outputs) @ self._log_probs(outputs).exp())[..., None]
 
-    def mean(self, outputs: Tensor, widening: float) -> Tensor:
+    def mean(self, outputs: Tensor, temperature: float) -> Tensor:
         """[..., row] in the target's units."""
-        return _constant(self.bins.means, outputs) @ self._log_probs(outputs, widening).exp()
+        return _constant(self.bins.means, outputs) @ self._log_probs(outputs, temperature).exp()
 
     def beta_weights(self, outputs: Tensor, beta: float) -> float:
         return 1.0

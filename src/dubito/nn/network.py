@@ -10,7 +10,7 @@ from collections.abc import Hashable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
 from itertools import pairwise
-from typing import ClassVar, Self, final
+from typing import Self, final
 
 import torch
 from torch import Tensor, nn
@@ -173,8 +173,6 @@ class Network(nn.Module, ABC):
     It can also run any `path`: an architecture that is nowhere wider or more Bayesian than its
     own. Built at the widest of a search space, it is that space's shared-weight network.
     """
-
-    is_convolutional: ClassVar[bool]
 
     def __init__(
         self,

@@ -10,10 +10,9 @@ from torch import Tensor
 from dubito.architecture import Architecture
 from dubito.config import DepthObjective
 from dubito.nn.augmentation import Augmentation
-from dubito.nn.head import Sampling
 from dubito.nn.inputs import Batch, Examples, Rows, joined
 from dubito.nn.likelihoods import Likelihood
-from dubito.nn.network import Network
+from dubito.nn.network import Network, Sampling
 
 TEMPERATURES = (0.8, 1.0, 1.25, 1.6)
 """Calibration will set the temperature, so a network is judged at the best of these."""

@@ -44,7 +44,6 @@ _GLOBAL_GENERATOR = threading.Lock()  # a cluster's worker may train in several 
 class OwnNetwork(Network):
     """It starts as the function that the user's module computes, if no layer is changed."""
 
-    is_convolutional = True
     architecture: OwnArchitecture
 
     def __init__(

@@ -74,12 +74,6 @@ class Program:
     tensors: dict[str, Tensor]  # under the module's names; those that train are `nn.Parameter`
     output: str
 
-    @classmethod
-    def of(cls, network: nn.Module, example: Tensor, *, will_train: bool = True) -> "Program":
-        from dubito.nn.tracing import trace  # moved
-
-        return trace(network, example, will_train=will_train)
-
     @cached_property
     def digest(self) -> str:
         """Equal for programs that differ only in the values of their tensors."""

@@ -9,11 +9,10 @@ from torch.nn import functional
 from dubito.architecture import Architecture, Layer
 from dubito.nn.depth import DepthUncertainty
 from dubito.nn.embedding import EmbeddedAffine, StudentEmbedding, TableEmbedding
-from dubito.nn.head import Head, Sampling, activation, dropout_mask
 from dubito.nn.inputs import TableTensors
+from dubito.nn.layers import Linear, activation, dropout_mask
 from dubito.nn.likelihoods import Likelihood
-from dubito.nn.linear import Linear
-from dubito.nn.network import Network, head_outputs
+from dubito.nn.network import Head, Network, Sampling, head_outputs
 
 _RAMP_GATE = 0.3  # ramps start turned down, so a column stays smooth unless its steps pay
 
@@ -21,8 +20,6 @@ _RAMP_GATE = 0.3  # ramps start turned down, so a column stays smooth unless its
 @final
 class TableNetwork(Network):
     """Activations are [member, row, width] from the input block on."""
-
-    is_convolutional = False
 
     def __init__(
         self,

@@ -128,8 +128,6 @@ class GaussianMixture:
         means = centers + temperature * (self.means - centers)
         return replace(self, means=means, stds=temperature * self.stds)
 
-    widened = tempered  # moved
-
     def log_likelihood(self, targets: Array) -> Floats:
         """Log density of each row's target, in the target's own units."""
         z = self.transform.forward(targets)

@@ -205,8 +205,6 @@ class HistogramMixture:
         """Towards the bins' shares. A narrow component's scale is multiplied by `temperature`."""
         return replace(self, categorical=self.categorical.tempered(temperature**2))
 
-    widened = tempered  # moved
-
     def log_likelihood(self, targets: Array) -> Floats:
         """Log probability of an atom or a whole number, and log density of any other value."""
         of_bin = self.categorical.log_likelihood(self.bins.locate(targets))

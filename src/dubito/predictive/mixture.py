@@ -122,8 +122,6 @@ class ClassMixture:
     def tempered(self, temperature: float) -> Self:
         return replace(self, temperature=self.temperature * temperature)
 
-    widened = tempered  # moved
-
     def log_likelihood(self, targets: Array) -> Floats:
         """Log probability of each row's class number, exact even where it would underflow."""
         log_odds, _, totals = self._softmax

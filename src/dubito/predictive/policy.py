@@ -10,9 +10,7 @@ import numpy as np
 import pandas as pd
 
 from dubito.arrays import Array, Bools, Floats, looked_up
-from dubito.data.names import listed
-from dubito.errors import InputError
-from dubito.errors import warn as warn  # moved
+from dubito.errors import InputError, listed
 
 CostMatrix: TypeAlias = tuple[tuple[float, ...], ...]
 """[true class][decided class]. Tuples, so that a policy can be hashed and written as JSON."""

@@ -9,10 +9,9 @@ import pandas as pd
 
 from dubito.anonymity import SMALLEST_CLUSTER, shared_mean, winsorised
 from dubito.arrays import Array, Bools, Floats, Ints
-from dubito.data.columns import NumberColumn
 from dubito.data.encoded import Encoded, EncodedTable
-from dubito.data.inputs import cells_of
-from dubito.data.schema import TableSchema
+from dubito.data.numbers import NumberColumn
+from dubito.data.table import TableSchema, cells_of
 from dubito.data.training import TrainingSet
 from dubito.predictive.conformal import FLOAT32_ERROR
 from dubito.predictive.geometry import END_SHARE, MOST_AXES

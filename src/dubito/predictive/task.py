@@ -58,9 +58,6 @@ class Task(ABC, Generic[Summary]):
         """The task whose mixtures are the network's own, at this temperature."""
         return replace(self, temperature=temperature)
 
-    with_widening = with_temperature  # moved
-    widening = property(lambda self: self.temperature)  # moved
-
     def calibrated(self, components: Components, targets: Array, weights: Floats) -> Self:
         """The task at the temperature that suits these held-out rows."""
         raw = self.with_temperature(1.0).mixture(components)

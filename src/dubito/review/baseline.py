@@ -16,7 +16,7 @@ from dubito.data.splits import assign_folds
 from dubito.data.targets import Labels
 from dubito.data.training import TrainingSet
 from dubito.predictive.classification import Classification
-from dubito.predictive.regression import ValueTask
+from dubito.predictive.value_task import ValueTask
 from dubito.runtime.model import HeldOut, Model
 
 _MOST_CELLS = 1_000_000  # in the training rows of all folds together

@@ -11,7 +11,7 @@ from dubito.data.categories import CategoryColumn
 from dubito.data.encoded import EncodedTable
 from dubito.data.numbers import NumberColumn
 from dubito.data.table import TableSchema
-from dubito.predictive.design import Design
+from dubito.predictive.conformal import Design
 from dubito.review.concerns import z_bound
 from dubito.review.evidence import Evidence
 

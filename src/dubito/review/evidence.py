@@ -26,8 +26,7 @@ from dubito.data.targets import Labels, Target
 from dubito.data.training import TrainingSet, one_per_row
 from dubito.errors import InputError
 from dubito.predictive.classification import Choice, choose
-from dubito.predictive.costs import class_number
-from dubito.predictive.policy import Policy
+from dubito.predictive.policy import Policy, class_number
 from dubito.review.findings import Findings
 from dubito.runtime.assessing import Outcomes
 from dubito.runtime.calibrating import Sample

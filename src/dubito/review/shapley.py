@@ -19,7 +19,7 @@ from dubito.data.encoded import EncodedTable
 from dubito.data.table import cells_of
 from dubito.data.targets import Labels
 from dubito.errors import InputError
-from dubito.predictive.costs import class_number
+from dubito.predictive.policy import class_number
 from dubito.review import free_name, profile_of
 from dubito.runtime.model import Model
 

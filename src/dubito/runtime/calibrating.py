@@ -17,9 +17,7 @@ from dubito.predictive.novelty.detector import Detector, SignalInputs, has_colum
 from dubito.predictive.novelty.fitting import fit_detector, fit_tolerant_detector
 from dubito.predictive.novelty.known_bad import MOST_PROBED, KnownBad
 from dubito.predictive.task import Task
-from dubito.runtime.labelled import HeldOut as HeldOut  # moved
-from dubito.runtime.labelled import Sample as Sample
-from dubito.runtime.labelled import design_of
+from dubito.runtime.labelled import HeldOut, Sample, design_of
 from dubito.runtime.network import CELLS_AT_ONCE, FrozenNetwork, joined, passes
 
 # Beyond these sizes a random sample does as well, and keeps time, memory and the file small.

@@ -8,10 +8,8 @@ import numpy as np
 import pandas as pd
 
 from dubito.arrays import Array, Floats, Ints
-from dubito.data.encoded import Encoded
-from dubito.data.frames import as_series
-from dubito.data.inputs import Schema
-from dubito.data.names import match_names
+from dubito.data.encoded import Encoded, Schema
+from dubito.data.frames import as_series, match_names
 from dubito.data.targets import Target, missing_targets
 from dubito.data.training import TrainingSet, check_aligned, group_ids, one_per_row, read_weights
 from dubito.errors import InputError, warn

@@ -19,7 +19,7 @@ from typing import Any
 
 import numpy as np
 
-from dubito.data.inputs import Schema
+from dubito.data.encoded import Schema
 from dubito.errors import InputError, warn
 
 # The thread that calls ONNX Runtime works or spins until the others are done, so its clock covers

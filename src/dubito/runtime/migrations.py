@@ -5,6 +5,7 @@ they did. Saving or exporting such a model cleans it of what could give a row aw
 """
 
 import math
+import re
 from dataclasses import replace
 from typing import TYPE_CHECKING, Any
 

@@ -11,8 +11,7 @@ import pandas as pd
 
 from dubito.architecture import Architecture
 from dubito.arrays import Array, Floats, Ints
-from dubito.data.encoded import Encoded, EncodedImages
-from dubito.data.inputs import Schema
+from dubito.data.encoded import Encoded, EncodedImages, Schema
 from dubito.data.targets import Labels, Target
 from dubito.data.training import TrainingSet, check_aligned
 from dubito.errors import InputError

@@ -163,8 +163,13 @@ class Formula(Generic[Record]):
 
     def _compile(self, example: Encoded) -> Callable[[Encoded], Record | None]:
         """The graph does not guard against overflow, which is rare. It then gives None."""
-        from dubito.tracing.graph import Graph  # onnx is slow to import, and tables do without it
-        from dubito.tracing.traced import ROWS, Traced, declared, tensor_type
+        from dubito.tracing import (
+            ROWS,
+            Graph,  # onnx is slow to import, and tables do without it
+            Traced,
+            declared,
+            tensor_type,
+        )
 
         graph, network, ports = Graph(), self.network, list[str]()
         feeds = {n: declared(graph, n, x.dtype, *x.shape[1:]) for n, x in example.feeds().items()}

@@ -8,12 +8,12 @@ from typing import Any
 import numpy as np
 
 from dubito.arrays import Array, Floats
+from dubito.data.categories import CategoryColumn
 from dubito.data.cells import spell
-from dubito.data.columns import CategoryColumn, NumberColumn
-from dubito.data.encoded import UNSEEN, EncodedTable
-from dubito.data.images.statistics import REGIONS, statistic_names
-from dubito.data.inputs import Schema
-from dubito.data.schema import TableSchema, as_table
+from dubito.data.encoded import UNSEEN, EncodedTable, Schema
+from dubito.data.numbers import NumberColumn
+from dubito.data.pictures import REGIONS, statistic_names
+from dubito.data.table import TableSchema, as_table
 from dubito.predictive.novelty.detector import Detector, Signal, SignalInputs, measure
 from dubito.predictive.novelty.known_bad import KnownBad
 from dubito.predictive.novelty.network_signals import (

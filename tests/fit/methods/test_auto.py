@@ -13,10 +13,10 @@ from dubito.config import Config
 from dubito.data.targets import Labels, Quantity
 from dubito.data.training import TrainingSet
 from dubito.fit.run import Run
-from dubito.freezing.network import freeze
 from dubito.methods.auto import teacher
 from dubito.methods.auto.experts import fit_expert
 from dubito.methods.auto.teacher import Expert, blended
+from dubito.nn.freezing import freeze
 from dubito.nn.inputs import TableTensors
 from dubito.nn.repeats import RepeatedValues
 from dubito.progress import Silent

@@ -13,8 +13,8 @@ from dubito.fit.pipeline import pose
 from dubito.fit.run import Run
 from dubito.methods.nas.bilevel import Search, Terms, measure
 from dubito.methods.nas.space import Controller, HalfNormalNoise, Space, UniformMixture
-from dubito.nn.head import Sampling
 from dubito.nn.inputs import TableTensors
+from dubito.nn.network import Sampling
 from dubito.progress import Silent
 
 TEMPLATE = Architecture(layers=(Layer(16),), noise="constant")

@@ -1,5 +1,6 @@
 """The student: one small network that learns the teacher's answers and its doubts."""
 
+import copy
 import math
 import time
 from collections.abc import Sequence
@@ -110,7 +111,7 @@ def _cross_fitted(student: Trained, run: Run) -> Trained:
     shape = replace(candidate.architecture, members=problem.members, bayesian_layers=0)
     blind = Candidate(shape, candidate.schedule, transfer._replace(weights=transfer.blind_weights))
     stand_ins = served(problem, train(problem, blind, run.part(f"stand-ins of the {run.name}")))
-    return replace(student, stand_in=partial(_outputs, stand_ins.network.cpu()))
+    return replace(student, stand_in=partial(_outputs, copy.deepcopy(stand_ins.network).cpu()))
 
 
 @torch.no_grad()

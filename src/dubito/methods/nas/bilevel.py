@@ -15,9 +15,8 @@ from dubito.fit.problem import Problem
 from dubito.fit.recipe import PUBLISHED_EPOCHS
 from dubito.fit.training import Batches, Stage
 from dubito.methods.nas.space import Controller, Exploration, HalfNormalNoise, Space, UniformMixture
-from dubito.nn.head import Sampling
 from dubito.nn.inputs import Batch, Examples, joined
-from dubito.nn.network import Network
+from dubito.nn.network import Network, Sampling
 from dubito.nn.objectives import draw_variance, mixture_nll
 from dubito.runtime.record import SearchPoint
 

@@ -12,7 +12,7 @@ from torch import Tensor, nn
 from dubito.architecture import Architecture, Layer
 from dubito.fit.budget import Budget
 from dubito.fit.problem import Problem, scaled_width
-from dubito.nn.linear import Linear
+from dubito.nn.layers import Linear
 
 _WIDTHS = (256, 512, 512, 512, 512)  # the controller's trainable z, then four ReLU layers
 

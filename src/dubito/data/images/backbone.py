@@ -1,3 +1,0 @@
-# moved
-from dubito.data.features import Backbone as Backbone
-from dubito.data.features import Trial as Trial

@@ -1,2 +1,0 @@
-# moved
-from dubito.data.pictures import Framing as Framing

@@ -1,3 +1,0 @@
-# moved
-from dubito.data.table import TableSchema as TableSchema
-from dubito.data.table import as_table as as_table

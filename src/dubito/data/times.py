@@ -1,3 +1,0 @@
-# moved
-from dubito.data.splits import LATEST_SHARE as LATEST_SHARE
-from dubito.data.splits import Times as Times

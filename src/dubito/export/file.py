@@ -1,2 +1,0 @@
-# moved
-from dubito.export import export_model as export_model

@@ -1,2 +1,0 @@
-# moved
-from dubito.nn.freezing import FittedModule as FittedModule

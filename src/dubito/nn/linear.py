@@ -1,2 +1,0 @@
-# moved
-from dubito.nn.layers import Linear as Linear

@@ -1,2 +1,0 @@
-# moved
-from dubito.predictive.histogram import Bins as Bins

@@ -1,2 +1,0 @@
-# moved
-from dubito.predictive.mixture import fit_temperature as fit_widening

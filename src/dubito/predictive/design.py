@@ -1,2 +1,0 @@
-# moved
-from dubito.predictive.conformal import Design as Design

@@ -1,2 +1,0 @@
-# moved
-from dubito.predictive.domain import Region as Region

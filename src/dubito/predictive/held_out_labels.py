@@ -1,2 +1,0 @@
-# moved
-from dubito.predictive.classification import HeldOutLabels as HeldOutLabels, nonconformity as nonconformity

@@ -1,2 +1,0 @@
-# moved
-from dubito.predictive.novelty.detector import Allowances as Allowances

@@ -1,2 +1,0 @@
-# moved
-from dubito.predictive.novelty.network_signals import Direction as Direction

@@ -1,2 +1,0 @@
-# moved
-from dubito.predictive.profile import prototypes as prototypes

@@ -1,2 +1,0 @@
-# moved
-from dubito.predictive.geometry import Gaps as Gaps

@@ -1,2 +1,0 @@
-# moved
-from dubito.predictive.gaussian import TargetTransform as TargetTransform

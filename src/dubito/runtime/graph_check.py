@@ -1,2 +1,0 @@
-# moved
-from dubito.sessions import check_graph as check_graph

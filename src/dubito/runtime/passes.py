@@ -1,3 +1,0 @@
-# moved
-from dubito.runtime.network import Pass as Pass
-from dubito.runtime.labelled import StandIn as StandIn

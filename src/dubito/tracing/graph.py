@@ -1,2 +1,0 @@
-# moved
-from dubito.tracing import Graph as Graph
