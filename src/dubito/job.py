@@ -22,8 +22,7 @@ from dubito.display import Verbosity, column_table, progress_display
 from dubito.errors import DubitoWarning, InputError, require, warn
 from dubito.progress import Progress
 from dubito.review.findings import Findings, find_leaks, fit_warnings, leak_warnings
-from dubito.runtime.calibrating import Sample
-from dubito.runtime.labelled import Counting, labelled
+from dubito.runtime.labelled import Counting, Sample, labelled
 from dubito.runtime.model import HeldOut, Model
 
 _KEY = "parameters"

@@ -67,8 +67,8 @@ class OwnProblem(Problem):
                 is_trained=error < TRAINED_ERROR,
                 has_classes=isinstance(data.target, Labels),
             )
-            own = {"anatomy": anatomy, "embedder": embedder, "error": error}
-            problem = cls(data, options, recipe, likelihood, seed, **own)
+            shared = data, options, recipe, likelihood, seed
+            problem = cls(*shared, anatomy=anatomy, embedder=embedder, error=error)
             problem._check_export(data.inputs.take(rows[:EXAMPLE_ROWS]))
         embedder.to(default_device())
         return problem

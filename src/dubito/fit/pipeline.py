@@ -108,7 +108,8 @@ def pose(data: TrainingSet, options: FitOptions, run: Run) -> Problem:
     if options.network is not None:
         problem = OwnProblem.of(data, options, seed)
     else:
-        kind, has_classes = type[Problem], isinstance(data.target, Labels)
+        kind: type[Problem]
+        has_classes = isinstance(data.target, Labels)
         if isinstance(inputs, EncodedImages):
             kind = ImageProblem
             recipe = recipes.for_images(options, len(data), inputs.shape, has_classes=has_classes)

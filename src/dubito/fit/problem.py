@@ -174,8 +174,8 @@ class Problem(ABC):
         """`base` as the recipe has it: of a search's options, those most like its own."""
         recipe = self.recipe
         width = min(recipe.widths, key=lambda factor: abs(math.log(factor)))
-        kernel = min(recipe.kernels, key=lambda side: (abs(side - 3), -side), default=None)
-        shape = _resized(self.base, width, next(iter(recipe.activations), None), kernel)
+        kernel = min(recipe.kernels, key=lambda side: (abs(side - 3), -side), default=0)
+        shape = _resized(self.base, width, next(iter(recipe.activations), ""), kernel)
         return replace(
             shape,
             bayesian_layers=self.tails[0],
@@ -219,7 +219,7 @@ class Problem(ABC):
         """`shape` in each of the recipe's widths, activations and kernels."""
         recipe = self.recipe
         shape = replace(shape, bayesian_layers=self.tails[0], noise=recipe.noise)
-        options = product(recipe.widths, recipe.activations or [None], recipe.kernels or [None])
+        options = product(recipe.widths, recipe.activations or [""], recipe.kernels or [0])
         return list(dict.fromkeys(_resized(shape, *option) for option in options))
 
     def network(self, architecture: Architecture, generator: torch.Generator) -> Network:
@@ -281,10 +281,8 @@ def scaled_width(layer: Layer, factor: float) -> int:
     return LANES * round(width / LANES) if layer.kernel and width > LANES else width
 
 
-def _resized(
-    shape: Architecture, factor: float, activation: str | None, kernel: int | None
-) -> Architecture:
-    """With all its layers alike. Only the usual 3x3 kernels change."""
+def _resized(shape: Architecture, factor: float, activation: str, kernel: int) -> Architecture:
+    """With all its layers alike. Only the usual 3x3 kernels change, and "" or 0 changes nothing."""
     hidden = [
         replace(
             layer,

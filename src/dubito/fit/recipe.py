@@ -340,7 +340,7 @@ def _resolved(
 
     def scaled(steps: int, power: float = 1.0) -> int:
         usual = math.ceil(steps * EFFORT_FACTORS[options.effort] ** power)
-        return epochs * per_epoch if epochs and steps else usual
+        return int(epochs * per_epoch) if epochs and steps else usual
 
     if method == "mimo" and "members" in given:  # they lie along the axis of the draws
         given["draws"] = given.pop("members")

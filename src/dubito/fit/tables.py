@@ -15,7 +15,7 @@ from dubito.errors import InputError
 from dubito.fit.problem import Candidate, Problem
 from dubito.nn.embedding import StudentEmbedding, TableEmbedding
 from dubito.nn.inputs import Batch, TableTensors
-from dubito.nn.network import Network, Particles
+from dubito.nn.network import Dense, Network, Particles
 from dubito.nn.outliers import TableVAE
 from dubito.nn.repeats import RepeatedValues
 from dubito.nn.table_network import TableNetwork
@@ -94,7 +94,7 @@ class TableProblem(Problem):
     def student(self, architecture: Architecture, generator: torch.Generator) -> Network:
         """Its tail has a set of weights for each fold."""
         network = self.network(architecture, generator)
-        layers = [dense.mean for dense in network.head]
+        layers = [dense.mean for dense in network.head if isinstance(dense, Dense)]
         for i in range(-architecture.bayesian_layers, 0):
             network.head[i] = Particles.like(layers[i], self.members)
         if isinstance(embedding := network.embedding, StudentEmbedding):

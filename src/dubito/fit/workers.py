@@ -79,12 +79,15 @@ def run_each(run: Run, parts: Mapping[str, Callable[[Run], T]]) -> list[T]:
     results = dict[str, T]()
     if run.executor is not None and len(parts) > 1:
         seconds = (run.deadline - time.monotonic()) / math.ceil(len(parts) / run.workers)
-        send = partial(
-            run.executor.submit, _remotely, default_device(), torch.get_num_threads(), seconds
-        )
+        there = partial(_remotely, default_device(), torch.get_num_threads(), seconds)
         try:
-            runs = (Run(run.seed, Silent(), run.checkpoints, name) for name in parts)
-            for name, future in zip(parts, [*map(send, parts.values(), runs)], strict=True):
+            futures = {
+                name: run.executor.submit(
+                    there, part, Run(run.seed, Silent(), run.checkpoints, name)
+                )
+                for name, part in parts.items()
+            }
+            for name, future in futures.items():
                 results[name], notes = future.result()
                 for note in notes:
                     run.note(note)

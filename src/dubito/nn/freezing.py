@@ -76,8 +76,7 @@ class FittedModule(nn.Module):
         super().__init__()
         self.frozen: Frozen = pickle.loads(module)  # from this process's fit, never from a file
         self.schema, self.domain, task = model.schema, model.network.domain, model.task
-        self.temperature = task.temperature if isinstance(task, Classification) else None
-        self.temperature: float = task.temperature
+        self.temperature, self.has_classes = task.temperature, isinstance(task, Classification)
         shifts = task.shifts if isinstance(task, Classification) else None
         self.register_buffer("shifts", None if shifts is None else torch.tensor(shifts).float())
         self.register_buffer("weights", torch.tensor(model.network.component_weights).float())
@@ -85,7 +84,7 @@ class FittedModule(nn.Module):
 
     def forward(self, *inputs: Tensor) -> Tensor:
         outputs = self.components(*inputs)
-        if self.temperature is None:
+        if not self.has_classes:
             likelihood: Any = self.frozen.network.likelihood
             means: Tensor = likelihood.mean(outputs, self.temperature)
             return self.weights @ means

@@ -29,8 +29,7 @@ from dubito.predictive.classification import Choice, choose
 from dubito.predictive.policy import Policy, class_number
 from dubito.review.findings import Findings
 from dubito.runtime.assessing import Outcomes
-from dubito.runtime.calibrating import Sample
-from dubito.runtime.labelled import column_in
+from dubito.runtime.labelled import Sample, column_in
 from dubito.runtime.model import HeldOut, Model
 from dubito.runtime.reasons import plain_number
 

@@ -108,7 +108,8 @@ def load_model(path: str | os.PathLike[str]) -> Model:
         codec = Codec(safetensors.numpy.load(members[_ARRAYS]), graphs)
         if not all(np.isfinite(array).all() for array in codec.arrays.values()):
             raise ValueError("its calibration is not finite")
-        parts = migrations.lift(manifest, codec) | {"module": None}  # a pickle, so never a file's
+        parts: dict[str, Any] = migrations.lift(manifest, codec)
+        parts["module"] = None  # a pickle, so never a file's
         del parts["format"]
         if (parts["schema"]["record"] == _NAMES[FeatureSchema]) != (_BACKBONE in graphs):
             raise ValueError("its schema and its members disagree on whether it has a backbone")

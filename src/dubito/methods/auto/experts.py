@@ -39,7 +39,8 @@ class _Rows(NamedTuple):
     weights: Floats | None  # with none, boosting is several times faster
 
     def take(self, rows: Array) -> Self:
-        return type(self)(*(part if part is None else part[rows] for part in self))
+        weights = None if self.weights is None else self.weights[rows]
+        return type(self)(self.X[rows], self.y[rows], weights)
 
 
 Folds = Iterator[tuple[_Rows, _Rows]]
