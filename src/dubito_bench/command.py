@@ -6,12 +6,11 @@ from contextlib import AbstractContextManager
 from pathlib import Path
 from typing import cast
 
-from dubito.cluster import cluster
-
 from dubito import InputError, TrainingError
 from dubito.atomic import write_atomically
 from dubito.cli.output import answer, tell
 from dubito.display import aligned
+from dubito.fit.workers import cluster
 from dubito_bench.executors import SerialExecutor, local_processes
 from dubito_bench.page import figures_page, records_path, write_suite
 from dubito_bench.results import Results

@@ -4,10 +4,10 @@ import numpy as np
 import pandas as pd
 import pytest
 import torch
-from dubito.fit.stage import Batches, descend
 from scipy.spatial import KDTree
 
 from dubito.data.table import TableSchema
+from dubito.fit.training import Batches
 from dubito.nn.inputs import TableTensors
 from dubito.nn.outliers import TableVAE
 
@@ -23,7 +23,9 @@ def trained():
     vae, rows = TableVAE(table, 128, generator), TableTensors.of(table)
     optimiser, batches = torch.optim.Adam(vae.parameters(), 2e-3), Batches(600, 128)
     for _ in range(400):
-        descend(vae.negative_elbo(rows.take(batches.draw(generator)), generator), optimiser)
+        optimiser.zero_grad()
+        vae.negative_elbo(rows.take(batches.draw(generator)), generator).backward()
+        optimiser.step()
     return SimpleNamespace(vae=vae, source=rows)
 
 

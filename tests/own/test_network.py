@@ -7,13 +7,13 @@ from functools import cache
 
 import pytest
 import torch
-from dubito.fit.cost import multiply_adds
 from torch import nn
 from torch.testing import assert_close
 from torch.utils.flop_counter import FlopCounterMode
 
 from dubito import DubitoWarning, InputError
 from dubito.architecture import Architecture, Layer
+from dubito.fit.budget import multiply_adds
 from dubito.nn.anatomy import Anatomy
 from dubito.nn.inputs import AsGiven, PlainTensors
 from dubito.nn.likelihoods import Categorical
