@@ -10,7 +10,7 @@ from contextlib import suppress
 
 import pytest
 from distributed import Client, LocalCluster
-from dubito.cluster import cluster
+from dubito.fit.workers import cluster
 
 from dubito.errors import DubitoWarning, InputError
 from dubito_bench import image_scores

@@ -21,7 +21,7 @@ from dubito.nn.repeats import RepeatedValues
 from dubito.nn.table_network import TableNetwork
 from dubito.runtime.record import OutlierHistogram
 
-_STUDENT_BINS = (0, 12, 48)
+_FEW_BINS, _MANY_BINS = 12, 48
 _SWAPPED = 0.4  # the most of a perturbed row's cells
 _HISTOGRAMS = 6
 _EDGES = np.linspace(-4, 4, 17)  # fixed, so that no edge is a row's value
@@ -72,7 +72,10 @@ class TableProblem(Problem):
         """For a target that is stepped, smooth or noisy. The folds' disagreement is their doubt."""
         tail = self.options.config.bayesian_layers or 0
         smooth = replace(self.template, members=self.members, bayesian_layers=tail)
-        stepped, penalties = replace(smooth, bins=48), {"sparsity": 3.0, "block_dropout": 0.1}
+        stepped, penalties = (
+            replace(smooth, bins=_MANY_BINS),
+            {"sparsity": 3.0, "block_dropout": 0.1},
+        )
         noisy = self.candidate(stepped, column_dropout=0.1, **penalties)
         return [
             self.candidate(stepped, **penalties),
@@ -84,12 +87,9 @@ class TableProblem(Problem):
         """Plain networks. Their first layer is never Bayesian, since it joins the embedding."""
         depth = max(min(2, 1 + self.base.depth), self.tails[0])
         shapes = self._variants(Architecture(layers=(Layer(64),) * depth))
-        repeats = len(self.repeated_values) > 0
-        return [
-            replace(shape, bins=bins, repeats=repeats and bins > 0)
-            for shape in shapes
-            for bins in _STUDENT_BINS
-        ]
+        embeddings = [(0, False), (_FEW_BINS, False), (_MANY_BINS, False)]
+        embeddings += [(_FEW_BINS, True)] if len(self.repeated_values) else []
+        return [replace(shape, bins=b, repeats=r) for shape in shapes for b, r in embeddings]
 
     def student(self, architecture: Architecture, generator: torch.Generator) -> Network:
         """Its tail has a set of weights for each fold."""

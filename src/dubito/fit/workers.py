@@ -81,11 +81,9 @@ def run_each(run: Run, parts: Mapping[str, Callable[[Run], T]]) -> list[T]:
         seconds = (run.deadline - time.monotonic()) / math.ceil(len(parts) / run.workers)
         there = partial(_remotely, default_device(), torch.get_num_threads(), seconds)
         try:
+            runs = (Run(run.seed, Silent(), run.checkpoints, name) for name in parts)
             futures = {
-                name: run.executor.submit(
-                    there, part, Run(run.seed, Silent(), run.checkpoints, name)
-                )
-                for name, part in parts.items()
+                each.name: run.executor.submit(there, parts[each.name], each) for each in runs
             }
             for name, future in futures.items():
                 results[name], notes = future.result()

@@ -31,6 +31,7 @@ from dubito.methods.auto.teacher import Teacher
 from dubito.methods.outliers import exposed
 from dubito.nn.inputs import Batch
 from dubito.nn.network import Network
+from dubito.runtime.record import Finalist
 
 _FIXED_COST = 4_000  # multiply-adds that take as long as reading a row and mixing its answers
 _LUCK = 0.5  # nats, over the root of the rows: the teacher's network is the best of several on them
@@ -56,25 +57,31 @@ def distil(
     problem: Problem, teacher: Teacher, students: Sequence[Trial], outliers: Batch | None, run: Run
 ) -> Trained:
     """The first of the `students` in full or, if that is clearly worse, the teacher's network."""
-    began, recipe, whole = time.monotonic(), problem.recipe, final_part(run)
-    candidate = within_budget(students[0].candidate, run)
-    # The time left after this is for tuning, or for the stand-ins.
-    trial = train(problem, candidate, whole.part(f"student of the {run.name}", SEARCH_TIME))
-    shape, divergence, nll = candidate.architecture, trial.loss, teacher.nll + trial.loss
-    if recipe.tunes_student:
-        tuning = replace(problem.candidate(shape), weights=trial.candidate.weights)
-        trial = train(problem, exposed(problem, tuning, outliers), whole)
-        nll = trial.loss
+    began, whole, own = time.monotonic(), final_part(run), teacher.network
+    own_shape, winner = own.candidate.architecture, within_budget(students[0].candidate, run)
 
-    rows = [finalist(problem, run, shape, nll, divergence)]
-    for other in students[1:]:
-        expected = _final_divergence(problem, other)
-        other_shape = other.candidate.architecture
-        rows.append(finalist(problem, run, other_shape, teacher.nll + expected, expected))
+    def row(trial: Trial, divergence: float) -> Finalist:
+        shape = trial.candidate.architecture
+        return finalist(problem, run, shape, teacher.nll + divergence, divergence)
 
-    own, own_shape = teacher.network, teacher.network.candidate.architecture
-    lead = nll + _penalty(problem, shape) - own.loss - _penalty(problem, own_shape)
-    if lead > _LUCK / math.sqrt(len(problem.validation)) and run.budget.allows(own_shape):
+    def is_behind(nll: float) -> bool:
+        lead = (
+            nll + _penalty(problem, winner.architecture) - own.loss - _penalty(problem, own_shape)
+        )
+        return lead > _LUCK / math.sqrt(len(problem.validation)) and run.budget.allows(own_shape)
+
+    rows = [row(trial, _final_divergence(problem, trial)) for trial in students]
+    if not is_behind(rows[0].nll):
+        # The time left after this is for tuning, or for the stand-ins.
+        trial = train(problem, winner, whole.part(f"student of the {run.name}", SEARCH_TIME))
+        rows[0] = row(trial, trial.loss)
+        if problem.recipe.tunes_student:
+            tuning = replace(
+                problem.candidate(winner.architecture), weights=trial.candidate.weights
+            )
+            trial = train(problem, exposed(problem, tuning, outliers), whole)
+            rows[0] = replace(rows[0], nll=trial.loss)
+    if is_behind(rows[0].nll):
         run.note("No student came close to the teacher, so the teacher's own network is served.")
         trained, rows = served(problem, own), [finalist(problem, run, own_shape, own.loss), *rows]
     else:
@@ -110,7 +117,10 @@ def _cross_fitted(student: Trained, run: Run) -> Trained:
         return student  # no fold saw the rows that calibrate
     shape = replace(candidate.architecture, members=problem.members, bayesian_layers=0)
     blind = Candidate(shape, candidate.schedule, transfer._replace(weights=transfer.blind_weights))
-    stand_ins = served(problem, train(problem, blind, run.part(f"stand-ins of the {run.name}")))
+    # With fewer steps they are a little worse than it, which errs on the safe side.
+    stand_ins = served(
+        problem, train(problem, blind.shortened(0.5), run.part(f"stand-ins of the {run.name}"))
+    )
     return replace(student, stand_in=partial(_outputs, copy.deepcopy(stand_ins.network).cpu()))
 
 
