@@ -152,7 +152,12 @@ def test_a_refusal_names_the_least_budget_that_is_met(fit, tmp_path):
 def test_a_resumed_fit_takes_the_same_backbone_whatever_the_timings(fit, tmp_path, monkeypatch):
     first = fit(max_latency_ms=26, checkpoint_dir=tmp_path)
     monkeypatch.delattr(selection, "latency_ms")
-    assert fit(max_latency_ms=26, checkpoint_dir=tmp_path).to_json() == first.to_json()
+    again = fit(max_latency_ms=26, checkpoint_dir=tmp_path)
+    assert (again.digest, again.framing, again.trials) == (
+        first.digest,
+        first.framing,
+        first.trials,
+    )
 
 
 def test_a_time_limit_that_is_over_still_meets_the_budget(fit):

@@ -78,7 +78,9 @@ def test_a_raw_table_reaches_the_module_encoded():
     y = (X["size"] > 900) ^ (X["city"] == "a")
     with pytest.raises(InputError, match="encoded as 4 columns"):
         dubito.Classifier(network=nn.Linear(2, 2)).fit(X, y)
-    module = nn.Sequential(nn.LazyLinear(32), nn.ReLU(), nn.Linear(32, 2))
+    with torch.random.fork_rng():
+        torch.manual_seed(0)
+        module = nn.Sequential(nn.LazyLinear(32), nn.ReLU(), nn.Linear(32, 2))
     model = dubito.Classifier(method="laplace", network=module, **QUICK).fit(X[:300], y[:300])
     assert model.score(X[300:], y[300:]) > 0.85
     assert model.assess(X[:1].assign(size=1e5))["novelty_columns"][0] == ("size",)
