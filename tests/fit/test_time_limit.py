@@ -6,7 +6,7 @@ from types import SimpleNamespace
 
 import numpy as np
 import pytest
-from sklearn.ensemble import ExtraTreesClassifier, ExtraTreesRegressor
+from sklearn.ensemble import RandomForestClassifier, ExtraTreesRegressor
 
 from dubito.data.targets import Quantity
 from dubito.data.training import TrainingSet
@@ -36,8 +36,8 @@ def clock(monkeypatch):
 
 
 def test_an_expert_that_runs_out_of_time_is_given_up(problem_of, labels, clock):
-    clock.charge(ExtraTreesClassifier, "fit")
-    run = Run(0, Silent(), name="extra trees", deadline=1.5)
+    clock.charge(RandomForestClassifier, "fit")
+    run = Run(0, Silent(), name="pruned trees", deadline=1.5)
     assert fit_expert(replace(problem_of(labels), members=5), run) is None
     assert clock.now == 2
     assert "time_limit" in run.notes[0]

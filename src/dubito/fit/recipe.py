@@ -134,7 +134,9 @@ def for_table(options: FitOptions, rows: int, groups: int, *, has_classes: bool)
     if options.method == "mimo":  # its subnetworks need room
         recipe = replace(recipe, widths=(1.5 * (options.config.members or base.draws),))
     if recipe.family == "joint":
-        recipe = replace(recipe, members=min(5, groups), draws=2)
+        # On a small table of numbers the folds' networks are often served, and each row counts.
+        folds = 5 if has_classes or is_large or options.effort == "quick" else 8
+        recipe = replace(recipe, members=min(folds, groups), draws=2)
     if recipe.distils:
         unused |= {"draws", "kl_weight"}
         recipe = replace(
@@ -142,20 +144,20 @@ def for_table(options: FitOptions, rows: int, groups: int, *, has_classes: bool)
             widths=(0.25, 1.0, 2.0),
             activations=("silu",),
             draws=options.config.members or recipe.members,  # a student has one for each fold
-            muon_boost=10.0,
-            cost_weight=0.0015,
+            muon_boost=5.0,
+            weight_decay=0.1,
+            cost_weight=0.001,
             vae_steps=recipe.vae_steps // 2,  # these outliers need only lie around the rows
             # Classes need fewer steps: they are noisy, and trees take the sharp edges.
-            teacher_rungs=(0.08, 0.2 if has_classes else 0.5),
+            teacher_rungs=(0.08, 0.25 if has_classes else 0.6),
             teacher_time=0.6,
-            experts=("linear model", "boosted trees", "extra trees"),
-            transfer_rows=16_000,
+            experts=("linear model", "boosted trees", *["pruned trees"] * has_classes),
+            transfer_rows=30_000,
             student=Schedule(
                 steps=round(700 * growth**0.3),
                 batch_size=256,
                 learning_rate=0.02,
                 muon_boost=2.0,
-                weight_decay=0.0,
             ),
             student_rungs=(0.06, 0.15),
         )
@@ -328,7 +330,7 @@ def _resolved(
 ) -> Recipe:
     """At the effort, and under the user's settings. None of those is ignored in silence."""
     method, given = options.method, options.config.to_json()
-    uses = _USES[method] - unused - ({"noise"} if has_classes else set())
+    uses = _USES.get(method, _TRAINING) - unused - ({"noise"} if has_classes else set())
     if ignored := sorted(given.keys() - uses):
         warn(f"Method {method!r} has no use for {', '.join(ignored)} on this data.")
     given = {name: value for name, value in given.items() if name in uses}
@@ -353,8 +355,8 @@ def _resolved(
     }
     if student := recipe.student:  # a share of the effort goes further here
         given["student"] = student = replace(student, steps=scaled(student.steps, 0.5))
-        rows_seen = student.steps * student.batch_size
-        given["transfer_rows"] = min(recipe.transfer_rows, rows_seen)
+        most = math.ceil(recipe.transfer_rows * EFFORT_FACTORS[options.effort] ** 0.5)
+        given["transfer_rows"] = min(most, student.steps * student.batch_size)
     return replace(recipe, **given)
 
 

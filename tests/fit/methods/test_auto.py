@@ -80,7 +80,7 @@ def test_a_mean_alone_is_blended_with_an_expert_that_knows_the_noise(problem_of)
     assert blend.nll == pytest.approx(0.5 * np.log(2 * np.pi * np.e * share**2), abs=0.08)
 
 
-@pytest.mark.parametrize("name", ["linear model", "boosted trees", "extra trees"])
+@pytest.mark.parametrize("name", ["linear model", "boosted trees", "pruned trees"])
 def test_no_expert_has_seen_its_folds_rows_or_their_groups(problem_of, name):
     rng, patients = np.random.default_rng(0), np.arange(900) // 12
     X = pd.DataFrame({"code": 1.5 * rng.permutation(75)[patients], "noise": rng.normal(size=900)})
@@ -157,7 +157,7 @@ def test_a_student_of_noise_is_not_calibrated_on_what_it_has_memorised(
 ):
     # Only randomised trees teach, and they know their own training rows by heart.
     def only_trees(experts, problem, generator):
-        shares = torch.tensor([float(e.name == "extra trees") for e in experts]).expand(5, -1)
+        shares = torch.tensor([float(e.name == "pruned trees") for e in experts]).expand(5, -1)
         return blended(experts, problem, generator)._replace(shares=shares)
 
     monkeypatch.setattr(teacher, "blended", only_trees)

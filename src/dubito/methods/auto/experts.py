@@ -29,6 +29,7 @@ _MOST_CELLS = 1_000_000  # of one fold's rows; exact splits get a tenth of that
 _MOST_CLASSES = 10  # for boosting, which grows a tree for each
 _MOST_LEVELS = 32  # trees that split a longer category by its targets overfit
 _PRIOR_ROWS = 20  # by which a level's mean target is shrunk
+_BITS_FOR_A_LEAF = 10.0
 _INNER_FOLDS = 3
 _LEAST_PROBABILITY = 1e-4
 
@@ -119,12 +120,17 @@ def _linear(problem: TableProblem, folds: Folds, seed: int) -> Iterator[Any]:
         yield linear_model.LogisticRegression(C=strength).fit(*rows)
 
 
-def _randomised(problem: TableProblem, folds: Folds, seed: int) -> Iterator[Any]:
-    """Extremely randomised trees (Geurts, Ernst and Wehenkel, 2006)."""
-    is_number = problem.strata is None
-    kind = ensemble.ExtraTreesRegressor if is_number else ensemble.ExtraTreesClassifier
+def _pruned(problem: TableProblem, folds: Folds, seed: int) -> Iterator[Any]:
+    """A forest of short rules for classes: each leaf must save some bits in describing them."""
     for rows, _ in folds:
-        yield kind(40, min_samples_leaf=3, max_features=0.5, random_state=seed).fit(*rows)
+        yield ensemble.RandomForestClassifier(
+            n_estimators=16,
+            criterion="entropy",
+            min_samples_leaf=2,
+            max_features=0.7,
+            ccp_alpha=_BITS_FOR_A_LEAF / len(rows.y),
+            random_state=seed,
+        ).fit(*rows)
 
 
 def _boosted(problem: TableProblem, folds: Folds, seed: int) -> Iterator[Any]:
@@ -147,10 +153,10 @@ def _boosted(problem: TableProblem, folds: Folds, seed: int) -> Iterator[Any]:
             max_iter=min(round(250 * pace), problem.recipe.steps),
             learning_rate=0.08 / pace,
             early_stopping=True,
-            max_leaf_nodes=16,
+            max_leaf_nodes=8,
             min_samples_leaf=5,
-            max_features=0.5,
-            l2_regularization=4.0,
+            max_features=0.4,
+            l2_regularization=1.0,
             categorical_features=cells.short.tolist() or None,
             random_state=seed,
         )
@@ -160,7 +166,7 @@ def _boosted(problem: TableProblem, folds: Folds, seed: int) -> Iterator[Any]:
 _EXPERTS = {
     "linear model": (_linear, 5 * _MOST_CELLS),
     "boosted trees": (_boosted, _MOST_CELLS),
-    "extra trees": (_randomised, _MOST_CELLS // 10),
+    "pruned trees": (_pruned, _MOST_CELLS // 10),
 }
 
 
