@@ -181,7 +181,7 @@ def test_learning_rate_is_not_blamed_where_it_does_not_reach(fit, labels, monkey
 def test_a_model_too_large_to_save_is_refused_before_it_trains(fit, values, monkeypatch):
     monkeypatch.delattr(runner.Run, "stage")
     with pytest.raises(InputError, match="too large for a model file"):
-        fit(values, "ensemble", members=200_000)
+        fit(values, "ensemble", members=400_000)
 
 
 def test_a_checkpoint_that_cannot_be_replaced_does_not_end_the_fit(

@@ -167,7 +167,7 @@ def signal_inputs(
     """Of all the rows at once. With `members` [row, repeat], each row meets only those."""
     parts = []
     for chunk in passes(network, task, inputs):
-        if members is not None:
+        if members is not None and network.members > 1:
             chunk = replace(chunk, components=chunk.components.of_members(members[chunk.rows]))
         own = vars(chunk.signal_inputs())
         parts.append({name: part for name, part in own.items() if isinstance(part, np.ndarray)})
