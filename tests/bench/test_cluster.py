@@ -10,9 +10,9 @@ from contextlib import suppress
 
 import pytest
 from distributed import Client, LocalCluster
-from dubito.fit.workers import cluster
 
 from dubito.errors import DubitoWarning, InputError
+from dubito.fit.workers import cluster
 from dubito_bench import image_scores
 from dubito_bench.executors import SerialExecutor, local_processes
 from dubito_bench.results import Results

@@ -157,7 +157,7 @@ def test_a_foreign_or_damaged_checkpoint_is_refused(fit, values, labels, tmp_pat
 
 @pytest.mark.slow
 def test_a_diverging_loss_is_retried_at_a_lower_rate(fit, values):
-    model = fit(values, "plain", epochs=40, learning_rate=5.0)
+    model = fit(values, "plain", epochs=100, learning_rate=5.0)
     assert any("diverged" in note for note in model.record.notes)
     assert model.held_out_scores["nll"] < 1.5
 

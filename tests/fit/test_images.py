@@ -132,7 +132,9 @@ def test_resnet50_has_its_known_size():
 @pytest.mark.slow
 @pytest.mark.parametrize("method", METHODS)
 def test_every_method_reads_digits(fit, few_digits, digits, method):
-    config = {"widths": [0.5]} | ({"members": 2} if method == "ensemble" else {})
+    config = {"widths": [0.25 if method == "nas" else 0.5]} | (
+        {"members": 2} if method == "ensemble" else {}
+    )
     model = fit(few_digits, method, options={"augment": "none"}, epochs=12, **config)
     assert (model.predict(digits[0][500:800]) == digits[1][500:800]).mean() > 0.7
     assert bool(model.record.teacher) == (method == "auto")
@@ -142,7 +144,7 @@ def test_every_method_reads_digits(fit, few_digits, digits, method):
 def test_regression_on_images(fit, digits):
     ink = digits[0].sum(axis=(1, 2))
     data = TrainingSet.prepare(digits[0][:500], ink[:500], target_type=Quantity)
-    model = fit(data, "auto", epochs=20, widths=[0.5])
+    model = fit(data, "auto", epochs=8, widths=[0.5])
     assert np.corrcoef(model.predict(digits[0][500:]), ink[500:])[0, 1] > 0.8
     assert model.record.augmentations == ()
 

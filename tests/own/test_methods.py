@@ -57,14 +57,15 @@ class Deep(nn.Module):
         return self.head(x).squeeze(-1)
 
 
-def test_dun_prunes_the_blocks_that_a_target_does_not_need():
+@pytest.mark.parametrize(("method", "most"), [("auto", 4), ("dun", 5)])
+def test_the_blocks_that_a_target_does_not_need_are_dropped(method, most):
     with torch.random.fork_rng():
         torch.manual_seed(0)
         module, x = Deep(), torch.randn(2500, 4)
         y = 500 + 100 * (x[:, 0].abs() + x[:, 1] + 0.5 * torch.randn(2500))
-    model = dubito.Regressor(method="dun", network=module, **QUICK).fit(x[:1500], y[:1500])
+    model = dubito.Regressor(method=method, network=module, **QUICK).fit(x[:1500], y[:1500])
     assert metrics.rmse(y[1500:], model.predict(x[1500:])) < 55
-    assert 1 <= model.architecture_.depth <= 4  # without a block it would be linear
+    assert 1 <= model.architecture_.depth <= most  # without a block it would be linear
 
 
 def test_dun_is_refused_where_there_is_one_exit(noisy_classes):

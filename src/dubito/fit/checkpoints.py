@@ -32,7 +32,6 @@ from dubito.runtime.migrations import lifted_snapshot
 FORMAT = 3
 
 _MANIFEST, _LOCK, _ASIDE = "checkpoint.json", "checkpoint.lock", "set-aside"
-_DIGEST_BYTES = 32
 _ROUNDING = 1e-4  # by which two machines may differ, as a share of a value
 _REMEDY = "Name an empty checkpoint directory, or delete this one, to start again."
 
@@ -170,8 +169,8 @@ def fresh_seed() -> int:
 
 def _read(path: Path) -> tuple[str, dict[str, Tensor]]:
     """A stage file's digest, and its tensors."""
-    stored = path.read_bytes()
-    digest, content = stored[:_DIGEST_BYTES], stored[_DIGEST_BYTES:]
+    with path.open("rb") as file:
+        digest, content = file.read(hashlib.sha256().digest_size), file.read()
     if hashlib.sha256(content).digest() != digest:
         raise InputError(f"{path} is damaged. Delete it, and that stage will be run again.")
     return digest.hex(), safetensors.torch.load(content)

@@ -14,7 +14,9 @@ ROWS_TO_CALIBRATE_APART = 10_000
 
 _CALIBRATION_FOLDS = 10  # one of them is set apart
 _VALIDATION_FOLDS, _VALIDATION_FOLDS_OF_MANY = 7, 25  # the second where it need not calibrate
-_MOST_HELD_OUT = 5_000
+
+MOST_HELD_OUT = 5_000
+"""So many rows are enough to stop on or to calibrate with."""
 
 
 @dataclass(frozen=True)
@@ -73,7 +75,7 @@ def partition_in_time(
     divides its latest rows at random: half stop the training, and the others calibrate.
     """
     is_large = len(groups) >= ROWS_TO_CALIBRATE_APART
-    rows = min(round(LATEST_SHARE * len(groups)), 2 * _MOST_HELD_OUT)
+    rows = min(round(LATEST_SHARE * len(groups)), 2 * MOST_HELD_OUT)
     validation = calibration = latest = latest_rows(times, groups, strata, rows, rng)
     if is_large and len(np.unique(groups[latest])) >= 2 * _CALIBRATION_FOLDS:
         fold = _folds(latest, groups, strata, 2, rng)
@@ -94,7 +96,7 @@ def hold_out(
     among: Bools, groups: Ints, strata: Ints | None, folds: int, rng: np.random.Generator
 ) -> Bools:
     """[row] about one in `folds` of the rows `among`, and no class's last rows."""
-    folds = min(max(folds, int(among.sum()) // _MOST_HELD_OUT), len(np.unique(groups[among])))
+    folds = min(max(folds, int(among.sum()) // MOST_HELD_OUT), len(np.unique(groups[among])))
     return _sparing_classes(_folds(among, groups, strata, folds, rng) == 0, among, groups, strata)
 
 

@@ -19,7 +19,7 @@ from dubito.data.encoded import EncodedImages
 from dubito.data.training import TrainingSet
 from dubito.errors import InputError
 from dubito.fit.budget import LANES, multiply_adds, stored_weights
-from dubito.fit.partition import Partition, partition, partition_in_time
+from dubito.fit.partition import MOST_HELD_OUT, Partition, partition, partition_in_time
 from dubito.fit.recipe import Recipe
 from dubito.fit.run import Run
 from dubito.fit.training import Schedule, TransferSet
@@ -32,7 +32,6 @@ from dubito.nn.outliers import VAE
 from dubito.runtime.file import check_can_be_saved
 
 _LEAST_WEIGHT = 1e-9  # of the mean; smaller ones would vanish in float32
-_MOST_VALIDATION_ROWS = 5_000  # enough to stop on; more would cost as much as the training
 
 
 @dataclass(frozen=True, eq=False)
@@ -108,7 +107,7 @@ class Problem(ABC):
 
     @cached_property
     def validation(self) -> Examples[Rows]:
-        return self._examples(self.rows.validates, _MOST_VALIDATION_ROWS)
+        return self._examples(self.rows.validates, MOST_HELD_OUT)
 
     def divided(self, trains: Bools, validates: Bools) -> Self:
         """With this division of the rows [row], for one member."""

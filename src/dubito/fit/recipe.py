@@ -15,6 +15,7 @@ import numpy as np
 from dubito.architecture import ACTIVATIONS, Family, OwnArchitecture, Shape
 from dubito.config import ControllerKind, DepthObjective, FitOptions, Noise, PruningRule
 from dubito.errors import InputError, warn
+from dubito.fit.templates import LARGEST_SIDE
 from dubito.fit.training import Schedule
 
 EFFORT_FACTORS = {"quick": 0.25, "standard": 1.0, "thorough": 3.0, "paper": 1.0}
@@ -22,7 +23,6 @@ PUBLISHED_EPOCHS = 100
 
 _EVERY_LAYER = 1_000  # as a length of Bayesian tail: more than any network has
 _SMALL_TABLE, _LARGE_TABLE = 2_000, 6_000  # rows; from the first on, the steps grow
-_LENET_SIDE = 40  # small grey images get LeNet
 _VALUES_PER_BATCH = 100_000_000  # of all the layers' outputs in the user's network
 _SMALL_NETWORK = 100_000  # weights; a larger one of the user's gets a lower rate
 
@@ -167,7 +167,7 @@ def for_table(options: FitOptions, rows: int, groups: int, *, has_classes: bool)
 def for_images(options: FitOptions, rows: int, shape: Shape, *, has_classes: bool) -> Recipe:
     """For the templates of images that are learnt from scratch."""
     base, is_grey = _of_method(options), shape[2] == 1
-    usual = "lenet" if is_grey and max(shape[:2]) <= _LENET_SIDE else "resnet"
+    usual = "lenet" if is_grey and max(shape[:2]) <= LARGEST_SIDE else "resnet"
     is_lenet, batch_size = (
         (options.config.template or usual) == "lenet",
         128 if rows >= 5000 else 64,

@@ -2,7 +2,8 @@
 
 from dubito.architecture import Architecture, ConvBlock, Layer
 
-_WORKING_SIDE = 32  # larger images are brought down to this by strided layers
+LARGEST_SIDE = 40
+"""That the templates were made for. Larger images are brought down to it by strided layers."""
 
 
 def chain_template(name: str, side: int, depth: int | None = None) -> Architecture:
@@ -80,7 +81,7 @@ def _resnet50_blocks() -> list[ConvBlock]:
 
 def _reducers(side: int, width: int) -> list[ConvBlock]:
     """One strided layer for each doubling past the size that the templates were made for."""
-    halvings = (-(-side // (_WORKING_SIDE * 5 // 4)) - 1).bit_length()
+    halvings = (-(-side // LARGEST_SIDE) - 1).bit_length()
     return [_block(width, stride=2)] * halvings
 
 

@@ -26,7 +26,6 @@ _AVERAGING_WINDOW = 0.02  # share of the steps over which weights are averaged
 _CHECK_GROWTH = 1.25  # the gap between validations grows by this factor
 _GATE_BOOST = 5.0  # gates must move faster than their weights, and new exits than a trained trunk
 _VALIDATION_DRAWS = 3
-_FEWEST_CHUNKS = 5  # of validation rows, to tell two sets of weights apart
 
 
 class DivergedError(ArithmeticError):
@@ -214,24 +213,17 @@ class Training(Stage):
     @property
     def finished(self) -> bool:
         patience = self.schedule.patience
-        if patience is None or self._favours_last:  # one lucky check must not forestall the decline
-            return False
-        return bool(self.last_check > 2 * self.best_step + patience)
+        return patience is not None and bool(self.last_check > 2 * self.best_step + patience)
 
     def conclude(self) -> None:
         # A network may start nearly exact, and losing up to a nat of that is no divergence.
         if not self.least_nll < max(float(self.first_nll), 1.0) + 1:
             raise DivergedError
-        if self._favours_last:
+        if self.schedule.favours_last and len(self.validation_rows) > self.schedule.batch_size:
             # The best of many checks owes much to luck, and the declining rate gives a real gain.
             excess = self._losses(self.averaged) - self._losses(self.best)  # [chunk]
             if excess.mean() <= 2 * excess.std() / len(excess) ** 0.5:
                 self.best.load_state_dict(self.averaged.state_dict())
-
-    @property
-    def _favours_last(self) -> bool:
-        fewest = _FEWEST_CHUNKS * self.schedule.batch_size
-        return self.schedule.favours_last and len(self.validation_rows) >= fewest
 
     def _check(self, steps: int) -> None:
         nll = self._validate()

@@ -19,11 +19,11 @@ from dubito.nn.network import Network
 from dubito.runtime.labelled import StandIn
 from dubito.runtime.record import Finalist
 
-SEARCH_TIME = 0.3
-"""The share of what a time limit leaves that goes to any search."""
+# Shares of what a time limit leaves.
+SEARCH_TIME = 0.3  # for each search or trial, and kept back in case a network proves too slow
+MAKING_TIME = 0.1  # for making up rows, or labelling them
 
 _REDUCTION = 3  # from one rung to the next, one candidate in so many goes on
-_TIME_BEFORE_REFIT = 0.7  # under a latency budget, the rest is kept for a cheaper network
 
 
 class Trial(NamedTuple):
@@ -138,7 +138,7 @@ def within_budget(candidate: Candidate, run: Run) -> Candidate:
 
 def final_part(run: Run) -> Run:
     """For the training of the network that will be served."""
-    return run.part(run.name, _TIME_BEFORE_REFIT if run.budget.costs else 1.0)
+    return run.part(run.name, 1 - SEARCH_TIME if run.budget.costs else 1.0)
 
 
 def train_final(problem: Problem, candidate: Candidate, run: Run) -> Trained:

@@ -62,13 +62,10 @@ def torch_settings(device: torch.device, n_jobs: int | None) -> Iterator[None]:
         stack.enter_context(torch.inference_mode(False))
         stack.enter_context(torch.enable_grad())
         stack.enter_context(torch.autocast(device.type, enabled=False))
-        if device.type == "cuda":  # else it may sum in any order, and a seed would not repeat
+        if device.type == "cuda":  # else cuDNN may sum in any order, and a seed would not repeat
             for flag, value in (("deterministic", True), ("benchmark", False)):
                 stack.callback(setattr, cudnn, flag, getattr(cudnn, flag))
                 setattr(cudnn, flag, value)
-            if not torch.are_deterministic_algorithms_enabled():
-                stack.callback(torch.use_deterministic_algorithms, False)
-                torch.use_deterministic_algorithms(True, warn_only=True)
         if device != default_device():  # the context slows every call a little
             stack.enter_context(device)
         yield

@@ -15,7 +15,7 @@ from torch.nn import functional
 from dubito.fit.problem import Problem
 from dubito.fit.run import Run
 from dubito.fit.training import TransferSet
-from dubito.fit.trials import Trial, served, successive_halving
+from dubito.fit.trials import MAKING_TIME, SEARCH_TIME, Trial, served, successive_halving
 from dubito.fit.workers import run_each
 from dubito.methods.auto.experts import fit_expert
 from dubito.methods.outliers import rows_to_keep
@@ -25,7 +25,6 @@ from dubito.nn.network import Network
 from dubito.nn.objectives import TEMPERATURES
 from dubito.runtime.record import TeacherPart
 
-_EXPERTS_TIME, _LABELLING_TIME = 0.3, 0.15  # shares of the time left
 _BLEND_ROUNDS, _BAGS = 6, 3  # for each fold
 _LEAST_SHARE = 0.04  # an expert with less is not worth the time that it takes to answer
 _CELLS_AT_ONCE, _CELLS_OF_A_BAG = 20_000, 5_000  # rows times outputs
@@ -64,7 +63,7 @@ def train_teacher(problem: Problem, run: Run) -> Teacher:
     """Each setting trains as one batched network over the folds, and the best trains on."""
     recipe = problem.recipe
     parts = dict.fromkeys(recipe.experts, partial(fit_expert, problem))
-    models = zip(parts, run_each(run.part("experts", _EXPERTS_TIME), parts), strict=True)
+    models = zip(parts, run_each(run.part("experts", SEARCH_TIME), parts), strict=True)
     trials = successive_halving(problem, run, "teacher", problem.teachers(), recipe.teacher_rungs)
 
     experts = list[Expert]()
@@ -115,7 +114,7 @@ def transfer_set(
     chunks = [*torch.arange(held_out).split(size), *shuffled.split(size)]
     labels = (teacher(everything.take(chunk), problem.likelihood) for chunk in chunks)
     least = -(-held_out // size) + 1
-    outputs = run.part("labelling", _LABELLING_TIME).in_time(labels, len(chunks), least=least)
+    outputs = run.part("labelling", MAKING_TIME).in_time(labels, len(chunks), least=least)
     done = torch.cat(chunks[: len(outputs)])
     return TransferSet(
         everything.take(done),
