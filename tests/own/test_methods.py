@@ -65,7 +65,8 @@ def test_the_blocks_that_a_target_does_not_need_are_dropped(method, most):
         y = 500 + 100 * (x[:, 0].abs() + x[:, 1] + 0.5 * torch.randn(2500))
     model = dubito.Regressor(method=method, network=module, **QUICK).fit(x[:1500], y[:1500])
     assert metrics.rmse(y[1500:], model.predict(x[1500:])) < 55
-    assert 1 <= model.architecture_.depth <= most  # without a block it would be linear
+    blocks = len(model.architecture_.hidden) // 2
+    assert 1 <= blocks <= most  # without a block it would be linear
 
 
 def test_dun_is_refused_where_there_is_one_exit(noisy_classes):

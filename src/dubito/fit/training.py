@@ -283,6 +283,8 @@ class TransferSet(NamedTuple):
 class Distillation(Stage):
     """Descends KL(teacher || student). Each fold's teacher has a draw or a member to itself."""
 
+    steps_taken: Tensor
+
     def __init__(
         self,
         network: Network,
@@ -293,8 +295,10 @@ class Distillation(Stage):
         super().__init__(generator)
         self.network, self.transfer, self.batch_size = network, transfer, schedule.batch_size
         self.optimisers = schedule.optimisers(network)
+        self.register_buffer("steps_taken", torch.tensor(0))
 
     def step(self, index: int, done: float) -> None:
+        self.steps_taken.fill_(index + 1)
         inputs, outputs, weights, _, held_out = self.transfer
         rows = torch.randint(held_out, len(inputs[0]), (self.batch_size,), generator=self.generator)
         exits = self.network(inputs.take(rows)).transpose(0, 1).flatten(1, 2)

@@ -72,7 +72,8 @@ def train(problem: Problem, candidate: Candidate, run: Run) -> Trial:
 
     stage = run.stage(make, schedule.steps)
     if isinstance(stage, Distillation):
-        trained = replace(candidate, weights=stage.network.state_dict())
+        taken = replace(schedule, steps=int(stage.steps_taken))  # a time limit may have cut it
+        trained = replace(candidate, schedule=taken, weights=stage.network.state_dict())
         return Trial(trained, stage.held_out_divergence())
     best_step = int(stage.best_step)
     useful_steps = best_step if best_step < schedule.steps / 2 else math.inf

@@ -173,8 +173,7 @@ def test_a_student_far_behind_its_teacher_is_not_given_the_teachers_scores(alway
     config = Config(widths=[1 / 64], epochs=10, members=2)
     model = dubito.Classifier(effort="quick", config=config, random_state=0).fit(*rules(800, 0))
     X, y = rules(4000, 1)
-    # The teacher's is over 0.9. Its stand-ins train for less long, and may score below it.
-    assert -0.1 < model.held_out_scores_["accuracy"] - model.score(X, y) < 0.03
+    assert model.held_out_scores_["accuracy"] == pytest.approx(model.score(X, y), abs=0.05)
     sets = model.assess(X)["prediction_set"]
     assert np.mean([label in labels for label, labels in zip(y, sets, strict=True)]) > 0.86
 

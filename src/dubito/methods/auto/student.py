@@ -71,16 +71,15 @@ def distil(
         return lead > _LUCK / math.sqrt(len(problem.validation)) and run.budget.allows(own_shape)
 
     rows = [row(trial, _final_divergence(problem, trial)) for trial in students]
-    if not is_behind(rows[0].nll):
-        # The time left after this is for tuning, or for the stand-ins.
-        trial = train(problem, winner, whole.part(f"student of the {run.name}", SEARCH_TIME))
+    first = whole.part(f"student of the {run.name}", SEARCH_TIME)
+    if problem.recipe.tunes_student:
+        trial = train(problem, winner, first)
+        tuning = replace(problem.candidate(winner.architecture), weights=trial.candidate.weights)
+        divergence, trial = trial.loss, train(problem, exposed(problem, tuning, outliers), whole)
+        rows[0] = finalist(problem, run, winner.architecture, trial.loss, divergence)
+    elif not is_behind(rows[0].nll):
+        trial = train(problem, replace(winner, weights=None), first)  # afresh, like its stand-ins
         rows[0] = row(trial, trial.loss)
-        if problem.recipe.tunes_student:
-            tuning = replace(
-                problem.candidate(winner.architecture), weights=trial.candidate.weights
-            )
-            trial = train(problem, exposed(problem, tuning, outliers), whole)
-            rows[0] = replace(rows[0], nll=trial.loss)
     if is_behind(rows[0].nll):
         run.note("No student came close to the teacher, so the teacher's own network is served.")
         trained, rows = served(problem, own), [finalist(problem, run, own_shape, own.loss), *rows]
@@ -111,16 +110,14 @@ def _cross_fitted(student: Trained, run: Run) -> Trained:
 
     It has seen every row through its teacher, so its own answers there are too good to calibrate
     it. Each stand-in learns from one fold's teacher, and from nothing made of that fold's rows.
+    It takes as many steps as the student did: one that is less sure would give it too small sets.
     """
     problem, candidate, transfer = student.problem, student.candidate, student.candidate.objective
     if problem.rows.held_out.members is None or not isinstance(transfer, TransferSet):
         return student  # no fold saw the rows that calibrate
     shape = replace(candidate.architecture, members=problem.members, bayesian_layers=0)
     blind = Candidate(shape, candidate.schedule, transfer._replace(weights=transfer.blind_weights))
-    # With fewer steps they are a little worse than it, which errs on the safe side.
-    stand_ins = served(
-        problem, train(problem, blind.shortened(0.5), run.part(f"stand-ins of the {run.name}"))
-    )
+    stand_ins = served(problem, train(problem, blind, run.part(f"stand-ins of the {run.name}")))
     return replace(student, stand_in=partial(_outputs, copy.deepcopy(stand_ins.network).cpu()))
 
 
