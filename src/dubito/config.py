@@ -126,8 +126,8 @@ class Config:
     Attributes:
         template: The shape that the widths apply to: `mlp` on tables; `lenet`, `resnet` or,
             for methods that do not search, `resnet50` on images.
-        widths: Multiples of the template's base width. A search chooses among them for each
-            layer; the other methods take exactly one.
+        widths: Multiples of the template's base width. `nas` chooses among them for each
+            layer, and `auto` one for its student. The other methods take exactly one.
         activations: Names of activation functions, chosen likewise.
         kernels: Odd kernel sizes, chosen likewise.
         bayesian_layers: How many layers, counted back from the output, are variational.
@@ -157,9 +157,9 @@ class Config:
         prune: Drop the blocks past the posterior's `mode`, its `mean`, or the first depth
             that is `near_max`, within 95% of the mode's probability. Or past the first depth
             that does as well on the `validation` rows, which is the default for your own network.
-        epochs: Passes over the training rows in each stage. On images the search and its VAE
-            take as many steps at half the batch size, unless the effort is `paper`.
-        learning_rate: Adam's peak rate for the weights. Muon's, for convolutions, is in proportion.
+        epochs: Passes over the training rows in a whole stage; a rung of a halving takes a share.
+            On images the search and its VAE take half the batch size, unless the effort is `paper`.
+        learning_rate: Adam's peak rate for the weights. Muon's is in proportion.
 
     Examples:
         >>> Config(max_depth=5, widths=[0.5, 1])

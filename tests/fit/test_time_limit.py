@@ -14,6 +14,7 @@ from dubito.fit import pipeline, workers
 from dubito.fit import run as runner
 from dubito.fit.checkpoints import Checkpoints
 from dubito.fit.run import Run
+from dubito.fit.trials import train
 from dubito.methods.auto.experts import fit_expert
 from dubito.progress import Silent
 
@@ -113,3 +114,9 @@ def test_a_limit_that_has_passed_still_gives_a_model(fit, values, make_table, ti
     model = fit(values, method, options={"time_limit": 0.01})
     assert any("time_limit" in note for note in model.record.notes)
     assert (model.assess(make_table(5, 1)[0])["epistemic_std"] > 0).all()
+
+
+def test_a_stage_that_the_clock_cuts_short_has_not_overfitted(problem_of, values, ticks):
+    problem = problem_of(values, method="plain")
+    trial = train(problem, problem.candidate(problem.template), Run(0, Silent(), deadline=4))
+    assert trial.useful_steps == np.inf

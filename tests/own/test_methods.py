@@ -139,3 +139,13 @@ def test_auto_keeps_to_max_depth_even_where_the_whole_network_is_better():
     model = dubito.Regressor(network=module, config=config, **QUICK)
     model.fit(x, module(x).detach(), calibration="split")
     assert len(model.architecture_.hidden) <= 3  # the stem, and one block's two layers
+
+
+def test_the_teacher_of_a_narrower_copy_is_the_whole_network(noisy_classes, monkeypatch):
+    monkeypatch.setattr("dubito.methods.auto.student._LUCK", -np.inf)  # the teacher always wins
+    module, _, unseen, _ = noisy_classes
+    config = Config(widths=[0.125], epochs=1, learning_rate=1e-9)
+    model = dubito.Classifier(network=module, config=config, **QUICK)
+    results = model.fit(*unseen, calibration="split").search_results_.set_index("role")
+    assert results.loc[["student"], "chosen"].any()
+    assert results.loc["teacher", "nll"] < results.loc[["student"], "nll"].min()

@@ -20,7 +20,7 @@ from dubito.data.training import TrainingSet
 from dubito.errors import InputError, gist
 from dubito.fit.adoption import EXAMPLE_ROWS, TRAINED_ERROR, adopt, came_trained
 from dubito.fit.images import augmentation_for
-from dubito.fit.problem import Problem
+from dubito.fit.problem import Candidate, Problem
 from dubito.fit.recipe import for_own_network
 from dubito.fit.workers import torch_settings
 from dubito.nn.anatomy import Anatomy
@@ -99,15 +99,21 @@ class OwnProblem(Problem):
 
     @property
     def base(self) -> OwnArchitecture:
-        """A teacher has no exits, so that it can stay as it came, unless `max_depth` cuts it."""
-        recipe = self.recipe
-        is_whole = recipe.family == "chain" or (recipe.distils and recipe.max_depth is None)
-        return self.anatomy.architecture if is_whole else self._with_exits()
+        return self.anatomy.architecture if self.recipe.family == "chain" else self._with_exits()
 
     @property
     def fixed_layers(self) -> int:
         # Changing many trained layers at once leaves nothing of the training to compare paths by.
         return max(len(self.base.hidden) - _LAYERS_SEARCHED_IF_TRAINED, 0) * self.is_trained
+
+    def teachers(self) -> list[Candidate]:
+        """The whole network, with no exits, so that it can stay as it came."""
+        whole, tail = self.anatomy.architecture, self.tails[0]
+        return [self.candidate(replace(whole, bayesian_layers=tail, noise=self.recipe.noise))]
+
+    @property
+    def may_serve_teacher(self) -> bool:
+        return self.anatomy.architecture.hidden in [shape.hidden for shape in self.students()]
 
     def students(self) -> list[Architecture]:
         """The network, and some of its first blocks, with an exit after each."""

@@ -246,10 +246,7 @@ def measure_budget(limit_ms: float, problem: Problem, run: Run) -> Budget:
         return timings
 
     costs = [problem.cost(probe) for probe in probes]
-    budget = Budget(limit_ms, problem.cost, costs, run.remembered("cost model", measure))
-    if not all(map(budget.allows, problem.servable)):
-        run.note("The network was made smaller to keep within max_latency_ms.")
-    return budget
+    return Budget(limit_ms, problem.cost, costs, run.remembered("cost model", measure))
 
 
 def untrained_model(architecture: Architecture, problem: Problem) -> Model:

@@ -205,6 +205,11 @@ class Problem(ABC):
         """The networks from which `auto` makes its teacher."""
         return [self.candidate(self.template)]
 
+    @property
+    def may_serve_teacher(self) -> bool:
+        """Whether the teacher's networks keep to the user's widths, activations and depth."""
+        return True
+
     @abstractmethod
     def students(self) -> list[Architecture]:
         """The space in which `auto` searches."""

@@ -261,6 +261,7 @@ def for_own_network(
     if recipe.distils:
         recipe = replace(_with_costly_rows(recipe), teacher_time=0.4)
     unused = {"template", "kernels", "skips", "outlier_weight"}
+    unused |= {"beta"} if recipe.distils else set()
     unused |= {"members"} if options.method == "auto" else set()
     return _resolved(recipe, options, rows, (), unused, has_classes=has_classes)
 
@@ -354,6 +355,10 @@ def _resolved(
         name: scaled(getattr(recipe, name)) for name in ("steps", "vae_steps", "search_steps")
     }
     if student := recipe.student:  # a share of the effort goes further here
+        if recipe.tunes_student:
+            student = replace(
+                student, learning_rate=given.get("learning_rate", recipe.learning_rate)
+            )
         given["student"] = student = replace(student, steps=scaled(student.steps, 0.5))
         most = math.ceil(recipe.transfer_rows * EFFORT_FACTORS[options.effort] ** 0.5)
         given["transfer_rows"] = min(most, student.steps * student.batch_size)

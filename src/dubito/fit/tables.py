@@ -68,10 +68,15 @@ class TableProblem(Problem):
         blocks = (Layer(64),) * depth
         return Architecture(family="joint", layers=blocks, stream_width=64, tail=Layer(32))
 
-    def teachers(self) -> list[Candidate]:
-        """For a target that is stepped, smooth or noisy. The folds' disagreement is their doubt."""
+    @property
+    def _folds(self) -> Architecture:
+        """A network for each fold. Their disagreement is their doubt, so they need no tail."""
         tail = self.options.config.bayesian_layers or 0
-        smooth = replace(self.template, members=self.members, bayesian_layers=tail)
+        return replace(self.template, members=self.members, bayesian_layers=tail)
+
+    def teachers(self) -> list[Candidate]:
+        """For a target that is stepped, smooth or noisy."""
+        smooth = self._folds
         stepped, penalties = (
             replace(smooth, bins=_MANY_BINS),
             {"sparsity": 3.0, "block_dropout": 0.1},
@@ -156,8 +161,7 @@ class FeatureProblem(TableProblem):
         return "backbone"
 
     def teachers(self) -> list[Candidate]:
-        smooth = super().teachers()[1].architecture
-        return [self.candidate(smooth, block_dropout=0.1, column_dropout=0.4)]
+        return [self.candidate(self._folds, block_dropout=0.1, column_dropout=0.4)]
 
     def students(self) -> list[Architecture]:
         return [shape for shape in super().students() if not shape.bins]

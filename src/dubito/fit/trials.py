@@ -20,14 +20,16 @@ from dubito.runtime.labelled import StandIn
 from dubito.runtime.record import Finalist
 
 # Shares of what a time limit leaves.
-SEARCH_TIME = 0.3  # for each search or trial, and kept back in case a network proves too slow
+SEARCH_TIME = 0.3  # for a step that more steps must follow, such as a search, or a possible refit
 MAKING_TIME = 0.1  # for making up rows, or labelling them
+
+MADE_SMALLER = "The network was made smaller to keep within max_latency_ms."
 
 _REDUCTION = 3  # from one rung to the next, one candidate in so many goes on
 
 
 class Trial(NamedTuple):
-    """A candidate after some training, in a form that can cross to another process."""
+    """A candidate after some training."""
 
     candidate: Candidate  # with the weights that it has reached
     loss: float  # the NLL on the validation rows, or the divergence from a teacher
@@ -76,7 +78,7 @@ def train(problem: Problem, candidate: Candidate, run: Run) -> Trial:
         trained = replace(candidate, schedule=taken, weights=stage.network.state_dict())
         return Trial(trained, stage.held_out_divergence())
     best_step = int(stage.best_step)
-    useful_steps = best_step if best_step < schedule.steps / 2 else math.inf
+    useful_steps = best_step if best_step < stage.last_check / 2 or stage.finished else math.inf
     trained = replace(candidate, weights=stage.best.state_dict())
     return Trial(trained, float(stage.best_nll), useful_steps)
 
@@ -98,19 +100,23 @@ def successive_halving(
     order, left = list(trials), len(trials)
     for rung, share in enumerate(rungs):
         going = [i for i in order[:left] if trials[i].useful_steps == math.inf]
-        parts = {
-            f"{name} {i}" + f" rung {rung + 1}" * bool(rung): partial(
-                train, problem, trials[i].candidate.shortened(share)
-            )
-            for i in going
-        }
-        results = run_each(run.part(name, 1 / (len(rungs) - rung)), parts)
-        for i, trial in zip(going, results, strict=True):
-            reached = replace(trials[i].candidate, weights=trial.candidate.weights)
-            trials[i] = trial._replace(candidate=reached, share=trials[i].share + share)
+        names = (f"{name} {i}" + f" rung {rung + 1}" * bool(rung) for i in going)
+        parts = (partial(_outcome, problem, trials[i].candidate.shortened(share)) for i in going)
+        outcomes = run_each(
+            run.part(name, 1 / (len(rungs) - rung)), dict(zip(names, parts, strict=True))
+        )
+        for i, (weights, loss, useful_steps) in zip(going, outcomes, strict=True):
+            reached = replace(trials[i].candidate, weights=weights)
+            trials[i] = Trial(reached, loss, useful_steps, trials[i].share + share)
         order[:left] = sorted(order[:left], key=lambda i: score(trials[i]))
         left = max(1, round(left / _REDUCTION))
     return [trials[i] for i in order]
+
+
+def _outcome(problem: Problem, candidate: Candidate, run: Run) -> tuple[Any, float, float]:
+    """A trial without its transfer set, which a worker need not send back."""
+    trial = train(problem, candidate, run)
+    return trial.candidate.weights, trial.loss, trial.useful_steps
 
 
 def at_best_rate(problem: Problem, run: Run, candidate: Candidate) -> Trial:
@@ -134,6 +140,7 @@ def within_budget(candidate: Candidate, run: Run) -> Candidate:
     """Itself, or else the largest smaller network that the budget allows."""
     if (allowed := run.budget.largest_allowed(candidate.architecture)) == candidate.architecture:
         return candidate
+    run.note(MADE_SMALLER)
     return replace(candidate, architecture=allowed, weights=None)
 
 

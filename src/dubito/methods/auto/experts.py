@@ -26,6 +26,7 @@ from dubito.fit.tables import TableProblem
 from dubito.nn.inputs import Batch, Examples, Rows
 
 _MOST_CELLS = 1_000_000  # of one fold's rows; exact splits get a tenth of that
+_AMPLE_SECONDS = 120  # of a time limit, for that many
 _MOST_CLASSES = 10  # for boosting, which grows a tree for each
 _MOST_LEVELS = 32  # trees that split a longer category by its targets overfit
 _PRIOR_ROWS = 20  # by which a level's mean target is shrunk
@@ -80,7 +81,10 @@ def fit_expert(problem: Problem, run: Run) -> CrossFitted | None:
     rng, (fit, most_cells) = np.random.default_rng(run.seed_for(run.name)), _EXPERTS[run.name]
     features = problem.embedding(Architecture()) if fit is _linear else _Cells(problem)
     width = features(problem.training.inputs.take(torch.arange(1))).shape[1]
-    most = max(most_cells // width, problem.recipe.batch_size)
+    # A fold's fit cannot be cut short, so many classes or a short time limit give it fewer rows.
+    pace = min(1.0, (problem.options.time_limit or math.inf) / _AMPLE_SECONDS)
+    cells_per_row = width * max(1.0, classes / _MOST_CLASSES)
+    most = max(int(pace * most_cells / cells_per_row), problem.recipe.batch_size)
 
     def of_fold(examples: Examples[Rows], fold: int) -> _Rows:
         own = rng.permutation(examples.weights[fold].nonzero()[:, 0].cpu().numpy())[:most]

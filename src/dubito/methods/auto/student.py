@@ -17,6 +17,7 @@ from dubito.fit.problem import Candidate, Problem
 from dubito.fit.run import Run
 from dubito.fit.training import TransferSet
 from dubito.fit.trials import (
+    MADE_SMALLER,
     SEARCH_TIME,
     Trained,
     Trial,
@@ -41,9 +42,11 @@ def search(problem: Problem, transfer: TransferSet, run: Run) -> list[Trial]:
     """Minimises KL(teacher || student) + cost_weight * log(cost). The winner comes first."""
     recipe, schedule = problem.recipe, problem.recipe.student
     assert schedule is not None
+    if not any(map(run.budget.allows, space := problem.students())):
+        run.note(MADE_SMALLER)
     candidates = [
         Candidate(shape, schedule, transfer, build=type(problem).student)
-        for shape in run.budget.filtered(problem.students())
+        for shape in run.budget.filtered(space)
     ]
 
     def score(trial: Trial) -> float:
@@ -59,6 +62,7 @@ def distil(
     """The first of the `students` in full or, if that is clearly worse, the teacher's network."""
     began, whole, own = time.monotonic(), final_part(run), teacher.network
     own_shape, winner = own.candidate.architecture, within_budget(students[0].candidate, run)
+    may_serve_own = problem.may_serve_teacher and run.budget.allows(own_shape)
 
     def row(trial: Trial, divergence: float) -> Finalist:
         shape = trial.candidate.architecture
@@ -68,10 +72,11 @@ def distil(
         lead = (
             nll + _penalty(problem, winner.architecture) - own.loss - _penalty(problem, own_shape)
         )
-        return lead > _LUCK / math.sqrt(len(problem.validation)) and run.budget.allows(own_shape)
+        return lead > _LUCK / math.sqrt(len(problem.validation)) and may_serve_own
 
     rows = [row(trial, _final_divergence(problem, trial)) for trial in students]
-    first = whole.part(f"student of the {run.name}", SEARCH_TIME)
+    is_last = not problem.recipe.tunes_student and problem.rows.held_out.members is None
+    first = whole.part(f"student of the {run.name}", 1.0 if is_last else SEARCH_TIME)
     if problem.recipe.tunes_student:
         trial = train(problem, winner, first)
         tuning = replace(problem.candidate(winner.architecture), weights=trial.candidate.weights)
@@ -116,8 +121,9 @@ def _cross_fitted(student: Trained, run: Run) -> Trained:
     if problem.rows.held_out.members is None or not isinstance(transfer, TransferSet):
         return student  # no fold saw the rows that calibrate
     shape = replace(candidate.architecture, members=problem.members, bayesian_layers=0)
-    blind = Candidate(shape, candidate.schedule, transfer._replace(weights=transfer.blind_weights))
-    stand_ins = served(problem, train(problem, blind, run.part(f"stand-ins of the {run.name}")))
+    blind = transfer._replace(weights=transfer.blind_weights)
+    fresh = replace(candidate, architecture=shape, objective=blind, weights=None)
+    stand_ins = served(problem, train(problem, fresh, run.part(f"stand-ins of the {run.name}")))
     return replace(student, stand_in=partial(_outputs, copy.deepcopy(stand_ins.network).cpu()))
 
 

@@ -110,7 +110,11 @@ def transfer_set(
     # After the held-out rows they come in random order, so a time limit may end it anywhere.
     everything, held_out = joined(*inputs), min(_HELD_OUT, count // 4)
     shuffled = held_out + torch.randperm(len(everything[0]) - held_out, generator=generator)
-    size = _rows_at_once(problem.likelihood)
+    size = (
+        4 * problem.recipe.batch_size
+        if problem.has_costly_rows
+        else _rows_at_once(problem.likelihood)
+    )
     chunks = [*torch.arange(held_out).split(size), *shuffled.split(size)]
     labels = (teacher(everything.take(chunk), problem.likelihood) for chunk in chunks)
     least = -(-held_out // size) + 1
