@@ -16,6 +16,7 @@ from dubito.config import AUGMENTATIONS, FitOptions
 from dubito.data.encoded import EncodedImages
 from dubito.data.pictures import png_text
 from dubito.fit import templates
+from dubito.fit.budget import stored_weights
 from dubito.fit.problem import Candidate, NoveltyExamples, Problem
 from dubito.fit.run import Run
 from dubito.nn.augmentation import Augmentation
@@ -26,6 +27,7 @@ from dubito.nn.outliers import ImageVAE
 
 _PICTURES = 12  # of outliers, for the report
 _SAMPLE, _CHUNK = 3_000, 120  # images
+_LEAST_RESTRAINT = 0.3  # of the weight decay, and of the images that are augmented
 _FEWEST_TO_MIRROR = 40
 _TELLS_APART = 0.65  # share of images known from their mirror; 0.5 is chance
 
@@ -62,6 +64,17 @@ class ImageProblem(Problem):
         side = min(self.images.shape[:2])
         last_side = reduce(lambda side, layer: layer.side_after(side), unpadded[0].hidden, side)
         return padded + unpadded if last_side > 1 else padded
+
+    def candidate(self, architecture: Architecture, **penalties: Any) -> Candidate:
+        """In `auto`, a network with too few weights to memorise the images is restrained less."""
+        usual = super().candidate(architecture, **penalties)
+        if not self.recipe.distils:
+            return usual
+        weights = stored_weights(architecture, self.images.shape, self.likelihood.n_outputs, 1)
+        restraint = float(np.clip(weights / (2 * len(self.training)), _LEAST_RESTRAINT, 1))
+        schedule = replace(self.recipe, weight_decay=restraint * self.recipe.weight_decay)
+        loss = replace(self.loss, augmented_share=restraint, **penalties)
+        return replace(usual, schedule=schedule, objective=loss)
 
     def embedding(self, architecture: Architecture) -> ImageEmbedding:
         return ImageEmbedding(self.images.take(self._trained_rows))

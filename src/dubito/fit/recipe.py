@@ -211,8 +211,9 @@ def for_images(options: FitOptions, rows: int, shape: Shape, *, has_classes: boo
         recipe = replace(
             _with_costly_rows(recipe),
             widths=(0.7, 1.0, 1.4),
-            cost_weight=0.01,
-            teacher_rungs=(0.15,),
+            steps=round(1.3 * steps),  # the student is usually cheaper than the template
+            cost_weight=0.02,
+            teacher_rungs=(0.12,),
         )
     searches = recipe.controller or recipe.distils
     templates = ("lenet", "resnet") if searches else ("lenet", "resnet", "resnet50")

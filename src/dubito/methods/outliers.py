@@ -10,6 +10,7 @@ from dubito.fit.run import Run
 from dubito.fit.training import Batches, Stage
 from dubito.nn.augmentation import Augmentation
 from dubito.nn.inputs import Batch, joined
+from dubito.nn.objectives import TrainingLoss
 from dubito.nn.outliers import OutlierMaker
 
 _TIME_SHARE = 0.07
@@ -37,11 +38,11 @@ def rows_to_keep(problem: Problem, wanted: int) -> int:
 def exposed(problem: Problem, candidate: Candidate, outliers: Batch | None) -> Candidate:
     """With outlier exposure, if the recipe gives that any weight."""
     weight = problem.recipe.outlier_weight
-    if not (weight and outliers):
+    if not (weight and outliers and isinstance(candidate.objective, TrainingLoss)):
         return candidate
     # Decoded images are blurred, and need blurred images with true labels beside them.
     maker = OutlierMaker(outliers[0] if "blur" in problem.augmentation.names else None)
-    loss = replace(problem.loss, outliers=maker, outlier_weight=weight)
+    loss = replace(candidate.objective, outliers=maker, outlier_weight=weight)
     return replace(candidate, objective=loss)
 
 
