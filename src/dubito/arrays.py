@@ -1,7 +1,7 @@
 """The array types that cross the parts of the package, and operations that NumPy lacks."""
 
 import tempfile
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from functools import singledispatch
 from itertools import chain
 from typing import Any, TypeAlias
@@ -27,9 +27,20 @@ def looked_up(positions: Any, table: Array) -> Array:
     return entries
 
 
+@singledispatch
+def where_needed(is_needed: Any, compute: Callable[[], Array], otherwise: Array) -> Array:
+    """[row, column] `compute()` in the rows that need it. If none does, it is not run.
+
+    A traced formula cannot branch, but its graph can.
+    """
+    return np.where(is_needed[:, None], compute(), otherwise) if is_needed.any() else otherwise
+
+
 def group_maxima(values: Floats, groups: Ints) -> Floats:
     """[row, group] the largest of `values` [row, column] in each of `groups` [column], from 0."""
     sizes = np.bincount(groups)
+    if np.array_equal(groups, np.arange(len(groups))):
+        return values
     within = np.minimum(np.arange(sizes.max(initial=1))[:, None], sizes - 1)  # the last repeats
     members = np.argsort(groups, kind="stable")[np.cumsum(sizes) - sizes + within]
     largest: Floats = values[:, members].max(axis=1)

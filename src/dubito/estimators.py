@@ -2,7 +2,7 @@
 
 import copy
 import os
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 from time import monotonic
 from typing import TYPE_CHECKING, Any, ClassVar, Literal, Self, TypeAlias, final, overload
@@ -327,10 +327,40 @@ class _Estimator(BaseEstimator):  # type: ignore[misc]
             quantiles: For a regressor, each level adds an output such as `q_0.95`.
             **options: How to decide, as for `acceptance`.
         """
-        from dubito.export import export_model
+        from dubito.export.onnx_file import export_onnx
 
         policy = self._fitted().policy(**self._with_own_rates(**options), quantiles=quantiles)
-        export_model(self._model, path, policy)
+        export_onnx(self._model, path, policy)
+
+    def export_c(self, path: FilePath, *, quantiles: Sequence[float] = (), **options: Any) -> None:
+        """Write `assess` with these options as one C99 file and its header, which need only libm.
+
+        Args:
+            path: Where to write it, such as `model.c`. The header is then `model.h`, and its names
+                start with `model_`.
+            quantiles: For a regressor, each level adds a field such as `q_0_95`.
+            **options: How to decide, as for `acceptance`.
+        """
+        from dubito.export.compiling import export_c
+
+        policy = self._fitted().policy(**self._with_own_rates(**options), quantiles=quantiles)
+        export_c(self._model, path, policy)
+
+    def compiled(
+        self, *, quantiles: Sequence[float] = (), **options: Any
+    ) -> Callable[[Any], dict[str, Any]]:
+        """`assess` for one row, built by this machine's C compiler: a dict in, and a dict out.
+
+        The function is safe among threads. For a model of images it takes one image.
+
+        Args:
+            quantiles: For a regressor, each level adds a key such as `q_0.95`.
+            **options: How to decide, as for `acceptance`.
+        """
+        from dubito.export.compiling import compiled
+
+        policy = self._fitted().policy(**self._with_own_rates(**options), quantiles=quantiles)
+        return compiled(self._model, policy)
 
     def to_torch(self) -> "FittedModule":
         """A copy of the fitted network as a module: log-probabilities [row, class], or means [row].
@@ -419,6 +449,8 @@ class _Estimator(BaseEstimator):  # type: ignore[misc]
         return as_frame(X).drop(columns=list(spent)), given
 
     def _rows(self, X: Any) -> Any:
+        if type(X) is dict:  # its columns have names, and a lone row needs no pandas
+            return X
         return self._for_schema(unstreamed(X, keeps_order=True)[0], self._fitted().schema, "X")
 
     def _for_schema(self, X: Any, schema: Schema, name: str) -> Any:

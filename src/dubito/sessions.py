@@ -1,4 +1,4 @@
-"""ONNX Runtime: refusing a graph that could do more than arithmetic, and opening a session."""
+"""ONNX and its runtime: the messages, refusing a graph that is more than arithmetic, a session."""
 
 import os
 from functools import cache
@@ -17,22 +17,28 @@ if os.environ.get("ORT_DISABLE_TELEMETRY") == "1":
 _STANDARD_DOMAINS = {b"", b"ai.onnx"}
 _RANDOM_OPERATORS = (b"Random", b"Bernoulli", b"Multinomial", b"Dropout")
 
-# The part of onnx.proto that matters here, as name: (number, type). `import onnx` would add half
-# to the start of a prediction. Every field is repeated, so that none can hide an earlier value.
+# The part of onnx.proto that dubito reads or writes, as "name number type". `import onnx` would add
+# half to the start of a prediction. Every field is repeated, so none can hide an earlier value.
 _MESSAGES = {
-    "Model": {"graph": (7, "Graph"), "training_info": (20, "bytes"), "functions": (25, "bytes")},
-    "Graph": {"node": (1, "Node"), "initializer": (5, "Tensor"), "sparse": (15, "Sparse")},
-    "Node": {"op_type": (4, "bytes"), "attribute": (5, "Attribute"), "domain": (7, "bytes")},
-    "Attribute": {
-        "t": (5, "Tensor"),
-        "g": (6, "bytes"),
-        "tensors": (10, "Tensor"),
-        "graphs": (11, "bytes"),
-        "sparse_tensor": (22, "Sparse"),
-        "sparse_tensors": (23, "Sparse"),
-    },
-    "Sparse": {"values": (1, "Tensor"), "indices": (2, "Tensor")},
-    "Tensor": {"external_data": (13, "bytes"), "data_location": (14, "int64")},
+    "Model": "ir_version 1 int64, producer 2 string, graph 7 Graph, opsets 8 Opset, "
+    "metadata 14 Entry, training_info 20 bytes, functions 25 bytes",
+    "Opset": "family 1 string, version 2 int64",
+    "Entry": "key 1 string, value 2 string",
+    "Graph": "node 1 Node, name 2 string, initializer 5 Tensor, input 11 Port, output 12 Port, "
+    "sparse 15 Sparse",
+    "Node": "input 1 string, output 2 string, name 3 string, op_type 4 bytes, "
+    "attribute 5 Attribute, domain 7 bytes",
+    "Attribute": "name 1 string, f 2 float, i 3 int64, s 4 bytes, t 5 Tensor, g 6 bytes, "
+    "ints 8 int64, strings 9 bytes, tensors 10 Tensor, graphs 11 bytes, type 20 int64, "
+    "sparse_tensor 22 Sparse, sparse_tensors 23 Sparse",
+    "Sparse": "values 1 Tensor, indices 2 Tensor",
+    "Tensor": "dims 1 int64, data_type 2 int64, strings 6 bytes, name 8 string, raw_data 9 bytes, "
+    "external_data 13 bytes, data_location 14 int64",
+    "Port": "name 1 string, type 2 Type",
+    "Type": "tensor 1 TensorType",
+    "TensorType": "data_type 1 int64, shape 2 Shape",
+    "Shape": "axes 1 Axis",
+    "Axis": "length 1 int64, name 2 string",
 }
 _FORBIDDEN = {
     "training_info": "holds a training program",
@@ -66,14 +72,24 @@ def threads() -> int:
 def check_graph(graph: bytes) -> None:
     """Raise ValueError unless `graph` is self-contained, deterministic and standard."""
     try:
-        model = _model_class().FromString(graph)
+        model = parsed(graph)
     except DecodeError as error:
         raise ValueError("its ONNX graph is cut short or malformed") from error
     _check(model)
 
 
-def _check(message: Any) -> None:
-    for field, values in message.ListFields():
+def parsed(graph: bytes) -> Any:
+    """The model's message. Fields that are not listed here are kept as they are."""
+    return _classes()["Model"].FromString(graph)
+
+
+def message(kind: str, /, **fields: Any) -> Any:
+    """A part of a model. A field takes one value or a list of them."""
+    return _classes()[kind](**{k: v if isinstance(v, list) else [v] for k, v in fields.items()})
+
+
+def _check(part: Any) -> None:
+    for field, values in part.ListFields():
         if fault := _fault(field.name, values):
             raise ValueError(f"its ONNX graph {fault}")
         for child in values if field.message_type else ():
@@ -91,15 +107,15 @@ def _fault(name: str, values: Any) -> str | None:
 
 
 @cache
-def _model_class() -> Any:
-    file, pool = FileDescriptorProto(name="graph_check.proto"), DescriptorPool()
+def _classes() -> dict[str, Any]:
+    file, pool = FileDescriptorProto(name="dubito_onnx.proto"), DescriptorPool()
     for message_name, fields in _MESSAGES.items():
-        message = file.message_type.add(name=message_name)
-        for name, (number, kind) in fields.items():
-            field = message.field.add(name=name, number=number, label="LABEL_REPEATED")
+        described = file.message_type.add(name=message_name)
+        for name, number, kind in map(str.split, fields.split(",")):
+            field = described.field.add(name=name, number=int(number), label="LABEL_REPEATED")
             if kind in _MESSAGES:
                 field.type, field.type_name = FieldDescriptorProto.TYPE_MESSAGE, f".{kind}"
             else:
                 field.type = FieldDescriptorProto.Type.Value(f"TYPE_{kind.upper()}")
     pool.Add(file)
-    return GetMessageClass(pool.FindMessageTypeByName("Model"))
+    return {name: GetMessageClass(pool.FindMessageTypeByName(name)) for name in _MESSAGES}

@@ -5,16 +5,16 @@ The formulas for encoding, calibration, novelty and decisions are written once, 
 number of rows or branch on a value, and they index a constant by a variable through `looked_up`.
 """
 
-from collections.abc import Callable, Iterator, Mapping, Sequence
+import math
+from collections.abc import Callable, Collection, Hashable, Iterator, Mapping, Sequence
 from functools import partialmethod, reduce
 from typing import Any, Self, final
 
 import numpy as np
-import onnx
 from numpy.lib.mixins import NDArrayOperatorsMixin
-from onnx import compose, helper, numpy_helper
 
-from dubito.arrays import Array, Floats, looked_up
+from dubito.arrays import Array, Floats, looked_up, where_needed
+from dubito.sessions import message, parsed
 
 ROWS = -1
 """In a shape, the axis whose length is not known until the graph runs."""
@@ -26,6 +26,12 @@ _OLDEST_OPSET, _IR_VERSION = 18, 9
 _ML_DOMAIN, _ML_OPSET = "ai.onnx.ml", 2
 _ML_OPERATORS = ("LabelEncoder",)
 _FIRST_OPSETS = {"RegexFullMatch": 20, "StringConcat": 20, "StringSplit": 20}
+# ONNX numbers its types in this order, from 1.
+_TENSOR_TYPES = ("f4", "u1", "i1", "u2", "i2", "i4", "i8", "O", "?", "f2", "f8", "u4", "u8")
+_ATTRIBUTES = {float: ("f", 1), int: ("i", 2), str: ("s", 3), bytes: ("g", 5)}
+_LIST_ATTRIBUTES = {int: ("ints", 7), str: ("strings", 8)}
+_FEW_COLUMNS = 8  # that are gathered cell by cell
+_MOST_COMPARED = 256  # edges that a value is compared with all at once
 _SAMPLE_ROWS = (2, 3)
 _LARGEST_INDEX = np.iinfo(np.int64).max
 _ARITHMETIC: dict[Any, str] = {
@@ -41,6 +47,7 @@ _ARITHMETIC: dict[Any, str] = {
     np.exp: "Exp",
     np.log: "Log",
     np.sqrt: "Sqrt",
+    np.sign: "Sign",
     np.sin: "Sin",
     np.floor: "Floor",
     np.bitwise_and: "And",
@@ -61,25 +68,29 @@ class Graph:
     """An ONNX graph that is written one operator at a time.
 
     An operand is the name of a value, or a constant: an array, a float32, or a list of int64.
+    What is asked for twice is written once. A graph that `is_lone` takes one row at a time.
     """
 
-    def __init__(self) -> None:
-        self._inputs: list[onnx.ValueInfoProto] = []
-        self._outputs: list[onnx.ValueInfoProto] = []
-        self._nodes: list[onnx.NodeProto] = []
-        self._constants: list[onnx.TensorProto] = []
+    def __init__(self, *, is_lone: bool = False) -> None:
+        self.is_lone = is_lone
+        self._inputs: list[Any] = []
+        self._outputs: list[Any] = []
+        self._nodes: list[Any] = []
+        self._constants: list[Any] = []
+        self._known: dict[Hashable, list[str]] = {}
+        self._unshaped: dict[str, str] = {}
+        self._branches: dict[str, tuple[str, str, int]] = {}
         self._opset, self._ir_version = _OLDEST_OPSET, _IR_VERSION
 
     def input(self, name: str, dtype: int, *shape: int) -> str:
         """Declare an input of shape [row, *shape]."""
-        self._inputs.append(helper.make_tensor_value_info(name, dtype, ["row", *shape]))
+        self._inputs.append(_port(name, dtype, ["row", *shape]))
         return name
 
-    def output(
-        self, name: str, value: str, shape: Sequence[int | str], dtype: int = onnx.TensorProto.FLOAT
-    ) -> None:
-        self._nodes.append(helper.make_node("Identity", [value], [name]))
-        self._outputs.append(helper.make_tensor_value_info(name, dtype, shape))
+    def output(self, name: str, value: str, shape: Sequence[int | str], dtype: int = 1) -> None:
+        """Declare an output, by default of float32."""
+        self._nodes.append(_node("Identity", [value], [name]))
+        self._outputs.append(_port(name, dtype, shape))
 
     def op(self, operator: str, *operands: Any, **attributes: Any) -> str:
         """Add a node, and return the name of its result."""
@@ -87,63 +98,140 @@ class Graph:
 
     def ops(self, operator: str, results: int, *operands: Any, **attributes: Any) -> list[str]:
         """Add a node with several results. The attribute `name` is what an error calls it."""
-        stem = f"{INNER}{operator.lower()}_{len(self._nodes)}"
-        names = [stem + "'" * number for number in range(results)]
-        domain = _ML_DOMAIN if operator in _ML_OPERATORS else None
         inputs = [self.constant(operand) for operand in operands]
-        self._nodes.append(helper.make_node(operator, inputs, names, domain=domain, **attributes))
-        self._opset = max(self._opset, _FIRST_OPSETS.get(operator, 0))
-        return names
+        if (key := (operator, *inputs, repr(attributes))) not in self._known:
+            stem = f"{INNER}{operator.lower()}_{len(self._nodes)}"
+            self._known[key] = [stem + "'" * number for number in range(results)]
+            self._nodes.append(_node(operator, inputs, self._known[key], **attributes))
+            self._opset = max(self._opset, _FIRST_OPSETS.get(operator, 0))
+        return self._known[key]
 
-    def include(self, content: bytes, feeds: Mapping[str, str]) -> dict[str, str]:
-        """Add a whole model whose inputs are among `feeds`, and return its outputs by name."""
-        model, prefix = onnx.load_from_string(content), f"{INNER}model_{len(self._nodes)}{INNER}"
-        inputs, outputs = ([p.name for p in ps] for ps in (model.graph.input, model.graph.output))
-        part = compose.add_prefix_graph(model.graph, prefix, inplace=True)
-        self._nodes += [helper.make_node("Identity", [feeds[n]], [prefix + n]) for n in inputs]
-        self._nodes += part.node
-        self._constants += part.initializer
-        self._opset = max(self._opset, *(o.version for o in model.opset_import if not o.domain))
-        self._ir_version = max(self._ir_version, model.ir_version)
-        return {name: prefix + name for name in outputs}
+    def columns(self, matrix: str, positions: Array) -> str:
+        """Those at these `positions` [column]."""
+        positions = np.asarray(positions, np.int64)
+        if len(positions) <= _FEW_COLUMNS:
+            return self.op("Gather", matrix, positions, axis=1)
+        # ONNX Runtime gathers whole rows ten times as fast as single cells.
+        rows = self.op("Gather", self.op("Transpose", matrix), positions, axis=0)
+        return self.op("Transpose", rows)
+
+    def reshaped(self, value: str, shape: list[int]) -> str:
+        """Of several changes of shape in a row, only the last is made."""
+        source = self._unshaped.get(value, value)
+        self._unshaped[name := self.op("Reshape", source, shape)] = source
+        return name
+
+    def branch(self, condition: str, chosen: str, other: str, dtype: int) -> str:
+        """One of two values, by one truth value. What only `chosen` needs is run only for it."""
+        name = f"{INNER}if_{len(self._nodes)}"
+        self._nodes.append(_node("If", [condition, other], [name]))
+        self._branches[name] = chosen, other, dtype
+        return name
 
     def call(
         self, content: bytes, inputs: Mapping[str, Any], shapes: Mapping[str, Sequence[int]]
     ) -> list[Any]:
-        """`include`, from traced inputs to the traced float32 outputs that `shapes` names."""
-        names = self.include(content, {port: value.name for port, value in inputs.items()})
-        return [Traced.of(self, names[port], np.float32, shapes[port]) for port in shapes]
+        """Add a whole model, from traced inputs to the float32 outputs that `shapes` names."""
+        model, prefix = parsed(content), f"{INNER}model_{len(self._nodes)}{INNER}"
+        (part,) = model.graph
+        fed = {n: inputs[n].name for port in part.input for n in port.name if n in inputs}
+        for node in part.node:
+            for names in (node.input, node.output):
+                names[:] = [fed.get(name, name and prefix + name) for name in names]
+            node.name[:] = node.output[:1]
+        for constant in part.initializer:
+            constant.name[:] = [prefix + name for name in constant.name]
+        self._nodes += part.node
+        self._constants += part.initializer
+        standard = (opset for opset in model.opsets if not any(opset.family))
+        self._opset = max(self._opset, *(opset.version[-1] for opset in standard))
+        self._ir_version = max(self._ir_version, *model.ir_version)
+        return [Traced.of(self, prefix + port, np.float32, shapes[port]) for port in shapes]
 
     def serialise(self, metadata: Mapping[str, str] | None = None) -> bytes:
         """The model, less whatever no output needs."""
-        needed, nodes = {port.name for port in self._outputs}, []
-        for node in reversed(self._nodes):
-            if not needed.isdisjoint(node.output):
-                needed.update(node.input)
-                # ONNX Runtime 1.18 and 1.19 can give two nameless nodes one name, and then fail.
-                node.name = node.name or node.output[0]
-                nodes.append(node)
-        constants = [constant for constant in self._constants if constant.name in needed]
-        graph = helper.make_graph(nodes[::-1], "dubito", self._inputs, self._outputs, constants)
-        opsets = [helper.make_opsetid("", self._opset)]
-        if any(node.domain == _ML_DOMAIN for node in nodes):
-            opsets.append(helper.make_opsetid(_ML_DOMAIN, _ML_OPSET))
-        model = helper.make_model(
-            graph, opset_imports=opsets, ir_version=self._ir_version, producer_name="dubito"
-        )
-        helper.set_model_props(model, dict(metadata or {}))
-        content: bytes = model.SerializeToString()
+        needed = {port.name[0] for port in self._outputs}
+        nodes = self._nodes_for(needed)
+        always = {name for node in nodes for name in node.output}
+        for place, node in enumerate(nodes):
+            if node.output[0] in self._branches:
+                nodes[place] = self._if(node, always, needed)
+        constants = [constant for constant in self._constants if constant.name[0] in needed]
+        ports = {"input": self._inputs, "output": self._outputs}
+        opsets = [message("Opset", family="", version=self._opset)]
+        if any(node.domain for node in nodes if node.op_type[0].decode() in _ML_OPERATORS):
+            opsets.append(message("Opset", family=_ML_DOMAIN, version=_ML_OPSET))
+        content: bytes = message(
+            "Model",
+            ir_version=self._ir_version,
+            producer="dubito",
+            graph=message("Graph", name="dubito", node=nodes, initializer=constants, **ports),
+            opsets=opsets,
+            metadata=[message("Entry", key=k, value=v) for k, v in (metadata or {}).items()],
+        ).SerializeToString()
         return content
 
     def constant(self, operand: Any) -> str:
-        """The name of an operand. Several nodes can share a constant through it."""
+        """The name of an operand."""
         if isinstance(operand, str):
             return operand
         if not isinstance(operand, np.ndarray):
             operand = np.array(operand, np.int64 if isinstance(operand, list) else np.float32)
-        name = f"{INNER}constant_{len(self._constants)}"
-        self._constants.append(numpy_helper.from_array(operand, name))
-        return name
+        cells: dict[str, Any]
+        if operand.dtype == object:
+            cells = {"strings": [text.encode() for text in operand.flat]}
+        else:
+            cells = {"raw_data": operand.astype(operand.dtype.newbyteorder("<")).tobytes()}
+        key = (operand.dtype, operand.shape, cells.get("raw_data") or tuple(operand.flat))
+        if key not in self._known:
+            self._known[key] = [name := f"{INNER}constant_{len(self._constants)}"]
+            form = {"dims": list(operand.shape), "data_type": tensor_type(operand.dtype)}
+            self._constants.append(message("Tensor", name=name, **form, **cells))
+        return self._known[key][0]
+
+    def _nodes_for(self, needed: set[str], at_hand: Collection[str] = ()) -> list[Any]:
+        """Those that give the `needed` values, in order. Their inputs are added to that set."""
+        nodes = []
+        for node in reversed(self._nodes):
+            if not needed.isdisjoint(node.output) and node.output[0] not in at_hand:
+                needed.update(node.input)
+                nodes.append(node)
+        return nodes[::-1]
+
+    def _if(self, node: Any, always: set[str], needed: set[str]) -> Any:
+        """The node with its two branches, whose constants are then `needed` too."""
+        (name,), branches = node.output, {}
+        *values, dtype = self._branches[name]
+        for side, value in zip(("then_branch", "else_branch"), values, strict=True):
+            own, result = {str(value)}, f"{name}{INNER}{side}"
+            nodes = [*self._nodes_for(own, always), _node("Identity", [str(value)], [result])]
+            branch = message("Graph", name=result, node=nodes, output=_port(result, dtype, None))
+            branches[side] = branch.SerializeToString()
+            needed |= own
+        return _node("If", node.input[:1], [name], **branches)
+
+
+def _node(operator: str, inputs: list[str], outputs: list[str], **attributes: Any) -> Any:
+    # ONNX Runtime 1.18 and 1.19 can give two nameless nodes one name, and then fail.
+    name, written = attributes.pop("name", outputs[0]), []
+    for key, value in attributes.items():
+        is_list = isinstance(value, list | tuple)
+        values = list(value) if is_list else [value]
+        field, kind = (_LIST_ATTRIBUTES if is_list else _ATTRIBUTES)[type(values[0])]
+        values = [each.encode() if isinstance(each, str) else each for each in values]
+        written.append(message("Attribute", name=key, type=kind, **{field: values}))
+    domain = [_ML_DOMAIN.encode()] * (operator in _ML_OPERATORS)
+    ends = {"input": inputs, "output": outputs}
+    return message(
+        "Node", op_type=operator.encode(), name=name, domain=domain, attribute=written, **ends
+    )
+
+
+def _port(name: str, dtype: int, shape: Sequence[int | str] | None) -> Any:
+    axes = [message("Axis", **{"name" if isinstance(n, str) else "length": n}) for n in shape or ()]
+    shapes = [] if shape is None else [message("Shape", axes=axes)]
+    tensor = message("TensorType", data_type=dtype, shape=shapes)
+    return message("Port", name=name, type=message("Type", tensor=tensor))
 
 
 @final
@@ -195,6 +283,8 @@ class Traced(NDArrayOperatorsMixin):
         for part in index if isinstance(index, tuple) else (index,):
             if part is None:
                 name = self.graph.op("Unsqueeze", name, [axis])
+            elif (self.ndim, axis, np.ndim(part)) == (2, 1, 1) and name == self.name:
+                name = self.graph.columns(name, part)
             elif not isinstance(part, slice):
                 name = self.graph.op("Gather", name, np.asarray(part, np.int64), axis=axis)
                 axis += np.ndim(part) - 1
@@ -205,7 +295,9 @@ class Traced(NDArrayOperatorsMixin):
                 )
                 name = self.graph.op("Slice", name, [start], [stop], [axis], [step])
             axis += 1
-        return self._result(name, lambda sample: sample[index], self)
+        result = self._result(name, lambda sample: sample[index], self)
+        cells = np.arange(self.samples[1].size).reshape(self.samples[1].shape)
+        return self if np.array_equal(cells[index], cells) else result
 
     def astype(self, dtype: Any, order: str = "K", copy: bool = True) -> Self:
         name = self.graph.constant(self._operand(self, dtype))
@@ -215,36 +307,39 @@ class Traced(NDArrayOperatorsMixin):
         return self
 
     def clip(self, low: Any, high: Any) -> Any:
-        return np.clip(self, low, high)
+        if np.ndim(low) or np.ndim(high):
+            return np.minimum(np.maximum(self, low), high)
+        limits = (self._operand(limit, self.dtype) for limit in (low, high))
+        return self._apply(self.dtype, "Clip", self.name, *limits)
 
     def repeat(self, repeats: int, axis: int) -> Any:
         return np.repeat(self, repeats, axis)
 
     def reshape(self, *shape: int) -> Self:
-        name = self.graph.op("Reshape", self.name, list(shape))
+        name = self.graph.reshaped(self.name, list(shape))
         return self._result(name, lambda sample: sample.reshape(shape), self)
 
     def transpose(self, *axes: int) -> Self:
         name = self.graph.op("Transpose", self.name, perm=axes)
-        if self.dtype == np.float64:
-            # Changes nothing, but keeps ONNX Runtime 1.18 from fusing it with a MatMul into an
-            # operator that it lacks in this type.
-            name = self.graph.op("Reshape", name, [0] * self.ndim)
         return self._result(name, lambda sample: sample.transpose(axes), self)
 
     @property
     def T(self) -> Self:
         return self.transpose(*reversed(range(self.ndim)))
 
-    def padded(self, block: int) -> Any:
-        """Whole blocks of rows and at least one, as in the runtime, so that both round alike."""
+    def padded(self, block: int, like: Self) -> Any:
+        """Whole blocks of rows and at least one, as in the runtime, so that both round alike.
+
+        `like` has as many rows. Values that are padded like the same one share the arithmetic.
+        """
         op = self.graph.op
-        rows = op("Shape", self.name, end=1)
-        blocks = op("Max", op("Div", op("Add", rows, [block - 1]), [block]), [1])
-        lacking = op("Sub", op("Mul", blocks, [block]), rows)
-        shape = op("Concat", lacking, list(self.shape[1:]), axis=0)
-        zeros = op("Expand", np.zeros((), self.dtype), shape)
-        return self._apply(self.dtype, "Concat", self.name, zeros, axis=0)
+        ends = op("Sub", [0, block], op("Mod", op("Shape", like.name, end=1), [1, block]))
+        return self._apply(self.dtype, "Pad", self.name, ends, "", [0])
+
+    def unpadded(self, like: Self) -> Any:
+        """With as many rows as `like` has."""
+        rows = self.graph.op("Shape", like.name, end=1)
+        return self._apply(self.dtype, "Slice", self.name, [0], rows, [self.shape.index(ROWS)])
 
     def asserted(self, fault: str) -> Any:
         """Zeros, if all are true. Else the graph fails at an index, in a node named `fault`."""
@@ -312,7 +407,20 @@ class Traced(NDArrayOperatorsMixin):
             operator, dtype = _TESTS[ufunc], _on_samples(np.result_type, operands)[0]
         else:
             operator, dtype = _ARITHMETIC[ufunc], samples[0].dtype
-        name = self.graph.op(operator, *(self._operand(operand, dtype) for operand in operands))
+        inputs = [self._operand(operand, dtype) for operand in operands]
+        if ufunc is np.matmul and dtype == np.float64:
+            # Changes nothing, but keeps ONNX Runtime 1.18 from fusing a Transpose with the product
+            # into an operator that it lacks in this type.
+            inputs = [
+                self.graph.op("Reshape", x, [0] * operand.ndim) if _is_transposed(x) else x
+                for x, operand in zip(inputs, operands, strict=True)
+            ]
+        if ufunc is np.matmul and operands[0].ndim > operands[1].ndim == 1:
+            # With a vector, ONNX Runtime would make a product of its own for each row.
+            column = self.graph.op("Unsqueeze", inputs[1], [1])
+            name = self.graph.op("Squeeze", self.graph.op(operator, inputs[0], column), [-1])
+        else:
+            name = self.graph.op(operator, *inputs)
         return type(self)(self.graph, name, samples)
 
     def _where(self, condition: Any, chosen: Any, other: Any) -> Self:
@@ -324,20 +432,14 @@ class Traced(NDArrayOperatorsMixin):
     def _concatenate(self, parts: Sequence[Any], axis: int = 0) -> Self:
         samples = _on_samples(lambda *parts: np.concatenate(parts, axis), parts)
         filled = [part for part in parts if part.shape[axis]] or parts
-        name = self.graph.op(
-            "Concat", *(self._operand(part, samples[0].dtype) for part in filled), axis=axis
-        )
+        names = [self.graph.constant(self._operand(part, samples[0].dtype)) for part in filled]
+        name = self.graph.op("Concat", *names, axis=axis) if names[1:] else names[0]
         return type(self)(self.graph, name, samples)
 
     def _zeros_like(self, _: Self, dtype: Any = None) -> Self:
         zero = np.zeros((), dtype or self.dtype)
         name = self.graph.op("Expand", zero, self.graph.op("Shape", self.name))
         return self._result(name, lambda sample: np.zeros_like(sample, dtype), self)
-
-    def _argsort(self, _: Self, axis: int, kind: str = "stable") -> Self:
-        count = [self.shape[axis]]
-        name = self.graph.ops("TopK", 2, self.name, count, axis=axis, largest=0)[1]
-        return self._result(name, lambda sample: sample.argsort(axis), self)
 
     def _take_along_axis(self, values: Self, positions: Self, axis: int) -> Self:
         name = self.graph.op("GatherElements", values.name, positions.name, axis=axis)
@@ -361,7 +463,7 @@ def declared(graph: Graph, name: str, dtype: Any, *shape: int) -> Any:
 
 def tensor_type(dtype: Any) -> int:
     """ONNX's name for a NumPy type. Objects are text."""
-    return helper.np_dtype_to_tensor_dtype(np.dtype(dtype))
+    return 1 + [*map(np.dtype, _TENSOR_TYPES)].index(np.dtype(dtype))
 
 
 def as_tensor(values: Array) -> Array:
@@ -376,6 +478,19 @@ def _looked_up(positions: Traced, table: Array) -> Any:
     table = as_tensor(table)
     name = positions.graph.op("Gather", table, positions.astype(np.int64).name, axis=0)
     return Traced.of(positions.graph, name, table.dtype, positions.shape + table.shape[1:])
+
+
+@where_needed.register(Traced)
+def _where_needed(is_needed: Traced, compute: Callable[[], Any], otherwise: Traced) -> Any:
+    chosen: Any = np.where(is_needed[:, None], compute(), otherwise)
+    graph, is_any = is_needed.graph, is_needed.astype(np.int32).sum(axis=0) > 0
+    other = otherwise.astype(chosen.dtype).name
+    name = graph.branch(is_any.name, chosen.name, other, tensor_type(chosen.dtype))
+    return Traced(graph, name, chosen.samples)
+
+
+def _is_transposed(operand: str | Array) -> bool:
+    return isinstance(operand, str) and operand.startswith(f"{INNER}transpose")
 
 
 def _on_samples(function: Callable[..., Any], operands: Sequence[Any]) -> list[Any]:
@@ -393,15 +508,15 @@ def _hypot(first: Any, second: Any) -> Any:
 
 
 def _searchsorted(rising: Floats, values: Any, side: str = "left") -> Any:
-    """Bisection, unrolled."""
-    steps = len(rising).bit_length()
-    padded = np.r_[-np.inf, rising, np.full(2**steps - len(rising) - 1, np.inf)]
+    """Counts the edges that precede each value. Of many edges, it first finds their block."""
     precedes = np.less if side == "left" else np.less_equal
-    count = np.zeros_like(values, np.int64)
-    for bit in reversed(range(steps)):
-        further = count + 2**bit
-        count = np.where(precedes(looked_up(further, padded), values), further, count)
-    return np.minimum(count, len(rising))
+    beside = values[(slice(None),) * values.ndim + (None,)]
+    if len(rising) <= _MOST_COMPARED:
+        return precedes(rising, beside).sum(axis=values.ndim)
+    size = math.isqrt(len(rising))
+    block = _searchsorted(rising[size - 1 :: size], values, side)
+    blocks = np.r_[rising, np.full(size - len(rising) % size, np.nan)].reshape(-1, size)
+    return size * block + precedes(looked_up(block, blocks), beside).sum(axis=values.ndim)
 
 
 def _repeat(values: Any, repeats: int, axis: int) -> Any:
@@ -409,6 +524,8 @@ def _repeat(values: Any, repeats: int, axis: int) -> Any:
 
 
 def _column_stack(parts: Sequence[Any]) -> Any:
+    if len(parts) > 3 and all(part.ndim == 1 for part in parts):  # three nodes, however many
+        return np.concatenate(parts).reshape(len(parts), -1).T
     return np.hstack([part[:, None] if part.ndim == 1 else part for part in parts])
 
 
@@ -423,7 +540,7 @@ COMPOSITES: dict[Any, Callable[..., Any]] = {
     np.cosh: lambda x: (np.exp(x) + np.exp(-x)) / 2,
     np.cos: lambda x: np.sin(x + np.pi / 2),
     np.remainder: lambda x, period: x - np.floor(x / period) * period,
-    np.clip: lambda x, low, high: np.minimum(np.maximum(x, low), high),
+    np.clip: lambda x, low, high: x.clip(low, high),
     np.searchsorted: _searchsorted,
     np.repeat: _repeat,
     np.hstack: lambda parts: np.concatenate(parts, axis=min(parts[0].ndim - 1, 1)),
@@ -433,6 +550,5 @@ _FUNCTIONS: dict[Any, Callable[..., Traced]] = {
     np.where: Traced._where,
     np.concatenate: Traced._concatenate,
     np.zeros_like: Traced._zeros_like,
-    np.argsort: Traced._argsort,
     np.take_along_axis: Traced._take_along_axis,
 }

@@ -12,7 +12,7 @@ from dubito.tracing import Graph, declared
 def read(cells, order=None, **written):
     graph = Graph()
     column = DateColumn("born", "", Scaling(0, 1), TextFormat(order, **written), ())
-    seconds = column.trace_seconds(declared(graph, "born", object))
+    seconds = column.trace(declared(graph, "born", object))
     graph.output("seconds", seconds.name, ["row"], TensorProto.DOUBLE)
     session = onnxruntime.InferenceSession(graph.serialise())
     return session.run(None, {"born": np.array(cells, object)})[0]

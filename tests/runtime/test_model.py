@@ -220,8 +220,8 @@ def test_eight_rows_work_with_warnings(fit, people, fresh, column, folds):
 @pytest.mark.slow
 def test_memory_does_not_grow_with_rows_times_components(regressor, people):
     class Repeated(type(regressor.network)):
-        def run(self, table):
-            components, features = regressor.network.run(table)
+        def trace(self, table, outputs):
+            components, features = regressor.network.trace(table, outputs)
             outputs = np.repeat(components.outputs, 50, axis=0)
             return replace(components, outputs=outputs, weights=self.component_weights), features
 

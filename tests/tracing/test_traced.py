@@ -2,7 +2,7 @@ import numpy as np
 import onnxruntime
 import pytest
 
-from dubito.arrays import group_maxima, looked_up
+from dubito.arrays import group_maxima, looked_up, where_needed
 from dubito.tracing import Graph, declared, tensor_type
 
 VALUES = np.random.default_rng(0).integers(-6, 7, (9, 5)) / 2  # with ties
@@ -25,7 +25,11 @@ def traced(formula):
         lambda x: np.searchsorted(EDGES[:3], x, side="right"),
         lambda x: np.hypot(1e300 * x, 1e299 * x[:, ::2].sum(axis=1, keepdims=True)),
         lambda x: np.cos(x) + np.sinh(x) * np.cosh(x) - np.expm1(x) + np.log1p(x**2) + x % 2,
-        lambda x: np.argsort(x, axis=1, kind="stable"),
+        lambda x: np.searchsorted(np.linspace(-2, 2, 289).round(1), x[:, 0]),
+        lambda x: np.searchsorted(np.linspace(-2, 2, 300).round(1), x, side="right"),
+        lambda x: np.column_stack([*x.T, np.sign(x @ EDGES)])[:, np.arange(24) % 6].clip(-2, 1),
+        lambda x: where_needed(x[:, 0] > 0, lambda: np.exp(x) + 1, x + 1),
+        lambda x: where_needed(x[:, 0] > 9, lambda: np.exp(x) + 1, x + 1),
         lambda x: np.column_stack([x.argmax(axis=1), x.argmin(axis=1), (x > 0).sum(axis=1)]),
         lambda x: np.repeat(x.T[1:], 2, axis=0)[None, 3].reshape(-1, 1),
         lambda x: EDGES[None] @ x.T,

@@ -68,20 +68,29 @@ def predict(
 def export(
     model_file: shared.ModelFile,
     output: Annotated[
-        Path, Option("--output", "-o", metavar="FILE.onnx", help="Where to write the graph.")
+        Path,
+        Option("--output", "-o", metavar="FILE", help="Where to write it: FILE.onnx or FILE.c."),
     ],
     quantiles: Quantiles = None,
     quiet: shared.Quiet = False,
     *,
     asked: dict[str, Any],
 ) -> None:
-    """Write a model as one ONNX file, for a service that has only ONNX Runtime."""
-    from dubito.export import export_model
+    """Write a model as one ONNX file, or as C, for a service that has no Python."""
+    from dubito.export.compiling import export_c
+    from dubito.export.onnx_file import export_onnx
 
-    check_outputs([output], inputs=[model_file])
+    is_c = output.suffix == ".c"
+    written = [output, output.with_suffix(".h")] if is_c else [output]
+    check_outputs(written, inputs=[model_file])
     model = load_model(model_file)
-    export_model(model, output, _policy(model, asked, quantiles, quiet))
-    tell(f"Wrote {output}. On made-up rows it gives the answers of the model.", quiet)
+    policy, checked = _policy(model, asked, quantiles, quiet), "it"
+    if not is_c:
+        export_onnx(model, output, policy)
+    elif not export_c(model, output, policy):
+        checked = "its graph, which no C compiler was found to build,"
+    names = " and ".join(map(str, written))
+    tell(f"Wrote {names}. On made-up rows {checked} gives the answers of the model.", quiet)
 
 
 def _policy(model: Model, asked: dict[str, Any], quantiles: str | None, quiet: bool) -> Policy:

@@ -1,5 +1,6 @@
 """Columns of categories: which spellings mean the same level, and the code of each."""
 
+import unicodedata
 from collections import Counter
 from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
@@ -27,17 +28,23 @@ from dubito.data.column import (
     Column,
     UnusedColumn,
     is_nearly_unique,
+    is_plain_number,
     missing_remark,
     names_individuals,
 )
 from dubito.data.encoded import UNSEEN
 from dubito.data.frames import grouped
+from dubito.data.numerals import HALF_WIDTH
 from dubito.errors import listed
 
 MAX_LEVELS = 253
 _MOST_POOLED = 20_000
 _WORDS_OF_PROSE = 5
 _COMMON = 4  # a spelling is a typo of another that so many times as many rows have
+_MANY_ROWS = 1_000  # from which it pays to find the cells that are one object
+_PADDINGS = (" {}", "{} ", " {} ")
+_RARER_PADDINGS = ("{}\r", "{}\n", "{}\r\n", "\t{}", "{}\t", "  {}", "{}  ", "\xa0{}", "{}\xa0")
+_INVISIBLE = ("\ufeff{}", "\u200b{}", "{}\u200b")
 _TRUTHS_AND_DIGITS = {**TRUTHS, "1": True, "0": False}
 _TURKISH_CASES = (str.maketrans("i", "İ"), str.maketrans("İ", "i"), str.maketrans("İI", "i\u0131"))
 
@@ -145,9 +152,20 @@ class CategoryColumn(Column):
         """Without the thin levels. Left out in turn, each of their rows would be a new value."""
         return replace(self, pooled=self.pooled[: len(self.pooled) - self.thin], thin=0)
 
-    def encode(self, series: pd.Series) -> Ints:
+    def read(self, series: pd.Series) -> Ints:
+        if series.dtype == object and len(series) >= _MANY_ROWS:
+            # Readers share one object among equal cells, and an address hashes quicker than text.
+            which, shared = pd.factorize(np.frombuffer(series.to_numpy().tobytes(), np.intp))
+            if len(shared) < _MANY_ROWS:
+                rows = np.empty(len(shared), np.intp)
+                rows[which] = np.arange(len(series))
+                return self.read(series.take(rows))[which]
         cells = Cells.of(series)
-        return np.array([self.code(text) for text in cells.spellings], dtype=np.int64)[cells.index]
+        return np.array([*map(self.code_of, cells.spellings)], dtype=np.int64)[cells.index]
+
+    def read_cell(self, cell: Any) -> int | None:
+        is_plain = type(cell) is str or cell is None or is_plain_number(cell)
+        return self.code_of(cell) if is_plain else None
 
     def code(self, text: str) -> int:
         """The code of one cell, as `spell` gives it."""
@@ -165,20 +183,22 @@ class CategoryColumn(Column):
         return self.code(spell(cell)) if code is None else code
 
     def trace(self, cells: Any, markers: tuple[str, ...]) -> Any:
-        words = {
-            *self.levels,
-            *self.pooled,
-            *GAPS,
-            *DOUBTFUL_GAPS,
-            "NaN",
-            "NaT",
-            *_TRUTHS_AND_DIGITS,
-        }
-        known = sorted({*_spellings(words), *self.variants})
-        codes = {text: self.code(spell(text)) for text in known}
-        codes |= dict.fromkeys(sorted(_spellings(markers)), self.missing_code)
+        """ONNX has no portable way to change case or trim, so the likely spellings are listed."""
+        codes = self.spellings(markers)
+        codes |= {form.format(x): code for x, code in codes.items() for form in _PADDINGS}
+        for word in (*self.levels, *self.pooled, *self.variants, "", *markers):
+            spaced = [word.replace(" ", space) for space in ("\xa0", "  ", "\t")]
+            padded = [form.format(word) for form in (*_RARER_PADDINGS, *_INVISIBLE)]
+            codes |= dict.fromkeys(spaced + padded, codes[word])
         codes = {text: code for text, code in codes.items() if code != self.new_code or not text}
         return cells.mapped(codes, default=self.new_code)
+
+    def spellings(self, markers: tuple[str, ...]) -> dict[str, int]:
+        """The code of each level and gap, in its usual cases and endings, and decomposed too."""
+        gaps = (*GAPS, *DOUBTFUL_GAPS, "NaN", "NaT")
+        known = _forms({*self.levels, *self.pooled, *gaps, *_TRUTHS_AND_DIGITS})
+        codes = {text: self.code(spell(text)) for text in sorted({*known, *self.variants})}
+        return codes | dict.fromkeys(sorted(_forms(markers)), self.missing_code)
 
     def probe(self, is_odd: Bools, markers: tuple[str, ...], rng: np.random.Generator) -> Array:
         ordinary = rng.choice(np.array(self.levels or ("",), object), len(is_odd))
@@ -287,8 +307,12 @@ def _truth_key(text: str) -> str:
     return str(_TRUTHS_AND_DIGITS.get(value, value))
 
 
-def _spellings(words: Collection[str]) -> set[str]:
-    """The forms that an export looks up. ONNX has no portable way to change case or trim."""
+def loosest_form(character: str) -> str:
+    """What is left of a character when case, width and composition do not matter."""
+    return unicodedata.normalize("NFD", _folded(character.translate(HALF_WIDTH)))
+
+
+def _forms(words: Collection[str]) -> set[str]:
     cased = {
         form(word.translate(letters))
         for word in words
@@ -297,7 +321,7 @@ def _spellings(words: Collection[str]) -> set[str]:
     }
     whole = {word.lstrip("0") or "0" for word in words if word.isdecimal()}
     ended = {word + end for word in cased | whole for end in ("", ".", ".0")}
-    return {form.format(word) for word in ended for form in ("{}", " {}", "{} ", " {} ")}
+    return ended | {unicodedata.normalize("NFD", word) for word in ended}
 
 
 def _describe_levels(levels: list[str], pooled: int) -> str:

@@ -7,7 +7,7 @@ from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import asdict, dataclass
 from datetime import date
 from decimal import Decimal
-from functools import cached_property
+from functools import cached_property, lru_cache
 from itertools import compress
 from numbers import Real
 from typing import Any, Self
@@ -231,6 +231,20 @@ def marked(series: pd.Series, markers: Sequence[str]) -> Bools:
         return np.isin(series.to_numpy(np.float64, na_value=np.nan), marker_numbers(keys))
     cells = Cells.of(series)
     return cells.where(lambda text: value_key(text) in keys)[cells.index]
+
+
+@lru_cache(4096, typed=True)
+def is_marker(cell: str | float, markers: tuple[str, ...]) -> bool:
+    """`marked`, for one cell."""
+    keys = {*map(value_key, markers)}
+    if isinstance(cell, str):
+        return value_key(spell(cell)) in keys
+    return not isinstance(cell, bool | np.bool_) and cell in _numbers_among(markers)
+
+
+@lru_cache
+def _numbers_among(markers: tuple[str, ...]) -> list[float]:
+    return marker_numbers(markers)
 
 
 def without_markers(series: pd.Series, markers: Sequence[str]) -> pd.Series:

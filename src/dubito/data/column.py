@@ -36,6 +36,7 @@ _MANY_LEVELS = 32  # beyond this, a value is more likely a name than a class
 _MOST_STRAY_WORDS = 20
 _USUAL_GAPS = pa.array(["", "?", "NA", "N/A", "null", "NULL"])
 _STRAY_ADVICE = "Correct the cell, or leave it empty. If the file marks gaps so, give --missing."
+_NUMPY_NUMBERS = (np.float32, np.int32, np.int64, np.bool_)
 _LARGEST = 1e300  # leaves room to subtract
 _ODD_NUMBERS = (np.nan, np.nan, 30.0, -1e4, np.inf)  # for probes, in units of the column's scale
 
@@ -100,12 +101,16 @@ class Column(ABC):
         """Learns the column from training rows, or finds it to be of no use."""
 
     @abstractmethod
-    def encode(self, series: pd.Series) -> Array:
-        """[row, width] numbers with NaN for a gap, or [row] codes."""
+    def read(self, series: pd.Series) -> Array:
+        """[row] each cell's value: a number or a time in seconds, with NaN for a gap, or a code."""
+
+    @abstractmethod
+    def read_cell(self, cell: Any) -> float | None:
+        """`read`, for one cell that needs no parsing, and so no pandas. Else None."""
 
     @abstractmethod
     def trace(self, cells: Any, markers: tuple[str, ...]) -> Any:
-        """`encode`, for a traced input [row] of the export. `markers` are the user's gaps."""
+        """`read`, for a traced input [row] of the export. `markers` are the user's gaps."""
 
     @abstractmethod
     def probe(self, is_odd: Bools, markers: tuple[str, ...], rng: np.random.Generator) -> Array:
@@ -127,9 +132,15 @@ class Column(ABC):
         """The meaning of its numbers, which begin at `start`, if it moves with the calendar."""
         return None
 
-    def plain_scaling(self) -> "Scaling | None":
-        """Its scaling, if a cell that is a number needs nothing else."""
-        return None
+    def marker_values(self, markers: tuple[str, ...]) -> list[float]:
+        """The values of those of the user's markers that it could take for cells."""
+        return []
+
+    def unmarked(self, values: Any, markers: tuple[str, ...]) -> Any:
+        """Traced `values` [row], with a gap in place of each marker."""
+        for value in self.marker_values(markers):
+            values = np.where(values == value, np.nan, values)
+        return values
 
 
 @dataclass(frozen=True)
@@ -170,7 +181,7 @@ class Scaling:
 def scaled(values: Floats, center: float | Floats, scale: float | Floats) -> Floats:
     """Scaled and clipped. The arithmetic is in float64, where large, close values still differ."""
     with np.errstate(over="ignore"):
-        return np.minimum(np.maximum((values - center) / scale, -FARTHEST), FARTHEST)
+        return ((values - center) / scale).clip(-FARTHEST, FARTHEST)
 
 
 class Parsed(NamedTuple):
@@ -253,6 +264,13 @@ class Readings:
         if trained or re.search(r"\d", "".join(shared)):  # with a digit, it may have been a value
             warn(f"{fault} Such cells are read as missing, here in {words.total():,} of the rows.")
         return TextFormat(gaps=tuple(shared), has_lone_gaps=len(shared) < len(words))
+
+
+def is_plain_number(cell: Any) -> bool:
+    """Whether `float` reads this as a column of numbers would."""
+    if isinstance(cell, float):
+        return True
+    return abs(cell) < 2**63 if isinstance(cell, int) else isinstance(cell, _NUMPY_NUMBERS)
 
 
 def cast_text(series: pd.Series, to: pa.DataType) -> tuple[pa.Array, pa.Array] | None:

@@ -5,7 +5,7 @@ import re
 from collections.abc import Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field, replace
-from datetime import date
+from datetime import date, datetime, timedelta
 from functools import lru_cache
 from typing import Any, Self
 
@@ -98,6 +98,9 @@ _PLAIN_CLOCK = r"([01]?\d|2[0-3]):[0-5]\d(:[0-5]\d(\.\d+)?)?"
 _PLAIN_COUNT = r"\d+(\.\d+)?"
 _DAY_ZERO = "1970-01-01T"
 
+_PLAIN_ISO = re.compile(r"\d{4}-\d\d-\d\d(?:[T ](?:[01]\d|2[0-3]):\d\d(?::\d\d)?)?", re.ASCII)
+_START = datetime(1970, 1, 1)
+
 
 @dataclass(frozen=True)
 class DateColumn(Column):
@@ -139,15 +142,35 @@ class DateColumn(Column):
         written = replace(written, far_days=far_days, patterns=tuple(sorted(forms - {""})))
         return cls(name, remark, Scaling.fit(known), written, cycles)
 
-    def encode(self, series: pd.Series) -> Floats:
-        return self._encode_seconds(parse_dates(series, self.format).values)
+    def read(self, series: pd.Series) -> Floats:
+        return parse_dates(series, self.format).values
 
-    def trace(self, cells: Any, markers: tuple[str, ...]) -> Any:
-        seconds = self.trace_seconds(cells, markers)
+    def read_cell(self, cell: Any) -> float | None:
+        if cell is None or cell is pd.NaT:
+            return math.nan
+        if isinstance(cell, str) and _PLAIN_ISO.fullmatch(cell):
+            with suppress(ValueError):
+                cell = datetime.fromisoformat(cell)
+        if isinstance(cell, datetime) and cell.tzinfo is None and cell.year >= 1970:
+            return (cell - _START) // timedelta(microseconds=1) / 1e6
+        return None
+
+    def marker_values(self, markers: tuple[str, ...]) -> list[float]:
+        moments = read_dates(markers, self.format.unit).under(self.format.convention)
+        return sorted(moments[~np.isnan(moments)].tolist())
+
+    def encode(self, seconds: Floats) -> Floats:
+        """[row, width] the trend and the waves, with NaN for a gap."""
         is_gap = np.isnan(seconds)  # runtimes differ in what a maximum makes of NaN
-        return np.where(is_gap[:, None], np.nan, self._encode_seconds(np.where(is_gap, 0, seconds)))
+        for day in self.format.far_days:
+            is_gap = is_gap | (np.floor(seconds / _DAY) == day)
+        seconds = np.where(is_gap, 0, seconds)
+        angles = [2 * np.pi * phase(seconds, cycle) for cycle in self.cycles]
+        waves = [wave(angle) for angle in angles for wave in (np.sin, np.cos)]
+        numbers = np.column_stack([self.scaling.apply(seconds), *waves])
+        return np.where(is_gap[:, None], np.nan, numbers)
 
-    def trace_seconds(self, cells: Any, markers: tuple[str, ...] = ()) -> Any:
+    def trace(self, cells: Any, markers: tuple[str, ...] = ()) -> Any:
         """[row] seconds since 1970, or NaN for a gap. Any other text makes the graph fail.
 
         It reads ISO 8601, dates with the year last if the training rows showed their order, and
@@ -200,14 +223,6 @@ class DateColumn(Column):
         if 0 <= self.scaling.center < _DAY and self.cycles == ("hour",):
             return None  # a clock time without a date is read as a time on 1 January 1970
         return DateLayout(start, _DAY / self.scaling.scale, tuple(_CYCLES[x] for x in self.cycles))
-
-    def _encode_seconds(self, seconds: Floats) -> Floats:
-        angles = [2 * np.pi * phase(seconds, cycle) for cycle in self.cycles]
-        waves = [wave(angle) for angle in angles for wave in (np.sin, np.cos)]
-        numbers = np.column_stack([self.scaling.apply(seconds), *waves])
-        for day in self.format.far_days:
-            numbers = np.where((np.floor(seconds / _DAY) == day)[:, None], np.nan, numbers)
-        return numbers
 
     def _plain_date(self) -> str:
         """The pattern of the dates that an export reads. Dots go with the day first."""

@@ -96,6 +96,14 @@ class EncodedTable:
             "codes": self.codes.astype(np.int64, copy=False),
         }
 
+    def arrays(self) -> dict[str, Array]:
+        """All that it holds of its rows, by name."""
+        return self.feeds() | ({} if self.statistics is None else {"statistics": self.statistics})
+
+    def with_arrays(self, numbers: Floats, codes: Ints, *statistics: Floats) -> Self:
+        """Other rows of this kind, from their `arrays`."""
+        return type(self)(numbers, codes, self.layout, *statistics)
+
     def patterns(self) -> Ints:
         """[row] dense ids, equal for rows that the network cannot tell apart."""
         # Bytes are compared, so give NaN and zero one form each.
@@ -140,8 +148,15 @@ class _Stack:
 
     def feeds(self) -> dict[str, Array]:
         """The inputs of a frozen network's graph, by name."""
-        is_whole = self.chosen is None
-        return {self.feed: np.ascontiguousarray(self.values) if is_whole else self.load()}
+        if self.chosen is not None:
+            return {self.feed: self.load()}
+        return {self.feed: self.values.astype(self.values.dtype, order="C", copy=False)}
+
+    arrays = feeds
+
+    def with_arrays(self, values: Array) -> Self:
+        """Other rows of this kind, from their `arrays`."""
+        return type(self)(values)
 
     def patterns(self) -> Ints:
         """[row] dense ids, equal for identical rows."""

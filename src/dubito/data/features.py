@@ -156,11 +156,10 @@ class FeatureSchema(PictureSchema):
         return [(self.column or "images", "image", remark)]
 
     def trace(self, inputs: dict[str, Any]) -> Encoded:
-        frames = inputs[EncodedImages.feed].padded(EncodedImages.row_block)
+        frames = inputs[EncodedImages.feed]
         shapes = {"features": (frames.shape[0], len(self.centre))}
         (features,) = frames.graph.call(self.backbone.graph, {"images": frames}, shapes)
-        statistics: Any = pixel_statistics(frames)
-        return self.encode(features, statistics.padded(EncodedTable.row_block))
+        return self.encode(features, pixel_statistics(frames))
 
 
 def learn_features(

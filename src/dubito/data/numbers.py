@@ -1,5 +1,6 @@
 """Columns of numbers: from any dtype or spelling to floats, or a refusal that names the cell."""
 
+import math
 import re
 from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
@@ -23,6 +24,7 @@ from dubito.data.column import (
     UnusedColumn,
     cast_text,
     is_nearly_unique,
+    is_plain_number,
     missing_remark,
     names_individuals,
     why_useless,
@@ -83,7 +85,7 @@ class NumberColumn(Column):
         written = replace(written, separator=Dialect.of(series).separator)
         return cls(name, remark, scaling, written, has_percent)
 
-    def encode(self, series: pd.Series) -> Floats:
+    def read(self, series: pd.Series) -> Floats:
         unit = self.format.unit or ("%" if self.has_percent else None)
         parsed = parse_numbers(series, replace(self.format, unit=unit))
         could_be_shares = abs(self.scaling.center) <= 1 and self.scaling.scale <= 1
@@ -103,13 +105,18 @@ class NumberColumn(Column):
                 f"Column {self.name!r} held durations in training, and its plain numbers are read "
                 "as seconds. If they are days or milliseconds, write them as '1 days 02:30:00'."
             )
-        return self.scaling.apply(parsed.values)[:, None]
+        return parsed.values
+
+    def read_cell(self, cell: Any) -> float | None:
+        if self.has_percent:
+            return None
+        return math.nan if cell is None else float(cell) if is_plain_number(cell) else None
 
     def trace(self, cells: Any, markers: tuple[str, ...]) -> Any:
-        is_gap = np.isnan(cells)  # runtimes differ in what a maximum makes of NaN
-        for number in marker_numbers(markers):
-            is_gap = is_gap | (cells == number)
-        return np.where(is_gap, np.nan, self.scaling.apply(np.where(is_gap, 0, cells)))[:, None]
+        return self.unmarked(cells, markers)
+
+    def marker_values(self, markers: tuple[str, ...]) -> list[float]:
+        return marker_numbers(markers)
 
     def probe(self, is_odd: Bools, markers: tuple[str, ...], rng: np.random.Generator) -> Array:
         values, numbers = self.scaling.probe(is_odd, rng), marker_numbers(markers)
@@ -122,8 +129,10 @@ class NumberColumn(Column):
     def notes(self, series: pd.Series, encoded: Array) -> list[str]:
         return marker_notes(f"Column {self.name!r}", series, encoded[:, 0])
 
-    def plain_scaling(self) -> Scaling | None:
-        return None if self.has_percent else self.scaling
+    @property
+    def takes_any_number(self) -> bool:
+        """Whether cells that are numbers already need no check."""
+        return not self.has_percent and self.format.unit != DURATION
 
 
 def read_numerals(spellings: Sequence[str], unit: str | None = None) -> Readings:

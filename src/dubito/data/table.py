@@ -1,18 +1,19 @@
 """Tables: inferring the kind of each column, finding the columns in later rows, and encoding."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
+from datetime import datetime
 from functools import cached_property
-from itertools import accumulate, compress
+from itertools import accumulate, compress, count, islice
 from typing import Any, ClassVar, Self
 
 import numpy as np
 import pandas as pd
 
-from dubito.arrays import Array, Bools, Floats
+from dubito.arrays import Array, Bools, Floats, Ints
 from dubito.data.categories import CategoryColumn
-from dubito.data.cells import Cells, Dialect, is_total, name_row, spell, without_markers
-from dubito.data.column import KEY_NAME, Column, UnusedColumn, scaled
+from dubito.data.cells import Cells, Dialect, is_marker, is_total, name_row, spell, without_markers
+from dubito.data.column import KEY_NAME, Column, UnusedColumn, is_plain_number, scaled
 from dubito.data.dates import DateColumn, holds_dates, read_dates
 from dubito.data.encoded import UNSEEN, Encoded, EncodedTable, Learned, Schema, TableLayout
 from dubito.data.frames import (
@@ -41,6 +42,7 @@ _AS_ASKED = "as asked"
 _MIXED_UNITS = "not all of its cells are numbers in one unit"
 _TIME_TYPES = ("date", "datetime", "datetime64", "timedelta", "timedelta64")
 _FEW_ROWS = 32
+_CELLS_AT_ONCE = 100_000
 _FEWEST_EMPTY, _BY_CHANCE = 5, 1e-4  # rows and probability, for a warning of an empty column
 _MOST_NOTES, _MOST_NAMED = 10, 30  # columns
 _PROBES, _ODD_SHARE = 203, 0.3  # rows, and the share of them that have about two odd cells
@@ -126,6 +128,11 @@ class TableSchema(Schema):
         return [column for column in self.columns if isinstance(column, CategoryColumn)]
 
     @cached_property
+    def valued(self) -> list[Column]:
+        """The used columns in the order of a row's values: the measured ones first."""
+        return [*self.measured, *self.categories]
+
+    @cached_property
     def layout(self) -> TableLayout:
         """What each encoded column is."""
         starts = accumulate((column.width for column in self.measured), initial=0)
@@ -148,6 +155,8 @@ class TableSchema(Schema):
         return self
 
     def read(self, X: Any) -> tuple[EncodedTable, pd.Index]:
+        if type(X) is dict and (values := self.read_record(X)) is not None:
+            return self.encode_values(*self._split([values])), pd.RangeIndex(1)
         frame = as_table(X)
         table = self.encode(frame)
         if len(table) >= _FEWEST_EMPTY:
@@ -156,25 +165,58 @@ class TableSchema(Schema):
 
     def encode(self, frame: pd.DataFrame) -> EncodedTable:
         """The rows as arrays. The order of the columns, and any further ones, do not matter."""
+        values, codes = self.read_values(frame)
+        numbers = np.empty((len(frame), len(self.layout.number_sources)), dtype=np.float32)
+        size = max(_CELLS_AT_ONCE // len(self.used), 1)
+        for rows in (slice(start, start + size) for start in range(0, len(frame), size)):
+            numbers[rows] = self.encode_values(values[rows], codes[rows]).numbers
+        return EncodedTable(numbers, codes, self.layout)
+
+    def read_values(self, frame: pd.DataFrame) -> tuple[Floats, Ints]:
+        """[row, measured column] numbers and times as they are, and [row, category] codes."""
         positions = self.locate(frame)
         if absent := [column.name for column in self.used if column.name not in positions]:
             raise InputError(
                 f"The table lacks the column{'s' * (len(absent) > 1)} {listed(absent)}, which "
                 f"the model needs. It has {listed(column_names(frame), _MOST_NAMED)}."
             )
+        places, width = [positions[column.name] for column in self.valued], len(self.measured)
         has_markers = bool(self.missing or (frame.attrs and Dialect.of(frame).missing))
-        is_few = len(frame) <= _FEW_ROWS and not has_markers
-        if is_few and (table := self._encode_cells(frame, positions)) is not None:
-            return table
-        given = [series for _, series in frame.items()]
-        if has_markers:
-            given = [without_markers(series, self.missing) for series in given]
-        numbers = np.empty((len(frame), len(self.layout.number_sources)), dtype=np.float32)
-        codes = np.empty((len(frame), len(self.categories)), dtype=np.int64)
-        table = EncodedTable(numbers, codes, self.layout)
-        for column, part in self._parts(table):
-            part[...] = column.encode(given[positions[column.name]])
-        return table
+        if 0 < len(frame) <= _FEW_ROWS and not has_markers:  # a series costs more than its cells
+            cells = frame.to_numpy(object).tolist()
+            rows: list[Any] = [self._read_cells([row[i] for i in places]) for row in cells]
+            if None not in rows:
+                return self._split(rows)
+        values = np.empty((len(frame), width), order="F")
+        codes = np.empty((len(frame), len(self.categories)), np.int64)
+        block = [] if has_markers else self._plain_numbers(frame, places)
+        if block:
+            values[:, block] = frame.take([places[i] for i in block], axis=1).to_numpy(np.float64)
+        for i in sorted({*range(len(places))} - {*block}):
+            series = frame.iloc[:, places[i]]
+            series = without_markers(series, self.missing) if has_markers else series
+            (values[:, i] if i < width else codes[:, i - width])[:] = self.valued[i].read(series)
+        return values, codes
+
+    def read_record(self, record: Mapping[Any, Any]) -> list[float] | None:
+        """One row's values, in the order of `valued`. None if that takes pandas."""
+        try:
+            cells = [record[column.name] for column in self.valued]
+        except KeyError:
+            return None
+        if self.missing:
+            cells = [None if _is_marker(cell, self.missing) else cell for cell in cells]
+        return self._read_cells(cells)
+
+    def encode_values(self, values: Floats, codes: Ints) -> EncodedTable:
+        """From `read_values`, all numbers as one block. The exports trace this."""
+        centres, scales, dates, order = self._encoding
+        # Runtimes differ in what a maximum makes of NaN.
+        numbers = np.where(np.isnan(values), np.nan, scaled(values, centres, scales))
+        if dates:
+            waves = (date.encode(values[:, i]) for i, date in dates.items())
+            numbers = np.hstack([numbers, *waves])[:, order]
+        return EncodedTable(numbers.astype(np.float32), codes, self.layout)
 
     def locate(self, frame: pd.DataFrame) -> dict[str, int]:
         """The position in the frame of each of the schema's columns that it has."""
@@ -219,14 +261,16 @@ class TableSchema(Schema):
         return cells, self.encode(pd.DataFrame(cells))
 
     def trace(self, inputs: dict[str, Any]) -> EncodedTable:
-        nothing = inputs[self.used[0].name][:, None][:, :0]  # [row, 0]
-        numbers = [column.trace(inputs[column.name], self.missing) for column in self.measured]
-        codes = [column.trace(inputs[column.name], self.missing) for column in self.categories]
-        return EncodedTable(
-            np.hstack([np.zeros_like(nothing, np.float32), *numbers]).astype(np.float32),
-            np.column_stack([np.zeros_like(nothing, np.int64), *codes]),
-            self.layout,
+        return self.trace_values([c.trace(inputs[c.name], self.missing) for c in self.valued])
+
+    def trace_values(self, columns: Sequence[Any]) -> EncodedTable:
+        """`encode_values`, from the traced values [row] of each of the `valued` columns."""
+        nothing, width = columns[0][:, None][:, :0], len(self.measured)  # [row, 0]
+        values, codes = (
+            np.column_stack(part or [nothing]).astype(dtype)
+            for part, dtype in ((columns[:width], np.float64), (columns[width:], np.int64))
         )
+        return self.encode_values(values, codes)
 
     def _parts(self, table: EncodedTable) -> list[tuple[Column, Array]]:
         """Each used column with a view of its numbers [row, width] or its codes [row]."""
@@ -262,33 +306,36 @@ class TableSchema(Schema):
                 "answers are made without that input. Check the source of the data."
             )
 
-    def _encode_cells(self, frame: pd.DataFrame, positions: dict[str, int]) -> EncodedTable | None:
-        """A fast path for a few rows, where making a series costs more than reading its cells.
+    def _read_cells(self, cells: list[Any]) -> list[Any] | None:
+        values = [column.read_cell(x) for column, x in zip(self.valued, cells, strict=True)]
+        return None if None in values else values
 
-        None if any cell needs parsing: a date, a number as text, a rare type.
-        """
-        if self._scalings is None:
-            return None
-        rows = frame.to_numpy(object).tolist()
-        numbers = [row[positions[column.name]] for row in rows for column in self.measured]
-        levels = [(c, row[positions[c.name]]) for row in rows for c in self.categories]
-        if not all(map(_is_plain_number, numbers + [x for _, x in levels if type(x) is not str])):
-            return None
-        values = np.array(numbers, np.float64).reshape(len(rows), len(self.measured))
-        codes = np.array([column.code_of(cell) for column, cell in levels], np.int64)
-        return EncodedTable(
-            scaled(values, *self._scalings).astype(np.float32),
-            codes.reshape(len(rows), len(self.categories)),
-            self.layout,
-        )
+    def _split(self, rows: list[list[float]]) -> tuple[Floats, Ints]:
+        values, width = np.array(rows, np.float64), len(self.measured)
+        return values[:, :width], values[:, width:].astype(np.int64)
+
+    def _plain_numbers(self, frame: pd.DataFrame, places: list[int]) -> list[int]:
+        """The measured columns that the frame holds as numbers already."""
+        dtypes = frame.dtypes.tolist()
+        are_numbers = [isinstance(dtype, np.dtype) and dtype.kind in "iufb" for dtype in dtypes]
+        return [
+            i
+            for i, column in enumerate(self.measured)
+            if isinstance(column, NumberColumn)
+            and column.takes_any_number
+            and are_numbers[places[i]]
+        ]
 
     @cached_property
-    def _scalings(self) -> tuple[Floats, Floats] | None:
-        """Centres and scales [number], if that is all there is to encoding the numbers."""
-        scalings = [scaling for column in self.measured if (scaling := column.plain_scaling())]
-        if len(scalings) < len(self.measured):
-            return None
-        return np.array([s.center for s in scalings]), np.array([s.scale for s in scalings])
+    def _encoding(self) -> tuple[Floats, Floats, dict[int, DateColumn], Ints]:
+        """Centres and scales [measured column]; the dates; and [number] where each is found."""
+        measured: list[Any] = self.measured
+        dates = {i: column for i, column in enumerate(measured) if isinstance(column, DateColumn)}
+        later, order = count(len(measured)), list[int]()
+        for i, column in enumerate(measured):
+            order += islice(later, column.width) if i in dates else [i]
+        scalings = np.array([(c.scaling.center, c.scaling.scale) for c in measured]).reshape(-1, 2)
+        return scalings[:, 0].copy(), scalings[:, 1].copy(), dates, np.array(order, np.int64)
 
 
 def as_table(X: Any) -> pd.DataFrame:
@@ -433,6 +480,7 @@ def _warn_of_unused_columns(schema: TableSchema) -> None:
         )
 
 
-def _is_plain_number(cell: Any) -> bool:
-    """Whether `numpy.float64` reads this as a column of numbers would. None is NaN."""
-    return type(cell) in (float, bool) or cell is None or (type(cell) is int and abs(cell) < 2**63)
+def _is_marker(cell: Any, markers: tuple[str, ...]) -> bool:
+    if isinstance(cell, datetime):
+        return is_marker(spell(cell), markers)
+    return (type(cell) is str or is_plain_number(cell)) and is_marker(cell, markers)

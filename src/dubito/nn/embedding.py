@@ -203,7 +203,7 @@ class EmbeddedAffine(nn.Module):
 
     def _looked_up(self, table: TableTensors) -> Tensor:
         levels = table.codes.index_select(1, self.categories) + self.level_offsets
-        numbers = table.numbers.index_select(1, self.numbers).nan_to_num(0.0)
+        numbers = table.numbers.nan_to_num(0.0).index_select(1, self.numbers)
         passed = (numbers.unsqueeze(2) > self.later_starts).float().sum(2).long()  # whole ramps
         ramp, below = passed + self.first_ramps, passed + self.ramp_offsets
         risen = ((numbers - self.starts.take(ramp)) * self.slopes.take(ramp)).clamp(0, 1)

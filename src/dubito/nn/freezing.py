@@ -282,7 +282,7 @@ def _write(graph: Graph, call: _Call, operands: list[Any], shape: list[int]) -> 
         typed = (np.array(v, dtype) if isinstance(v, int | float) else v for v in operands)
         return op(_ELEMENTWISE[call.name], *typed)
     if call.name in _RESHAPES and call.result.numel() == call.args[0].numel():
-        return str(x) if call.result.shape == call.args[0].shape else op("Reshape", x, shape)
+        return str(x) if call.result.shape == call.args[0].shape else graph.reshaped(x, shape)
     match call.name, operands[1:]:
         case "rsub", [minuend]:
             return op("Sub", float(minuend), x)
@@ -318,19 +318,21 @@ def _write(graph: Graph, call: _Call, operands: list[Any], shape: list[int]) -> 
             return op("Tile", x, repeats)
         case "sum", [axis]:
             return op("ReduceSum", x, [axis], keepdims=0)
+        case "cat" | "stack", [] if len(x) == 1:
+            return graph.reshaped(x[0], shape)
         case "cat", []:
             return op("Concat", *x, axis=call.kwargs["dim"])
         case "stack", []:
             axis = call.kwargs["dim"]
             return op("Concat", *(op("Unsqueeze", part, [axis]) for part in x), axis=axis)
+        case "permute", axes if call.result.is_contiguous() and call.args[0].is_contiguous():
+            return graph.reshaped(x, shape)  # only axes of length 1 move
         case "permute", axes:
             return op("Transpose", x, perm=axes)
         case "narrow", [axis, start, length]:
             return op("Slice", x, [start], [start + length], [axis])
         case "index_select", [1, positions] if call.result.ndim == 2:
-            # ONNX Runtime gathers whole rows ten times as fast as single cells.
-            rows = op("Gather", op("Transpose", x), np.asarray(positions, np.int64), axis=0)
-            return op("Transpose", rows)
+            return graph.columns(x, positions)
         case "select" | "index_select", [axis, positions]:
             return op("Gather", x, np.asarray(positions, np.int64), axis=axis)
         case "take", [positions]:

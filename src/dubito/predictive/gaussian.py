@@ -2,14 +2,14 @@
 
 import math
 from dataclasses import dataclass, replace
-from functools import cached_property
+from functools import cached_property, partial
 from statistics import NormalDist
 from typing import NamedTuple, Self
 
 import numpy as np
 
 from dubito.anonymity import shared_moments
-from dubito.arrays import Array, Floats
+from dubito.arrays import Array, Floats, where_needed
 from dubito.predictive.mixture import EPSILON, Components, fallback, log_weighted_sum
 from dubito.predictive.value_task import LEVELS, ValueSummary, ValueTask, evenly_spread
 
@@ -184,14 +184,26 @@ class GaussianMixture:
         # widen only where members disagree by more than their own spread.
         spread = np.sqrt(np.maximum(within, between))
         moments = self.transform.moments(self.means, self.stds, self.weights)
-        if (blend := self._blend) is not None:
-            moments = self._blended_moments(blend, *moments)
-            kept, marginal = blend.shares[0] + blend.shares[1], blend.marginal
-            apart = center - marginal.center
-            beyond = blend.shares[2] * (marginal.spread**2 + kept * apart**2)
-            center = marginal.center + kept * apart
-            spread = np.sqrt(kept * (spread**2 + blend.added) + beyond)
-        return ValueSummary(*moments, np.column_stack([center, spread]))
+        if self.remoteness is None:
+            return ValueSummary(*moments, np.column_stack([center, spread]))
+        own = (*moments, center, spread)
+        parts = where_needed(
+            self.remoteness > 0, partial(self._blended, *own), np.column_stack(own)
+        )
+        return ValueSummary(parts[:, 0], parts[:, 1], parts[:, 2], parts[:, 3:])
+
+    def _blended(
+        self, mean: Floats, noise: Floats, epistemic: Floats, center: Floats, spread: Floats
+    ) -> Floats:
+        """[row, 5] these parts of the summary, after the fallback."""
+        blend = self._blend
+        assert blend is not None
+        kept, marginal = blend.shares[0] + blend.shares[1], blend.marginal
+        apart = center - marginal.center
+        beyond = blend.shares[2] * (marginal.spread**2 + kept * apart**2)
+        spread = np.sqrt(kept * (spread**2 + blend.added) + beyond)
+        moments = self._blended_moments(blend, mean, noise, epistemic)
+        return np.column_stack([*moments, marginal.center + kept * apart, spread])
 
     @cached_property
     def _blend(self) -> _Blend | None:
@@ -231,6 +243,8 @@ class GaussianMixture:
         """[component, row] the mean of the member that each component belongs to."""
         components, rows = self.means.shape
         each = components // self.members
+        if each == 1:
+            return self.means
         shares = self.weights[:each] * self.members
         return (shares @ self.means.reshape(self.members, each, rows)).repeat(each, axis=0)
 
@@ -320,5 +334,6 @@ def _sinh_moments(mean: Floats, std: Floats) -> tuple[Floats, Floats]:
 
 
 def _clamped(values: Floats, limit: float = _LARGEST) -> Floats:
-    """Within the `limit` either way. `clip` is slow on a few rows."""
-    return np.minimum(np.maximum(values, -limit), limit)
+    """Within the `limit` either way."""
+    clamped: Floats = np.clip(values, -limit, limit)
+    return clamped

@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass
 from functools import cached_property
-from typing import Self
+from typing import NamedTuple, Self
 
 import numpy as np
 
@@ -81,6 +81,22 @@ class Gaps:
         return depths
 
 
+class Affine(NamedTuple):
+    """points @ matrix + shift"""
+
+    matrix: Floats
+    shift: Floats
+
+    def __call__(self, points: Floats) -> Floats:
+        mapped: Floats = points @ self.matrix
+        mapped += self.shift
+        return mapped
+
+    def after(self, first: "Affine") -> "Affine":
+        """The two as one map."""
+        return Affine(first.matrix @ self.matrix, self(first.shift))
+
+
 @dataclass(frozen=True)
 class Whitening:
     """An affine map after which length is Mahalanobis distance."""
@@ -134,20 +150,25 @@ class Prototypes:
 
     def distances(self, points: Floats) -> Floats:
         """[row, prototype] squared local Mahalanobis distance plus the prototype's cost."""
-        axes, offsets, owners = self._local_axes
-        along = points @ axes
-        along -= offsets
-        along *= along
-        sphere = self.precisions * squared_distances(points, self.centers)
-        squared: Floats = np.maximum(sphere - along @ owners, 0)
-        return squared + self.costs
+        lengths = (points * points).sum(axis=1, keepdims=True)
+        return self.distances_from(lengths, *(affine(points) for affine in self.maps))
+
+    def distances_from(self, lengths: Floats, across: Floats, along: Floats) -> Floats:
+        """The same, from the points' squared `lengths` [row, 1] and their two `maps`."""
+        count, local, _ = self.slack.shape
+        squared = self.precisions * lengths + across
+        if local:
+            squared -= (along * along).reshape(-1, local, count).sum(axis=1)
+        distances: Floats = np.maximum(squared, 0) + self.costs
+        return distances
 
     @cached_property
-    def _local_axes(self) -> tuple[Floats, Floats, Floats]:
-        """Every local axis, its prototype's center along it, and which prototype that is."""
-        count, local, axes = self.slack.shape
-        offsets = np.einsum("pla,pa->pl", self.slack, self.centers).ravel()
-        return self.slack.reshape(-1, axes).T.copy(), offsets, np.eye(count).repeat(local, axis=0)
+    def maps(self) -> tuple[Affine, Affine]:
+        """To the spheres' linear terms [prototype], and along [local axis * prototype]."""
+        squares = self.precisions * (self.centers**2).sum(axis=1)
+        offsets = np.einsum("pla,pa->lp", self.slack, self.centers).ravel()
+        axes = self.slack.transpose(2, 1, 0).reshape(self.centers.shape[1], -1)
+        return Affine(-2 * self.centers.T * self.precisions, squares), Affine(axes, -offsets)
 
 
 def clusters(points: Floats, rng: np.random.Generator) -> list[Floats]:

@@ -10,7 +10,7 @@ import numpy as np
 import pandas as pd
 
 from dubito.architecture import Architecture
-from dubito.arrays import Array, Floats, Ints
+from dubito.arrays import Array, Bools, Floats, Ints
 from dubito.data.encoded import Encoded, EncodedImages, Schema
 from dubito.data.targets import Labels, Target
 from dubito.data.training import TrainingSet, check_aligned
@@ -28,7 +28,7 @@ from dubito.runtime.archive import FORMAT
 from dubito.runtime.assessing import Outcomes, Scored, decided
 from dubito.runtime.labelled import Counting, HeldOut, Sample, check_lengths, labelled
 from dubito.runtime.latency import median_ms
-from dubito.runtime.network import Formula, FrozenNetwork, Pass, joined, passes
+from dubito.runtime.network import MOST_ROWS, Formula, FrozenNetwork, Pass, passes
 from dubito.runtime.reasons import novelty_causes, reasons_for
 from dubito.runtime.record import FitRecord
 
@@ -224,7 +224,7 @@ class Model:
         """[row, class] in the order of `target.classes`."""
         if not isinstance(self.task, Classification):
             raise InputError("A regressor has no class probabilities. Ask for an interval.")
-        return self._probabilities.whole(self._encode(X))
+        return self._probabilities(self._encode(X))
 
     def expectations(self, X: Any) -> Floats:
         """[row, class] the probabilities, or [row, 1] the mean."""
@@ -293,20 +293,25 @@ class Model:
     def answers(self, inputs: Encoded, policy: Policy) -> tuple[dict[str, Array], Any]:
         """The columns of `assess`, and the summary of the mixture behind them."""
         self.detector.check_rows(policy.false_alarm)
-        chunks = self._scored(inputs)
-        summary, novelty = joined([(s.summary, self._novelty(c, s, policy)) for c, s in chunks])
-        return self.task.spelled_out(decided(self.task, summary, novelty, policy)), summary
-
-    def _novelty(self, chunk: Encoded, scored: Scored, policy: Policy) -> dict[str, Array]:
-        """The columns of `assess` on novelty. Only an unfamiliar row of a table names columns."""
+        scored = self._scored(inputs)
         ranks = self.detector.ranks(scored.novelty_scores)
-        names, unfamiliar = np.empty(len(ranks), dtype=object), policy.unfamiliar(ranks)
+        names = self._named(inputs, scored.measures, policy.unfamiliar(ranks))
+        novelty = {"novelty_score": scored.novelty_scores, "novelty": ranks}
+        answers = decided(self.task, scored.summary, novelty | {"novelty_columns": names}, policy)
+        return self.task.spelled_out(answers), scored.summary
+
+    def _named(self, inputs: Encoded, measures: Floats, is_unfamiliar: Bools) -> Array:
+        """[row] a tuple of columns. Only an unfamiliar row of a table names any."""
+        names = np.empty(len(inputs), dtype=object)
         names.fill(())
-        if unfamiliar.any() and (table := self.network.domain.timeless(chunk.take(unfamiliar))):
-            worst = self.detector.worst_columns(table, scored.measures[unfamiliar]).tolist()
-            named = (tuple(name for name in row if name is not None) for row in worst)
-            names[unfamiliar] = np.fromiter(named, dtype=object)
-        return {"novelty_score": scored.novelty_scores, "novelty": ranks, "novelty_columns": names}
+        if inputs.table is not None and len(rows := is_unfamiliar.nonzero()[0]):
+            for part in np.array_split(rows, -(-len(rows) // min(inputs.batch_size, MOST_ROWS))):
+                table = self.network.domain.timeless(inputs.take(part))
+                assert table is not None
+                worst = self.detector.worst_columns(table, measures[part]).tolist()
+                named = (tuple(name for name in row if name is not None) for row in worst)
+                names[part] = np.fromiter(named, dtype=object)
+        return names
 
     def acceptance(self, **options: Any) -> str:
         """A sentence: the share of held-out rows that is accepted, or that a limit is unmet."""
@@ -404,7 +409,7 @@ class Model:
         return passes(self.network, self.task, inputs)
 
     def _summary(self, X: Any) -> Any:
-        return self._summaries.whole(self._encode(X))
+        return self._summaries(self._encode(X))
 
     @cached_property
     def _probabilities(self) -> Formula[Floats]:

@@ -1,6 +1,5 @@
 """A trained network with its draws frozen, and its pass over many rows in bounded memory."""
 
-import math
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field, fields, is_dataclass, replace
 from functools import cached_property
@@ -16,11 +15,14 @@ from dubito.predictive.mixture import Components, Mixture
 from dubito.predictive.novelty.detector import SignalInputs
 from dubito.predictive.task import Task
 from dubito.sessions import open_session
+from dubito.tracing import ROWS, Graph, Traced, declared, tensor_type
 
 CELLS_AT_ONCE = 4_000_000
 """In the largest array of a mixture."""
 
-_MOST_ROWS = 4040  # at a power of two, the columns of a transposed array collide in the cache
+MOST_ROWS = 1000
+"""Of a chunk, which then fits the cache. At a power of two its columns would collide there."""
+
 _HIDDEN_WIDTH = 64  # a guess at each component's activations inside the graph
 _LARGEST_OUTPUT = 1e12
 
@@ -57,6 +59,21 @@ class FrozenNetwork:
         outputs, features = self._session.run(["outputs", "features"], feeds)
         return self.components(_tamed(outputs)[:, :rows]), _tamed(features)[:rows]
 
+    def trace(self, inputs: Any, outputs: int) -> tuple[Components, Floats]:
+        """`run`, on traced rows. The network gives so many `outputs` for each component."""
+        feeds, block = self.domain.held(inputs).feeds(), inputs.row_block
+        rows: Any = next(part for part in feeds.values() if all(part.shape))
+        shapes = {
+            "outputs": (len(self.component_weights), ROWS, outputs),
+            "features": (ROWS, self._features),
+        }
+        if block == 1 or rows.graph.is_lone:
+            results = rows.graph.call(self.graph, feeds, shapes)
+        else:
+            padded = {name: part.padded(block, rows) for name, part in feeds.items()}
+            results = [x.unpadded(rows) for x in rows.graph.call(self.graph, padded, shapes)]
+        return self.components(finite(results[0])), finite(results[1])
+
     def components(self, outputs: Floats) -> Components:
         """The graph's `outputs`, with their weights."""
         return Components(outputs, self._shares, self.members)
@@ -69,6 +86,10 @@ class FrozenNetwork:
     @cached_property
     def _session(self) -> onnxruntime.InferenceSession:
         return open_session(self.graph)
+
+    @property
+    def _features(self) -> int:
+        return sum(self.feature_groups) or int(self._session.get_outputs()[1].shape[1])
 
     @cached_property
     def _inputs(self) -> list[str]:
@@ -108,6 +129,11 @@ class Pass:
                 components = replace(components, remoteness=remoteness)
         return cls(task, inputs, table, components, features, network.feature_groups, rows)
 
+    @classmethod
+    def traced(cls, network: FrozenNetwork, task: Task[Any], inputs: Encoded) -> Self:
+        """Of traced rows."""
+        return cls.of(network, task, inputs, network.trace(inputs, task.outputs))
+
     @cached_property
     def mixture(self) -> Mixture[Any]:
         """Calibrated."""
@@ -133,80 +159,53 @@ def passes(network: FrozenNetwork, task: Task[Any], inputs: Encoded) -> Iterator
 
 @dataclass(eq=False)
 class Formula(Generic[Record]):
-    """A NumPy `function` of a pass, which runs inside the network's graph where that pays.
+    """A NumPy `function` of a pass, as one graph with the network.
 
-    On images it is traced at its first use, and then runs as one graph with the network, less
-    whatever it does not need. A table stays in NumPy. There the fallback is skipped for rows that
-    are not remote, and a row that ties with a held-out one is rounded as that one was.
+    It is traced at its first use, less whatever it does not need.
     """
 
     network: FrozenNetwork
     task: Task[Any]
     function: Callable[[Pass], Record]
-    _compiled: Callable[[Encoded], Record | None] | None = None
+    _run: Callable[[Encoded], Record] | None = None
 
-    def __call__(self, inputs: Encoded) -> Iterator[tuple[Encoded, Record]]:
-        """Each chunk of the rows, and its result."""
-        network, task = self.network, self.task
-        for _, chunk in _chunks(network, task, inputs):
-            result = None
-            if chunk.table is None and len(chunk):
-                self._compiled = self._compiled or self._compile(chunk)
-                result = self._compiled(chunk)
-            if result is None:
-                result = self.function(Pass.of(network, task, chunk, network.run(chunk)))
-            yield chunk, result
-
-    def whole(self, inputs: Encoded) -> Record:
+    def __call__(self, inputs: Encoded) -> Record:
         """The result for all the rows."""
-        return joined([result for _, result in self(inputs)])
+        run = self._run = self._run or self._compile(inputs)
+        if not len(inputs):  # which the user's own network may refuse
+            return self.function(next(passes(self.network, self.task, inputs)))
+        if len(inputs) == 1:
+            return run(inputs)
+        return joined([run(chunk) for _, chunk in _chunks(self.network, self.task, inputs)])
 
-    def _compile(self, example: Encoded) -> Callable[[Encoded], Record | None]:
-        """The graph does not guard against overflow, which is rare. It then gives None."""
-        from dubito.tracing import (
-            ROWS,
-            Graph,  # onnx is slow to import, and tables do without it
-            Traced,
-            declared,
-            tensor_type,
+    def _compile(self, example: Encoded) -> Callable[[Encoded], Record]:
+        graph, ports = Graph(), list[str]()
+        arrays = example.take(slice(0)).arrays()
+        inputs = example.with_arrays(
+            *(declared(graph, name, x.dtype, *x.shape[1:]) for name, x in arrays.items())
         )
-
-        graph, network, ports = Graph(), self.network, list[str]()
-        feeds = {n: declared(graph, n, x.dtype, *x.shape[1:]) for n, x in example.feeds().items()}
-        names = graph.include(network.graph, {name: name for name in feeds})
-        shapes = {
-            "outputs": [len(network.component_weights), ROWS, self.task.outputs],
-            "features": [ROWS, sum(network.feature_groups)],
-        }
-        outputs, features = (Traced.of(graph, names[n], np.float32, shapes[n]) for n in shapes)
-        inputs, results = type(example)(*feeds.values()), (network.components(outputs), features)
 
         def output(value: Traced) -> int:
             ports.append(f"result_{len(ports)}")
             graph.output(ports[-1], value.name, ["row", *value.shape[1:]], tensor_type(value.dtype))
             return len(ports) - 1
 
-        places = mapped(output, self.function(Pass.of(network, self.task, inputs, results)))
-        session = open_session(graph.serialise())
-
-        def run(chunk: Encoded) -> Record | None:
-            arrays = session.run(ports, chunk.feeds())
-            cells = np.concatenate(arrays, axis=None)
-            is_finite = math.isfinite(np.vdot(cells, cells))
-            return mapped(arrays.__getitem__, places) if is_finite else None
-
-        return run
+        places = mapped(output, self.function(Pass.traced(self.network, self.task, inputs)))
+        run = open_session(graph.serialise()).run
+        return lambda chunk: mapped(run(ports, chunk.arrays()).__getitem__, places)  # type: ignore[no-any-return]
 
 
 def mapped(function: Callable[..., Any], *records: Any) -> Any:
     """The record that has `function` of the records' arrays in the place of each."""
     first = records[0]
+    if isinstance(first, int | np.ndarray):  # the commonest, and quick to tell
+        return function(*records)
     if isinstance(first, dict):
         return {name: mapped(function, *(record[name] for record in records)) for name in first}
     if isinstance(first, tuple):
         return tuple(mapped(function, *parts) for parts in zip(*records, strict=True))
     if is_dataclass(first):
-        return replace(first, **mapped(function, *map(vars, records)))  # type: ignore[type-var]
+        return type(first)(**mapped(function, *map(vars, records)))  # type: ignore[misc]
     return function(*records)
 
 
@@ -242,7 +241,7 @@ def _chunks(
 ) -> Iterator[tuple[slice, Encoded]]:
     """As many rows at a time as fit in bounded memory, and their positions."""
     per_row = len(network.component_weights) * max(task.width, _HIDDEN_WIDTH)
-    size, count = min(max(CELLS_AT_ONCE // per_row, 1), inputs.batch_size, _MOST_ROWS), len(inputs)
+    size, count = min(max(CELLS_AT_ONCE // per_row, 1), inputs.batch_size, MOST_ROWS), len(inputs)
     for start in range(0, max(count, 1), size):
         rows = slice(start, start + size)
         yield rows, inputs if count <= size else inputs.take(rows)

@@ -213,6 +213,11 @@ class Detector:
         bars = self.thresholds.bars
         return np.r_[bars[::-1], bars[0] + _WILD], np.r_[0.0, 1 - self.p_values[::-1], 1.0]
 
+    @cached_property
+    def _highest_rank(self) -> float:
+        """Short of that of a wild row."""
+        return float(np.max(1 - self.p_values, initial=0))
+
     def default_rate(self) -> float:
         """The lowest whose threshold several rows reach, so that one odd row hides no fault."""
         rates = [r for r in DEFAULT_RATES if r >= self.tail and self.allows(r, SHARED_BY)]
@@ -224,7 +229,7 @@ class Detector:
 
     def check_rows(self, false_alarm: float) -> None:
         """Warn if the ordinary rows are too few for any rank to be under `false_alarm`."""
-        if false_alarm and not self.allows(false_alarm):
+        if false_alarm and not self._highest_rank > 1 - false_alarm:
             too_many = min(_EXCESS * false_alarm, 1 - _SIGNIFICANCE)
             needed = math.log(_SIGNIFICANCE) / math.log1p(-too_many)
             warn(
@@ -245,12 +250,23 @@ class Detector:
 
         The places left over hold None.
         """
-        layout = table.layout
-        groups, names = pd.factorize(np.array(layout.number_sources + layout.category_sources, "O"))
+        return looked_up(self.worst_places(table, measures), self.column_names(table))
+
+    @staticmethod
+    def column_names(table: EncodedTable) -> Array:
+        """The user's columns, and last None."""
+        return np.array([*dict.fromkeys(_sources(table)), None], object)
+
+    def worst_places(self, table: EncodedTable, measures: Floats) -> Ints:
+        """`worst_columns`, as positions in `column_names`."""
+        groups, names = pd.factorize(np.array(_sources(table), object))
         blame = group_maxima(self._blame(table, measures), groups)
-        worst = np.argsort(-blame, axis=1, kind="stable")[:, :MOST_NAMED]
-        named = np.take_along_axis(blame, worst, 1) > blame.max(axis=1, keepdims=True) / 2
-        return looked_up(np.where(named, worst, len(names)), np.array([*names.tolist(), None]))
+        enough, places = blame.max(axis=1) / 2, []
+        for _ in range(min(MOST_NAMED, len(names))):
+            worst = blame.argmax(axis=1)
+            places.append(np.where(blame.max(axis=1) > enough, worst, len(names)))
+            blame = np.where(worst[:, None] == np.arange(len(names)), -1, blame)
+        return np.column_stack(places)
 
     def _blame(self, table: EncodedTable, measures: Floats) -> Floats:
         """[row, encoded column] each signal's blame, weighted by how alarmed that signal is."""
@@ -295,6 +311,10 @@ def _combined(scaled: Floats, sharpness: float) -> Floats:
     # Rounded, so that the last bits of a matrix product cannot change a rank between batches.
     rounded: Floats = scores.astype(np.float32).astype(np.float64)
     return rounded
+
+
+def _sources(table: EncodedTable) -> tuple[str, ...]:
+    return table.layout.number_sources + table.layout.category_sources
 
 
 def _cells(table: EncodedTable) -> Floats:

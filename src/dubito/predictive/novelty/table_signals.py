@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator
 from dataclasses import dataclass
+from functools import cached_property
 from typing import Self
 
 import numpy as np
@@ -9,7 +10,16 @@ import numpy as np
 from dubito.anonymity import SMALLEST_CLUSTER
 from dubito.arrays import Array, Bools, Floats, Ints, group_maxima, looked_up
 from dubito.data.encoded import EncodedTable
-from dubito.predictive.geometry import Gaps, Prototypes, Whitening, ends, filled, span
+from dubito.predictive.geometry import (
+    MOST_AXES,
+    Affine,
+    Gaps,
+    Prototypes,
+    Whitening,
+    ends,
+    filled,
+    span,
+)
 from dubito.predictive.mixture import EPSILON
 from dubito.predictive.novelty.detector import FEW_VALUES, MOST_LEVELS, ColumnSignal, SignalInputs
 
@@ -47,19 +57,21 @@ class OutOfRange(ColumnSignal):
         return type(self)(low, high, gaps)
 
     def measure(self, rows: SignalInputs) -> Floats:
+        if not len(self.low):
+            return np.zeros_like(rows.cells().codes[:, :1], float)
         return _logged(self._distances(rows.cells()).max(axis=1, keepdims=True))
 
     def blame(self, table: EncodedTable) -> Floats:
-        distances = self._distances(table)[:, 1:]
+        distances = self._distances(table)
         if self.gaps is not None:
             distances = group_maxima(distances, np.r_[np.arange(len(self.low)), self.gaps.columns])
         return np.hstack([_logged(distances), np.zeros_like(table.codes, float)])
 
     def _distances(self, table: EncodedTable) -> Floats:
-        """[row, 1 + number + gap] the first is 0, for a table without numbers."""
+        """[row, number + gap]"""
         numbers, spans = filled(table.numbers), span(self.low, self.high)
         beyond = np.maximum(np.maximum(self.low - numbers, numbers - self.high), 0) / spans
-        parts = [np.zeros_like(beyond.sum(axis=1, keepdims=True)), beyond]
+        parts = [beyond]
         if self.gaps is not None:
             parts.append(self.gaps.depths(numbers) / spans[self.gaps.columns])
         return np.hstack(parts)
@@ -160,25 +172,43 @@ class Combination(ColumnSignal):
         return cls(coordinates, whitening, Prototypes.fit(whitening(points), rng, local.T @ local))
 
     def measure(self, rows: SignalInputs) -> Floats:
-        points = self.whitening(self.coordinates(rows.cells()))
-        nearest = self.prototypes.distances(points).min(axis=1)
-        squared: Floats = np.column_stack([(points**2).sum(axis=1), nearest])
-        return np.log1p(squared)
+        _, lengths, distances = self._distances(rows.cells())
+        logged: Floats = np.log1p(np.hstack([lengths, distances.min(axis=1, keepdims=True)]))
+        return logged
 
     def blame(self, table: EncodedTable) -> Floats:
-        points = self.whitening(self.coordinates(table))
-        nearest = looked_up(self.prototypes.distances(points).argmin(1), self.prototypes.centers)
+        points, _, distances = self._distances(table)
+        nearest = looked_up(distances.argmin(1), self.prototypes.centers)
         pulls = self.whitening.pull(points) + self.whitening.pull(points - nearest)
         numbers = table.numbers.shape[1]
         by_category = group_maxima(pulls[:, numbers:], self.coordinates.categories)
         return np.hstack([pulls[:, :numbers], by_category])
 
+    def _distances(self, table: EncodedTable) -> tuple[Floats, Floats, Floats]:
+        """The whitened points, their squared lengths [row, 1], and [row, prototype]."""
+        cells, (whiten, *maps) = self.coordinates(table), self._maps
+        points = whiten(cells)
+        lengths = (points * points).sum(axis=1, keepdims=True)
+        parts = (affine(cells if self._is_folded else points) for affine in maps)
+        return points, lengths, self.prototypes.distances_from(lengths, *parts)
+
+    @property
+    def _is_folded(self) -> bool:
+        """Whether the prototypes read the coordinates, whose many zeros compiled code skips."""
+        return len(self.whitening.matrix) <= 2 * MOST_AXES
+
+    @cached_property
+    def _maps(self) -> list[Affine]:
+        matrix, maps = self.whitening.matrix, self.prototypes.maps
+        whiten = Affine(matrix, -self.whitening.mean @ matrix)
+        return [whiten, *(affine.after(whiten) if self._is_folded else affine for affine in maps)]
+
 
 def _softened(numbers: Floats) -> Floats:
     """asinh, in operators that an export has."""
     numbers = numbers.astype(np.float64)
-    size = np.log(abs(numbers) + np.sqrt(numbers * numbers + 1))
-    return np.where(numbers < 0, -size, size)
+    softened: Floats = np.sign(numbers) * np.log(abs(numbers) + np.sqrt(numbers * numbers + 1))
+    return softened
 
 
 def _logged(distances: Floats) -> Floats:

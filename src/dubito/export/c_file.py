@@ -1,0 +1,407 @@
+"""A whole model as one C99 file and its header: the structs, the reading of text, and the graph.
+
+The user's names and levels reach the source only as escaped strings, or as identifiers made of
+plain letters and digits.
+"""
+
+import json
+import re
+import unicodedata
+from collections import defaultdict
+from collections.abc import Iterable, Mapping
+from dataclasses import asdict, dataclass, replace
+from functools import cache
+from typing import Any, NamedTuple, Self
+
+import numpy as np
+
+from dubito.arrays import looked_up
+from dubito.data.categories import CategoryColumn, loosest_form
+from dubito.data.cells import spell
+from dubito.data.numerals import HALF_WIDTH
+from dubito.data.table import TableSchema
+from dubito.errors import InputError
+from dubito.export.graph import finished, traced_answers
+from dubito.export.kernels import Term, c_type
+from dubito.export.operators import HELPERS, Translation, typed
+from dubito.predictive.classification import Classification
+from dubito.predictive.policy import Policy
+from dubito.runtime.model import Model
+from dubito.tracing import Graph, declared
+
+TEXT = "const char *"
+
+_MOST_WEIGHTS = 2_000_000  # of a network on images or tensors, as bytes of its graph over four
+_MOST_STACK = 4 * 2**20  # bytes, likewise. A thread usually has twice as much
+_RESERVED = frozenset(
+    """alignas alignof and and_eq asm auto bitand bitor bool break case catch char char8_t char16_t
+    char32_t class co_await co_return co_yield compl complex concept const const_cast consteval
+    constexpr constinit continue decltype default delete do double dynamic_cast else enum errno
+    explicit export extern false float for friend goto i386 if imaginary inline int int64_t linux
+    long math_errhandling mips mutable namespace new noexcept noreturn not not_eq nullptr operator
+    or or_eq private protected public register reinterpret_cast requires restrict return short
+    signed sizeof sparc static static_assert static_cast stderr stdin stdout struct sun switch
+    template this thread_local throw true try typedef typeid typename typeof typeof_unqual uint8_t
+    union unix unsigned using virtual void volatile wchar_t while xor xor_eq""".split()  # noqa: SIM905
+)
+_REMARKS = {
+    "number": "NAN for a gap",
+    "date": "seconds since 1970, or NAN for a gap",
+    "label": "the prediction's position among the classes",
+    "prediction_set": "1 for each class in the set",
+    "novelty_columns": "the worst first, and then empty text",
+    "decision": "accept, refer or unfamiliar",
+}
+
+_HEADER = """\
+/* Written by dubito. Build the source as C99 or later and link it with libm. It is fastest with
+ * -O3 -march=native -fno-math-errno -fno-trapping-math. */
+#ifndef {guard}_H
+#define {guard}_H
+
+#include <stdint.h>
+
+#ifdef __cplusplus
+extern "C" {{
+#endif
+
+/* Text is UTF-8. NULL and empty text are gaps. */
+typedef struct {{
+{row}}} {prefix}_row;
+
+/* Its text is static, and is never to be freed. */
+typedef struct {{
+{answer}}} {prefix}_answer;
+{classes}
+/* The options that are built in, as JSON. */
+extern const char {prefix}_policy[];
+
+/* It keeps no state and allocates nothing, and takes about {kilobytes} kB of stack. */
+void {prefix}_assess(const {prefix}_row *row, {prefix}_answer *answer);
+
+#ifdef __cplusplus
+}}
+#endif
+
+#endif
+"""
+_SOURCE = """\
+/* Written by dubito from the graph of a fitted model. Export the model again to change it. */
+#include "{header}"
+
+#include <math.h>
+
+#if defined(__FINITE_MATH_ONLY__) && __FINITE_MATH_ONLY__
+#error "NAN marks a gap, so build this file without -ffast-math and -ffinite-math-only."
+#endif
+
+#ifdef __GNUC__
+#define ALIGNED __attribute__((aligned(64)))
+/* GCC would join turns of the loop that this is in, and then fetch their rows cell by cell. */
+#define ONE_AT_A_TIME __asm__ volatile("")
+#else
+#define ONE_AT_A_TIME
+#define ALIGNED
+#endif
+
+{constants}
+{helpers}
+static void graph(const {cell} *cells, double *results) {{
+{graph}}}
+{reading}
+void {prefix}_assess(const {prefix}_row *row, {prefix}_answer *answer) {{
+{assess}}}
+"""
+_READING = """
+typedef struct {{ const char *text; int code; }} entry;
+
+/* The code of `text` among entries in the order of their bytes, or -1. */
+static int find(const entry *entries, int count, const char *text) {{
+    while (count > 0) {{
+        const entry *middle = entries + count / 2;
+        const unsigned char *a = (const unsigned char *)text;
+        const unsigned char *b = (const unsigned char *)middle->text;
+        while (*a && *a == *b) a++, b++;
+        if (*a == *b) return middle->code;
+        entries = *a > *b ? middle + 1 : entries;
+        count = *a > *b ? (count - 1) / 2 : count / 2;
+    }}
+    return -1;
+}}
+
+{tables}
+/* Writes `text` with single inner spaces and decomposed accents and, if `loosely`, in lower case.
+ * It gives 0 if that is longer than any level. */
+static int normalise(const char *text, int loosely, char *form) {{
+    int length = 0, spaced = 0;
+    while (*text) {{
+        char character[5] = {{0}};
+        const char *part = character;
+        int bytes = 0, known;
+        do character[bytes++] = *text++; while (bytes < 4 && (*text & 0xC0) == 0x80);
+        known = find(characters, {characters}, character);
+        if (known >= 0) part = forms[2 * known + loosely];
+        for (; *part; part++) {{
+            if (*part == ' ') {{ spaced = length > 0; continue; }}
+            if (length + spaced >= {longest}) return 0;
+            if (spaced) form[length++] = ' ';
+            form[length++] = *part;
+            spaced = 0;
+        }}
+    }}
+    form[length] = 0;
+    return 1;
+}}
+
+/* The `exact` spellings come first in `entries`, and then the `loose` ones. */
+static int code_of(const char *text, const entry *entries, int exact, int loose, int unknown) {{
+    char form[{longest} + 1];
+    int code = find(entries, exact, text ? text : "");
+    if (code < 0 && text && normalise(text, 0, form)) code = find(entries, exact, form);
+    if (code < 0 && text && normalise(text, 1, form)) code = find(entries + exact, loose, form);
+    return code < 0 ? unknown : code;
+}}
+"""
+
+
+class Field(NamedTuple):
+    """A member of a struct."""
+
+    name: str  # of the column or the answer
+    identifier: str
+    kind: str  # its C type
+    length: int | None  # if it is an array
+
+
+@dataclass(frozen=True)
+class CModel:
+    """The two files, and what a caller in Python needs to know of them."""
+
+    prefix: str
+    header: str
+    source: str
+    row: list[Field]
+    answer: list[Field]  # `graph` writes them end to end as doubles
+    texts: list[str]  # by the numbers that stand for them there
+    graph: bytes  # what it was compiled from
+    multiply_adds: int
+
+    @classmethod
+    def of(cls, model: Model, policy: Policy, stem: str = "model") -> Self:
+        """For the files `stem`.c and `stem`.h."""
+        _check_covered(model)
+        (prefix,), table = _identifiers([stem], "model"), model.schema
+        cells, content, outputs = _traced(model, policy)
+        translation = Translation(content, {"cells": cells})
+        function, start = translation.function, 0
+        for term in translation.outputs.values():
+            places = np.arange(start, start := start + term.size).reshape(term.shape)
+            function.assign(Term.of("results", places, float), term)
+        constants, body, stack = function.source()
+        if isinstance(table, TableSchema):
+            kinds = [TEXT if isinstance(c, CategoryColumn) else "double" for c in table.used]
+            row = _fields([column.name for column in table.used], kinds, [None] * len(kinds))
+            remarks = [_REMARKS.get(column.kind) for column in table.used]
+            reading, given = _reading(table, row)
+        elif stack > _MOST_STACK:
+            raise _too_large(f"would take {stack / 2**20:.0f} MB of stack")
+        else:
+            name = next(iter(model.schema.blank().feeds()))
+            row = _fields([name], [c_type(cells.dtype)], [cells.size])
+            remarks = [" x ".join(map(str, cells.shape[1:])) + ", the last axis fastest"]
+            reading, given = "", [f"const {row[0].kind} *cells = row->{name};"]
+        kinds = [{"O": TEXT, "f": "double"}.get(x.dtype.kind, "int") for x in outputs.values()]
+        answer = _fields(outputs, kinds, [(*x.shape[1:], None)[0] for x in outputs.values()])
+        texts, classes = [*translation.texts], ""
+        constants += f"static {TEXT}const texts[] = {{{', '.join(map(quoted, texts))}}};\n"
+        facts = json.dumps(asdict(policy), default=float)
+        constants += f"const char {prefix}_policy[] = {quoted(facts)};\n"
+        if labels := model.target.labels:
+            declared_as = f"{TEXT}const {prefix}_classes[{len(labels)}]"
+            classes = f"\n#define {prefix.upper()}_CLASSES {len(labels)}\nextern {declared_as};\n"
+            constants += f"{declared_as} = {{{', '.join(quoted(str(x)) for x in labels)}}};\n"
+        header = _HEADER.format(
+            guard=f"DUBITO_{prefix.upper()}",
+            prefix=prefix,
+            row=_members(row, remarks),
+            answer=_members(answer, [_REMARKS.get(field.name) for field in answer]),
+            classes=classes,
+            kilobytes=stack // 1000 + 2,
+        )
+        lines = [f"double results[{start}];", *given, "graph(cells, results);", *_copies(answer)]
+        source = _SOURCE.format(
+            header=f"{stem}.h",
+            prefix=prefix,
+            constants=constants,
+            helpers=_helpers(body),
+            cell=c_type(cells.dtype),
+            graph=body,
+            reading=reading,
+            assess="".join(f"    {line}\n" for line in lines),
+        )
+        return cls(prefix, header, source, row, answer, texts, content, function.multiply_adds)
+
+
+def utf8(text: str) -> bytes:
+    """As C holds it. A zero would end it, so that is written as Java writes it."""
+    return text.encode(errors="surrogatepass").replace(b"\0", b"\xc0\x80")
+
+
+def quoted(text: str) -> str:
+    """A string literal that is also safe inside a comment: no quote, star, slash or trigraph."""
+    return '"' + re.sub(rb"[^\w .,:=+-]", lambda x: b"\\%03o" % x[0][0], utf8(text)).decode() + '"'
+
+
+def _check_covered(model: Model) -> None:
+    if model.schema.backbone:
+        raise InputError(
+            f"The C export does not cover a model on the backbone {model.schema.backbone.name}. "
+            "Export it as ONNX instead."
+        )
+    if not isinstance(model.schema, TableSchema):
+        (example,) = model.schema.blank().feeds().values()
+        if example.dtype != np.float32 and not model.schema.image_shape:
+            raise InputError(
+                f"The C export does not cover a network that takes {example.dtype}, such as "
+                "tokens. Export it as ONNX instead."
+            )
+        if (weights := len(model.network.graph) // 4) > _MOST_WEIGHTS:
+            raise _too_large(f"has about {weights:,} weights")
+
+
+def _too_large(fault: str) -> InputError:
+    return InputError(
+        f"Except on tables the C export covers only small networks, and this one {fault}. Export "
+        "it as ONNX instead, or fit a smaller one with max_latency_ms."
+    )
+
+
+def _traced(model: Model, policy: Policy) -> tuple[Term, bytes, dict[str, Any]]:
+    """The graph's one input, which for a table is a row's values; the graph; and its outputs."""
+    graph, schema = Graph(is_lone=True), model.schema
+    if isinstance(schema, TableSchema):
+        cells = declared(graph, "cells", np.float64, len(schema.valued))
+        columns = [c.unmarked(cells[:, i], schema.missing) for i, c in enumerate(schema.valued)]
+        inputs: Any = schema.trace_values(columns)
+    else:
+        ((name, example),) = schema.blank().feeds().items()
+        cells = declared(graph, "cells", example.dtype, *example.shape[1:])
+        inputs = schema.trace({name: cells})
+    if isinstance(task := model.task, Classification):
+        numbered = replace(model, task=replace(task, classes=np.arange(len(task.classes))))
+        outputs = traced_answers(numbered, inputs, policy)
+        texts = np.array([*map(str, model.target.labels or ())], object)
+        label = outputs["prediction"]
+        outputs |= {"prediction": looked_up(label, texts), "label": label}
+    else:
+        outputs = traced_answers(model, inputs, policy)
+    shape = (1, *cells.shape[1:])
+    places = np.arange(np.prod(shape)).reshape(shape)
+    return Term.of("cells", places, cells.dtype), finished(graph, outputs), outputs
+
+
+def _identifiers(names: Iterable[str], fallback: str) -> list[str]:
+    """Distinct, and in lower case, which spares them the macros of any header."""
+    taken: dict[str, None] = {}
+    for name in names:
+        letters = unicodedata.normalize("NFKD", name).encode("ascii", "ignore").decode().lower()
+        word = "_".join(re.findall("[a-z0-9]+", letters))[:48]
+        word = word if word[:1].isalpha() else f"{fallback}_{word}".rstrip("_")
+        identifier, number = word + "_" * (word in _RESERVED), 1
+        while identifier in taken:
+            identifier = f"{word}_{(number := number + 1)}"
+        taken[identifier] = None
+    return [*taken]
+
+
+def _fields(names: Iterable[str], kinds: list[str], lengths: list[Any]) -> list[Field]:
+    parts = zip(names, _identifiers(names, "column"), kinds, lengths, strict=True)
+    return [Field(*each) for each in parts]
+
+
+def _members(fields: list[Field], remarks: list[str | None]) -> str:
+    lines = []
+    for (name, identifier, kind, length), remark in zip(fields, remarks, strict=True):
+        said = ": ".join(filter(None, (name != identifier and quoted(name), remark)))
+        member = f"{kind}{' ' * (kind != TEXT)}{identifier}{f'[{length}]' if length else ''};"
+        lines.append(f"    {member}{f' /* {said} */' if said else ''}\n")
+    return "".join(lines)
+
+
+def _copies(answer: list[Field]) -> Iterable[str]:
+    """Statements that fill the struct from the graph's results."""
+    start = 0
+    for _, identifier, kind, length in answer:
+        result = f"results[{start}{' + i' if length else ''}]"
+        value = {TEXT: f"texts[(int){result}]", "int": f"(int){result}"}.get(kind, result)
+        loop, cell = (f"for (int i = 0; i < {length}; i++) ", "[i]") if length else ("", "")
+        yield f"{loop}answer->{identifier}{cell} = {value};"
+        start += length or 1
+
+
+def _helpers(body: str) -> str:
+    used = sorted({*re.findall(rf"\b({'|'.join(HELPERS)})_(\w+)\(", body)})
+    return "".join(f"static inline {typed(HELPERS[name], kind)}\n" for name, kind in used)
+
+
+def _reading(table: TableSchema, row: list[Field]) -> tuple[str, list[str]]:
+    """The functions and tables that read text, and the statements that fill `cells`."""
+    members = {field.name: f"row->{field.identifier}" for field in row}
+    values = [members[column.name] for column in table.measured]
+    tables, letters, longest = [], set[str](), 0
+    for number, column in enumerate(table.categories):
+        spellings = column.spellings(table.missing)
+        exact, loose = _lookups(column, spellings)
+        tables.append(_entries(f"levels_{number}", exact, loose))
+        counts = f"{len(exact)}, {len(loose)}, {column.new_code}"
+        values.append(f"code_of({members[column.name]}, levels_{number}, {counts})")
+        letters.update(*spellings)
+        longest = max(longest, *(len(utf8(text)) for text in (*exact, *loose)))
+    given = [f"double cells[{len(values)}];", *(f"cells[{i}] = {x};" for i, x in enumerate(values))]
+    if not tables:
+        return "", given
+    letters |= {*_spaces(), *map(chr, HALF_WIDTH), *map(str.swapcase, letters)}
+    forms = {x: (_form(x), _form(x, loosely=True)) for x in sorted(letters) if len(x) == 1}
+    forms = {letter: both for letter, both in forms.items() if both != (letter, letter)}
+    tables.append(_entries("characters", {letter: i for i, letter in enumerate(forms)}))
+    listed = ", ".join(quoted(form) for both in forms.values() for form in both)
+    tables.append(f"static {TEXT}const forms[] = {{{listed}}};\n")
+    return _READING.format(tables="".join(tables), characters=len(forms), longest=longest), given
+
+
+def _lookups(column: CategoryColumn, spellings: Mapping[str, int]) -> list[dict[str, int]]:
+    """The codes of the texts that are looked up as they are, and those of the loosest forms."""
+    alike = defaultdict[str, dict[str, int]](dict)
+    for text, code in spellings.items():
+        alike[_form(text, loosely=True)][text] = code
+    exact = {text: spellings[text] for text in ("", *column.levels, *column.pooled)}
+    loose = {}
+    for form, codes in alike.items():
+        code, *others = {*codes.values()}
+        if others:  # as for levels that differ only in case
+            exact |= {_form(text): code for text, code in codes.items()}
+        elif code != column.new_code:
+            loose[form] = code
+    return [exact, loose]
+
+
+def _form(text: str, *, loosely: bool = False) -> str:
+    """What `normalise` makes of it. A lone space stays one."""
+    if text.isspace() and len(text) == 1:
+        return " "
+    letters = "".join(map(_loosest, spell(text))) if loosely else spell(text)
+    return unicodedata.normalize("NFD", letters)
+
+
+_loosest = cache(loosest_form)
+
+
+@cache
+def _spaces() -> list[str]:
+    """The characters that `spell` takes for a space, or for nothing."""
+    return [x for x in map(chr, range(0x10000)) if not spell(x)]
+
+
+def _entries(name: str, *parts: Mapping[str, int]) -> str:
+    pairs = (f"{{{quoted(x)}, {part[x]}}}" for part in parts for x in sorted(part, key=utf8))
+    return f"static const entry {name}[] = {{\n    " + ",\n    ".join(pairs) + "};\n"
