@@ -2,6 +2,7 @@
 such an install, and `test_serving.py` with the other libraries hidden."""
 
 import io
+import shutil
 from contextlib import redirect_stderr, redirect_stdout
 from importlib.util import find_spec
 from pathlib import Path
@@ -45,6 +46,8 @@ for path in sorted(KEPT.glob("*/*.dubito")):
 model, rows = dubito.load(MODEL), pd.read_csv(ROWS)
 assert len(model.assess(rows, max_error=0.3)) == len(model.explain(rows)) == len(rows)
 labels = model.predict(rows)
+if shutil.which("cc"):
+    assert model.compiled()(rows.to_dict("records")[0])["prediction"] == labels[0]
 for method in (model.fit, model.calibrate, model.score, dubito.Regressor().fit):
     assert REMEDY in refusal(method, rows, labels), method
 assert REMEDY in refusal(model.drift, rows)

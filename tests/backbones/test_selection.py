@@ -152,7 +152,8 @@ def test_a_refusal_names_the_least_budget_that_is_met(fit, tmp_path):
 def test_a_resumed_fit_takes_the_same_backbone_whatever_the_timings(fit, tmp_path, monkeypatch):
     first = fit(max_latency_ms=26, checkpoint_dir=tmp_path)
     monkeypatch.delattr(selection, "latency_ms")
-    assert fit(max_latency_ms=26, checkpoint_dir=tmp_path).to_json() == first.to_json()
+    again = fit(max_latency_ms=26, checkpoint_dir=tmp_path)
+    assert (again.graph, again.trials) == (first.graph, first.trials)
 
 
 def test_a_time_limit_that_is_over_still_meets_the_budget(fit):
@@ -169,6 +170,25 @@ def test_a_slow_spell_between_two_timings_does_not_lose_the_faster_precision(fit
 
     monkeypatch.setattr(selection, "latency_ms", in_a_slow_spell_from_the_second)
     assert chosen(fit(lambda side: True, max_latency_ms=1000))[2] == "int8"
+
+
+@pytest.mark.parametrize("spell", [[1e-4], [1.3e-4]], ids=["lucky timing", "slower machine"])
+def test_a_choice_that_no_longer_fits_gives_way_to_one_that_does(fit, monkeypatch, spell):
+    def sees(side):
+        return side == 20  # which takes 22 ms
+
+    assert chosen(fit(sees, max_latency_ms=26))[1] == 20
+    judge, pace = selection.held_out_nll, [1.0]
+
+    def judged_while_the_machine_slows(*arguments):
+        selection.STOPWATCH.paces[:], pace[:] = spell, [1.3]
+        return judge(*arguments)
+
+    monkeypatch.setattr(selection, "held_out_nll", judged_while_the_machine_slows)
+    monkeypatch.setattr(selection, "latency_ms", lambda b, _: pace[0] * made_up_ms(b))
+    backbone = fit(sees, max_latency_ms=26)
+    assert 1.3 * made_up_ms(backbone) + 1 <= 26
+    assert backbone.trials[0].latency_ms == pytest.approx(1.3 * made_up_ms(backbone))
 
 
 def test_the_likelihood_is_that_of_fitting_again_without_each_row(monkeypatch):

@@ -1,10 +1,12 @@
 """The `speed` suite on synthetic data. No time is judged here."""
 
 from dataclasses import replace
+from functools import partial
 
 import pytest
 from sklearn.metrics import log_loss
 
+from dubito_bench import peers
 from dubito_bench.datasets import load_split
 from dubito_bench.models import cached_model
 from dubito_bench.results import Record, Results
@@ -27,6 +29,9 @@ def tiny_model(workspace, dataset, method, seed, config=None):
 def test_every_kind_of_run_fills_its_part_of_the_report(workspace, monkeypatch):
     monkeypatch.setattr(speed, "cached_model", tiny_model)
     monkeypatch.setattr(speed, "interleaved", lambda calls, **_: interleaved(calls, rounds=1))
+    monkeypatch.setattr(
+        peers, "catboost", partial(peers.catboost, iterations=30, learning_rate=0.3)
+    )
     suite = load_suite("speed")
     runs = {run.name: run for run in suite.runs("reduced")}
     done = {run.measure: execute(run, "reduced", workspace) for run in map(runs.get, SAMPLES)}
@@ -36,6 +41,10 @@ def test_every_kind_of_run_fills_its_part_of_the_report(workspace, monkeypatch):
     report = suite.report(Results("reduced", tuple(records)))
     assert "not run" not in report
 
+    figures = done[speed.against_catboost].figures
+    assert figures["one_ratio"] == pytest.approx(
+        figures["one_c_ms"] / figures["one_catboost_c_ms"], rel=1e-3
+    )
     figures = done[speed.start_up].figures
     assert figures["ratio"] == pytest.approx(
         figures["predict_ms"] / figures["imports_ms"], rel=1e-3

@@ -51,7 +51,8 @@ static void *repeat(void *fault) {
 int main(void) {
     for (int i = 0; i < ROWS; i++) {
         model_assess(&rows[i], &alone[i]);
-        printf("%s %s %.9f\n", model_classes[alone[i].label], alone[i].decision, alone[i].confidence);
+        printf("%s %s ", model_classes[alone[i].label], alone[i].decision);
+        printf("%.9f\n", alone[i].confidence);
     }
 #ifdef THREADS
     pthread_t threads[4];

@@ -97,8 +97,9 @@ class Selection:
                 features = self._features(candidate.backbone, self.images)
                 candidate.nll = held_out_nll(features, self.targets)
                 candidate.auroc = separation(features, self.targets)
-        fastest = min(self._tried, key=lambda candidate: candidate.time)
-        best = min(shortlist, key=lambda candidate: candidate.loss, default=fastest)
+        ranked = sorted(shortlist, key=lambda candidate: candidate.loss)
+        best = next(filter(self._still_fits, ranked), None)
+        best = best or min(self._tried, key=lambda candidate: candidate.time)
         if self.limit_ms is not None:
             check_latency(str(best.trial()), best.latency_ms, self.limit_ms)
         self._tried.remove(best)
@@ -109,6 +110,13 @@ class Selection:
         chosen = trials[0]
         forms = self._frozen(model, (chosen.height, chosen.width))
         return replace(forms[chosen.precision], trials=trials)
+
+    def _still_fits(self, candidate: Candidate) -> bool:
+        """Its timing may have been a lucky one, or from before the slow spells were seen."""
+        if self.limit_ms is not None and time.monotonic() < self.deadline:
+            again = latency_ms(candidate.backbone, self.deadline) / STOPWATCH.reference_ms
+            candidate.time = max(candidate.time, again)
+        return candidate.latency_ms <= self._room_ms
 
     def _shortlist(self, model: Pretrained) -> list[Candidate]:
         """The model's candidates that meet the budget."""

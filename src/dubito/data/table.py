@@ -266,11 +266,11 @@ class TableSchema(Schema):
     def trace_values(self, columns: Sequence[Any]) -> EncodedTable:
         """`encode_values`, from the traced values [row] of each of the `valued` columns."""
         nothing, width = columns[0][:, None][:, :0], len(self.measured)  # [row, 0]
-        values, codes = (
+        blocks: Any = (
             np.column_stack(part or [nothing]).astype(dtype)
             for part, dtype in ((columns[:width], np.float64), (columns[width:], np.int64))
         )
-        return self.encode_values(values, codes)
+        return self.encode_values(*blocks)
 
     def _parts(self, table: EncodedTable) -> list[tuple[Column, Array]]:
         """Each used column with a view of its numbers [row, width] or its codes [row]."""
@@ -481,6 +481,6 @@ def _warn_of_unused_columns(schema: TableSchema) -> None:
 
 
 def _is_marker(cell: Any, markers: tuple[str, ...]) -> bool:
-    if isinstance(cell, datetime):
+    if isinstance(cell, datetime):  # NaT too
         return is_marker(spell(cell), markers)
     return (type(cell) is str or is_plain_number(cell)) and is_marker(cell, markers)

@@ -322,7 +322,7 @@ def _fields(names: Iterable[str], kinds: list[str], lengths: list[Any]) -> list[
 def _members(fields: list[Field], remarks: list[str | None]) -> str:
     lines = []
     for (name, identifier, kind, length), remark in zip(fields, remarks, strict=True):
-        said = ": ".join(filter(None, (name != identifier and quoted(name), remark)))
+        said = ": ".join(filter(None, (quoted(name) * (name != identifier), remark)))
         member = f"{kind}{' ' * (kind != TEXT)}{identifier}{f'[{length}]' if length else ''};"
         lines.append(f"    {member}{f' /* {said} */' if said else ''}\n")
     return "".join(lines)

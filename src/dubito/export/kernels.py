@@ -36,7 +36,7 @@ def literal(value: Any) -> str:
         return str(int(value))
     if not np.isfinite(value):
         return "NAN" if np.isnan(value) else "-" * int(value < 0) + "INFINITY"
-    return str(value) + "f" * (value.dtype == np.float32)
+    return f"{value!s}{'f' * (value.dtype == np.float32)}"
 
 
 class Operand(NamedTuple):

@@ -130,10 +130,8 @@ class Translation:
             return self._evaluated(node, [x.operands[0].cells])
         if operator in (*_VIEWS, *_COPIES) and not any(isinstance(part, Term) for part in rest):
             x = x if operator in _VIEWS else self._stored(x)
-            return [
-                x.moved(lambda cells, i=i: self._evaluated(node, [cells, *rest])[i])
-                for i in range(len(node.output))
-            ]
+            moves = (partial(self._moved, node, rest, i) for i in range(len(node.output)))
+            return [*map(x.moved, moves)]
         options = {each.name: helper.get_attribute_value(each) for each in node.attribute}
         if operator in (*_ARITHMETIC, *_TESTS):
             result = self._elementwise(operator, *operands, **options)
@@ -150,6 +148,9 @@ class Translation:
         feeds = {name: x for name, x in zip(node.input, operands, strict=True) if name}
         results: Any = ReferenceEvaluator(node, opsets=self._opsets).run(None, feeds)
         return [np.asarray(result) for result in results]
+
+    def _moved(self, node: onnx.NodeProto, rest: list[Any], result: int, cells: Array) -> Array:
+        return self._evaluated(node, [cells, *rest])[result]
 
     def _term(self, value: Value) -> Term:
         if isinstance(value, Term):
@@ -202,7 +203,7 @@ class Translation:
     def _gather_of(self, table: Value, positions: Term, axis: int = 0) -> Term:
         """At positions that the row decides. The graph's own arithmetic keeps them in range."""
         shape, axis = table.shape, axis % len(table.shape)
-        starts = np.arange(table.size).reshape(shape).take(0, axis)
+        starts: Any = np.arange(table.size).reshape(shape).take(0, axis)
         starts = np.expand_dims(starts, tuple(range(axis, axis + len(positions.shape))))
         after = tuple(range(1 + axis - len(shape), 0))
         return self._looked_up(
@@ -335,7 +336,7 @@ class Translation:
         truth = self.function.variable((), bool)
         self.function.assign(truth, condition.moved(np.squeeze))
         self.function.line(f"if ({truth.operands[0].variable}[0]) {{")
-        self.function.assign(result, *self._graph(then_branch))
+        self.function.assign(result, self._graph(then_branch)[0])
         self.function.line("}")
         return result
 

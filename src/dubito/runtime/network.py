@@ -61,8 +61,8 @@ class FrozenNetwork:
 
     def trace(self, inputs: Any, outputs: int) -> tuple[Components, Floats]:
         """`run`, on traced rows. The network gives so many `outputs` for each component."""
-        feeds, block = self.domain.held(inputs).feeds(), inputs.row_block
-        rows: Any = next(part for part in feeds.values() if all(part.shape))
+        feeds: dict[str, Any] = self.domain.held(inputs).feeds()
+        block, rows = inputs.row_block, next(part for part in feeds.values() if all(part.shape))
         shapes = {
             "outputs": (len(self.component_weights), ROWS, outputs),
             "features": (ROWS, self._features),
@@ -192,7 +192,7 @@ class Formula(Generic[Record]):
 
         places = mapped(output, self.function(Pass.traced(self.network, self.task, inputs)))
         run = open_session(graph.serialise()).run
-        return lambda chunk: mapped(run(ports, chunk.arrays()).__getitem__, places)  # type: ignore[no-any-return]
+        return lambda chunk: mapped(run(ports, chunk.arrays()).__getitem__, places)
 
 
 def mapped(function: Callable[..., Any], *records: Any) -> Any:

@@ -12,13 +12,15 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
+import pandas as pd
 
 from dubito import Classifier, Config, InputError, Regressor, metrics
-from dubito.sessions import threads
-from dubito_bench import internals
-from dubito_bench.datasets import FOREIGN, UCI, load_split, training_rows
+from dubito.export.compiling import built
+from dubito.sessions import open_session, threads
+from dubito_bench import in_c, internals
+from dubito_bench.datasets import FOREIGN, UCI, load_images, load_split, training_rows
 from dubito_bench.models import cached_model
-from dubito_bench.peers import catboost_frame, fit_catboost
+from dubito_bench.peers import catboost, catboost_frame, fit_catboost
 from dubito_bench.report import NOT_RUN, cell, means_table, paragraphs, table
 from dubito_bench.results import Results
 from dubito_bench.suite import Figures, Run, Schedule, Suite, Workspace, prefixed
@@ -32,10 +34,24 @@ _BUDGETED_ROWS, _BUDGETED_EPOCHS = 1_000, 3  # latency does not depend on the le
 _OF_BUDGETS = ("template_ms", "least_ms", "budget_ms", "quiet_ms", "took_ms", "is_within", "nll")
 _MAX_BATCHES = 1_000
 _COMMAND_ROWS = 10
+_TABLES = ("adult", "rules", "concrete")
+_ONE_ROW = {
+    "c": "C",
+    "catboost_c": "CatBoost's C++",
+    "compiled": "`compiled`",
+    "onnx": "ONNX",
+    "dict": "`assess`, dict",
+    "frame": "`assess`, DataFrame",
+}
 
 _METHOD = """
 Contenders take turns in one process, with the same threads (one, unless `--workers 0`), and a ratio
 is taken within each round. A time is the median, with its quartiles in brackets.
+"""
+_ROW = """
+Microseconds for one row. All of ours give every column of `assess` from raw cells, and CatBoost's
+export gives its raw score alone. The two in C loop over rows with no Python between them, and are
+built with the same flags. The multiply-adds are those of all of `assess`, though C skips the zeros.
 """
 _BUDGET = """
 Milliseconds for `assess` on one real row, after a short fit on 1,000 rows. Each budget lies half
@@ -50,23 +66,66 @@ most of it is a fixed cost that no smaller network avoids.
 
 
 def against_catboost(workspace: Workspace, seed: int, dataset: str) -> Figures:
-    """`predict_proba` on a raw frame over CatBoost's, for one row and for all the test rows.
+    """Each way to answer one row and, for labels, all the test rows, beside CatBoost.
 
     CatBoost's missing categories are filled before the clock starts.
     """
-    split = load_split(workspace.data, dataset, 0)
-    model = cached_model(workspace, dataset, "auto", seed).estimator
-    peer = partial(fit_catboost(split, seed).predict_proba, thread_count=threads() or -1)
-    sides: dict[str, tuple[Callable[[Any], Any], Any]] = {
-        "dubito": (model.predict_proba, split.X_test),
-        "catboost": (peer, catboost_frame(split.X_test, split.X_train)),
-    }
-    labels = np.searchsorted(model.classes_, split.y_test)
-    figures = {f"all_{name}_nll": metrics.nll(labels, call(X)) for name, (call, X) in sides.items()}
-    for size, batch in (("one", 1), ("all", len(labels))):
-        contenders = {name: _on_batches(call, X, batch) for name, (call, X) in sides.items()}
-        figures |= prefixed(size, compared(interleaved(contenders), "dubito", over="catboost"))
+    split, model = load_split(workspace.data, dataset, 0), _table_model(workspace, dataset, seed)
+    X, (X_peer, X_train) = (
+        split.X_test,
+        (catboost_frame(rows, split.X_train) for rows in (split.X_test, split.X_train)),
+    )
+    if dataset in UCI:
+        peer, y = catboost(seed, False).fit(X_train, split.y_train), split.y_train
+    else:
+        peer, y = fit_catboost(split, seed), split.y_train.astype(str)
+    library = built({"peer.cpp": in_c.catboost_source(peer, X_train, y)}, ["c++"])
+    few = X[:_MAX_BATCHES]
+    ours, multiply_adds = in_c.our_loop(model._model, few)
+    contenders = {"c": ours, "catboost_c": in_c.catboost_loop(library, peer, X_peer[: len(few)])}
+    times = {name: rounds / len(few) for name, rounds in interleaved(contenders).items()}
+    times |= interleaved(_in_python(model, few))
+    figures = prefixed("one", compared(times, "c", over="catboost_c"))
+    figures["multiply_adds"] = multiply_adds
+    if isinstance(model, Classifier):
+        contenders = {
+            "dubito": partial(model.predict_proba, X),
+            "assess": partial(model.assess, X),
+            "catboost": partial(peer.predict_proba, X_peer, thread_count=threads() or -1),
+        }
+        times, labels = interleaved(contenders), np.searchsorted(model.classes_, split.y_test)
+        figures |= prefixed("all", compared(times, "dubito", over="catboost"))
+        figures |= prefixed("assess", compared(times, "assess", over="catboost"))
+        for name in ("dubito", "catboost"):
+            figures[f"all_{name}_nll"] = metrics.nll(labels, np.asarray(contenders[name]()))
     return figures
+
+
+def _table_model(workspace: Workspace, dataset: str, seed: int) -> Classifier | Regressor:
+    if dataset not in UCI:
+        return cached_model(workspace, dataset, "auto", seed).estimator
+    regressor = Regressor(random_state=seed, n_jobs=1, verbose=False)
+    return regressor.fit(*training_rows(workspace.data, dataset))
+
+
+def _in_python(model: Classifier | Regressor, X: pd.DataFrame) -> dict[str, Contender]:
+    """Each call answers the next row."""
+    with tempfile.TemporaryDirectory() as folder:
+        model.export_onnx(path := Path(folder, "model.onnx"))
+        session = open_session(path.read_bytes())
+    text: dict[str, Any] = {"dtype": object, "na_value": ""}
+    cells = {
+        port.name: X[port.name].to_numpy(**text if "string" in port.type else {"dtype": float})
+        for port in session.get_inputs()
+    }
+    feeds = cycle([{name: x[i : i + 1] for name, x in cells.items()} for i in range(len(X))])
+    answer, records = model.compiled(), cycle(X.to_dict("records"))
+    return {
+        "compiled": lambda: answer(next(records)),
+        "onnx": lambda: session.run(None, next(feeds)),
+        "dict": lambda: model.assess(next(records)),
+        "frame": _on_batches(model.assess, X, 1),
+    }
 
 
 def start_up(workspace: Workspace, seed: int, dataset: str) -> Figures:
@@ -76,8 +135,12 @@ def start_up(workspace: Workspace, seed: int, dataset: str) -> Figures:
     environment = os.environ | {"PYTHONDONTWRITEBYTECODE": ""}
     run = partial(subprocess.run, check=True, capture_output=True, env=environment)
     with tempfile.TemporaryDirectory() as folder:
-        rows = Path(folder, "rows.csv")
-        load_split(workspace.data, dataset, 0).X_test[:_COMMAND_ROWS].to_csv(rows, index=False)
+        if dataset in FOREIGN:
+            images = load_images(workspace.data, dataset, "test")[0][:_COMMAND_ROWS]
+            np.savez(rows := Path(folder, "rows.npz"), images=images)
+        else:
+            X = load_split(workspace.data, dataset, 0).X_test[:_COMMAND_ROWS]
+            X.to_csv(rows := Path(folder, "rows.csv"), index=False)
         contenders = {
             "predict": partial(run, [sys.executable, "-m", "dubito", "predict", model_file, rows]),
             "imports": partial(run, [sys.executable, "-c", "import pandas, onnxruntime"]),
@@ -120,34 +183,53 @@ def _runs(schedule: Schedule) -> Iterator[Run]:
         labels, settings = {"part": part, "case": case}, {"dataset": dataset, **settings}
         return Run(measure, labels, 0, settings, needs, minutes, alone=True)
 
-    yield run("catboost", "adult", against_catboost, 4)
-    yield run("process", "adult", start_up, 0.5)
+    for case in _TABLES:
+        yield run("catboost", case, against_catboost, 5 if case == "adult" else 1.5)
+    for case in ("adult", "mnist"):
+        yield run("process", case, start_up, 0.5)
     for case in _BUDGETED:
         yield run("budget", case, within_budget, 0.5, method=case.partition("-")[2])
 
 
-def _quartiles(results: Results, figure: str) -> str:
+def _quartiles(results: Results, figure: str, unit: float = 1) -> str:
     if not results.has(figure):
         return NOT_RUN
-    median, lower, upper = (results.mean(figure + end) for end in ("", "_q1", "_q3"))
+    median, lower, upper = (unit * results.mean(figure + end) for end in ("", "_q1", "_q3"))
     spec = ",.0f" if upper >= 100 else ".3g"
     return f"{median:{spec}} ({lower:{spec}} to {upper:{spec}})"
 
 
 def _summary(results: Results) -> str:
-    peer, budgets = results.where(part="catboost"), results.where(part="budget")
-    rows = [
-        [f"`predict_proba` on {rows} of adult, beside CatBoost"]
-        + [_quartiles(peer, f"{size}_{figure}") for figure in ("dubito_ms", "catboost_ms", "ratio")]
-        for size, rows in (("one", "one row"), ("all", "all test rows"))
+    peers, budgets = results.where(part="catboost"), results.where(part="budget")
+    peer, rows = peers.where(case="adult"), []
+    for case in ("adult", "rules"):
+        for call, part, ours in (
+            ("predict_proba", "all", "dubito"),
+            ("assess", "assess", "assess"),
+        ):
+            figures = (f"{part}_{figure}" for figure in (f"{ours}_ms", "catboost_ms", "ratio"))
+            rows.append(
+                [f"`{call}` on all test rows of {case}, beside CatBoost's probabilities"]
+                + [_quartiles(peers.where(case=case), figure) for figure in figures]
+            )
+    for case, what in (("adult", "rows"), ("mnist", "images")):
+        own = results.where(part="process", case=case)
+        rows.append(
+            [f"`dubito predict` on ten {what}, beside importing pandas and onnxruntime"]
+            + [_quartiles(own, figure) for figure in ("predict_ms", "imports_ms", "ratio")]
+        )
+    one_row = [
+        [case, f"{own.mean('multiply_adds'):,.0f}" if own.has("multiply_adds") else NOT_RUN]
+        + [_quartiles(own, f"one_{name}_ms", 1000) for name in _ONE_ROW]
+        + [_quartiles(own, "one_ratio")]
+        for case in _TABLES
+        for own in [peers.where(case=case)]
     ]
-    rows.append(
-        ["`dubito predict` on ten rows, beside importing pandas and onnxruntime"]
-        + [_quartiles(results, figure) for figure in ("predict_ms", "imports_ms", "ratio")]
-    )
     within = sum(record.figures["is_within"] for record in budgets.records)
     return paragraphs(
         _METHOD,
+        _ROW,
+        table(["", "multiply-adds", *_ONE_ROW.values(), "C over CatBoost's"], one_row),
         table(["", "our ms", "its ms", "ratio"], rows),
         f"On adult our test NLL is {cell(peer, 'all_dubito_nll')}, and CatBoost's is "
         f"{cell(peer, 'all_catboost_nll')}. Of {len(budgets)} fits under `max_latency_ms`, "
