@@ -332,9 +332,9 @@ class Traced(NDArrayOperatorsMixin):
 
         `like` has as many rows. Values that are padded like the same one share the arithmetic.
         """
-        op = self.graph.op
-        ends = op("Sub", [0, block], op("Mod", op("Shape", like.name, end=1), [1, block]))
-        return self._apply(self.dtype, "Pad", self.name, ends, "", [0])
+        op, is_end = self.graph.op, np.arange(2 * self.ndim) == self.ndim
+        rest = op("Mod", op("Shape", like.name, end=1), np.where(is_end, block, 1).tolist())
+        return self._apply(self.dtype, "Pad", self.name, op("Sub", (is_end * block).tolist(), rest))
 
     def unpadded(self, like: Self) -> Any:
         """With as many rows as `like` has."""
@@ -408,20 +408,26 @@ class Traced(NDArrayOperatorsMixin):
         else:
             operator, dtype = _ARITHMETIC[ufunc], samples[0].dtype
         inputs = [self._operand(operand, dtype) for operand in operands]
-        if ufunc is np.matmul and dtype == np.float64:
-            # Changes nothing, but keeps ONNX Runtime 1.18 from fusing a Transpose with the product
-            # into an operator that it lacks in this type.
-            inputs = [
-                self.graph.op("Reshape", x, [0] * operand.ndim) if _is_transposed(x) else x
-                for x, operand in zip(inputs, operands, strict=True)
-            ]
-        if ufunc is np.matmul and operands[0].ndim > operands[1].ndim == 1:
-            # With a vector, ONNX Runtime would make a product of its own for each row.
-            column = self.graph.op("Unsqueeze", inputs[1], [1])
-            name = self.graph.op("Squeeze", self.graph.op(operator, inputs[0], column), [-1])
+        if ufunc is np.matmul:
+            name = self._product(inputs, tuple(operand.ndim for operand in operands))
         else:
             name = self.graph.op(operator, *inputs)
         return type(self)(self.graph, name, samples)
+
+    def _product(self, inputs: list[Any], ranks: tuple[int, ...]) -> str:
+        """ONNX Runtime 1.18 fuses a Transpose and a MatMul into an operator that lacks float64.
+
+        It leaves alone a Gemm, and a Transpose that is followed by an idle Reshape.
+        """
+        op = self.graph.op
+        if ranks == (2, 2):
+            return op("Gemm", *inputs)
+        if ranks == (2, 1):  # as a MatMul, each row would also be a product of its own
+            return op("Squeeze", op("Gemm", inputs[0], op("Unsqueeze", inputs[1], [1])), [1])
+        pairs = zip(inputs, ranks, strict=True)
+        return op(
+            "MatMul", *(op("Reshape", x, [0] * n) if _is_transposed(x) else x for x, n in pairs)
+        )
 
     def _where(self, condition: Any, chosen: Any, other: Any) -> Self:
         samples = _on_samples(np.where, (condition, chosen, other))

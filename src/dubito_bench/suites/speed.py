@@ -34,7 +34,7 @@ _BUDGETED_ROWS, _BUDGETED_EPOCHS = 1_000, 3  # latency does not depend on the le
 _OF_BUDGETS = ("template_ms", "least_ms", "budget_ms", "quiet_ms", "took_ms", "is_within", "nll")
 _MAX_BATCHES = 1_000
 _COMMAND_ROWS = 10
-_TABLES = ("adult", "rules", "concrete")
+_TABLES = ("adult", "concrete")
 _ONE_ROW = {
     "c": "C",
     "catboost_c": "CatBoost's C++",
@@ -184,7 +184,7 @@ def _runs(schedule: Schedule) -> Iterator[Run]:
         return Run(measure, labels, 0, settings, needs, minutes, alone=True)
 
     for case in _TABLES:
-        yield run("catboost", case, against_catboost, 5 if case == "adult" else 1.5)
+        yield run("catboost", case, against_catboost, 9 if case == "adult" else 1.5)
     for case in ("adult", "mnist"):
         yield run("process", case, start_up, 0.5)
     for case in _BUDGETED:
@@ -202,16 +202,11 @@ def _quartiles(results: Results, figure: str, unit: float = 1) -> str:
 def _summary(results: Results) -> str:
     peers, budgets = results.where(part="catboost"), results.where(part="budget")
     peer, rows = peers.where(case="adult"), []
-    for case in ("adult", "rules"):
-        for call, part, ours in (
-            ("predict_proba", "all", "dubito"),
-            ("assess", "assess", "assess"),
-        ):
-            figures = (f"{part}_{figure}" for figure in (f"{ours}_ms", "catboost_ms", "ratio"))
-            rows.append(
-                [f"`{call}` on all test rows of {case}, beside CatBoost's probabilities"]
-                + [_quartiles(peers.where(case=case), figure) for figure in figures]
-            )
+    for call, part, ours in (("predict_proba", "all", "dubito"), ("assess", "assess", "assess")):
+        rows.append(
+            [f"`{call}` on all test rows of adult, beside CatBoost's probabilities"]
+            + [_quartiles(peer, f"{part}_{x}") for x in (f"{ours}_ms", "catboost_ms", "ratio")]
+        )
     for case, what in (("adult", "rows"), ("mnist", "images")):
         own = results.where(part="process", case=case)
         rows.append(
