@@ -68,11 +68,11 @@ class Graph:
     """An ONNX graph that is written one operator at a time.
 
     An operand is the name of a value, or a constant: an array, a float32, or a list of int64.
-    What is asked for twice is written once. A graph that `is_lone` takes one row at a time.
+    What is asked for twice is written once. Unless it `pads`, its caller sees to the blocks of rows.
     """
 
-    def __init__(self, *, is_lone: bool = False) -> None:
-        self.is_lone = is_lone
+    def __init__(self, *, pads: bool = True) -> None:
+        self.pads = pads
         self._inputs: list[Any] = []
         self._outputs: list[Any] = []
         self._nodes: list[Any] = []

@@ -193,6 +193,13 @@ def test_an_answer_does_not_depend_on_batch_order_thread_or_pickling(model, fres
             )
 
 
+def test_a_lone_row_gets_every_bit_that_it_gets_in_a_batch(model, fresh):
+    table = fresh[0][:45].copy()
+    table["height"] *= np.geomspace(1, 3, len(table))  # so that some rows fall back
+    alone = pd.concat([model.assess(row) for row in table.to_dict("records")], ignore_index=True)
+    assert_frame_equal(alone, model.assess(table).reset_index(drop=True), check_exact=True)
+
+
 def test_one_seed_gives_one_model(fit, people):
     table, labels, _ = people(300, seed=0)
     assert_frame_equal(fit(table, labels).assess(table), fit(table, labels).assess(table))

@@ -278,7 +278,7 @@ def _too_large(fault: str) -> InputError:
 
 def _traced(model: Model, policy: Policy) -> tuple[Term, bytes, dict[str, Any]]:
     """The graph's one input, which for a table is a row's values; the graph; and its outputs."""
-    graph, schema = Graph(is_lone=True), model.schema
+    graph, schema = Graph(pads=False), model.schema
     if isinstance(schema, TableSchema):
         cells = declared(graph, "cells", np.float64, len(schema.valued))
         columns = [c.unmarked(cells[:, i], schema.missing) for i, c in enumerate(schema.valued)]

@@ -67,7 +67,7 @@ class FrozenNetwork:
             "outputs": (len(self.component_weights), ROWS, outputs),
             "features": (ROWS, self._features),
         }
-        if block == 1 or rows.graph.is_lone:
+        if block == 1 or not rows.graph.pads:
             results = rows.graph.call(self.graph, feeds, shapes)
         else:
             padded = {name: part.padded(block, rows) for name, part in feeds.items()}
@@ -179,7 +179,7 @@ class Formula(Generic[Record]):
         return joined([run(chunk) for _, chunk in _chunks(self.network, self.task, inputs)])
 
     def _compile(self, example: Encoded) -> Callable[[Encoded], Record]:
-        graph, ports = Graph(), list[str]()
+        graph, ports = Graph(pads=False), list[str]()
         arrays = example.take(slice(0)).arrays()
         inputs = example.with_arrays(
             *(declared(graph, name, x.dtype, *x.shape[1:]) for name, x in arrays.items())
@@ -191,8 +191,20 @@ class Formula(Generic[Record]):
             return len(ports) - 1
 
         places = mapped(output, self.function(Pass.traced(self.network, self.task, inputs)))
-        run = open_session(graph.serialise()).run
-        return lambda chunk: mapped(run(ports, chunk.arrays()).__getitem__, places)
+        session = open_session(graph.serialise())
+
+        def run(chunk: Encoded) -> Record:
+            # In whole blocks every bit of a row's answer is the same in any batch. The last row is
+            # repeated, since a made-up one might send the graph down a branch that no row needs.
+            feeds, rows = chunk.arrays(), len(chunk)
+            if lacking := -rows % chunk.row_block:
+                repeated = np.arange(rows + lacking)
+                feeds = {name: x.take(repeated, 0, mode="clip") for name, x in feeds.items()}
+            arrays = session.run(ports, feeds)
+            record: Record = mapped(lambda place: arrays[place][:rows], places)
+            return record
+
+        return run
 
 
 def mapped(function: Callable[..., Any], *records: Any) -> Any:
