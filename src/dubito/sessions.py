@@ -1,4 +1,4 @@
-"""ONNX and its runtime: the messages, refusing a graph that is more than arithmetic, a session."""
+"""ONNX: its messages, refusing a graph that could do more than arithmetic, and a session."""
 
 import os
 from functools import cache

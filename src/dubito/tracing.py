@@ -68,7 +68,7 @@ class Graph:
     """An ONNX graph that is written one operator at a time.
 
     An operand is the name of a value, or a constant: an array, a float32, or a list of int64.
-    What is asked for twice is written once. Unless it `pads`, its caller sees to the blocks of rows.
+    What is asked for twice is written once. Unless it `pads`, its caller does, to blocks of rows.
     """
 
     def __init__(self, *, pads: bool = True) -> None:

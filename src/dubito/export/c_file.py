@@ -32,7 +32,7 @@ from dubito.tracing import Graph, declared
 TEXT = "const char *"
 
 _MOST_WEIGHTS = 2_000_000  # of a network on images or tensors, as bytes of its graph over four
-_MOST_STACK = 4 * 2**20  # bytes, likewise. A thread usually has twice as much
+_MOST_STACK = 4 * 2**20  # bytes. A thread usually has twice as much
 _RESERVED = frozenset(
     """alignas alignof and and_eq asm auto bitand bitor bool break case catch char char8_t char16_t
     char32_t class co_await co_return co_yield compl complex concept const const_cast consteval
@@ -198,13 +198,13 @@ class CModel:
             places = np.arange(start, start := start + term.size).reshape(term.shape)
             function.assign(Term.of("results", places, float), term)
         constants, body, stack = function.source()
+        if stack > _MOST_STACK:
+            raise _too_large(f"would take {stack / 2**20:.0f} MB of stack")
         if isinstance(table, TableSchema):
             kinds = [TEXT if isinstance(c, CategoryColumn) else "double" for c in table.used]
             row = _fields([column.name for column in table.used], kinds, [None] * len(kinds))
             remarks = [_REMARKS.get(column.kind) for column in table.used]
             reading, given = _reading(table, row)
-        elif stack > _MOST_STACK:
-            raise _too_large(f"would take {stack / 2**20:.0f} MB of stack")
         else:
             name = next(iter(model.schema.blank().feeds()))
             row = _fields([name], [c_type(cells.dtype)], [cells.size])
@@ -271,8 +271,8 @@ def _check_covered(model: Model) -> None:
 
 def _too_large(fault: str) -> InputError:
     return InputError(
-        f"Except on tables the C export covers only small networks, and this one {fault}. Export "
-        "it as ONNX instead, or fit a smaller one with max_latency_ms."
+        f"The C export covers only small models, and this one {fault}. Export it as ONNX instead, "
+        "or fit a smaller one with max_latency_ms."
     )
 
 

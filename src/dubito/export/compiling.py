@@ -26,7 +26,7 @@ from dubito.atomic import check_writable, replacing, write_atomically
 from dubito.data.table import TableSchema, as_table
 from dubito.errors import InputError
 from dubito.export.c_file import TEXT, CModel, Field, utf8
-from dubito.export.graph import check_answers, check_graph, expected_answers, failure
+from dubito.export.graph import check_answers, check_onnx, expected_answers, failure
 from dubito.predictive.policy import Policy
 from dubito.runtime.migrations import cleaned
 from dubito.runtime.model import Model
@@ -143,7 +143,7 @@ def _check(model: Model, policy: Policy, code: CModel, library: Any) -> None:
     if library:
         check_answers("C", answers_in_c(library, code, probes), expected)
     else:
-        check_graph(code.graph, {"cells": cells}, expected)
+        check_onnx(code.graph, {"cells": cells}, expected)
 
 
 def answers_in_c(library: Any, code: CModel, columns: Mapping[str, Array]) -> dict[str, Array]:

@@ -67,7 +67,7 @@ def expected_answers(model: Model, inputs: Encoded, policy: Policy) -> dict[str,
     }
 
 
-def check_graph(content: bytes, feeds: dict[str, Array], expected: dict[str, Array]) -> None:
+def check_onnx(content: bytes, feeds: dict[str, Array], expected: dict[str, Array]) -> None:
     """Raise unless the graph is valid and gives `expected`, for all the rows and for a lone one."""
     try:
         onnx.checker.check_model(content)

@@ -11,7 +11,7 @@ import numpy as np
 
 from dubito.atomic import check_writable, write_atomically
 from dubito.errors import InputError, warn
-from dubito.export.graph import check_graph, expected_answers, finished, traced_answers
+from dubito.export.graph import check_onnx, expected_answers, finished, traced_answers
 from dubito.predictive.policy import Policy
 from dubito.runtime.migrations import cleaned
 from dubito.runtime.model import Model
@@ -33,7 +33,7 @@ def export_onnx(model: Model, path: str | os.PathLike[str], policy: Policy) -> N
     inputs = {key: declared(graph, names[key], x.dtype, *x.shape[1:]) for key, x in probes.items()}
     answers = traced_answers(model, model.schema.trace(inputs), policy)
     content = finished(graph, answers, _metadata(model, policy, names))
-    check_graph(content, {names[key]: cells for key, cells in probes.items()}, expected)
+    check_onnx(content, {names[key]: cells for key, cells in probes.items()}, expected)
     write_atomically(path, content)
     for column in model.schema.table.used if model.schema.table else ():
         for warning in column.export_warnings():

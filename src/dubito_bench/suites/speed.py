@@ -15,6 +15,7 @@ import numpy as np
 import pandas as pd
 
 from dubito import Classifier, Config, InputError, Regressor, metrics
+from dubito.arrays import Floats
 from dubito.export.compiling import built
 from dubito.sessions import open_session, threads
 from dubito_bench import in_c, internals
@@ -83,7 +84,7 @@ def against_catboost(workspace: Workspace, seed: int, dataset: str) -> Figures:
     few = X[:_MAX_BATCHES]
     ours, multiply_adds = in_c.our_loop(model._model, few)
     contenders = {"c": ours, "catboost_c": in_c.catboost_loop(library, peer, X_peer[: len(few)])}
-    times = {name: rounds / len(few) for name, rounds in interleaved(contenders).items()}
+    times: dict[str, Floats] = {name: ms / len(few) for name, ms in interleaved(contenders).items()}
     times |= interleaved(_in_python(model, few))
     figures = prefixed("one", compared(times, "c", over="catboost_c"))
     figures["multiply_adds"] = multiply_adds
