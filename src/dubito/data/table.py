@@ -166,6 +166,8 @@ class TableSchema(Schema):
     def encode(self, frame: pd.DataFrame) -> EncodedTable:
         """The rows as arrays. The order of the columns, and any further ones, do not matter."""
         values, codes = self.read_values(frame)
+        if len(frame) == 1:
+            return self.encode_values(values, codes)
         numbers = np.empty((len(frame), len(self.layout.number_sources)), dtype=np.float32)
         size = max(_CELLS_AT_ONCE // len(self.used), 1)
         for rows in (slice(start, start + size) for start in range(0, len(frame), size)):

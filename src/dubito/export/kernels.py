@@ -203,15 +203,14 @@ class Function:
             cells.append(form.format(" + ".join([*parts, *[str(start)] * bool(start)]) or 0))
         loops = [f"for (int i{i} = 0; i{i} < {n}; i{i}++) " for i, n in enumerate(lengths)]
         text = term.expression.replace("@", "{}").format(*cells)
-        if lengths[1:] and lengths[-1] >= 2 * _VECTOR and strides[0, -2:].tolist() == [0, 1]:
-            index, opening = f"i{len(lengths) - 2}", f"{{ {loops[-2]}{{"
-            if skips and not strides[1, -1]:
-                opening = (
-                    f"{{ int live[{lengths[-2]}], n = 0; "
-                    f"{loops[-2]}{{ live[n] = {index}; n += {cells[1]} != 0; }} "
-                    f"for (int j = 0; j < n; j++) {{ const int {index} = live[j];"
-                )
-            loops[-2], text = f"{opening} ONE_AT_A_TIME; ", text + " } }"
+        if skips and lengths[1:] and lengths[-1] >= 2 * _VECTOR and not strides[1, -1]:
+            index = f"i{len(lengths) - 2}"
+            loops[-2] = (
+                f"{{ int live[{lengths[-2]}], n = 0; "
+                f"{loops[-2]}{{ live[n] = {index}; n += {cells[1]} != 0; }} "
+                f"for (int j = 0; j < n; j++) {{ const int {index} = live[j]; ONE_AT_A_TIME; "
+            )
+            text += " } }"
         self._statements.append((term.operands[0].variable, "".join(loops) + text))
 
     def _access(self, operand: Operand) -> tuple[str, int, list[int]]:
