@@ -153,7 +153,11 @@ def test_a_resumed_fit_takes_the_same_backbone_whatever_the_timings(fit, tmp_pat
     first = fit(max_latency_ms=26, checkpoint_dir=tmp_path)
     monkeypatch.delattr(selection, "latency_ms")
     again = fit(max_latency_ms=26, checkpoint_dir=tmp_path)
-    assert (again.graph, again.trials) == (first.graph, first.trials)
+    assert (again.digest, again.framing, again.trials) == (
+        first.digest,
+        first.framing,
+        first.trials,
+    )
 
 
 def test_a_time_limit_that_is_over_still_meets_the_budget(fit):
