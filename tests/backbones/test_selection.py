@@ -176,6 +176,25 @@ def test_a_slow_spell_between_two_timings_does_not_lose_the_faster_precision(fit
     assert chosen(fit(lambda side: True, max_latency_ms=1000))[2] == "int8"
 
 
+@pytest.mark.parametrize("spell", [[1e-4], [1.3e-4]], ids=["lucky timing", "slower machine"])
+def test_a_choice_that_no_longer_fits_gives_way_to_one_that_does(fit, monkeypatch, spell):
+    def sees(side):
+        return side == 20  # which takes 22 ms
+
+    assert chosen(fit(sees, max_latency_ms=26))[1] == 20
+    judge, pace = selection.held_out_nll, [1.0]
+
+    def judged_while_the_machine_slows(*arguments):
+        selection.STOPWATCH.paces[:], pace[:] = spell, [1.3]
+        return judge(*arguments)
+
+    monkeypatch.setattr(selection, "held_out_nll", judged_while_the_machine_slows)
+    monkeypatch.setattr(selection, "latency_ms", lambda b, _: pace[0] * made_up_ms(b))
+    backbone = fit(sees, max_latency_ms=26)
+    assert 1.3 * made_up_ms(backbone) + 1 <= 26
+    assert backbone.trials[0].latency_ms == pytest.approx(1.3 * made_up_ms(backbone))
+
+
 def test_the_likelihood_is_that_of_fitting_again_without_each_row(monkeypatch):
     rng = np.random.default_rng(0)
     features = rng.normal(size=(30, 5))
