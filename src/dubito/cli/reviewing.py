@@ -246,6 +246,12 @@ def _description(model: Model, facts: dict[str, Any]) -> Iterator[str]:
     if facts["time"]:
         yield f"Held out: the latest rows by {facts['time']!r}"
     yield f"Architecture:\n{indent(str(model.architecture), '  ')}"
+    if posterior := record.depth_posterior:
+        rows = [
+            (str(depth), f"{q:.3f}", "pruned" * (depth > model.architecture.depth))
+            for depth, q in enumerate(posterior)
+        ]
+        yield f"Depth posterior:\n{aligned([('depth', 'probability', ''), *rows])}"
     if facts["weight"]:
         yield f"Rows are weighted by {facts['weight']!r}"
     if model.is_calibrated:

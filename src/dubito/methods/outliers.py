@@ -14,6 +14,7 @@ from dubito.nn.outliers import OutlierMaker
 
 _TIME_SHARE = 0.07
 _OUTLIERS = 2_000
+_DRAWS = 4  # from which a step of training estimates a variance
 _MOST_VALUES = 50_000_000  # made-up rows are kept as floats, so there are fewer of large images
 
 
@@ -35,13 +36,17 @@ def rows_to_keep(problem: Problem, wanted: int) -> int:
 
 
 def exposed(problem: Problem, candidate: Candidate, outliers: Batch | None) -> Candidate:
-    """With outlier exposure, if the recipe gives that any weight."""
+    """Trained against outliers too, if the recipe gives that any weight.
+
+    `nas` teaches its draws to disagree on them, and `auto` teaches a flat answer.
+    """
     weight = problem.recipe.outlier_weight
     if not (weight and outliers):
         return candidate
     # Decoded images are blurred, and need blurred images with true labels beside them.
     maker = OutlierMaker(outliers[0] if "blur" in problem.augmentation.names else None)
-    loss = replace(problem.loss, outliers=maker, outlier_weight=weight)
+    draws = _DRAWS if problem.options.method == "nas" else 1
+    loss = replace(problem.loss, outliers=maker, outlier_weight=weight, draws=draws)
     return replace(candidate, objective=loss)
 
 

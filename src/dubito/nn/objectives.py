@@ -17,6 +17,8 @@ from dubito.nn.network import Network, Sampling
 TEMPERATURES = (0.8, 1.0, 1.25, 1.6)
 """Calibration will set the temperature, so a network is judged at the best of these."""
 
+_LEAST_VARIANCE = 1e-13  # about where float32 loses that of a probability
+
 
 @dataclass(frozen=True, kw_only=True)
 class TrainingLoss:
@@ -33,6 +35,7 @@ class TrainingLoss:
     # Makes outliers from a batch, on which the network should claim to know nothing.
     outliers: Callable[[Batch, torch.Generator], Batch] | None = None
     outlier_weight: float = 0.2
+    draws: int = 1  # with more, that claim is their disagreement, and not a flat answer
 
     def __call__(
         self,
@@ -42,7 +45,7 @@ class TrainingLoss:
         n_rows: int,
         generator: torch.Generator,
     ) -> Tensor:
-        sampling = Sampling(generator, 1, self.block_dropout, self.column_dropout)
+        sampling = Sampling(generator, self.draws, self.block_dropout, self.column_dropout)
         inputs = batch.inputs
         if self.outliers:
             inputs = joined(inputs, self.outliers(inputs, generator))
@@ -61,6 +64,11 @@ class TrainingLoss:
         bound = posterior.elbo if self.depth_objective == "elbo" else posterior.marginal_likelihood
         penalty = self.kl_weight * network.weights_kl(path) + self.sparsity * network.gate_norm()
         loss = penalty / n_rows - bound(by_depth, n_rows)
+        if self.outliers and self.draws > 1:  # Wang et al. (2022), equation 4
+            ordinary, strange = (draw_variance(network, each) for each in (outputs, foreign))
+            # Without the logarithm, an outlier that the softmax is sure of would give no gradient.
+            reward = (strange + _LEAST_VARIANCE).log().mean()
+            return loss + self.outlier_weight * (outputs.shape[-1] * ordinary.mean() - reward)
         if self.outliers:  # outlier exposure: Hendrycks, Mazeika and Dietterich (2019)
             return loss - self.outlier_weight * network.likelihood.marginal_log_prob(foreign).mean()
         return loss
@@ -77,7 +85,14 @@ def divergence(likelihood: Likelihood, teacher: Tensor, student: Tensor) -> Tens
 def mixture_nll(
     network: Network, outputs: Tensor, rows: Examples[Rows], temperatures: Sequence[float] = (1.0,)
 ) -> Tensor:
-    """[temperature] summed NLL of each member's own mixture, on the rows that it counts.
+    """[temperature] the sum of `row_nlls`, by the rows' weights."""
+    return row_nlls(network, outputs, rows, temperatures) @ rows.weights[rows.weights != 0]
+
+
+def row_nlls(
+    network: Network, outputs: Tensor, rows: Examples[Rows], temperatures: Sequence[float]
+) -> Tensor:
+    """[temperature, pair] NLL of each member's own mixture, on each row that it counts.
 
     `outputs` is [member, depth, draw, row, output].
     """
@@ -89,13 +104,11 @@ def mixture_nll(
         components = network.likelihood.log_prob(counted, rows.targets[row], temperature)
         return -(components + log_weights[:, None, None]).logsumexp((0, 1))
 
-    return (
-        torch.stack([nll(temperature) for temperature in temperatures]) @ rows.weights[member, row]
-    )
+    return torch.stack([nll(temperature) for temperature in temperatures])
 
 
 def draw_variance(network: Network, outputs: Tensor) -> Tensor:
-    """Variance of the prediction over weight draws, averaged over depths and rows."""
+    """[row] variance of the prediction over weight draws, averaged over depths."""
     predictions = network.likelihood.prediction(outputs)  # [member, depth, draw, row, value]
     deviations = predictions - predictions.mean(2, keepdim=True)
-    return deviations.square().mean((0, 2, 3, 4)) @ network.posterior.probs
+    return network.posterior.probs @ deviations.square().mean((0, 2, 4))

@@ -116,19 +116,23 @@ def _finalists_plot(finalists: Sequence[Finalist]) -> Plot:
     """Quality against latency, or against multiply-adds where no latency was measured."""
     is_timed = finalists[0].latency_ms is not None
     costs = [finalist.latency_ms or finalist.multiply_adds for finalist in finalists]
-    nlls = [finalist.nll for finalist in finalists]
+    has_objective = finalists[0].objective is not None
+    losses = [each.nll if each.objective is None else each.objective for each in finalists]
     unit = "Expected ms" if is_timed else "Multiply-adds"
-    axes = new_axes(*THIRD, xlabel=f"{unit} for one row", ylabel="Validation NLL")
-    axes.scatter(costs[1:], nlls[1:], color=GREY, label="Others")
-    axes.scatter(costs[:1], nlls[:1], color=ORANGE, label="Chosen")
-    for number, place in enumerate(zip(costs, nlls, strict=True), start=1):
+    label = "Objective" if has_objective else "Validation NLL"
+    axes = new_axes(*THIRD, xlabel=f"{unit} for one row", ylabel=label)
+    axes.scatter(costs[1:], losses[1:], color=GREY, label="Others")
+    axes.scatter(costs[:1], losses[:1], color=ORANGE, label="Chosen")
+    for number, place in enumerate(zip(costs, losses, strict=True), start=1):
         axes.annotate(str(number), place, xytext=(4, 3), textcoords="offset points", fontsize=8)
     axes.xaxis.set_major_locator(MaxNLocator(4))
     if not is_timed:
         axes.xaxis.set_major_formatter(EngFormatter())
     axes.legend()
     how = "The search also weighs doubt about outliers, which is not shown."
-    if any(finalist.divergence is not None for finalist in finalists):
+    if has_objective:
+        how = "The objective is the validation NLL, less a reward for doubt about outliers."
+    elif any(finalist.divergence is not None for finalist in finalists):
         how = (
             "A student's NLL is the teacher's plus its divergence from the teacher. Only the best "
             "student had the full training."

@@ -28,6 +28,12 @@ class Finalist:
     latency_ms: float | None  # as expected for one row; only under `max_latency_ms`
     architecture: str | None = None  # in one line
     divergence: float | None = None  # of a student from its teacher, whose NLL it adds to
+    # The other terms of the objective of `nas`, as they are added to the NLL.
+    ordinary_term: float | None = None  # alpha times the variance on the validation rows
+    outlier_term: float | None = None  # minus gamma times that on outliers
+    cost_term: float | None = None  # 0 for the cheapest finalist
+    objective: float | None = None
+    standard_error: float | None = None  # of the objective
 
 
 @dataclass(frozen=True)
@@ -84,7 +90,8 @@ def search_results(record: FitRecord, backbones: Sequence[Trial] = ()) -> pd.Dat
         {"role": "backbone", "chosen": i == 0, "architecture": str(trial)} | asdict(trial)
         for i, trial in enumerate(backbones)
     ]
-    types = {"role": object, "architecture": object, "chosen": bool} | dict.fromkeys(
-        ("nll", "divergence", "multiply_adds", "latency_ms", "share", "auroc"), float
-    )
+    numbers = ("nll", "divergence", "multiply_adds", "latency_ms", "share", "auroc")
+    terms = ("ordinary_term", "outlier_term", "cost_term", "objective", "standard_error")
+    types = {"role": object, "architecture": object, "chosen": bool}
+    types |= dict.fromkeys(numbers + terms, float)
     return pd.DataFrame(rows, columns=list(types)).astype(types)

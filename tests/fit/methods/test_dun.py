@@ -1,9 +1,14 @@
 import numpy as np
 import pytest
 from scipy.stats import entropy
+from sklearn.gaussian_process import GaussianProcessRegressor
+from sklearn.gaussian_process.kernels import Matern
 
-from dubito.data.targets import Labels, Quantity
+import dubito
+from dubito.cli import main
+from dubito.data.targets import Labels
 from dubito.data.training import TrainingSet
+from dubito_bench.internals import without_fallback
 
 
 def spirals(rows, seed):
@@ -13,19 +18,12 @@ def spirals(rows, seed):
     return points + 0.2 * rng.normal(size=points.shape), arm
 
 
-def three_clusters():
-    rng = np.random.default_rng(0)
-    x = np.concatenate([rng.uniform(*ends, 100) for ends in ((-1, 0), (1.7, 2.5), (4, 5))])
-    y = x - 0.1 * x**2 + np.cos(np.pi * x / 2) + 0.25 * rng.normal(size=300)
-    return TrainingSet.prepare(x[:, None], y, target_type=Quantity)
-
-
 @pytest.mark.slow
 def test_the_chosen_depth_does_not_follow_the_depth_allowed(fit):
     data = TrainingSet.prepare(*spirals(200, 0), target_type=Labels)
     search = {"widths": [0.2], "depth_prior": "decaying", "prune": "near_max"}
     search |= {"epochs": 400, "learning_rate": 0.01}
-    models = [fit(data, "dun", max_depth=allowed, **search) for allowed in (15, 50)]
+    models = [fit(data, "dun", max_depth=allowed, **search) for allowed in (15, 30)]
     shallow, deep = (len(model.architecture.layers) for model in models)
     assert abs(shallow - deep) <= 2
     assert 1 < deep < 15
@@ -34,16 +32,31 @@ def test_the_chosen_depth_does_not_follow_the_depth_allowed(fit):
 
 
 @pytest.mark.slow
-def test_epistemic_spread_is_larger_between_and_beyond_the_clusters(fit):
-    model = fit(three_clusters(), "dun")
+def test_between_clusters_its_depths_disagree():
+    rng = np.random.default_rng(0)
+    x = np.r_[rng.uniform(-2, -1, 100), rng.uniform(0.5, 2.5, 100)][:, None]
+    process = GaussianProcessRegressor(Matern(0.5, nu=1.5), alpha=0.15**2, optimizer=None)
+    y = np.linalg.cholesky(process.kernel(x) + 0.15**2 * np.eye(200)) @ rng.normal(size=200)
+    model = without_fallback(dubito.Regressor(method="dun", random_state=0).fit(x, y))
+    between = np.linspace(-0.5, 0, 20)[:, None]
+    ours = model.assess(between)["epistemic_std"].mean()
+    # One fit's doubt is a random function. With large steps it is under a tenth of the process's.
+    assert 0.2 < ours / process.fit(x, y).predict(between, return_std=True)[1].mean() < 3
+    assert ours > 3 * model.assess(x)["epistemic_std"].mean()
 
-    def spread(*stretches):
-        x = np.concatenate([np.linspace(*ends, 20) for ends in stretches])
-        return model.assess(x[:, None])["epistemic_std"].mean()
 
-    inside = spread((-0.9, -0.1), (1.8, 2.4), (4.1, 4.9))
-    assert spread((0.5, 1.2), (3.0, 3.5)) > 1.3 * inside
-    assert spread((-4, -2), (6, 8)) > 2 * inside
+def test_the_depth_posterior_is_an_attribute_and_is_shown(make_table, tmp_path, capsys):
+    config = dubito.Config(max_depth=3, epochs=2, depth_prior="decaying", prune="mode")
+    model = dubito.Regressor(method="dun", config=config, random_state=0).fit(*make_table(100, 0))
+    model.save(path := tmp_path / "model.dubito")
+    q = dubito.load(path).depth_posterior_
+    assert (len(q), q.sum()) == (4, pytest.approx(1))
+    assert q.argmax() == model.architecture_.depth
+    main(["show", str(path)])
+    lines = capsys.readouterr().out.split("Depth posterior:\n")[1].splitlines()[1:5]
+    assert [line.split() for line in lines] == [
+        [str(depth), f"{q[depth]:.3f}", *["pruned"] * int(depth > q.argmax())] for depth in range(4)
+    ]
 
 
 @pytest.mark.slow

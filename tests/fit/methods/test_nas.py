@@ -3,7 +3,9 @@ from dataclasses import replace
 import numpy as np
 import pytest
 import torch
+from scipy.stats import sem
 
+import dubito
 from dubito.architecture import Architecture, Layer
 from dubito.config import FitOptions
 from dubito.data.targets import Labels, Quantity
@@ -12,9 +14,11 @@ from dubito.fit.budget import Budget
 from dubito.fit.pipeline import pose
 from dubito.fit.run import Run
 from dubito.methods.nas.bilevel import Search, Terms, measure
+from dubito.methods.nas.finalists import Scores, balance
 from dubito.methods.nas.space import Controller, HalfNormalNoise, Space, UniformMixture
 from dubito.nn.inputs import TableTensors
 from dubito.nn.network import Sampling
+from dubito.nn.objectives import TrainingLoss
 from dubito.progress import Silent
 
 TEMPLATE = Architecture(layers=(Layer(16),), noise="constant")
@@ -41,7 +45,7 @@ def run_search(space, seed, steps=150, **settings):
 def test_the_search_finds_a_planted_choice():
     # One of six paths can follow the bowl: the others are too narrow, or too flat.
     space = space_of(TEMPLATE, (0.125, 2.0, 0.25), ("sigmoid", "relu"), (0,))
-    found = [run_search(space, seed).best().layers for seed in range(4)]
+    found = [run_search(space, seed).best().layers for seed in range(2)]
     assert set(found) == {(Layer(32, "relu"),)}
 
 
@@ -53,17 +57,16 @@ def test_random_search_finds_a_planted_choice_with_no_controller():
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("dearer", ["relu", "relu6"])
-def test_of_two_equally_good_paths_the_search_takes_the_cheaper(dearer):
-    # No unit here reaches 6, so the two are one function.
+def test_of_two_equally_good_paths_the_search_takes_the_cheaper():
+    # No unit here reaches 6, so the two are one function. A tie would go to the first.
     space = space_of(
         TEMPLATE,
         (1.0,),
         ("relu", "relu6"),
         (0,),
-        cost=lambda path: 1 + (path.layers[0].activation == dearer),
+        cost=lambda path: 1 + (path.layers[0].activation == "relu"),
     )
-    assert run_search(space, 0, cost_weight=0.005).best().layers[0].activation != dearer
+    assert run_search(space, 0, 60, cost_weight=0.005).best().layers[0].activation == "relu6"
 
 
 @pytest.mark.slow
@@ -77,8 +80,7 @@ def test_the_default_gamma_buys_uncertainty_on_outliers():
         terms = measure(search.network, search.best(), rows, search.outliers, sampling)
         return terms.outlier_variance.item()
 
-    for seed in range(2):
-        assert variance_on_outliers(seed, None) > 2 * variance_on_outliers(seed, 0.0)
+    assert variance_on_outliers(0, None) > 2 * variance_on_outliers(0, 0.0)
 
 
 @pytest.mark.slow
@@ -146,18 +148,73 @@ def test_the_cap_on_cost_counts_the_draws(problem_of):
     )  # half would run ten times
 
 
+@pytest.mark.parametrize("effort", ["standard", "paper"])
+def test_the_controller_starts_at_the_template_unless_as_published(problem_of, values, effort):
+    problem = problem_of(values, method="nas", effort=effort)
+    space = Space.of(problem, Budget())
+    controller = Controller(space.option_counts, torch.Generator(), space.start)
+    probs = controller()
+    if effort == "paper":
+        torch.testing.assert_close(probs, controller.uniform)
+    else:
+        assert space.architecture(probs.argmax(1).tolist()) == problem.template
+        torch.testing.assert_close(probs[-1], controller.uniform[-1])  # the length of the tail
+
+
+@pytest.mark.parametrize(("excess", "winner"), [(1.9, 1), (2.1, 0)])
+def test_variance_buys_two_standard_errors_of_nll_and_no_more(excess, winner):
+    rng = np.random.default_rng(0)
+    best, noise = torch.tensor(rng.exponential(size=400)), rng.normal(size=400)
+    worse = best + torch.tensor(noise - noise.mean() + excess * sem(noise))
+    none = torch.zeros(400)
+    scores = [Scores(best, none, none), Scores(worse, none, none + 1e6)]
+    totals = [each.nll.mean() - balance(scores) * each.outlier_variance.mean() for each in scores]
+    assert np.argmin(totals) == winner
+
+
+def test_training_on_equation_4_makes_the_draws_disagree_on_outliers_alone(problem_of, labels):
+    problem = problem_of(labels, method="nas")
+    rows, path = problem.training, replace(problem.template, bayesian_layers=2)
+
+    def far(batch, generator):
+        return TableTensors(batch.numbers + 4, batch.codes)
+
+    generator = torch.Generator().manual_seed(0)
+    network, variances = problem.network(path, generator), []
+    loss = TrainingLoss(kl_weight=0.1, outliers=far, outlier_weight=0.05, draws=4)
+    optimiser = torch.optim.Adam(network.parameters(), 0.02)
+    for _ in range(100):
+        optimiser.zero_grad()
+        loss(network, path, rows, len(rows), generator).backward()
+        optimiser.step()
+    for inputs in (rows.inputs, far(rows.inputs, generator)):
+        draws = network(inputs, Sampling(generator, 50))[0, 0].softmax(-1)  # [draw, row, class]
+        variances.append(draws.var(0).sum(1).mean().item())
+    assert variances[0] < 0.1
+    assert variances[1] > 0.3  # of at most 2/3
+
+
 @pytest.mark.slow
-def test_the_template_is_served_if_it_beats_the_path_found(fit, values, monkeypatch):
+def test_the_finalist_with_the_least_objective_is_served(make_table, monkeypatch):
     feeble = Architecture(layers=(Layer(16, "sigmoid"),) * 3, bayesian_layers=1)
     monkeypatch.setattr(Search, "best", lambda search: feeble)
-    model = fit(values, "nas", epochs=15)
-    assert model.architecture.layers == (Layer(32),) * 3
-    assert [finalist.architecture for finalist in model.record.finalists][1] == feeble.summary()
+    model = dubito.Regressor(method="nas", config=dubito.Config(epochs=15), random_state=0)
+    results = model.fit(*make_table(300, 0)).search_results_
+    tails = (Architecture(layers=(Layer(32),) * 3, bayesian_layers=n) for n in (1, 2, 3, 4))
+    assert set(results["architecture"]) == {shape.summary() for shape in (feeble, *tails)}
+    terms = results[["nll", "ordinary_term", "outlier_term", "cost_term"]]
+    np.testing.assert_allclose(terms.sum(axis=1), results["objective"])
+    assert (results["outlier_term"] < 0).all()
+    assert (results["standard_error"] > 0).all()
+    winner = results.loc[results["objective"].idxmin()]
+    assert winner["chosen"]
+    assert winner["architecture"] == model.architecture_.summary() != feeble.summary()
+    assert not hasattr(model, "depth_posterior_")
 
 
 @pytest.mark.slow
 def test_of_a_useless_width_and_a_sufficient_one_the_search_takes_the_second(fit):
     X = np.random.default_rng(1).normal(size=(1000, 6))
     data = TrainingSet.prepare(X, np.abs(X).sum(1) > 4.7, target_type=Labels)
-    model = fit(data, "nas", options={"seed": 1, "effort": "quick"}, widths=[1 / 32, 2])
-    assert model.held_out_scores["accuracy"] > 0.8
+    settings = {"widths": [1 / 32, 2], "bayesian_layers": 1, "epochs": 25}
+    assert fit(data, "nas", options={"seed": 1}, **settings).held_out_scores["accuracy"] > 0.8

@@ -62,8 +62,8 @@ def measure(
     ordinary, foreign = outputs.tensor_split([len(validation)], dim=-2)
     return Terms(
         nll=mixture_nll(network, ordinary, validation)[0] / validation.weights.sum(),
-        ordinary_variance=draw_variance(network, ordinary),
-        outlier_variance=draw_variance(network, foreign),
+        ordinary_variance=draw_variance(network, ordinary).mean(),
+        outlier_variance=draw_variance(network, foreign).mean(),
     )
 
 
@@ -88,7 +88,7 @@ class Search(Stage):
         self.space, self.recipe, self.loss = space, recipe, problem.loss
         self.training_rows, self.validation_rows = problem.training, problem.validation
         self.network, self.outliers = problem.network(space.widest, generator), outliers
-        self.controller = Controller(space.option_counts, generator)
+        self.controller = Controller(space.option_counts, generator, space.start)
         self.training_batches = Batches(len(self.training_rows), size)
         self.validation_batches = Batches(len(self.validation_rows), size)
         self.outlier_batches = Batches(len(outliers[0]), size // 2)

@@ -3,7 +3,7 @@
 import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
-from itertools import accumulate, islice, pairwise
+from itertools import accumulate, cycle, islice, pairwise
 from typing import Any, Protocol, Self, final
 
 import torch
@@ -32,6 +32,7 @@ class Space:
     options: Sequence[Sequence[Any]]
     cost: Callable[[Architecture], int] = lambda path: 1  # multiply-adds at prediction
     allows: Callable[[Architecture], bool] | None = None  # other paths are never run
+    start: Choices = ()  # that the controller favours at first, for the first so many decisions
 
     @classmethod
     def of(cls, problem: Problem, budget: Budget) -> Self:
@@ -53,7 +54,12 @@ class Space:
             return problem.cost(path) <= most and budget.allows(path)
 
         is_bounded = most < math.inf or budget.costs
-        return cls(base, [*options, problem.tails], problem.cost, allows if is_bounded else None)
+        # Trained alone, a path drawn at random is seldom as good as the template.
+        usual = cycle([1.0, recipe.activations[0], *[3] * bool(recipe.kernels)])
+        pairs = () if recipe.is_published else zip(options, usual, strict=False)
+        start = [each.index(option) if option in each else 0 for each, option in pairs]
+        options.append(problem.tails)
+        return cls(base, options, problem.cost, allows if is_bounded else None, start)
 
     @property
     def option_counts(self) -> list[int]:
@@ -95,7 +101,9 @@ class Controller(nn.Module):
 
     exists: Tensor  # [decision, option]; decisions with fewer options are padded
 
-    def __init__(self, option_counts: Sequence[int], generator: torch.Generator) -> None:
+    def __init__(
+        self, option_counts: Sequence[int], generator: torch.Generator, start: Choices = ()
+    ) -> None:
         super().__init__()
         counts = torch.tensor(option_counts)
         self.register_buffer("exists", torch.arange(max(option_counts)) < counts[:, None])
@@ -104,6 +112,9 @@ class Controller(nn.Module):
         for shape in pairwise(_WIDTHS):
             self.body.extend([Linear(*shape, generator=generator), nn.ReLU()])
         self.heads = Linear(_WIDTHS[-1], self.exists.numel(), gain=0.0, generator=generator)
+        for decision, option in enumerate(start):  # a little likelier than all the others together
+            logits = self.heads.bias.data.view(self.exists.shape)
+            logits[decision, option] = math.log(option_counts[decision])
 
     def forward(self) -> Tensor:
         """Probabilities: [decision, option]."""
