@@ -7,7 +7,7 @@ from dubito import metrics
 from dubito.arrays import Array
 from dubito.predictive.mixture import ClassMixture
 from dubito_bench.results import Results
-from dubito_bench.suite import Figures, Verdict
+from dubito_bench.suite import Figures, Verdict, above_zero, listed, together
 
 _NEAR_MAX = 0.95
 _ALLOWED_LOSS = 0.005  # of accuracy
@@ -41,12 +41,10 @@ def depth_figures(mixture: ClassMixture, labels: Array) -> Figures:
 
 
 def pruning_is_free(results: Results) -> Verdict:
-    chosen, blocks = results.mean("chosen_depth"), results.mean("blocks")
-    pruned, whole = results.mean("pruned_accuracy"), results.mean("whole_accuracy")
-    return Verdict(
-        chosen < blocks and whole - pruned < _ALLOWED_LOSS,
-        f"depth {chosen:.3g} of {blocks:g}; accuracy {pruned:.4f}, unpruned {whole:.4f}",
-    )
+    figures = ("chosen_depth", "blocks", "pruned_accuracy", "whole_accuracy")
+    chosen, blocks, pruned, whole = each = [results.by_seed(figure) for figure in figures]
+    margins = (blocks - chosen, pruned - whole + _ALLOWED_LOSS)
+    return together(map(above_zero, margins), listed(dict(zip(figures, each, strict=True))))
 
 
 def draw_depths(posterior: Axes, accuracy: Axes, results: Results) -> None:

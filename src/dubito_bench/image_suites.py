@@ -5,6 +5,7 @@ from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 import numpy as np
+import pandas as pd
 from matplotlib.figure import Figure
 
 from dubito_bench import image_scores
@@ -24,14 +25,17 @@ from dubito_bench.report import (
 from dubito_bench.results import Results
 from dubito_bench.suite import (
     METHODS,
+    SEEDS,
     WANG_METHODS,
     Claim,
     Run,
     Schedule,
     Suite,
     Verdict,
+    above_zero,
     leads,
     listed,
+    together,
 )
 
 DEPTH_SEARCH = "depth-search"
@@ -84,10 +88,9 @@ has one thread, so `cpu minutes` is what it takes on a quiet machine.
 
 
 class ModelSpec(NamedTuple):
-    """A model of a suite: the arguments of its fit, how many seeds it gets, and a run's minutes."""
+    """A model of a suite: the arguments of its fit, and a run's minutes."""
 
     fit: Mapping[str, Any]
-    seeds: int
     minutes: float
 
     @property
@@ -121,6 +124,10 @@ class ImageExperiment:
         }
         return Suite(title, self.runs, self.report, self.summary, plots, claims)
 
+    def nas_claim(self, source: str, statement: str, figure: str, places: int = 1) -> Claim:
+        theirs = self.published[figure]["nas"]
+        return Claim(source, statement, leads(figure, "model", "nas", WANG_METHODS, places, theirs))
+
     def runs(self, schedule: Schedule) -> Iterator[Run]:
         needs = (self.dataset, FOREIGN[self.dataset])
         for model, spec in self.models[schedule].items():
@@ -130,16 +137,16 @@ class ImageExperiment:
                 if model == DEPTH_SEARCH
                 else (image_scores.all_scores, fit | _SIZES[schedule])
             )
-            for seed in range(spec.seeds):
+            for seed in range(SEEDS):
                 labels = {"part": "scores", "model": model}
                 yield Run(measure, labels, seed, settings, needs, spec.minutes)
-            if model != DEPTH_SEARCH:
-                labels, timed = {"part": "latency", "model": model}, fit | {"batch": self.batch}
-                yield Run(image_scores.latency, labels, 0, timed, needs, 0.2, alone=True)
+                if model != DEPTH_SEARCH:
+                    labels, timed = labels | {"part": "latency"}, fit | {"batch": self.batch}
+                    yield Run(image_scores.latency, labels, seed, timed, needs, 0.2, alone=True)
         if schedule == "reduced":
             fits = {m: {"dataset": self.dataset, **s.fit} for m, s in self.models[schedule].items()}
             sides = {"fit": fits[self.default], "rival": fits["ensemble"], "batch": self.batch}
-            for seed in range(self.models[schedule][self.default].seeds):
+            for seed in range(SEEDS):
                 labels = {"part": "speed", "rival": "ensemble"}
                 yield Run(image_scores.speed_ups, labels, seed, sides, needs, 0.5, alone=True)
 
@@ -211,7 +218,7 @@ class ImageExperiment:
 def published_models(
     augment: str | Sequence[str], minutes: Mapping[str, float]
 ) -> dict[str, ModelSpec]:
-    """The published schedule: three seeds of each model that `minutes` names."""
+    """The published schedule: each model that `minutes` names."""
     variants = {
         "dun-resnet50": {"template": "resnet50"},
         DEPTH_SEARCH: {"max_depth": 50, "depth_prior": "decaying"},
@@ -223,7 +230,7 @@ def published_models(
             fit["augment"] = augment
         if name in variants:
             fit |= {"method": "dun", "config": variants[name]}
-        models[name] = ModelSpec(fit, 3, cost)
+        models[name] = ModelSpec(fit, cost)
     return models
 
 
@@ -235,27 +242,24 @@ def pruning_claim(where: str) -> Claim:
     )
 
 
-def scores_of(results: Results, figure: str, models: Sequence[str]) -> dict[str, float]:
-    return {model: results.mean(figure, model=model) for model in models}
-
-
-def nas_claim(source: str, statement: str, figure: str, places: int = 1) -> Claim:
-    return Claim(source, statement, leads(figure, "model", "nas", WANG_METHODS, places))
+def scores_of(results: Results, figure: str, models: Sequence[str]) -> dict[str, pd.Series]:
+    return {model: results.by_seed(figure, model=model) for model in models}
 
 
 def nas_is_faster(results: Results, others: Sequence[str], factor: float) -> Verdict:
-    took = results.mean("batch_ms", model="nas")
+    took = results.by_seed("batch_ms", model="nas")
     ratios = {model: ms / took for model, ms in scores_of(results, "batch_ms", others).items()}
-    return Verdict(min(ratios.values()) >= factor, f"times as fast as: {listed(ratios)}")
+    margins = (above_zero(ratio - factor) for ratio in ratios.values())
+    return together(margins, f"times as fast as: {listed(ratios)}")
 
 
 def dun_is_efficient(results: Results, figure: str) -> Verdict:
     """Whether `dun` has a lower `figure` than one network, and no baseline beats it on both."""
     models = ("dun", "plain", "bayes", "dropout", "ensemble")
     loss, ms = scores_of(results, figure, models), scores_of(results, "batch_ms", models)
-    is_beaten = any(loss[model] < loss["dun"] and ms[model] < ms["dun"] for model in models)
-    evidence = ", ".join(f"{model} {loss[model]:.3g} in {ms[model]:.3g} ms" for model in models)
-    return Verdict(loss["dun"] < loss["plain"] and not is_beaten, evidence)
+    rivals = (m for m in models if m == "plain" or ms[m].mean() < ms["dun"].mean())
+    margins = (above_zero(loss[model] - loss["dun"]) for model in rivals)
+    return together(margins, f"NLL: {listed(loss)}; ms: {listed(ms)}")
 
 
 def _curves(results: Results, label: str, x: Sequence[float], *figures: str) -> Figure:

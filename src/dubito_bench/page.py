@@ -3,14 +3,13 @@
 import io
 import os
 from collections.abc import Iterator, Mapping
-from contextlib import suppress
 from pathlib import Path
 
 from dubito.atomic import write_atomically
 from dubito.review.plots import house_style
 from dubito_bench.report import NOT_RUN, paragraphs, table
 from dubito_bench.results import NotRun, Results
-from dubito_bench.suite import SCHEDULES, Claim, Schedule, Suite
+from dubito_bench.suite import SCHEDULES, SEEDS, Claim, Schedule, Suite
 
 _SCHEDULE_NAMES = {"reduced": "Reduced schedule", "paper": "Published schedule"}
 _DOTS_PER_INCH = 80
@@ -24,21 +23,20 @@ _INTRODUCTION = """
 
 `dubito bench figures` writes this page from `results/`, and [Benchmarks](benchmarks.md) says how to
 run a suite again. NLL is per row, in nats; lower is better. Test rows never reach a fit, but some
-defaults were chosen with these sets in view: each suite's full tables say which. Every figure is
-from one or two cores, and none from a GPU.
+defaults were chosen with these sets in view: each suite's full tables say which. Each suite names
+its machines.
 
 A figure is true of the commit and the machine that its record names. The same fit can take twice as
 long on a Xeon as on the EPYC. In three epochs of CIFAR-10, `auto` is the papers' search, as
-with `Config(controller="score")`. In `cifar10` and `ablations`, `nas` lacks its closing race of
-three finalists.
+with `Config(controller="score")`. The records of a method are removed when its recipe changes.
 """
 _ABOUT_CLAIMS = """
 ## The papers' claims
 
 Wang is Wang, Zhao, Shumailov and Mullins (2022), and Antorán is the talk on Antorán, Allingham and
-Hernández-Lobato (2020). Code decides each claim from the means, with no test of significance, and a
-tie counts against it. Each verdict links to its evidence. A claim that fails at the reduced
-schedule may yet hold at the published one.
+Hernández-Lobato (2020). Code decides each claim from at least three seeds. It has held or failed if
+its sides differ by two paired standard errors, and is undecided otherwise. Each verdict links to
+its evidence, which has the published figure in brackets.
 """
 
 
@@ -83,7 +81,8 @@ def figures_page(out: Path, suites: Mapping[str, Suite], folder: Path) -> str:
         reduced, paper = (Results.read(records_path(out, name), s) for s in SCHEDULES)
         stem = Path(os.path.relpath(out / name, folder)).as_posix()
         claims += [
-            [c.source, c.statement, _linked_verdict(c, stem, paper, reduced)] for c in suite.claims
+            [c.source, c.statement, *(_linked_verdict(c, stem, each) for each in (reduced, paper))]
+            for c in suite.claims
         ]
         runs = [each for each in (paper, reduced) if each] or [reduced]
         summaries = [_summary(name, suite, results, stem) for results in runs]
@@ -91,7 +90,7 @@ def figures_page(out: Path, suites: Mapping[str, Suite], folder: Path) -> str:
             of_claims_alone += [f"{suite.title}: {summary}" for summary in summaries]
         else:
             sections += [f"## {suite.title}", *summaries]
-    claim_table = table(["Source", "Claim", "Here"], claims, text_columns=3)
+    claim_table = table(["Source", "Claim", *_SCHEDULE_NAMES.values()], claims, text_columns=4)
     return paragraphs(_INTRODUCTION, *sections, _ABOUT_CLAIMS, claim_table, *of_claims_alone) + "\n"
 
 
@@ -106,22 +105,17 @@ def _summary(name: str, suite: Suite, results: Results, stem: str) -> str:
 def _decided(claim: Claim, results: Results) -> tuple[str, str]:
     """The verdict in words, and its evidence."""
     try:
-        verdict = claim.decide(results)
+        held, evidence, seeds = claim.decide(results)
     except NotRun:
         return NOT_RUN, ""
-    words = "held" if verdict.held else "**failed**"
-    with suppress(NotRun):  # if the first seed alone gives the same figures, it is all there is
-        words += ", on one seed" * (claim.decide(results.first(1)) == verdict)
-    return words, verdict.evidence
+    if held is None:
+        return "undecided" + f": {seeds} of {SEEDS} seeds" * (seeds < SEEDS), evidence
+    return "held" if held else "**failed**" + f": {claim.cause}" * bool(claim.cause), evidence
 
 
-def _linked_verdict(claim: Claim, stem: str, *preferred: Results) -> str:
-    for results in preferred:
-        words, _ = _decided(claim, results)
-        if words != NOT_RUN:
-            note = ", at the published schedule" * (results.schedule == "paper")
-            return f"[{words}{note}]({stem}-{results.schedule}.md#claims)"
-    return NOT_RUN
+def _linked_verdict(claim: Claim, stem: str, results: Results) -> str:
+    words, evidence = _decided(claim, results)
+    return f"[{words}]({stem}-{results.schedule}.md#claims)" if evidence else words
 
 
 def _provenance(name: str, suite: Suite, results: Results) -> Iterator[str]:
@@ -133,5 +127,7 @@ def _provenance(name: str, suite: Suite, results: Results) -> Iterator[str]:
     finished = len(runs) - len(results.unfinished(runs))
     schedule = _SCHEDULE_NAMES[results.schedule]
     yield f"{schedule}: {finished} of {len(runs)} runs, on {results.machines()}."
+    commits = sorted({record.commit or "unknown" for record in results.records})
+    yield f"Commits: {', '.join(commits)}." if len(commits) < 4 else f"From {len(commits)} commits."
     if others := len(results) - finished:
         yield f"Records with other settings, shown until their runs are done: {others}."

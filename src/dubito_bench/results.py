@@ -79,9 +79,6 @@ class Results:
         chosen = (record for record in self.records if labels.items() <= record.labels.items())
         return type(self)(self.schedule, tuple(chosen))
 
-    def first(self, seeds: int) -> Self:
-        return type(self)(self.schedule, tuple(r for r in self.records if r.seed < seeds))
-
     def by(self, label: str, values: Iterable[str]) -> dict[str, Self]:
         """The records under each of these values of a label. A group may be empty."""
         return {value: self.where(**{label: value}) for value in values}
@@ -100,6 +97,11 @@ class Results:
         if not chosen.has(figure):
             raise NotRun(f"{figure} of {'/'.join(labels.values()) or 'any run'}")
         return [r.figures[figure] for r in chosen.records if r.figures.get(figure) is not None]
+
+    def by_seed(self, figure: str, /, **labels: str) -> pd.Series:
+        """So that the difference of two is paired."""
+        seeds = [r.seed for r in self.where(**labels).records if r.figures.get(figure) is not None]
+        return pd.Series(self.values(figure, **labels), seeds).groupby(level=0).mean()
 
     def mean(self, figure: str, /, **labels: str) -> float:
         return float(np.mean(self.values(figure, **labels)))

@@ -5,6 +5,8 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Literal, NamedTuple, TypeAlias
 
+import pandas as pd
+
 if TYPE_CHECKING:
     from matplotlib.figure import Figure
 
@@ -12,6 +14,7 @@ if TYPE_CHECKING:
 
 Schedule: TypeAlias = Literal["reduced", "paper"]
 SCHEDULES: tuple[Schedule, ...] = ("reduced", "paper")
+SEEDS = 3  # the fewest that decide a claim
 
 # The methods that the suites compare. A new one needs runs, so it is not taken from the product.
 CORE_METHODS = ("auto", "nas", "dun", "ensemble", "dropout", "bayes", "plain")
@@ -58,10 +61,11 @@ class Run:
 
 
 class Verdict(NamedTuple):
-    """Whether a claim held, and the figures that decided it."""
+    """Whether a claim held, or None if it is undecided, and the figures that say so."""
 
-    held: bool
+    held: bool | None
     evidence: str
+    seeds: int  # that all its sides have
 
 
 class Claim(NamedTuple):
@@ -70,6 +74,7 @@ class Claim(NamedTuple):
     source: str
     statement: str
     decide: Callable[["Results"], Verdict]
+    cause: str = ""  # shown if it fails
 
 
 @dataclass(frozen=True)
@@ -97,35 +102,61 @@ def prefixed(prefix: str, figures: Mapping[str, Any]) -> Figures:
     return {f"{prefix}_{name}": value for name, value in figures.items()}
 
 
+def above_zero(margins: pd.Series, evidence: str = "") -> Verdict:
+    """By two standard errors. The margins are by seed, and NaN where one side lacks that seed."""
+    seeds, mean = int(margins.count()), margins.mean()
+    is_clear = seeds >= SEEDS and abs(mean) > 2 * margins.sem()
+    return Verdict(bool(mean > 0) if is_clear else None, evidence, seeds)
+
+
+def together(verdicts: Iterable[Verdict], evidence: str, spare: int = 0) -> Verdict:
+    """Whether all of them hold, but for `spare`."""
+    held, _, seeds = zip(*verdicts, strict=True)
+    is_held, is_failed = len(held) - held.count(True) <= spare, held.count(False) > spare
+    is_clear = min(seeds) >= SEEDS and (is_held or is_failed)
+    return Verdict(is_held if is_clear else None, evidence, min(seeds))
+
+
 def among_best(
-    scores: Mapping[str, float], contender: str, places: int = 1, *, lowest: bool = False
+    scores: Mapping[str, pd.Series], contender: str, places: int = 1, *, lowest: bool = False
 ) -> Verdict:
-    """Whether the contender is within the first `places`. A tie counts against it."""
-    sign = 1 if lowest else -1
-    place = sum(sign * score <= sign * scores[contender] for score in scores.values())
-    return Verdict(place <= places, listed(dict(sorted(scores.items(), key=lambda s: sign * s[1]))))
+    """Whether the contender is within the first `places`, from scores by seed."""
+    sign, ours = -1 if lowest else 1, scores[contender]
+    leads = (above_zero(sign * (ours - each)) for name, each in scores.items() if name != contender)
+    in_order = dict(sorted(scores.items(), key=lambda item: -sign * item[1].mean()))
+    return together(leads, listed(in_order), places - 1)
 
 
 def leads(
-    figure: str, label: str, contender: str, among: Sequence[str], places: int = 1, **where: str
+    figure: str,
+    label: str,
+    contender: str,
+    among: Sequence[str],
+    places: int = 1,
+    published: float | None = None,
+    **where: str,
 ) -> Callable[["Results"], Verdict]:
-    """Decides whether one value of a label has the highest mean figure, or is within `places`."""
-    values = (contender, *among)
-    return lambda results: among_best(
-        {value: results.mean(figure, **where, **{label: value}) for value in values},
-        contender,
-        places,
-    )
+    """Decides whether one value of a label has the highest figure, or is within `places`."""
+
+    def decide(results: "Results") -> Verdict:
+        scores = {v: results.by_seed(figure, **where, **{label: v}) for v in (contender, *among)}
+        verdict, ours = among_best(scores, contender, places), scores[contender].mean()
+        note = "" if published is None else f" [{contender} {published:g}]"
+        if published is not None and published < ours < max(s.mean() for s in scores.values()):
+            note += ": ours beats the published figure, and a stronger baseline beats ours"
+        return verdict._replace(evidence=verdict.evidence + note)
+
+    return decide
 
 
 def all_of(parts: Mapping[str, Callable[["Results"], Verdict]]) -> Callable[["Results"], Verdict]:
     def decide(results: "Results") -> Verdict:
         verdicts = {name: part(results) for name, part in parts.items()}
         evidence = "; ".join(f"{name}: {verdict.evidence}" for name, verdict in verdicts.items())
-        return Verdict(all(verdict.held for verdict in verdicts.values()), evidence)
+        return together(verdicts.values(), evidence)
 
     return decide
 
 
-def listed(scores: Mapping[str, float]) -> str:
-    return ", ".join(f"{name} {score:.4g}" for name, score in scores.items())
+def listed(scores: Mapping[str, pd.Series]) -> str:
+    return ", ".join(f"{name} {score.mean():.4g}" for name, score in scores.items())

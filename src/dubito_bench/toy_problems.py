@@ -183,24 +183,6 @@ def objective_history(workspace: Workspace, seed: int, objective: str, steps: in
     }
 
 
-def dun_by_sgd(workspace: Workspace, seed: int, curve: str, steps: int) -> Figures:
-    """Ten blocks of 100, as `dun` has, but trained with the authors' optimiser for their toys."""
-    points = make_curve(curve, seed)
-    x, y = (_standardised(values) for values in (points.x[:, None], points.y))
-    with seeded(seed):
-        network, log_std = _network(1, 100, 1, 10, "uniform"), nn.Parameter(torch.zeros(()))
-        parameters = [*network.parameters(), log_std]
-        optimiser = torch.optim.SGD(parameters, lr=1e-3, momentum=0.9, weight_decay=1e-4)
-        for _ in range(steps):
-            log_likelihood = Normal(network(x)[..., 0], log_std.exp()).log_prob(y)  # [depth, row]
-            _step(optimiser, -network.posterior.elbo(log_likelihood, len(y)), max_norm=np.inf)
-    between = (points.grid[points.is_between, None] - points.x.mean()) / points.x.std()
-    with torch.no_grad():
-        means, q = network.eval()(torch.tensor(between).float())[..., 0], network.posterior.probs
-        epistemic = (q @ (means - q @ means) ** 2).sqrt().mean().item()
-    return {"epistemic_between": epistemic * points.y.std()}
-
-
 def spiral_search(workspace: Workspace, seed: int, blocks: int, steps: int) -> Figures:
     """A network with a posterior over its depths."""
     with seeded(seed):
@@ -249,10 +231,10 @@ def _network(
     return DepthUncertainty(nn.Linear(inputs, width), stack, nn.Linear(width, outputs), prior=prior)
 
 
-def _step(optimiser: torch.optim.Optimizer, loss: Tensor, max_norm: float = _MAX_GRAD_NORM) -> None:
+def _step(optimiser: torch.optim.Optimizer, loss: Tensor) -> None:
     optimiser.zero_grad()
     loss.backward()
-    nn.utils.clip_grad_norm_(optimiser.param_groups[0]["params"], max_norm)
+    nn.utils.clip_grad_norm_(optimiser.param_groups[0]["params"], _MAX_GRAD_NORM)
     optimiser.step()
 
 

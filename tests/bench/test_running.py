@@ -16,7 +16,7 @@ from dubito_bench.page import figures_page
 from dubito_bench.report import means_table
 from dubito_bench.results import Results
 from dubito_bench.running import run_suite, select_runs
-from dubito_bench.suite import Claim, Run, Suite, Verdict
+from dubito_bench.suite import Claim, Run, Suite, above_zero
 
 
 def power(workspace, seed, exponent):
@@ -34,8 +34,9 @@ def runs(schedule):
             yield Run(power, {"kind": kind}, seed, {"exponent": exponent}, minutes=1)
 
 
-def cubes_are_under_five(results):
-    return Verdict((mean := results.mean("value", kind="cube")) < 5, f"{mean:g}")
+def cubes_are_small(results):
+    cubes = results.by_seed("value", kind="cube")
+    return above_zero((9 if results.schedule == "reduced" else -9) - cubes, f"{cubes.mean():g}")
 
 
 def plot(results):
@@ -51,7 +52,7 @@ POWERS = Suite(
         {k: results.where(kind=k) for k in ("square", "cube")}, ["value"]
     ),
     plots={"cubes": plot},
-    claims=[Claim("Nobody", "Cubes are small", cubes_are_under_five)],
+    claims=[Claim("Nobody", "Cubes are small", cubes_are_small, "they grow")],
 )
 
 
@@ -139,15 +140,15 @@ def test_claims_are_decided_by_the_results(tmp_path):
     def page():
         return figures_page(tmp_path / "results", {"powers": POWERS}, tmp_path / "docs")
 
-    assert "| Cubes are small | not run |" in page()
+    assert "| Cubes are small | not run | not run |" in page()
     run(seeds=1)
-    assert "| [held, on one seed](../results/powers-reduced.md#claims) |" in page()
+    assert "| [undecided: 1 of 3 seeds](../results/powers-reduced.md#claims) |" in page()
     tables = run()
     assert "| Cubes are small | [held](../results/powers-reduced.md#claims) |" in page()
     assert "| Cubes are small | held | 3 |" in tables
     assert "![cubes](plots/powers-reduced-cubes.png)" in tables
-    assert "| Cubes are small | **failed** | 9 |" in run(schedule="paper")
-    assert "| [**failed**, at the published schedule](../results/powers-paper.md" in page()
+    assert "| Cubes are small | **failed**: they grow | 9 |" in run(schedule="paper")
+    assert "| [**failed**: they grow](../results/powers-paper.md" in page()
     assert len(Results.read(tmp_path / "results/powers.jsonl", "reduced")) == 7
 
 

@@ -18,7 +18,7 @@ from dubito_bench.models import cached_model, model_to_time
 from dubito_bench.page import figures_page, records_path, write_suite
 from dubito_bench.results import NotRun, Record, Results, jsonable
 from dubito_bench.running import execute
-from dubito_bench.suite import SCHEDULES, among_best
+from dubito_bench.suite import SCHEDULES, above_zero, among_best, leads
 from dubito_bench.suites import load_suite
 from dubito_bench.suites.uci import mean_ranks
 from dubito_bench.table_scores import white_noise
@@ -31,7 +31,11 @@ SAMPLES = {
     "tables": ["noise/heart/plain/0", "noise/heart/catboost/0"],
     "uci": ["gap/yacht/plain/0", "standard/yacht/catboost/0", "latency/0"],
     "toy": [
-        *("curves/clusters/dun/0", "curves/matern/gp/0", "objectives/marginal/0", "dun-by-sgd/0"),
+        *(
+            "curves/clusters/dun/0",
+            "curves/matern/gp/0",
+            "objectives/marginal/0",
+        ),
         *("spirals/dun/10-blocks/0", "spirals/fixed/1-blocks/0"),
     ],
     "ablations": [
@@ -80,7 +84,7 @@ def test_a_suite_fills_its_tables_plots_and_claims(name, workspace, tmp_path):
     assert len(list(tmp_path.glob("plots/*.png"))) == len(suite.plots)
     page = figures_page(tmp_path, {name: suite}, tmp_path)
     assert "not run" not in (page + tables).lower()
-    assert page.count("| [held") + page.count("| [**failed**") == len(suite.claims)
+    assert page.count("| [undecided: 1 of 3 seeds]") == len(SCHEDULES) * len(suite.claims)
 
 
 @pytest.mark.parametrize("name", SAMPLES)
@@ -145,16 +149,46 @@ def test_ranks_use_only_the_splits_that_all_methods_have():
     records += [record(table, "a", 1, 100) for table in UCI]
     records += [record(table, "b", 0, 2) for table in UCI]
     ranks = mean_ranks(Results("reduced", tuple(records)), "nll", ["a", "b"])
-    assert ranks == pytest.approx({"a": 10 / 9, "b": 17 / 9})
+    assert pd.DataFrame(ranks).to_dict("index") == {0: pytest.approx({"a": 10 / 9, "b": 17 / 9})}
     with pytest.raises(NotRun):
         mean_ranks(Results("reduced", tuple(records[:-1])), "nll", ["a", "b"])
 
 
-def test_a_tie_wins_no_claim():
-    scores = {"a": 1.0, "b": 1.0, "c": 2.0}
-    assert among_best(scores, "c") == (True, "c 2, a 1, b 1")
-    assert [among_best(scores, "a", n).held for n in (1, 2, 3)] == [False, False, True]
-    assert [among_best(scores, "a", n, lowest=True).held for n in (1, 2)] == [False, True]
+@pytest.mark.parametrize(
+    ("margins", "held"),
+    [
+        ([0.2, 1.2, 2.2], True),  # the standard error is 0.577
+        ([0.1, 1.1, 2.1], None),
+        ([-0.2, -1.2, -2.2], False),
+        ([0, 0, 0], None),
+        ([5, 5, np.nan], None),
+    ],
+)
+def test_a_claim_takes_three_seeds_and_two_standard_errors(margins, held):
+    assert above_zero(pd.Series(margins)).held is held
+
+
+def test_places_are_decided_in_pairs_and_a_tie_is_undecided():
+    splits = pd.Series([0.0, 100.0, 200.0])  # they differ far more than the methods do
+    scores = {"a": splits + 1, "b": splits + 1, "c": splits + 2}
+    assert among_best(scores, "c") == (True, "c 102, a 101, b 101", 3)
+    assert [among_best(scores, "a", n).held for n in (1, 2, 3)] == [False, None, True]
+    assert [among_best(scores, "a", n, lowest=True).held for n in (1, 2)] == [None, True]
+
+
+def test_the_evidence_says_when_only_a_stronger_baseline_beats_us():
+    blank = {"name": "", "schedule": "reduced", "settings": {}, "commit": None, "hardware": ""}
+    records = tuple(
+        Record(labels={"method": method}, seed=seed, seconds=0, figures={"f1": f1}, **blank)
+        for method, f1 in (("ours", 0.8), ("theirs", 0.9))
+        for seed in range(3)
+    )
+    beaten, unbeaten = (
+        leads("f1", "method", "ours", ["theirs"], 1, published)(Results("reduced", records))
+        for published in (0.7, 0.85)
+    )
+    assert unbeaten == (False, "theirs 0.9, ours 0.8 [ours 0.85]", 3)
+    assert beaten.evidence.endswith("a stronger baseline beats ours")
 
 
 @pytest.mark.slow

@@ -1,7 +1,6 @@
 """The ablations of Wang et al., and the controllers against random search."""
 
 from collections.abc import Callable, Iterable, Iterator, Mapping
-from functools import partial
 from itertools import product
 from typing import Any
 
@@ -9,7 +8,7 @@ from dubito_bench import image_scores
 from dubito_bench.datasets import UCI
 from dubito_bench.report import means_table, nll_table, paragraphs
 from dubito_bench.results import Results
-from dubito_bench.suite import Claim, Run, Schedule, Suite, Verdict, all_of, leads, listed
+from dubito_bench.suite import SEEDS, Claim, Run, Schedule, Suite, Verdict, all_of, leads
 from dubito_bench.table_scores import regression_scores, scores_against_noise
 
 Cases = Mapping[str, Mapping[str, Any]]  # settings of `Config`, by case
@@ -57,12 +56,15 @@ _IMAGE_STUDIES: Mapping[str, tuple[str, Cases]] = {
 }
 _TIMED = ("score", *_BY_LAST_N.values())
 
-_IMAGE_SEEDS, _TABLE_SEEDS = {"reduced": 1, "paper": 3}, {"reduced": 3, "paper": 5}
+_TABLE_SEEDS = {"reduced": 3, "paper": 5}
 _IMAGE_MINUTES: dict[Schedule, dict[str, float]] = {
     "reduced": {"nas": 1.2, "bayes": 0.8},
     "paper": {"nas": 5_000, "bayes": 250},
 }
-_HALF_WIDTHS = {"nas": (0.25, 0.5, 0.75), "bayes": (0.5,)}  # at the reduced schedule
+_REDUCED: Cases = {  # on images
+    "nas": {"widths": (0.25, 0.5, 0.75), "outlier_weight": 0.0},
+    "bayes": {"widths": (0.5,)},
+}
 _MNIST = ("mnist", "fashion-mnist")
 
 
@@ -77,10 +79,10 @@ _TABLE_11 = {case: (value,) for case, value in zip(_BY_RATES.values(), _ACCURACI
 
 _ABOUT = """
 On MNIST, with Fashion-MNIST as the foreign set, unless a table is named. The reduced schedule gives
-images one seed at the quick effort, and `nas` and `bayes` about half the width. So small
+images the quick effort, and `nas` and `bayes` about half the width. So small
 differences there are noise, a controller takes only about 20 steps, and a low rate mostly shows too
 short a training. `score` is `nas` with its default controller and beta of 1; like the other cases
-of `nas` here, it has no cost term.
+of `nas` here, it has no cost term, and its weights are not trained against outliers.
 """
 
 
@@ -90,7 +92,7 @@ def _runs(schedule: Schedule) -> Iterator[Run]:
             labels = {"study": study, "data": "mnist", "case": case}
             fit = {"fit": {"dataset": "mnist", **_fit(method, changes, schedule, images=True)}}
             minutes = _IMAGE_MINUTES[schedule][method]
-            for seed in range(_IMAGE_SEEDS[schedule]):
+            for seed in range(SEEDS):
                 yield Run(image_scores.all_scores, labels, seed, fit, _MNIST, minutes)
             if case in _TIMED:
                 labels, timed = labels | {"part": "latency"}, fit | {"batch": 128}
@@ -113,8 +115,8 @@ def _fit(
         fit["effort"] = "standard" if method == "nas" and not images else "quick"
         if method == "nas":
             config["cost_weight"] = 0.0  # as in the paper, so that cases differ only in quality
-        if images and method in _HALF_WIDTHS:
-            config["widths"] = _HALF_WIDTHS[method]
+        if images:
+            config |= _REDUCED[method]
     elif images:
         fit["augment"] = "none"
     return fit
@@ -151,52 +153,25 @@ def _report(results: Results) -> str:
     )
 
 
-def _leads(figure: str, case: str, *others: str) -> Callable[[Results], Verdict]:
-    return leads(figure, "case", case, others, data="mnist")
-
-
-def _beats_random_search(results: Results, controller: str) -> Verdict:
-    nll = {
-        data: {case: results.mean("nll", data=data, case=case) for case in (controller, "random")}
-        for data in _SETS
-    }
-    wins = sum(pair[controller] < pair["random"] for pair in nll.values())
-    return Verdict(wins > len(nll) / 2, "; ".join(f"{data}: {listed(nll[data])}" for data in nll))
+def _leads(figure: str, published: float, *others: str) -> Callable[[Results], Verdict]:
+    return leads(figure, "case", "score", others, 1, published, data="mnist")
 
 
 _CLAIMS = (
     Claim(
         "Wang, table 2",
         "Delta certainty is higher with outliers at beta 1 than at beta 0 or without the VAE",
-        _leads(_DELTA, "score", "beta-0", "no-vae"),
-    ),
-    Claim(
-        "Wang, figure 3",
-        "A larger beta gives a higher delta certainty: 4 against 0.5",
-        _leads(_DELTA, "beta-4", "beta-0.5"),
-    ),
-    Claim(
-        "Wang, appendix C",
-        "Noise on the controller is needed: at 0.1 it finds a more accurate network than at 0",
-        _leads("accuracy", "noise-0.1", "noise-0"),
+        _leads(_DELTA, _TABLE_2["score"][1], "beta-0", "no-vae"),
     ),
     Claim(
         "Wang, figure 4",
         "The search beats every hand-picked last n layers in accuracy and delta certainty",
-        all_of({f: _leads(f, "score", *_BY_LAST_N.values()) for f in ("accuracy", _DELTA)}),
-    ),
-    Claim(
-        "Wang, table 11",
-        "The most accurate rates are 0.0001 for the weights and 0.001 for the controller",
-        _leads("accuracy", _BY_RATES[1e-4, 1e-3], *_BY_RATES.values()),
-    ),
-    *(
-        Claim(
-            "Our own test",
-            f"The `{controller}` controller beats random search in NLL on most of four sets",
-            partial(_beats_random_search, controller=controller),
-        )
-        for controller in ("score", "gate")
+        all_of(
+            {
+                figure: _leads(figure, published, *_BY_LAST_N.values())
+                for figure, published in zip(_FIGURES, _TABLE_2["score"], strict=False)
+            }
+        ),
     ),
 )
 

@@ -5,27 +5,26 @@ from functools import partial
 from dubito_bench import image_suites as shared
 from dubito_bench.image_suites import DEPTH_SEARCH, ModelSpec, wang_row
 from dubito_bench.results import Results
-from dubito_bench.suite import Claim, Verdict, listed
+from dubito_bench.suite import Claim, Verdict, above_zero, listed
 
 _SHORT_EPOCHS = 3  # for the seven methods, since the default ensemble alone takes seven hours
 
 _SHORT = {"effort": "standard", "config": {"epochs": _SHORT_EPOCHS}}
 _REDUCED = {
-    "auto-standard": ModelSpec({"method": "auto", "effort": "standard"}, 1, 35),
-    "auto": ModelSpec({"method": "auto", **_SHORT}, 1, 10),
-    "nas": ModelSpec({"method": "nas", **_SHORT}, 1, 22),
-    "dun": ModelSpec({"method": "dun", **_SHORT}, 1, 3),
-    "ensemble": ModelSpec({"method": "ensemble", **_SHORT}, 1, 75),
-    "dropout": ModelSpec({"method": "dropout", **_SHORT}, 1, 13),
-    "bayes": ModelSpec({"method": "bayes", **_SHORT}, 1, 18),
-    "plain": ModelSpec({"method": "plain", **_SHORT}, 1, 5),
+    "auto-standard": ModelSpec({"method": "auto", "effort": "standard"}, 35),
+    "auto": ModelSpec({"method": "auto", **_SHORT}, 10),
+    "nas": ModelSpec({"method": "nas", **_SHORT}, 22),
+    "dun": ModelSpec({"method": "dun", **_SHORT}, 3),
+    "ensemble": ModelSpec({"method": "ensemble", **_SHORT}, 75),
+    "dropout": ModelSpec({"method": "dropout", **_SHORT}, 13),
+    "bayes": ModelSpec({"method": "bayes", **_SHORT}, 18),
+    "plain": ModelSpec({"method": "plain", **_SHORT}, 5),
     DEPTH_SEARCH: ModelSpec(
         {
             "method": "dun",
             "effort": "standard",
             "config": {"epochs": _SHORT_EPOCHS, "max_depth": 8, "depth_prior": "decaying"},
         },
-        1,
         4,
     ),
 }
@@ -78,7 +77,7 @@ _EXPERIMENT = shared.ImageExperiment(
 
 def _as_accurate_as_the_ensemble(results: Results) -> Verdict:
     accuracy = shared.scores_of(results, "accuracy", ("nas", "ensemble"))
-    return Verdict(accuracy["nas"] >= accuracy["ensemble"] - 0.01, listed(accuracy))
+    return above_zero(accuracy["nas"] - accuracy["ensemble"] + 0.01, listed(accuracy))
 
 
 _SHIFTED = {
@@ -93,7 +92,7 @@ _CLAIMS = (
         _as_accurate_as_the_ensemble,
     ),
     *(
-        shared.nas_claim(
+        _EXPERIMENT.nas_claim(
             "Wang, table 4",
             f"Its delta certainty on {name} is the best of the five",
             f"{shift}_delta_certainty",

@@ -7,19 +7,18 @@ from dubito_bench.image_suites import DEPTH_SEARCH, ModelSpec, wang_row
 from dubito_bench.suite import Claim
 
 _REDUCED = {
-    "auto": ModelSpec({"method": "auto", "effort": "standard"}, 3, 7),
-    "nas": ModelSpec({"method": "nas", "effort": "standard"}, 1, 9),
-    "dun": ModelSpec({"method": "dun", "effort": "standard"}, 1, 12),
-    "ensemble": ModelSpec({"method": "ensemble", "effort": "standard"}, 1, 50),
-    "dropout": ModelSpec({"method": "dropout", "effort": "standard"}, 1, 6),
-    "bayes": ModelSpec({"method": "bayes", "effort": "standard"}, 1, 13),
-    "plain": ModelSpec({"method": "plain", "effort": "standard"}, 1, 4.5),
-    "laplace": ModelSpec({"method": "laplace", "effort": "standard"}, 1, 5),
-    "mimo": ModelSpec({"method": "mimo", "effort": "standard"}, 1, 7),
-    "auto-quick": ModelSpec({"method": "auto", "effort": "quick"}, 1, 2.5),
+    "auto": ModelSpec({"method": "auto", "effort": "standard"}, 7),
+    "nas": ModelSpec({"method": "nas", "effort": "standard"}, 9),
+    "dun": ModelSpec({"method": "dun", "effort": "standard"}, 12),
+    "ensemble": ModelSpec({"method": "ensemble", "effort": "standard"}, 50),
+    "dropout": ModelSpec({"method": "dropout", "effort": "standard"}, 6),
+    "bayes": ModelSpec({"method": "bayes", "effort": "standard"}, 13),
+    "plain": ModelSpec({"method": "plain", "effort": "standard"}, 4.5),
+    "laplace": ModelSpec({"method": "laplace", "effort": "standard"}, 5),
+    "mimo": ModelSpec({"method": "mimo", "effort": "standard"}, 7),
+    "auto-quick": ModelSpec({"method": "auto", "effort": "quick"}, 2.5),
     DEPTH_SEARCH: ModelSpec(
         {"method": "dun", "effort": "quick", "config": {"max_depth": 8, "depth_prior": "decaying"}},
-        1,
         3,
     ),
 }
@@ -75,13 +74,13 @@ _SHIFTED = {
     "foreign": "Fashion-MNIST",
 }
 _CLAIMS = (
-    shared.nas_claim(
+    _EXPERIMENT.nas_claim(
         "Wang, table 3",
         "The searched network is the most accurate of the five on MNIST",
         "accuracy",
     ),
     *(
-        shared.nas_claim(
+        _EXPERIMENT.nas_claim(
             "Wang, table 3",
             f"Its delta certainty on {name} is the best or second best",
             f"{shift}_delta_certainty",

@@ -8,18 +8,19 @@ from dubito_bench.report import NOT_RUN, means_table, nll_table, paragraphs
 from dubito_bench.results import Results
 from dubito_bench.suite import (
     METHODS,
+    SEEDS,
     WANG_METHODS,
     Claim,
     Run,
     Schedule,
     Suite,
     Verdict,
+    above_zero,
     leads,
     listed,
 )
 from dubito_bench.table_scores import scores_against_noise
 
-_SEEDS = 3
 _AGAINST_NOISE = {
     "heart": "Heart disease, with each row's repeats on one side of the split",
     "heart-leaky": "Heart disease, split at random: a demonstration of the leak",
@@ -67,9 +68,9 @@ def _runs(schedule: Schedule) -> Iterator[Run]:
             labels = {"part": "noise", "table": name, "method": method}
             settings = {"table": name, "fit": {"method": method, "effort": effort}}
             needs, minutes = (name.removesuffix("-leaky"),), _METHOD_MINUTES.get(method, 0.1)
-            for seed in range(_SEEDS):
+            for seed in range(SEEDS):
                 yield Run(scores_against_noise, labels, seed, settings, needs, minutes)
-    for name, seed in product(("heart", "heart-leaky"), range(_SEEDS)):
+    for name, seed in product(("heart", "heart-leaky"), range(SEEDS)):
         labels = {"part": "noise", "table": name, "method": "catboost"}
         yield Run(peer_scores, labels, seed, {"table": name, "peer": "catboost"}, ("heart",), 0.05)
 
@@ -85,9 +86,15 @@ def _report(results: Results) -> str:
 
 
 def _heart_is_nearly_solved(results: Results) -> Verdict:
-    runs = results.where(part="noise", method="nas")
-    f1 = {name: runs.mean("f1", table=name) for name in ("heart", "heart-leaky")}
-    return Verdict(f1["heart"] >= 0.97, listed(f1))
+    f1 = {t: results.by_seed("f1", method="nas", table=t) for t in ("heart", "heart-leaky")}
+    return above_zero(f1["heart"] - 0.97, f"{listed(f1)} [0.9936]")
+
+
+def _nas_claim(text: str, name: str, figure: str, places: int = 1) -> Claim:
+    number, theirs = (6, _PUBLISHED[name]) if name == "loan" else (5, _PUBLISHED["heart-leaky"])
+    published = theirs["nas"][_FIGURES.index(figure)]
+    decide = leads(figure, "method", "nas", WANG_METHODS, places, published, table=name)
+    return Claim(f"Wang, table {number}", text, decide)
 
 
 _CLAIMS = (
@@ -95,20 +102,12 @@ _CLAIMS = (
         "Wang, table 5",
         "The searched network's F1 on heart disease is about 0.99: at least 0.97 without the leak",
         _heart_is_nearly_solved,
+        "it takes the leak, with which CatBoost's F1 rises from 0.85 to 1",
     ),
-    *(
-        Claim(
-            f"Wang, table {number}",
-            text,
-            leads(figure, "method", "nas", WANG_METHODS, places, table=name),
-        )
-        for number, text, name, figure, places in (
-            (5, "Its F1 on heart disease is the best of the five", "heart", "f1", 1),
-            (5, "Its delta certainty on heart disease is the best", "heart", "delta_certainty", 1),
-            (6, "Its F1 on loans is the best or second best", "loan", "f1", 2),
-            (6, "Its delta certainty on loans is the best", "loan", "delta_certainty", 1),
-        )
-    ),
+    _nas_claim("Its F1 on heart disease is the best of the five", "heart", "f1"),
+    _nas_claim("Its delta certainty on heart disease is the best", "heart", "delta_certainty"),
+    _nas_claim("Its F1 on loans is the best or second best", "loan", "f1", 2),
+    _nas_claim("Its delta certainty on loans is the best", "loan", "delta_certainty"),
 )
 
 

@@ -14,17 +14,19 @@ from dubito_bench.report import cell, colour, means_table, panels, paragraphs, t
 from dubito_bench.results import Results
 from dubito_bench.suite import (
     CORE_METHODS,
+    SEEDS,
     Claim,
     Run,
     Schedule,
     Suite,
     Verdict,
+    above_zero,
     all_of,
     leads,
     listed,
+    together,
 )
 
-_SEEDS, _SGD_STEPS = 3, 4_000
 _MODELS = (*CORE_METHODS, "dun-mlp", "gp")
 _WITH_FUNCTIONS = ("dun", "dun-mlp", "ensemble")
 _MINUTES = {"auto": 1.1, "nas": 0.7, "bayes": 0.65, "plain": 0.3, "gp": 0.02}
@@ -63,9 +65,7 @@ def _fit(model: str, schedule: Schedule) -> dict[str, Any]:
 
 def _runs(schedule: Schedule) -> Iterator[Run]:
     steps, factor = _STEPS[schedule], 3 if schedule == "paper" else 1
-    by_sgd = {"curve": "matern", "steps": _SGD_STEPS}
-    yield Run(toy.dun_by_sgd, {"part": "dun-by-sgd"}, 0, by_sgd, (), 0.9)
-    for seed in range(_SEEDS):
+    for seed in range(SEEDS):
         for curve, model in product(toy.CURVES, _MODELS):
             labels = {"part": "curves", "curve": curve, "model": model}
             minutes = factor * _MINUTES.get(model, 0.5)
@@ -108,9 +108,6 @@ def _report(results: Results) -> str:
         "### One input",
         _ABOUT_CURVES,
         table(["", *toy.CURVES], rows),
-        f"Trained as its authors did, by {_SGD_STEPS:,} steps of SGD on all the rows, a DUN has "
-        f"{cell(results.where(part='dun-by-sgd'), 'epistemic_between', 2)} between "
-        "the clusters of Matérn.",
         "### The ELBO against the marginal likelihood",
         _ABOUT_OBJECTIVES,
         means_table(results.by("objective", _OBJECTIVES), ("final_evidence", "effective_depths")),
@@ -189,15 +186,15 @@ def _dun_leads(figure: str, *others: str) -> Callable[[Results], Verdict]:
 
 
 def _only_the_marginal_collapses(results: Results) -> Verdict:
-    depths = {name: results.mean("effective_depths", objective=name) for name in _OBJECTIVES}
-    return Verdict(depths["marginal"] < 1.1 and depths["elbo"] > 2, listed(depths))
+    depths = {name: results.by_seed("effective_depths", objective=name) for name in _OBJECTIVES}
+    return together(map(above_zero, (1.1 - depths["marginal"], depths["elbo"] - 2)), listed(depths))
 
 
 def _search_matches_the_best_depth(results: Results) -> Verdict:
-    fixed = {n: group.mean("accuracy") for n, group in _spirals(results, "fixed").items()}
-    best, pruned = max(fixed, key=fixed.__getitem__), _deepest(results).mean("pruned_accuracy")
-    evidence = f"pruned {pruned:.4f}; {best} blocks {fixed[best]:.4f}"
-    return Verdict(pruned >= fixed[best] - 0.01, evidence)
+    fixed = {n: group.by_seed("accuracy") for n, group in _spirals(results, "fixed").items()}
+    best, pruned = max(fixed, key=lambda n: fixed[n].mean()), _deepest(results)
+    pair = {"pruned": pruned.by_seed("pruned_accuracy"), f"{best} blocks": fixed[best]}
+    return above_zero(pair["pruned"] - fixed[best] + 0.01, listed(pair))
 
 
 _CLAIMS = (

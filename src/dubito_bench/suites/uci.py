@@ -26,7 +26,7 @@ _METHODS = ("auto", *_DUN_METHODS, *_PEERS)
 
 _KINDS = ("standard", "gap")
 _BESIDE_PEERS = ("auto", "dun", *_PEERS)
-_PEER_SPLITS, _BASELINE_SPLITS, _GAP_SPLITS = 5, 1, 1  # at the reduced schedule
+_PEER_SPLITS, _SPLITS = 5, 3  # at the reduced schedule
 _AS_WIDE_AS_THE_DUN = {"widths": (100 / 32,)}
 _MINUTES = {"auto": 0.65, "dun": 0.25, "ensemble": 0.3, "dropout": 0.3, "bayes": 0.45}  # if small
 _LARGE = ("kin8nm", "naval", "power", "protein")
@@ -45,8 +45,8 @@ _PUBLISHED = {
 }
 
 _ABOUT = """
-The reduced schedule takes standard splits 0 to 4 beside the peers, split 0 beside the talk's
-baselines, and the gap split of the first column. The published figures are over all the splits, so
+The reduced schedule takes standard splits 0 to 4 beside the peers, 0 to 2 beside the talk's
+baselines, and three gap splits. The published figures are over all the splits, so
 they compare only roughly, and gap splits differ a great deal from one another. Those of `dun`,
 `ensemble` (of five), `dropout` and `bayes` (MFVI) are from the DUN authors' repository, with
 settings tuned for each split; ours are not tuned for a split. Those of NGBoost and the deep
@@ -94,10 +94,8 @@ def _fit(method: str, schedule: Schedule) -> dict[str, Any]:
 def _runs(schedule: Schedule) -> Iterator[Run]:
     for splits, name, method in product(_KINDS, UCI, _METHODS):
         gap = splits == "gap"
-        reduced = _PEER_SPLITS if method in _BESIDE_PEERS else _BASELINE_SPLITS
-        count = (
-            count_splits(name, gap=gap) if schedule == "paper" else _GAP_SPLITS if gap else reduced
-        )
+        reduced = _PEER_SPLITS if method in _BESIDE_PEERS and not gap else _SPLITS
+        count = count_splits(name, gap=gap) if schedule == "paper" else reduced
         minutes = _MINUTES.get(method, 0.1) * (3 if name in _LARGE else 1)
         labels = {"splits": splits, "table": name, "method": method}
         for seed in range(count):
@@ -109,53 +107,50 @@ def _runs(schedule: Schedule) -> Iterator[Run]:
                 factor = 3 if schedule == "paper" else 1
                 yield Run(regression_scores, labels, seed, ours, (name,), factor * minutes)
     fits = {method: _fit(method, schedule) for method in ("auto", *_DUN_METHODS)}
-    yield Run(batch_time, {"part": "latency"}, 0, {"fits": fits}, (_TIMED_TABLE,), 2, alone=True)
+    for seed in range(_SPLITS):
+        yield Run(batch_time, {"part": "latency"}, seed, {"fits": fits}, (_TIMED_TABLE,), 2, True)
 
 
-def mean_ranks(results: Results, figure: str, methods: Sequence[str]) -> dict[str, float]:
-    """Over all the tables; lower figures rank first. Raises `NotRun` if a table is missing."""
+def mean_ranks(results: Results, figure: str, methods: Sequence[str]) -> dict[str, pd.Series]:
+    """Over all the tables, for each split that all have finished. Lower figures rank first."""
     if not results.has(figure):
         raise NotRun(figure)
-    by_split = results.frame().pivot_table(figure, ["table", "seed"], "method")
-    by_table = by_split.reindex(columns=list(methods)).dropna().groupby("table").mean()
-    if len(by_table) < len(UCI):
+    by_split = results.frame().pivot_table(figure, ["seed", "table"], "method")
+    ranks = by_split.reindex(columns=list(methods)).dropna().rank(axis=1).groupby("seed")
+    if (whole := ranks.mean()[ranks.size() == len(UCI)]).empty:
         raise NotRun(f"{figure} of every method on every table")
-    ranks: pd.Series = by_table.rank(axis=1).mean()
-    return {method: float(ranks[method]) for method in methods}
+    return {method: whole[method] for method in methods}
 
 
 def _report(results: Results) -> str:
-    shared = results if results.schedule == "paper" else results.first(_BASELINE_SPLITS)
     return paragraphs(
         _ABOUT,
         "### Test NLL, standard splits",
         "On the splits that `auto` has finished.",
-        _with_published(
-            _beside_auto(results), "standard", _BESIDE_PEERS, quoted=("deep ensemble",)
-        ),
+        _with_published(_beside(results, "auto"), "standard", _BESIDE_PEERS, ("deep ensemble",)),
         "Beside the talk's baselines:",
-        _with_published(shared, "standard", ("auto", *_DUN_METHODS)),
+        _with_published(_beside(results, "plain"), "standard", ("auto", *_DUN_METHODS)),
         "### Test NLL, gap splits",
         "Of the networks' own answers, without the fallback far from the training rows.",
         _with_published(results, "gap", _METHODS),
         "### Ranks and time",
         _ABOUT_RANKS,
-        _rank_table(shared),
+        _rank_table(results),
     )
 
 
 def _summary(results: Results) -> str:
-    return nll_table(_beside_auto(results), ("method", ("auto", *_PEERS)), ("table", [*UCI]))
+    return nll_table(_beside(results, "auto"), ("method", ("auto", *_PEERS)), ("table", [*UCI]))
 
 
-def _beside_auto(results: Results) -> Results:
+def _beside(results: Results, method: str) -> Results:
     """Splits differ more than methods do, so means over different splits would not compare."""
 
     def split_of(record: Record) -> tuple[str, int]:
         return record.labels["table"], record.seed
 
     standard = results.where(splits="standard")
-    finished = set(map(split_of, standard.where(method="auto").records))
+    finished = set(map(split_of, standard.where(method=method).records))
     return replace(standard, records=tuple(r for r in standard.records if split_of(r) in finished))
 
 
@@ -175,10 +170,10 @@ def _with_published(
 def _rank_table(results: Results) -> str:
     rows = []
     for splits, figure in product(_KINDS, ("nll", "rmse", "tce")):
-        ranks: dict[str, float] = {}
+        ranks: dict[str, pd.Series] = {}
         with suppress(NotRun):
             ranks = mean_ranks(results.where(splits=splits), figure, _DUN_METHODS)
-        cells = (f"{ranks[method]:.2f}" if ranks else NOT_RUN for method in _DUN_METHODS)
+        cells = (f"{ranks[m].mean():.2f}" if ranks else NOT_RUN for m in _DUN_METHODS)
         rows.append([f"{figure} rank, {splits}", "", *cells])
     ours = results.where(splits="standard").by("method", ("auto", *_DUN_METHODS))
     seconds = (f"{g.frame()['seconds'].mean():.0f}" if g else NOT_RUN for g in ours.values())
@@ -195,9 +190,7 @@ def _dun_ranks_well(results: Results, splits: str) -> Verdict:
 
 def _dun_is_fastest(results: Results) -> Verdict:
     methods = ("dun", "ensemble", "dropout", "bayes")
-    return among_best(
-        {method: results.mean(f"{method}_ms") for method in methods}, "dun", lowest=True
-    )
+    return among_best({m: results.by_seed(f"{m}_ms") for m in methods}, "dun", lowest=True)
 
 
 _CLAIMS = (
