@@ -17,7 +17,6 @@ from dubito_bench.suite import (
     Verdict,
     above_zero,
     leads,
-    listed,
 )
 from dubito_bench.table_scores import scores_against_noise
 
@@ -86,8 +85,8 @@ def _report(results: Results) -> str:
 
 
 def _heart_is_nearly_solved(results: Results) -> Verdict:
-    f1 = {t: results.by_seed("f1", method="nas", table=t) for t in ("heart", "heart-leaky")}
-    return above_zero(f1["heart"] - 0.97, f"{listed(f1)} [0.9936]")
+    f1 = results.by_seed("f1", method="nas", table="heart")
+    return above_zero(f1 - 0.97, f"{f1.mean():.4f} [0.9936]")
 
 
 def _nas_claim(text: str, name: str, figure: str, places: int = 1) -> Claim:
