@@ -104,9 +104,9 @@ def prefixed(prefix: str, figures: Mapping[str, Any]) -> Figures:
 
 def above_zero(margins: pd.Series, evidence: str = "") -> Verdict:
     """By two standard errors. The margins are by seed, and NaN where one side lacks that seed."""
-    seeds, mean = int(margins.count()), margins.mean()
-    is_clear = seeds >= SEEDS and abs(mean) > 2 * margins.sem()
-    return Verdict(bool(mean > 0) if is_clear else None, evidence, seeds)
+    seeds, mean = int(margins.count()), float(margins.mean())
+    is_clear = seeds >= SEEDS and abs(mean) > 2 * margins.std() / seeds**0.5
+    return Verdict(mean > 0 if is_clear else None, evidence, seeds)
 
 
 def together(verdicts: Iterable[Verdict], evidence: str, spare: int = 0) -> Verdict:

@@ -68,7 +68,8 @@ class TrainingLoss:
             ordinary, strange = (draw_variance(network, each) for each in (outputs, foreign))
             # Without the logarithm, an outlier that the softmax is sure of would give no gradient.
             reward = (strange + _LEAST_VARIANCE).log().mean()
-            return loss + self.outlier_weight * (outputs.shape[-1] * ordinary.mean() - reward)
+            terms: Tensor = outputs.shape[-1] * ordinary.mean() - reward
+            return loss + self.outlier_weight * terms
         if self.outliers:  # outlier exposure: Hendrycks, Mazeika and Dietterich (2019)
             return loss - self.outlier_weight * network.likelihood.marginal_log_prob(foreign).mean()
         return loss

@@ -89,11 +89,11 @@ def _heart_is_nearly_solved(results: Results) -> Verdict:
     return above_zero(f1 - 0.97, f"{f1.mean():.4f} [0.9936]")
 
 
-def _nas_claim(text: str, name: str, figure: str, places: int = 1) -> Claim:
+def _nas_claim(text: str, name: str, figure: str, places: int = 1, cause: str = "") -> Claim:
     number, theirs = (6, _PUBLISHED[name]) if name == "loan" else (5, _PUBLISHED["heart-leaky"])
     published = theirs["nas"][_FIGURES.index(figure)]
     decide = leads(figure, "method", "nas", WANG_METHODS, places, published, table=name)
-    return Claim(f"Wang, table {number}", text, decide)
+    return Claim(f"Wang, table {number}", text, decide, cause)
 
 
 _CLAIMS = (
@@ -104,7 +104,12 @@ _CLAIMS = (
         "it takes the leak, with which CatBoost's F1 rises from 0.85 to 1",
     ),
     _nas_claim("Its F1 on heart disease is the best of the five", "heart", "f1"),
-    _nas_claim("Its delta certainty on heart disease is the best", "heart", "delta_certainty"),
+    _nas_claim(
+        "Its delta certainty on heart disease is the best",
+        "heart",
+        "delta_certainty",
+        cause="weight draws add no doubt about noise: `bayes` has 0.035, and `plain` 0.034",
+    ),
     _nas_claim("Its F1 on loans is the best or second best", "loan", "f1", 2),
     _nas_claim("Its delta certainty on loans is the best", "loan", "delta_certainty"),
 )

@@ -3,7 +3,7 @@
 import math
 from collections.abc import Sequence
 from dataclasses import replace
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -104,7 +104,7 @@ def _rows(
 
     def row(shape: Architecture, each: Scores) -> Finalist:
         nll, ordinary, outlier = (float(term.mean()) for term in each)
-        terms = {
+        terms: dict[str, Any] = {
             "ordinary_term": alpha * ordinary,
             "outlier_term": -gamma * outlier,
             "cost_term": recipe.cost_weight * math.log(problem.cost(shape) / cheapest),
