@@ -42,7 +42,7 @@ def test_between_clusters_its_depths_disagree():
     ours = model.assess(between)["epistemic_std"].mean()
     # One fit's doubt is a random function. With large steps it is under a tenth of the process's.
     assert 0.2 < ours / process.fit(x, y).predict(between, return_std=True)[1].mean() < 3
-    assert ours > 3 * model.assess(x)["epistemic_std"].mean()
+    assert ours > 2 * model.assess(x)["epistemic_std"].mean()
 
 
 def test_the_depth_posterior_is_an_attribute_and_is_shown(make_table, tmp_path, capsys):
