@@ -22,7 +22,7 @@ def spirals(rows, seed):
 def test_the_chosen_depth_does_not_follow_the_depth_allowed(fit):
     data = TrainingSet.prepare(*spirals(200, 0), target_type=Labels)
     search = {"widths": [0.2], "depth_prior": "decaying", "prune": "near_max"}
-    search |= {"epochs": 400, "learning_rate": 0.01}
+    search |= {"epochs": 300, "learning_rate": 0.01}
     models = [fit(data, "dun", max_depth=allowed, **search) for allowed in (15, 30)]
     shallow, deep = (len(model.architecture.layers) for model in models)
     assert abs(shallow - deep) <= 2

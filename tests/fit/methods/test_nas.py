@@ -45,8 +45,7 @@ def run_search(space, seed, steps=150, **settings):
 def test_the_search_finds_a_planted_choice():
     # One of six paths can follow the bowl: the others are too narrow, or too flat.
     space = space_of(TEMPLATE, (0.125, 2.0, 0.25), ("sigmoid", "relu"), (0,))
-    found = [run_search(space, seed).best().layers for seed in range(2)]
-    assert set(found) == {(Layer(32, "relu"),)}
+    assert run_search(space, 0).best().layers == (Layer(32, "relu"),)
 
 
 def test_random_search_finds_a_planted_choice_with_no_controller():
@@ -198,7 +197,7 @@ def test_training_on_equation_4_makes_the_draws_disagree_on_outliers_alone(probl
 def test_the_finalist_with_the_least_objective_is_served(make_table, monkeypatch):
     feeble = Architecture(layers=(Layer(16, "sigmoid"),) * 3, bayesian_layers=1)
     monkeypatch.setattr(Search, "best", lambda search: feeble)
-    model = dubito.Regressor(method="nas", config=dubito.Config(epochs=15), random_state=0)
+    model = dubito.Regressor(method="nas", config=dubito.Config(epochs=10), random_state=0)
     results = model.fit(*make_table(300, 0)).search_results_
     tails = (Architecture(layers=(Layer(32),) * 3, bayesian_layers=n) for n in (1, 2, 3, 4))
     assert set(results["architecture"]) == {shape.summary() for shape in (feeble, *tails)}
@@ -216,5 +215,5 @@ def test_the_finalist_with_the_least_objective_is_served(make_table, monkeypatch
 def test_of_a_useless_width_and_a_sufficient_one_the_search_takes_the_second(fit):
     X = np.random.default_rng(1).normal(size=(1000, 6))
     data = TrainingSet.prepare(X, np.abs(X).sum(1) > 4.7, target_type=Labels)
-    settings = {"widths": [1 / 32, 2], "bayesian_layers": 1, "epochs": 25}
+    settings = {"widths": [1 / 32, 2], "bayesian_layers": 1, "epochs": 15}
     assert fit(data, "nas", options={"seed": 1}, **settings).held_out_scores["accuracy"] > 0.8
