@@ -408,8 +408,10 @@ class _Estimator(BaseEstimator):  # type: ignore[misc]
         backbones = model.schema.backbone.trials if model.schema.backbone else ()
         self.search_results_ = search_results(model.record, backbones)
         self.held_out_scores_ = dict(model.held_out_scores)
-        for name in ("n_features_in_", "feature_names_in_", "image_shape_"):
+        for name in ("n_features_in_", "feature_names_in_", "image_shape_", "depth_posterior_"):
             self.__dict__.pop(name, None)
+        if model.record.depth_posterior:
+            self.depth_posterior_ = np.array(model.record.depth_posterior)
         if isinstance(model.schema, TableSchema):
             self.n_features_in_ = len(model.schema.names)
             if not model.schema.integer_labels:
@@ -493,6 +495,8 @@ class Classifier(ClassifierMixin, _Estimator):  # type: ignore[misc]
         n_features_in_ (int): Of a table.
         feature_names_in_ (array): Of a table that was not an array.
         image_shape_ (tuple): Of images: height, width and channels.
+        depth_posterior_ (array): The probability of each depth from 0, before any pruning.
+            Only a network that has had several exits has it.
         search_results_ (DataFrame): A row for each candidate of a search. Its columns are
 
             - `role`: `student`; `network`, which trained on the rows themselves; a part of the
@@ -500,6 +504,8 @@ class Classifier(ClassifierMixin, _Estimator):  # type: ignore[misc]
             - `architecture`, and `chosen` for the one that is served and its backbone.
             - `nll`: on validation rows, in the network's units. A student's is its teacher's
               plus `divergence`, which is the mean of ln(1 + KL(teacher ‖ student)).
+            - `objective` and its `standard_error`, of `nas`. It is the sum of `nll`,
+              `ordinary_term`, `outlier_term` and `cost_term`, and the least is chosen.
             - `multiply_adds` for one row and, under `max_latency_ms`, the expected `latency_ms`.
             - `share`, in the teacher's blend; `auroc`, of a backbone against classes left out.
 

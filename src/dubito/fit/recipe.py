@@ -23,6 +23,7 @@ PUBLISHED_EPOCHS = 100
 
 _EVERY_LAYER = 1_000  # as a length of Bayesian tail: more than any network has
 _SMALL_TABLE, _LARGE_TABLE = 2_000, 6_000  # rows; from the first on, the steps grow
+_TINY_TABLE = 800  # independent rows; with more, the blocks of a DUN need their whole rate
 _VALUES_PER_BATCH = 100_000_000  # of all the layers' outputs in the user's network
 _SMALL_NETWORK = 100_000  # weights; a larger one of the user's gets a lower rate
 
@@ -40,7 +41,7 @@ _USES = {
     "laplace": _TRAINING | {"draws"},
     "bayes": _TRAINING | _BAYESIAN,
     "dun": _TRAINING | _DEPTH | {"skips", "depth_objective", "depth_posterior"},
-    "nas": _SEARCH,
+    "nas": _SEARCH | {"outlier_weight"},
     "auto": _SEARCH | _DEPTH | {"members", "outlier_weight"},
     "wrap": {"draws"},
 }
@@ -129,10 +130,16 @@ def for_table(options: FitOptions, rows: int, groups: int, *, has_classes: bool)
         vae_steps=round(400 * growth**0.2),
         search_steps=round(1200 * growth**0.2),
         search_batch=batch_size,
+        finalist_share=0.5,
     )
     unused = {"kernels", "outlier_weight"}
     if options.method == "mimo":  # its subnetworks need room
         recipe = replace(recipe, widths=(1.5 * (options.config.members or base.draws),))
+    is_tiny = rows < _SMALL_TABLE and groups < _TINY_TABLE
+    if recipe.family == "depth" and is_tiny and options.effort != "paper":
+        # Large steps, or the noise of a small batch's statistics, make every depth one function.
+        pace = max(0.1, (groups / _TINY_TABLE) ** 2)
+        recipe = replace(recipe, steps=round(steps * pace**0.25), batch_size=256, block_pace=pace)
     if recipe.family == "joint":
         # On a small table of numbers the folds' networks are often served, and each row counts.
         folds = 5 if has_classes or is_large or options.effort == "quick" else 8
@@ -203,6 +210,8 @@ def for_images(options: FitOptions, rows: int, shape: Shape, *, has_classes: boo
         )
     elif recipe.controller:  # wider layers would hardly ever be affordable
         recipe = replace(recipe, widths=recipe.widths[:4], kernels=(1, 3, 5), most_cost=1.5)
+    if options.method == "nas" and has_classes and options.effort != "paper":
+        recipe = replace(recipe, outlier_weight=0.05)
     if recipe.family == "joint":
         # More exposure makes a tiny network give up on hard images of its own.
         exposure, depth = (0.02, 1) if is_lenet else (0.2, 2)
@@ -218,6 +227,8 @@ def for_images(options: FitOptions, rows: int, shape: Shape, *, has_classes: boo
     searches = recipe.controller or recipe.distils
     templates = ("lenet", "resnet") if searches else ("lenet", "resnet", "resnet50")
     unused = {"skips", "members"} if options.method == "auto" else {"skips"}
+    if options.method == "nas" and not has_classes:  # a number's variance has no bound
+        unused.add("outlier_weight")
     return _resolved(recipe, options, rows, templates, unused, has_classes=has_classes)
 
 
@@ -351,7 +362,7 @@ def _resolved(
     if "bayesian_layers" in given:
         given["tails"] = (given.pop("bayesian_layers"),)
     if "learning_rate" in given:
-        given |= {"search_rate": given["learning_rate"], "other_rates": ()}
+        given |= {"search_rate": given["learning_rate"], "other_rates": (), "block_pace": 1.0}
     given |= {
         name: scaled(getattr(recipe, name)) for name in ("steps", "vae_steps", "search_steps")
     }

@@ -122,6 +122,7 @@ class Schedule:
     learning_rate: float
     weight_decay: float = 0.02
     muon_boost: float = 0.0  # if above 0, hidden layers follow Muon at this multiple of the rate
+    block_pace: float = 1.0  # the share of the rate that the blocks between the exits get
     depth_prior: DepthPrior = "uniform"
     depth_travel: float = 2.0  # about how far a depth's logit can move in the whole run
     patience: int | None = 150  # steps without a better network, beyond twice the best one's
@@ -139,7 +140,8 @@ class Schedule:
                 groups[_GATE_BOOST * rate, 0.0].append(parameter)
             elif not any(parameter is weight for weight in hidden):
                 is_matrix = name.endswith(".weight") and parameter.ndim > 1
-                groups[rate, self.weight_decay * is_matrix].append(parameter)
+                pace = self.block_pace if name.startswith("body.blocks.") else 1.0
+                groups[pace * rate, self.weight_decay * is_matrix].append(parameter)
         adam = torch.optim.AdamW(
             [{"params": p, "lr": lr, "weight_decay": decay} for (lr, decay), p in groups.items()],
             betas=(0.9, 0.95),
