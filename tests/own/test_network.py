@@ -12,7 +12,7 @@ from torch.testing import assert_close
 from torch.utils.flop_counter import FlopCounterMode
 
 from dubito import DubitoWarning, InputError
-from dubito.architecture import Architecture, Layer
+from dubito.architecture import Layer
 from dubito.fit.budget import multiply_adds
 from dubito.nn.anatomy import Anatomy
 from dubito.nn.inputs import AsGiven, PlainTensors
@@ -20,6 +20,7 @@ from dubito.nn.likelihoods import Categorical
 from dubito.nn.network import Sampling
 from dubito.nn.own_network import OwnNetwork
 from dubito.nn.tracing import trace
+from dubito.runtime.file import Codec
 
 
 @pytest.fixture(scope="session")
@@ -108,7 +109,7 @@ def test_an_exit_is_the_module_without_its_later_blocks(traced):
     assert_close(network(PlainTensors(x))[0, -1, 0].softmax(1), probabilities_of(shorter, x))
     dropped = sum(weight.numel() for weight in module.encoder.layers[1].parameters())
     assert weights - sum(weight.numel() for weight in network.parameters()) == dropped + 2
-    assert Architecture.from_json(network.architecture.to_json()) == network.architecture
+    assert Codec().decode(Codec().encode(network.architecture)) == network.architecture
 
 
 @pytest.mark.parametrize("name", ["resnet", "mlp", "tokens"])

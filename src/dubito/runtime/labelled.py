@@ -81,7 +81,8 @@ class Sample:
             if self.members is not None:
                 components = components.of_members(self.members[chunk.rows])
             if self.remoteness is not None:
-                components = replace(components, remoteness=self.remoteness[chunk.rows])
+                known = self.remoteness[chunk.rows]
+                components = replace(components, remoteness=known if known.any() else None)
             yield replace(chunk, components=components)
 
     def take(self, rows: Ints) -> Self:

@@ -155,12 +155,13 @@ def test_one_small_network_follows_sharp_rules_and_is_honest_about_it(taught):
 def test_a_student_of_noise_is_not_calibrated_on_what_it_has_memorised(
     monkeypatch, always_a_student
 ):
-    # Only randomised trees teach, and they know their own training rows by heart.
+    # Only a forest teaches. Unpruned, its trees know their own training rows by heart.
     def only_trees(experts, problem, generator):
         shares = torch.tensor([float(e.name == "pruned trees") for e in experts]).expand(5, -1)
         return blended(experts, problem, generator)._replace(shares=shares)
 
     monkeypatch.setattr(teacher, "blended", only_trees)
+    monkeypatch.setattr("dubito.methods.auto.experts._BITS_FOR_A_LEAF", 0.0)
     rng = np.random.default_rng(0)
     X, y = rng.normal(size=(200, 6)), rng.random(200) < 0.5
     config = Config(widths=[1], max_depth=1)

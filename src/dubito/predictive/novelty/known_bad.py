@@ -16,6 +16,9 @@ MOST_PROBED = 2_000
 """The rows of each kind that one probe learns from."""
 
 _HIDDEN, _PENALTY, _STEPS = 16, 1.0, 100
+# The signal is silent on most ordinary rows, and on all that are nothing like the examples. So it
+# is loud where it speaks, and spends no false alarms where the kinds lie far apart.
+_SILENT_SHARE, _LEAST_LOG_ODDS = 0.95, -4.0
 _FARTHEST = 5.0  # standard deviations
 _UNIT = 4.0  # nats
 
@@ -68,8 +71,9 @@ class KnownBad(Signal):
             log_odds[own] = probes[-1].log_odds(points[own])
         first, shift, second, bias = zip(*probes, strict=True)
         mean = np.hstack(first), np.hstack(shift), np.vstack(second) / len(probes)
-        signal = cls(coordinates, center, scale, *mean, float(np.mean(bias)))
-        measures = _measures(log_odds)
+        floor = max(float(np.quantile(log_odds[~is_bad], _SILENT_SHARE)), _LEAST_LOG_ODDS)
+        signal = cls(coordinates, center, scale, *mean, float(np.mean(bias)) - floor)
+        measures = _measures(log_odds - floor)
         return signal, measures[~is_bad], measures[is_bad]
 
     def measure(self, rows: SignalInputs) -> Floats:
@@ -112,9 +116,8 @@ class _Probe(NamedTuple):
         return odds
 
 
-def _measures(log_odds: Floats) -> Floats:
-    """0 below even odds, so that no false alarms are spent where the two kinds lie far apart."""
-    measures: Floats = np.maximum(log_odds, 0) / _UNIT
+def _measures(excess: Floats) -> Floats:
+    measures: Floats = np.maximum(excess, 0) / _UNIT
     return measures
 
 
