@@ -281,7 +281,8 @@ def test_every_student_runs_at_its_counted_cost(problem_of, shape):
     problem = problem_of(data, augment="none")
     students = problem.students()
     assert problem.template in students
-    assert len(students) == (6 if min(shape[:2]) >= 28 else 3)  # small maps keep their padding
+    is_padded = all(layer.padded for student in students for layer in student.hidden)
+    assert is_padded == (min(shape[:2]) < 28)  # small maps keep their padding
     for student in students:
         with FlopCounterMode(display=False) as counter:
             problem.network(student, seeded()).eval()(problem.training.inputs.take(torch.arange(1)))

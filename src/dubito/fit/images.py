@@ -63,7 +63,9 @@ class ImageProblem(Problem):
         ]
         side = min(self.images.shape[:2])
         last_side = reduce(lambda side, layer: layer.side_after(side), unpadded[0].hidden, side)
-        return padded + unpadded if last_side > 1 else padded
+        # A short trial does not show what a far smaller network will lack in the end.
+        least = self.cost(self.template) / 4
+        return padded + [shape for shape in unpadded if last_side > 1 and self.cost(shape) >= least]
 
     def candidate(self, architecture: Architecture, **penalties: Any) -> Candidate:
         """In `auto`, a network with too few weights to memorise the images is restrained less."""
