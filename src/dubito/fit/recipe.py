@@ -152,11 +152,12 @@ def for_table(options: FitOptions, rows: int, groups: int, *, has_classes: bool)
             activations=("silu",),
             draws=options.config.members or recipe.members,  # a student has one for each fold
             muon_boost=5.0,
-            weight_decay=0.1,
+            weight_decay=recipe.weight_decay if is_large else 0.1,
             cost_weight=0.001,
             vae_steps=recipe.vae_steps // 2,  # these outliers need only lie around the rows
-            # Classes need fewer steps: they are noisy, and trees take the sharp edges.
-            teacher_rungs=(0.08, 0.25 if has_classes else 0.6),
+            # Classes need fewer steps: they are noisy, and trees take the sharp edges. A large
+            # table needs more, and less weight decay.
+            teacher_rungs=(0.08, (0.25 if has_classes else 0.6) * (1.5 if is_large else 1)),
             teacher_time=0.6,
             experts=("linear model", "boosted trees", *["pruned trees"] * has_classes),
             transfer_rows=30_000,
