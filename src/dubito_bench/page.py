@@ -27,8 +27,8 @@ defaults were chosen with these sets in view: each suite's full tables say which
 its machines.
 
 A figure is true of the commit and the machine that its record names. The same fit can take twice as
-long on a Xeon as on the EPYC. In three epochs of CIFAR-10, `auto` is the papers' search, as
-with `Config(controller="score")`. The records of a method are removed when its recipe changes.
+long on a Xeon as on the EPYC. Outside the arena, the promises and UCI, the figures of `auto` are of
+an earlier recipe, and in three epochs of CIFAR-10 they are of the papers' search.
 """
 _ABOUT_CLAIMS = """
 ## The papers' claims
