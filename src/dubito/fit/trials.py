@@ -44,7 +44,6 @@ class Trained:
     network: Network
     problem: Problem  # with the division of the rows that it trained on
     candidate: Candidate
-    loss: float = math.nan  # as in a `Trial`
     seconds: float = 0.0  # that the last stage took
     record: dict[str, Any] = field(default_factory=dict)  # fields of a `FitRecord`
     stand_in: StandIn | None = None  # see `HeldOut`
@@ -165,7 +164,7 @@ def served(problem: Problem, trial: Trial, seconds: float = 0.0) -> Trained:
     """The network as a trial left it."""
     generator = torch.Generator(default_device())
     network = trial.candidate.network(problem, generator).eval().requires_grad_(False)
-    return Trained(network, problem, trial.candidate, trial.loss, seconds)
+    return Trained(network, problem, trial.candidate, seconds)
 
 
 def finalist(
