@@ -1,6 +1,5 @@
 """The main job, which the estimators and the `fit` command share: rows in, a whole model out."""
 
-import time
 import warnings
 from collections.abc import Iterator, Mapping
 from contextlib import ExitStack, contextmanager, nullcontext
@@ -150,7 +149,7 @@ class Job:
         """Read the rows, through the backbone if there is one. See `TrainingSet.prepare`."""
         parameters, options = self.parameters, self.parameters.options
         if parameters.backbone is not None:
-            from dubito.backbones import Extraction
+            from dubito.fit.extraction import Extraction
             from dubito.fit.workers import choose_device
 
             choose_device(options.device, for_images=False)  # refuses now, before the features
@@ -212,13 +211,9 @@ class Job:
     def _fit(self, data: TrainingSet) -> tuple[Model, HeldOut]:
         from dubito.fit.pipeline import fit_model
 
-        options, started = self.parameters.options, self.started
-        if data.schema.backbone and options.time_limit is not None:
-            from dubito.backbones import LEAST_TIME_SHARE
-
-            started = max(started, time.monotonic() - (1 - LEAST_TIME_SHARE) * options.time_limit)
+        options = self.parameters.options
         try:
-            return fit_model(data, options, self.progress, started=started)
+            return fit_model(data, options, self.progress, started=self.started)
         except KeyboardInterrupt as interrupt:
             is_kept = options.checkpoint_dir is not None
             advice = "call fit again with the same" if is_kept else "next time give a"

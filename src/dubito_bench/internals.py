@@ -10,9 +10,10 @@ from typing import Any, TypeVar
 from dubito.data.training import TrainingSet
 from dubito.estimators import Classifier, Regressor
 from dubito.fit.budget import HEADROOM, ladder
-from dubito.fit.pipeline import pose, untrained_model
+from dubito.fit.pipeline import pose
 from dubito.fit.problem import Problem
 from dubito.fit.run import Run
+from dubito.fit.timing import untrained_model
 from dubito.job import Parameters
 from dubito.progress import Silent
 from dubito.runtime.latency import STOPWATCH

@@ -1,4 +1,3 @@
-import itertools
 import os
 import tempfile
 from contextlib import nullcontext
@@ -8,13 +7,14 @@ from types import SimpleNamespace
 import numpy as np
 import pytest
 
-from dubito import backbones
-from dubito.backbones import Extraction
 from dubito.config import FitOptions
 from dubito.data.features import Backbone
+from dubito.data.pictures import pixel_statistics
 from dubito.data.targets import Labels
 from dubito.data.training import TrainingSet
 from dubito.errors import InputError
+from dubito.fit import extraction, run
+from dubito.fit.extraction import Extraction
 
 
 @pytest.fixture
@@ -36,11 +36,18 @@ def prepare(backbone, notes):
 
 @pytest.fixture
 def set_clock(monkeypatch):
-    """Makes each reading of the clock, and so each image, take that many seconds."""
+    """Starts a clock on which each image takes that many seconds, and nothing else any."""
 
     def set_clock(seconds):
-        readings = itertools.count(0.0, seconds)
-        monkeypatch.setattr(backbones, "time", SimpleNamespace(monotonic=readings.__next__))
+        now = [0.0]
+
+        def of_one_image(pixels):
+            now[0] += seconds
+            return pixel_statistics(pixels)
+
+        monkeypatch.setattr(extraction, "pixel_statistics", of_one_image)
+        for module in extraction, run:
+            monkeypatch.setattr(module, "time", SimpleNamespace(monotonic=lambda: now[0]))
 
     return set_clock
 
@@ -77,7 +84,7 @@ def test_a_checkpoint_keeps_the_features_for_its_owner_alone(
     monkeypatch.delenv("DUBITO_CACHE")
     for _ in range(2):
         prepare(*photos(12), checkpoint_dir=tmp_path)
-    (database,) = tmp_path.iterdir()
+    (database,) = tmp_path.glob("*.sqlite")
     assert len(runs) == 12
     assert os.name == "nt" or not database.stat().st_mode & 0o077
 
@@ -119,7 +126,7 @@ def test_a_cache_that_cannot_be_made_costs_a_note(prepare, photos, cache_folder,
 def test_a_time_limit_keeps_a_fair_sample_with_its_own_labels(prepare, photos, set_clock):
     X, y = photos(300)
     y[[7, 250]] = "rare"
-    set_clock(1.0)
+    set_clock(1.001)
     data = prepare(X, y, groups=np.arange(300) // 2, time_limit=100)
     assert len(data) == 70
     assert "only 70 of the 300 images" in data.notes[-1]
@@ -131,14 +138,14 @@ def test_a_time_limit_keeps_a_fair_sample_with_its_own_labels(prepare, photos, s
 
 
 def test_no_time_limit_leaves_too_few_images_to_learn_from(prepare, photos, set_clock):
-    set_clock(1.0)
+    set_clock(1.001)
     assert len(prepare(*photos(90), time_limit=0.001)) == 32
 
 
 @pytest.mark.parametrize("seconds_then", [0.001, 50.0])
 def test_a_resumed_fit_takes_the_same_images(prepare, photos, set_clock, tmp_path, seconds_then):
     options = {"time_limit": 100, "checkpoint_dir": tmp_path / "stages"}
-    set_clock(1.0)
+    set_clock(1.001)
     first = prepare(*photos(120), **options)
     set_clock(seconds_then)
     np.testing.assert_array_equal(prepare(*photos(120), **options).kept, first.kept)
@@ -146,14 +153,14 @@ def test_a_resumed_fit_takes_the_same_images(prepare, photos, set_clock, tmp_pat
 
 def test_other_images_are_not_held_to_that_count(prepare, photos, set_clock, tmp_path):
     options = {"time_limit": 100, "checkpoint_dir": tmp_path / "stages"}
-    set_clock(1.0)
+    set_clock(1.001)
     assert len(prepare(*photos(120), **options)) == 70
     set_clock(0.001)
     assert len(prepare(*photos(150), **options)) == 150
 
 
 def test_faults_are_found_before_the_backbone_is_loaded(prepare, photos, monkeypatch):
-    monkeypatch.delattr(backbones, "load_models")
+    monkeypatch.delattr(extraction, "load_models")
     X, y = photos(12)
     with pytest.raises(InputError, match=r"--backbone \(backbone\) is for images"):
         prepare(X.reshape(12, -1), y)

@@ -13,7 +13,7 @@ from PIL import Image
 from sklearn.base import clone
 
 import dubito
-from dubito import backbones, job
+from dubito import job
 from dubito.cli import main
 from dubito.runtime.archive import write_archive
 
@@ -154,7 +154,7 @@ def fit_folder(photos, tmp_path, capsys):
 
 @pytest.mark.slow
 def test_the_command_takes_a_name(fit_folder, backbone, monkeypatch, tmp_path):
-    monkeypatch.setattr(backbones.Extraction, "_chosen", lambda *_: backbone)
+    monkeypatch.setattr("dubito.fit.extraction.Extraction._chosen", lambda *_: backbone)
     said = fit_folder("--backbone", "a/b", "--report", tmp_path / "report.html")
     assert "as 12 features of Sequential" in said
     assert "from scratch" not in said

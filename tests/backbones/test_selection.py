@@ -11,7 +11,6 @@ from sklearn.model_selection import LeaveOneOut, cross_val_predict
 from sklearn.preprocessing import normalize
 from torch import nn
 
-from dubito import backbones
 from dubito.backbones import selection
 from dubito.backbones.pretrained import Pretrained
 from dubito.backbones.selection import distortion, held_out_nll, separation
@@ -20,6 +19,7 @@ from dubito.data.features import Backbone
 from dubito.data.images import find_images
 from dubito.data.pictures import Framing
 from dubito.errors import InputError
+from dubito.fit import extraction
 from dubito.progress import Silent
 
 LABELS = np.arange(60) % 3
@@ -72,11 +72,11 @@ def fit(monkeypatch):
             Pretrained(f"m{i}", Seeing(sees), Framing(32, 32, 32), keeps_size=keeps_size)
             for i, sees in enumerate(sights or [lambda side: True])
         ]
-        monkeypatch.setattr(backbones, "load_models", lambda *_: models)
+        monkeypatch.setattr(extraction, "load_models", lambda *_: models)
         monkeypatch.setattr(
             selection, "quantized", lambda b: replace(b, graph=b.graph + b"8", blur=blur)
         )
-        extract = backbones.Extraction("auto", FitOptions(**options), Silent(), started=0.0)
+        extract = extraction.Extraction("auto", FitOptions(**options), Silent(), started=0.0)
         return extract(find_images(IMAGES, None), LABELS, size, 6)[0]
 
     return fit

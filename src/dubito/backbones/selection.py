@@ -81,19 +81,20 @@ class Selection:
     limit_ms: float | None = None
     size: Size | None = None  # if the user has fixed it
     precision: str | None = None  # likewise
-    deadline: float = math.inf  # of time.monotonic; after it, the first that fits is taken
 
     def __post_init__(self) -> None:
         self._few = self.images.take(np.arange(len(self.images))[:_COMPARED_IMAGES])
         self._tried: list[Candidate] = []
         self._frozen = cache(self._freeze)
+        self._deadline = math.inf
 
-    def choose(self, models: Sequence[Pretrained]) -> Backbone:
-        """The best, with the record of all that were tried."""
+    def choose(self, models: Sequence[Pretrained], deadline: float) -> list[Trial]:
+        """All that were tried, the best first. Past the deadline, the first that fits is best."""
+        self._deadline = deadline
         shortlist = [candidate for model in models for candidate in self._shortlist(model)]
         for number, candidate in enumerate(shortlist, start=1):
             self.progress.update("backbone", number / (1 + len(shortlist)))
-            if len(shortlist) > 1 and time.monotonic() < self.deadline:
+            if len(shortlist) > 1 and time.monotonic() < self._deadline:
                 features = self._features(candidate.backbone, self.images)
                 candidate.nll = held_out_nll(features, self.targets)
                 candidate.auroc = separation(features, self.targets)
@@ -103,18 +104,18 @@ class Selection:
         if self.limit_ms is not None:
             check_latency(str(best.trial()), best.latency_ms, self.limit_ms)
         self._tried.remove(best)
-        return replace(best.backbone, trials=tuple(each.trial() for each in (best, *self._tried)))
+        return [each.trial() for each in (best, *self._tried)]
 
-    def repeat(self, model: Pretrained, trials: tuple[Trial, ...]) -> Backbone:
-        """What an earlier selection chose, whatever the timings would say now."""
+    def frozen(self, model: Pretrained, trials: tuple[Trial, ...]) -> Backbone:
+        """The first of the trials, which may be those of an earlier run."""
         chosen = trials[0]
         forms = self._frozen(model, (chosen.height, chosen.width))
         return replace(forms[chosen.precision], trials=trials)
 
     def _still_fits(self, candidate: Candidate) -> bool:
         """Its timing may have been a lucky one, or from before the slow spells were seen."""
-        if self.limit_ms is not None and time.monotonic() < self.deadline:
-            again = latency_ms(candidate.backbone, self.deadline) / STOPWATCH.reference_ms
+        if self.limit_ms is not None and time.monotonic() < self._deadline:
+            again = latency_ms(candidate.backbone, self._deadline) / STOPWATCH.reference_ms
             candidate.time = max(candidate.time, again)
         return candidate.latency_ms <= self._room_ms
 
@@ -146,7 +147,7 @@ class Selection:
             kept, wanted = [last], 1 if model.keeps_size else 2
             most = _SMALLER_COST * last.multiply_adds
         for size, cost in costs.items():
-            if len(kept) == wanted or (kept and time.monotonic() > self.deadline):
+            if len(kept) == wanted or (kept and time.monotonic() > self._deadline):
                 break
             # Freezing takes seconds, so a size is skipped if even in proportion it is too slow.
             # If none has fitted, the smallest is timed anyway, so that a refusal can name it.
@@ -181,7 +182,7 @@ class Selection:
     def _measured(self, forms: dict[str, Backbone], precision: str, cost: int) -> Candidate:
         candidate = Candidate(backbone := forms[precision], precision, cost)
         if self.limit_ms is not None:
-            candidate.time = latency_ms(backbone, self.deadline) / STOPWATCH.reference_ms
+            candidate.time = latency_ms(backbone, self._deadline) / STOPWATCH.reference_ms
         return candidate
 
     def _features(self, backbone: Backbone, images: Images) -> Floats:

@@ -5,38 +5,37 @@ import math
 import pickle
 import pkgutil
 import time
-import warnings
 from collections.abc import Callable
 from contextlib import nullcontext
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
 from typing import NamedTuple
 
 import numpy as np
 import torch
 
-from dubito.architecture import Architecture
 from dubito.config import METHODS, OWN_METHODS, FitOptions
 from dubito.data.encoded import EncodedImages
 from dubito.data.features import EncodedFeatures
 from dubito.data.targets import Labels
 from dubito.data.training import TrainingSet
-from dubito.errors import DubitoWarning, warn
+from dubito.errors import warn
 from dubito.fit import recipe as recipes
-from dubito.fit.budget import HEADROOM, Budget, ladder
+from dubito.fit.budget import HEADROOM
 from dubito.fit.checkpoints import Checkpoints, fresh_seed
+from dubito.fit.extraction import deadline_after_loading
 from dubito.fit.images import ImageProblem
 from dubito.fit.likelihood import choose_likelihood, standard_likelihood
 from dubito.fit.own import OwnProblem
 from dubito.fit.problem import Problem
 from dubito.fit.run import Run
 from dubito.fit.tables import FeatureProblem, TableProblem
+from dubito.fit.timing import measure_budget, timings
 from dubito.fit.trials import SEARCH_TIME, Trained
 from dubito.fit.workers import choose_device, cluster, on_every_core, torch_settings, usable_cores
 from dubito.nn.freezing import freeze
-from dubito.nn.inputs import default_device
 from dubito.progress import Progress
-from dubito.runtime.latency import STOPWATCH
 from dubito.runtime.model import HeldOut, Model
 from dubito.runtime.record import FitRecord
 
@@ -47,7 +46,6 @@ _STEPS_TO_SHARE = 1_000  # with fewer, other processes would hardly have started
 _HURRIED_SECONDS = 20  # under such a time limit, what cannot be cut short is left out
 _EXPORT_SECONDS = 4.0
 _PROBE_SECONDS = 0.1
-_MODELS_TIMED, _ROUNDS, _MOCK_ROWS = 4, 7, 300
 _REFITS = 3
 
 
@@ -62,7 +60,10 @@ def fit_model(
     data: TrainingSet, options: FitOptions, progress: Progress, *, started: float | None = None
 ) -> Fit:
     """Fit a model. `options.time_limit` counts from `started`, a reading of `time.monotonic`."""
-    deadline = (time.monotonic() if started is None else started) + (options.time_limit or math.inf)
+    started = time.monotonic() if started is None else started
+    deadline = started + (options.time_limit or math.inf)
+    if data.schema.backbone:
+        deadline = deadline_after_loading(deadline, options)
     name = (METHODS | OWN_METHODS)[options.method]
     method: Method = pkgutil.resolve_name(f"dubito.methods.{name}")
     device = choose_device(options.device, for_images=data.inputs.table is None)
@@ -87,13 +88,16 @@ def fit_model(
         if options.max_latency_ms is not None:
             run = replace(run, budget=measure_budget(options.max_latency_ms, problem, run))
 
-        # The many small parts of `auto` on a table gain from processes, and not from threads.
-        is_shared = problem.recipe.distils and not problem.has_costly_rows
         if device.type != "cpu" or problem.recipe.steps < _STEPS_TO_SHARE or _is_hurried(options):
             cores = 1
-        with on_every_core(run, cores) if is_shared else nullcontext(run) as shared:
-            trained = method(problem, shared)
-        return _within_limit(trained, run)
+
+        def on_cores(training: Callable[[Run], Trained], run: Run) -> Trained:
+            # The many small parts of `auto` on a table gain from processes, and not from threads.
+            is_shared = problem.recipe.distils and not problem.has_costly_rows
+            with on_every_core(run, cores) if is_shared else nullcontext(run) as shared:
+                return training(shared)
+
+        return _within_limit(on_cores(partial(method, problem), run), run, on_cores)
 
 
 def warm_up() -> None:
@@ -201,11 +205,11 @@ def finish(trained: Trained, run: Run) -> Fit:
     return Fit(replace(model, module=module), held_out)
 
 
-def _within_limit(trained: Trained, run: Run) -> Fit:
+def _within_limit(trained: Trained, run: Run, on_cores: Callable[..., Trained]) -> Fit:
     """The finished fit. While its model proves too slow, a cheaper network is trained."""
     fit, limit = finish(trained, run), run.budget.limit_ms
     for attempt in range(1, _REFITS + 2) if run.budget.costs else ():
-        (took,) = run.remembered(f"timing after {run.name}", lambda: _timings([fit.model]))  # noqa: B023
+        (took,) = run.remembered(f"timing after {run.name}", lambda: timings([fit.model]))  # noqa: B023
         if took <= limit:
             break
         budget = run.budget.corrected(fit.model.architecture, took)
@@ -223,64 +227,6 @@ def _within_limit(trained: Trained, run: Run) -> Fit:
             return fit._replace(model=replace(fit.model, record=record))
         run.note(f"A network took {took:.3g} ms for one row, so a cheaper one was trained.")
         # It is no longer the one that any search chose.
-        trained = trained.refit(run).recording(finalists=())
+        trained = on_cores(trained.refit, run).recording(finalists=())
         fit = finish(trained, run)
     return fit
-
-
-def measure_budget(limit_ms: float, problem: Problem, run: Run) -> Budget:
-    """Time untrained models down the ladder, and refuse a limit that none could meet."""
-    rungs = list(ladder(max(problem.servable, key=problem.cost)))
-    spread = np.linspace(0, len(rungs) - 1, _MODELS_TIMED).round().astype(int)
-    probes = sorted({rungs[i] for i in spread}, key=problem.cost)
-
-    def measure() -> list[float]:
-        models = [untrained_model(probe, problem) for probe in probes]
-        STOPWATCH.watch(run.deadline)
-        least = min(timings := _timings(models))
-        message = (
-            f"max_latency_ms is {limit_ms:g}, but on this machine the smallest model of this "
-            f"method takes {least:.3g} ms for one row. Allow {least / HEADROOM:.3g} or more."
-        )
-        STOPWATCH.check(least, limit_ms, message)
-        return timings
-
-    costs = [problem.cost(probe) for probe in probes]
-    return Budget(limit_ms, problem.cost, costs, run.remembered("cost model", measure))
-
-
-def untrained_model(architecture: Architecture, problem: Problem) -> Model:
-    """A whole model that takes as long as a trained one. It is thrown away after its timing."""
-    data = problem.data
-    rows = np.arange(0, len(data), 1 + len(data) // _MOCK_ROWS)
-    by_row = ("targets", "weights", "groups", "owners", "kept")
-    few = replace(
-        data, inputs=data.inputs.take(rows), **{n: getattr(data, n)[rows] for n in by_row}
-    )
-    network = problem.network(architecture, torch.Generator(default_device()).manual_seed(0))
-    with torch_settings(torch.device("cpu"), None):
-        network, generator = copy.deepcopy(network).cpu(), torch.Generator().manual_seed(0)
-        frozen = freeze(network, problem.recipe.draws, generator, data.inputs)
-    with warnings.catch_warnings(action="ignore", category=DubitoWarning):
-        return Model.assemble(
-            few,
-            frozen,
-            architecture=architecture,
-            task=problem.likelihood.task(data.target),
-            held_out=HeldOut(np.arange(0, len(rows), 2), None),
-            record=FitRecord(method="", effort="", seed=0, rows=len(rows), repeated_rows=0),
-            coverage=0.5,
-            false_alarm=0.0,
-            calibrate_spread=False,
-        )
-
-
-def _timings(models: list[Model]) -> list[float]:
-    """Milliseconds for one row: the upper quartile of some rounds, to be on the safe side.
-
-    Taking turns spreads any disturbance over them all. Slow models vary less, and get fewer rounds.
-    """
-    began, rounds = time.thread_time(), list[list[float]]()
-    while not rounds or (len(rounds) < _ROUNDS and time.thread_time() - began < 2):
-        rounds.append([model.latency_ms() for model in models])
-    return list(np.quantile(rounds, 0.75, axis=0))

@@ -69,8 +69,8 @@ class Run:
             self.notes.append(message)
             self.progress.note(message)
 
-    def remembered(self, name: str, measure: Callable[[], Sequence[float]]) -> Sequence[float]:
-        """Readings of the clock. A resumed fit gets its first ones again, and so decides alike."""
+    def remembered(self, name: str, measure: Callable[[], Sequence[T]]) -> Sequence[T]:
+        """Numbers that rest on the clock. A resumed fit gets its first ones, and decides alike."""
         if self.checkpoints and (saved := self.checkpoints.load(name)) and "readings" in saved:
             return list(saved["readings"].tolist())
         readings = measure()

@@ -35,4 +35,6 @@ def fit(problem: Problem, run: Run) -> Trained:
     trained = distil(problem, teacher, students, outliers, run)
 
     # 4. Prune: the blocks that the posterior over depth has no use for are dropped.
+    if problem.options.config.prune and not trained.network.architecture.depth:
+        run.note("The network that is served has one exit, so prune had nothing to drop.")
     return trained.then(dun.pruned)
