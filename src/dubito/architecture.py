@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
+from html import escape
 from itertools import islice
 from typing import ClassVar, Literal, Self
 
@@ -162,6 +163,9 @@ class Architecture:
         if self.members > 1:
             lines.append(f"{self.members} such networks, mixed")
         return "\n".join(lines)
+
+    def _repr_html_(self) -> str:
+        return f"<pre>{escape(str(self))}</pre>"
 
     def _names(self) -> Iterator[str]:
         for noun, blocks in (("conv", self.input_convolutions), ("block", self.exit_convolutions)):

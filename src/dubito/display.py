@@ -9,6 +9,7 @@ from datetime import timedelta
 from typing import TYPE_CHECKING, Literal, TypeAlias
 
 from dubito.errors import InputError
+from dubito.notebook import NotebookBar, in_notebook
 from dubito.progress import Progress, Silent
 
 if TYPE_CHECKING:
@@ -21,7 +22,7 @@ SECONDS_BETWEEN_LINES = 15.0
 
 @contextmanager
 def progress_display(verbose: Verbosity) -> Iterator[Progress]:
-    """The display that suits standard error.
+    """The display that suits a notebook, or standard error.
 
     `True` always speaks, `False` never does, and `"auto"` speaks where a person is watching: on a
     terminal or in a notebook. So a cross-validation in a batch job leaves its log alone.
@@ -30,9 +31,16 @@ def progress_display(verbose: Verbosity) -> Iterator[Progress]:
         raise InputError(f"verbose must be 'auto', True or False, not {verbose!r}.")
     on_terminal = sys.stderr is not None and sys.stderr.isatty()
     if verbose == "auto":
-        verbose = on_terminal or "ipykernel" in sys.modules
+        verbose = on_terminal or in_notebook()
     if not verbose:
         yield Silent()
+    elif in_notebook():
+        bar, is_finished = NotebookBar(), False
+        try:
+            yield bar
+            is_finished = True
+        finally:
+            bar.close(is_finished=is_finished)
     elif on_terminal:
         with closing(Bars()) as bars:
             yield bars

@@ -1,13 +1,21 @@
 """Errors and warnings, the wording that they share, and what other libraries have to say."""
 
 import logging
+import re
+import sys
+import traceback
 import warnings
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from importlib.util import find_spec
+from itertools import takewhile
 
 _LONGEST_GIST = 200
 _CHATTY_LOGGERS = ("torch.onnx", "torch.export", "onnxscript", "onnx_ir")
+_RELAYS = ("contextlib", "joblib", "sklearn")  # they call dubito on the user's behalf
+# The two ways in which a message names a flag beside Python's argument.
+_FLAG_FIRST = re.compile(r"(?<= )--[a-z-]+(?:[ =](?:'[^']*'|[^\s()]+))? \((?:in Python, )?(.+?)\)")
+_FLAG_LAST = re.compile(r" \((?:--|dubito )[a-z][^()]*\)")
 
 
 class InputError(ValueError):
@@ -25,10 +33,22 @@ class ExportError(RuntimeError):
 class DubitoWarning(UserWarning):
     """The answer stands, but is weaker than what was asked for."""
 
+    def __str__(self) -> str:
+        return in_python(super().__str__())  # the commands show `args[0]`, which has their flags
+
 
 def warn(message: str) -> None:
-    """Issue a `DubitoWarning`."""
-    warnings.warn(message, DubitoWarning, stacklevel=2)
+    """Issue a `DubitoWarning`, from the line on which the user's code called dubito."""
+    frames = (frame for frame, _ in traceback.walk_stack(sys._getframe()))
+    packages = [str(frame.f_globals.get("__name__")).partition(".")[0] for frame in frames]
+    outermost = len(packages) - packages[::-1].index("dubito")
+    relays = [*takewhile(_RELAYS.__contains__, packages[outermost:])]
+    warnings.warn(DubitoWarning(message), stacklevel=outermost + len(relays) + 1)
+
+
+def in_python(message: str) -> str:
+    """The message without the flags that it gives beside Python's arguments."""
+    return _FLAG_LAST.sub("", _FLAG_FIRST.sub(r"`\1`", message))
 
 
 def listed(values: Sequence[object], limit: int = 8) -> str:

@@ -31,7 +31,7 @@ def settings():
 def relapse_model(settings):
     X, y, _, _ = draw_visits(2500, seed=0)
     with pytest.warns(
-        dubito.DubitoWarning, match="label 'yes' is .* predicted.* costs .* per_class"
+        dubito.DubitoWarning, match="label 'yes' is .* predicted.* costs, .* per_class"
     ):
         return dubito.Classifier(**settings).fit(X, y)
 

@@ -42,7 +42,8 @@ def plain_warnings() -> Iterator[None]:
     seen: set[str] = set()
 
     def show(message: Warning | str, *_where: object) -> None:
-        text = " ".join(str(message).split())
+        with_flags = message.args[0] if isinstance(message, DubitoWarning) else str(message)
+        text = " ".join(with_flags.split())
         # Each chunk of a long file repeats a warning with its own counts. Quoted names differ.
         kind = re.sub(r"('[^']*')|\d[\d,.]*", r"\1", text)
         if kind not in seen:
