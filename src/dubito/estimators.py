@@ -17,12 +17,15 @@ from dubito.data.encoded import Schema
 from dubito.data.frames import as_frame, as_series
 from dubito.data.images import ImageSize
 from dubito.data.loaders import unstreamed
+from dubito.data.subgroups import with_subgroups
 from dubito.data.table import TableSchema, as_table
 from dubito.data.targets import Labels, Quantity, missing_targets
 from dubito.data.training import one_per_row, paired, read_weights
 from dubito.display import Verbosity
 from dubito.errors import InputError, require
 from dubito.job import FreshRows, Job, Parameters, checked_seed, with_rates
+from dubito.notebook import Report
+from dubito.predictive.classification import choose
 from dubito.predictive.policy import Costs
 from dubito.review import FALSE_ALARM
 from dubito.review.shapley import explain
@@ -32,6 +35,7 @@ from dubito.runtime.record import search_results
 
 if TYPE_CHECKING:
     from dubito.nn.freezing import FittedModule
+    from dubito.review.evidence import Evidence
 
 FilePath: TypeAlias = str | os.PathLike[str]
 
@@ -57,6 +61,7 @@ class _Estimator(BaseEstimator):  # type: ignore[misc]
         false_alarm: float | None = None,
         column_types: Mapping[Any, str] | None = None,
         missing: Sequence[str | float] = (),
+        always_familiar: Sequence[Any] = (),
         bounds: str | tuple[float | None, float | None] = "auto",
         image_size: ImageSize | None = None,
         augment: str | Sequence[str] = "auto",
@@ -86,6 +91,8 @@ class _Estimator(BaseEstimator):  # type: ignore[misc]
             column_types: Overrules how columns are read, as in `{"zip": "category"}`. The kinds
                 are `number`, `category`, `date`, `id` and `ignore`.
             missing: Your own markers for a gap, in any column or the target: `("***", -200)`.
+            always_familiar: Columns whose new values are expected, such as a model year. They never
+                make a row unfamiliar, nor a batch drifted. A number is held to its training range.
             bounds: What a regressor's answers stay within: `(low, high)` with None for no bound,
                 or `auto` to find them in the training targets.
             image_size: The side, or the height and width, to which images are resized.
@@ -112,7 +119,8 @@ class _Estimator(BaseEstimator):  # type: ignore[misc]
             random_state: A whole number, or a NumPy generator to draw one from. One seed gives one
                 model. Global random state is neither used nor changed.
             verbose: `"auto"` shows progress on a terminal or in a notebook, and not in a log,
-                where `True` gives plain lines. It goes to standard error.
+                where `True` gives plain lines. It goes to standard error or, in a notebook,
+                into one progress bar.
         """
         self.method = method
         self.effort = effort
@@ -122,6 +130,7 @@ class _Estimator(BaseEstimator):  # type: ignore[misc]
         self.false_alarm = false_alarm
         self.column_types = column_types
         self.missing = missing
+        self.always_familiar = always_familiar
         self.bounds = bounds
         self.image_size = image_size
         self.augment = augment
@@ -145,6 +154,7 @@ class _Estimator(BaseEstimator):  # type: ignore[misc]
         time: Any = None,
         unfamiliar: Any = None,
         calibration: Any = None,
+        subgroups: Any = None,
     ) -> Self:
         """Find, train and calibrate a network.
 
@@ -162,6 +172,8 @@ class _Estimator(BaseEstimator):  # type: ignore[misc]
             calibration: The rows that calibrate, as the arguments of `calibrate`: `(X, y)`. Or
                 `"split"`, if a `network` or `backbone` that came trained has seen no row of `X`.
                 With neither, such a model gives no set, interval or decision until `calibrate`.
+            subgroups: Names of columns. Coverage and false alarms then hold within each of their
+                levels. To keep such a column from the network, `ignore` it in `column_types`.
         """
         started = monotonic()
         require("torch")
@@ -171,11 +183,11 @@ class _Estimator(BaseEstimator):  # type: ignore[misc]
         if isinstance(y, np.ndarray) and y.shape[1:] == (1,):
             y = column_or_1d(y, warn=True)
         seed = parameters.options.seed
-        X, given = self._without_role_columns(
-            *_by_row(X, seed, y=y, sample_weight=sample_weight, groups=groups, time=time)
-        )
+        whole, given = _by_row(X, seed, y=y, sample_weight=sample_weight, groups=groups, time=time)
+        X, given = self._without_role_columns(whole, given)
         with Job.open(parameters, started, self.verbose) as job:
             data = job.prepare(X, target_type=self._target_type, **given)
+            data = with_subgroups(data, whole, subgroups)
             if unfamiliar is not None:
                 examples, _ = unstreamed(unfamiliar, seed=seed)
                 data = data.with_unfamiliar(self._for_schema(examples, data.schema, "unfamiliar"))
@@ -183,7 +195,13 @@ class _Estimator(BaseEstimator):  # type: ignore[misc]
         return self._adopt(model)
 
     def calibrate(
-        self, X: Any, y: Any = None, sample_weight: Any = None, groups: Any = None
+        self,
+        X: Any,
+        y: Any = None,
+        sample_weight: Any = None,
+        groups: Any = None,
+        *,
+        add: bool = False,
     ) -> Self:
         """Set calibration, coverage and novelty again from fresh rows. The network stays.
 
@@ -193,12 +211,50 @@ class _Estimator(BaseEstimator):  # type: ignore[misc]
             sample_weight: As in `fit`; by default, the column of the fit's weights. 1 counts each
                 row once.
             groups: As in `fit`. By default, the fit's column or else groups of the fit's size.
+            add: Let the earlier held-out rows count too, where these would otherwise replace them.
+                The temperature then stays, and rows that have drifted are refused.
         """
         require("sklearn")
         X, given = _by_row(X, y=y, sample_weight=sample_weight, groups=groups)
         model = with_rates(self._fitted(), self.coverage, self.false_alarm)
         sample, _ = model.labelled(self._rows(X), **given, whole=True)
-        return self._adopt(model.recalibrated(sample, keeps_rate=self.false_alarm is not None))
+        keeps_rate = self.false_alarm is not None
+        return self._adopt(model.recalibrated(sample, keeps_rate=keeps_rate, add=add))
+
+    def evaluate(
+        self,
+        X: Any,
+        y: Any = None,
+        sample_weight: Any = None,
+        by: Any = None,
+        *,
+        groups: Any = None,
+        time: Any = None,
+        ood: Any = None,
+        positive_label: object = None,
+        **options: Any,
+    ) -> pd.DataFrame:
+        """The scores of `dubito evaluate`, on rows that the model did not train on.
+
+        Args:
+            X: The rows.
+            y: Their targets.
+            sample_weight: As in `calibrate`.
+            by: As in `report`.
+            groups: As in `calibrate`.
+            time: As in `report`.
+            ood: Foreign rows, which should be called unfamiliar. They add the scores `ood_*`.
+            positive_label: The label that F1 and AUROC are about.
+            **options: How to decide, as for `acceptance`.
+
+        Returns:
+            The row `all`, and one for each subgroup and period, such as `region=north`. Its columns
+                are `rows`, `effective_rows` and the scores. One that is undefined there is NaN.
+        """
+        require("sklearn")
+        by_row = {"y": y, "sample_weight": sample_weight, "groups": groups, "by": by, "time": time}
+        others = {"ood": None if ood is None else self._rows(ood), "positive_label": positive_label}
+        return self._evidence(X, by_row, options, **others).score_table
 
     def log_likelihood(self, X: Any, y: Any = None) -> Floats:
         """[row] natural log of the probability of `y`, or of its density in its own units."""
@@ -229,6 +285,7 @@ class _Estimator(BaseEstimator):  # type: ignore[misc]
             max_width: Refer rows whose interval is wider than this.
             costs: The cost of mistaking each true label (1 if it is left out), or a DataFrame of
                 true by decided labels. The prediction is then the label of least expected cost.
+                If the labels have an order, a cost is for each grade missed, and by default 1.
             refer_cost: Refer exactly the rows whose expected cost is above this.
             reasons: Add the column `reason`, a sentence for each row that is not accepted.
         """
@@ -247,7 +304,7 @@ class _Estimator(BaseEstimator):  # type: ignore[misc]
         """`base`, and each column's signed part in each row's answer: its Shapley value.
 
         A row sums to the predicted mean, or to the probability of `label`, which by default is
-        that row's own prediction. `base` is the answer for a typical training row.
+        that row's own likeliest. `base` is the answer for a typical training row.
         """
         return explain(self._fitted(), self._rows(X), label)
 
@@ -274,7 +331,7 @@ class _Estimator(BaseEstimator):  # type: ignore[misc]
 
     def report(
         self,
-        path: FilePath,
+        path: FilePath | None,
         X: Any,
         y: Any = None,
         *,
@@ -284,34 +341,30 @@ class _Estimator(BaseEstimator):  # type: ignore[misc]
         time: Any = None,
         contact_sheet: bool = False,
         **options: Any,
-    ) -> None:
+    ) -> Report:
         """Write one HTML page that judges the model on rows that it did not train on.
 
+        A notebook displays the result, whose `html` is the page.
+
         Args:
-            path: Where to write it.
+            path: Where to write it, or None for nowhere.
             X: The rows.
             y: Their targets.
             sample_weight: As in `calibrate`.
             positive_label: The label that F1 and the curves are about.
             by: For scores by subgroup: a column's name, a list of names, a value for each row,
-                or a DataFrame of such values.
+                or a DataFrame of such values. By default, the fit's `subgroups`.
             time: For scores by period, as in `fit`. By default, the column that the fit was given.
             contact_sheet: Show the most unfamiliar images, and the most confidently wrong. The
                 page then holds those images.
             **options: How to decide, as for `acceptance`: `costs`, `refer_cost` and the others.
         """
         require("matplotlib")
-        from dubito.review.evidence import Evidence
         from dubito.review.report import write_report  # Matplotlib is slow to import
 
-        X, given = _by_row(X, y=y, sample_weight=sample_weight, by=by, time=time)
-        policy = self._fitted().policy(**self._with_own_rates(**options))
-        given |= {
-            "policy": policy,
-            "positive_label": positive_label,
-            "contact_sheet": contact_sheet,
-        }
-        write_report(path, Evidence.of_new_rows(self._model, self._rows(X), **given))
+        by_row = {"y": y, "sample_weight": sample_weight, "by": by, "time": time}
+        others = {"positive_label": positive_label, "contact_sheet": contact_sheet}
+        return Report(write_report(path, self._evidence(X, by_row, options, **others)))
 
     def save(self, path: FilePath) -> None:
         """Write one file that `dubito.load` and the commands read. It holds no training row."""
@@ -440,6 +493,15 @@ class _Estimator(BaseEstimator):  # type: ignore[misc]
             "false_alarm": self.false_alarm if false_alarm is None else false_alarm,
         }
 
+    def _evidence(
+        self, X: Any, by_row: dict[str, Any], options: dict[str, Any], **others: Any
+    ) -> "Evidence":
+        from dubito.review.evidence import Evidence
+
+        X, given = _by_row(X, **by_row)
+        policy = self._fitted().policy(**self._with_own_rates(**options))
+        return Evidence.of_new_rows(self._model, self._rows(X), **given, policy=policy, **others)
+
     def _without_role_columns(self, X: Any, given: dict[str, Any]) -> tuple[Any, dict[str, Any]]:
         """Move the columns that `sample_weight` and `groups` name from `X` into `given`."""
         named = [what for what in ("sample_weight", "groups") if isinstance(given[what], str)]
@@ -485,7 +547,8 @@ class Classifier(ClassifierMixin, _Estimator):  # type: ignore[misc]
     """A searched neural network that predicts a label, and says how far to trust it.
 
     A table is a pandas, Polars or Arrow one, a 2-D array or a list of rows. It may be sparse, up
-    to 50 million cells. After the fit, one row may be a dict or a Series.
+    to 50 million cells. After the fit, one row may be a dict or a Series. If `y` is an ordered
+    categorical, the labels are grades: no set has a hole, and a mistake costs its distance.
 
     Attributes:
         architecture_ (Architecture): The shape of the network.
@@ -524,7 +587,7 @@ class Classifier(ClassifierMixin, _Estimator):  # type: ignore[misc]
     _target_type = Labels
 
     def predict(self, X: Any, *, costs: Costs | None = None) -> Array:
-        """[row] the likeliest label or, with `costs` as in `assess`, the cheapest."""
+        """[row] the likeliest label or, with grades or `costs` as in `assess`, the cheapest."""
         return self._fitted().predict(self._rows(X), costs)
 
     def predict_proba(self, X: Any) -> Floats:
@@ -534,7 +597,8 @@ class Classifier(ClassifierMixin, _Estimator):  # type: ignore[misc]
     def score(self, X: Any, y: Any = None, sample_weight: Any = None) -> float:
         """Accuracy on the rows that have a target. `y` is read as `fit` reads it."""
         probabilities, y, weights = self._scored_rows(X, y, sample_weight)
-        is_right = Labels(self.classes_).find(y) == probabilities.argmax(axis=1)
+        decided = choose(probabilities, self._model.policy()).labels
+        is_right = Labels(self.classes_).find(y) == decided
         return float(np.average(is_right, weights=weights))
 
 

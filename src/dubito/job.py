@@ -16,6 +16,7 @@ import pandas as pd
 from dubito.config import Config, FitOptions
 from dubito.data.cells import marker_list
 from dubito.data.images import ImageSize, backbone_advice, checked_size
+from dubito.data.subgroups import name_list, with_familiar
 from dubito.data.targets import Labels
 from dubito.data.training import TrainingSet, for_own_network
 from dubito.display import Verbosity, column_table, progress_display
@@ -41,6 +42,7 @@ class Parameters:
     image_size: ImageSize | None = None
     backbone: Any = None
     verbose: Verbosity = "auto"
+    always_familiar: Any = ()
 
     @classmethod
     def checked(cls, *, config: Config | None, random_state: object, **given: Any) -> Self:
@@ -50,6 +52,7 @@ class Parameters:
         config = Config() if config is None else config
         parameters = cls(FitOptions(config=config, seed=checked_seed(random_state), **given), **own)
         checked_size(parameters.image_size)
+        name_list(parameters.always_familiar, "always_familiar")
         if parameters.backbone is not None and parameters.options.network is not None:
             raise InputError(
                 "Give network, which is adapted whole, or backbone, which stays frozen under a "
@@ -65,6 +68,7 @@ class Parameters:
             # Pairs, since JSON would turn an array's column numbers into text.
             "column_types": [[_plain(k), v] for k, v in (self.column_types or {}).items()],
             "missing": [*map(_plain, marker_list(self.missing))],
+            "always_familiar": [*map(_plain, name_list(self.always_familiar, "always_familiar"))],
             "image_size": np.asarray(self.image_size).tolist(),
             "augment": options.augment,
             "bounds": options.bounds,
@@ -162,7 +166,8 @@ class Job:
 
             given["reader"] = partial(for_own_network, is_trained=knows_its_inputs(options))
         given |= {name: getattr(parameters, name) for name in ("column_types", "missing")}
-        return TrainingSet.prepare(X, y, image_size=parameters.image_size, **given)
+        data = TrainingSet.prepare(X, y, image_size=parameters.image_size, **given)
+        return with_familiar(data, parameters.always_familiar)
 
     def train(
         self, data: TrainingSet, calibration: FreshRows | Literal["split"] | None = None
@@ -173,8 +178,8 @@ class Job:
         parameters, note = self.parameters, self.progress.note
         fresh = _read_fresh(calibration, data) if isinstance(calibration, FreshRows) else None
         leaks = {} if data.schema.backbone else find_leaks(data)
-        note(f"{len(data):,} rows. The inputs were read as:")
-        note(column_table(data.schema.describe(), most=_MOST_COLUMNS_SHOWN))
+        columns = column_table(data.schema.describe(), most=_MOST_COLUMNS_SHOWN)
+        note(f"{len(data):,} rows. The inputs were read as:\n{columns}")
         for sentence in (*data.notes, *leak_warnings(leaks), *backbone_advice(data.inputs)):
             note(sentence)
 

@@ -12,6 +12,7 @@ from dubito.data.targets import Labels, Quantity
 from dubito.data.training import TrainingSet
 from dubito.predictive.classification import Classification
 from dubito.predictive.gaussian import Regression, TargetTransform
+from dubito.review.evidence import Evidence
 from dubito.runtime.model import HeldOut, Model
 from dubito.runtime.network import FrozenNetwork
 from dubito.runtime.record import FitRecord
@@ -146,6 +147,15 @@ def draw_people(rows, seed):
 @pytest.fixture(scope="session")
 def fit():
     return fit_stand_in
+
+
+@pytest.fixture(scope="session")
+def evaluate():
+    def scores(model, X, y, *, ood=None, positive_label=None, **options):
+        asked = {"policy": model.policy(**options), "ood": ood, "positive_label": positive_label}
+        return Evidence.of_new_rows(model, X, y, **asked).scores
+
+    return scores
 
 
 @pytest.fixture(scope="session")

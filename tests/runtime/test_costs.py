@@ -12,7 +12,7 @@ def rows(people):
     return people(2000, seed=2)[:2]
 
 
-def test_two_labels_are_cut_at_the_ratio_of_their_costs(classifier, rows):
+def test_two_labels_are_cut_at_the_ratio_of_their_costs(classifier, rows, evaluate):
     X, y = rows
     p = classifier.probabilities(X)[:, 1]
     answers = classifier.assess(X, costs={"yes": 8, "no": 1})
@@ -24,12 +24,12 @@ def test_two_labels_are_cut_at_the_ratio_of_their_costs(classifier, rows):
     plain = classifier.assess(X)
     assert "expected_cost" not in plain
     assert answers[["prediction_set", "decision"]].equals(plain[["prediction_set", "decision"]])
-    scores = classifier.evaluate(X, y, costs={"yes": 8})
+    scores = evaluate(classifier, X, y, costs={"yes": 8})
     assert scores["cost"] == pytest.approx(np.mean(np.where(y == "yes", 8 * ~called, called)))
     assert scores["accuracy"] == pytest.approx(np.mean(called == (y == "yes")))
 
 
-def test_a_row_is_referred_when_that_is_cheaper(classifier, rows):
+def test_a_row_is_referred_when_that_is_cheaper(classifier, rows, evaluate):
     X, y = rows
     options = {"costs": {"yes": 8}, "refer_cost": 0.4}
     p, answers = classifier.probabilities(X)[:, 1], classifier.assess(X, **options)
@@ -37,7 +37,7 @@ def test_a_row_is_referred_when_that_is_cheaper(classifier, rows):
     assert ((answers["decision"] == "refer") == (familiar & (p > 0.05) & (p < 0.6))).all()
     paid = np.where(y == "yes", 8, 1) * (answers["prediction"] != y)
     paid[answers["decision"] != "accept"] = np.nan
-    scores = classifier.evaluate(X, y, **options)
+    scores = evaluate(classifier, X, y, **options)
     assert scores["cost_with_referrals"] == pytest.approx(paid.fillna(0.4).mean())
     assert scores["cost_with_referrals"] < scores["cost"]
     assert "with referrals" in classifier.acceptance(**options)
@@ -61,8 +61,8 @@ def test_a_table_of_costs_is_read_by_its_labels(fit, people):
     assert alone["expected_cost"].item() == answers["expected_cost"][7]
 
 
-def test_the_limit_on_errors_is_about_the_decided_labels(classifier, rows):
-    scores = classifier.evaluate(*rows, costs={"yes": 8}, refer_cost=5, max_error=0.1)
+def test_the_limit_on_errors_is_about_the_decided_labels(classifier, rows, evaluate):
+    scores = evaluate(classifier, *rows, costs={"yes": 8}, refer_cost=5, max_error=0.1)
     assert scores["accepted"] > 0.3
     assert scores["accepted_error"] < 0.1 < 1 - scores["accuracy"]
 

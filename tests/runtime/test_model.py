@@ -62,11 +62,15 @@ def test_uncalibrated_probabilities_are_the_networks_own(fit, people):
 
 @pytest.mark.slow
 @pytest.mark.parametrize(("column", "score", "limit"), [(1, "ece", 0.03), (2, "tce", 0.03)])
-def test_calibration_repairs_an_overconfident_network(fit, people, fresh, column, score, limit):
+def test_calibration_repairs_an_overconfident_network(
+    fit, people, fresh, column, score, limit, evaluate
+):
     train = people(3000, seed=1)
     raw, calibrated = (
-        fit(train[0], train[column], boldness=3, calibrate_spread=calibrate).evaluate(
-            fresh[0], fresh[column]
+        evaluate(
+            fit(train[0], train[column], boldness=3, calibrate_spread=calibrate),
+            fresh[0],
+            fresh[column],
         )
         for calibrate in (False, True)
     )
@@ -83,9 +87,9 @@ def test_sample_weights_steer_the_calibration(fit, people):
 
 
 @pytest.mark.parametrize("coverage", [0.85, 0.9, 0.98])
-def test_coverage_can_be_changed_after_the_fit(classifier, regressor, fresh, coverage):
+def test_coverage_can_be_changed_after_the_fit(classifier, regressor, fresh, coverage, evaluate):
     for model, y in ((classifier, fresh[1]), (regressor, fresh[2])):
-        found = model.evaluate(fresh[0], y, coverage=coverage)["coverage"]
+        found = evaluate(model, fresh[0], y, coverage=coverage)["coverage"]
         assert found == pytest.approx(coverage, abs=0.025)
 
 
@@ -94,8 +98,8 @@ def test_no_set_is_empty(classifier, fresh):
     assert list(answers.prediction_set) == [(label,) for label in answers.prediction]
 
 
-def test_max_error_holds_on_new_rows(classifier, fresh):
-    plain, limited = (classifier.evaluate(*fresh[:2], max_error=e) for e in (None, 0.07))
+def test_max_error_holds_on_new_rows(classifier, fresh, evaluate):
+    plain, limited = (evaluate(classifier, *fresh[:2], max_error=e) for e in (None, 0.07))
     assert limited["accepted_error"] < 0.07 < plain["accepted_error"]
     promised = float(classifier.acceptance(max_error=0.07).split()[3].rstrip("%")) / 100
     assert limited["accepted"] == pytest.approx(promised, abs=0.04)
@@ -143,7 +147,7 @@ def test_a_strange_row_is_unfamiliar_and_its_columns_are_named(model, change, na
     assert set(answers.novelty_columns[1]) == named
 
 
-def test_recalibration_follows_a_drift(regressor, people):
+def test_recalibration_follows_a_drift(regressor, people, evaluate):
     def drifted(rows, seed):
         table, _, values = people(rows, seed)
         rng = np.random.default_rng(seed + 100)
@@ -154,7 +158,7 @@ def test_recalibration_follows_a_drift(regressor, people):
             regressor.recalibrated(regressor.labelled(*drifted(2000, 3))[0]),
             drifted(3000, 4),
         )
-    before, after = regressor.evaluate(*later), updated.evaluate(*later)
+    before, after = evaluate(regressor, *later), evaluate(updated, *later)
     assert before["coverage"] < 0.7
     assert before["unfamiliar"] > 0.2
     assert after["coverage"] == pytest.approx(0.9, abs=0.025)
@@ -163,17 +167,19 @@ def test_recalibration_follows_a_drift(regressor, people):
     assert updated.predict(later[0]) == pytest.approx(regressor.predict(later[0]))
 
 
-def test_evaluate_leaves_out_rows_without_a_target_and_undefined_scores(classifier, fresh):
+def test_evaluate_leaves_out_rows_without_a_target_and_undefined_scores(
+    classifier, fresh, evaluate
+):
     table, labels = fresh[0][:200], fresh[1][:200]
     with pytest.warns(DubitoWarning, match="of the 200 rows have no target, and are left out"):
-        scores = classifier.evaluate(table, np.where(labels == "yes", labels, None))
-    assert scores == classifier.evaluate(table[labels == "yes"], labels[labels == "yes"])
+        scores = evaluate(classifier, table, np.where(labels == "yes", labels, None))
+    assert scores == evaluate(classifier, table[labels == "yes"], labels[labels == "yes"])
     assert "auroc" not in scores
 
 
-def test_evaluate_with_foreign_rows_and_a_positive_label(classifier, fresh):
+def test_evaluate_with_foreign_rows_and_a_positive_label(classifier, fresh, evaluate):
     table, labels, _ = fresh
-    scores = classifier.evaluate(table, labels, ood=table.assign(age=900), positive_label="no")
+    scores = evaluate(classifier, table, labels, ood=table.assign(age=900), positive_label="no")
     said, true = classifier.predict(table) == "no", labels == "no"
     assert scores["f1"] == pytest.approx(2 * (said & true).sum() / (said.sum() + true.sum()))
     assert scores["nll"] == pytest.approx(-classifier.log_likelihood(table, labels).mean())
@@ -258,7 +264,7 @@ def test_a_bad_option_is_named(request, fresh, name, option):
         request.getfixturevalue(name).assess(fresh[0][:3], **option)
 
 
-def test_other_misuse_is_refused(classifier, regressor, fresh):
+def test_other_misuse_is_refused(classifier, regressor, fresh, evaluate):
     table, labels, _ = fresh
     with pytest.raises(InputError, match="no class probabilities"):
         regressor.probabilities(table)
@@ -267,4 +273,4 @@ def test_other_misuse_is_refused(classifier, regressor, fresh):
     with pytest.raises(InputError, match="one target for each row"):
         classifier.log_likelihood(table, labels[:5])
     with pytest.raises(InputError, match="'maybe' is not a class"):
-        classifier.evaluate(table, labels, positive_label="maybe")
+        evaluate(classifier, table, labels, positive_label="maybe")

@@ -31,19 +31,19 @@ def splits(data_dir, fit):
     }
 
 
-def mean_scores(splits, **options):
-    return pd.DataFrame([model.evaluate(X, y, **options) for model, X, y in splits]).mean()
+def mean_scores(evaluate, splits, **options):
+    return pd.DataFrame([evaluate(model, X, y, **options) for model, X, y in splits]).mean()
 
 
 @pytest.mark.parametrize("name", TABLES)
-def test_coverage_and_false_alarms(splits, name):
-    scores = mean_scores(splits[name])
+def test_coverage_and_false_alarms(splits, name, evaluate):
+    scores = mean_scores(evaluate, splits[name])
     assert 0.88 <= scores["coverage"] <= max(0.94, scores.get("accuracy", 0))
     assert 0.02 <= scores["unfamiliar"] <= 0.06
 
 
-def test_per_class_coverage_holds_for_the_rare_class(splits):
-    scores = mean_scores(splits["bank"], per_class=True)
+def test_per_class_coverage_holds_for_the_rare_class(splits, evaluate):
+    scores = mean_scores(evaluate, splits["bank"], per_class=True)
     assert 0.87 <= scores["coverage_yes"] <= 0.95
     assert scores["coverage_no"] >= 0.87
     model, X, y = splits["bank"][0]
@@ -57,7 +57,7 @@ def test_a_wrong_unit_is_flagged_and_named(splits):
     assert np.mean([names == ("cement",) for names in answers.novelty_columns]) >= 0.95
 
 
-def test_shuffled_columns_are_flagged(splits):
+def test_shuffled_columns_are_flagged(splits, evaluate):
     rng = np.random.default_rng(0)
     for model, X, y in splits["concrete"]:
-        assert model.evaluate(X, y, ood=X.apply(rng.permutation))["ood_unfamiliar"] >= 0.6
+        assert evaluate(model, X, y, ood=X.apply(rng.permutation))["ood_unfamiliar"] >= 0.6

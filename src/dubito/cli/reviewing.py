@@ -22,6 +22,7 @@ from dubito.cli.output import (
     tell,
     write_csv,
 )
+from dubito.data.targets import Labels
 from dubito.display import aligned, column_table, format_score
 from dubito.errors import listed
 from dubito.io.datasets import read_dataset, stream_dataset
@@ -127,7 +128,7 @@ def explain(
         Option(
             "--label",
             metavar="LABEL",
-            help="The label whose probability to explain. By default, each row's prediction.",
+            help="The label whose probability to explain. By default, each row's likeliest.",
         ),
     ] = None,
     *,
@@ -142,13 +143,19 @@ def explain(
         parts = shapley.explain(model, rows, label).drop(columns=[*unused - {shapley.BASE}])
         if model.target.labels:
             parts = parts.rename(columns={"label": free_name("label", ["label"], parts)})
-            labels = model.predict(rows) if label is None else np.full(len(parts), label)
+            labels = _likeliest(model, rows) if label is None else np.full(len(parts), label)
             parts.insert(0, "label", labels)
         return parts
 
     chunks = stream_dataset(data, reading, model.schema)
     with destination as file:
         write_csv(in_pieces(chunks, model.schema, parts_of, _EXPLAINED_ROWS), file)
+
+
+def _likeliest(model: Model, rows: Any) -> Any:
+    """Of grades, this need not be the prediction."""
+    assert isinstance(model.target, Labels)
+    return model.target.classes[model.probabilities(rows).argmax(axis=1)]
 
 
 @shared.grouping(reading=shared.reading)
@@ -188,6 +195,7 @@ def drift(
 def show(model_file: shared.ModelFile, as_json: shared.Json = False) -> None:
     """Describe a model's inputs, network, scores and latency."""
     model = load_model(model_file)
+    model.check_subgroups(model.policy())
     if as_json:
         answer_in_json(_facts(model))
     else:
@@ -196,15 +204,19 @@ def show(model_file: shared.ModelFile, as_json: shared.Json = False) -> None:
 
 def _facts(model: Model) -> dict[str, Any]:
     target, record, task = model.target, model.record, model.task
+    subgroups, table = model.counting.subgroups, model.schema.table
     return {
         "task": target.task,
         "target": target.name,
         "classes": target.labels or None,
+        "order": (target.order or None) if isinstance(target, Labels) else None,
         "positive_label": None if model.positive is None else target.labels[model.positive],
         "likelihood": task.likelihood if isinstance(task, ValueTask) else "categorical",
         "bounds": task.bounds if isinstance(task, ValueTask) else None,
         "time": model.time_column,
         "weight": model.counting.weight_column,
+        "subgroups": dict(zip(subgroups.names, subgroups.labels, strict=True)) if subgroups else {},
+        "always_familiar": table.always_familiar if table else (),
         "calibrated": model.is_calibrated,
         "method": record.method,
         "effort": record.effort,
@@ -237,10 +249,16 @@ def _description(model: Model, facts: dict[str, Any]) -> Iterator[str]:
         f"{record.rows:,} rows, method {record.method}, effort {record.effort}, "
         f"seed {record.seed}, coverage {model.coverage:g}, false alarms {model.false_alarm:g}"
     )
+    if facts["order"]:
+        yield f"Grades, from the lowest: {listed(facts['order'], 20)}"
     if facts["bounds"]:
         bounds = described(facts["bounds"])
         yield f"Likelihood: {facts['likelihood']}" + f"\nAnswers are {bounds}" * bool(bounds)
     yield f"Inputs:\n{column_table(model.schema.describe())}"
+    if facts["always_familiar"]:
+        yield f"Always familiar: {listed(facts['always_familiar'], 20)}"
+    if facts["subgroups"]:
+        yield f"Coverage and false alarms hold within each level of {listed([*facts['subgroups']])}"
     if record.augmentations:
         yield f"Augmentation: {', '.join(record.augmentations)}"
     if facts["time"]:

@@ -20,6 +20,7 @@ from dubito.cli.output import answer, answer_in_json, check_outputs, score_table
 from dubito.cli.reviewing import held_out_table, save_report
 from dubito.config import AUGMENTATIONS, METHODS, Config, FitOptions
 from dubito.data.images import ImageSize
+from dubito.data.subgroups import with_subgroups
 from dubito.data.targets import Labels, Quantity, infer_task
 from dubito.data.training import types_on_images
 from dubito.display import aligned, format_score
@@ -142,6 +143,10 @@ class EstimatorFlags:
             help="What a regressor's answers stay within, as in 0,1 or 0,none; auto to find them.",
         ),
     ] = "auto"
+    always_familiar: Annotated[
+        list[str] | None,
+        Option(metavar="COL", help="A column whose new values are expected. Can be repeated."),
+    ] = None
     image_size: Annotated[
         str | None,
         Option(metavar="SIZE", help="Resize images to this side, or to HEIGHTxWIDTH as in 48x64."),
@@ -212,6 +217,21 @@ def fit(
             "trained --network or --backbone has seen no row of the fit.",
         ),
     ] = None,
+    subgroups: Annotated[
+        list[str] | None,
+        Option(
+            metavar="COL",
+            help="Keep coverage and false alarms within each of its levels. Can be repeated.",
+        ),
+    ] = None,
+    order: Annotated[
+        list[str] | None,
+        Option(
+            metavar="LABELS",
+            help="The labels are grades in this order, as in mild,moderate,severe. Or repeat the "
+            "option, with one label each time.",
+        ),
+    ] = None,
     report: shared.Report = None,
     contact_sheet: shared.ContactSheet = False,
     positive_label: shared.PositiveLabel = None,
@@ -228,6 +248,9 @@ def fit(
     folder = flags.checkpoint_dir
     check_outputs([output, report], inputs=[data, unfamiliar, calibration, flags.config, folder])
     parameters = flags.parameters()
+    if order and roles.task == "regression":
+        raise InputError("--order is for labels. Give it or --task regression, but not both.")
+    roles = replace(roles, task="classification") if order else roles
     task, given, why = roles.assigned(read_dataset(data, reading))
     parameters = replace(
         parameters, column_types=given.pop("column_types"), missing=reading.missing
@@ -235,6 +258,10 @@ def fit(
     started = context.obj - (0 if report is None else _REPORT_SECONDS)
     with _saying_how_to_resume(folder), Job.open(parameters, started, not quiet) as job:
         rows = job.prepare(target_type=_TARGET_TYPES[task], **given)
+        rows = with_subgroups(rows, given["X"], subgroups)
+        if order and isinstance(rows.target, Labels):
+            grades = order if order[1:] else order[0].split(",")
+            rows = replace(rows, target=rows.target.in_order(grades))
         job.progress.note(why)
         if unfamiliar is not None:
             rows = rows.with_unfamiliar(shared.read_foreign(unfamiliar, reading, rows.schema))
@@ -365,6 +392,7 @@ def calibrate(
     drop_unlabelled: Annotated[
         bool, Option("--drop-unlabelled", help="Leave out rows without a target, on purpose.")
     ] = False,
+    add: Annotated[bool, Option("--add", help="Let the earlier held-out rows count too.")] = False,
     quiet: shared.Quiet = False,
     *,
     reading: ReadOptions,
@@ -376,8 +404,10 @@ def calibrate(
     dataset = read_dataset(data, reading, schema=model.schema)
     rows = labelling.rows(dataset, model.target, model.counting)
     sample, _ = model.labelled(*rows, whole=not drop_unlabelled)
-    save_model(model := model.recalibrated(sample, keeps_rate=has_stated_rate(model)), output)
-    tell(f"Scores on {model.held_out_rows:,} of these rows, once calibrated:", quiet)
+    model = model.recalibrated(sample, keeps_rate=has_stated_rate(model), add=add)
+    save_model(model, output)
+    which = "these and the earlier" if add else "these"
+    tell(f"Scores on {model.held_out_rows:,} of {which} rows, once calibrated:", quiet)
     tell(f"{score_table(model.held_out_scores)}\nWrote the model to {output}.", quiet)
 
 

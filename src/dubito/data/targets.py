@@ -3,6 +3,7 @@
 import re
 from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
+from functools import cached_property
 from typing import Any, ClassVar, Literal, Self, TypeAlias
 
 import numpy as np
@@ -32,6 +33,9 @@ class Labels:
     classes: Array  # sorted, in the user's spelling and dtype
     name: str | None = None
     missing: tuple[str, ...] = ()  # the user's markers for a gap
+    order: tuple[
+        str, ...
+    ] = ()  # the grades, lowest first, if they have an order; some may be unseen
 
     task: ClassVar[str] = "classification"
 
@@ -48,7 +52,30 @@ class Labels:
                 f"at most {MAX_CLASSES:,}. Check that it is the right column. For a quantity, use "
                 "--task regression (in Python, Regressor)."
             )
+        if isinstance(series.dtype, pd.CategoricalDtype) and series.dtype.ordered:
+            return labels.in_order(series.dtype.categories.tolist())
         return labels
+
+    def in_order(self, order: Sequence[object]) -> Self:
+        """The same classes, as grades from the lowest to the highest. Two have no use for that."""
+        labels = replace(self, order=tuple(map(spell, order)))
+        if len({*labels.order}) < len(order):
+            raise InputError(f"The order {listed(order, 20)} has a label twice. Give each once.")
+        return labels if labels.grades is not None else self
+
+    @cached_property
+    def grades(self) -> Ints | None:
+        """[class] its place in the `order`, if there is one."""
+        if not self.order:
+            return None
+        vocabulary = Vocabulary(self.order)
+        places = [vocabulary.find(spell(label)) for label in self.classes.astype(object)]
+        if None in places:
+            raise InputError(
+                f"The label {self.labels[places.index(None)]!r} has no place in the order "
+                f"{listed(self.order, 20)}. List every label, from the lowest to the highest."
+            )
+        return np.array(places, np.int64) if len(places) > 2 else None
 
     def encode(self, y: Any) -> Ints:
         """[row] positions in `classes`."""

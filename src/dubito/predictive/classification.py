@@ -3,6 +3,7 @@
 import math
 from dataclasses import dataclass, replace
 from functools import cached_property, reduce
+from itertools import zip_longest
 from typing import NamedTuple, Self
 
 import numpy as np
@@ -10,12 +11,12 @@ import numpy as np
 from dubito.arrays import Array, Bools, Floats, Ints, looked_up
 from dubito.errors import InputError, warn
 from dubito.predictive.conformal import (
-    FEWEST_ROWS,
     Design,
     Thresholds,
     band_counts,
     band_means,
     bands_of,
+    bands_within,
     least_confidence,
 )
 from dubito.predictive.mixture import (
@@ -25,10 +26,20 @@ from dubito.predictive.mixture import (
     Components,
     fit_temperature_and_shifts,
 )
-from dubito.predictive.policy import Policy, class_number, rows_available, rows_needed
+from dubito.predictive.ordinal import without_holes
+from dubito.predictive.policy import (
+    CostMatrix,
+    Policy,
+    class_number,
+    cost_matrix,
+    rows_available,
+    rows_needed,
+)
+from dubito.predictive.subgroups import level_thresholds
 from dubito.predictive.task import Acceptance, Answers, Task
 
 _CLOSE = 0.5  # the second label's probability over the first's, from which a person should look
+_ANY_LABEL = 1000.0  # a threshold above the nonconformity of even an impossible label
 
 
 class Choice(NamedTuple):
@@ -41,10 +52,14 @@ class Choice(NamedTuple):
 
 def choose(probabilities: Floats, policy: Policy) -> Choice:
     """The label of least expected cost, which without costs is the likeliest."""
-    if policy.costs is None:
+    return _cheapest(probabilities, policy.costs)
+
+
+def _cheapest(probabilities: Floats, costs: CostMatrix | None) -> Choice:
+    if costs is None:
         return Choice(probabilities.argmax(axis=1), probabilities.max(axis=1), None)
     # Added class by class: a matrix product rounds a row differently in different batches.
-    terms = (probabilities[:, i, None] * row for i, row in enumerate(np.array(policy.costs)))
+    terms = (probabilities[:, i, None] * row for i, row in enumerate(np.array(costs)))
     expected = reduce(np.add, terms)  # [row, decided class]
     labels = expected.argmin(axis=1)
     confidence = np.take_along_axis(probabilities, labels[:, None], 1)[:, 0]
@@ -58,13 +73,15 @@ def base_rates(labels: Array, weights: Floats, classes: int) -> Floats:
     return shares
 
 
-def plausibility(probabilities: Floats) -> Floats:
+def plausibility(probabilities: Floats, grades: Ints | None = None) -> Floats:
     """[row, class] the conformity of each label: its probability, or 1 for the likeliest.
 
     The likeliest label is in every set, so no set is empty. Scoring it 1 lets the threshold know
     that, where adding it to the sets afterwards would cover more than was asked.
+    With `grades`, a label is at least as plausible as the lesser of any two on either side of it.
     """
-    return np.where(_is_likeliest(probabilities), 1.0, probabilities)
+    own = np.where(_is_likeliest(probabilities), 1.0, probabilities)
+    return own if grades is None else without_holes(own, grades)
 
 
 def is_close_call(probabilities: Floats) -> Bools:
@@ -74,9 +91,10 @@ def is_close_call(probabilities: Floats) -> Bools:
     return is_close
 
 
-def nonconformity(probabilities: Floats, labels: Ints) -> Floats:
+def nonconformity(probabilities: Floats, labels: Ints, grades: Ints | None = None) -> Floats:
     """[row] minus the log of the true label's plausibility."""
-    return -np.log(np.maximum(plausibility(probabilities)[np.arange(len(labels)), labels], TINY))
+    of_truth = plausibility(probabilities, grades)[np.arange(len(labels)), labels]
+    return -np.log(np.maximum(of_truth, TINY))
 
 
 @dataclass(frozen=True)
@@ -85,7 +103,7 @@ class HeldOutLabels:
 
     count: int
     sets: tuple[Thresholds, ...]  # of `nonconformity`: for each class, and last for all
-    # The likeliest labels, in bands of rising confidence.
+    # The default predictions, in bands of rising confidence.
     floors: Floats  # [band] where it starts
     rows: Floats  # [band]
     wrong: Floats  # [band]
@@ -98,23 +116,35 @@ class HeldOutLabels:
     auroc: Floats  # [class] or -1 where it is undefined
 
     @classmethod
-    def of(cls, probabilities: Floats, labels: Ints, design: Design, coverage: float) -> Self:
-        """From `probabilities` [row, class] of rows that no weight saw."""
+    def of(
+        cls,
+        probabilities: Floats,
+        labels: Ints,
+        design: Design,
+        coverage: float,
+        grades: Ints | None = None,
+        earlier: Self | None = None,
+    ) -> Self:
+        """From `probabilities` [row, class] of rows that no weight saw, and any `earlier` rows."""
         weights, classes = design.weights, np.arange(probabilities.shape[1])
-        likeliest, confidence = probabilities.argmax(axis=1), probabilities.max(axis=1)
-        is_wrong, is_clear = likeliest != labels, ~is_close_call(probabilities)
-        is_true, is_given = labels[:, None] == classes, _is_likeliest(probabilities)
-        scores, everyone = nonconformity(probabilities, labels), np.zeros_like(labels)
-        pools = [*is_true.T, np.ones_like(is_wrong)]
-        bands, by_label = bands_of(confidence), _bands_by_label(likeliest, confidence)
+        given, confidence, _ = _cheapest(probabilities, _default_costs(classes, grades))
+        is_wrong, is_clear = given != labels, ~is_close_call(probabilities)
+        is_true, is_given = labels[:, None] == classes, given[:, None] == classes
+        scores, everyone = nonconformity(probabilities, labels, grades), np.zeros_like(labels)
+        pools = zip_longest([*is_true.T, np.ones_like(is_wrong)], earlier.sets if earlier else ())
+        if earlier is None:
+            floors = _floors(bands := bands_of(confidence), confidence)
+        else:  # a limit on errors must count every row above a floor, so the bands stay
+            floors, bands = earlier.floors, earlier.floors.searchsorted(confidence, "right") - 1
+        by_label = bands_within(probabilities.argmax(axis=1), probabilities.max(axis=1))
 
         def totals(*columns: Bools) -> Floats:
             return band_counts(everyone, np.column_stack(columns).astype(float), weights).ravel()
 
-        return cls(
+        found = cls(
             len(labels),
-            tuple(Thresholds.of(scores[own], design.take(own), 1 - coverage) for own in pools),
-            _floors(bands, confidence),
+            tuple(Thresholds.of(scores[i], design.take(i), 1 - coverage, old) for i, old in pools),
+            floors,
             band_counts(bands, np.ones(len(labels)), weights),
             band_counts(bands, is_wrong.astype(float), weights),
             totals(is_clear, is_clear & is_wrong),
@@ -122,6 +152,24 @@ class HeldOutLabels:
             band_counts(by_label, is_true.astype(float), weights),
             totals(is_true, is_given, is_true & is_given).reshape(3, -1),
             np.array([_auroc(is_true[:, i], probabilities[:, i], weights) for i in classes]),
+        )
+        return found if earlier is None else found._with_counts_of(earlier)
+
+    def _with_counts_of(self, earlier: Self) -> Self:
+        """AUROC becomes the mean of the two, by their rows."""
+        count, unreached = self.count + earlier.count, (0, len(earlier.rows) - len(self.rows))
+        both = np.array([self.auroc, earlier.auroc])
+        mean = np.array([self.count, earlier.count]) @ both / count
+        return replace(
+            self,
+            count=count,
+            rows=np.pad(self.rows, unreached) + earlier.rows,
+            wrong=np.pad(self.wrong, unreached) + earlier.wrong,
+            clear=self.clear + earlier.clear,
+            probabilities=np.vstack([earlier.probabilities, self.probabilities]),
+            labels=np.vstack([earlier.labels, self.labels]),
+            outcomes=self.outcomes + earlier.outcomes,
+            auroc=np.where(both.min(axis=0) < 0, both.max(axis=0), mean),
         )
 
     def scores_about(self, positive: int) -> dict[str, float]:
@@ -148,6 +196,17 @@ class Classification(Task[ClassSummary]):
     held_out: HeldOutLabels | None = None
     shifts: Floats | None = None  # [class] of the logits, after a change of base rates
     base_rates: Floats | None = None  # [class] what a remote row falls back on
+    grades: Ints | None = None  # [class] its place, if the labels have an order
+
+    @cached_property
+    def default_costs(self) -> CostMatrix | None:
+        """Those of a policy that states none."""
+        return _default_costs(self.classes, self.grades)
+
+    @cached_property
+    def order(self) -> Ints:
+        """The classes' numbers as a set lists them: by grade, if they have one."""
+        return np.arange(self.outputs) if self.grades is None else np.argsort(self.grades)
 
     @property
     def outputs(self) -> int:
@@ -173,10 +232,19 @@ class Classification(Task[ClassSummary]):
         return task if self.base_rates is None else task.with_marginal(targets, weights)
 
     def with_held_out(
-        self, summary: ClassSummary, targets: Array, design: Design, coverage: float
+        self,
+        summary: ClassSummary,
+        targets: Array,
+        design: Design,
+        coverage: float,
+        *,
+        add: bool = False,
     ) -> Self:
-        rows = summary.probabilities, targets.astype(np.int64), design
-        return replace(self, held_out=HeldOutLabels.of(*rows, coverage))
+        rows, earlier = (summary.probabilities, targets.astype(np.int64)), self.held_out
+        held_out = HeldOutLabels.of(*rows, design, coverage, self.grades, earlier if add else None)
+        scores = [nonconformity(*rows, self.grades)]
+        by_level = level_thresholds(scores, design, coverage, self.by_level if add else ())
+        return replace(self, held_out=held_out, by_level=by_level)
 
     @property
     def tallies(self) -> HeldOutLabels:
@@ -191,8 +259,10 @@ class Classification(Task[ClassSummary]):
     def expectations(self, summary: ClassSummary) -> Floats:
         return summary.probabilities
 
-    def answers(self, summary: ClassSummary, policy: Policy) -> Answers:
-        choice, sets, doubtful = self._judge(summary.probabilities, policy)
+    def answers(
+        self, summary: ClassSummary, policy: Policy, subgroups: Ints | None = None
+    ) -> Answers:
+        choice, sets, doubtful = self._judge(summary.probabilities, policy, subgroups)
         columns = {
             "prediction": looked_up(choice.labels, self.classes),
             "confidence": choice.confidence,
@@ -209,7 +279,7 @@ class Classification(Task[ClassSummary]):
         tuples = self._lone_labels[sets.argmax(axis=1)]
         if np.count_nonzero(sets) > len(sets):
             several = sets.sum(axis=1) > 1
-            tuples[several] = _as_tuples(sets[several], self.classes)
+            tuples[several] = _as_tuples(sets[several][:, self.order], self.classes[self.order])
         return columns | {"prediction_set": tuples}
 
     def probability_columns(self, summary: ClassSummary) -> dict[str, Array]:
@@ -222,7 +292,7 @@ class Classification(Task[ClassSummary]):
             return Acceptance(self._unreachable(policy), is_reachable=False)
         is_accepted = ~decided.is_referred & (decided.confidence >= least)
         rows, wrong = decided.rows[is_accepted].sum(), decided.wrong[is_accepted].sum()
-        if policy.costs is None and policy.max_error is None:
+        if self._has_default_costs(policy) and policy.max_error is None:
             rows, wrong = held.clear
         familiar = 1 - policy.false_alarm
         share = familiar * rows / decided.rows.sum()
@@ -248,13 +318,14 @@ class Classification(Task[ClassSummary]):
         policy: Policy,
         novelty: Floats,
         positive: object,
+        subgroups: Ints | None = None,
     ) -> dict[str, float]:
         from dubito import metrics  # SciPy and scikit-learn: not needed to predict
 
         probabilities, positive_class = summary.probabilities, None
         if positive is not None:
             positive_class = class_number(positive, self.classes, "The positive label")
-        choice, sets, doubtful = self._judge(probabilities, policy)
+        choice, sets, doubtful = self._judge(probabilities, policy, subgroups)
         wrong = choice.labels != targets
         decided = choice.labels[:, None] == np.arange(self.outputs)  # [row, class]
         accepted = ~doubtful & ~policy.unfamiliar(novelty)
@@ -294,12 +365,22 @@ class Classification(Task[ClassSummary]):
 
         return {"delta_certainty": delta_certainty(ordinary.probabilities, shifted.probabilities)}
 
-    def _judge(self, probabilities: Floats, policy: Policy) -> tuple[Choice, Bools, Bools]:
+    def _judge(
+        self, probabilities: Floats, policy: Policy, subgroups: Ints | None
+    ) -> tuple[Choice, Bools, Bools]:
         """The labels, the sets [row, class], and which rows to refer."""
         bars, least = self._set_thresholds(policy), self._least_confidence(policy)
         if math.isinf(least):
             warn(self._unreachable(policy))
-        choice, sets = choose(probabilities, policy), plausibility(probabilities) >= bars
+        if subgroups is not None:
+            own = self.by_level[0].bars(1 - policy.coverage, subgroups).clip(0, _ANY_LABEL)
+            bars = np.minimum(np.exp(-own)[:, None], bars if policy.per_class else 1.0)
+        choice, sets = (
+            choose(probabilities, policy),
+            plausibility(probabilities, self.grades) >= bars,
+        )
+        if policy.per_class and self.grades is not None:  # unequal thresholds can open a hole
+            sets = without_holes(sets.astype(np.float64), self.grades) > 0
         doubtful = _doubtful(choice, probabilities, policy)
         return choice, sets, doubtful | (choice.confidence < least) if least else doubtful
 
@@ -327,9 +408,12 @@ class Classification(Task[ClassSummary]):
             )
         return np.exp(np.negative(bars))
 
+    def _has_default_costs(self, policy: Policy) -> bool:
+        return policy.costs == self.default_costs and policy.refer_cost is None
+
     def _decided(self, policy: Policy) -> _Decided:
         held = self.tallies
-        if policy.costs is None:
+        if self._has_default_costs(policy):
             return _Decided(held.floors, held.rows, held.wrong, np.zeros(len(held.rows), bool))
         choice, rows = choose(held.probabilities, policy), held.labels.sum(axis=1)
         wrong = rows - held.labels[np.arange(len(rows)), choice.labels]
@@ -365,6 +449,10 @@ class Classification(Task[ClassSummary]):
         )
 
 
+def _default_costs(classes: Array, grades: Ints | None) -> CostMatrix | None:
+    return None if grades is None else cost_matrix({}, classes, grades)
+
+
 def _doubtful(choice: Choice, probabilities: Floats, policy: Policy) -> Bools:
     """Where a referral is cheaper (Chow's rule). With no price and no limit, at a close call."""
     if policy.refer_cost is not None and choice.expected_cost is not None:
@@ -392,18 +480,6 @@ def _floors(bands: Ints, confidence: Floats) -> Floats:
     """[band] half-way to the band below, so that no row lies on one."""
     ordered, starts = np.sort(confidence), np.bincount(bands).cumsum()[:-1]
     return np.append(0.0, (ordered[starts - 1] + ordered[starts]) / 2)
-
-
-def _bands_by_label(likeliest: Ints, confidence: Floats) -> Ints:
-    """[row] Labels that are seldom the likeliest share bands, with the least sure of the rest."""
-    pools = np.where(np.bincount(likeliest)[likeliest] < FEWEST_ROWS, -1, likeliest)
-    bands = np.empty_like(likeliest)
-    for pool in np.unique(pools):
-        own = pools == pool
-        bands[own] = bands_of(confidence[own], len(pools)) + pool * len(pools)
-    if 0 < (is_rare := pools < 0).sum() < min(FEWEST_ROWS, len(pools)):
-        bands[is_rare] = bands[~is_rare][confidence[~is_rare].argmin()]
-    return np.unique(bands, return_inverse=True)[1]
 
 
 def _auroc(is_true: Bools, stated: Floats, weights: Floats) -> float:

@@ -39,6 +39,8 @@ class Design:
     weights: Floats  # [row]
     groups: Ints  # [row] as the user stated them
     copies: Ints  # [row] equal for rows that may be copies of each other
+    levels: Ints | None = None  # [row, column] the subgroups within which guarantees must hold
+    level_count: int = 0
 
     @classmethod
     def simple(cls, rows: int) -> Self:
@@ -47,7 +49,9 @@ class Design:
 
     def take(self, rows: Array | slice) -> Self:
         """Of the rows at these positions."""
-        return type(self)(self.weights[rows], self.groups[rows], self.copies[rows])
+        levels = None if self.levels is None else self.levels[rows]
+        taken = self.weights[rows], self.groups[rows], self.copies[rows], levels
+        return type(self)(*taken, self.level_count)
 
     def standard_error(self, values: Floats) -> float:
         """Of the weighted mean of `values` [row]."""
@@ -78,26 +82,26 @@ class Thresholds:
     bars: Floats = field(default_factory=lambda: np.empty(0))  # [step] falling
 
     @classmethod
-    def of(cls, scores: Floats, design: Design, share: float) -> Self:
+    def of(cls, scores: Floats, design: Design, share: float, earlier: Self | None = None) -> Self:
         """From held-out `scores` [row] on a logarithmic scale. `share` of misses is kept too.
 
-        They hold for a row drawn by its weight, and for one drawn without regard to it.
+        They hold for a row drawn by its weight, and for one drawn without regard to it. The rows
+        behind `earlier` thresholds count too, with their scores interpolated between those.
         """
         if not (rows := design.effective_rows):
-            return cls()
+            return earlier or cls()
+        if earlier is not None and earlier.rows:
+            falling, places = _ranked(scores, design, 1 + np.arange(rows))
+            # Less their slack, or each addition would round them up by a whole step.
+            bare = earlier.bars - 1.01 * (with_slack(earlier.bars) - earlier.bars)
+            known = np.interp(1 + np.arange(earlier.rows), earlier.misses, bare)
+            return cls.of(np.r_[known, falling[places]], Design.simple(earlier.rows + rows), share)
         every = max(_ROWS_PER_STEP, rows // _MOST_STEPS)
         asked = [allowed_misses(rows, 1 - each) for each in (share, *_USUAL_SHARES)]
         misses = np.union1d(
             np.clip([1, 2, 3, rows, *asked], 1, rows), np.arange(every, rows, every)
         )
-        worst_first = np.argsort(-scores, kind="stable")
-        places = np.minimum(
-            *(
-                np.searchsorted(np.cumsum(weights / weights.sum()), (misses - 1 + 1e-6) / rows)
-                for weights in (design.weights[worst_first], np.ones(len(scores)))
-            )
-        )
-        bars = _rounded_up(scores[worst_first].astype(np.float64), places)
+        bars = _rounded_up(*_ranked(scores, design, misses))
         return cls(rows, misses, np.maximum.accumulate(bars[::-1])[::-1].copy())
 
     def bar(self, share: float) -> float:
@@ -121,6 +125,17 @@ def with_slack(scores: Floats) -> Floats:
     return raised
 
 
+def _ranked(scores: Floats, design: Design, misses: Ints) -> tuple[Floats, Ints]:
+    """The scores, falling, and the place that so many effective rows reach, weighted or not."""
+    worst_first = np.argsort(-scores, kind="stable")
+    shares = (misses - 1 + 1e-6) / design.effective_rows
+    places = (
+        np.searchsorted(np.cumsum(weights / weights.sum()), shares)
+        for weights in (design.weights[worst_first], np.ones(len(scores)))
+    )
+    return scores[worst_first].astype(np.float64), np.minimum(*places)
+
+
 def _rounded_up(falling: Floats, places: Ints) -> Floats:
     """The scores at `places`, each to a power of two near the spacing of its neighbours."""
     padded = np.pad(falling, _ROWS_PER_STEP, constant_values=(np.inf, -np.inf))
@@ -142,6 +157,18 @@ def bands_of(values: Floats, total: int | None = None) -> Ints:
         if start + fewest <= len(ordered):
             floors.append(ordered[start])
     return np.searchsorted(floors, values, "right")
+
+
+def bands_within(pools: Ints, values: Floats) -> Ints:
+    """[row] bands inside each of the `pools`. Small pools share some, or join the lowest band."""
+    pools = np.where(np.bincount(pools)[pools] < FEWEST_ROWS, -1, pools)
+    bands = np.empty_like(pools)
+    for pool in np.unique(pools):
+        own = pools == pool
+        bands[own] = bands_of(values[own], len(pools)) + pool * len(pools)
+    if 0 < (is_rare := pools < 0).sum() < min(FEWEST_ROWS, len(pools)):
+        bands[is_rare] = bands[~is_rare][values[~is_rare].argmin()]
+    return np.unique(bands, return_inverse=True)[1]
 
 
 def _band_totals(bands: Ints, values: Floats, weights: Floats) -> Floats:

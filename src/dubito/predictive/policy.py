@@ -9,8 +9,9 @@ from typing import Any, TypeAlias
 import numpy as np
 import pandas as pd
 
-from dubito.arrays import Array, Bools, Floats, looked_up
+from dubito.arrays import Array, Bools, Floats, Ints, looked_up
 from dubito.errors import InputError, listed
+from dubito.predictive.ordinal import distances
 
 CostMatrix: TypeAlias = tuple[tuple[float, ...], ...]
 """[true class][decided class]. Tuples, so that a policy can be hashed and written as JSON."""
@@ -57,8 +58,8 @@ class Policy:
         return looked_up(np.where(self.unfamiliar(novelty), 2, doubtful), _DECISIONS)
 
 
-def cost_matrix(costs: Costs, classes: Array) -> CostMatrix:
-    """`costs` in the order of `classes`."""
+def cost_matrix(costs: Costs, classes: Array, grades: Ints | None = None) -> CostMatrix:
+    """`costs` in the order of `classes`. With `grades`, a label's cost is for each grade missed."""
     count = len(classes)
     if isinstance(costs, tuple) and np.array(costs, object).shape == (count, count):  # a policy's
         matrix = np.array([[_checked_cost(cell) for cell in row] for row in costs])
@@ -76,7 +77,7 @@ def cost_matrix(costs: Costs, classes: Array) -> CostMatrix:
         of_mistaking = np.ones(count)
         true = _class_numbers(costs.keys(), classes)
         of_mistaking[true] = [_checked_cost(cost) for _, cost in costs.items()]
-        matrix = of_mistaking[:, None] * (1 - np.eye(count))
+        matrix = of_mistaking[:, None] * distances(grades, count)
     else:
         raise InputError(
             f"costs is {costs!r}. Give the cost of mistaking each true label, as in "

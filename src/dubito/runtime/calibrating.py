@@ -11,6 +11,7 @@ from dubito.arrays import Array, Floats, Ints
 from dubito.data.encoded import Encoded, EncodedTable
 from dubito.data.training import TrainingSet
 from dubito.predictive.domain import Calendar, Domain, Region
+from dubito.predictive.familiar import Familiar
 from dubito.predictive.geometry import ends, filled, span
 from dubito.predictive.mixture import Components
 from dubito.predictive.novelty.detector import Detector, SignalInputs, has_columns, measure
@@ -69,7 +70,8 @@ def with_domain(
     """On a table, the network learns where its `trained` rows lie, and the task its fallback."""
     if (table := data.inputs.table) is None:
         return network, task
-    network = replace(network, domain=Domain(Calendar.fit(table)))
+    familiar = Familiar.fit(table, trained, data.schema.table)
+    network = replace(network, domain=Domain(Calendar.fit(table), familiar=familiar))
     if not (fall_back and has_columns(table)):
         return network, task
     task, table = task.with_marginal(data.targets, data.weights), table.take(trained)
@@ -157,8 +159,23 @@ def fit_novelty(
         else:
             detector = detector.reranked(measures, design.take(ranked))
         of_known_bad = detector.scores(of_bad, bad.table)
+    if (columns := data.schema.table) is not None:
+        detector = replace(detector, blameless=columns.always_familiar)
     table = network.domain.timeless(data.inputs.take(held_out.rows))
     return Novelty(detector, detector.scores(measures[: len(held_out.rows)], table), of_known_bad)
+
+
+def pooled_scores(
+    earlier: dict[str, float], fresh: dict[str, float], share: float
+) -> dict[str, float]:
+    """The mean of each held-out score over two batches. `share` of the rows are `fresh`."""
+
+    def mean(name: str) -> float:
+        power = 2 if name.endswith("rmse") else 1
+        both = np.array([earlier.get(name, fresh[name]), fresh[name]])
+        return float(np.average(both**power, weights=[1 - share, share]) ** (1 / power))
+
+    return {name: mean(name) for name in fresh}
 
 
 def signal_inputs(

@@ -10,6 +10,7 @@ import pandas as pd
 from dubito.arrays import Array, Floats, Ints
 from dubito.data.encoded import Encoded, Schema
 from dubito.data.frames import as_series, match_names
+from dubito.data.subgroups import Subgroups
 from dubito.data.targets import Target, missing_targets
 from dubito.data.training import TrainingSet, check_aligned, group_ids, one_per_row, read_weights
 from dubito.errors import InputError, warn
@@ -18,6 +19,7 @@ from dubito.predictive.domain import Domain
 from dubito.predictive.mixture import Components
 from dubito.predictive.task import Task
 from dubito.runtime.network import FrozenNetwork, Pass, passes
+from dubito.runtime.subgroups import read_with_levels
 
 StandIn = Callable[[Encoded], Floats]
 """-> [member, row, output] in place of a network's components."""
@@ -94,12 +96,13 @@ class Sample:
 
 @dataclass(frozen=True)
 class Counting:
-    """What a model remembers of its fit's `sample_weight` and `groups`."""
+    """What a model remembers of its fit's `sample_weight`, `groups` and `subgroups`."""
 
     is_weighted: bool = False
     weight_column: str | None = None
     group_column: str | None = None
     group_size: int = 1  # Kish's mean, rounded
+    subgroups: Subgroups | None = None
 
     @classmethod
     def of(cls, data: TrainingSet) -> Self:
@@ -107,12 +110,14 @@ class Counting:
         sizes, is_weighted = np.bincount(data.owners), bool(np.ptp(data.weights))
         weight_column = data.weight_column if is_weighted else None
         group_size = round(float(sizes @ sizes) / len(data))
-        return cls(is_weighted, weight_column, data.group_column, group_size)
+        return cls(is_weighted, weight_column, data.group_column, group_size, data.subgroups)
 
-    def design(self, X: Any, rows: int, sample_weight: Any, groups: Any) -> Design:
+    def design(
+        self, X: Any, rows: int, sample_weight: Any, groups: Any, levels: Ints | None
+    ) -> Design:
         """Each of the two is a column's name, a value for each row, or None for the fit's."""
-        weights = self._weights(X, rows, sample_weight)
-        return Design(weights, self._groups(X, rows, groups), np.arange(rows))
+        counted = self._weights(X, rows, sample_weight), self._groups(X, rows, groups)
+        return Design(*counted, np.arange(rows), levels, _level_count(self.subgroups))
 
     def _weights(self, X: Any, rows: int, given: Any) -> Floats:
         if given is None and self.is_weighted:
@@ -154,7 +159,9 @@ def labelled(
     If they must be `whole`, a row without a target is refused.
     """
     check_aligned(X, y, "y")
-    inputs, answers = X if isinstance(X, Encoded) else schema.read(X)[0], as_series(y)
+    inputs, levels, answers = X, None, as_series(y)
+    if not isinstance(X, Encoded):
+        inputs, levels, _ = read_with_levels(X, schema, counting.subgroups)
     known = ~missing_targets(answers, target.missing)
     check_lengths(len(inputs), len(known))
     lacking = f"{(~known).sum():,} of the {len(known):,} rows have no target"
@@ -164,7 +171,7 @@ def labelled(
             "others can bend every answer. Wait for them or, to leave those rows out on "
             "purpose, give X[y.notna()] and y[y.notna()] (--drop-unlabelled)."
         )
-    design = counting.design(X, len(known), sample_weight, groups)
+    design = counting.design(X, len(known), sample_weight, groups, levels)
     if not len(kept := np.flatnonzero(known & (design.weights > 0))):
         raise InputError("No row has a target. Give rows whose outcome is known.")
     if not known.all():
@@ -188,7 +195,11 @@ def column_in(X: Any, name: str | None) -> pd.Series | None:
 
 def design_of(data: TrainingSet) -> Design:
     """Of all the training rows."""
-    return Design(data.weights, data.owners, data.groups)
+    return Design(data.weights, data.owners, data.groups, data.levels, _level_count(data.subgroups))
+
+
+def _level_count(subgroups: Subgroups | None) -> int:
+    return 0 if subgroups is None else len(subgroups.level_names)
 
 
 def _part(values: Array | None, rows: Ints) -> Array | None:

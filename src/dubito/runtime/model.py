@@ -1,5 +1,6 @@
 """A fitted model: raw rows in, answers out."""
 
+import warnings
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field, fields, replace
 from functools import cached_property, partial
@@ -14,8 +15,9 @@ from dubito.arrays import Array, Bools, Floats, Ints
 from dubito.data.encoded import Encoded, EncodedImages, Schema
 from dubito.data.targets import Labels, Target
 from dubito.data.training import TrainingSet, check_aligned
-from dubito.errors import InputError
+from dubito.errors import DubitoWarning, InputError, warn
 from dubito.predictive.classification import Classification, choose
+from dubito.predictive.conformal import FEWEST_ROWS
 from dubito.predictive.mixture import Components, Mixture
 from dubito.predictive.novelty.detector import DEFAULT_RATES, Detector, measure
 from dubito.predictive.novelty.fitting import adapted, have_drifted
@@ -31,6 +33,7 @@ from dubito.runtime.latency import median_ms
 from dubito.runtime.network import MOST_ROWS, Formula, FrozenNetwork, Pass, passes
 from dubito.runtime.reasons import novelty_causes, reasons_for
 from dubito.runtime.record import FitRecord
+from dubito.runtime.subgroups import read_with_levels, subgroup_warnings
 
 __all__ = ["HeldOut", "Model"]
 
@@ -58,6 +61,7 @@ class Model:
     counting: Counting = field(default_factory=Counting)
     is_calibrated: bool = True  # on rows that no part of the network has learnt
     version: int = FORMAT  # of the file that it came from
+    calibrations: tuple[str, ...] = ()  # the SHA-256 of each batch of fresh rows that counts
 
     @classmethod
     def assemble(
@@ -116,10 +120,11 @@ class Model:
         profile = Profile.fit(data, calibrating.some_rows(data.inputs, task, rng), answers)
         return replace(model, held_out_scores=scores, profile=profile)
 
-    def recalibrated(self, sample: Sample, *, keeps_rate: bool = True) -> Self:
+    def recalibrated(self, sample: Sample, *, keeps_rate: bool = True, add: bool = False) -> Self:
         """The same network, with calibration, coverage and novelty ranks set from fresh rows.
 
         Unless it `keeps_rate` of false alarms, it takes the default that suits these rows.
+        If it is to `add` them, the earlier rows still count, and so the temperature stays.
         """
         digest = data_digest(sample.inputs, sample.targets)
         if self.profile is not None and digest == self.profile.digest.tobytes():
@@ -127,6 +132,8 @@ class Model:
                 "These are the rows of the fit, on which the model does better than it will on "
                 "others. Calibrate on rows that it has never seen."
             )
+        if add := add and self.is_calibrated:
+            self._check_addition(len(sample.targets), digest.hex())
         network, detector = self.network, self.detector
         rng = np.random.default_rng(self.record.seed)
         sample = sample.take(calibrating.some_rows(sample.inputs, self.task, rng))
@@ -136,23 +143,40 @@ class Model:
             calibrating.signal_inputs(network, self.task, sample.inputs),
             sample.design,
             self.policy(false_alarm=self.false_alarm or DEFAULT_RATES[0]),
+            add=add,
         )
-        task = self.task.recalibrated(
-            *calibrating.outputs_and_targets(network, self.task, sample, rng)
-        )
+        task = self.task
+        if not add:
+            task = task.recalibrated(*calibrating.outputs_and_targets(network, task, sample, rng))
+        elif isinstance(task, ValueTask):
+            task.check_bounds(sample.targets)
         fresh = calibrating.signal_inputs(network, task, sample.inputs)
         if has_drifted and not detector.fixed_scale:
             detector = adapted(detector, fresh, sample.design)
         else:
-            detector = detector.reranked(measure(detector.signals, fresh), sample.design)
+            detector = detector.reranked(measure(detector.signals, fresh), sample.design, add=add)
         rate = self.false_alarm if keeps_rate else detector.default_rate()
         model = replace(self, task=task, detector=detector, false_alarm=rate, is_calibrated=True)
-        model, answers = model._with_thresholds(sample)
-        profile = self.profile and replace(self.profile, answers=answers)
-        return replace(model, profile=profile).with_positive(self.positive)
+        model, answers = model._with_thresholds(sample, add=add)
+        profile = self.profile if add else self.profile and replace(self.profile, answers=answers)
+        calibrations = (*(self.calibrations if add else ()), digest.hex())
+        model = replace(model, profile=profile, calibrations=calibrations)
+        return model.with_positive(self.positive)
+
+    def _check_addition(self, rows: int, digest: str) -> None:
+        if digest in self.calibrations:
+            raise InputError(
+                "The model is already calibrated on these rows, and adding them would count them "
+                "twice. Give others."
+            )
+        if rows < FEWEST_ROWS:
+            raise InputError(
+                f"At least {FEWEST_ROWS} rows must be added at once, so that the model's summaries "
+                f"give none of them away, and these are {rows}. Wait for more."
+            )
 
     def _with_thresholds(
-        self, sample: Sample, novelty_scores: Floats | None = None
+        self, sample: Sample, novelty_scores: Floats | None = None, *, add: bool = False
     ) -> tuple[Self, AnswerProfile]:
         """The model with its thresholds and held-out scores from these rows, and their answers.
 
@@ -161,14 +185,39 @@ class Model:
         policy, outcomes = self.policy(), self.held_out_outcomes(sample)
         self.detector.check_rows(policy.false_alarm)
         task = self.task.with_held_out(
-            outcomes.summary, sample.targets, sample.design, policy.coverage
+            outcomes.summary, sample.targets, sample.design, policy.coverage, add=add
         )
         if novelty_scores is not None:
-            outcomes = replace(outcomes, novelty=self.detector.ranks(novelty_scores))
+            outcomes = replace(
+                outcomes, novelty=self.detector.ranks(novelty_scores, outcomes.levels)
+            )
         scores = replace(outcomes, task=task).scores(policy, None)
         del scores["unfamiliar"]  # these rows set the threshold, so it says nothing
-        answers = AnswerProfile.fit(outcomes.expectations)
-        return replace(self, task=task, held_out_scores=scores), answers
+        if add:
+            share = len(sample.targets) / task.held_out_rows
+            scores = calibrating.pooled_scores(self.held_out_scores, scores, share)
+        if (domain := self.network.domain).familiar is not None:  # as `drift` will see a batch
+            outcomes = self.held_out_outcomes(replace(sample, inputs=domain.blanked(sample.inputs)))
+        model = replace(self, task=task, held_out_scores=scores)
+        model.check_subgroups(policy)
+        return model, AnswerProfile.fit(outcomes.expectations)
+
+    @cached_property
+    def full_schema(self) -> Schema:
+        """All that `assess` reads: the inputs, and the columns of subgroups that are no inputs."""
+        subgroups = self.counting.subgroups
+        return self.schema if subgroups is None else subgroups.widened(self.schema)
+
+    def split(self, rows: Encoded) -> tuple[Encoded, Ints | None]:
+        """From rows of `full_schema`, the inputs and any levels [row, column] of subgroups."""
+        subgroups = self.counting.subgroups
+        return (rows, None) if subgroups is None else subgroups.split(rows, self.schema)
+
+    def check_subgroups(self, policy: Policy, levels: Ints | None = None) -> None:
+        """Warn of the subgroups that take the safe side: among these `levels`, or among all."""
+        if (subgroups := self.counting.subgroups) is not None:
+            for sentence in subgroup_warnings(subgroups, self.task, self.detector, policy, levels):
+                warn(sentence)
 
     def check_calibrated(self) -> None:
         """Refuse what would rest on thresholds from rows that the network may have learnt."""
@@ -240,7 +289,9 @@ class Model:
     def interval(self, X: Any, coverage: float | None = None) -> Floats:
         """[row, 2] lower and upper ends of the conformal interval."""
         self.check_calibrated()
-        return self._regression().intervals(self._summary(X).parameters, self.policy(coverage))
+        task, policy = self._regression(), self.policy(coverage, false_alarm=0)
+        inputs, levels, _ = self._read(X, policy)
+        return task.intervals(self._summary(inputs).parameters, policy, levels)
 
     def quantiles(self, X: Any, levels: Sequence[float]) -> Floats:
         """[row, level] conformal, as the ends of an interval are."""
@@ -248,7 +299,9 @@ class Model:
         self.check_calibrated()
         if not (checked := self.policy(quantiles=levels).quantiles):
             raise InputError("There are no levels. Give some, such as [0.05, 0.5, 0.95].")
-        return task.quantiles(self._summary(X).parameters, checked)
+        widest = max(abs(2 * level - 1) for level in checked)  # as a coverage
+        inputs, subgroups, _ = self._read(X, self.policy(round(widest, 9) or None, false_alarm=0))
+        return task.quantiles(self._summary(inputs).parameters, checked, subgroups=subgroups)
 
     def log_likelihood(self, X: Any, y: Any) -> Floats:
         """[row] natural log of the probability of `y`, or of its density in its own units."""
@@ -268,8 +321,8 @@ class Model:
         """
         self.check_calibrated()
         policy = self.policy(**options)
-        inputs, index = self.schema.read(X)
-        answers, summary = self.answers(inputs, policy)
+        inputs, levels, index = self._read(X, policy)
+        answers, summary = self.answers(inputs, policy, levels)
         if reasons:
             strange = inputs.take(np.flatnonzero(answers["decision"] == "unfamiliar"))
             causes = [
@@ -277,8 +330,9 @@ class Model:
                 for chunk in self._passes(strange)
                 for cause in novelty_causes(self.detector, chunk.signal_inputs())
             ]
+            blanked = self.network.domain.blanked(inputs)
             answers["reason"] = reasons_for(
-                X, inputs, answers, causes, self.schema, self.profile, policy
+                X, blanked, answers, causes, self.schema, self.profile, policy
             )
         if probabilities:
             answers |= self.task.probability_columns(summary)
@@ -290,14 +344,17 @@ class Model:
         columns = {"prediction": self.predict(inputs, policy.costs)}
         return pd.DataFrame(columns | self.task.probability_columns(self._summary(inputs)), index)
 
-    def answers(self, inputs: Encoded, policy: Policy) -> tuple[dict[str, Array], Any]:
+    def answers(
+        self, inputs: Encoded, policy: Policy, levels: Ints | None = None
+    ) -> tuple[dict[str, Array], Any]:
         """The columns of `assess`, and the summary of the mixture behind them."""
         self.detector.check_rows(policy.false_alarm)
         scored = self._scored(inputs)
-        ranks = self.detector.ranks(scored.novelty_scores)
+        ranks = self.detector.ranks(scored.novelty_scores, levels)
         names = self._named(inputs, scored.measures, policy.unfamiliar(ranks))
         novelty = {"novelty_score": scored.novelty_scores, "novelty": ranks}
-        answers = decided(self.task, scored.summary, novelty | {"novelty_columns": names}, policy)
+        novelty["novelty_columns"] = names
+        answers = decided(self.task, scored.summary, novelty, policy, levels)
         return self.task.spelled_out(answers), scored.summary
 
     def _named(self, inputs: Encoded, measures: Floats, is_unfamiliar: Bools) -> Array:
@@ -318,42 +375,24 @@ class Model:
         self.check_calibrated()
         return self.task.acceptance(self.policy(**options)).sentence
 
-    def evaluate(
-        self,
-        X: Any,
-        y: Any,
-        *,
-        sample_weight: Any = None,
-        ood: Any = None,
-        positive_label: object = None,
-        **options: Any,
-    ) -> dict[str, float]:
-        """Scores on the rows that have a target and, given `ood`, against those foreign rows."""
-        self.check_calibrated()
-        policy = self.policy(**options)
-        if positive_label is None and self.positive is not None and isinstance(self.target, Labels):
-            positive_label = self.target.classes[self.positive]
-        sample, _ = self.labelled(X, y, sample_weight)
-        foreign = None if ood is None else self.foreign_outcomes(ood)
-        self.detector.check_rows(policy.false_alarm)
-        outcomes = self.held_out_outcomes(sample)
-        scores = outcomes.scores(policy, positive_label)
-        return scores if foreign is None else scores | outcomes.scores_against(foreign, policy)
-
     def outcomes(self, inputs: Encoded, targets: Array | None = None) -> Outcomes:
         """All that scores need."""
         return Outcomes.of(self._passes(inputs), targets, self.task, self.detector)
 
     def held_out_outcomes(self, sample: Sample) -> Outcomes:
         """Of rows as they are answered without having been learnt."""
-        chunks = sample.passes(self.network, self.task)
-        return Outcomes.of(chunks, sample.targets, self.task, self.detector, sample.weights)
+        chunks, counted = (
+            sample.passes(self.network, self.task),
+            (sample.weights, sample.design.levels),
+        )
+        return Outcomes.of(chunks, sample.targets, self.task, self.detector, *counted)
 
     def foreign_outcomes(self, X: Any) -> Outcomes:
         """Of rows that the model should call unfamiliar."""
-        if not len(inputs := self._encode(X)):
+        inputs, levels, _ = self._read(X)
+        if not len(inputs):
             raise InputError("The foreign set has no rows. Give some, or leave it out.")
-        return self.outcomes(inputs)
+        return Outcomes.of(self._passes(inputs), None, self.task, self.detector, levels=levels)
 
     def mixture(self, inputs: Encoded) -> Mixture[Any]:
         """The calibrated mixture of all the rows at once, which takes rows times components."""
@@ -361,9 +400,10 @@ class Model:
 
     def latency_ms(self) -> float:
         """The time of `assess` on one made-up row that is not flagged, in a slow spell."""
-        # These options ask nothing of the held-out rows, so they give no warning.
+        # These options ask little of the held-out rows, but the row's subgroup may be too small.
         model = self if self.is_calibrated else replace(self, is_calibrated=True)
-        return median_ms(partial(model.assess, coverage=0.5, false_alarm=0.0), self.schema)
+        with warnings.catch_warnings(action="ignore", category=DubitoWarning):
+            return median_ms(partial(model.assess, coverage=0.5, false_alarm=0.0), self.full_schema)
 
     def policy(
         self,
@@ -380,7 +420,11 @@ class Model:
         if costs is not None or refer_cost is not None:
             if not isinstance(self.target, Labels):
                 raise InputError("Costs are for classifiers. For a regressor, use max_width.")
-            costs = cost_matrix({} if costs is None else costs, self.target.classes)
+            costs = cost_matrix(
+                {} if costs is None else costs, self.target.classes, self.target.grades
+            )
+        elif isinstance(self.task, Classification):
+            costs = self.task.default_costs
         levels = quantiles if isinstance(quantiles, tuple) and not quantiles else _levels(quantiles)
         if levels and isinstance(self.target, Labels):
             raise InputError("Quantiles are for regressors. A classifier gives probabilities.")
@@ -397,6 +441,15 @@ class Model:
 
     def _encode(self, X: Any) -> Encoded:
         return X if isinstance(X, Encoded) else self.schema.read(X)[0]
+
+    def _read(self, X: Any, policy: Policy | None = None) -> tuple[Encoded, Ints | None, Any]:
+        """The inputs, levels and index. It warns of levels that the `policy` asks too much of."""
+        if (subgroups := self.counting.subgroups) is None and isinstance(X, Encoded):
+            return X, None, None
+        inputs, levels, index = read_with_levels(X, self.schema, subgroups, self.full_schema)
+        if levels is not None and policy is not None:
+            self.check_subgroups(policy, levels)
+        return inputs, levels, index
 
     def labelled(
         self, X: Any, y: Any, sample_weight: Any = None, groups: Any = None, *, whole: bool = False

@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property, reduce
 from itertools import pairwise
-from typing import ClassVar, Self
+from typing import Any, ClassVar, Self
 
 import numpy as np
 import pandas as pd
@@ -18,6 +18,7 @@ from dubito.errors import warn
 from dubito.predictive.conformal import FEWEST_ROWS, Design, Thresholds
 from dubito.predictive.geometry import filled
 from dubito.predictive.mixture import EPSILON
+from dubito.predictive.subgroups import within_levels
 
 DEFAULT_RATES = (0.01, 0.02, 0.05)
 """Of false alarms. A table takes the first that its rows allow, and other inputs the last."""
@@ -162,6 +163,9 @@ class Detector:
     sharpness: float = 4.0  # the inverse temperature of the soft maximum
     tail: float = WIDEST_TAIL  # at about this share of rows, the signals raise alarms equally often
     allowances: Allowances | None = None
+    level_thresholds: tuple[Thresholds, ...] = ()  # [level] of each subgroup's own rows
+    level_p_values: tuple[Floats, ...] = ()  # [level][step]
+    blameless: tuple[str, ...] = ()  # the columns that are always familiar
 
     @classmethod
     def fit(
@@ -177,17 +181,16 @@ class Detector:
             typical, unit = _scale(measures if own.all() else measures[~own], tail)
             scaled[own] = (measures[own] - typical) / unit
         ranking = _ranking(_combined(scaled, cls.sharpness), design)
-        return cls(tuple(signals), *_scale(measures, tail), *ranking, tail=tail)
+        return cls(tuple(signals), *_scale(measures, tail), tail=tail, **ranking)
 
     def joined_by(self, signal: Signal, measures: Floats) -> Self:
         """With one more signal, scaled by its ordinary `measures`. It is still to be `reranked`."""
         typical, unit = map(np.append, (self.typical, self.unit), _scale(measures, self.tail))
         return replace(self, signals=(*self.signals, signal), typical=typical, unit=unit)
 
-    def reranked(self, measures: Floats, design: Design) -> Self:
-        """The same signals on the same scale, ranked against other ordinary rows."""
-        thresholds, p_values = _ranking(self.scores(measures), design)
-        return replace(self, thresholds=thresholds, p_values=p_values)
+    def reranked(self, measures: Floats, design: Design, *, add: bool = False) -> Self:
+        """The same signals on the same scale, ranked against other ordinary rows, or `add` them."""
+        return replace(self, **_ranking(self.scores(measures), design, self if add else None))
 
     def scores(self, measures: Floats, table: EncodedTable | None = None) -> Floats:
         """[row] about 1 for the strangest of ordinary rows, and unbounded above.
@@ -199,24 +202,49 @@ class Detector:
             return scores
         return scores - self.allowances(table)
 
-    def ranks(self, scores: Floats) -> Floats:
+    def ranks(self, scores: Floats, levels: Ints | None = None) -> Floats:
         """[row] 1 - p, for the conformal p of the highest threshold that each score passes.
 
         It is 1 far beyond all of them, so that a wild row is flagged however few they are.
+        With `levels` [row, column], it is the lowest of the row's ranks within its subgroups.
         """
-        edges, ranks = self._steps
-        return looked_up(np.searchsorted(edges, scores), ranks)
+        if levels is None:
+            edges, ranks = self._steps[0]
+            return looked_up(np.searchsorted(edges, scores), ranks)
+        reach, edges, ranks = self._steps_end_to_end
+        keys = scores.clip(-reach, reach)[:, None] + 2 * reach * levels
+        lowest: Floats = looked_up(np.searchsorted(edges, keys) + levels, ranks).min(axis=1)
+        return lowest
 
     @cached_property
-    def _steps(self) -> tuple[Floats, Floats]:
-        """Scores, rising, and the rank of a score that passes so many of them."""
-        bars = self.thresholds.bars
-        return np.r_[bars[::-1], bars[0] + _WILD], np.r_[0.0, 1 - self.p_values[::-1], 1.0]
+    def _steps(self) -> list[tuple[Floats, Floats]]:
+        """[level] scores, rising, and the rank of a score that passes so many of them.
+
+        Level 0, which any new value has, is ranked against all the rows.
+        """
+        steps, highest = [], self.thresholds.bars[0]
+        of_levels = zip(self.level_thresholds[1:], self.level_p_values[1:], strict=True)
+        for thresholds, p_values in [(self.thresholds, self.p_values), *of_levels]:
+            wild = thresholds.bars.max(initial=highest) + _WILD
+            steps.append((np.r_[thresholds.bars[::-1], wild], np.r_[0.0, 1 - p_values[::-1], 1.0]))
+        return steps
 
     @cached_property
-    def _highest_rank(self) -> float:
-        """Short of that of a wild row."""
-        return float(np.max(1 - self.p_values, initial=0))
+    def _steps_end_to_end(self) -> tuple[float, Floats, Floats]:
+        """All the `_steps` on one line, for one search. A level's lie within `reach` of its 0."""
+        edges, ranks = zip(*self._steps, strict=True)
+        reach = float(np.ceil(np.abs(np.concatenate(edges)).max()) + 1)
+        apart = [own + 2 * reach * level for level, own in enumerate(edges)]
+        return reach, np.concatenate(apart), np.concatenate(ranks)
+
+    @cached_property
+    def _highest_ranks(self) -> list[float]:
+        """[level] short of that of a wild row."""
+        return [float(ranks[:-1].max()) for _, ranks in self._steps]
+
+    def can_flag(self, false_alarm: float, level: int = 0) -> bool:
+        """Whether a row that is not wild can be called unfamiliar, overall or in one subgroup."""
+        return self._highest_ranks[level] > 1 - false_alarm
 
     def default_rate(self) -> float:
         """The lowest whose threshold several rows reach, so that one odd row hides no fault."""
@@ -229,11 +257,9 @@ class Detector:
 
     def check_rows(self, false_alarm: float) -> None:
         """Warn if the ordinary rows are too few for any rank to be under `false_alarm`."""
-        if false_alarm and not self._highest_rank > 1 - false_alarm:
-            too_many = min(_EXCESS * false_alarm, 1 - _SIGNIFICANCE)
-            needed = math.log(_SIGNIFICANCE) / math.log1p(-too_many)
+        if false_alarm and not self.can_flag(false_alarm):
             warn(
-                f"false_alarm={false_alarm} needs {math.ceil(max(needed, 1 / false_alarm))} "
+                f"false_alarm={false_alarm} needs {rows_to_rank(false_alarm)} "
                 f"held-out rows or groups, and there are {self.thresholds.rows}, so only a row far "
                 "stranger than all of them will be called unfamiliar. Raise false_alarm, or "
                 "calibrate on more rows."
@@ -261,6 +287,8 @@ class Detector:
         """`worst_columns`, as positions in `column_names`."""
         groups, names = pd.factorize(np.array(_sources(table), object))
         blame = group_maxima(self._blame(table, measures), groups)
+        if self.blameless:
+            blame = blame * ~np.isin(names, self.blameless)
         enough, places = blame.max(axis=1) / 2, []
         for _ in range(min(MOST_NAMED, len(names))):
             worst = blame.argmax(axis=1)
@@ -281,19 +309,36 @@ class Detector:
         return total
 
 
-def _ranking(scores: Floats, design: Design) -> tuple[Thresholds, Floats]:
-    """`thresholds` and `p_values`.
+def rows_to_rank(false_alarm: float) -> int:
+    """The fewest ordinary rows that give a p-value under this rate."""
+    too_many = min(_EXCESS * false_alarm, 1 - _SIGNIFICANCE)
+    return math.ceil(max(math.log(_SIGNIFICANCE) / math.log1p(-too_many), 1 / false_alarm))
+
+
+def _ranking(scores: Floats, design: Design, earlier: Detector | None = None) -> dict[str, Any]:
+    """The fields of a detector that rank its scores. An `earlier` one's rows count too."""
+    rows = scores, design, DEFAULT_RATES[0]
+    thresholds = Thresholds.of(*rows, earlier.thresholds if earlier else None)
+    of_levels = within_levels(*rows, earlier.level_thresholds if earlier else ())
+    return {
+        "thresholds": thresholds,
+        "p_values": _p_values(thresholds),
+        "level_thresholds": of_levels,
+        "level_p_values": tuple(map(_p_values, of_levels)),
+    }
+
+
+def _p_values(thresholds: Thresholds) -> Floats:
+    """[step]
 
     Above the k-th highest of n scores lie k / (n + 1) of new rows on average, but in one fit a
     share that follows Beta(k, n + 1 - k). For a small k, the p-value is raised to allow for that.
     """
     from scipy.special import betaincinv  # slow to import, and not needed to predict
 
-    thresholds = Thresholds.of(scores, design, DEFAULT_RATES[0])
     k, n = thresholds.misses, thresholds.rows
-    return thresholds, np.maximum(
-        k / (n + 1), betaincinv(k, n + 1 - k, 1 - _SIGNIFICANCE) / _EXCESS
-    )
+    raised: Floats = betaincinv(k, n + 1 - k, 1 - _SIGNIFICANCE) / _EXCESS
+    return np.maximum(k / (n + 1), raised)
 
 
 def _scale(measures: Floats, tail: float) -> tuple[Floats, Floats]:

@@ -8,7 +8,7 @@ import numpy as np
 
 from dubito.arrays import Floats
 from dubito.data.splits import assign_folds, separable
-from dubito.errors import warn
+from dubito.errors import InputError, warn
 from dubito.predictive.conformal import Design
 from dubito.predictive.novelty.detector import (
     DEFAULT_RATES,
@@ -118,10 +118,16 @@ def _fit_signals(
     return [*signals, Disagreement.fit(reference.disagreement)] if disagreement else signals
 
 
-def have_drifted(detector: Detector, fresh: SignalInputs, design: Design, policy: Policy) -> bool:
-    """Whether `assess` would call too many `fresh` rows unfamiliar. If so it warns."""
+def have_drifted(
+    detector: Detector, fresh: SignalInputs, design: Design, policy: Policy, *, add: bool = False
+) -> bool:
+    """Whether `assess` would call too many `fresh` rows unfamiliar.
+
+    If so it warns, or refuses to `add` them, since the earlier ranks rest on the same signals.
+    """
     measures, rate = measure(detector.signals, fresh), policy.false_alarm
-    is_strange = policy.unfamiliar(detector.ranks(detector.scores(measures, fresh.table)))
+    ranks = detector.ranks(detector.scores(measures, fresh.table), design.levels)
+    is_strange = policy.unfamiliar(ranks)
     # The threshold is itself an estimate, from the old held-out rows.
     chance = math.sqrt(rate * (1 / design.effective_rows + 1 / detector.thresholds.rows))
     if is_strange.mean() <= 1.5 * rate + 3 * chance:
@@ -131,11 +137,18 @@ def have_drifted(detector: Detector, fresh: SignalInputs, design: Design, policy
         columns = detector.worst_columns(fresh.table.take(is_strange), measures[is_strange])
         worst.update(name for name in columns[:, 0] if name is not None)
     names = ", ".join(repr(name) for name, _ in worst.most_common(MOST_NAMED))
-    warn(
+    found = (
         f"{is_strange.mean():.0%} of the {len(fresh):,} rows given to calibrate look unfamiliar, "
-        f"against {100 * rate:g}% of ordinary rows{f', mostly in {names}' if names else ''}. What "
-        "many of them share now counts as ordinary. Check these rows for a fault, and if the data "
-        "has truly changed, fit again."
+        f"against {100 * rate:g}% of ordinary rows{f', mostly in {names}' if names else ''}."
+    )
+    if add:
+        raise InputError(
+            f"{found} So they cannot join the earlier rows. Check them for a fault, and if the "
+            "data has truly changed, calibrate on them alone, without add (--add)."
+        )
+    warn(
+        f"{found} What many of them share now counts as ordinary. Check these rows for a fault, "
+        "and if the data has truly changed, fit again."
     )
     return True
 
@@ -158,4 +171,4 @@ def adapted(detector: Detector, fresh: SignalInputs, design: Design) -> Detector
             is_sound &= alarm <= bar
     kept = is_sound if is_sound.any() else ~is_sound
     ranked = Detector.fit(signals, measures[kept], design.take(kept), detector.tail)
-    return replace(ranked, allowances=detector.allowances)
+    return replace(ranked, allowances=detector.allowances, blameless=detector.blameless)
