@@ -243,7 +243,7 @@ class Classification(Task[ClassSummary]):
         rows, earlier = (summary.probabilities, targets.astype(np.int64)), self.held_out
         held_out = HeldOutLabels.of(*rows, design, coverage, self.grades, earlier if add else None)
         scores = [nonconformity(*rows, self.grades)]
-        by_level = level_thresholds(scores, design, coverage, self.by_level if add else ())
+        by_level = level_thresholds(scores, design, [1 - coverage], self.by_level if add else ())
         return replace(self, held_out=held_out, by_level=by_level)
 
     @property

@@ -9,7 +9,6 @@ Ramalingam and Roth, 2023). After that the levels' thresholds nearly agree.
 
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
-from itertools import zip_longest
 from typing import Self
 
 import numpy as np
@@ -45,13 +44,16 @@ class LevelThresholds:
 
 
 def level_thresholds(
-    scores: Sequence[Floats], design: Design, coverage: float, earlier: Sequence[LevelThresholds]
+    scores: Sequence[Floats],
+    design: Design,
+    shares: Sequence[float],
+    earlier: Sequence[LevelThresholds],
 ) -> tuple[LevelThresholds, ...]:
-    """For each of a task's `scores` [row], which share the misses. Without subgroups, none."""
+    """For each of a task's `scores` [row], and its share of misses. Without subgroups, none."""
     if design.levels is None:
         return ()
-    share, pairs = (1 - coverage) / len(scores), zip_longest(scores, earlier)
-    return tuple(LevelThresholds.of(each, design, share, known) for each, known in pairs)
+    parts = zip(scores, shares, earlier or [None] * len(scores), strict=True)
+    return tuple(LevelThresholds.of(each, design, share, known) for each, share, known in parts)
 
 
 def within_levels(

@@ -47,7 +47,7 @@ def subgroup_warnings(
     if isinstance(task, Classification):
         safe_side = "its sets hold every label"
     present = np.arange(len(task.by_level[0].own)) if levels is None else np.unique(levels)
-    known, share = present[present != NEW].tolist(), (1 - policy.coverage) / len(task.by_level)
+    known, share = present[present != NEW].tolist(), (1 - policy.coverage) / len(task.by_level[:2])
 
     def named(short: Iterable[int]) -> str:
         return listed([subgroups.level_names[level] for level in short], _MOST_NAMED)
