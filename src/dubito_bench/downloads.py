@@ -181,6 +181,9 @@ DOWNLOADS: dict[str, list[Download]] = {
         Download((f"tables/{file}",), (f"{_UCI}/adult/{file}",), digest)
         for file, digest in _ADULT_DIGESTS.items()
     ],
+    "heart-cleveland": [
+        Download(("tables/heart-cleveland.csv",), manual="UCI's Heart Disease, with a header")
+    ],
     "heart": [Download(("tables/heart.csv",), manual="Kaggle's johnsmith88/heart-disease-dataset")],
     "arena": [
         Download(

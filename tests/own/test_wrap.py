@@ -40,9 +40,9 @@ def test_it_is_as_good_as_temperature_scaling_and_covers(noisy_classes, wrapped)
 def test_rows_that_trained_it_give_small_sets_and_fresh_ones_mend_it(noisy_classes):
     module, seen, unseen, (x, y) = noisy_classes
     model = dubito.wrap(module, *seen, random_state=0)
-    assert model._model.evaluate(x, y)["coverage"] < 0.8
+    assert model.evaluate(x, y).loc["all", "coverage"] < 0.8
     model.calibrate(DataLoader(TensorDataset(*unseen), 64, shuffle=True))
-    assert 0.86 < model._model.evaluate(x, y)["coverage"] < 0.94
+    assert 0.86 < model.evaluate(x, y).loc["all", "coverage"] < 0.94
 
 
 def test_the_file_the_export_and_the_module_agree(noisy_classes, wrapped, tmp_path):

@@ -135,7 +135,7 @@ def test_held_out_rows_are_answered_only_by_members_that_never_saw_them():
     outcomes = Evidence.of_held_out(model, data, held_out).outcomes
     nll = dubito.metrics.nll(outcomes.targets, outcomes.summary.probabilities)
     assert nll == pytest.approx(model.held_out_scores["nll"], abs=1e-7)
-    assert nll != pytest.approx(model.evaluate(X, y)["nll"], abs=1e-5)
+    assert nll != pytest.approx(Evidence.of_new_rows(model, X, y).scores["nll"], abs=1e-5)
 
 
 # Runs in a page of its own, since the report allows no script, and measures the report in a frame.

@@ -68,14 +68,14 @@ def test_remoteness_follows_a_columns_effect(regressor):
     assert slope == pytest.approx(0.1 / np.sqrt(3.7), rel=0.2)
 
 
-def test_intervals_cover_what_training_never_saw_between_two_clusters(fit):
+def test_intervals_cover_what_training_never_saw_between_two_clusters(fit, evaluate):
     rng = np.random.default_rng(0)
     x = rng.uniform(-3, 3, 1500)
     y = x + np.exp(-2 * x**2) + rng.normal(0, 0.05, 1500)
     is_between = np.abs(x) < 1.3
     model = fit(x[~is_between, None], y[~is_between])
-    assert model.evaluate(x[is_between, None], y[is_between])["coverage"] > 0.85
-    assert model.evaluate(x[~is_between, None], y[~is_between])["width"] < 0.3
+    assert evaluate(model, x[is_between, None], y[is_between])["coverage"] > 0.85
+    assert evaluate(model, x[~is_between, None], y[~is_between])["width"] < 0.3
 
 
 def test_ordinary_values_that_never_went_together_are_remote(fit):

@@ -4,7 +4,6 @@ import copy
 import inspect
 import math
 import os
-import warnings
 from collections.abc import Callable, Sequence
 from contextlib import nullcontext
 from dataclasses import dataclass, replace
@@ -22,7 +21,7 @@ from torch.utils.flop_counter import FlopCounterMode
 from dubito.arrays import Floats, Ints, Pixels
 from dubito.data.images import SMALLEST_SIDE
 from dubito.data.pictures import Framing
-from dubito.errors import DubitoWarning, InputError, gist
+from dubito.errors import InputError, gist, warn
 from dubito.progress import Progress
 
 AUTO = ("facebook/dinov2-small", "microsoft/resnet-50")
@@ -218,7 +217,7 @@ def load_models(
     if not models:
         raise faults[0]
     for missed in faults:
-        _warn(f"backbone='auto' has one model fewer to choose from. {missed}")
+        warn(f"backbone='auto' has one model fewer to choose from. {missed}")
     for model in models:
         if model.revision is not None and "@" not in model.name:
             progress.note(f"To pin this backbone, name it {model.name}@{model.revision}.")
@@ -263,14 +262,10 @@ def _at_own_shape(module: nn.Module, shapes: Ints, size: Size | None) -> Pretrai
             continue
         if framing.shape != own:
             given, seen = (" x ".join(map(str, shape)) for shape in (own, framing.shape))
-            _warn(
+            warn(
                 f"The images are {given}, but the backbone {model.name} will see them as {seen}, "
                 f"since {'it fails on their own shape' if faults else 'they are large'}. If it "
                 "was trained on another size, give --image-size (image_size)."
             )
         return model
     raise faults[0]
-
-
-def _warn(message: str) -> None:
-    warnings.warn(message, DubitoWarning, stacklevel=3)

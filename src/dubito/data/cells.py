@@ -270,6 +270,6 @@ def marker_notes(place: str, series: pd.Series, values: Floats) -> list[str]:
         if counts[end] >= 3 and is_far and text.strip("0.,"):  # zero is usually meant
             return [
                 f"{place} often has {text}, far from its other values. If that marks a gap, give "
-                f"--missing={text} (in Python, missing)."
+                f"--missing={text} (in Python, missing={text!r})."
             ]
     return []

@@ -184,6 +184,8 @@ def _folded(name: str) -> str:
 
 def _pandas_array(column: pa.Array | pa.ChunkedArray) -> Any:
     if pa.types.is_dictionary(column.type):  # a declared category
+        if column.type.ordered:
+            return column.to_pandas().array
         plain = pd.Series(_pandas_array(column.cast(column.type.value_type)))
         return pd.Categorical(plain.to_numpy(object, na_value=np.nan))
     if isinstance(column.type, pa.ExtensionType) and column.type.extension_name[:7] == "pandas.":

@@ -319,7 +319,8 @@ def backbone_advice(inputs: Encoded) -> list[str]:
         return []
     return [
         f"{len(inputs):,} photographs are few to learn from scratch. A pretrained network usually "
-        "does far better: add --backbone facebook/dinov2-small (in Python, backbone)."
+        "does far better: add --backbone facebook/dinov2-small "
+        "(in Python, backbone='facebook/dinov2-small')."
     ]
 
 

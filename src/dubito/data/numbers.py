@@ -73,7 +73,8 @@ class NumberColumn(Column):
         are_serial = 36_526 <= scaling.center < 51_136 and scaling.scale < 5000  # 2000 to 2039
         if are_serial and not is_stated and _DATE_NAME.search(name):
             warn(
-                f"Column {name!r} may hold serial dates. State date or number with --column-types."
+                f"Column {name!r} may hold serial dates. State date or number with "
+                "--column-types (column_types)."
             )
         if not all(same_currency(first, second) for first in signs for second in signs):
             warn(f"Column {name!r} mixes {listed(signs)}, read as one. Convert it.")

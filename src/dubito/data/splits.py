@@ -96,7 +96,7 @@ def order_notes(inputs: Encoded) -> list[str]:
         if moves >= _FEWEST_STEPS and abs(steps.sum()) >= _ORDERED_STEPS * moves:
             return [
                 f"The rows are in the order of {name!r}. If the model is for later rows, name "
-                "it with --time (time in fit): the latest rows then validate and calibrate."
+                "it with --time (in Python, time): the latest rows then validate and calibrate."
             ]
     return []
 

@@ -56,6 +56,7 @@ class TableSchema(Schema):
     integer_labels: bool = False  # the frame numbered its columns from 0, as an array does
     missing: tuple[str, ...] = ()  # the user's markers for a gap
     missing_shares: dict[str, float] = field(default_factory=dict)  # in training
+    always_familiar: tuple[str, ...] = ()  # the columns whose new values are expected
 
     kind: ClassVar[str] = "table"
 
@@ -299,7 +300,8 @@ class TableSchema(Schema):
         """Warns of a column that is empty in a whole batch. Novelty sees only one row at a time."""
         if not self._gaps(table.take(slice(_FEWEST_EMPTY))).all(axis=0).any():
             return
-        names = compress(self._sources, np.asarray(self._gaps(table).all(axis=0)))
+        empty = compress(self._sources, np.asarray(self._gaps(table).all(axis=0)))
+        names = (name for name in empty if name not in self.always_familiar)
         lost = [*{n: 0 for n in names if self.missing_shares.get(n, 0) ** len(table) < _BY_CHANCE}]
         if lost:
             warn(
@@ -441,7 +443,8 @@ def _unclaimed_text(name: str, cells: Cells) -> Column | UnusedColumn:
     if is_varied and read_numerals(cells.texts(words)[:500], MULTIPLES).readable.all():
         warn(
             f"Column {name!r} is read as text, since it has {cells.quote(words)}. If such letters "
-            f"mean thousands or millions, give --column-types '{name}=number' (column_types)."
+            f"mean thousands or millions, give --column-types '{name}=number' "
+            f"(in Python, column_types={{{name!r}: 'number'}})."
         )
     return column
 

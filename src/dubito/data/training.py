@@ -32,6 +32,7 @@ from dubito.data.headers import check_one_header
 from dubito.data.images import Images, ImageSchema, ImageSize, as_images, path_columns
 from dubito.data.numbers import parse_numbers
 from dubito.data.splits import MIN_ROWS, Times, join_groups, order_notes, repeated_rows
+from dubito.data.subgroups import Subgroups
 from dubito.data.table import UNUSED_KINDS, TableSchema
 from dubito.data.targets import Labels, Quantity, Target, missing_targets
 from dubito.data.tensors import TensorSchema, table_as_tensors
@@ -127,6 +128,8 @@ class TrainingSet:
     unfamiliar: Encoded | None = None  # examples for the detector; no network sees them
     weight_column: str | None = None  # the names that the weights and the groups came under
     group_column: str | None = None
+    subgroups: Subgroups | None = None
+    levels: Ints | None = None  # [row, column] of the `subgroups`
 
     def __len__(self) -> int:
         return len(self.targets)

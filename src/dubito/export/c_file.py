@@ -190,7 +190,7 @@ class CModel:
     def of(cls, model: Model, policy: Policy, stem: str = "model") -> Self:
         """For the files `stem`.c and `stem`.h."""
         _check_covered(model)
-        (prefix,), table = _identifiers([stem], "model"), model.schema
+        (prefix,), table = _identifiers([stem], "model"), model.full_schema
         cells, content, outputs = _traced(model, policy)
         translation = Translation(content, {"cells": cells})
         function, start = translation.function, 0
@@ -278,7 +278,7 @@ def _too_large(fault: str) -> InputError:
 
 def _traced(model: Model, policy: Policy) -> tuple[Term, bytes, dict[str, Any]]:
     """The graph's one input, which for a table is a row's values; the graph; and its outputs."""
-    graph, schema = Graph(pads=False), model.schema
+    graph, schema = Graph(pads=False), model.full_schema
     if isinstance(schema, TableSchema):
         cells = declared(graph, "cells", np.float64, len(schema.valued))
         columns = [c.unmarked(cells[:, i], schema.missing) for i, c in enumerate(schema.valued)]

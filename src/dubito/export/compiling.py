@@ -12,7 +12,6 @@ import struct
 import subprocess
 from collections.abc import Callable, Mapping, Sequence
 from functools import lru_cache
-from itertools import compress
 from operator import itemgetter
 from pathlib import Path
 from tempfile import TemporaryDirectory
@@ -27,6 +26,7 @@ from dubito.data.table import TableSchema, as_table
 from dubito.errors import InputError
 from dubito.export.c_file import TEXT, CModel, Field, utf8
 from dubito.export.graph import check_answers, check_onnx, expected_answers, failure
+from dubito.predictive.classification import Classification
 from dubito.predictive.policy import Policy
 from dubito.runtime.migrations import cleaned
 from dubito.runtime.model import Model
@@ -129,7 +129,7 @@ def built(
 
 def _check(model: Model, policy: Policy, code: CModel, library: Any) -> None:
     """Raise unless the `library`, or without one the graph, gives the model's answers."""
-    schema = model.schema
+    schema = model.full_schema
     probes, encoded = schema.probe(np.random.default_rng(0))
     expected = expected_answers(model, encoded, policy)
     if model.target.labels:
@@ -181,7 +181,7 @@ def _column(answers: list[Any], field: Field) -> Array:
 
 def _reader(model: Model) -> Callable[[Any], bytes]:
     """From one row, as `assess` takes it, to the graph's input."""
-    schema = model.schema
+    schema = model.full_schema
 
     def refuse(count: int) -> InputError:
         return InputError(f"A compiled model takes one row, not {count:,}. For more, use assess.")
@@ -220,11 +220,12 @@ def _speller(model: Model, code: CModel) -> Callable[[tuple[float, ...]], dict[s
         "novelty_columns": lambda numbers: tuple(filter(None, (texts[int(n)] for n in numbers))),
         "decision": lambda number: texts[int(number)],
     }
-    if labels:
+    if isinstance(model.task, Classification):
+        order = model.task.order.tolist()
         places["prediction"] = places.pop("label")
         del places["probabilities"]
         spellings["prediction"] = lambda number: labels[int(number)]
-        spellings["prediction_set"] = lambda mask: tuple(compress(labels, mask))
+        spellings["prediction_set"] = lambda mask: tuple(labels[i] for i in order if mask[i])
     getter = itemgetter(*places.values())
     cached = [(name, lru_cache(1024)(spelling)) for name, spelling in spellings.items()]
 

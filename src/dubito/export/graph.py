@@ -25,11 +25,12 @@ _TIES = 0.01  # share of rows that rounding may put on the other side of a thres
 
 
 def traced_answers(model: Model, inputs: Encoded, policy: Policy) -> dict[str, Any]:
-    """The columns of `assess` and any probabilities, for traced `inputs`."""
+    """The columns of `assess` and any probabilities, for traced rows of its `full_schema`."""
+    inputs, levels = model.split(inputs)
     detector, rows = model.detector, Pass.traced(model.network, model.task, inputs)
     scored = Scored.of(detector, rows)
     summary, scores = scored.summary, scored.novelty_scores
-    ranks = detector.ranks(scores)
+    ranks = detector.ranks(scores, levels)
     names = np.array([None]) if rows.table is None else detector.column_names(rows.table)
     if rows.table is None:
         places = np.zeros_like(ranks[:, None], int)
@@ -41,7 +42,7 @@ def traced_answers(model: Model, inputs: Encoded, policy: Policy) -> dict[str, A
     novelty = {"novelty_score": scores, "novelty": ranks, "novelty_columns": named}
     # `expected_answers` gives the same warnings.
     with warnings.catch_warnings(action="ignore", category=DubitoWarning):
-        answers = decided(model.task, summary, novelty, policy)
+        answers = decided(model.task, summary, novelty, policy, levels)
     return answers | ({"probabilities": summary.probabilities} if model.target.labels else {})
 
 
@@ -56,7 +57,9 @@ def finished(
 
 def expected_answers(model: Model, inputs: Encoded, policy: Policy) -> dict[str, Array]:
     """The columns of `assess` and any probabilities, with labels and sets as a graph gives them."""
-    outputs, summary = model.answers(inputs, policy)
+    inputs, levels = model.split(inputs)
+    model.check_subgroups(policy)
+    outputs, summary = model.answers(inputs, policy, levels)
     if not model.target.labels:
         return outputs
     labels, sets = model.target.labels, outputs["prediction_set"]

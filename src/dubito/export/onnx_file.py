@@ -27,11 +27,11 @@ def export_onnx(model: Model, path: str | os.PathLike[str], policy: Policy) -> N
     check_writable(path)
     model.check_calibrated()
     model = cleaned(model)
-    probes, encoded = model.schema.probe(np.random.default_rng(0))
+    probes, encoded = model.full_schema.probe(np.random.default_rng(0))
     expected = expected_answers(model, encoded, policy)
     graph, names = Graph(), _input_names(probes, expected)
     inputs = {key: declared(graph, names[key], x.dtype, *x.shape[1:]) for key, x in probes.items()}
-    answers = traced_answers(model, model.schema.trace(inputs), policy)
+    answers = traced_answers(model, model.full_schema.trace(inputs), policy)
     content = finished(graph, answers, _metadata(model, policy, names))
     check_onnx(content, {names[key]: cells for key, cells in probes.items()}, expected)
     write_atomically(path, content)

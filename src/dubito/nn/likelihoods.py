@@ -68,7 +68,7 @@ class Categorical:
 
     def task(self, target: Target) -> Classification:
         assert isinstance(target, Labels)
-        return Classification(target.classes)
+        return Classification(target.classes, grades=target.grades)
 
     def encode(self, targets: Array) -> Tensor:
         return torch.as_tensor(targets.astype(np.int64))

@@ -8,7 +8,6 @@ import copy
 import inspect
 import re
 import traceback
-import warnings
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager, suppress
 from dataclasses import replace
@@ -19,7 +18,7 @@ import torch
 from torch import Tensor, fx, nn
 from torch.utils._pytree import tree_leaves
 
-from dubito.errors import DubitoWarning, InputError, gist, quietly
+from dubito.errors import InputError, gist, quietly, warn
 from dubito.nn.program import DEVICE, INPUT, ROWS, WITH_ROWS, Call, Program, Ref
 
 _TOLERANCE = 1e-3  # of the largest output
@@ -59,7 +58,7 @@ def trace(network: nn.Module, example: Tensor, *, will_train: bool = True) -> Pr
         with quietly(), _refusing(module.network, "cannot be traced", _HOW_TO_TRACE):
             program = _verified(module.eval(), example, expected)
     if will_train:
-        warnings.warn(_TRAINS_OTHERWISE, DubitoWarning, stacklevel=2)
+        warn(_TRAINS_OTHERWISE)
     return program
 
 
@@ -98,11 +97,9 @@ def _padding_to_mask(network: nn.Module) -> int | None:
     if padding is not None and _MASK in masks:
         return int(padding)
     if masks:
-        warnings.warn(
+        warn(
             f"The network gets one tensor, and so no {masks[0]}. If its rows are padded, give a "
-            "module whose forward derives that from the tokens.",
-            DubitoWarning,
-            stacklevel=2,
+            "module whose forward derives that from the tokens."
         )
     return None
 

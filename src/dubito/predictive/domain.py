@@ -14,6 +14,7 @@ import numpy as np
 from dubito.anonymity import SHARED_BY, SMALLEST_CLUSTER, blurred
 from dubito.arrays import Bools, Floats, Ints
 from dubito.data.encoded import FARTHEST, UNSEEN, Encoded, EncodedTable
+from dubito.predictive.familiar import Familiar
 from dubito.predictive.geometry import (
     MOST_AXES,
     Gaps,
@@ -164,9 +165,12 @@ class Domain:
 
     calendar: Calendar | None = None  # None without dates
     region: Region | None = None  # None where answers never fall back
+    familiar: Familiar | None = None  # None unless some columns are always familiar
 
     def held(self, inputs: Encoded) -> Encoded:
         """The rows as the network is to see them."""
+        if self.familiar is not None and inputs.table is not None:
+            inputs = self.familiar.held(inputs.table)
         if self.calendar is None or inputs.table is None:
             return inputs
         return self.calendar.held(inputs.table)
@@ -174,8 +178,14 @@ class Domain:
     def timeless(self, inputs: Encoded) -> EncodedTable | None:
         """The rows as distances are to see them, if they are a table."""
         if self.calendar is None or inputs.table is None:
-            return inputs.table
-        return self.calendar.timeless(inputs.table)
+            return self.blanked(inputs).table
+        return self.blanked(self.calendar.timeless(inputs.table)).table
+
+    def blanked(self, inputs: Encoded) -> Encoded:
+        """The rows, all alike in the columns that are always familiar."""
+        if self.familiar is None or inputs.table is None:
+            return inputs
+        return self.familiar.blanked(inputs.table)
 
 
 def _steps_seen(waves: Floats, steps: int) -> int:

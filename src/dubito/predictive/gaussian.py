@@ -9,7 +9,7 @@ from typing import NamedTuple, Self
 import numpy as np
 
 from dubito.anonymity import shared_moments
-from dubito.arrays import Array, Floats, where_needed
+from dubito.arrays import Array, Floats, Ints, where_needed
 from dubito.predictive.mixture import EPSILON, Components, fallback, log_weighted_sum
 from dubito.predictive.value_task import LEVELS, ValueSummary, ValueTask, evenly_spread
 
@@ -294,15 +294,17 @@ class Regression(ValueTask):
         center, spread = parameters.T
         return self.transform.inverse(center + spread) - self.transform.inverse(center - spread)
 
-    def unbounded_quantile(self, parameters: Floats, level: float) -> Floats:
-        spreads = np.sign(level - 0.5) * self._half_width(abs(2 * level - 1))
+    def unbounded_quantile(
+        self, parameters: Floats, level: float, subgroups: Ints | None = None
+    ) -> Floats:
+        spreads = np.sign(level - 0.5) * self._half_width(abs(2 * level - 1), subgroups)
         return self.transform.inverse(parameters[:, 0] + spreads * parameters[:, 1])
 
     def standardised(self, summary: ValueSummary, targets: Array) -> Floats:
         errors: Floats = (targets - summary.mean) / summary.std
         return errors
 
-    def _half_width(self, coverage: float) -> float:
+    def _half_width(self, coverage: float, subgroups: Ints | None) -> float | Floats:
         """Of an interval, in spreads.
 
         With too few rows the guarantee would need an infinite one. The largest residual is then
@@ -310,6 +312,8 @@ class Regression(ValueTask):
         """
         (residuals,), quantile = self.held_out.tails, NormalDist().inv_cdf
         if math.isfinite(bar := residuals.bar(1 - coverage)):
+            if subgroups is not None:
+                return np.exp(self.level_bars(0, 1 - coverage, subgroups))
             return math.exp(bar)
         expected = -quantile(0.5 / (residuals.rows + 1))  # of the largest residual
         return -quantile((1 - coverage) / 2) * max(math.exp(residuals.bars[0]) / expected, 1.0)

@@ -13,7 +13,7 @@ from dataclasses import dataclass, replace
 from functools import cached_property
 from itertools import pairwise
 from statistics import NormalDist
-from typing import NamedTuple, Self
+from typing import Any, NamedTuple, Self
 
 import numpy as np
 
@@ -327,18 +327,20 @@ class HistogramRegression(ValueTask):
         mean_deviation: Floats = (parameters * deviations).sum(axis=1)
         return mean_deviation
 
-    def unbounded_quantile(self, parameters: Floats, level: float) -> Floats:
-        level = self._conformal_level(level)
+    def unbounded_quantile(
+        self, parameters: Floats, level: float, subgroups: Ints | None = None
+    ) -> Floats:
+        rank = self._conformal_level(level, subgroups)
         before = parameters @ np.triu(np.ones((len(self.bins),) * 2), 1)  # [row, bin] sums up to it
-        k = (before[:, 1:] < level).sum(axis=1, keepdims=True)
+        k = (before[:, 1:] < rank).sum(axis=1, keepdims=True)
         share, start = (np.take_along_axis(part, k, axis=1) for part in (parameters, before))
-        return self.bins.values(k, (level - start) / np.maximum(share, 1e-30))[:, 0]
+        return self.bins.values(k, (rank - start) / np.maximum(share, 1e-30))[:, 0]
 
     def standardised(self, summary: ValueSummary, targets: Array) -> Floats:
         ranks = self._ranks(summary.parameters, targets).clip(_LEAST_RANK, 1 - _LEAST_RANK)
         return np.array([*map(NormalDist().inv_cdf, ranks.tolist())])
 
-    def _conformal_level(self, level: float) -> float:
+    def _conformal_level(self, level: float, subgroups: Ints | None) -> float | Floats:
         """The level at which to read a distribution, so that its quantile at `level` is conformal.
 
         With too few rows, the outermost rank is extended in proportion.
@@ -346,10 +348,15 @@ class HistogramRegression(ValueTask):
         below, above = self.held_out.tails
         tail, share = (above, 1 - level) if level > 0.5 else (below, level)
         if math.isfinite(bar := tail.bar(share)):
-            beyond = 1 / (1 + math.exp(bar))
+            beyond: Any = 1 / (1 + math.exp(bar))
+            if subgroups is not None and level != 0.5:  # the median has no safe side
+                beyond = (
+                    1 / (1 + np.exp(self.level_bars(int(level > 0.5), share, subgroups)))[:, None]
+                )
         else:
             beyond = min((tail.rows + 1) / (1 + math.exp(tail.bars[0])), 1.0) * share
-        return 1 - beyond if level > 0.5 else beyond
+        rank: float | Floats = 1 - beyond if level > 0.5 else beyond
+        return rank
 
     def _ranks(self, probabilities: Floats, targets: Array) -> Floats:
         """[row] the probability below each target, with ties spread evenly: uniform if right."""

@@ -5,10 +5,11 @@ from collections.abc import Iterable
 from dataclasses import dataclass, field, replace
 from typing import Any, Generic, Self, TypeVar
 
-from dubito.arrays import Array, Bools, Floats
+from dubito.arrays import Array, Bools, Floats, Ints
 from dubito.predictive.conformal import Design
 from dubito.predictive.mixture import Components, Mixture, fit_temperature
 from dubito.predictive.policy import Policy
+from dubito.predictive.subgroups import LevelThresholds
 
 Summary = TypeVar("Summary")
 
@@ -31,9 +32,13 @@ class Acceptance:
 
 @dataclass(frozen=True)
 class Task(ABC, Generic[Summary]):
-    """Reads a network's outputs, and remembers how held-out rows fared."""
+    """Reads a network's outputs, and remembers how held-out rows fared.
+
+    `subgroups` [row, column] are the rows' levels, if the fit was given subgroups.
+    """
 
     temperature: float = field(default=1.0, kw_only=True)
+    by_level: tuple[LevelThresholds, ...] = field(default=(), kw_only=True)  # for each score
 
     @property
     @abstractmethod
@@ -80,16 +85,25 @@ class Task(ABC, Generic[Summary]):
 
     @abstractmethod
     def with_held_out(
-        self, summary: Summary, targets: Array, design: Design, coverage: float
+        self,
+        summary: Summary,
+        targets: Array,
+        design: Design,
+        coverage: float,
+        *,
+        add: bool = False,
     ) -> Self:
-        """The task that takes its thresholds from these rows, and has one at this `coverage`."""
+        """The task that takes its thresholds from these rows, and has one at this `coverage`.
+
+        If it is to `add` them, its earlier rows still count.
+        """
 
     @abstractmethod
     def expectations(self, summary: Summary) -> Floats:
         """[row, class] the probabilities, or [row, 1] the mean."""
 
     @abstractmethod
-    def answers(self, summary: Summary, policy: Policy) -> Answers:
+    def answers(self, summary: Summary, policy: Policy, subgroups: Ints | None = None) -> Answers:
         """The prediction, its spread, and its set, as a mask [row, class], or its interval."""
 
     def spelled_out(self, columns: dict[str, Array]) -> dict[str, Array]:
@@ -113,6 +127,7 @@ class Task(ABC, Generic[Summary]):
         policy: Policy,
         novelty: Floats,
         positive: object,
+        subgroups: Ints | None = None,
     ) -> dict[str, float]:
         """How good the answers are. A score that these rows leave undefined is left out."""
 

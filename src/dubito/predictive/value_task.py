@@ -3,12 +3,13 @@
 from abc import abstractmethod
 from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
-from typing import Self, TypeAlias
+from itertools import zip_longest
+from typing import Any, Self, TypeAlias
 
 import numpy as np
 
 from dubito.anonymity import SMALLEST_CLUSTER
-from dubito.arrays import Array, Bools, Floats
+from dubito.arrays import Array, Bools, Floats, Ints
 from dubito.errors import InputError, warn
 from dubito.predictive.conformal import (
     FEWEST_ROWS,
@@ -21,6 +22,7 @@ from dubito.predictive.conformal import (
 )
 from dubito.predictive.mixture import Components
 from dubito.predictive.policy import Policy, rows_available, rows_needed
+from dubito.predictive.subgroups import bands_by_level, level_thresholds
 from dubito.predictive.task import Acceptance, Answers, Task
 
 Bounds: TypeAlias = tuple[float | None, float | None]
@@ -95,15 +97,31 @@ class HeldOutValues:
     tails: tuple[Thresholds, ...] = ()  # of each of the task's `nonconformity` scores
     parameters: Floats = field(default_factory=lambda: np.empty(0))  # [band, parameter] the mean
     rows: Floats = field(default_factory=lambda: np.empty(0))  # [band]
+    subgroups: Ints | None = None  # [band, column]
 
     @classmethod
     def of(
-        cls, tails: Sequence[Thresholds], parameters: Floats, dispersion: Floats, weights: Floats
+        cls,
+        tails: Sequence[Thresholds],
+        parameters: Floats,
+        dispersion: Floats,
+        weights: Floats,
+        subgroups: Ints | None = None,
     ) -> Self:
         """From each row's `parameters` and `dispersion`."""
         bands = bands_of(dispersion)
+        if subgroups is not None:
+            bands, subgroups = bands_by_level(subgroups, dispersion)
         rows = band_counts(bands, np.ones(len(bands)), weights)
-        return cls(len(bands), tuple(tails), band_means(bands, parameters, weights), rows)
+        return cls(
+            len(bands), tuple(tails), band_means(bands, parameters, weights), rows, subgroups
+        )
+
+    def with_bands_of(self, earlier: Self) -> Self:
+        """The same thresholds, with the bands of both."""
+        names = [name for name, part in vars(self).items() if isinstance(part, np.ndarray)]
+        bands: dict[str, Any] = {n: np.r_[getattr(earlier, n), getattr(self, n)] for n in names}
+        return replace(self, count=earlier.count + self.count, **bands)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -132,7 +150,9 @@ class ValueTask(Task[ValueSummary]):
         """[row] a measure in the target's units that grows with the width of an interval."""
 
     @abstractmethod
-    def unbounded_quantile(self, parameters: Floats, level: float) -> Floats:
+    def unbounded_quantile(
+        self, parameters: Floats, level: float, subgroups: Ints | None = None
+    ) -> Floats:
         """[row] calibrated on the held-out rows."""
 
     @abstractmethod
@@ -148,12 +168,36 @@ class ValueTask(Task[ValueSummary]):
         return self.calibrated(components, targets, weights)
 
     def with_held_out(
-        self, summary: ValueSummary, targets: Array, design: Design, coverage: float
+        self,
+        summary: ValueSummary,
+        targets: Array,
+        design: Design,
+        coverage: float,
+        *,
+        add: bool = False,
     ) -> Self:
         scores = self.nonconformity(parameters := summary.parameters, targets)
-        tails = [Thresholds.of(each, design, (1 - coverage) / len(scores)) for each in scores]
-        held_out = HeldOutValues.of(tails, parameters, self.dispersion(parameters), design.weights)
-        return replace(self, held_out=held_out)
+        shares = [(1 - coverage) / len(scores)] * len(scores)
+        parts = zip_longest(scores, shares, self.held_out.tails if add else ())
+        tails = [Thresholds.of(new, design, share, old) for new, share, old in parts]
+        rows = parameters, self.dispersion(parameters), design.weights, design.levels
+        held_out = HeldOutValues.of(tails, *rows)
+        return replace(
+            self,
+            held_out=held_out.with_bands_of(self.held_out) if add else held_out,
+            by_level=level_thresholds(scores, design, shares, self.by_level if add else ()),
+        )
+
+    def level_bars(self, tail: int, share: float, subgroups: Ints) -> Floats:
+        """[row] the threshold of one of the `nonconformity` scores, within each row's subgroups.
+
+        A level with too few rows gets the worst score of all. Of two tails, neither passes the
+        median of all the rows, so that quantiles cannot cross.
+        """
+        tails, bars = self.held_out.tails, self.by_level[tail].bars(share, subgroups)
+        bars = bars if len(tails) == 1 else np.maximum(bars, tails[tail].bar(0.5))
+        limited: Floats = np.minimum(bars, tails[tail].bars[0])
+        return limited
 
     def predictions(self, summary: ValueSummary) -> Floats:
         """[row] the mean, within the bounds."""
@@ -162,7 +206,13 @@ class ValueTask(Task[ValueSummary]):
     def expectations(self, summary: ValueSummary) -> Floats:
         return self.predictions(summary)[:, None]
 
-    def quantiles(self, parameters: Floats, levels: Sequence[float], asked: str = "") -> Floats:
+    def quantiles(
+        self,
+        parameters: Floats,
+        levels: Sequence[float],
+        asked: str = "",
+        subgroups: Ints | None = None,
+    ) -> Floats:
         """[row, level] in the target's units. A warning names them as `asked`."""
         outermost, tails = max(levels, key=lambda level: abs(level - 0.5)), self.held_out.tails
         misses = 2 / len(tails) * min(outermost, 1 - outermost)  # above one threshold
@@ -173,16 +223,18 @@ class ValueTask(Task[ValueSummary]):
                 f"rows, and there are {available}, so the answers assume the likelihood's own "
                 "tails. Ask for a less extreme level, or calibrate on more rows."
             )
-        columns = [self.unbounded_quantile(parameters, level) for level in levels]
+        columns = [self.unbounded_quantile(parameters, level, subgroups) for level in levels]
         return clipped(np.column_stack(columns), self.bounds)
 
-    def intervals(self, parameters: Floats, policy: Policy) -> Floats:
+    def intervals(
+        self, parameters: Floats, policy: Policy, subgroups: Ints | None = None
+    ) -> Floats:
         """[row, 2] lower and upper ends, in the target's units."""
         if policy.per_class or policy.max_error is not None:
             option = "per_class" if policy.per_class else "max_error"
             raise InputError(f"{option} is for classifiers. For a regressor, use max_width.")
         ends = (1 - policy.coverage) / 2, (1 + policy.coverage) / 2
-        return self.quantiles(parameters, ends, f"coverage={policy.coverage}")
+        return self.quantiles(parameters, ends, f"coverage={policy.coverage}", subgroups)
 
     def check_bounds(self, targets: Array) -> None:
         """Warn of targets that no answer can reach."""
@@ -193,8 +245,10 @@ class ValueTask(Task[ValueSummary]):
                 "wider bounds."
             )
 
-    def answers(self, summary: ValueSummary, policy: Policy) -> Answers:
-        intervals = self.intervals(summary.parameters, policy)
+    def answers(
+        self, summary: ValueSummary, policy: Policy, subgroups: Ints | None = None
+    ) -> Answers:
+        intervals = self.intervals(summary.parameters, policy, subgroups)
         if policy.max_width is not None and not (left := self.acceptance(policy)).is_reachable:
             warn(left.sentence)
         columns = {
@@ -206,13 +260,13 @@ class ValueTask(Task[ValueSummary]):
             "upper": intervals[:, 1],
         }
         if policy.quantiles:
-            quantiles = self.quantiles(summary.parameters, policy.quantiles)
+            quantiles = self.quantiles(summary.parameters, policy.quantiles, subgroups=subgroups)
             columns |= {f"q_{level}": quantiles[:, i] for i, level in enumerate(policy.quantiles)}
         return Answers(columns, _too_wide(intervals, policy))
 
     def acceptance(self, policy: Policy) -> Acceptance:
         held = self.held_out
-        intervals = self.intervals(held.parameters, policy)
+        intervals = self.intervals(held.parameters, policy, held.subgroups)
         too_wide = _too_wide(intervals, policy)
         if too_wide.all():
             return Acceptance(
@@ -232,12 +286,13 @@ class ValueTask(Task[ValueSummary]):
         policy: Policy,
         novelty: Floats,
         positive: object,
+        subgroups: Ints | None = None,
     ) -> dict[str, float]:
         from dubito import metrics  # SciPy and scikit-learn: not needed to predict
 
         if positive is not None:
             raise InputError(f"A regressor has no positive label, such as {positive!r}. Omit it.")
-        intervals = self.intervals(summary.parameters, policy)
+        intervals = self.intervals(summary.parameters, policy, subgroups)
         accepted = ~_too_wide(intervals, policy) & ~policy.unfamiliar(novelty)
         mean, ones = self.predictions(summary), np.ones(len(targets))
         standard = self.standardised(summary, targets), 0 * ones, ones

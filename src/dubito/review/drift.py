@@ -50,7 +50,7 @@ def drift(model: Model, parts: Iterable[Encoded], false_alarm: float = FALSE_ALA
     tally, answers = None, np.zeros(len(profile.answers.counts))
     novelty = np.zeros(len(_NOVELTY_RANKS) + 1, np.int64)
     for inputs in parts:
-        outcomes = model.outcomes(inputs)
+        outcomes = model.outcomes(model.network.domain.blanked(inputs))
         answers += profile.answers.count(outcomes.expectations)
         novelty += np.bincount(_NOVELTY_RANKS.searchsorted(outcomes.novelty), None, len(novelty))
         if profile.table is not None and schema is not None:
@@ -64,6 +64,8 @@ def drift(model: Model, parts: Iterable[Encoded], false_alarm: float = FALSE_ALA
     verdicts, design_effect = dict[str, _Verdict](), float(model.counting.group_size)
     if profile.table is not None and schema is not None and tally is not None:
         by_column = dict(_column_verdicts(schema, profile.table, tally, model.time_column))
+        for name in by_column.keys() & schema.always_familiar:
+            by_column[name] = by_column[name]._replace(p_value=1.0)
         for name in filter(by_column.__contains__, schema.names):
             verdicts[free_name(name, ANSWERS, schema.names)] = by_column[name]
         design_effect = float(profile.table.design_effects.max())

@@ -6,7 +6,7 @@ No weight that answers for one of these rows has trained on it.
 from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import cached_property
-from itertools import pairwise
+from itertools import chain, pairwise
 from typing import Any, Self
 
 import numpy as np
@@ -76,9 +76,11 @@ class Evidence:
     ) -> Self:
         """The fit's own held-out rows. `images` is the fit's `X`, if it is to be shown."""
         model.check_calibrated()
+        sample = Sample.of(data, held_out).across_folds(model.network.domain)
         return cls(
             model=model,
-            sample=Sample.of(data, held_out).across_folds(model.network.domain),
+            sample=sample,
+            subgroups=_of_fit(model, sample),
             policy=model.policy(),
             positive=model.positive,
             is_new=False,
@@ -113,12 +115,14 @@ class Evidence:
         positive = positive_class(model.target, positive_label)
         sample, known = model.labelled(X, y, sample_weight, groups)
         model.detector.check_rows(policy.false_alarm)
+        model.check_subgroups(policy, sample.design.levels)
         table, rows = X if columns is None else columns, len(as_series(y))
 
         def column(given: Any, what: str) -> pd.Series:
             return one_per_row(table, given, what, rows).iloc[known]
 
         time = column_in(table, model.time_column) if time is None else time
+        asked = tuple(by_value(column(one, "by"), schema) for one in _several(by, rows))
         return cls(
             model=model,
             sample=sample,
@@ -126,7 +130,7 @@ class Evidence:
             positive=model.positive if positive is None else positive,
             is_new=True,
             foreign=None if ood is None else model.foreign_outcomes(ood),
-            subgroups=tuple(by_value(column(one, "by"), schema) for one in _several(by, rows)),
+            subgroups=asked or _of_fit(model, sample),
             periods=None if time is None else by_period(_times(column(time, "time"), schema)),
             images=_images(X, model, known) if contact_sheet else None,
         )
@@ -233,6 +237,14 @@ class Evidence:
         }
 
     @property
+    def score_table(self) -> pd.DataFrame:
+        """`rows`, `effective_rows` and the scores: of `all`, and then as for `region=north`."""
+        lines = {"all": {"rows": self.rows, "effective_rows": self.effective_rows, **self.scores}}
+        for slicing, parts in self.slice_scores.items():
+            lines |= {f"{slicing.name}={part}": scores for part, scores in parts.items()}
+        return pd.DataFrame([*lines.values()], pd.Index([*lines], name="subgroup"))
+
+    @property
     def slice_columns(self) -> list[str]:
         """The scores that a table of subgroups or periods shows."""
         return [name for name in (*_BY_SLICE, "accepted_error") if name in self.scores]
@@ -289,6 +301,15 @@ def _several(by: Any, rows: int) -> list[Any]:
     if isinstance(by, list | tuple) and len(by) != rows and all(isinstance(n, str) for n in by):
         return list(by)
     return [] if by is None else [by]
+
+
+def _of_fit(model: Model, sample: Sample) -> tuple[Slicing, ...]:
+    """By each column of the fit's `subgroups`."""
+    if (subgroups := model.counting.subgroups) is None or sample.design.levels is None:
+        return ()
+    labels = ["(new)", *chain(*subgroups.labels)]
+    columns = zip(subgroups.names, sample.design.levels.T, strict=True)
+    return tuple(_slicing(name, levels, labels) for name, levels in columns)
 
 
 def by_period(times: Times) -> Slicing:

@@ -67,8 +67,8 @@ _GLOSSARY = {
 }
 
 
-def write_report(path: str | os.PathLike[str], evidence: Evidence) -> None:
-    """Write the page. It needs no network and no script, and holds no row unless asked."""
+def write_report(path: str | os.PathLike[str] | None, evidence: Evidence) -> str:
+    """The page, also at any `path`. It needs no network or script, and has no row unless asked."""
     environment = jinja2.Environment(
         loader=jinja2.PackageLoader("dubito.review", ""),
         autoescape=True,
@@ -80,7 +80,10 @@ def write_report(path: str | os.PathLike[str], evidence: Evidence) -> None:
     environment.globals |= {"glossary": _glossary, "wilson": wilson, "faults": faults, "Z": Z}
     with plots.house_style():
         page = environment.get_template("report.html.jinja").render(_contents(evidence))
-    write_atomically(path, page.encode(errors="replace"))
+    content = page.encode(errors="replace")
+    if path is not None:
+        write_atomically(path, content)
+    return content.decode()
 
 
 def _contents(evidence: Evidence) -> dict[str, Any]:

@@ -6,7 +6,7 @@ from typing import Any, Self
 
 import numpy as np
 
-from dubito.arrays import Array, Floats
+from dubito.arrays import Array, Floats, Ints
 from dubito.predictive.novelty.detector import Detector, measure
 from dubito.predictive.policy import Policy
 from dubito.predictive.task import Task
@@ -29,10 +29,14 @@ class Scored:
 
 
 def decided(
-    task: Task[Any], summary: Any, novelty: dict[str, Array], policy: Policy
+    task: Task[Any],
+    summary: Any,
+    novelty: dict[str, Array],
+    policy: Policy,
+    levels: Ints | None = None,
 ) -> dict[str, Array]:
     """The task's answers, the columns on novelty, and the decision that follows from both."""
-    answers = task.answers(summary, policy)
+    answers = task.answers(summary, policy, levels)
     decision = policy.decide(novelty["novelty"], answers.doubtful)
     return answers.columns | novelty | {"decision": decision}
 
@@ -48,6 +52,7 @@ class Outcomes:
     targets: Array  # [row]; NaN for foreign rows
     weights: Floats  # [row]
     losses: dict[str, Array]  # each [row]
+    levels: Ints | None = None  # [row, column] of the subgroups
 
     @classmethod
     def of(
@@ -57,6 +62,7 @@ class Outcomes:
         task: Task[Any],
         detector: Detector,
         weights: Floats | None = None,
+        levels: Ints | None = None,
     ) -> Self:
         """From one pass over the rows. Foreign rows have no `targets`."""
         parts = []
@@ -67,11 +73,12 @@ class Outcomes:
         summary, scores, losses = joined(parts)
         targets = np.full(len(scores), np.nan) if targets is None else targets
         weights = np.ones(len(scores)) if weights is None else weights
-        return cls(task, summary, scores, detector.ranks(scores), targets, weights, losses)
+        ranks = detector.ranks(scores, levels)
+        return cls(task, summary, scores, ranks, targets, weights, losses, levels)
 
     def take(self, rows: Array | slice) -> Self:
         """Of the rows at these positions."""
-        by_row = {name: part for name, part in vars(self).items() if name != "task"}
+        by_row = {name: x for name, x in vars(self).items() if name != "task" and x is not None}
         return type(self)(self.task, **mapped(lambda values: values[rows], by_row))
 
     @property
@@ -81,13 +88,13 @@ class Outcomes:
 
     def answers(self, policy: Policy) -> dict[str, Array]:
         """The task's columns of `assess`, with each set as a mask, and the decision."""
-        return decided(self.task, self.summary, {"novelty": self.novelty}, policy)
+        return decided(self.task, self.summary, {"novelty": self.novelty}, policy, self.levels)
 
     def scores(self, policy: Policy, positive_label: object) -> dict[str, float]:
         """Every score of the task."""
         scores = {name: self.mean(loss) for name, loss in self.losses.items()}
         rows = self.summary, self.targets, self.weights
-        scores |= self.task.scores(*rows, policy, self.novelty, positive_label)
+        scores |= self.task.scores(*rows, policy, self.novelty, positive_label, self.levels)
         return scores | {"unfamiliar": self.mean(policy.unfamiliar(self.novelty))}
 
     def mean(self, values: Array) -> float:

@@ -23,12 +23,14 @@ from dubito.data.encoded import Schema
 from dubito.data.features import Backbone, FeatureSchema, Trial
 from dubito.data.images import ImageSchema
 from dubito.data.pictures import Framing
+from dubito.data.subgroups import Subgroups
 from dubito.data.table import COLUMN_TYPES, TableSchema
 from dubito.data.targets import Labels, Quantity
 from dubito.data.tensors import TensorSchema
 from dubito.predictive.classification import Classification, HeldOutLabels
 from dubito.predictive.conformal import Thresholds
 from dubito.predictive.domain import Calendar, Domain, Region
+from dubito.predictive.familiar import Familiar
 from dubito.predictive.gaussian import Marginal, Regression, TargetTransform
 from dubito.predictive.geometry import Gaps, Prototypes, Whitening
 from dubito.predictive.histogram import Bins, HistogramRegression
@@ -45,6 +47,7 @@ from dubito.predictive.novelty.network_signals import (
 from dubito.predictive.novelty.table_signals import Combination, Coordinates, OutOfRange, Unseen
 from dubito.predictive.policy import Policy
 from dubito.predictive.profile import AnswerProfile, Profile, TableProfile, Tally
+from dubito.predictive.subgroups import LevelThresholds
 from dubito.predictive.value_task import HeldOutValues
 from dubito.runtime import migrations
 from dubito.runtime.archive import check_sizes, damaged, read_archive, write_archive
@@ -61,6 +64,7 @@ _STORED: tuple[type[Any], ...] = (
     *(FitRecord, SearchPoint, Finalist, TeacherPart, OutlierHistogram),
     *(Model, Counting, FrozenNetwork, Domain, Calendar, Region, Gaps),
     *(Classification, HeldOutLabels, Thresholds),
+    *(Subgroups, LevelThresholds, Familiar),
     *(Regression, HeldOutValues, TargetTransform, Marginal, HistogramRegression, Bins),
     *(Detector, Allowances, KnownBad, Whitening, Prototypes),
     *(LayerDistance, Uncertainty, Disagreement, Resemblance),
@@ -224,10 +228,11 @@ def _try_out(model: Model) -> None:
     """Answer made-up rows, so that parts which do not fit together fail now and not in use."""
     Policy(coverage=model.coverage, false_alarm=model.false_alarm)
     network = model.network
-    rows = model.schema.blank().take(np.zeros(2, np.int64))  # one would broadcast with any shape
+    blank = model.full_schema.blank().take(np.zeros(2, np.int64))  # one row would always broadcast
+    rows, levels = model.split(blank)
     expected = (len(network.component_weights), len(rows), model.task.outputs)
     if (shape := network.run(rows)[0].outputs.shape) != expected:
         raise ValueError(f"its graph gives outputs of shape {shape}, not {expected}")
     # Needs few held-out rows, so never warns. The rows are unfamiliar, so their columns are named.
     policy = Policy(coverage=0.5, false_alarm=0.999)
-    model.answers(rows, policy)
+    model.answers(rows, policy, levels)

@@ -8,6 +8,7 @@ from dubito_bench.suite import Suite
 NAMES: list[str] = [
     "arena",
     "promises",
+    "guarantees",
     "uci",
     "tables",
     "mnist",
