@@ -14,7 +14,7 @@ import math
 import numpy as np
 from numpy.typing import ArrayLike
 from scipy import linalg, special
-from sklearn.metrics import f1_score, roc_auc_score
+from sklearn.metrics import f1_score, mean_tweedie_deviance, roc_auc_score
 
 from dubito.arrays import Array, Floats, Ints
 from dubito.data.frames import as_array
@@ -27,10 +27,13 @@ __all__ = [
     "brier",
     "crps",
     "delta_certainty",
+    "deviance",
     "ece",
     "f1",
     "fpr_at_95",
+    "gini",
     "interval_coverage",
+    "interval_score",
     "interval_width",
     "nll",
     "ood_auroc",
@@ -143,6 +146,45 @@ def rmse(y: ArrayLike, mean: ArrayLike, *, sample_weight: ArrayLike | None = Non
     return float(linalg.norm(errors))  # this norm does not overflow
 
 
+def deviance(
+    y: ArrayLike,
+    mean: ArrayLike,
+    *,
+    power: float = 1.0,
+    exposure: ArrayLike | None = None,
+    sample_weight: ArrayLike | None = None,
+) -> float:
+    """Mean Tweedie deviance: Poisson's at a `power` of 1, and the gamma's at 2.
+
+    With `exposure`, it compares the rates, and weighs each row by its exposure.
+    """
+    rates, expected, shares = _rates(y, mean, exposure, sample_weight)
+    try:
+        return float(mean_tweedie_deviance(rates, expected, sample_weight=shares, power=power))
+    except ValueError as error:
+        raise InputError(f"{error} Choose a power that suits these values.") from error
+
+
+def gini(
+    y: ArrayLike,
+    mean: ArrayLike,
+    *,
+    exposure: ArrayLike | None = None,
+    sample_weight: ArrayLike | None = None,
+) -> float:
+    """Twice the area between the diagonal and the Lorenz curve. 0 is no better than chance.
+
+    The curve is the share of `y` against the share of the exposure, from the lowest predicted rate
+    to the highest. NaN if `y` has no total above 0.
+    """
+    rates, expected, shares = _rates(y, mean, exposure, sample_weight)
+    level = np.unique(expected, return_inverse=True)[1]  # equal rates go together
+    widths, totals = np.bincount(level, shares), np.bincount(level, shares * rates)
+    if not totals.sum() > 0:
+        return math.nan
+    return float(1 - widths @ (2 * totals.cumsum() - totals) / totals.sum())
+
+
 def crps(y: ArrayLike, draws: ArrayLike, *, sample_weight: ArrayLike | None = None) -> float:
     """Mean continuous ranked probability score of forecasts given as `draws` [row, draw]."""
     return _mean(crps_by_row(y, draws), sample_weight)
@@ -188,6 +230,18 @@ def interval_coverage(
 def interval_width(intervals: ArrayLike, *, sample_weight: ArrayLike | None = None) -> float:
     """Mean width of `intervals` [row, 2]."""
     return _mean(np.diff(_rows(intervals=(intervals, 2))[0])[:, 0], sample_weight)
+
+
+def interval_score(
+    y: ArrayLike, intervals: ArrayLike, coverage: float, *, sample_weight: ArrayLike | None = None
+) -> float:
+    """Winkler's score: the width, plus 2 / (1 - coverage) times any miss. Lower is better."""
+    y, intervals = _rows(y=(y, 1), intervals=(intervals, 2))
+    if not 0 < coverage < 1:
+        raise InputError(f"coverage is {coverage!r}. Give a number between 0 and 1, such as 0.9.")
+    lower, upper = intervals.T
+    misses = np.maximum(lower - y, 0) + np.maximum(y - upper, 0)
+    return _mean(upper - lower + 2 / (1 - coverage) * misses, sample_weight)
 
 
 def risk_coverage(
@@ -261,6 +315,17 @@ def _shares(sample_weight: ArrayLike | None, rows: Array) -> Floats:
         raise InputError("sample_weight must be at least 0 in every row, and above 0 in some.")
     shares: Floats = weights / weights.sum()
     return shares
+
+
+def _rates(
+    y: ArrayLike, mean: ArrayLike, exposure: ArrayLike | None, sample_weight: ArrayLike | None
+) -> tuple[Floats, Floats, Floats]:
+    """[row] the actual and the expected rate, and each row's share of the weighted exposure."""
+    y, mean = _rows(y=(y, 1), mean=(mean, 1))
+    _, exposure = _rows(y=(y, 1), exposure=(np.ones(len(y)) if exposure is None else exposure, 1))
+    if exposure.min() <= 0:
+        raise InputError("exposure must be above 0 in every row. Leave the others out.")
+    return y / exposure, mean / exposure, _shares(_shares(sample_weight, y) * exposure, y)
 
 
 def _mean(values: Array, sample_weight: ArrayLike | None) -> float:

@@ -15,7 +15,7 @@ import pandas as pd
 
 from dubito.arrays import Array, Floats, Ints
 from dubito.data.cells import Cells, as_markers, category_gaps, name_row, without_markers
-from dubito.data.encoded import Encoded, EncodedTensors, Learned, Schema
+from dubito.data.encoded import Encoded, EncodedTable, EncodedTensors, Learned, Schema
 from dubito.data.features import Extractor, learn_features
 from dubito.data.frames import (
     Bytes,
@@ -32,6 +32,13 @@ from dubito.data.headers import check_one_header
 from dubito.data.images import Images, ImageSchema, ImageSize, as_images, path_columns
 from dubito.data.numbers import parse_numbers
 from dubito.data.splits import MIN_ROWS, Times, join_groups, order_notes, repeated_rows
+from dubito.data.stated import (
+    ExposureColumn,
+    as_directions,
+    check_exposure,
+    with_directions,
+    with_exposure,
+)
 from dubito.data.table import UNUSED_KINDS, TableSchema
 from dubito.data.targets import Labels, Quantity, Target, missing_targets
 from dubito.data.tensors import TensorSchema, table_as_tensors
@@ -166,9 +173,15 @@ class TrainingSet:
         sample_weight: Any = None,
         groups: Any = None,
         time: Any = None,
+        exposure: Any = None,
+        monotone: Any = None,
+        positive_label: object = None,
     ) -> Self:
         """Leaves out rows without a target or a weight, and learns the schema from the rest."""
-        markers = as_markers(missing)
+        markers, column_types = as_markers(missing), with_exposure(column_types, exposure)
+        kinds = column_types.values() if isinstance(column_types, Mapping) else ()
+        if (monotone := as_directions(monotone)) or ExposureColumn.kind in kinds:
+            _check_can_keep_effects(X, reader)
         rows, learn = reader(X, column_types, image_size, markers)
         check_aligned(X, y, "y")
         y = one_per_row(None, as_series(y), "y", len(rows))
@@ -193,8 +206,15 @@ class TrainingSet:
             times = times and times.take(reached)
         else:
             raise _only_for_images("--backbone (backbone)")
+        if isinstance(schema, TableSchema) and isinstance(inputs, EncodedTable):
+            check_exposure(schema, target, targets)
+            if monotone:
+                schema = with_directions(schema, monotone, target, positive_label)
+                inputs = replace(inputs, layout=schema.layout)
+        elif monotone:
+            raise _only_for_tables()
         stated = np.arange(len(kept)) if owners is None else group_ids(owners.iloc[kept])
-        patterns = inputs.patterns()
+        patterns = _copies(rows, schema, inputs)
         joined, group_notes = join_groups(stated, patterns, inputs, targets)
         group_notes += times.notes(joined) if times else order_notes(inputs)
         weights = weights[kept] / weights[kept].max()  # so that the sum cannot overflow
@@ -293,6 +313,38 @@ def _only_for_images(option: str) -> InputError:
     return InputError(
         f"{option} is for images, and this is a table with no column of paths to existing "
         "images. Leave it out."
+    )
+
+
+def _copies(rows: Any, schema: Schema, inputs: Encoded) -> Ints:
+    """[row] dense ids, equal for rows with the same inputs. Rare levels differ, though pooled.
+
+    Held out together, the works of one series would meet a network that has seen none of it, and
+    so call for wider intervals than new rows need.
+    """
+    parts = [inputs.patterns()]
+    if isinstance(schema, TableSchema) and isinstance(inputs, EncodedTable):
+        places = schema.locate(rows)
+        for column, codes in zip(schema.categories, inputs.codes.T, strict=True):
+            if (is_pooled := np.isin(codes, [column.new_code, column.pooled_code])).any():
+                parts.append(np.where(is_pooled, group_ids(rows.iloc[:, places[column.name]]), -1))
+    return pd.factorize(pd.MultiIndex.from_arrays(parts))[0] if parts[1:] else parts[0]
+
+
+def _check_can_keep_effects(X: Any, reader: Reader) -> None:
+    if reader is not as_raw:
+        raise InputError(
+            "monotone and exposure hold by the way that dubito builds its own networks, so yours "
+            "cannot keep them. Leave out network, or leave them out."
+        )
+    if as_images(as_array(X)) is not None:
+        raise _only_for_tables()
+
+
+def _only_for_tables() -> InputError:
+    return InputError(
+        "monotone and exposure are for the columns of a table, and these are images. "
+        "Leave them out."
     )
 
 

@@ -9,7 +9,7 @@ from dataclasses import replace
 
 import numpy as np
 import torch
-from scipy import stats
+from scipy import optimize, stats
 from sklearn.ensemble import ExtraTreesRegressor
 from sklearn.linear_model import RidgeCV
 from torch import Tensor
@@ -18,16 +18,18 @@ from dubito.anonymity import shared_moments, shared_quantile
 from dubito.arrays import Bools, Floats, Ints
 from dubito.config import FitOptions
 from dubito.data.splits import assign_folds
+from dubito.data.stated import ExposureColumn
 from dubito.data.targets import Labels
 from dubito.data.training import TrainingSet
 from dubito.errors import InputError
 from dubito.fit.run import Run
 from dubito.nn.embedding import TableEmbedding
 from dubito.nn.inputs import TableTensors
-from dubito.nn.likelihoods import Categorical, Gaussian, Histogram, Likelihood
+from dubito.nn.likelihoods import Categorical, Gaussian, Histogram, Likelihood, Rate
 from dubito.predictive.gaussian import TargetTransform
 from dubito.predictive.histogram import Bins
 from dubito.predictive.mixture import Components
+from dubito.predictive.rates import Portfolio
 from dubito.predictive.value_task import (
     UNBOUNDED,
     Bounds,
@@ -55,6 +57,7 @@ _MOSTLY_NOISE = 0.6  # of the CRPS without inputs
 _SCALES = (1e-100, 1e100)  # between which a target can be squared
 _FEWEST_ROWS, _MOST_ROWS, _MOST_CELLS = 100, 2_000, 1_000_000
 _FOLDS, _TREES = 3, 16
+_ROWS_OF_A_PORTFOLIO, _LARGE_COUNT = 20_000, 10
 
 PENALTIES = np.logspace(4, -2, 7)
 """Among which a linear model chooses: the precision of a Gaussian prior on its weights."""
@@ -88,6 +91,13 @@ def choose_likelihood(
     """`calibrating` gives the rows that must have no say. A resumed fit keeps its first choice."""
     if isinstance(data.target, Labels):
         return plain_likelihood(data, options)
+    columns = data.schema.table.used if data.schema.table else ()
+    if exposure := next((each for each in columns if isinstance(each, ExposureColumn)), None):
+        if options.bounds not in ("auto", (0, None)):
+            raise InputError(
+                "A mean that is in proportion to an exposure has no bounds. Omit them."
+            )
+        return Rate(_portfolio(data, exposure))
     bounds, checkpoints = _bounds(data.targets, options), run.checkpoints
     if checkpoints and checkpoints.likelihood:
         name = checkpoints.likelihood
@@ -100,6 +110,37 @@ def choose_likelihood(
     if checkpoints:
         checkpoints.keep_likelihood(name)
     return _FOR_NUMBERS[name](data, bounds)
+
+
+def _portfolio(data: TrainingSet, column: ExposureColumn) -> Portfolio:
+    """Of counts or of amounts. Whole numbers may be amounts too, if that makes them likelier."""
+    y, unit, table = data.targets, column.scaling.scale, data.inputs.table
+    assert table is not None
+    exposures = table.numbers[:, table.layout.exposure].astype(np.float64)
+    total, exposure = (shared_moments(each, data.weights)[0] for each in (y, exposures))
+    # Blurring may round a total of one claim down to nothing.
+    mean = (total or 2.0 ** np.floor(np.log2(np.average(y, weights=data.weights)))) / exposure
+    rows = np.argsort(y, kind="stable")[:: -1 - len(y) // _ROWS_OF_A_PORTFOLIO]
+
+    def fitted(power: float, start: Sequence[float]) -> tuple[Portfolio, float]:
+        def loss(logs: Floats) -> float:
+            outputs = [np.zeros(()), exposures[rows], *np.zeros(len(logs))]
+            fits = Portfolio(unit, mean, logs, power).claims(outputs).log_prob(y[rows])
+            return -float(np.average(fits, weights=data.weights[rows]))
+
+        # A spread that starts too small has no gradient to grow by.
+        limits = [*[(-12, 12)] * (len(start) > 1), *[(-3, 2)] * min(len(start), 2)]
+        best = optimize.minimize(loss, start, method="L-BFGS-B", bounds=limits)
+        return Portfolio(unit, mean, best.x.round(2), power), best.fun
+
+    claims = -np.log((np.count_nonzero(y == 0) + 0.5) / (len(y) + 1))
+    amounts, loss = fitted(1.5 if y.min() == 0 else 2.0, [np.log(claims), 0, 0])
+    if (y != np.round(y)).any():
+        return amounts
+    counts, loss_as_counts = fitted(1.0, [0])
+    # On a few small numbers a density can spike, and would win for that alone.
+    is_large = np.median(y[y > 0]) >= _LARGE_COUNT
+    return amounts if is_large and loss_as_counts - loss > _LEAST_GAIN * np.mean(y > 0) else counts
 
 
 def _bounds(y: Floats, options: FitOptions) -> Bounds:
@@ -215,7 +256,8 @@ def _better_gaussian(data: TrainingSet, rows: Ints) -> str:
     """In a logarithm-like transform, if that makes a skewed target likelier under a ridge."""
     straight = _standardising(data.targets)
     is_skewed = abs(stats.skew(straight.forward(data.targets))) > _LEAST_SKEW
-    if not is_skewed or data.inputs.table is None:
+    # In a transform the mean depends on the noise too, so a monotone location would not be enough.
+    if not is_skewed or data.inputs.table is None or any(data.inputs.table.layout.directions):
         return "gaussian"
     rows = rows[:: 1 + len(rows) // _MOST_ROWS]
     x, y = _features(data, rows), data.targets[rows]

@@ -76,7 +76,6 @@ class Problem(ABC):
     members: int = 1  # for which the rows are divided
     division: Partition | None = None  # in place of the usual one
 
-    network_type: ClassVar[type[Any]]
     has_costly_rows: ClassVar[bool] = True
     """Whether a row takes so long that members gain nothing by training as one batch."""
 
@@ -150,6 +149,16 @@ class Problem(ABC):
         return self.augmentation(batch, generator)
 
     # The networks
+
+    @property
+    @abstractmethod
+    def network_type(self) -> Callable[..., Any]:
+        """Builds one from an architecture, an embedding, a likelihood and a generator."""
+
+    @property
+    def head_width(self) -> int:
+        """How many outputs the last layer has."""
+        return self.likelihood.n_outputs
 
     @property
     @abstractmethod
@@ -246,12 +255,12 @@ class Problem(ABC):
 
     def cost(self, architecture: Architecture) -> int:
         """Multiply-adds for one row, with every member and draw."""
-        shape, outputs = self.input_shape(architecture), self.likelihood.n_outputs
+        shape, outputs = self.input_shape(architecture), self.head_width
         return multiply_adds(architecture, shape, outputs, self.recipe.draws)
 
     def check_size(self, architecture: Architecture, shape: Shape | None = None) -> None:
         """Refuse a network that no model file could hold."""
-        sizes = shape or self.input_shape(architecture), self.likelihood.n_outputs
+        sizes = shape or self.input_shape(architecture), self.head_width
         check_can_be_saved(
             self.data.schema, stored_weights(architecture, *sizes, self.recipe.draws)
         )

@@ -1,7 +1,8 @@
 """The problem of a table, or of a backbone's features."""
 
+from collections.abc import Callable
 from dataclasses import dataclass, field, replace
-from functools import cached_property
+from functools import cached_property, partial
 from itertools import islice
 from typing import Any, final
 
@@ -14,10 +15,11 @@ from dubito.data.encoded import EncodedTable
 from dubito.errors import InputError
 from dubito.fit.problem import Candidate, Problem
 from dubito.nn.embedding import StudentEmbedding, TableEmbedding
-from dubito.nn.inputs import Batch, TableTensors
+from dubito.nn.inputs import Batch, Examples, Rows, TableTensors
 from dubito.nn.network import Dense, Network, Particles
 from dubito.nn.outliers import TableVAE
 from dubito.nn.repeats import RepeatedValues
+from dubito.nn.stated import UNITS
 from dubito.nn.table_network import TableNetwork
 from dubito.runtime.record import OutlierHistogram
 
@@ -31,7 +33,6 @@ _EDGES = np.linspace(-4, 4, 17)  # fixed, so that no edge is a row's value
 class TableProblem(Problem):
     _widths: dict[Any, int] = field(default_factory=dict, init=False, repr=False)  # by embedding
 
-    network_type = TableNetwork
     has_costly_rows = False
 
     def __post_init__(self) -> None:
@@ -56,6 +57,29 @@ class TableProblem(Problem):
             for ours, theirs in zip(batch, others, strict=True)
         )
         return TableTensors(*swapped)
+
+    def as_rates(self, rows: Examples[Rows]) -> Examples[Rows]:
+        """For a model that knows no exposure: each row's rate, weighted by its exposure."""
+        if (column := self.table.layout.exposure) is None:
+            return rows
+        assert isinstance(rows.inputs, TableTensors)
+        exposures, numbers = rows.inputs.numbers[:, column], rows.inputs.numbers.clone()
+        numbers[:, column] = 0
+        inputs = rows.inputs._replace(numbers=numbers)
+        return Examples(inputs, rows.targets / exposures, rows.weights * exposures)
+
+    def directions(self, width: int) -> Ints | None:
+        """[width] for trees whose first columns are the numbers; None if nothing is monotone."""
+        stated = self.table.layout.directions
+        return np.pad(stated, (0, width - len(stated))) if any(stated) else None
+
+    @property
+    def network_type(self) -> Callable[..., TableNetwork]:
+        return partial(TableNetwork, rows=self.table.take(self._trained_rows))
+
+    @property
+    def head_width(self) -> int:
+        return self.likelihood.n_outputs + 2 * UNITS * any(self.table.layout.directions)
 
     @property
     def base(self) -> Architecture:
@@ -109,10 +133,11 @@ class TableProblem(Problem):
 
     @cached_property
     def repeated_values(self) -> RepeatedValues:
-        return RepeatedValues(self.table.take(self._trained_rows))
+        return RepeatedValues(self.table.take(self._trained_rows).without_stated())
 
     def embedding(self, architecture: Architecture) -> TableEmbedding | StudentEmbedding:
-        fixed = TableEmbedding(self.table.take(self._trained_rows), architecture.bins)
+        rows = self.table.take(self._trained_rows).without_stated()
+        fixed = TableEmbedding(rows, architecture.bins)
         if architecture.family != "chain" or not (architecture.bins or architecture.repeats):
             return fixed
         return StudentEmbedding(fixed, self.repeated_values if architecture.repeats else None)

@@ -7,12 +7,14 @@ from typing import Any, Protocol, final
 import numpy as np
 import torch
 from torch import Tensor
+from torch.distributions import Gamma, kl_divergence
 
 from dubito.arrays import Array
 from dubito.data.targets import Labels, Target
 from dubito.predictive.classification import Classification
 from dubito.predictive.gaussian import Regression, TargetTransform
 from dubito.predictive.histogram import LOG_SCALE_RANGE, Bins, HistogramRegression, basis_of
+from dubito.predictive.rates import Claims, Portfolio, RateRegression
 from dubito.predictive.task import Task
 from dubito.predictive.value_task import UNBOUNDED, Bounds
 
@@ -200,6 +202,72 @@ class Histogram:
         tilts = torch.cat([location * precision, spikes, precision - 1], dim=-2) / temperature**2
         basis, base = basis_of(self.bins).T, np.log(self.bins.shares)[:, None]
         return (_constant(basis, outputs) @ tilts + _constant(base, outputs)).log_softmax(-2)
+
+
+@final
+@dataclass(frozen=True)
+class Rate:
+    """A count or an amount at each row's exposure, which the network passes on as an output.
+
+    `dubito.predictive.rates` has the formula. A target is encoded over the portfolio's mean, so
+    the first output is the logarithm of its mean at an exposure of 1.
+    """
+
+    portfolio: Portfolio
+
+    @property
+    def n_outputs(self) -> int:
+        return self.portfolio.outputs
+
+    @property
+    def n_scales(self) -> int:
+        return self.portfolio.n_scales
+
+    def task(self, target: Target) -> RateRegression:
+        return RateRegression(self.portfolio, bounds=(0.0, None))
+
+    def encode(self, targets: Array) -> Tensor:
+        return torch.as_tensor((targets / self.portfolio.mean).astype(np.float32))
+
+    def log_prob(self, outputs: Tensor, targets: Tensor, temperature: float = 1.0) -> Tensor:
+        claims = self._claims(outputs, outputs[..., 1].detach(), temperature)
+        logs: Tensor = claims.log_prob(self.portfolio.mean * targets.double())
+        return logs.to(outputs.dtype)
+
+    def kl(self, teacher: Tensor, outputs: Tensor, temperature: float = 1.0) -> Tensor:
+        """At a usual exposure. For a count it is exact only if the two have one frailty."""
+        p, q = (self._claims(each, torch.ones(()), temperature) for each in (teacher, outputs))
+        if self.portfolio.is_count:
+            shape, ratio = 1 / p.frailty, p.variance / (q.frailty + 1 / p.mean)
+            total = p.mean * torch.log(p.mean / q.mean) + (ratio - 1 - ratio.log()) / 2
+            total = total + (p.mean + shape) * torch.log1p((q.mean - p.mean) / (p.mean + shape))
+        else:
+            gammas = [Gamma(k, k / mean, validate_args=False) for _, mean, k in (p.gamma, q.gamma)]
+            of_amount = torch.log(p.gamma[0] / q.gamma[0]) + kl_divergence(*gammas)
+            total = p.log_none.exp() * (p.log_none - q.log_none) + p.gamma[0] * of_amount
+        divergence: Tensor = total.to(outputs.dtype)
+        return divergence
+
+    def prediction(self, outputs: Tensor) -> Tensor:
+        return outputs[..., :1]
+
+    def mean(self, outputs: Tensor, temperature: float) -> Tensor:
+        """[..., row] in the target's units."""
+        means: Tensor = self._claims(outputs, outputs[..., 1], temperature).mean
+        return means.to(outputs.dtype)
+
+    def beta_weights(self, outputs: Tensor, beta: float) -> float:
+        return 1.0
+
+    def marginal_log_prob(self, outputs: Tensor) -> Tensor:
+        return -torch.log1p(self.kl(torch.zeros_like(outputs), outputs))
+
+    def _claims(self, outputs: Tensor, exposure: Tensor, temperature: float) -> Claims:
+        """In float64, since the log-gamma functions of a slight frailty nearly cancel."""
+        location, _, *others = outputs.double().unbind(-1)
+        scales = [scale + math.log(temperature) for scale in others[-self.n_scales :]]
+        parts = [location, exposure.double(), *others[: -self.n_scales], *scales]
+        return self.portfolio.claims(parts, torch)
 
 
 def _constant(values: Array, like: Tensor) -> Tensor:

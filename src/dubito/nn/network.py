@@ -10,7 +10,7 @@ from collections.abc import Hashable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
 from itertools import pairwise
-from typing import Self, final
+from typing import Any, Self, final
 
 import torch
 from torch import Tensor, nn
@@ -22,6 +22,7 @@ from dubito.nn.depth import DepthPosterior, DepthUncertainty
 from dubito.nn.inputs import Batch
 from dubito.nn.layers import Linear, activation, dropout, dropout_mask
 from dubito.nn.likelihoods import LOG_STD_RANGE, Likelihood
+from dubito.nn.stated import StatedEffects
 from dubito.nn.variational import VariationalLinear
 
 OUTPUT_GAIN = 0.1  # small, so that an untrained network is unsure and stopping early is safe
@@ -180,10 +181,11 @@ class Network(nn.Module, ABC):
         embedding: nn.Module,
         body: DepthUncertainty,
         likelihood: Likelihood,
+        stated: StatedEffects | None = None,
     ) -> None:
         super().__init__()
         self.architecture, self.likelihood = architecture, likelihood
-        self.embedding, self.body = embedding, body
+        self.embedding, self.body, self.stated = embedding, body, stated
         shape = (architecture.members, likelihood.n_scales)
         self.log_noise = nn.Parameter(torch.full(shape, _INITIAL_LOG_NOISE))
 
@@ -205,17 +207,23 @@ class Network(nn.Module, ABC):
         self, batch: Batch, sampling: Sampling | None = None, path: Architecture | None = None
     ) -> Tensor:
         """-> [member, depth, draw, row, output]"""
-        path = path or self.architecture
-        return self.with_noise(self.outputs(self.embedding(batch), path, sampling))
+        return self._pass(batch, path or self.architecture, sampling)
 
     def on_own_rows(self, batch: Batch, sampling: Sampling) -> Tensor:
         """Each member of a `joint` table network on its equal part of the batch.
 
         -> [1, depth, draw, row, output]
         """
-        embedded = self.embedding(batch).unflatten(0, (self.architecture.members, -1))
-        outputs = self.with_noise(self.outputs(embedded, self.architecture, sampling))
+        outputs = self._pass(batch, self.architecture, sampling, self.architecture.members)
         return outputs.movedim(0, 2).flatten(2, 3)[None]
+
+    def _pass(
+        self, batch: Any, path: Architecture, sampling: Sampling | None, parts: int | None = None
+    ) -> Tensor:
+        embedded = self.embedding(self.stated.hidden(batch) if self.stated else batch)
+        embedded = embedded.unflatten(0, (parts, -1)) if parts else embedded
+        outputs = self.outputs(embedded, path, sampling)
+        return self.with_noise(self.stated(outputs, batch, parts or 1) if self.stated else outputs)
 
     @abstractmethod
     def outputs(self, embedded: Tensor, path: Architecture, sampling: Sampling | None) -> Tensor:

@@ -7,19 +7,24 @@ from torch import Tensor, nn
 from torch.nn import functional
 
 from dubito.architecture import Architecture, Layer
+from dubito.data.encoded import EncodedTable
 from dubito.nn.depth import DepthUncertainty
 from dubito.nn.embedding import EmbeddedAffine, StudentEmbedding, TableEmbedding
 from dubito.nn.inputs import TableTensors
 from dubito.nn.layers import Linear, activation, dropout_mask
 from dubito.nn.likelihoods import Likelihood
 from dubito.nn.network import Head, Network, Sampling, head_outputs
+from dubito.nn.stated import StatedEffects
 
 _RAMP_GATE = 0.3  # ramps start turned down, so a column stays smooth unless its steps pay
 
 
 @final
 class TableNetwork(Network):
-    """Activations are [member, row, width] from the input block on."""
+    """Activations are [member, row, width] from the input block on.
+
+    It needs the training `rows` if they have a monotone column or an exposure.
+    """
 
     def __init__(
         self,
@@ -27,8 +32,13 @@ class TableNetwork(Network):
         embedding: nn.Module,
         likelihood: Likelihood,
         generator: torch.Generator,
+        rows: EncodedTable | None = None,
     ) -> None:
         features, outputs = embedding.shape[2], head_outputs(architecture, likelihood)  # type: ignore[index]
+        stated = None
+        if rows is not None and not rows.layout.is_free.all():
+            stated = StatedEffects(rows, architecture, likelihood, outputs, generator)
+            outputs += stated.extra_outputs
         width, members = architecture.stream_width or int(features), architecture.members
         head = Head.build(architecture, width, outputs, generator)
         stem: nn.Module = _Unchanged()  # the MLP template of Wang et al. is all head
@@ -44,7 +54,7 @@ class TableNetwork(Network):
                 for i, layer in enumerate(architecture.blocks)
             ]
         body = DepthUncertainty(stem, blocks, head, skips=architecture.skips)
-        super().__init__(architecture, embedding, body, likelihood)
+        super().__init__(architecture, embedding, body, likelihood, stated)
 
     def outputs(self, embedded: Tensor, path: Architecture, sampling: Sampling | None) -> Tensor:
         exits = torch.stack(list(self.body.exits(embedded, path, sampling)), dim=1)

@@ -98,7 +98,10 @@ class Calendar:
 
 @dataclass(frozen=True)
 class Region:
-    """Where the training rows lie, with each column counted by its effect on the answer."""
+    """Where the training rows lie, with each column counted by its effect on the answer.
+
+    A monotone column does not count, or the fallback would turn its effect back towards the mean.
+    """
 
     low: Floats  # [number]
     high: Floats  # [number]
@@ -119,7 +122,7 @@ class Region:
         `slopes` [number] are for one unit, and `swaps` [number + category] for a cell that is
         swapped for another row's. Both are in standard deviations of the target.
         """
-        numbers = filled(table.numbers).astype(np.float64)
+        numbers = filled(table.without_stated().numbers).astype(np.float64)
         ordered = np.sort(numbers, axis=0)
         low, high = ends(ordered)
         slopes = np.maximum(slopes, _LEAST_SLOPE / span(low, high))
@@ -141,7 +144,7 @@ class Region:
         unknown: Floats = np.concatenate([is_gap, table.codes == UNSEEN], axis=1) @ self.unknown
         if not len(self.low):
             return unknown
-        numbers = np.where(is_gap, 0, table.numbers).astype(np.float64)
+        numbers = np.where(is_gap, 0, table.without_stated().numbers).astype(np.float64)
         beyond = numbers - np.minimum(np.maximum(numbers, self.low), self.high)
         by_columns = (beyond * beyond) @ self.slopes**2
         if len(self.gap_slopes):
@@ -172,10 +175,13 @@ class Domain:
         return self.calendar.held(inputs.table)
 
     def timeless(self, inputs: Encoded) -> EncodedTable | None:
-        """The rows as distances are to see them, if they are a table."""
-        if self.calendar is None or inputs.table is None:
-            return inputs.table
-        return self.calendar.timeless(inputs.table)
+        """The rows as distances are to see them, if they are a table. Any exposure is ordinary."""
+        if (table := inputs.table) is None:
+            return None
+        if (exposure := table.layout.exposure) is not None:
+            is_other = np.arange(table.numbers.shape[1]) != exposure
+            table = replace(table, numbers=table.numbers * is_other)
+        return table if self.calendar is None else self.calendar.timeless(table)
 
 
 def _steps_seen(waves: Floats, steps: int) -> int:

@@ -25,14 +25,8 @@ from dubito.predictive.mixture import (
     fit_shifts,
     fit_temperature_and_shifts,
 )
-from dubito.predictive.value_task import (
-    LEVELS,
-    Bounds,
-    ValueSummary,
-    ValueTask,
-    atoms_of,
-    evenly_spread,
-)
+from dubito.predictive.ranks import RankedTask
+from dubito.predictive.value_task import LEVELS, Bounds, ValueSummary, atoms_of
 
 LOG_SCALE_RANGE = (-3.5, 4.0)
 """A narrower scale would only put all the weight on the nearest bin, with a steep gradient."""
@@ -44,7 +38,6 @@ _LARGEST_WHOLE = 1e12
 _REACH = 40.0  # an open end bin stops at this multiple of its mean excess
 _LEAST_EXCESS = 0.25  # of a bin's width, so that its density cannot spike on a repeated value
 _PSEUDO_COUNT = 0.5  # the rows that an empty bin counts for
-_LEAST_RANK = 1e-12
 
 
 class _Shapes(NamedTuple):
@@ -257,16 +250,13 @@ class HistogramMixture:
 
 
 @dataclass(frozen=True)
-class HistogramRegression(ValueTask):
-    """Predicting a number by a distribution over its bins.
-
-    A target's nonconformity is its rank in that distribution. Each end of an interval is conformal
-    by itself (Chernozhukov, Wüthrich and Zhu, 2021), so a spike at one end does not let the other
-    miss twice as often.
-    """
+class HistogramRegression(RankedTask):
+    """Predicting a number by a distribution over its bins."""
 
     bins: Bins
     shifts: Floats | None = None  # [bin] added to the logits
+
+    most_misses = 2.0
 
     @property
     def outputs(self) -> int:
@@ -319,55 +309,37 @@ class HistogramRegression(ValueTask):
         squared, shifts = fit_temperature_and_shifts(raw, self.bins.locate(targets), weights)
         return self.with_temperature(math.sqrt(squared))._shifted(shifts)
 
-    def nonconformity(self, parameters: Floats, targets: Array) -> list[Floats]:
-        return tail_scores(self._ranks(parameters, targets))
-
     def dispersion(self, parameters: Floats) -> Floats:
         deviations = np.abs(self.bins.means - (parameters @ self.bins.means)[:, None])
         mean_deviation: Floats = (parameters * deviations).sum(axis=1)
         return mean_deviation
 
-    def unbounded_quantile(self, parameters: Floats, level: float) -> Floats:
-        level = self._conformal_level(level)
-        before = parameters @ np.triu(np.ones((len(self.bins),) * 2), 1)  # [row, bin] sums up to it
-        k = (before[:, 1:] < level).sum(axis=1, keepdims=True)
-        share, start = (np.take_along_axis(part, k, axis=1) for part in (parameters, before))
-        return self.bins.values(k, (level - start) / np.maximum(share, 1e-30))[:, 0]
-
-    def standardised(self, summary: ValueSummary, targets: Array) -> Floats:
-        ranks = self._ranks(summary.parameters, targets).clip(_LEAST_RANK, 1 - _LEAST_RANK)
-        return np.array([*map(NormalDist().inv_cdf, ranks.tolist())])
-
-    def _conformal_level(self, level: float) -> float:
-        """The level at which to read a distribution, so that its quantile at `level` is conformal.
-
-        With too few rows, the outermost rank is extended in proportion.
-        """
-        below, above = self.held_out.tails
-        tail, share = (above, 1 - level) if level > 0.5 else (below, level)
-        if math.isfinite(bar := tail.bar(share)):
-            beyond = 1 / (1 + math.exp(bar))
-        else:
-            beyond = min((tail.rows + 1) / (1 + math.exp(tail.bars[0])), 1.0) * share
-        return 1 - beyond if level > 0.5 else beyond
-
-    def _ranks(self, probabilities: Floats, targets: Array) -> Floats:
-        """[row] the probability below each target, with ties spread evenly: uniform if right."""
+    def ranks_around(self, parameters: Floats, targets: Array) -> tuple[Floats, Floats]:
         k, (below, up_to) = self.bins.locate(targets), self.bins.fractions(targets)
-        within = below + (up_to - below) * evenly_spread(len(k))
-        before = (probabilities * (np.arange(len(self.bins)) < k[:, None])).sum(axis=1)
-        ranks: Floats = before + within * probabilities[np.arange(len(k)), k]
-        return ranks
+        before = (parameters * (np.arange(len(self.bins)) < k[:, None])).sum(axis=1)
+        share = parameters[np.arange(len(k)), k]
+        return before + below * share, before + up_to * share
+
+    def nominal_quantile(self, parameters: Floats, level: Floats | float) -> Floats:
+        k, start, share = self._bin_at(parameters, level)
+        return self.bins.values(k, (level - start) / np.maximum(share, 1e-30))
+
+    def step_at(self, parameters: Floats, level: Floats | float) -> tuple[Floats, Floats]:
+        """Only a bin of one value counts as a step."""
+        k, start, share = self._bin_at(parameters, level)
+        is_step = looked_up(k, np.diff(self.bins.edges)) <= float(self.bins.is_whole)
+        return np.where(is_step, start, level), np.where(is_step, start + share, level)
+
+    def _bin_at(self, parameters: Floats, level: Floats | float) -> tuple[Ints, Floats, Floats]:
+        """[row] the bin that holds the quantile, the probability before it, and its own."""
+        before = parameters @ np.triu(np.ones((len(self.bins),) * 2), 1)  # [row, bin]
+        levels = level if isinstance(level, float) else level[:, None]
+        k = (before[:, 1:] < levels).sum(axis=1, keepdims=True)
+        start, share = (np.take_along_axis(part, k, axis=1) for part in (before, parameters))
+        return k[:, 0], start[:, 0], share[:, 0]
 
     def _shifted(self, shifts: Floats) -> Self:
         return replace(self, shifts=shifts if self.shifts is None else self.shifts + shifts)
-
-
-def tail_scores(ranks: Floats) -> list[Floats]:
-    """The nonconformity of these ranks in the lower tail, and in the upper."""
-    ranks = ranks.clip(_LEAST_RANK, 1 - _LEAST_RANK)
-    log_odds = np.log(ranks / (1 - ranks))
-    return [-log_odds, log_odds]
 
 
 def _located(edges: Floats, y: Floats) -> Ints:

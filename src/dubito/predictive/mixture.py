@@ -91,6 +91,15 @@ def fallback(remoteness: Floats) -> tuple[Floats, Floats]:
     return np.exp(-((remoteness / _FALLBACK_SCALE) ** 2)), remoteness / (1 + remoteness)
 
 
+def kept_by_classes(remoteness: Floats) -> Floats:
+    """[row] the weight that a network keeps if its answers cannot widen, as classes cannot.
+
+    Giving a share s to the marginal adds about 2s of variance.
+    """
+    kept, variance = fallback(remoteness)
+    return kept * (1 - variance / 2)
+
+
 class _Softmax(NamedTuple):
     """Each class against the likeliest of its component."""
 
@@ -170,11 +179,7 @@ class ClassMixture:
     @cached_property
     def kept(self) -> Floats | None:
         """[row] the weight of the components together; None if it is 1 for all rows."""
-        if self.remoteness is None:
-            return None
-        # Classes cannot widen. Giving a share s to the base rates adds about 2s of variance.
-        kept, variance = fallback(self.remoteness)
-        return kept * (1 - variance / 2)
+        return None if self.remoteness is None else kept_by_classes(self.remoteness)
 
     @property
     def _base_rates(self) -> Floats:

@@ -86,7 +86,7 @@ class Task(ABC, Generic[Summary]):
 
     @abstractmethod
     def expectations(self, summary: Summary) -> Floats:
-        """[row, class] the probabilities, or [row, 1] the mean."""
+        """[row, class] the probabilities, or [row, 1] the mean, for a unit of any exposure."""
 
     @abstractmethod
     def answers(self, summary: Summary, policy: Policy) -> Answers:

@@ -64,6 +64,11 @@ def clipped(values: Floats, bounds: Bounds) -> Floats:
     return values if high is None else np.minimum(values, high)
 
 
+def shares_of_misses(coverage: float, scores: int) -> list[float]:
+    """What each of a task's nonconformity `scores` may miss, for an interval to cover so much."""
+    return [1 - coverage] if scores == 1 else [*[(1 - coverage) / 2] * 2, 1 - coverage][:scores]
+
+
 def described(bounds: Bounds) -> str:
     """As in `from 0 to 1`; empty if there are none."""
     low, high = bounds
@@ -125,7 +130,7 @@ class ValueTask(Task[ValueSummary]):
 
     @abstractmethod
     def nonconformity(self, parameters: Floats, targets: Array) -> list[Floats]:
-        """Each [row]: one score for both tails, or one for the lower and one for the upper."""
+        """Each [row]: a score for each tail, the lower first; one for both; or all three."""
 
     @abstractmethod
     def dispersion(self, parameters: Floats) -> Floats:
@@ -151,7 +156,8 @@ class ValueTask(Task[ValueSummary]):
         self, summary: ValueSummary, targets: Array, design: Design, coverage: float
     ) -> Self:
         scores = self.nonconformity(parameters := summary.parameters, targets)
-        tails = [Thresholds.of(each, design, (1 - coverage) / len(scores)) for each in scores]
+        pairs = zip(scores, shares_of_misses(coverage, len(scores)), strict=True)
+        tails = [Thresholds.of(each, design, share) for each, share in pairs]
         held_out = HeldOutValues.of(tails, parameters, self.dispersion(parameters), design.weights)
         return replace(self, held_out=held_out)
 
@@ -165,7 +171,7 @@ class ValueTask(Task[ValueSummary]):
     def quantiles(self, parameters: Floats, levels: Sequence[float], asked: str = "") -> Floats:
         """[row, level] in the target's units. A warning names them as `asked`."""
         outermost, tails = max(levels, key=lambda level: abs(level - 0.5)), self.held_out.tails
-        misses = 2 / len(tails) * min(outermost, 1 - outermost)  # above one threshold
+        misses = 2 / len(tails[:2]) * min(outermost, 1 - outermost)  # above one threshold
         if not allowed_misses(tails[0].rows, 1 - misses):
             available = rows_available(tails[0].rows, self.held_out_rows)
             warn(
@@ -181,8 +187,12 @@ class ValueTask(Task[ValueSummary]):
         if policy.per_class or policy.max_error is not None:
             option = "per_class" if policy.per_class else "max_error"
             raise InputError(f"{option} is for classifiers. For a regressor, use max_width.")
-        ends = (1 - policy.coverage) / 2, (1 + policy.coverage) / 2
-        return self.quantiles(parameters, ends, f"coverage={policy.coverage}")
+        return self.interval_at(parameters, policy.coverage)
+
+    def interval_at(self, parameters: Floats, coverage: float) -> Floats:
+        """[row, 2] between two quantiles that leave equal tails."""
+        ends = (1 - coverage) / 2, (1 + coverage) / 2
+        return self.quantiles(parameters, ends, f"coverage={coverage}")
 
     def check_bounds(self, targets: Array) -> None:
         """Warn of targets that no answer can reach."""
