@@ -202,8 +202,8 @@ def _best(data: TrainingSet, rows: Ints, bounds: Bounds, run: Run) -> str:
     noise = 1.0 if has_atoms or not blind else max(np.nanmin(scores) / blind, _MARGIN)
     if gaussian == "asinh" and noise > _MOSTLY_NOISE:
         scores[0] *= 1 + _MARGIN  # its mean would rest on the shape of a tail, so it loses a tie
-    else:
-        scores[0] *= 1 - _MARGIN / noise  # with little noise, a network may outdo the bins' widths
+    else:  # with little noise, a network may outdo the bins' widths, but an atom's bin has none
+        scores[0] *= 1 - _MARGIN / noise * np.isin(y, atoms_of(y), invert=True).mean()
     return names[int(np.nanargmin(scores))]
 
 

@@ -101,6 +101,7 @@ class _Blend(NamedTuple):
     """The components together, one wider Gaussian about their mean, and the marginal."""
 
     shares: Floats  # [3, row]
+    kept: Floats  # [row] the first two together, without the rounding of their split
     center: Floats  # [row] of the first two, in z
     wider: Floats  # [row] the second's standard deviation, in z
     added: Floats  # [row] the variance in z that it adds to the first two together
@@ -198,7 +199,7 @@ class GaussianMixture:
         """[row, 5] these parts of the summary, after the fallback."""
         blend = self._blend
         assert blend is not None
-        kept, marginal = blend.shares[0] + blend.shares[1], blend.marginal
+        kept, marginal = blend.kept, blend.marginal
         apart = center - marginal.center
         beyond = blend.shares[2] * (marginal.spread**2 + kept * apart**2)
         spread = np.sqrt(kept * (spread**2 + blend.added) + beyond)
@@ -216,7 +217,7 @@ class GaussianMixture:
         widened = kept * added / (added + variance)
         shares = np.maximum(np.column_stack([kept - widened, widened, 1 - kept]).T, 0)
         center, wider = self.weights @ self.means, np.sqrt(2 * variance + added)
-        return _Blend(shares, center, wider, added, self.marginal)
+        return _Blend(shares, kept, center, wider, added, self.marginal)
 
     def _blended_moments(
         self, blend: _Blend, own_mean: Floats, noise: Floats, own_epistemic: Floats
@@ -225,7 +226,8 @@ class GaussianMixture:
         (first, second, third), marginal, unit = blend.shares, blend.marginal, self.transform.unit
         wider = blend.center[None], blend.wider[None], np.ones(1)
         wider_mean, wider_std, _ = self.transform.moments(*wider)
-        mean = first * own_mean + second * wider_mean + third * marginal.mean
+        # In this form, with no knee, the noise does not reach even the last bit of a monotone mean.
+        mean = blend.kept * own_mean + second * (wider_mean - own_mean) + third * marginal.mean
 
         def squared(length: Floats | float) -> Floats:
             return np.minimum(np.abs(length / unit), _LARGEST_SQUARED) ** 2
@@ -237,7 +239,7 @@ class GaussianMixture:
             + third * (squared(marginal.std) + squared(marginal.mean - mean))
         )
         epistemic_std = unit * np.minimum(np.sqrt(epistemic), _LARGEST / max(unit, 1.0))
-        return mean, np.sqrt(first + second) * noise, epistemic_std
+        return mean, np.sqrt(blend.kept) * noise, epistemic_std
 
     def _member_means(self) -> Floats:
         """[component, row] the mean of the member that each component belongs to."""

@@ -18,7 +18,7 @@ from dubito import Classifier, Regressor, metrics
 from dubito.arrays import Floats
 from dubito.export.c_file import CModel
 from dubito.export.compiling import built
-from dubito_bench.datasets import Split, load_arena
+from dubito_bench.datasets import Split, load_arena, row_hashes
 from dubito_bench.peers import catboost
 from dubito_bench.report import NOT_RUN, cell, means_table, paragraphs, table
 from dubito_bench.results import Results
@@ -160,6 +160,8 @@ def intervals(workspace: Workspace, seed: int, table: str, method: str) -> Figur
         model = _fitted(Regressor, split, seed, column_types=_TATE if table == "tate" else None)
         ends = model.predict_interval(split.X_test, _COVERAGE)
         even = model.predict_quantiles(split.X_test, _TAILS)
+        is_new = ~row_hashes(split.X_test).isin(row_hashes(split.X_train)).to_numpy()
+        figures["coverage_without_copies"] = metrics.interval_coverage(y[is_new], ends[is_new])
         figures["equal_tails_coverage"] = metrics.interval_coverage(y, even)
         figures["equal_tails_score"] = metrics.interval_score(y, even, _COVERAGE)
     else:
@@ -284,7 +286,7 @@ def _report(results: Results) -> str:
     of_counts = ("actual_over_expected", "coverage_shortest", "coverage_longest")
     awkward = product(("sizes", "tate"), ("dubito", "catboost"))
     by_table = {f"{name}, {how}": results.where(table=name, method=how) for name, how in awkward}
-    of_intervals = ("coverage", "width", "interval_score")
+    of_intervals = ("coverage", "coverage_without_copies", "width", "interval_score")
     of_intervals += ("equal_tails_coverage", "equal_tails_score")
     totals = ("pairs", *(f"wrong_in_{route}" for route in _ROUTES))
     swept = [
@@ -302,7 +304,8 @@ def _report(results: Results) -> str:
         table(["", "pairs", "in Python", "in ONNX", "in C", "largest, as a share"], swept),
         f"### Intervals at {_COVERAGE}",
         means_table(by_table, of_intervals).replace(NOT_RUN, ""),
-        "The equal tails are our quantiles at 0.05 and 0.95.",
+        "A copy is a test row with the inputs of a training row. The equal tails are our "
+        "quantiles at 0.05 and 0.95.",
     )
 
 
