@@ -42,9 +42,10 @@ _FEW_NUMBERS, _RANGES = 10, 5  # a column of more numbers is divided into ranges
 _RESAMPLES, _MOST_RESAMPLED_ROWS, _MOST_RESAMPLED_CLASSES = 50, 3000, 20
 _MOST_DRIFT_ROWS = 20_000
 _SHARES = ("accuracy", "coverage", "accepted", "unfamiliar")
-_UP_TO_ONE = ("f1", "auroc", "ece", "rce", "tce", "coverage_")  # the beginnings of names
+_UP_TO_ONE = ("f1", "auroc", "ece", "rce", "tce", "gini", "coverage_")  # the beginnings of names
 # The two that can be marked as faults come first, where a narrow window still shows them.
-_BY_SLICE = ("coverage", "unfamiliar", "cost", "accuracy", "auroc", "rmse", "accepted")
+_BY_SLICE: tuple[str, ...] = ("coverage", "unfamiliar", "actual_over_expected")
+_BY_SLICE += ("cost", "accuracy", "auroc", "rmse", "gini", "accepted")
 
 
 @dataclass(frozen=True, eq=False)
@@ -214,7 +215,7 @@ class Evidence:
         ).dropna(axis=1, thresh=_RESAMPLES // 2 + 1)
         for name in (scores.keys() - found.keys()) & {*resampled}:
             half = Z * resampled[name].std() * np.sqrt(size / len(groups))
-            least = -np.inf if name == "nll" and not classes else 0
+            least = -np.inf if name in ("nll", "gini") and not classes else 0
             most = 1 if name.startswith(_UP_TO_ONE) else np.inf
             found[name] = max(scores[name] - half, least), min(scores[name] + half, most)
         return found
@@ -245,6 +246,13 @@ class Evidence:
         if not self.is_new or self.model.profile is None or self.rows < drift.FEWEST_ROWS:
             return None
         return drift.drift(self.model, [self.some(_MOST_DRIFT_ROWS).inputs])
+
+    def by_chance(self, rows: Ints) -> float:
+        """How far chance alone moves these rows' actual over expected, 95% of the time."""
+        weights, summary = self.weights[rows], self.outcomes.summary
+        return float(
+            Z * np.linalg.norm(weights * summary.std[rows]) / (weights @ summary.mean[rows])
+        )
 
     def some(self, most: int) -> Sample:
         """A random sample of the rows, the same each time."""

@@ -19,6 +19,7 @@ from dubito.arrays import Array, Bools, Floats, Ints
 from dubito.data.encoded import EncodedImages, EncodedTensors
 from dubito.display import format_score
 from dubito.errors import DubitoWarning
+from dubito.predictive.rates import RateRegression
 from dubito.review.effects import Effect, each_column_shuffled
 from dubito.review.evidence import FEWEST_ROWS, Evidence, Z, wilson
 
@@ -208,7 +209,45 @@ def value_plots(evidence: Evidence) -> list[Plot]:
     return [
         Plot(means, "Predicted against actual", means_caption),
         Plot(misses, "Where the intervals miss", misses_caption),
+        *([_lift_plot(evidence)] if isinstance(evidence.model.task, RateRegression) else []),
     ]
+
+
+def lift(evidence: Evidence) -> tuple[Floats, Floats, Floats]:
+    """[band] the expected and the actual rate, and what chance explains of their difference.
+
+    The bands have about equal exposures, and run from the lowest predicted rates to the highest.
+    """
+    rates, mean = evidence.outcomes.expectations[:, 0], evidence.outcomes.summary.mean
+    order, exposures = np.argsort(rates, kind="stable"), evidence.weights * mean / rates
+    shares, count = exposures[order].cumsum() / exposures.sum(), len(_equal_bins(rates))
+    starts = [0]
+    for start in np.searchsorted(shares, np.arange(1, count) / count):
+        if starts[-1] + FEWEST_ROWS <= start <= len(order) - FEWEST_ROWS:  # or rows would show
+            starts.append(start)
+    bands = np.split(order, starts[1:])
+    expected, actual = (
+        np.array([evidence.weights[rows] @ totals[rows] / exposures[rows].sum() for rows in bands])
+        for totals in (mean, evidence.sample.targets)
+    )
+    return expected, actual, expected * [*map(evidence.by_chance, bands)]
+
+
+def _lift_plot(evidence: Evidence) -> Plot:
+    expected, actual, margins = lift(evidence)
+    bands = 1 + np.arange(len(actual))
+    axes = new_axes(xlabel="Band of exposure, lowest predicted rate first", ylabel="Rate")
+    axes.bar(bands, actual, color=GREY, label="Actual")
+    axes.errorbar(bands, expected, margins, color=BLUE, elinewidth=1, label="Expected", **_DOTS)
+    axes.set(xticks=bands, ylim=(0, None))
+    axes.legend()
+    caption = (
+        f"From the first band to the last, the actual rate goes from {format_score(actual[0], 3)} "
+        f"to {format_score(actual[-1], 3)} for a unit of exposure, and the expected one from "
+        f"{format_score(expected[0], 3)} to {format_score(expected[-1], 3)}. The blue lines show "
+        "how far chance alone moves a band, 95% of the time."
+    )
+    return Plot(axes, "Lift", caption)
 
 
 def _equal_bins(values: Floats) -> list[Ints]:
