@@ -1,26 +1,49 @@
-"""A skewed regression with intervals: most customers claim nothing, and a few claim a lot."""
+"""Pricing motor policies: a claim rate for each year of cover, and then the size of a claim."""
 
 import numpy as np
 import pandas as pd
 
 import dubito
 
-rng, rows = np.random.default_rng(0), 5000
-X = pd.DataFrame({"age": rng.integers(18, 85, rows), "smoker": rng.random(rows) < 0.2})
-risk = (X["age"] - 50) / 20 + X["smoker"]
-y = (rng.logistic(size=rows) < risk - 0.5) * rng.lognormal(6 + risk / 2, 0.8)
-X_train, y_train, X_test, y_test = X[:2000], y[:2000], X[2000:], y[2000:]
+rng, rows = np.random.default_rng(0), 12_000
+policies = pd.DataFrame(
+    {
+        "age": rng.integers(18, 85, rows),
+        "value": rng.lognormal(9.5, 0.5, rows).round(),
+        "region": rng.choice(["city", "town", "country"], rows),
+        "years": rng.uniform(0.02, 1, rows),
+    }
+)
+age, value, region, years = (column for _, column in policies.items())
+rate = np.exp(-1 - (age - 40) / 40 + 0.3 * np.log(value / 13_000) + 0.4 * (region == "city"))
+claims = rng.poisson(rate * years)
+costs = rng.gamma(2 * claims, value / 20)  # of all a policy's claims, so mostly 0
+train, test = slice(8000), slice(8000, None)
 
-# The fit finds the spike at zero and the bound, and chooses a likelihood to suit them.
-model = dubito.Regressor(effort="quick", random_state=0).fit(X_train, y_train)
+# The rate never rises with age, and never falls with the car's value.
+frequency = dubito.Regressor(monotone={"age": -1, "value": +1}, effort="quick", random_state=0)
+frequency.fit(policies[train], claims[train], exposure="years")
 
-lower, upper = model.predict_interval(X_test, coverage=0.9).T
-print(f"Covered: {((lower <= y_test) & (y_test <= upper)).mean():.1%}. Lowest end: {lower.min()}.")
-print(f"Predicted total over true total: {model.predict(X_test).sum() / y_test.sum():.2f}")
+expected, exposure = frequency.predict(policies[test]), years[test]
+print(f"Actual over expected: {claims[test].sum() / expected.sum():.3f}")
+print(f"Poisson deviance: {dubito.metrics.deviance(claims[test], expected, exposure=exposure):.3f}")
+print(f"Gini: {dubito.metrics.gini(claims[test], expected, exposure=exposure):.3f}")
+frequency.report("claims.html", policies[test], claims[test], by="region")  # with the lift
+frequency.export_onnx("claims.onnx")
 
-# The last customer's age is a typing error.
-customers = pd.DataFrame({"age": [25, 75, 750], "smoker": [False, True, True]})
-answers = model.assess(customers, max_width=3000, reasons=True)
-answers[["median", "q_0.99"]] = model.predict_quantiles(customers, [0.5, 0.99])
-shown = answers[["prediction", "median", "lower", "upper", "q_0.99", "decision", "reason"]]
-print(shown.round().to_string())
+# The mean cost of a claim is a rate too, whose exposure is the number of claims.
+claimed = (
+    policies.drop(columns="years").assign(claims=claims, cost=costs)[train].query("claims > 0")
+)
+severity = dubito.Regressor(monotone={"value": +1}, effort="quick", random_state=0)
+severity.fit(claimed.drop(columns="cost"), claimed["cost"], exposure="claims")
+
+# One day, one year, an older driver, and an age that is a typing error.
+quotes = pd.DataFrame(
+    {"age": [20, 20, 60, 600], "value": 15_000, "region": "city", "years": [1 / 365, 1, 1, 1]}
+)
+answers = frequency.assess(quotes, reasons=True)
+answers["premium"] = answers["prediction"] * severity.predict(quotes.assign(claims=1))
+print(
+    answers[["prediction", "lower", "upper", "premium", "decision", "reason"]].round(3).to_string()
+)

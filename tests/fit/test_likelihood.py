@@ -117,7 +117,9 @@ def test_counts_are_learnt_saved_exported_and_reported(tmp_path):
     quantiles = model.predict_quantiles(X, [0.05, 0.5, 0.95])
     assert (quantiles == quantiles.round()).all()
     assert quantiles.min() == 0
-    assert (quantiles[:, ::2] == model.predict_interval(X)).all()
+    intervals = model.predict_interval(X)  # an upper end takes the misses that 0 leaves
+    assert (np.diff(intervals) < np.diff(quantiles[:, ::2])).mean() > 0.5
+    assert 0.88 < dubito.metrics.interval_coverage(y, intervals) < 0.93
     assert np.abs(quantiles[:, 1] - stats.poisson.median(rate)).mean() < 0.2
 
     far = pd.DataFrame({"a": [500.0, 0.0], "b": [0.0, 0.0]})
