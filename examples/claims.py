@@ -5,7 +5,7 @@ import pandas as pd
 
 import dubito
 
-rng, rows = np.random.default_rng(0), 12_000
+rng, rows = np.random.default_rng(0), 8000
 policies = pd.DataFrame(
     {
         "age": rng.integers(18, 85, rows),
@@ -18,7 +18,7 @@ age, value, region, years = (column for _, column in policies.items())
 rate = np.exp(-1 - (age - 40) / 40 + 0.3 * np.log(value / 13_000) + 0.4 * (region == "city"))
 claims = rng.poisson(rate * years)
 costs = rng.gamma(2 * claims, value / 20)  # of all a policy's claims, so mostly 0
-train, test = slice(8000), slice(8000, None)
+train, test = slice(5000), slice(5000, None)
 
 # The rate never rises with age, and never falls with the car's value.
 frequency = dubito.Regressor(monotone={"age": -1, "value": +1}, effort="quick", random_state=0)

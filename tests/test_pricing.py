@@ -192,6 +192,12 @@ def test_what_cannot_be_kept_is_refused(parameters, exposure, target, message):
         kind(**parameters).fit(X, (y | dict(X))[target], exposure=exposure)
 
 
+def test_an_exposure_is_not_a_weight_too():
+    X, _, y = policies(50, 0)
+    with pytest.raises(InputError, match="counts for more already"):
+        Regressor().fit(X, y["counts"], sample_weight="exposure", exposure="exposure")
+
+
 def test_a_checkpoint_is_not_resumed_under_other_directions(tmp_path):
     X, _, y = policies(100, 0)
     model = Classifier(**BRIEF, monotone={"age": 1}, checkpoint_dir=tmp_path).fit(X, y["labels"])

@@ -179,9 +179,8 @@ class TrainingSet:
     ) -> Self:
         """Leaves out rows without a target or a weight, and learns the schema from the rest."""
         markers, column_types = as_markers(missing), with_exposure(column_types, exposure)
-        kinds = column_types.values() if isinstance(column_types, Mapping) else ()
-        if (monotone := as_directions(monotone)) or ExposureColumn.kind in kinds:
-            _check_can_keep_effects(X, reader)
+        monotone = as_directions(monotone)
+        _check_can_keep_effects(X, reader, column_types, monotone, sample_weight)
         rows, learn = reader(X, column_types, image_size, markers)
         check_aligned(X, y, "y")
         y = one_per_row(None, as_series(y), "y", len(rows))
@@ -331,7 +330,20 @@ def _copies(rows: Any, schema: Schema, inputs: Encoded) -> Ints:
     return pd.factorize(pd.MultiIndex.from_arrays(parts))[0] if parts[1:] else parts[0]
 
 
-def _check_can_keep_effects(X: Any, reader: Reader) -> None:
+def _check_can_keep_effects(
+    X: Any, reader: Reader, column_types: ColumnTypes, monotone: dict[str, int], sample_weight: Any
+) -> None:
+    kinds = column_types if isinstance(column_types, Mapping) else {}
+    if not monotone and ExposureColumn.kind not in kinds.values():
+        return
+    if (
+        isinstance(sample_weight, pd.Series)
+        and kinds.get(sample_weight.name) == ExposureColumn.kind
+    ):
+        raise InputError(
+            f"Column {sample_weight.name!r} is the exposure, so a longer row counts for more "
+            "already. Leave out --weight (sample_weight)."
+        )
     if reader is not as_raw:
         raise InputError(
             "monotone and exposure hold by the way that dubito builds its own networks, so yours "

@@ -12,6 +12,7 @@ from collections.abc import Iterable
 from dataclasses import dataclass, replace
 from functools import cached_property
 from itertools import pairwise
+from numbers import Real
 from statistics import NormalDist
 from typing import NamedTuple, Self
 
@@ -333,7 +334,7 @@ class HistogramRegression(RankedTask):
     def _bin_at(self, parameters: Floats, level: Floats | float) -> tuple[Ints, Floats, Floats]:
         """[row] the bin that holds the quantile, the probability before it, and its own."""
         before = parameters @ np.triu(np.ones((len(self.bins),) * 2), 1)  # [row, bin]
-        levels = level if isinstance(level, float) else level[:, None]
+        levels = level if isinstance(level, float | Real) else level[:, None]
         k = (before[:, 1:] < levels).sum(axis=1, keepdims=True)
         start, share = (np.take_along_axis(part, k, axis=1) for part in (before, parameters))
         return k[:, 0], start[:, 0], share[:, 0]

@@ -175,11 +175,13 @@ class RateMixture:
 
     def location(self) -> Floats:
         """The mean log rate."""
-        return (self.weights @ self.outputs[0])[:, None]
+        location: Floats = self.weights @ self.outputs[0]
+        return location[:, None]
 
     def disagreement(self) -> Floats:
         """Standard deviation of the components' log rates."""
-        return np.sqrt(self.weights @ (self.outputs[0] - self.weights @ self.outputs[0]) ** 2)
+        std: Floats = np.sqrt(self.weights @ (self.outputs[0] - self.location().T) ** 2)
+        return std
 
     def uncertainty(self) -> Floats:
         """That, together with the frailty."""

@@ -57,7 +57,7 @@ def _load(workspace: Workspace, name: str, seed: int) -> Split:
     if name == "counts":
         X, y = rows[[*_RATING, "exposure"]], rows["numclaims"]
     elif name == "sizes":
-        X, y = (rows.loc[rows["clm"] > 0, columns] for columns in (_RATING, "claimcst0"))
+        X, y = rows.loc[rows["clm"] > 0, _RATING], rows.loc[rows["clm"] > 0, "claimcst0"]
     else:
         X, y = rows[[*_TATE]].fillna("unknown"), rows["year"]
     strata = y > 0 if name == "counts" else None
@@ -171,7 +171,7 @@ def intervals(workspace: Workspace, seed: int, table: str, method: str) -> Figur
         "coverage": metrics.interval_coverage(y, ends),
         "width": metrics.interval_width(ends),
         "interval_score": metrics.interval_score(y, ends, _COVERAGE),
-        "block_losses": [metrics.interval_score(*block, _COVERAGE) for block in blocks],
+        "block_losses": [metrics.interval_score(own, e, _COVERAGE) for own, e in blocks],
     }
 
 
@@ -286,8 +286,8 @@ def _report(results: Results) -> str:
     of_counts = ("actual_over_expected", "coverage_shortest", "coverage_longest")
     awkward = product(("sizes", "tate"), ("dubito", "catboost"))
     by_table = {f"{name}, {how}": results.where(table=name, method=how) for name, how in awkward}
-    of_intervals = ("coverage", "coverage_without_copies", "width", "interval_score")
-    of_intervals += ("equal_tails_coverage", "equal_tails_score")
+    of_intervals = ["coverage", "coverage_without_copies", "width", "interval_score"]
+    of_intervals += ["equal_tails_coverage", "equal_tails_score"]
     totals = ("pairs", *(f"wrong_in_{route}" for route in _ROUTES))
     swept = [
         [name, *(cell(own, total, 0) for total in totals), f"{own.mean('largest_fall'):.1g}"]
