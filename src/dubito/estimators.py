@@ -60,6 +60,7 @@ class _Estimator(BaseEstimator):  # type: ignore[misc]
         coverage: float = 0.9,
         false_alarm: float | None = None,
         column_types: Mapping[Any, str] | None = None,
+        monotone: Mapping[Any, int] | None = None,
         missing: Sequence[str | float] = (),
         always_familiar: Sequence[Any] = (),
         bounds: str | tuple[float | None, float | None] = "auto",
@@ -90,6 +91,8 @@ class _Estimator(BaseEstimator):  # type: ignore[misc]
                 0.01 on a table, where the rows allow it, and else up to 0.05: see `false_alarm_`.
             column_types: Overrules how columns are read, as in `{"zip": "category"}`. The kinds
                 are `number`, `category`, `date`, `id` and `ignore`.
+            monotone: Numbers against whose direction the mean, or the probability of the second of
+                two labels, never moves: `{"age": -1, "value": +1}`.
             missing: Your own markers for a gap, in any column or the target: `("***", -200)`.
             always_familiar: Columns whose new values are expected, such as a model year. They never
                 make a row unfamiliar, nor a batch drifted. A number is held to its training range.
@@ -129,6 +132,7 @@ class _Estimator(BaseEstimator):  # type: ignore[misc]
         self.coverage = coverage
         self.false_alarm = false_alarm
         self.column_types = column_types
+        self.monotone = monotone
         self.missing = missing
         self.always_familiar = always_familiar
         self.bounds = bounds
@@ -152,6 +156,7 @@ class _Estimator(BaseEstimator):  # type: ignore[misc]
         groups: Any = None,
         *,
         time: Any = None,
+        exposure: Any = None,
         unfamiliar: Any = None,
         calibration: Any = None,
         subgroups: Any = None,
@@ -166,6 +171,8 @@ class _Estimator(BaseEstimator):  # type: ignore[misc]
                 guarantees. A column that either names is no input, unless `column_types` has it.
             time: A column's name, or a date or number for each row. The latest rows then
                 validate and calibrate, as suits a model for later ones.
+            exposure: The column of `X` to which a regressor's mean is in proportion, such as the
+                years of a policy. The target is then a count or an amount, and not a rate.
             unfamiliar: Examples of rows that must be refused, in the form of `X`. They teach the
                 detector and never become a class. The share that it catches, with each held out,
                 is `held_out_scores_["known_bad_caught"]`.
@@ -186,7 +193,7 @@ class _Estimator(BaseEstimator):  # type: ignore[misc]
         whole, given = _by_row(X, seed, y=y, sample_weight=sample_weight, groups=groups, time=time)
         X, given = self._without_role_columns(whole, given)
         with Job.open(parameters, started, self.verbose) as job:
-            data = job.prepare(X, target_type=self._target_type, **given)
+            data = job.prepare(X, target_type=self._target_type, exposure=exposure, **given)
             data = with_subgroups(data, whole, subgroups)
             if unfamiliar is not None:
                 examples, _ = unstreamed(unfamiliar, seed=seed)
@@ -638,7 +645,7 @@ class Regressor(RegressorMixin, _Estimator):  # type: ignore[misc]
         return self._fitted().interval(self._rows(X), self._with_own_rates(coverage)["coverage"])
 
     def predict_quantiles(self, X: Any, quantiles: Sequence[float]) -> Floats:
-        """[row, level] calibrated quantiles. Those at 0.05 and 0.95 are the interval at 0.9."""
+        """[row, level] calibrated quantiles. Those at 0.05 and 0.95 cover at least 0.9."""
         return self._fitted().quantiles(self._rows(X), quantiles)
 
     def score(self, X: Any, y: Any = None, sample_weight: Any = None) -> float:

@@ -37,6 +37,7 @@ class Parameters:
 
     options: FitOptions
     column_types: Mapping[Any, str] | None = None
+    monotone: Mapping[Any, int] | None = None
     missing: Any = ()
     image_size: ImageSize | None = None
     backbone: Any = None
@@ -85,6 +86,7 @@ class Parameters:
         return {k: tuple(v) if isinstance(v, list) else v for k, v in stored.items()} | {
             "backbone": stored.get("backbone") or model.schema.backbone,  # a folder's frozen graph
             "column_types": dict(stored.get("column_types", ())) or None,
+            "monotone": getattr(model.schema, "monotone", None) or None,
             "config": Config.from_json(config) if (config := stored.get("config")) else None,
             "coverage": model.coverage,
             "false_alarm": model.false_alarm if has_stated_rate(model) else None,
@@ -165,6 +167,7 @@ class Job:
 
             given["reader"] = partial(for_own_network, is_trained=knows_its_inputs(options))
         given |= {name: getattr(parameters, name) for name in ("column_types", "missing")}
+        given["monotone"] = parameters.monotone
         data = TrainingSet.prepare(X, y, image_size=parameters.image_size, **given)
         return with_familiar(data, parameters.always_familiar)
 

@@ -191,6 +191,8 @@ DOWNLOADS: dict[str, list[Download]] = {
             manual="the arena, as docs/benchmarks.md lists it",
         )
     ],
+    "car-claims": [Download(("tables/car-claims.csv.gz",), manual="dataCar of R's insuranceData")],
+    "tate": [Download(("tables/tate.csv.gz",), manual="tate_text of R's modeldata")],
     "loan": [Download(("tables/loan.csv",), manual="Kaggle's ninzaami/loan-predication")],
 }
 

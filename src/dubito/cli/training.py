@@ -76,6 +76,9 @@ class Roles:
         str | None,
         Option(metavar="COL", help="When each row happened. The latest validate and calibrate."),
     ] = None
+    exposure: Annotated[
+        str | None, Option(metavar="COL", help="The mean is in proportion to this, such as years.")
+    ] = None
 
     def __post_init__(self) -> None:
         if self.task not in ("auto", *_TARGET_TYPES):
@@ -97,7 +100,9 @@ class Roles:
         given |= {k: find_column(columns, name) for k, name in named.items() if name is not None}
         if self.task != "auto":
             return self.task, given, f"Task: {self.task} of {y.name!r} (as asked)."
-        if y.name == dataset.target and dataset.has_classes:
+        if self.exposure is not None:
+            task, reason = "regression", "it has an exposure"
+        elif y.name == dataset.target and dataset.has_classes:
             task, reason = "classification", f"the images have {y.nunique():,} labels"
         else:
             task, reason = infer_task(y)
@@ -106,12 +111,13 @@ class Roles:
     def _inputs(self, dataset: Dataset, target: Any) -> dict[str, Any]:
         """`X` and `column_types`. Unless stated, a group is an identifier and a weight left out."""
         if not isinstance(X := dataset.X, pd.DataFrame):
-            if self.column_types or self.ignore:
+            if self.column_types or self.ignore or self.exposure:
                 raise types_on_images()
             return {"X": X, "column_types": {}}
         stated = [setting.rpartition("=")[::2] for setting in self.column_types or ()]
         ignored = [(name, "ignore") for name in self.ignore or ()]
         named = [(self.group, "id"), (self.weight, "ignore"), *stated, *ignored]
+        named.append((self.exposure, "exposure"))
         kinds = {find_column(X, n).name: kind.strip() for n, kind in named if n is not None}
         if target in kinds:
             raise InputError(
@@ -146,6 +152,14 @@ class EstimatorFlags:
     always_familiar: Annotated[
         list[str] | None,
         Option(metavar="COL", help="A column whose new values are expected. Can be repeated."),
+    ] = None
+    monotone: Annotated[
+        list[str] | None,
+        Option(
+            metavar="NAME=SIGN",
+            help="The mean, or the positive label's probability, only rises (+1) or only falls "
+            "(-1) with this column. Can be repeated.",
+        ),
     ] = None
     image_size: Annotated[
         str | None,
@@ -192,6 +206,7 @@ class EstimatorFlags:
         given, names = dict(vars(self)), self.augment.replace(",", " ").split()
         parsed: dict[str, Any] = {
             "bounds": "auto" if self.bounds == "auto" else _bounds(self.bounds),
+            "monotone": dict(map(_direction, self.monotone or ())) or None,
             "image_size": None if self.image_size is None else _image_size(self.image_size),
             "augment": self.augment if self.augment in ("auto", "none") else names,
             "network": None if self.network is None else _network(self.network),
@@ -257,7 +272,7 @@ def fit(
     )
     started = context.obj - (0 if report is None else _REPORT_SECONDS)
     with _saying_how_to_resume(folder), Job.open(parameters, started, not quiet) as job:
-        rows = job.prepare(target_type=_TARGET_TYPES[task], **given)
+        rows = job.prepare(target_type=_TARGET_TYPES[task], positive_label=positive_label, **given)
         rows = with_subgroups(rows, given["X"], subgroups)
         if order and isinstance(rows.target, Labels):
             grades = order if order[1:] else order[0].split(",")
@@ -296,6 +311,12 @@ def _bounds(text: str) -> tuple[float | None, float | None]:
     except ValueError:
         raise InputError(f"--bounds takes LOW,HIGH, as in 0,1 or 0,none, not {text!r}.") from None
     return low, high
+
+
+def _direction(text: str) -> tuple[str, int]:
+    if (match := re.fullmatch(r"(.+)=\s*([-+]?1)\s*", text)) is None:
+        raise InputError(f"--monotone takes NAME=+1 or NAME=-1, as in age=-1, not {text!r}.")
+    return match[1], int(match[2])
 
 
 def _image_size(text: str) -> ImageSize:

@@ -4,13 +4,13 @@ import hashlib
 import math
 from abc import ABC, abstractmethod
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import TYPE_CHECKING, Any, ClassVar, NamedTuple, Self, TypeAlias
 
 import numpy as np
 import pandas as pd
 
-from dubito.arrays import Array, Floats, Ints, Pixels
+from dubito.arrays import Array, Bools, Floats, Ints, Pixels
 from dubito.data.pictures import pixel_statistics
 
 if TYPE_CHECKING:
@@ -48,6 +48,14 @@ class TableLayout:
     dates: tuple[DateLayout, ...] = ()  # those on the calendar; a time of day alone is not
     new_codes: tuple[int, ...] = ()  # of each category: the code that a new value gets
     pooled_codes: tuple[int, ...] = ()  # the code that its rarer levels share, or the one above
+    directions: tuple[int, ...] = ()  # of each number: 1 or -1 if it is monotone, else 0
+    exposure: int | None = None  # its position among the numbers
+
+    @property
+    def is_free(self) -> Bools:
+        """[number] whether its effect is the network's to learn: not monotone, nor an exposure."""
+        stated = [*np.flatnonzero(self.directions), self.exposure]
+        return np.array([i not in stated for i in range(len(self.number_sources))], bool)
 
 
 @dataclass(frozen=True)
@@ -88,6 +96,11 @@ class EncodedTable:
     def take(self, rows: Array | slice) -> Self:
         """The rows at these positions."""
         return type(self)(self.numbers[rows], self.codes[rows], self.layout)
+
+    def without_stated(self) -> Self:
+        """With 0 for each monotone number and for the exposure. Gaps stay."""
+        is_stated = any(self.layout.directions) or self.layout.exposure is not None
+        return replace(self, numbers=self.numbers * self.layout.is_free) if is_stated else self
 
     def feeds(self) -> dict[str, Array]:
         """The inputs of a frozen network's graph, by name."""

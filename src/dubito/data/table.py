@@ -27,12 +27,14 @@ from dubito.data.frames import (
 from dubito.data.images import as_images
 from dubito.data.numbers import NumberColumn, holds_numbers, holds_plain_numerals, read_numerals
 from dubito.data.numerals import MOSTLY, MULTIPLES, find_unit, is_numeral, split_unit
+from dubito.data.stated import ExposureColumn
 from dubito.errors import InputError, listed, warn
 
 COLUMN_TYPES: dict[str, type[Column]] = {
     "date": DateColumn,
     "number": NumberColumn,
     "category": CategoryColumn,
+    "exposure": ExposureColumn,
 }
 """By the name that `column_types` takes, in the order in which they may claim a column of text."""
 
@@ -57,6 +59,7 @@ class TableSchema(Schema):
     missing: tuple[str, ...] = ()  # the user's markers for a gap
     missing_shares: dict[str, float] = field(default_factory=dict)  # in training
     always_familiar: tuple[str, ...] = ()  # the columns whose new values are expected
+    monotone: dict[str, int] = field(default_factory=dict)  # of the mean, or of the second label
 
     kind: ClassVar[str] = "table"
 
@@ -138,6 +141,7 @@ class TableSchema(Schema):
         """What each encoded column is."""
         starts = accumulate((column.width for column in self.measured), initial=0)
         dates = (column.calendar(i) for column, i in zip(self.measured, starts, strict=False))
+        owners = [column for column in self.measured for _ in range(column.width)]
         return TableLayout(
             tuple(column.name for column in self.measured for _ in range(column.width)),
             tuple(column.name for column in self.categories),
@@ -145,6 +149,8 @@ class TableSchema(Schema):
             tuple(filter(None, dates)),
             tuple(column.new_code for column in self.categories),
             tuple(column.pooled_code for column in self.categories),
+            directions=tuple(self.monotone.get(column.name, 0) for column in owners),
+            exposure=next((i for i, c in enumerate(owners) if c.kind == "exposure"), None),
         )
 
     @property

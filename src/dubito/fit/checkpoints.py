@@ -206,6 +206,8 @@ def _identity(data: TrainingSet, options: FitOptions) -> dict[str, Any]:
         digest.update(np.ascontiguousarray(array).tobytes())
     if data.times is not None:
         digest.update(data.times.values.tobytes())
+    if (table := data.inputs.table) is not None and not table.layout.is_free.all():
+        digest.update(repr((table.layout.directions, table.layout.exposure)).encode())
     identity = {
         "data": digest.hexdigest(),
         "method": options.method,

@@ -27,8 +27,9 @@ class Familiar:
             return None
         sources = table.layout.number_sources, table.layout.category_sources
         numbers, codes = (np.array([name in names for name in part], bool) for part in sources)
-        dates = {column.name for column in schema.measured if column.kind == "date"}
-        is_held = numbers & np.array([name not in dates for name in sources[0]], bool)
+        # A date is held by the calendar, and the mean must stay in proportion to an exposure.
+        free = {column.name for column in schema.measured if column.kind in ("date", "exposure")}
+        is_held = numbers & np.array([name not in free for name in sources[0]], bool)
         limits = np.outer([-FARTHEST, FARTHEST], np.ones(len(numbers))).astype(np.float32)
         limits[:, is_held] = ends(np.sort(filled(table.numbers[:, is_held][trained]), axis=0))
         return cls(numbers, codes, *limits)

@@ -9,6 +9,7 @@ Ramalingam and Roth, 2023). After that the levels' thresholds nearly agree.
 
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
+from itertools import zip_longest
 from typing import Self
 
 import numpy as np
@@ -49,11 +50,11 @@ def level_thresholds(
     shares: Sequence[float],
     earlier: Sequence[LevelThresholds],
 ) -> tuple[LevelThresholds, ...]:
-    """For each of a task's `scores` [row], and its share of misses. Without subgroups, none."""
+    """For each of a task's `scores` [row], and the `shares` that it may miss, or none."""
     if design.levels is None:
         return ()
-    parts = zip(scores, shares, earlier or [None] * len(scores), strict=True)
-    return tuple(LevelThresholds.of(each, design, share, known) for each, share, known in parts)
+    each = zip_longest(scores, shares, earlier)
+    return tuple(LevelThresholds.of(new, design, share, known) for new, share, known in each)
 
 
 def within_levels(

@@ -66,6 +66,11 @@ def clipped(values: Floats, bounds: Bounds) -> Floats:
     return values if high is None else np.minimum(values, high)
 
 
+def shares_of_misses(coverage: float, scores: int) -> list[float]:
+    """What each of a task's nonconformity `scores` may miss, for an interval to cover so much."""
+    return [1 - coverage] if scores == 1 else [*[(1 - coverage) / 2] * 2, 1 - coverage][:scores]
+
+
 def described(bounds: Bounds) -> str:
     """As in `from 0 to 1`; empty if there are none."""
     low, high = bounds
@@ -143,7 +148,7 @@ class ValueTask(Task[ValueSummary]):
 
     @abstractmethod
     def nonconformity(self, parameters: Floats, targets: Array) -> list[Floats]:
-        """Each [row]: one score for both tails, or one for the lower and one for the upper."""
+        """Each [row]: a score for each tail, the lower first; one for both; or all three."""
 
     @abstractmethod
     def dispersion(self, parameters: Floats) -> Floats:
@@ -177,9 +182,9 @@ class ValueTask(Task[ValueSummary]):
         add: bool = False,
     ) -> Self:
         scores = self.nonconformity(parameters := summary.parameters, targets)
-        shares = [(1 - coverage) / len(scores)] * len(scores)
-        parts = zip_longest(scores, shares, self.held_out.tails if add else ())
-        tails = [Thresholds.of(new, design, share, old) for new, share, old in parts]
+        shares = shares_of_misses(coverage, len(scores))
+        each = zip_longest(scores, shares, self.held_out.tails if add else ())
+        tails = [Thresholds.of(new, design, share, old) for new, share, old in each]
         rows = parameters, self.dispersion(parameters), design.weights, design.levels
         held_out = HeldOutValues.of(tails, *rows)
         return replace(
@@ -215,7 +220,7 @@ class ValueTask(Task[ValueSummary]):
     ) -> Floats:
         """[row, level] in the target's units. A warning names them as `asked`."""
         outermost, tails = max(levels, key=lambda level: abs(level - 0.5)), self.held_out.tails
-        misses = 2 / len(tails) * min(outermost, 1 - outermost)  # above one threshold
+        misses = 2 / len(tails[:2]) * min(outermost, 1 - outermost)  # above one threshold
         if not allowed_misses(tails[0].rows, 1 - misses):
             available = rows_available(tails[0].rows, self.held_out_rows)
             warn(
@@ -233,8 +238,14 @@ class ValueTask(Task[ValueSummary]):
         if policy.per_class or policy.max_error is not None:
             option = "per_class" if policy.per_class else "max_error"
             raise InputError(f"{option} is for classifiers. For a regressor, use max_width.")
-        ends = (1 - policy.coverage) / 2, (1 + policy.coverage) / 2
-        return self.quantiles(parameters, ends, f"coverage={policy.coverage}", subgroups)
+        return self.interval_at(parameters, policy.coverage, subgroups)
+
+    def interval_at(
+        self, parameters: Floats, coverage: float, subgroups: Ints | None = None
+    ) -> Floats:
+        """[row, 2] between two quantiles that leave equal tails."""
+        ends = (1 - coverage) / 2, (1 + coverage) / 2
+        return self.quantiles(parameters, ends, f"coverage={coverage}", subgroups)
 
     def check_bounds(self, targets: Array) -> None:
         """Warn of targets that no answer can reach."""

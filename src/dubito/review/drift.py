@@ -100,6 +100,8 @@ def _column_verdicts(
         if isinstance(column, CategoryColumn):
             yield column.name, _category_verdict(counts, column, effect)
             continue
+        if column.kind == "exposure":  # any length is ordinary, and none changes the rate
+            continue
         known = counts[:, :-1].sum(axis=1)  # the last bin holds the gaps
         gaps = np.column_stack([known, counts[:, -1]])
         if isinstance(column, DateColumn) or column.name == time_column:  # time always moves on

@@ -13,6 +13,7 @@ from dubito.data.targets import Labels
 from dubito.data.training import TrainingSet
 from dubito.errors import listed
 from dubito.predictive.classification import Classification
+from dubito.predictive.domain import Domain
 from dubito.runtime.model import Model
 
 _KEY = "findings"
@@ -81,7 +82,7 @@ def find_leaks(data: TrainingSet) -> dict[str, float]:
     else:
         targets = pd.Series(targets).rank().to_numpy()
         by_chance = 2 * targets.var()
-    table, leaks = table.take(rows), dict[str, float]()
+    table, leaks = Domain().timeless(table.take(rows)) or table, dict[str, float]()  # no exposure
     names = table.layout.number_sources + table.layout.category_sources
     for name, column in zip(names, [*table.numbers.T, *table.codes.T], strict=True):
         steps = np.diff(targets[np.argsort(column, kind="stable")])

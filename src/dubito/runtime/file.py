@@ -47,6 +47,7 @@ from dubito.predictive.novelty.network_signals import (
 from dubito.predictive.novelty.table_signals import Combination, Coordinates, OutOfRange, Unseen
 from dubito.predictive.policy import Policy
 from dubito.predictive.profile import AnswerProfile, Profile, TableProfile, Tally
+from dubito.predictive.rates import Portfolio, RateRegression
 from dubito.predictive.subgroups import LevelThresholds
 from dubito.predictive.value_task import HeldOutValues
 from dubito.runtime import migrations
@@ -66,6 +67,7 @@ _STORED: tuple[type[Any], ...] = (
     *(Classification, HeldOutLabels, Thresholds),
     *(Subgroups, LevelThresholds, Familiar),
     *(Regression, HeldOutValues, TargetTransform, Marginal, HistogramRegression, Bins),
+    *(RateRegression, Portfolio),
     *(Detector, Allowances, KnownBad, Whitening, Prototypes),
     *(LayerDistance, Uncertainty, Disagreement, Resemblance),
     *(OutOfRange, Unseen, Combination, Coordinates, Direction, PixelRarity),

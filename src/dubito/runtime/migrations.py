@@ -19,9 +19,10 @@ from dubito.predictive.classification import Classification, HeldOutLabels, nonc
 from dubito.predictive.conformal import Design, Thresholds, allowed_misses, with_slack
 from dubito.predictive.gaussian import Regression, log_residuals
 from dubito.predictive.geometry import Whitening
-from dubito.predictive.histogram import HistogramRegression, tail_scores
+from dubito.predictive.histogram import HistogramRegression
 from dubito.predictive.novelty.detector import Detector
 from dubito.predictive.novelty.network_signals import LayerDistance
+from dubito.predictive.ranks import tail_scores
 from dubito.predictive.value_task import HeldOutValues, ValueTask
 from dubito.runtime.archive import FORMAT
 from dubito.runtime.model import Model

@@ -9,6 +9,7 @@ NAMES: list[str] = [
     "arena",
     "promises",
     "guarantees",
+    "pricing",
     "uci",
     "tables",
     "mnist",

@@ -7,6 +7,7 @@ import math
 import warnings
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
+from operator import methodcaller
 from typing import Any, NamedTuple, Self, final
 
 import numpy as np
@@ -24,6 +25,7 @@ from dubito.fit.recipe import EFFORT_FACTORS
 from dubito.fit.run import Run
 from dubito.fit.tables import TableProblem
 from dubito.nn.inputs import Batch, Examples, Rows
+from dubito.nn.likelihoods import Rate
 
 _MOST_CELLS = 1_000_000  # of one fold's rows; exact splits get a tenth of that
 _AMPLE_SECONDS = 120  # of a time limit, for that many
@@ -57,6 +59,7 @@ class CrossFitted:
     features: Callable[[Batch], Tensor]
     classes: int  # 0 for a number
     estimators: list[Any]
+    is_rate: bool = False  # whether a location is the logarithm of what they predict
 
     def __call__(self, batch: Batch) -> Tensor:
         """[1, fold, row, location] logits, or the mean. They say nothing of the noise."""
@@ -66,7 +69,8 @@ class CrossFitted:
 
     def _locations(self, estimator: Any, X: Floats) -> Floats:
         if not self.classes:
-            return np.asarray(estimator.predict(X))[:, None]
+            means = np.asarray(estimator.predict(X))[:, None]
+            return np.log(np.maximum(means, _LEAST_PROBABILITY)) if self.is_rate else means
         probabilities = np.zeros((len(X), self.classes))
         probabilities[:, estimator.classes_] = estimator.predict_proba(X)
         # A vote of so many trees cannot tell a smaller chance than this from none.
@@ -95,19 +99,25 @@ def fit_expert(problem: Problem, run: Run) -> CrossFitted | None:
 
     if classes > _MOST_CLASSES and fit is _boosted:
         return None
-    sides = problem.training, problem.validation
+    sides = problem.as_rates(problem.training), problem.as_rates(problem.validation)
     folds = ((of_fold(sides[0], i), of_fold(sides[1], i)) for i in range(problem.members))
     # They warn of slow convergence, of rare classes and of defaults that will change.
     with warnings.catch_warnings(action="ignore"):
         estimators = run.in_time(fit(problem, folds, int(rng.integers(2**31))), problem.members)
     is_whole = len(estimators) == problem.members and None not in estimators
-    return CrossFitted(features, classes, estimators) if is_whole else None
+    is_rate = isinstance(problem.likelihood, Rate)
+    return CrossFitted(features, classes, estimators, is_rate) if is_whole else None
 
 
 def _linear(problem: TableProblem, folds: Folds, seed: int) -> Iterator[Any]:
     """Ridge or logistic regression. The second is slow to tune, so the folds share one penalty."""
     strength = None
-    for rows, _ in folds:
+    for rows, held in folds:
+        if isinstance(problem.likelihood, Rate):
+            glms = (linear_model.PoissonRegressor(alpha=p / len(rows.y)) for p in PENALTIES)
+            fits = (glm.fit(*rows) for glm in glms if rows.y.any())
+            yield max(fits, key=methodcaller("score", *held), default=None)
+            continue
         if problem.strata is None:
             yield linear_model.RidgeCV(PENALTIES).fit(*rows)
             continue
@@ -133,6 +143,7 @@ def _pruned(problem: TableProblem, folds: Folds, seed: int) -> Iterator[Any]:
             min_samples_leaf=2,
             max_features=0.7,
             ccp_alpha=_BITS_FOR_A_LEAF / len(rows.y),
+            monotonic_cst=problem.directions(rows.X.shape[1]),
             random_state=seed,
         ).fit(*rows)
 
@@ -164,6 +175,10 @@ def _boosted(problem: TableProblem, folds: Folds, seed: int) -> Iterator[Any]:
             categorical_features=cells.short.tolist() or None,
             random_state=seed,
         )
+        means = len(cells.many_levelled)  # of two classes or a number; others have no directions
+        trees.set_params(monotonic_cst=problem.directions(rows.X.shape[1] + means))
+        if isinstance(problem.likelihood, Rate):
+            trees.set_params(loss="poisson")
         yield _WithMeans(trees, cells.many_levelled, classes).fit(rows, held)
 
 
