@@ -8,12 +8,12 @@ import torch
 from dubito.fit.problem import Candidate, Problem
 from dubito.fit.run import Run
 from dubito.fit.training import Batches, Stage
+from dubito.fit.trials import MAKING_TIME
 from dubito.nn.augmentation import Augmentation
 from dubito.nn.inputs import Batch, joined
 from dubito.nn.objectives import TrainingLoss
 from dubito.nn.outliers import OutlierMaker
 
-_TIME_SHARE = 0.07
 _OUTLIERS = 2_000
 _DRAWS = 4  # from which a step of training estimates a variance
 _MOST_VALUES = 50_000_000  # made-up rows are kept as floats, so there are fewer of large images
@@ -21,7 +21,7 @@ _MOST_VALUES = 50_000_000  # made-up rows are kept as floats, so there are fewer
 
 def make_outliers(problem: Problem, run: Run) -> Batch:
     """Fit a VAE to the training rows, and decode z ~ N(mean, std + beta) around them."""
-    recipe, run = problem.recipe, run.part("outlier model", _TIME_SHARE)
+    recipe, run = problem.recipe, run.part("outlier model", MAKING_TIME)
     vae = run.stage(lambda generator: VAETraining(problem, generator), recipe.vae_steps).vae
     rows, generator = problem.training, run.generator("outliers")
     chosen = torch.randint(len(rows), (rows_to_keep(problem, _OUTLIERS),), generator=generator)
