@@ -30,6 +30,7 @@ DEGREES = tuple(range(0, 181, 15))
 REJECTION_RATES = tuple(percent / 100 for percent in range(0, 100, 5))
 LEVELS = (1, 2, 3, 4, 5)  # of corruption
 
+_BLUR = 0.7  # pixels: a harmless change, which a network trained on a VAE's outliers may doubt
 _MIN_SIDE = 32  # that imagecorruptions takes
 _OWN_GENERATOR = ("impulse_noise", "glass_blur")  # these take a seed of their own
 
@@ -100,6 +101,7 @@ class _Evaluation:
             "ece": metrics.ece(self.labels, clean.probabilities),
             "false_alarms": clean.unfamiliar,
             **prefixed("foreign", clean.ood_scores(foreign)),
+            **prefixed("blurred", self._shifted(blur(self.images), self.labels)),
             "rejection_accuracy": rejection,
             "mean_rejection_accuracy": rejection.mean(),
             "training_images": self.model.record.rows,
@@ -201,6 +203,11 @@ def _forms(
 def rotate(images: Array, degrees: float) -> Array:
     turned: Array = ndimage.rotate(images, degrees, axes=(1, 2), reshape=False, order=1)
     return turned
+
+
+def blur(images: Array) -> Array:
+    smooth: Array = ndimage.gaussian_filter(images.astype(np.float32), _BLUR, axes=(1, 2))
+    return smooth.round().astype(np.uint8)
 
 
 def corrupt_images(images: Array, level: int, each: int) -> tuple[Array, Ints]:
