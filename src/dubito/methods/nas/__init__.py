@@ -4,11 +4,12 @@
 `bilevel` one step of the search and its objective, and `finalists` the choice at its end.
 """
 
+import math
 from dataclasses import replace
 
 import numpy as np
 
-from dubito.fit.partition import hold_out
+from dubito.fit.partition import MOST_HELD_OUT, hold_out, partition
 from dubito.fit.problem import Problem
 from dubito.fit.run import Run
 from dubito.fit.trials import SEARCH_TIME, Trained, at_best_rate, train_final
@@ -18,12 +19,14 @@ from dubito.methods.nas.space import Space
 from dubito.methods.outliers import exposed, make_outliers
 
 _CONTROLLER_FOLDS = 4  # the controller gets one of them
+_FINALIST_FOLDS = 5
 
 
 def fit(problem: Problem, run: Run) -> Trained:
     recipe, origin = problem.recipe, problem.candidate(problem.template)
 
     # The template trains first: for the best published rate, or to see how soon it overfits.
+    useful_steps = math.inf
     if recipe.other_rates or not (recipe.is_published or problem.has_costly_rows):
         origin, _, useful_steps, _ = at_best_rate(problem, run, origin)
         if not recipe.is_published:
@@ -47,7 +50,9 @@ def fit(problem: Problem, run: Run) -> Trained:
     if recipe.is_published:
         rows = finalists.among_rivals(divided, run, search, winner.architecture)
     else:
-        winner, rows = finalists.race(problem, run, search, winner)
+        # Networks that stop early on a few rows would win on those rows by luck.
+        judging = _cross_validated(problem, run) if useful_steps < math.inf else problem
+        winner, rows = finalists.race(judging, run, search, winner)
     record = {"search": search.course(), "finalists": rows}
     if recipe.members > 1:  # as `auto` asks, one for each fold
         shape = replace(winner.architecture, members=recipe.members)
@@ -62,3 +67,13 @@ def _divided_for_search(problem: Problem, run: Run) -> Problem:
     rng = np.random.default_rng(run.seed_for("search rows"))
     validates = hold_out(usable, problem.data.groups, problem.strata, _CONTROLLER_FOLDS, rng)
     return problem.divided(usable & ~validates, validates)
+
+
+def _cross_validated(problem: Problem, run: Run) -> Problem:
+    """With a member for each fold, unless the rows are many or are ordered in time."""
+    if len(problem.data) > MOST_HELD_OUT or problem.data.times is not None:
+        return problem
+    groups, rng = problem.data.groups, np.random.default_rng(run.seed_for("finalist rows"))
+    folds = min(_FINALIST_FOLDS, len(np.unique(groups)))
+    division = partition(groups, problem.strata, folds, by_folds=True, rng=rng)
+    return replace(problem, members=folds, division=division)

@@ -5,10 +5,11 @@ from collections.abc import Sequence
 from dataclasses import replace
 from typing import Any, NamedTuple
 
+import numpy as np
 import torch
-from torch import Tensor
 
 from dubito.architecture import Architecture
+from dubito.arrays import Floats
 from dubito.fit.problem import Candidate, Problem
 from dubito.fit.run import Run
 from dubito.fit.trials import SEARCH_TIME, finalist, served, successive_halving, within_budget
@@ -16,6 +17,7 @@ from dubito.methods.nas.bilevel import Search
 from dubito.nn.inputs import Batch, joined
 from dubito.nn.network import Network, Sampling
 from dubito.nn.objectives import TEMPERATURES, draw_variance, row_nlls
+from dubito.predictive.conformal import Design
 from dubito.runtime.record import Finalist
 
 _RIVALS = 7
@@ -24,17 +26,23 @@ _RIVALS = 7
 class Scores(NamedTuple):
     """The terms of equation 4 for one network, before their means are taken."""
 
-    nll: Tensor  # [row] times the row's weight, as is the next
-    ordinary_variance: Tensor  # [row]
-    outlier_variance: Tensor  # [outlier]
+    nll: Floats  # [row]
+    ordinary_variance: Floats  # [row]
+    outlier_variance: Floats  # [outlier]
+    design: Design  # of the rows
+
+    def means(self) -> tuple[float, float, float]:
+        nll, ordinary = np.average(self[:2], axis=1, weights=self.design.weights).tolist()
+        return nll, ordinary, float(self.outlier_variance.mean())
 
 
 def race(
     problem: Problem, run: Run, search: Search, found: Candidate
 ) -> tuple[Candidate, tuple[Finalist, ...]]:
-    """The finalist with the least objective, to go on from its weights, and every one's row.
+    """The finalist with the least objective, and every one's row.
 
-    Each trains alone, since shared weights favour whatever learns fastest.
+    Each trains alone, since shared weights favour whatever learns fastest. If the problem's rows
+    are divided into folds, it trains once for each. Otherwise the winner keeps its weights.
     """
     path, template, allows = found.architecture, problem.template, search.space.allows
     paths = [path, replace(path, bayesian_layers=problem.tails[0])]
@@ -44,16 +52,19 @@ def race(
         if tail <= 1 + len(template.head) or not allows or allows(shape) or shape == template:
             paths.append(shape)
     affordable = (within_budget(replace(found, architecture=each), run) for each in paths)
-    candidates = list({each.architecture: each for each in affordable}.values())
+    entered = (replace(each.architecture, members=problem.members) for each in affordable)
+    candidates = [replace(found, architecture=each) for each in dict.fromkeys(entered)]
     rungs, part = (problem.recipe.finalist_share,), run.part("finalists", SEARCH_TIME)
     trials = successive_halving(problem, part, "finalist", candidates, rungs)
 
-    shapes = [trial.candidate.architecture for trial in trials]
     networks = (served(problem, trial).network for trial in trials)
     scores = [score(problem, run, each, each.architecture, search.outliers) for each in networks]
+    shapes = [replace(trial.candidate.architecture, members=1) for trial in trials]
     rows = _rows(problem, run, shapes, scores)
     order = sorted(range(len(rows)), key=lambda i: rows[i].objective or 0.0)
-    return trials[order[0]].candidate, tuple(rows[i] for i in order)
+    weights = trials[order[0]].candidate.weights if problem.members == 1 else None
+    winner = replace(found, architecture=shapes[order[0]], weights=weights)
+    return winner, tuple(rows[i] for i in order)
 
 
 def among_rivals(
@@ -77,11 +88,17 @@ def score(
         strange = outliers.take(torch.arange(i * size, (i + 1) * size) % len(outliers[0]))
         outputs = network(joined(chunk.inputs, strange), sampling, path)
         ordinary, foreign = outputs.tensor_split([len(chunk)], dim=-2)
-        nlls = row_nlls(network, ordinary, chunk, TEMPERATURES)
+        # Only the member whose fold a row is in has not trained on it.
+        weights, member = chunk.weights.max(0, keepdim=True)
+        ordinary = ordinary.take_along_dim(member[:, None, None, :, None], dim=0)
+        nlls = row_nlls(network, ordinary, replace(chunk, weights=weights), TEMPERATURES)
         parts.append((nlls, draw_variance(network, ordinary), draw_variance(network, foreign)))
-    nlls, ordinary, foreign = (torch.cat(each, dim=-1) for each in zip(*parts, strict=True))
-    weights = rows.weights[0]  # with a mean of 1
-    return Scores(weights * nlls[(nlls @ weights).argmin()], weights * ordinary, foreign)
+    nlls, usual, odd = (
+        torch.cat(each, dim=-1).cpu().double().numpy() for each in zip(*parts, strict=True)
+    )
+    groups = problem.validation_groups
+    design = Design(rows.weights.amax(0).cpu().double().numpy(), groups, groups)
+    return Scores(nlls[(nlls @ design.weights).argmin()], usual, odd, design)
 
 
 def balance(scores: Sequence[Scores]) -> float:
@@ -89,11 +106,11 @@ def balance(scores: Sequence[Scores]) -> float:
 
     The variance terms then span two standard errors of the difference from the best NLL.
     """
-    best, *others = sorted(scores, key=lambda each: float(each.nll.mean()))
-    gains = [float(each.outlier_variance.mean() - each.ordinary_variance.mean()) for each in scores]
+    best, *others = sorted(scores, key=Scores.means)
+    gains = [outlier - ordinary for _, ordinary, outlier in map(Scores.means, scores)]
     if (span := max(gains) - min(gains)) < 1e-12:
         return 0.0
-    return 2 * min(_standard_error(other.nll - best.nll) for other in others) / span
+    return 2 * min(best.design.standard_error(other.nll - best.nll) for other in others) / span
 
 
 def _rows(
@@ -103,19 +120,17 @@ def _rows(
     alpha, gamma = (balance(scores) if w is None else w for w in (recipe.alpha, recipe.gamma))
 
     def row(shape: Architecture, each: Scores) -> Finalist:
-        nll, ordinary, outlier = (float(term.mean()) for term in each)
+        nll, ordinary, outlier = each.means()
         terms: dict[str, Any] = {
             "ordinary_term": alpha * ordinary,
             "outlier_term": -gamma * outlier,
             "cost_term": recipe.cost_weight * math.log(problem.cost(shape) / cheapest),
         }
-        independent = (each.nll + alpha * each.ordinary_variance, gamma * each.outlier_variance)
-        error = math.hypot(*map(_standard_error, independent))
-        plain = finalist(problem, run, shape, nll)
+        error = math.hypot(
+            each.design.standard_error(each.nll + alpha * each.ordinary_variance),
+            gamma * Design.simple(len(each.outlier_variance)).standard_error(each.outlier_variance),
+        )
+        plain = replace(finalist(problem, run, shape, nll), alpha=alpha, gamma=gamma)
         return replace(plain, objective=nll + sum(terms.values()), standard_error=error, **terms)
 
     return tuple(map(row, shapes, scores))
-
-
-def _standard_error(values: Tensor) -> float:
-    return float(values.std(correction=0)) / math.sqrt(max(len(values) - 1, 1))
