@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
+from itertools import product
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -52,7 +53,7 @@ _PAPERS_FIGURES = (
     *("foreign_delta_certainty", "batch_ms"),
 )
 _OUR_FIGURES = (
-    *("accuracy", "nll", "ece", "false_alarms", "rotated_nll"),
+    *("accuracy", "nll", "ece", "false_alarms", "rotated_nll", "blurred_accuracy"),
     *(f"foreign_{name}" for name in ("auroc", "entropy_auroc", "unfamiliar", "delta_certainty")),
     *("mean_rejection_accuracy", "mean_rotation_nll", "mean_corruption_nll"),
     *("training_images", "fit_minutes", "cpu_minutes", "peak_mb"),
@@ -82,8 +83,9 @@ The ensemble, which is ten networks of the paper's template, takes {1} ms for th
 `assess` {4} times. They take turns on one thread, and a ratio is the median of 31 rounds.
 """
 _ABOUT_NOVELTY = """
-`foreign` is `{foreign}`, which takes no part in any fit. `auroc` is of `novelty_score`. Each fit
-has one thread, so `cpu minutes` is what it takes on a quiet machine.
+`foreign` is `{foreign}`, which takes no part in any fit. `auroc` is of `novelty_score`. The blur
+is Gaussian, of 0.7 pixels. Each fit has one thread, so `cpu minutes` is what it takes on a quiet
+machine.
 """
 
 
@@ -145,9 +147,9 @@ class ImageExperiment:
                     yield Run(image_scores.latency, labels, seed, timed, needs, 0.2, alone=True)
         if schedule == "reduced":
             fits = {m: {"dataset": self.dataset, **s.fit} for m, s in self.models[schedule].items()}
-            sides = {"fit": fits[self.default], "rival": fits["ensemble"], "batch": self.batch}
-            for seed in range(SEEDS):
-                labels = {"part": "speed", "rival": "ensemble"}
+            for (part, model), seed in product(self._sped_up.items(), range(SEEDS)):
+                sides = {"fit": fits[model], "rival": fits["ensemble"], "batch": self.batch}
+                labels = {"part": part, "rival": "ensemble"}
                 yield Run(image_scores.speed_ups, labels, seed, sides, needs, 0.5, alone=True)
 
     def report(self, results: Results) -> str:
@@ -164,7 +166,7 @@ class ImageExperiment:
             table(["", *groups], self._rows(groups, _OUR_FIGURES, {})),
             _ABOUT_NOVELTY.format(foreign=FOREIGN[self.dataset]),
             self.notes,
-            self._speed_ups(results),
+            *(self._speed_ups(results, part) for part in self._sped_up),
             "### Depth search",
             "`dun` with a prior that decays with depth, pruned to the first depth within 95% of "
             "the likeliest.",
@@ -190,7 +192,7 @@ class ImageExperiment:
         )
         header = ["", "effort", "seeds", *figures.values(), "fitted on"]
         scores = table(header, rows, text_columns=2)
-        return paragraphs(scores, self._speed_ups(results))
+        return paragraphs(scores, self._speed_ups(results, "speed"))
 
     def _rows(
         self,
@@ -206,12 +208,17 @@ class ImageExperiment:
             )
             yield [figure.replace("_", " "), *cells]
 
-    def _speed_ups(self, results: Results) -> str:
-        if not (timed := results.where(part="speed")):
+    @property
+    def _sped_up(self) -> dict[str, str]:
+        """The models that are timed beside the ensemble, by the label of that run."""
+        return {"speed": self.default, "nas-speed": "nas"}
+
+    def _speed_ups(self, results: Results, part: str) -> str:
+        if not (timed := results.where(part=part)):
             return ""
         proba, assess = (cell(timed, f"{call}_speed_up", 1) for call in ("proba", "assess"))
         return _SPEED_UPS.format(
-            self.batch, cell(timed, "rival_ms", 1), self.default, proba, assess
+            self.batch, cell(timed, "rival_ms", 1), self._sped_up[part], proba, assess
         )
 
 
