@@ -178,7 +178,8 @@ def speed_ups(
         "proba": partial(ours.predict_proba, images),
         "assess": partial(ours.assess, images),
     }
-    times = interleaved(calls | _forms(workspace, 0, rival, images), rounds=31)
+    contenders = calls | _forms(workspace, 0, rival, images)
+    times = interleaved(contenders, rounds=31, clock=time.process_time)
     fastest = np.min([rounds for name, rounds in times.items() if name not in calls], axis=0)
     figures: Figures = quartiles("rival_ms", fastest)
     for name in calls:
