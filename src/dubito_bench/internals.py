@@ -52,11 +52,11 @@ def draw_variances(estimator: Estimator, X: Any, y: Any, X_test: Any) -> tuple[f
     """The two of equation 4: on `X_test`, and on outliers that the fit to `X, y` never saw."""
     model = model_of(estimator)
     problem, test = plan(estimator, X, y, model.record.seed), model.schema.read(X_test)[0]
-    made = make_outliers(problem, Run(model.record.seed + 1, Silent()))
+    first, *rest = make_outliers(problem, Run(model.record.seed + 1, Silent()))
     outliers: Encoded = (
-        replace(test.table, numbers=made[0].numpy(), codes=made[1].numpy())
+        replace(test.table, numbers=first.numpy(), codes=rest[0].numpy())
         if test.table is not None
-        else as_images(ImageTensors(*made))
+        else as_images(ImageTensors(first))
     )
 
     def variance(rows: Encoded) -> float:

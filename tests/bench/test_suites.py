@@ -40,7 +40,7 @@ SAMPLES = {
     ],
     "ablations": [
         *("last-n/mnist/last-1/0", "last-n/mnist/last-1/latency/0"),
-        *("controllers/energy/random/0", "controllers/loan/random/0"),
+        *("controllers/energy/random/0", "controllers/mnist/random/0"),
     ],
 }
 

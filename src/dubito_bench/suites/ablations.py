@@ -61,7 +61,7 @@ _AT_DEFAULTS = ("controllers", "last-n", "training")  # the other studies are re
 _TIMED = ("score", "architecture-alone", *_BY_LAST_N.values())
 
 _TABLE_SEEDS = {"reduced": 3, "paper": 5}
-_IMAGE_MINUTES = {  # by effort
+_IMAGE_MINUTES: dict[str, dict[str, float]] = {  # by effort
     "quick": {"nas": 1.2},
     "standard": {"nas": 14, "bayes": 7},
     "paper": {"nas": 5_000, "bayes": 250},
@@ -176,7 +176,9 @@ def _controller_row(results: Results, data: str, case: str) -> list[str]:
     except NotRun:
         return [data, case, "0", NOT_RUN, "", "", ""]
     excess, own = (objective - fresh_objective(results, "score")).dropna(), results.where(case=case)
-    over = f"{excess.mean():+.3f}" + f" ± {excess.sem():.3f}" * (len(excess) > 1)
+    over = f"{excess.mean():+.3f}" + f" ± {excess.std() / len(excess) ** 0.5:.3f}" * (
+        len(excess) > 1
+    )
     figures = cell(own, "nll"), f"{objective.mean():.3f}", over * (case != "score")
     return [data, case, str(len(objective)), *figures, cell(own, "cpu_minutes", 2)]
 

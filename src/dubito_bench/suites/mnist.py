@@ -8,7 +8,7 @@ from dubito_bench.suite import Claim
 
 _REDUCED = {
     "auto": ModelSpec({"method": "auto", "effort": "standard"}, 7),
-    "nas": ModelSpec({"method": "nas", "effort": "standard"}, 9),
+    "nas": ModelSpec({"method": "nas", "effort": "standard"}, 14),
     "dun": ModelSpec({"method": "dun", "effort": "standard"}, 12),
     "ensemble": ModelSpec({"method": "ensemble", "effort": "standard"}, 50),
     "dropout": ModelSpec({"method": "dropout", "effort": "standard"}, 6),

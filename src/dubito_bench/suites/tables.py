@@ -25,7 +25,7 @@ _AGAINST_NOISE = {
     "heart-leaky": "Heart disease, split at random: a demonstration of the leak",
     "loan": "Loan approval",
 }
-_METHOD_MINUTES = {"auto": 0.6, "nas": 0.3, "ensemble": 0.2, "bayes": 0.2}
+_METHOD_MINUTES = {"auto": 0.6, "nas": 1.0, "ensemble": 0.2, "bayes": 0.2}
 
 _FIGURES = ("f1", "auroc", "certainty", "nll", "delta_certainty", "noise_auroc", "leaked")
 # The first five of those. Four delta certainties are recomputed from the paper's own certainties.
@@ -108,7 +108,7 @@ _CLAIMS = (
         "Its delta certainty on heart disease is the best",
         "heart",
         "delta_certainty",
-        cause="weight draws add no doubt about noise: `bayes` has 0.035, and `plain` 0.034",
+        cause="weight draws add no doubt about noise: `bayes` has 0.041, and `plain` 0.034",
     ),
     _nas_claim("Its F1 on loans is the best or second best", "loan", "f1", 2),
     _nas_claim("Its delta certainty on loans is the best", "loan", "delta_certainty"),

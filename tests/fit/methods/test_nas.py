@@ -1,6 +1,7 @@
 from dataclasses import replace
 
 import numpy as np
+import pandas as pd
 import pytest
 import torch
 from scipy.stats import sem
@@ -11,14 +12,17 @@ from dubito.config import FitOptions
 from dubito.data.targets import Labels, Quantity
 from dubito.data.training import TrainingSet
 from dubito.fit.budget import Budget
+from dubito.fit.partition import partition
 from dubito.fit.pipeline import pose
 from dubito.fit.run import Run
+from dubito.methods.nas import finalists
 from dubito.methods.nas.bilevel import Search, Terms, measure
 from dubito.methods.nas.finalists import Scores, balance
 from dubito.methods.nas.space import Controller, HalfNormalNoise, Space, UniformMixture
 from dubito.nn.inputs import TableTensors
 from dubito.nn.network import Sampling
-from dubito.nn.objectives import TrainingLoss
+from dubito.nn.objectives import TEMPERATURES, TrainingLoss
+from dubito.predictive.conformal import Design
 from dubito.progress import Silent
 
 TEMPLATE = Architecture(layers=(Layer(16),), noise="constant")
@@ -163,12 +167,49 @@ def test_the_controller_starts_at_the_template_unless_as_published(problem_of, v
 @pytest.mark.parametrize(("excess", "winner"), [(1.9, 1), (2.1, 0)])
 def test_variance_buys_two_standard_errors_of_nll_and_no_more(excess, winner):
     rng = np.random.default_rng(0)
-    best, noise = torch.tensor(rng.exponential(size=400)), rng.normal(size=400)
-    worse = best + torch.tensor(noise - noise.mean() + excess * sem(noise))
-    none = torch.zeros(400)
-    scores = [Scores(best, none, none), Scores(worse, none, none + 1e6)]
+    best, noise = rng.exponential(size=400), rng.normal(size=400)
+    worse = best + noise - noise.mean() + excess * sem(noise)
+    # Each row comes four times, which tells no more about the difference.
+    rows, none = np.arange(1600) % 400, np.zeros(1600)
+    design = Design(np.ones(1600), rows, rows)
+    scores = [Scores(best[rows], none, none, design), Scores(worse[rows], none, none + 1e6, design)]
     totals = [each.nll.mean() - balance(scores) * each.outlier_variance.mean() for each in scores]
     assert np.argmin(totals) == winner
+
+
+def test_a_row_is_scored_by_the_member_that_left_it_out(problem_of):
+    rng = np.random.default_rng(0)
+    y, weights = rng.integers(2, size=300), rng.uniform(1, 3, 300)
+    data = TrainingSet.prepare(rng.normal(size=(300, 2)), y, target_type=Labels)
+    division = partition(data.groups, y, 3, True, rng)
+    problem = problem_of(replace(data, weights=weights), method="nas")
+    problem = replace(problem, members=3, division=division)
+    path = replace(problem.template, members=3, bayesian_layers=0)
+    network, log_odds = problem.network(path, torch.Generator()), np.array([-1.0, 0.0, 2.0])
+    network.head.output_layer.weight.data.zero_()
+    network.head.output_layer.bias.data[:, 0, 1] = torch.tensor(log_odds)
+    scores = finalists.score(problem, Run(0, Silent()), network, path, problem.training.inputs)
+    margins = (2 * y - 1) * log_odds[division.validates.argmax(0)]
+    expected = np.log1p(np.exp(-margins / max(TEMPERATURES)))  # the labels are noise
+    np.testing.assert_allclose(scores.nll, expected, rtol=1e-5)
+    assert scores.means()[0] == pytest.approx(np.average(expected, weights=weights), rel=0.02)
+
+
+@pytest.mark.slow
+@pytest.mark.filterwarnings("ignore::dubito.errors.DubitoWarning")  # of what noise can teach
+@pytest.mark.parametrize(
+    ("method", "is_in_time", "judges"),
+    [("nas", False, 200), ("auto", False, 200), ("nas", True, 29)],
+)
+def test_finalists_that_overfit_are_judged_on_every_row(method, is_in_time, judges, monkeypatch):
+    rng, seen, score = np.random.default_rng(0), [], finalists.score
+    X, y = pd.DataFrame(rng.normal(size=(200, 20))).add_prefix("x"), rng.integers(2, size=200)
+    monkeypatch.setattr(finalists, "score", lambda *a: seen.append(score(*a)) or seen[-1])
+    config = dubito.Config(epochs=15, widths=[1], bayesian_layers=1, warm_up=0.8)
+    model = dubito.Classifier(method=method, config=config, random_state=0)
+    model.fit(X, y, time=np.arange(200) if is_in_time else None)
+    assert {len(each.nll) for each in seen} == {judges}
+    assert model.architecture_.members == {"nas": 1, "auto": 5}[method]
 
 
 def test_training_on_equation_4_makes_the_draws_disagree_on_outliers_alone(problem_of, labels):

@@ -93,12 +93,12 @@ def score(
         ordinary = ordinary.take_along_dim(member[:, None, None, :, None], dim=0)
         nlls = row_nlls(network, ordinary, replace(chunk, weights=weights), TEMPERATURES)
         parts.append((nlls, draw_variance(network, ordinary), draw_variance(network, foreign)))
-    nlls, usual, odd = (
+    losses, usual, odd = (
         torch.cat(each, dim=-1).cpu().double().numpy() for each in zip(*parts, strict=True)
     )
     groups = problem.validation_groups
     design = Design(rows.weights.amax(0).cpu().double().numpy(), groups, groups)
-    return Scores(nlls[(nlls @ design.weights).argmin()], usual, odd, design)
+    return Scores(losses[(losses @ design.weights).argmin()], usual, odd, design)
 
 
 def balance(scores: Sequence[Scores]) -> float:
