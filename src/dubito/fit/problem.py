@@ -108,6 +108,11 @@ class Problem(ABC):
     def validation(self) -> Examples[Rows]:
         return self._examples(self.rows.validates, MOST_HELD_OUT)
 
+    @property
+    def validation_groups(self) -> Ints:
+        """[row] of `validation`."""
+        return self.data.groups[_positions(self.rows.validates, MOST_HELD_OUT)]
+
     def divided(self, trains: Bools, validates: Bools) -> Self:
         """With this division of the rows [row], for one member."""
         division = Partition(trains[None], validates[None], self.rows.held_out)
@@ -119,9 +124,7 @@ class Problem(ABC):
 
     def _examples(self, visible: Bools, most: int | None = None) -> Examples[Rows]:
         """The rows that some member may see, as `visible` [member, row] says."""
-        rows = np.flatnonzero(visible.any(axis=0))
-        if most is not None and len(rows) > most:
-            rows = np.sort(np.random.default_rng(0).choice(rows, most, replace=False))
+        rows = _positions(visible, most)
         weights = visible[:, rows] * np.maximum(self.data.weights[rows], _LEAST_WEIGHT)
         weights = weights / np.maximum(weights.mean(axis=1, keepdims=True), 1e-12)
         return Examples(
@@ -286,6 +289,13 @@ class Problem(ABC):
 
     def novelty_examples(self, candidate: Candidate, run: Run) -> NoveltyExamples:
         return NoveltyExamples()
+
+
+def _positions(visible: Bools, most: int | None) -> Ints:
+    rows = np.flatnonzero(visible.any(axis=0))
+    if most is not None and len(rows) > most:
+        return np.sort(np.random.default_rng(0).choice(rows, most, replace=False))
+    return rows
 
 
 def scaled_width(layer: Layer, factor: float) -> int:

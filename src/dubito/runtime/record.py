@@ -34,6 +34,8 @@ class Finalist:
     cost_term: float | None = None  # 0 for the cheapest finalist
     objective: float | None = None
     standard_error: float | None = None  # of the objective
+    alpha: float | None = None  # as it was set, or balanced among the finalists
+    gamma: float | None = None
 
 
 @dataclass(frozen=True)
@@ -93,5 +95,5 @@ def search_results(record: FitRecord, backbones: Sequence[Trial] = ()) -> pd.Dat
     numbers = ("nll", "divergence", "multiply_adds", "latency_ms", "share", "auroc")
     terms = ("ordinary_term", "outlier_term", "cost_term", "objective", "standard_error")
     types = {"role": object, "architecture": object, "chosen": bool}
-    types |= dict.fromkeys(numbers + terms, float)
+    types |= dict.fromkeys((*numbers, *terms, "alpha", "gamma"), float)
     return pd.DataFrame(rows, columns=list(types)).astype(types)
