@@ -35,11 +35,11 @@ from dubito.data.column import (
 from dubito.data.encoded import UNSEEN
 from dubito.data.frames import grouped
 from dubito.data.numerals import HALF_WIDTH
+from dubito.data.terms import EMPTY, UNKNOWN, Lexicon
 from dubito.errors import listed
 
 MAX_LEVELS = 253
 _MOST_POOLED = 20_000
-_WORDS_OF_PROSE = 5
 _COMMON = 4  # a spelling is a typo of another that so many times as many rows have
 _MANY_ROWS = 1_000  # from which it pays to find the cells that are one object
 _PADDINGS = (" {}", "{} ", " {} ")
@@ -61,6 +61,8 @@ class CategoryColumn(Column):
         folds_i: Whether the Turkish dotted and dotless i match.
         pooled: Rarer values that share one code. They are stored to tell them from new values.
         thin: How many of the last of `pooled` have only two rows.
+        rare: How many of the first of `pooled` are also terms, by which a model tells them apart.
+            These are read as codes from `cardinality` on, which `separated` takes apart.
     """
 
     levels: tuple[str, ...]
@@ -70,6 +72,7 @@ class CategoryColumn(Column):
     folds_i: bool = True
     pooled: tuple[str, ...] = ()
     thin: int = 0
+    rare: int = 0
 
     width = 0
 
@@ -82,6 +85,10 @@ class CategoryColumn(Column):
     def cardinality(self) -> int:
         """How many codes there are."""
         return 1 + len(self.levels) + self.has_other + bool(self.pooled) + self.has_missing
+
+    @property
+    def lexicon(self) -> Lexicon | None:
+        return Lexicon(1, 1, np.ones(self.rare), np.ones(self.rare, bool)) if self.rare else None
 
     @property
     def new_code(self) -> int:
@@ -113,8 +120,6 @@ class CategoryColumn(Column):
             return UnusedColumn(name, f"{len(values):,} different values", "id")
         column = cls._of_cells(name, cells, gaps)
         if not column.levels or (not is_stated and is_nearly_unique(len(values), rows)):
-            if np.mean([text.count(" ") + 1 for text in values]) >= _WORDS_OF_PROSE:
-                return UnusedColumn(name, "free text")
             return UnusedColumn(name, "nearly every row has its own value", "id")
         return column if column.cardinality > 2 else UnusedColumn(name, "constant")
 
@@ -137,15 +142,18 @@ class CategoryColumn(Column):
         variants = {
             raw for raw, x, n in written if n > 1 and (x not in level_of or level_of[x] in stored)
         }
+        told_apart = [*levels, *pooled[: len(pooled) - thin]]
+        remark = _describe_levels(told_apart, len(rows) - len(told_apart))
         return cls(
             name,
-            _describe_levels(levels, len(rows) - len(levels)) + missing_remark(gaps[cells.index]),
+            remark + missing_remark(gaps[cells.index]),
             tuple(levels),
             has_other=others >= SMALLEST_CLUSTER,
             has_missing=bool(cells.tally(gaps)),
             variants=tuple(sorted(variants - stored)),
             pooled=tuple(pooled),
             thin=thin,
+            rare=len(pooled) - thin,
         )
 
     def for_training(self) -> Self:
@@ -172,7 +180,9 @@ class CategoryColumn(Column):
         if text.lower() in GAPS:
             return self.missing_code
         if (position := self._vocabulary.find(text)) is not None:
-            return 1 + position if position < len(self.levels) else self.pooled_code
+            if (rank := position - len(self.levels)) < 0:
+                return 1 + position
+            return self.cardinality + rank if rank < self.rare else self.pooled_code
         if may_be_gap(text) and (self.has_missing or not self.has_other):
             return self.missing_code
         return self.new_code
@@ -181,6 +191,12 @@ class CategoryColumn(Column):
         """The code of one cell as it was given, with a shortcut for the spellings of training."""
         code = self._known_codes.get(cell)
         return self.code(spell(cell)) if code is None else code
+
+    def separated(self, codes: Ints) -> tuple[Ints, Ints]:
+        """From what was read: codes below `cardinality`, and the id of any rare level's term."""
+        is_rare = codes >= self.cardinality
+        ids = np.where(is_rare, codes + (UNKNOWN + 1 - self.cardinality), EMPTY)
+        return np.where(is_rare, self.pooled_code, codes), ids
 
     def trace(self, cells: Any, markers: tuple[str, ...]) -> Any:
         """ONNX has no portable way to change case or trim, so the likely spellings are listed."""
@@ -201,7 +217,8 @@ class CategoryColumn(Column):
         return codes | dict.fromkeys(sorted(_forms(markers)), self.missing_code)
 
     def probe(self, is_odd: Bools, markers: tuple[str, ...], rng: np.random.Generator) -> Array:
-        ordinary = rng.choice(np.array(self.levels or ("",), object), len(is_odd))
+        levels = self.levels + self.pooled[: self.rare][:MAX_LEVELS]
+        ordinary = rng.choice(np.array(levels or ("",), object), len(is_odd))
         odd = rng.choice(np.array(["", "?", "never seen", *markers], object), len(is_odd))
         return np.where(is_odd, odd, ordinary)
 
@@ -312,6 +329,11 @@ def loosest_form(character: str) -> str:
     return unicodedata.normalize("NFD", _folded(character.translate(HALF_WIDTH)))
 
 
+def usual_spellings(words: Collection[str]) -> list[str]:
+    """These words in their usual cases and endings, and with a space on either side."""
+    return sorted(padding.format(x) for x in _forms(words) for padding in ("{}", *_PADDINGS))
+
+
 def _forms(words: Collection[str]) -> set[str]:
     cased = {
         form(word.translate(letters))
@@ -325,7 +347,7 @@ def _forms(words: Collection[str]) -> set[str]:
 
 
 def _describe_levels(levels: list[str], pooled: int) -> str:
-    count = f"{len(levels)} level{'s' * (len(levels) != 1)}"
+    count = f"{len(levels):,} level{'s' * (len(levels) != 1)}"
     if pooled:
         return f"{count}, and {pooled:,} rare value{'s' * (pooled > 1)} pooled"
     return spelled if len(spelled := ", ".join(levels)) <= 40 else count

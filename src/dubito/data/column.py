@@ -19,6 +19,7 @@ from dubito.anonymity import SHARED_BY, shared_quantile
 from dubito.arrays import Array, Bools, Floats
 from dubito.data.cells import Cells, may_be_gap
 from dubito.data.encoded import FARTHEST, DateLayout
+from dubito.data.terms import Lexicon
 from dubito.errors import InputError, warn
 
 _ID_NAME = re.compile(
@@ -90,6 +91,16 @@ class Column(ABC):
     def width(self) -> int:
         """How many numbers a row gives. A category gives none, and one code instead."""
 
+    @property
+    def slots(self) -> int:
+        """How many ids of terms a cell is read as, in place of one value."""
+        return 0
+
+    @property
+    def lexicon(self) -> Lexicon | None:
+        """The terms that it gives, if any."""
+        return None
+
     @staticmethod
     def recognises(cells: Cells) -> bool:
         """Whether a column of text, whose kind was not stated, is of this kind."""
@@ -102,7 +113,10 @@ class Column(ABC):
 
     @abstractmethod
     def read(self, series: pd.Series) -> Array:
-        """[row] each cell's value: a number or a time in seconds, with NaN for a gap, or a code."""
+        """[row] each cell's value: a number or a time in seconds, with NaN for a gap, or a code.
+
+        A kind that has `slots` gives [row, slot].
+        """
 
     @abstractmethod
     def read_cell(self, cell: Any) -> float | None:

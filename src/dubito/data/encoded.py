@@ -3,8 +3,8 @@
 import hashlib
 import math
 from abc import ABC, abstractmethod
-from collections.abc import Iterator
-from dataclasses import dataclass
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, field, replace
 from typing import TYPE_CHECKING, Any, ClassVar, NamedTuple, Self, TypeAlias
 
 import numpy as np
@@ -12,6 +12,7 @@ import pandas as pd
 
 from dubito.arrays import Array, Floats, Ints, Pixels
 from dubito.data.pictures import pixel_statistics
+from dubito.data.terms import Bag, Encoder, TermLayout
 
 if TYPE_CHECKING:
     from dubito.data.features import Backbone
@@ -24,6 +25,7 @@ FARTHEST = 1e6
 """Scaled numbers, infinities included, are clipped to this distance from zero."""
 
 _CELLS_PER_BATCH = 4_000_000
+_CELLS_OF_SLOT = 16  # since each term becomes a vector
 _PIXELS_PER_BATCH = 256 * 32 * 32  # each pixel becomes hundreds of activations
 _VALUES_PER_BATCH, _FEWEST_VALUES = 3 * _PIXELS_PER_BATCH, 3 * 32 * 32  # and so does a token
 _PROBED_VALUES, _FEWEST_PROBES, _MOST_PROBES = 64 * 32 * 32, 3, 64
@@ -48,15 +50,22 @@ class TableLayout:
     dates: tuple[DateLayout, ...] = ()  # those on the calendar; a time of day alone is not
     new_codes: tuple[int, ...] = ()  # of each category: the code that a new value gets
     pooled_codes: tuple[int, ...] = ()  # the code that its rarer levels share, or the one above
+    terms: TermLayout | None = None  # of the texts and the long categories
+
+    @property
+    def texts(self) -> list[Bag]:
+        """Where the terms of each text lie."""
+        return self.terms.texts if self.terms else []
 
 
 @dataclass(frozen=True)
 class EncodedTable:
-    """Rows of scaled numbers and category codes."""
+    """Rows of scaled numbers, category codes and any terms."""
 
     numbers: Floats  # [row, number] float32: less the median, over a robust scale; NaN if missing
     codes: Ints  # [row, category] int64; a missing cell is a level if training rows had one
     layout: TableLayout
+    terms: Ints | None = field(default=None, kw_only=True)  # [row, slot] int32
 
     # A batch is padded to whole blocks: kernels round a lone row and a ragged end differently.
     row_block: ClassVar[int] = 8
@@ -83,32 +92,48 @@ class EncodedTable:
     @property
     def batch_size(self) -> int:
         """The most rows to run through a network at once."""
-        return max(_CELLS_PER_BATCH // self.columns, 1)
+        slots = 0 if self.terms is None else self.terms.shape[1]
+        return max(_CELLS_PER_BATCH // (self.columns + _CELLS_OF_SLOT * slots), 1)
 
     def take(self, rows: Array | slice) -> Self:
         """The rows at these positions."""
-        return type(self)(self.numbers[rows], self.codes[rows], self.layout)
+        terms = None if self.terms is None else self.terms[rows]
+        return type(self)(self.numbers[rows], self.codes[rows], self.layout, terms=terms)
 
     def feeds(self) -> dict[str, Array]:
         """The inputs of a frozen network's graph, by name."""
         return {
             "numbers": self.numbers.astype(np.float32, copy=False),
             "codes": self.codes.astype(np.int64, copy=False),
-        }
+        } | ({} if self.terms is None else {"terms": self.terms})
 
     def arrays(self) -> dict[str, Array]:
         """All that it holds of its rows, by name."""
         return self.feeds() | ({} if self.statistics is None else {"statistics": self.statistics})
 
-    def with_arrays(self, numbers: Floats, codes: Ints, *statistics: Floats) -> Self:
+    def with_arrays(self, *arrays: Any) -> Self:
         """Other rows of this kind, from their `arrays`."""
-        return type(self)(numbers, codes, self.layout, *statistics)
+        return replace(self, **dict(zip(self.arrays(), arrays, strict=True)))
+
+    def text(self, number: int) -> tuple[Bag, Ints]:
+        """Where the terms of one of the texts lie, and their ids [row, slot]."""
+        assert self.terms is not None
+        bag = self.layout.texts[number]
+        return bag, self.terms[:, bag.slots]
+
+    def with_axes(self, phrases: Sequence[str], encoder: Encoder | None) -> Self:
+        """As training rows, whose layout has the axes of their texts. See `TermLayout`."""
+        assert self.layout.terms is not None
+        assert self.terms is not None
+        terms = self.layout.terms.with_axes(self.terms, phrases, encoder)
+        return replace(self, layout=replace(self.layout, terms=terms))
 
     def patterns(self) -> Ints:
         """[row] dense ids, equal for rows that the network cannot tell apart."""
         # Bytes are compared, so give NaN and zero one form each.
-        numbers = np.where(np.isnan(self.numbers), np.inf, self.numbers + 0.0)
-        cells = np.hstack([numbers, self.codes], dtype=np.float32, casting="unsafe")
+        numbers, *others = self.feeds().values()
+        numbers = np.where(np.isnan(numbers), np.inf, numbers + 0.0)
+        cells = np.hstack([numbers, *others], dtype=np.float32, casting="unsafe")
         rows = np.ascontiguousarray(cells).view(f"V{cells.itemsize * cells.shape[1]}").ravel()
         return pd.factorize(np.unique(rows, return_inverse=True)[1])[0]
 

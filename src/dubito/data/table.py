@@ -1,10 +1,10 @@
 """Tables: inferring the kind of each column, finding the columns in later rows, and encoding."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from datetime import datetime
 from functools import cached_property
-from itertools import accumulate, compress, count, islice
+from itertools import accumulate, chain, compress, count, islice
 from typing import Any, ClassVar, Self
 
 import numpy as np
@@ -27,11 +27,14 @@ from dubito.data.frames import (
 from dubito.data.images import as_images
 from dubito.data.numbers import NumberColumn, holds_numbers, holds_plain_numerals, read_numerals
 from dubito.data.numerals import MOSTLY, MULTIPLES, find_unit, is_numeral, split_unit
+from dubito.data.terms import EMPTY, Encoder, TermLayout
+from dubito.data.text import TextColumn
 from dubito.errors import InputError, listed, warn
 
 COLUMN_TYPES: dict[str, type[Column]] = {
     "date": DateColumn,
     "number": NumberColumn,
+    "text": TextColumn,
     "category": CategoryColumn,
 }
 """By the name that `column_types` takes, in the order in which they may claim a column of text."""
@@ -82,14 +85,25 @@ class TableSchema(Schema):
 
     @classmethod
     def learn(
-        cls, frame: pd.DataFrame, column_types: Mapping[Any, str] | None, missing: tuple[str, ...]
+        cls,
+        frame: pd.DataFrame,
+        column_types: Mapping[Any, str] | None,
+        missing: tuple[str, ...],
+        encoder: Encoder | None = None,
     ) -> Learned:
         """Infers the columns of the training rows, and encodes those rows."""
         schema = cls.infer(frame, column_types, missing)
         _warn_of_unused_columns(schema)
-        trained = {column.name: column.for_training() for column in schema.categories}
-        columns = tuple(trained.get(column.name, column) for column in schema.columns)
-        table = replace(schema, columns=columns).encode(frame)
+        if encoder and not schema.texts:
+            raise InputError(
+                "--backbone (backbone) is for images or text, and this table has no column of text "
+                "or of paths to existing images. Leave it out, or give --column-types NAME=text."
+            )
+        if encoder:
+            schema = schema._with([column.borrowing(encoder.words) for column in schema.texts])
+        table = schema._with([column.for_training() for column in schema.categories]).encode(frame)
+        if schema.texts:
+            table = table.with_axes([x for text in schema.texts for x in text.phrases()], encoder)
         notes = [
             note
             for column, part in schema._parts(table)
@@ -119,8 +133,13 @@ class TableSchema(Schema):
 
     @cached_property
     def measured(self) -> list[Column]:
-        """The columns that become numbers."""
-        return [column for column in self.used if column.width]
+        """The columns that become numbers. Any texts come last."""
+        return [*self._plain, *self.texts]
+
+    @cached_property
+    def texts(self) -> list[TextColumn]:
+        """The columns that are read as terms."""
+        return [column for column in self.columns if isinstance(column, TextColumn)]
 
     @cached_property
     def categories(self) -> list[CategoryColumn]:
@@ -129,21 +148,30 @@ class TableSchema(Schema):
 
     @cached_property
     def valued(self) -> list[Column]:
-        """The used columns in the order of a row's values: the measured ones first."""
-        return [*self.measured, *self.categories]
+        """The used columns in the order of a row's values."""
+        return [*self._plain, *self.categories, *self.texts]
+
+    @cached_property
+    def value_count(self) -> int:
+        """How many values a row is read as."""
+        return sum(column.slots or 1 for column in self.valued)
 
     @cached_property
     def layout(self) -> TableLayout:
         """What each encoded column is."""
         starts = accumulate((column.width for column in self.measured), initial=0)
         dates = (column.calendar(i) for column, i in zip(self.measured, starts, strict=False))
+        names = [column.name for column in self.measured for _ in range(column.width)]
+        coded = enumerate([*self.texts, *self.categories], len(names) - len(self.texts))
+        lexicons = {place: lexicon for place, column in coded if (lexicon := column.lexicon)}
         return TableLayout(
-            tuple(column.name for column in self.measured for _ in range(column.width)),
+            tuple(names),
             tuple(column.name for column in self.categories),
             tuple(column.cardinality for column in self.categories),
             tuple(filter(None, dates)),
             tuple(column.new_code for column in self.categories),
             tuple(column.pooled_code for column in self.categories),
+            TermLayout.of(lexicons) if lexicons else None,
         )
 
     @property
@@ -166,7 +194,7 @@ class TableSchema(Schema):
     def encode(self, frame: pd.DataFrame) -> EncodedTable:
         """The rows as arrays. The order of the columns, and any further ones, do not matter."""
         values, codes = self.read_values(frame)
-        if len(frame) == 1:
+        if len(frame) == 1 or self.layout.terms:
             return self.encode_values(values, codes)
         numbers = np.empty((len(frame), len(self.layout.number_sources)), dtype=np.float32)
         size = max(_CELLS_AT_ONCE // len(self.used), 1)
@@ -175,14 +203,14 @@ class TableSchema(Schema):
         return EncodedTable(numbers, codes, self.layout)
 
     def read_values(self, frame: pd.DataFrame) -> tuple[Floats, Ints]:
-        """[row, measured column] numbers and times as they are, and [row, category] codes."""
+        """[row, column] numbers and times as they are; and codes, followed by the texts' slots."""
         positions = self.locate(frame)
         if absent := [column.name for column in self.used if column.name not in positions]:
             raise InputError(
                 f"The table lacks the column{'s' * (len(absent) > 1)} {listed(absent)}, which "
                 f"the model needs. It has {listed(column_names(frame), _MOST_NAMED)}."
             )
-        places, width = [positions[column.name] for column in self.valued], len(self.measured)
+        places, width = [positions[column.name] for column in self.valued], len(self._plain)
         has_markers = bool(self.missing or (frame.attrs and Dialect.of(frame).missing))
         if 0 < len(frame) <= _FEW_ROWS and not has_markers:  # a series costs more than its cells
             cells = frame.to_numpy(object).tolist()
@@ -190,15 +218,26 @@ class TableSchema(Schema):
             if None not in rows:
                 return self._split(rows)
         values = np.empty((len(frame), width), order="F")
-        codes = np.empty((len(frame), len(self.categories)), np.int64)
+        codes = np.empty((len(frame), self.value_count - width), np.int64)
+        parts = [*self.by_column(values, codes)]
         block = [] if has_markers else self._plain_numbers(frame, places)
         if block:
             values[:, block] = frame.take([places[i] for i in block], axis=1).to_numpy(np.float64)
         for i in sorted({*range(len(places))} - {*block}):
             series = frame.iloc[:, places[i]]
             series = without_markers(series, self.missing) if has_markers else series
-            (values[:, i] if i < width else codes[:, i - width])[:] = self.valued[i].read(series)
+            parts[i][:] = self.valued[i].read(series)
         return values, codes
+
+    def by_column(self, *blocks: Array) -> Iterator[Array]:
+        """From `blocks` [row, value] end to end, what `read` gives for each `valued` column."""
+        columns = iter(self.valued)
+        for block in blocks:
+            start = 0
+            while start < block.shape[1]:
+                slots = next(columns).slots
+                yield block[:, start : start + slots] if slots else block[:, start]
+                start += slots or 1
 
     def read_record(self, record: Mapping[Any, Any]) -> list[float] | None:
         """One row's values, in the order of `valued`. None if that takes pandas."""
@@ -212,13 +251,15 @@ class TableSchema(Schema):
 
     def encode_values(self, values: Floats, codes: Ints) -> EncodedTable:
         """From `read_values`, all numbers as one block. The exports trace this."""
-        centres, scales, dates, order = self._encoding
+        (centres, scales, dates, order), terms = self._encoding, None
+        if self.layout.terms:
+            values, codes, terms = self._separated(values, codes)
         # Runtimes differ in what a maximum makes of NaN.
         numbers = np.where(np.isnan(values), np.nan, scaled(values, centres, scales))
         if dates:
             waves = (date.encode(values[:, i]) for i, date in dates.items())
             numbers = np.hstack([numbers, *waves])[:, order]
-        return EncodedTable(numbers.astype(np.float32), codes, self.layout)
+        return EncodedTable(numbers.astype(np.float32), codes, self.layout, terms=terms)
 
     def locate(self, frame: pd.DataFrame) -> dict[str, int]:
         """The position in the frame of each of the schema's columns that it has."""
@@ -250,9 +291,11 @@ class TableSchema(Schema):
         return pd.DataFrame([{column.name: column.example() for column in self.used}])
 
     def blank(self) -> EncodedTable:
-        """One row of median numbers and unseen categories."""
+        """One row of median numbers, unseen categories and no terms."""
         numbers = np.zeros((1, len(self.layout.number_sources)), np.float32)
-        return EncodedTable(numbers, np.zeros((1, len(self.categories)), np.int64), self.layout)
+        codes, layout = np.zeros((1, len(self.categories)), np.int64), self.layout
+        terms = np.full((1, len(layout.terms.owners)), EMPTY, np.int32) if layout.terms else None
+        return EncodedTable(numbers, codes, layout, terms=terms)
 
     def probe(self, rng: np.random.Generator) -> tuple[dict[str, Array], EncodedTable]:
         """Mostly ordinary cells, with some gaps, wild numbers and new categories."""
@@ -267,12 +310,34 @@ class TableSchema(Schema):
 
     def trace_values(self, columns: Sequence[Any]) -> EncodedTable:
         """`encode_values`, from the traced values [row] of each of the `valued` columns."""
-        nothing, width = columns[0][:, None][:, :0], len(self.measured)  # [row, 0]
+        nothing, width = np.column_stack(columns[:1])[:, :0], len(self._plain)  # [row, 0]
         blocks: Any = (
             np.column_stack(part or [nothing]).astype(dtype)
             for part, dtype in ((columns[:width], np.float64), (columns[width:], np.int64))
         )
         return self.encode_values(*blocks)
+
+    def _separated(self, values: Floats, codes: Ints) -> tuple[Floats, Ints, Ints]:
+        """The values with the size of each text, the categories' own codes, and all the terms."""
+        assert self.layout.terms is not None
+        own, ids = codes[:, : len(self.categories)], codes[:, len(self.categories) :]
+        bags = zip(self.texts, self.layout.texts, strict=True)
+        values = np.hstack([values, *(text.sizes(ids[:, bag.slots]) for text, bag in bags)])
+        for place, column in enumerate(self.categories):
+            if column.rare:
+                code, term = column.separated(own[:, place : place + 1])
+                own = np.hstack([own[:, :place], code, own[:, place + 1 :]])
+                ids = np.hstack([ids, term])
+        return values, own, self.layout.terms.numbered(ids)
+
+    def _with(self, changed: Sequence[Column]) -> Self:
+        by_name = {column.name: column for column in changed}
+        return replace(self, columns=tuple(by_name.get(x.name, x) for x in self.columns))
+
+    @cached_property
+    def _plain(self) -> list[Column]:
+        """The columns that are read as a number or a time."""
+        return [column for column in self.used if column.width and not column.slots]
 
     def _parts(self, table: EncodedTable) -> list[tuple[Column, Array]]:
         """Each used column with a view of its numbers [row, width] or its codes [row]."""
@@ -310,10 +375,13 @@ class TableSchema(Schema):
 
     def _read_cells(self, cells: list[Any]) -> list[Any] | None:
         values = [column.read_cell(x) for column, x in zip(self.valued, cells, strict=True)]
-        return None if None in values else values
+        if None in values:
+            return None
+        first = len(values) - len(self.texts)
+        return [*values[:first], *chain(*values[first:])] if self.texts else values
 
     def _split(self, rows: list[list[float]]) -> tuple[Floats, Ints]:
-        values, width = np.array(rows, np.float64), len(self.measured)
+        values, width = np.array(rows, np.float64), len(self._plain)
         return values[:, :width], values[:, width:].astype(np.int64)
 
     def _plain_numbers(self, frame: pd.DataFrame, places: list[int]) -> list[int]:

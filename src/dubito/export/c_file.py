@@ -1,4 +1,4 @@
-"""A whole model as one C99 file and its header: the structs, the reading of text, and the graph.
+"""A whole model as one C99 file and its header: the structs, any reading of text, and the graph.
 
 The user's names and levels reach the source only as escaped strings, or as identifiers made of
 plain letters and digits.
@@ -7,20 +7,16 @@ plain letters and digits.
 import json
 import re
 import unicodedata
-from collections import defaultdict
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable
 from dataclasses import asdict, dataclass, replace
-from functools import cache
 from typing import Any, NamedTuple, Self
 
 import numpy as np
 
 from dubito.arrays import looked_up
-from dubito.data.categories import CategoryColumn, loosest_form
-from dubito.data.cells import spell
-from dubito.data.numerals import HALF_WIDTH
 from dubito.data.table import TableSchema
 from dubito.errors import InputError
+from dubito.export.c_text import TEXT, Reading, quoted, strings
 from dubito.export.graph import finished, traced_answers
 from dubito.export.kernels import Term, c_type
 from dubito.export.operators import HELPERS, Translation, typed
@@ -28,8 +24,6 @@ from dubito.predictive.classification import Classification
 from dubito.predictive.policy import Policy
 from dubito.runtime.model import Model
 from dubito.tracing import Graph, declared
-
-TEXT = "const char *"
 
 _MOST_WEIGHTS = 2_000_000  # of a network on images or tensors, as bytes of its graph over four
 _MOST_STACK = 4 * 2**20  # bytes. A thread usually has twice as much
@@ -112,56 +106,6 @@ static void graph(const {cell} *cells, double *results) {{
 void {prefix}_assess(const {prefix}_row *row, {prefix}_answer *answer) {{
 {assess}}}
 """
-_READING = """
-typedef struct {{ const char *text; int code; }} entry;
-
-/* The code of `text` among entries in the order of their bytes, or -1. */
-static int find(const entry *entries, int count, const char *text) {{
-    while (count > 0) {{
-        const entry *middle = entries + count / 2;
-        const unsigned char *a = (const unsigned char *)text;
-        const unsigned char *b = (const unsigned char *)middle->text;
-        while (*a && *a == *b) a++, b++;
-        if (*a == *b) return middle->code;
-        entries = *a > *b ? middle + 1 : entries;
-        count = *a > *b ? (count - 1) / 2 : count / 2;
-    }}
-    return -1;
-}}
-
-{tables}
-/* Writes `text` with single inner spaces and decomposed accents and, if `loosely`, in lower case.
- * It gives 0 if that is longer than any level. */
-static int normalise(const char *text, int loosely, char *form) {{
-    int length = 0, spaced = 0;
-    while (*text) {{
-        char character[5] = {{0}};
-        const char *part = character;
-        int bytes = 0, known;
-        do character[bytes++] = *text++; while (bytes < 4 && (*text & 0xC0) == 0x80);
-        known = find(characters, {characters}, character);
-        if (known >= 0) part = forms[2 * known + loosely];
-        for (; *part; part++) {{
-            if (*part == ' ') {{ spaced = length > 0; continue; }}
-            if (length + spaced >= {longest}) return 0;
-            if (spaced) form[length++] = ' ';
-            form[length++] = *part;
-            spaced = 0;
-        }}
-    }}
-    form[length] = 0;
-    return 1;
-}}
-
-/* The `exact` spellings come first in `entries`, and then the `loose` ones. */
-static int code_of(const char *text, const entry *entries, int exact, int loose, int unknown) {{
-    char form[{longest} + 1];
-    int code = find(entries, exact, text ? text : "");
-    if (code < 0 && text && normalise(text, 0, form)) code = find(entries, exact, form);
-    if (code < 0 && text && normalise(text, 1, form)) code = find(entries + exact, loose, form);
-    return code < 0 ? unknown : code;
-}}
-"""
 
 
 class Field(NamedTuple):
@@ -201,19 +145,19 @@ class CModel:
         if stack > _MOST_STACK:
             raise _too_large(f"would take {stack / 2**20:.0f} MB of stack")
         if isinstance(table, TableSchema):
-            kinds = [TEXT if isinstance(c, CategoryColumn) else "double" for c in table.used]
+            kinds = [TEXT if c.slots or not c.width else "double" for c in table.used]
             row = _fields([column.name for column in table.used], kinds, [None] * len(kinds))
             remarks = [_REMARKS.get(column.kind) for column in table.used]
-            reading, given = _reading(table, row)
+            reading = Reading.of(table, {field.name: f"row->{field.identifier}" for field in row})
         else:
             name = next(iter(model.schema.blank().feeds()))
             row = _fields([name], [c_type(cells.dtype)], [cells.size])
             remarks = [" x ".join(map(str, cells.shape[1:])) + ", the last axis fastest"]
-            reading, given = "", [f"const {row[0].kind} *cells = row->{name};"]
+            reading = Reading("", [f"const {row[0].kind} *cells = row->{name};"], 0)
         kinds = [{"O": TEXT, "f": "double"}.get(x.dtype.kind, "int") for x in outputs.values()]
         answer = _fields(outputs, kinds, [(*x.shape[1:], None)[0] for x in outputs.values()])
         texts, classes = [*translation.texts], ""
-        constants += f"static {TEXT}const texts[] = {{{', '.join(map(quoted, texts))}}};\n"
+        constants += strings("texts", texts)
         facts = json.dumps(asdict(policy), default=float)
         constants += f"const char {prefix}_policy[] = {quoted(facts)};\n"
         if labels := model.target.labels:
@@ -226,9 +170,14 @@ class CModel:
             row=_members(row, remarks),
             answer=_members(answer, [_REMARKS.get(field.name) for field in answer]),
             classes=classes,
-            kilobytes=stack // 1000 + 2,
+            kilobytes=(stack + reading.stack) // 1000 + 2,
         )
-        lines = [f"double results[{start}];", *given, "graph(cells, results);", *_copies(answer)]
+        lines = [
+            f"double results[{start}];",
+            *reading.statements,
+            "graph(cells, results);",
+            *_copies(answer),
+        ]
         source = _SOURCE.format(
             header=f"{stem}.h",
             prefix=prefix,
@@ -236,20 +185,10 @@ class CModel:
             helpers=_helpers(body),
             cell=c_type(cells.dtype),
             graph=body,
-            reading=reading,
+            reading=reading.functions,
             assess="".join(f"    {line}\n" for line in lines),
         )
         return cls(prefix, header, source, row, answer, texts, content, function.multiply_adds)
-
-
-def utf8(text: str) -> bytes:
-    """As C holds it. A zero would end it, so that is written as Java writes it."""
-    return text.encode(errors="surrogatepass").replace(b"\0", b"\xc0\x80")
-
-
-def quoted(text: str) -> str:
-    """A string literal that is also safe inside a comment: no quote, star, slash or trigraph."""
-    return '"' + re.sub(rb"[^\w .,:=+-]", lambda x: b"\\%03o" % x[0][0], utf8(text)).decode() + '"'
 
 
 def _check_covered(model: Model) -> None:
@@ -280,9 +219,9 @@ def _traced(model: Model, policy: Policy) -> tuple[Term, bytes, dict[str, Any]]:
     """The graph's one input, which for a table is a row's values; the graph; and its outputs."""
     graph, schema = Graph(pads=False), model.schema
     if isinstance(schema, TableSchema):
-        cells = declared(graph, "cells", np.float64, len(schema.valued))
-        columns = [c.unmarked(cells[:, i], schema.missing) for i, c in enumerate(schema.valued)]
-        inputs: Any = schema.trace_values(columns)
+        cells = declared(graph, "cells", np.float64, schema.value_count)
+        parts = zip(schema.valued, schema.by_column(cells), strict=True)
+        inputs: Any = schema.trace_values([c.unmarked(x, schema.missing) for c, x in parts])
     else:
         ((name, example),) = schema.blank().feeds().items()
         cells = declared(graph, "cells", example.dtype, *example.shape[1:])
@@ -342,66 +281,3 @@ def _copies(answer: list[Field]) -> Iterable[str]:
 def _helpers(body: str) -> str:
     used = sorted({*re.findall(rf"\b({'|'.join(HELPERS)})_(\w+)\(", body)})
     return "".join(f"static inline {typed(HELPERS[name], kind)}\n" for name, kind in used)
-
-
-def _reading(table: TableSchema, row: list[Field]) -> tuple[str, list[str]]:
-    """The functions and tables that read text, and the statements that fill `cells`."""
-    members = {field.name: f"row->{field.identifier}" for field in row}
-    values = [members[column.name] for column in table.measured]
-    tables, letters, longest = [], set[str](), 0
-    for number, column in enumerate(table.categories):
-        spellings = column.spellings(table.missing)
-        exact, loose = _lookups(column, spellings)
-        tables.append(_entries(f"levels_{number}", exact, loose))
-        counts = f"{len(exact)}, {len(loose)}, {column.new_code}"
-        values.append(f"code_of({members[column.name]}, levels_{number}, {counts})")
-        letters.update(*spellings)
-        longest = max(longest, *(len(utf8(text)) for text in (*exact, *loose)))
-    given = [f"double cells[{len(values)}];", *(f"cells[{i}] = {x};" for i, x in enumerate(values))]
-    if not tables:
-        return "", given
-    letters |= {*_spaces(), *map(chr, HALF_WIDTH), *map(str.swapcase, letters)}
-    forms = {x: (_form(x), _form(x, loosely=True)) for x in sorted(letters) if len(x) == 1}
-    forms = {letter: both for letter, both in forms.items() if both != (letter, letter)}
-    tables.append(_entries("characters", {letter: i for i, letter in enumerate(forms)}))
-    listed = ", ".join(quoted(form) for both in forms.values() for form in both)
-    tables.append(f"static {TEXT}const forms[] = {{{listed}}};\n")
-    return _READING.format(tables="".join(tables), characters=len(forms), longest=longest), given
-
-
-def _lookups(column: CategoryColumn, spellings: Mapping[str, int]) -> list[dict[str, int]]:
-    """The codes of the texts that are looked up as they are, and those of the loosest forms."""
-    alike = defaultdict[str, dict[str, int]](dict)
-    for text, code in spellings.items():
-        alike[_form(text, loosely=True)][text] = code
-    exact = {text: spellings[text] for text in ("", *column.levels, *column.pooled)}
-    loose = {}
-    for form, codes in alike.items():
-        code, *others = {*codes.values()}
-        if others:  # as for levels that differ only in case
-            exact |= {_form(text): code for text, code in codes.items()}
-        elif code != column.new_code:
-            loose[form] = code
-    return [exact, loose]
-
-
-def _form(text: str, *, loosely: bool = False) -> str:
-    """What `normalise` makes of it. A lone space stays one."""
-    if text.isspace() and len(text) == 1:
-        return " "
-    letters = "".join(map(_loosest, spell(text))) if loosely else spell(text)
-    return unicodedata.normalize("NFD", letters)
-
-
-_loosest = cache(loosest_form)
-
-
-@cache
-def _spaces() -> list[str]:
-    """The characters that `spell` takes for a space, or for nothing."""
-    return [x for x in map(chr, range(0x10000)) if not spell(x)]
-
-
-def _entries(name: str, *parts: Mapping[str, int]) -> str:
-    pairs = (f"{{{quoted(x)}, {part[x]}}}" for part in parts for x in sorted(part, key=utf8))
-    return f"static const entry {name}[] = {{\n    " + ",\n    ".join(pairs) + "};\n"

@@ -16,12 +16,14 @@ from dubito.arrays import Floats
 from dubito.data.encoded import UNSEEN, EncodedTable
 from dubito.nn.inputs import TableTensors
 from dubito.nn.repeats import RepeatedValues
+from dubito.nn.terms import TermVectors
 
 SOFTENING = 5.0
 """Scaled numbers pass almost unchanged up to here, and grow as a logarithm beyond."""
 
 _MOST_PIECES = 2048  # over all columns, which bounds the first layer of a wide table
 _ROWS_FOR_STATISTICS = 20_000
+_TEXT_SCALE = 4.0  # a text's fixed components together vary as much as 16 numbers
 # Looking up a row of weights costs about as much as multiplying by eight.
 _FEWEST_LEVELS, _FEWEST_RAMPS = 8, 16
 _MOST_LOOKUPS = 24  # columns of each kind, since a lookup copies a row of weights for each row
@@ -29,11 +31,11 @@ _MOST_LOOKUPS = 24  # columns of each kind, since a lookup copies a row of weigh
 
 @final
 class TableEmbedding(nn.Module):
-    """Softened numbers, missing-cell flags, one-hot categories, then piecewise-linear ramps.
+    """Softened numbers, missing-cell flags, any terms' vector, one-hot categories, then ramps.
 
     A ramp rises from 0 to 1 between two neighbouring knots of one column (Gorishniy, Rubachev
     and Babenko, 2022). The ramps let a smooth network follow the steps that trees find.
-    Nothing here is trained.
+    Nothing here is trained, but for `trained` terms. Without those, a text has its components.
     """
 
     gappy: Tensor  # [flag] numbers that had a missing cell
@@ -47,8 +49,10 @@ class TableEmbedding(nn.Module):
     groups: Tensor  # [feature] the same number for a category's levels, or for a column's ramps
     plain_group_of: Tensor  # [group] itself or, for a column's ramps, that column
 
-    def __init__(self, table: EncodedTable, bins: int) -> None:
+    def __init__(self, table: EncodedTable, bins: int, trained: TermVectors | None = None) -> None:
         super().__init__()
+        terms = table.layout.terms
+        self.terms = trained or (TermVectors(terms) if terms and terms.texts else None)
         gappy = np.flatnonzero(np.isnan(table.numbers).any(axis=0))
         sample = table.take(slice(None, None, 1 + len(table) // _ROWS_FOR_STATISTICS))
         self.n_numbers, self.n_categories = table.numbers.shape[1], table.codes.shape[1]
@@ -56,7 +60,9 @@ class TableEmbedding(nn.Module):
         knots = [_knots(column, bins) for column in np.nan_to_num(sample.numbers).T]
         n_ramps = np.array([len(column) - 1 for column in knots], dtype=np.int64)
         n_levels = np.array(table.layout.cardinalities, dtype=np.int64) - 1
-        plain_sizes = np.r_[np.ones(self.n_numbers + len(gappy), dtype=np.int64), n_levels]
+        first = self.n_numbers + len(gappy)
+        of_terms = slice(first, first + (self.terms.width if self.terms else 0))
+        plain_sizes = np.r_[np.ones(of_terms.stop, dtype=np.int64), n_levels]
         self.plain_width, self.plain_groups = int(plain_sizes.sum()), len(plain_sizes)
         sizes = np.r_[plain_sizes, n_ramps[n_ramps > 0]]
         self.width, self.n_groups = int(sizes.sum()), len(sizes)
@@ -79,7 +85,9 @@ class TableEmbedding(nn.Module):
         for arrays, dtype in ((indices, torch.int64), (values, torch.float32)):
             for name, array in arrays.items():
                 self.register_buffer(name, torch.tensor(array, dtype=dtype))
-        self.centre = self(TableTensors.of(sample)).mean(0) / self.scale
+        self.scale[of_terms] = 1.0 if trained else _TEXT_SCALE
+        with torch.no_grad():
+            self.centre = self(TableTensors.of(sample)).flatten(0, -2).mean(0) / self.scale
 
     @property
     def shape(self) -> Shape:
@@ -109,10 +117,11 @@ class TableEmbedding(nn.Module):
         parts = [
             soften(numbers),
             table.numbers.index_select(1, self.gappy).isnan(),
+            *([self.terms(table.terms)] if self.terms else []),
             table.codes.index_select(1, self.level_columns) == self.levels,
             risen.clamp_(0, 1),
         ]
-        return torch.cat([part.float() for part in parts], dim=1)
+        return _side_by_side([part.float() for part in parts])
 
 
 @final
@@ -134,7 +143,7 @@ class StudentEmbedding(nn.Module):
     def forward(self, table: TableTensors) -> Tensor:
         """-> [row, feature]"""
         features = self.embedding(table, self._ramps() if self.is_moving else None)
-        return torch.cat([features, self.repeats(table)], dim=1) if self.repeats else features
+        return _side_by_side([features, self.repeats(table)]) if self.repeats else features
 
     def fused_with(self, weight: Tensor, bias: Tensor) -> "EmbeddedAffine":
         settled = copy.deepcopy(self.embedding)
@@ -215,6 +224,13 @@ class EmbeddedAffine(nn.Module):
 def soften(numbers: Tensor) -> Tensor:
     """Tame a column's tails without making far values look alike."""
     return SOFTENING * torch.asinh(numbers / SOFTENING)
+
+
+def _side_by_side(parts: Sequence[Tensor]) -> Tensor:
+    """Each is [row, feature]. If one is [member, row, feature], every member gets the others."""
+    if members := [len(part) for part in parts if part.ndim == 3]:
+        parts = [x if x.ndim == 3 else x.unsqueeze(0).repeat(members[0], 1, 1) for x in parts]
+    return torch.cat(list(parts), dim=parts[0].ndim - 1)
 
 
 def _knots(column: Floats, bins: int) -> Floats:

@@ -1,7 +1,7 @@
 """What the training rows were like, as counts and averages. Drift and reasons compare with it."""
 
 import hashlib
-from dataclasses import dataclass, fields, replace
+from dataclasses import dataclass, field, fields, replace
 from typing import Self
 
 import numpy as np
@@ -12,10 +12,16 @@ from dubito.arrays import Array, Bools, Floats, Ints
 from dubito.data.encoded import Encoded, EncodedTable
 from dubito.data.numbers import NumberColumn
 from dubito.data.table import TableSchema, cells_of
+from dubito.data.terms import rows_with_each
+from dubito.data.text import TextColumn
 from dubito.data.training import TrainingSet
 from dubito.predictive.conformal import FLOAT32_ERROR
 from dubito.predictive.geometry import END_SHARE, MOST_AXES
 
+NEW_WORD_BINS = 11
+"""For the share of a text's words that are new, to the nearest tenth."""
+
+_COMMON_WORDS = 200
 _EDGES = 17
 _MOST_PROTOTYPES = 16
 _MOST_ANSWERS = 1_000
@@ -54,9 +60,13 @@ class Tally:
     bins: Ints  # [number, bin]
     fractions: Ints  # [number] values that are not whole numbers
     levels: Ints  # [level] all categories end to end
+    # [text, cell] the rows in each of `NEW_WORD_BINS`, and then those with each common word
+    words: Ints = field(default_factory=lambda: np.zeros((0, 0), np.int64))
 
     @classmethod
-    def of(cls, table: EncodedTable, schema: TableSchema, edges: Floats) -> Self:
+    def of(
+        cls, table: EncodedTable, schema: TableSchema, edges: Floats, *, is_training: bool = False
+    ) -> Self:
         """Of rows as `schema` encodes them, in the bins of `edges` [number, edge]."""
         bins = np.zeros((len(edges), 2 * edges.shape[1] + 2), np.int64)
         fractions = np.zeros(len(edges), np.int64)
@@ -67,7 +77,9 @@ class Tally:
                 fractions[slot] = _is_fraction(table.numbers[:, slot], column).sum()
         starts = np.cumsum([0, *table.layout.cardinalities])
         levels = np.bincount((table.codes + starts[:-1]).ravel(), minlength=starts[-1])
-        return cls(bins, fractions, levels)
+        words = [_word_counts(table, *text, is_training) for text in enumerate(schema.texts)]
+        tally = cls(bins, fractions, levels)
+        return replace(tally, words=np.array(words)) if words else tally
 
     def __add__(self, other: Self) -> Self:
         return type(self)(*(getattr(self, f.name) + getattr(other, f.name) for f in fields(self)))
@@ -105,7 +117,7 @@ class TableProfile:
         background = prototypes(table.take(~is_copy))
         return cls(
             edges,
-            Tally.of(table, schema, edges),
+            Tally.of(table, schema, edges, is_training=True),
             np.clip(effects, 1, largest),
             np.nan_to_num(background.numbers),
             np.isnan(background.numbers),
@@ -113,9 +125,10 @@ class TableProfile:
         )
 
     def background(self, schema: TableSchema) -> EncodedTable:
-        """The prototypes as rows."""
+        """The prototypes as rows. They have no terms."""
         numbers = np.where(self.prototype_gaps, np.float32("nan"), self.prototype_numbers)
-        return EncodedTable(numbers, self.prototype_codes, schema.layout)
+        blank = schema.blank().take(np.zeros(len(numbers), np.int64))
+        return replace(blank, numbers=numbers, codes=self.prototype_codes)
 
 
 @dataclass(frozen=True)
@@ -187,6 +200,17 @@ def _is_fraction(scaled: Floats, column: NumberColumn) -> Bools:
     offsets = scaled.astype(np.float64) * column.scaling.scale
     values = column.scaling.center + offsets
     return np.asarray(np.abs(values - np.round(values)) > FLOAT32_ERROR * np.abs(offsets))
+
+
+def _word_counts(table: EncodedTable, number: int, column: TextColumn, is_training: bool) -> Ints:
+    """A row of `Tally.words`. A training row counts as it would if it had been left out."""
+    bag, ids = table.text(number)
+    words, known = ids[:, :: bag.kinds], np.flatnonzero(column.is_known(left_out=is_training))
+    words = words[words.any(axis=1)]
+    shares = 1 - np.isin(words, bag.ids.start + known).sum(axis=1) / np.count_nonzero(words, axis=1)
+    bins = np.bincount(np.round(shares * (NEW_WORD_BINS - 1)).astype(int), minlength=NEW_WORD_BINS)
+    common = rows_with_each(words, bag.ids.start + _COMMON_WORDS)[bag.ids.start :]
+    return np.r_[bins, common[:_COMMON_WORDS]]
 
 
 def _design_effect(cells: Ints, groups: Ints) -> float:

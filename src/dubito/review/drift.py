@@ -19,7 +19,7 @@ from dubito.data.encoded import Encoded
 from dubito.data.table import TableSchema, cells_of
 from dubito.errors import InputError, counted
 from dubito.predictive.novelty.detector import Detector
-from dubito.predictive.profile import TableProfile, Tally
+from dubito.predictive.profile import NEW_WORD_BINS, TableProfile, Tally
 from dubito.review import FALSE_ALARM, free_name, profile_of
 from dubito.runtime.model import Model
 
@@ -64,6 +64,11 @@ def drift(model: Model, parts: Iterable[Encoded], false_alarm: float = FALSE_ALA
     verdicts, design_effect = dict[str, _Verdict](), float(model.counting.group_size)
     if profile.table is not None and schema is not None and tally is not None:
         by_column = dict(_column_verdicts(schema, profile.table, tally, model.time_column))
+        for i, (text, bag) in enumerate(zip(schema.texts, schema.layout.texts, strict=True)):
+            # The words of a group are more alike than the sizes of its texts.
+            effect = max(profile.table.design_effects[bag.column], design_effect)
+            words = np.array([profile.table.tally.words[i], tally.words[i]])
+            by_column[text.name] = _text_verdict(by_column[text.name], words, effect)
         for name in filter(by_column.__contains__, schema.names):
             verdicts[free_name(name, ANSWERS, schema.names)] = by_column[name]
         design_effect = float(profile.table.design_effects.max())
@@ -134,6 +139,21 @@ def _category_verdict(counts: Ints, column: CategoryColumn, effect: float) -> _V
     ]
     cells = np.column_stack([common, np.maximum(rows - common.sum(axis=1) - new, 0), new])
     return _Verdict(_psi(cells), _bonferroni(p_values))
+
+
+def _text_verdict(of_size: _Verdict, counts: Ints, effect: float) -> _Verdict:
+    """Of the texts' sizes, of whether more of their words are new, and of each common word."""
+    new, words = np.hsplit(counts, [NEW_WORD_BINS])
+    if not (rows := new.sum(axis=1)).all():
+        return of_size
+    before, after = new @ np.arange(NEW_WORD_BINS) / rows
+    common = words[:, words.sum(axis=0) >= _RARE_LEVEL * rows.sum() / rows[0]]
+    p_values = [
+        of_size.p_value,
+        _bonferroni(_ordered_tests(new / effect)) if after > before else 1.0,
+        _fisher(common / effect, rows / effect),
+    ]
+    return _Verdict(max(of_size.psi, _psi(new), _psi(common)), _bonferroni(p_values))
 
 
 def _fisher_greater(counts: Floats, rows: Floats) -> float:

@@ -7,6 +7,7 @@ forwards and backwards, which is exact up to interactions of pairs (Mitchell et 
 """
 
 from collections.abc import Callable, Iterator
+from dataclasses import replace
 from math import comb
 from typing import Any
 
@@ -18,6 +19,8 @@ from dubito.arrays import Bools, Floats, Ints
 from dubito.data.encoded import EncodedTable
 from dubito.data.table import cells_of
 from dubito.data.targets import Labels
+from dubito.data.terms import EMPTY, UNKNOWN
+from dubito.data.text import TextColumn
 from dubito.errors import InputError
 from dubito.predictive.policy import class_number
 from dubito.review import free_name, profile_of
@@ -28,10 +31,14 @@ MOST_COLUMNS = 2000
 
 _EVALUATIONS = 1024  # of the network for one row, unless one pair of orders needs more
 _CELLS = 2_000_000  # of mixed rows at a time
+_MOST_WORDS = 5
 
 
 def explain(model: Model, X: Any, label: object = None) -> pd.DataFrame:
-    """`base` and a part for each column. A `label` of None is each row's own prediction."""
+    """`base`, a part for each column, and then the words that weigh most in each text.
+
+    A `label` of None is each row's own prediction.
+    """
     if (schema := model.schema.table) is None:
         raise InputError(
             "explain divides an answer among the columns of a table, and this model is not for a "
@@ -57,10 +64,35 @@ def explain(model: Model, X: Any, label: object = None) -> pd.DataFrame:
         raise InputError(f"A regressor has no label to explain, such as {label!r}. Omit it.")
     base, parts = shapley_values(answer, table, background, outputs)
     unused = np.zeros(len(table))
-    columns = {BASE: base}
+    columns: dict[str, Any] = {BASE: base}
     for name in schema.names:
         columns[free_name(name, (BASE,), schema.names)] = parts.get(name, unused)
+    for number, text in enumerate(schema.texts):
+        name = free_name(f"{text.name}_words", schema.names, [*columns])
+        rows = ((table.take(slice(i, i + 1)), output) for i, output in enumerate(outputs))
+        columns[name] = [_weightiest(answer, *row, number, text) for row in rows]
     return pd.DataFrame(columns, index=index)
+
+
+def _weightiest(
+    answer: Callable[[EncodedTable], Floats],
+    row: EncodedTable,
+    output: int,
+    number: int,
+    column: TextColumn,
+) -> str:
+    """As in "great +0.21, stale -0.08": what the answer would lose without each known word."""
+    bag, ids = row.text(number)
+    words = ids[0, :: bag.kinds]
+    known = np.unique(words[words > UNKNOWN])
+    is_gone = np.repeat(words == np.r_[-1, known][:, None], bag.kinds, axis=1)  # [1 + word, slot]
+    is_gone[:, bag.kinds + 1 :: bag.kinds] |= is_gone[:, : -bag.kinds : bag.kinds]  # its next pair
+    without = row.take(np.zeros(len(is_gone), np.int64))
+    without.text(number)[1][is_gone] = EMPTY
+    answers = answer(without)[:, output]
+    losses = answers[0] - answers[1:]
+    order = np.argsort(-abs(losses), kind="stable")[:_MOST_WORDS]
+    return ", ".join(f"{column.terms[0][known[i] - bag.ids.start]} {losses[i]:+.2g}" for i in order)
 
 
 def shapley_values(
@@ -81,9 +113,10 @@ def shapley_values(
             "The report's permutation importance has no such limit."
         )
     on_background, parts = answer(background), np.zeros((len(table), len(names)))
+    cells = sum(part.shape[1] for part in table.feeds().values())
     for prototype, (coalitions, weights) in enumerate(_games(len(names), len(background))):
         is_own = coalitions[:, owners]  # [coalition, encoded column]
-        step = max(_CELLS // (len(is_own) * max(table.columns, on_background.shape[1])), 1)
+        step = max(_CELLS // (len(is_own) * max(cells, on_background.shape[1])), 1)
         for start in range(0, len(table), step):
             rows = slice(start, start + step)
             mixed = _mixed(table.take(rows), background.take(np.array([prototype])), is_own)
@@ -130,6 +163,10 @@ def _mixed(rows: EncodedTable, prototype: EncodedTable, is_own: Bools) -> Encode
     count, split = len(rows) * len(is_own), rows.numbers.shape[1]
     numbers = np.where(is_own[:, :split], rows.numbers[:, None], prototype.numbers)
     codes = np.where(is_own[:, split:], rows.codes[:, None], prototype.codes)
-    return EncodedTable(
+    mixed = EncodedTable(
         numbers.reshape(count, split), codes.reshape(count, codes.shape[2]), rows.layout
     )
+    if rows.terms is None or rows.layout.terms is None:
+        return mixed
+    terms = np.where(is_own[:, rows.layout.terms.columns], rows.terms[:, None], EMPTY)
+    return replace(mixed, terms=terms.reshape(count, -1))

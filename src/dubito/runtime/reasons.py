@@ -3,10 +3,12 @@
 import math
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
+from itertools import compress
 from typing import Any
 
 import numpy as np
 
+from dubito.anonymity import SHARED_BY
 from dubito.arrays import Array, Floats
 from dubito.data.categories import CategoryColumn
 from dubito.data.cells import spell
@@ -14,6 +16,8 @@ from dubito.data.encoded import UNSEEN, EncodedTable, Schema
 from dubito.data.numbers import NumberColumn
 from dubito.data.pictures import REGIONS, statistic_names
 from dubito.data.table import TableSchema, as_table
+from dubito.data.text import TextColumn
+from dubito.errors import counted
 from dubito.predictive.novelty.detector import Detector, Signal, SignalInputs, measure
 from dubito.predictive.novelty.known_bad import KnownBad
 from dubito.predictive.novelty.network_signals import (
@@ -24,10 +28,11 @@ from dubito.predictive.novelty.network_signals import (
     Resemblance,
     Uncertainty,
 )
+from dubito.predictive.novelty.table_signals import Wording
 from dubito.predictive.policy import Policy
 from dubito.predictive.profile import Profile, TableProfile
 
-_MOST_LABELS = 4
+_MOST_LABELS = _MOST_WORDS = 4
 _LONGEST_VALUE = 60  # characters
 _PLAIN_FAULT = 4.5  # standard deviations; what one can see in the pixels is the more useful cause
 _CAUSES: dict[type, str] = {
@@ -37,6 +42,7 @@ _CAUSES: dict[type, str] = {
     Resemblance: "resembles the made-up outliers, which belong to no class",
     Uncertainty: "leaves the network far less sure than ordinary ones do",
     Disagreement: "makes the network's draws and depths disagree",
+    Wording: "has a wording unlike those of training",
 }
 _FAULTS = {  # if the statistic is too low, and if it is too high
     "level": ("is much darker", "is much brighter"),
@@ -77,7 +83,11 @@ def reasons_for(
             continue
         cause, named = next(causes), answer["novelty_columns"]
         if cells is not None and named and cause != _CAUSES[KnownBad]:
-            reasons[row] = cells.strangeness(row, named)
+            reasons[row] = cells.strangeness(row, named, by_wording=cause == _CAUSES[Wording])
+            if cause == _CAUSES[Wording] and answer.get("confidence", 1) < 0.5:
+                reasons[row] += (
+                    f"; no label fits it, and the likeliest has {answer['confidence']:.0%}"
+                )
         else:
             cause = cause or "as a whole is unlike those of training"
             reasons[row] = f"{what} {cause}: {_rank(answer['novelty'])}"
@@ -202,9 +212,13 @@ class _Cells:
             for slot, name in reversed(list(enumerate(sources)))  # a date's first
         }
         self._numbers = [c.name for c in schema.measured if isinstance(c, NumberColumn)]
+        self._known = {c.name: {*compress(c.terms[0], c.is_known())} for c in schema.texts}
 
-    def strangeness(self, row: int, names: Sequence[str]) -> str:
+    def strangeness(self, row: int, names: Sequence[str], *, by_wording: bool) -> str:
         """Of the columns that made a row unfamiliar."""
+        texts = (x for x in map(self._columns.get, names) if isinstance(x, TextColumn))
+        if by_wording and (text := next(texts, None)) and (wording := self._wording(row, text)):
+            return wording
         cells = [self._cell(row, name) for name in names]
         for cell in cells:
             if cell.is_new:
@@ -225,6 +239,19 @@ class _Cells:
         cell = self._cell(row, self._numbers[int(beyond.argmax())])
         return f"{cell.statement}; training saw {cell.usual}" if cell.is_new else None
 
+    def _wording(self, row: int, column: TextColumn) -> str | None:
+        """None for a gap."""
+        if np.isnan(self._table.numbers[row, self._slots[column.name]]):
+            return None
+        words = column.words(self._frame.iat[row, self._positions[column.name]])
+        if not (new := [word for word in words if word not in self._known[column.name]]):
+            return f"{column.name} has known words, which training seldom saw together"
+        named = [repr(word[:_LONGEST_VALUE]) for word in dict.fromkeys(new)][:_MOST_WORDS]
+        return (
+            f"{column.name} has {counted(len(words), 'word')}, and under {SHARED_BY} training rows "
+            f"had {len(new)} of them: {', '.join(named)}{', ...' * (len({*new}) > len(named))}"
+        )
+
     def _cell(self, row: int, name: str) -> _Cell:
         column, slot, profile = self._columns[name], self._slots[name], self._profile
         text = spell(self._frame.iat[row, self._positions[name]])
@@ -238,6 +265,15 @@ class _Cells:
         if np.isnan(value):
             is_new = profile is not None and not profile.tally.bins[slot, -1]
             return _Cell(f"{name} is missing", "no gap there" * is_new, is_new)
+        if isinstance(column, TextColumn) and profile is not None:
+            sizes = (
+                column.scaling.center + column.scaling.scale * x
+                for x in (value, *profile.edges[slot, [0, -1]])
+            )
+            size, low, high = map(round, sizes)
+            return _Cell(
+                f"{name} has {counted(size, 'word')}", f"{low} to {high}", not low <= size <= high
+            )
         if not isinstance(column, NumberColumn):
             return _Cell(f"{name} is {text}")
         statement = f"{name} is {_as_number(text)}"

@@ -23,7 +23,9 @@ from dubito.fit.problem import Problem
 from dubito.fit.recipe import EFFORT_FACTORS
 from dubito.fit.run import Run
 from dubito.fit.tables import TableProblem
+from dubito.methods.auto.sparse import SparseLinear
 from dubito.nn.inputs import Batch, Examples, Rows
+from dubito.nn.terms import TermVectors
 
 _MOST_CELLS = 1_000_000  # of one fold's rows; exact splits get a tenth of that
 _AMPLE_SECONDS = 120  # of a time limit, for that many
@@ -32,6 +34,8 @@ _MOST_LEVELS = 32  # trees that split a longer category by its targets overfit
 _PRIOR_ROWS = 20  # by which a level's mean target is shrunk
 _BITS_FOR_A_LEAF = 10.0
 _INNER_FOLDS = 3
+_COMPONENTS = 8  # of the texts, that trees see
+_MOST_SPARSE_ROWS = 100_000
 _LEAST_PROBABILITY = 1e-4
 
 
@@ -74,15 +78,17 @@ class CrossFitted:
         return np.log(probabilities + least)
 
 
-def fit_expert(problem: Problem, run: Run) -> CrossFitted | None:
+def fit_expert(problem: Problem, run: Run) -> CrossFitted | SparseLinear | None:
     """The one that the run is named after. None if time runs out, or it does not suit the rows."""
     assert isinstance(problem, TableProblem)
     classes = problem.likelihood.n_outputs if problem.strata is not None else 0
     rng, (fit, most_cells) = np.random.default_rng(run.seed_for(run.name)), _EXPERTS[run.name]
-    features = problem.embedding(Architecture()) if fit is _linear else _Cells(problem)
-    width = features(problem.training.inputs.take(torch.arange(1))).shape[1]
     # A fold's fit cannot be cut short, so many classes or a short time limit give it fewer rows.
     pace = min(1.0, (problem.options.time_limit or math.inf) / _AMPLE_SECONDS)
+    if fit is _linear and problem.table.layout.terms:
+        return SparseLinear.fit(problem, run, int(pace * _MOST_SPARSE_ROWS))
+    features = problem.embedding(Architecture()) if fit is _linear else _Cells(problem)
+    width = features(problem.training.inputs.take(torch.arange(1))).shape[1]
     cells_per_row = width * max(1.0, classes / _MOST_CLASSES)
     most = max(int(pace * most_cells / cells_per_row), problem.recipe.batch_size)
 
@@ -176,7 +182,10 @@ _EXPERTS = {
 
 @final
 class _Cells:
-    """What trees see: numbers, codes of categories, then codes of any often repeated numbers."""
+    """What trees see: numbers, codes of categories, then codes of any often repeated numbers.
+
+    A rare level of a long category has a code of its own. The first components of texts come last.
+    """
 
     def __init__(self, problem: TableProblem) -> None:
         self.repeats, table = problem.repeated_values, problem.table
@@ -184,10 +193,21 @@ class _Cells:
         is_short = np.array(table.layout.cardinalities, dtype=int) <= _MOST_LEVELS
         repeats = table.columns + np.arange(len(self.repeats.columns.unique()))
         self.short, self.many_levelled = codes[is_short], np.r_[codes[~is_short], repeats]
+        self.texts = None
+        self.long = (
+            [bag for bag in terms.bags if bag.kinds == 1] if (terms := table.layout.terms) else []
+        )
+        if terms and terms.texts:
+            self.texts = TermVectors(replace(terms, axes=terms.axes[:, :_COMPONENTS].copy()))
 
     def __call__(self, batch: Any) -> Tensor:
         numbers = batch.numbers.nan_to_num(-1e7)  # a split can set a gap apart there
-        return torch.cat([numbers, batch.codes, self.repeats.codes(batch)], dim=1)
+        parts = [numbers, batch.codes, self.repeats.codes(batch)]
+        cells = torch.cat([*parts, self.texts(batch.terms)] if self.texts else parts, dim=1)
+        for bag in self.long:
+            ids = batch.terms[:, bag.slots.start]
+            cells[:, bag.column] = torch.where(ids > 0, -ids, cells[:, bag.column])
+        return cells
 
 
 @final

@@ -7,9 +7,10 @@ from typing import Self
 
 import numpy as np
 
-from dubito.anonymity import SMALLEST_CLUSTER
+from dubito.anonymity import SHARED_BY, SMALLEST_CLUSTER
 from dubito.arrays import Array, Bools, Floats, Ints, group_maxima, looked_up
 from dubito.data.encoded import EncodedTable
+from dubito.data.terms import EMPTY, UNKNOWN, rows_with_each
 from dubito.predictive.geometry import (
     MOST_AXES,
     Affine,
@@ -22,10 +23,13 @@ from dubito.predictive.geometry import (
 )
 from dubito.predictive.mixture import EPSILON
 from dubito.predictive.novelty.detector import FEW_VALUES, MOST_LEVELS, ColumnSignal, SignalInputs
+from dubito.predictive.novelty.network_signals import Uncertainty
 
 _COMMON = 0.25  # the share of fresh rows that makes a new value ordinary
 _SPIKE = 0.8  # a number that is one value this often has two levels: that value, and any other
 _FAR = 3.0  # standard deviations; a level of one row in ten lies there
+_NATS_OF_TEXT = 8.0  # a text of wholly new terms outweighs the range of the log uncertainty
+_PRIOR_WORDS = 2  # usual ones that are added to a text, since one new word means little
 
 
 @dataclass(frozen=True)
@@ -119,6 +123,40 @@ class Unseen(ColumnSignal):
 
 
 @dataclass(frozen=True)
+class Wording(ColumnSignal):
+    """A text with more terms than is usual that the reference rows seldom had.
+
+    A question that is out of scope may have only common words. Among many labels it shows by
+    fitting none of them, so there the answer's uncertainty is added.
+    """
+
+    text: int  # which of the table's
+    is_known: Bools  # [id]
+    usual: float  # the share of terms that are known
+    counts_uncertainty: bool
+
+    @classmethod
+    def fit(cls, table: EncodedTable, text: int, counts_uncertainty: bool) -> Self:
+        """From the reference rows."""
+        bag, ids = table.text(text)
+        is_known = rows_with_each(ids, bag.ids.stop) >= SHARED_BY
+        is_known[[EMPTY, UNKNOWN]] = False
+        terms = bag.kinds * max(np.count_nonzero(ids[:, :: bag.kinds]), 1)
+        return cls(text, is_known, float(is_known[ids].sum() / terms), counts_uncertainty)
+
+    def measure(self, rows: SignalInputs) -> Floats:
+        bag, ids = rows.cells().text(self.text)
+        words = (ids[:, :: bag.kinds] > EMPTY).sum(axis=1, keepdims=True)
+        known = looked_up(ids, self.is_known / bag.kinds).sum(axis=1, keepdims=True)
+        measures: Floats = _NATS_OF_TEXT * (self.usual * words - known) / (words + _PRIOR_WORDS)
+        return measures + Uncertainty().measure(rows) if self.counts_uncertainty else measures
+
+    def blame(self, table: EncodedTable) -> Floats:
+        is_own = np.arange(table.columns) == table.layout.texts[self.text].column
+        return np.zeros_like(table.numbers[:, :1], float) + is_own
+
+
+@dataclass(frozen=True)
 class Coordinates:
     """Rows as points: standardised numbers, and an indicator for each common level."""
 
@@ -135,6 +173,8 @@ class Coordinates:
         low, high = _softened(ranges.low), _softened(ranges.high)
         margin = span(low, high) / 4
         low, high = low - margin, high + margin
+        for text in table.layout.texts:  # its size goes with nothing
+            low[text.column] = high[text.column] = 0
         std = np.clip(_softened(filled(table.numbers)), low, high).std(axis=0)
         common = [_common_levels(whole, slot) for slot in range(whole.codes.shape[1])]
         common = [levels if len(levels) else np.array([-1]) for levels in common]  # never set
