@@ -4,6 +4,7 @@ import json
 import warnings
 from datetime import date
 from decimal import Decimal
+from itertools import product
 
 import numpy as np
 import pandas as pd
@@ -169,7 +170,12 @@ def test_labels_come_back_as_the_callers_own(y):
     ("x", "reason"),
     [
         ([f"A{row}x{row}" for row in range(ROWS)], "nearly every row"),
-        ([f"called on day {row} about the bill" for row in range(ROWS)], "free text"),
+        (
+            [f"{word}a {word}b {word}c" for word in map("".join, product("abcdefgh", "ijklmnop"))][
+                :ROWS
+            ],
+            "text in",
+        ),
         (4, "constant"),
         (None, "empty"),
     ],

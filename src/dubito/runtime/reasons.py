@@ -217,7 +217,7 @@ class _Cells:
     def strangeness(self, row: int, names: Sequence[str], *, by_wording: bool) -> str:
         """Of the columns that made a row unfamiliar."""
         texts = (x for x in map(self._columns.get, names) if isinstance(x, TextColumn))
-        if by_wording and (text := next(texts, None)) and (wording := self._wording(row, text)):
+        if (text := next(texts, None)) and (wording := self._wording(row, text, by_wording)):
             return wording
         cells = [self._cell(row, name) for name in names]
         for cell in cells:
@@ -239,12 +239,15 @@ class _Cells:
         cell = self._cell(row, self._numbers[int(beyond.argmax())])
         return f"{cell.statement}; training saw {cell.usual}" if cell.is_new else None
 
-    def _wording(self, row: int, column: TextColumn) -> str | None:
-        """None for a gap."""
+    def _wording(self, row: int, column: TextColumn, is_cause: bool) -> str | None:
+        """None for a gap, and for mostly known words unless they are the cause."""
         if np.isnan(self._table.numbers[row, self._slots[column.name]]):
             return None
         words = column.words(self._frame.iat[row, self._positions[column.name]])
-        if not (new := [word for word in words if word not in self._known[column.name]]):
+        new = [word for word in words if word not in self._known[column.name]]
+        if not is_cause and 2 * len(new) <= len(words):
+            return None
+        if not new:
             return f"{column.name} has known words, which training seldom saw together"
         named = [repr(word[:_LONGEST_VALUE]) for word in dict.fromkeys(new)][:_MOST_WORDS]
         return (

@@ -1,5 +1,6 @@
 """Tables with text: reviews, queries and the titles of works of art, beside CatBoost."""
 
+import time
 from collections.abc import Iterator
 from dataclasses import replace
 from itertools import product
@@ -10,7 +11,7 @@ import numpy as np
 import pandas as pd
 from sklearn.model_selection import KFold
 
-from dubito import Classifier, Regressor, metrics
+from dubito import Classifier, Regressor, load, metrics
 from dubito.backbones.sentences import DEFAULT
 from dubito.sessions import open_session
 from dubito_bench.datasets import Split
@@ -35,7 +36,10 @@ fit sees the queries that are out of scope. `encoder` has all-MiniLM-L6-v2 as it
 has its defaults and its own text features. `unfamiliar` is the share of test rows that are flagged,
 and `false alarm` the share that was promised. Ten times the reviews are made by joining halves of
 reviews that have the same label. `ratio` is the time of the encoder on one query that is already
-tokenised, over that of the whole export on the raw string, both in ONNX Runtime.
+tokenised, over that of the whole export on the raw string, both in ONNX Runtime;
+`compiled ratio` has `compiled()` in the place of the export. The test queries are less like the
+training queries than those are like each other, so they raise more alarms until the model is
+calibrated on the makers' validation queries.
 """
 
 
@@ -75,8 +79,9 @@ def _accuracy(model: Any, split: Split) -> Figures:
 def scores(workspace: Workspace, seed: int, table: str, backbone: str | None) -> Figures:
     split = _split(workspace.data, table, seed)
     model, cost = _fitted(split.X_train, split.y_train, seed, backbone)
-    stem = workspace.work / f"{table}-{'encoder' if backbone else 'default'}-{seed}"
-    model.save(path := stem.with_suffix(".dubito"))
+    model.save(
+        path := workspace.work / f"{table}-{'encoder' if backbone else 'default'}-{seed}.dubito"
+    )
     answers = model.assess(split.X_test)
     figures = _accuracy(model, split) | {
         "coverage": is_covered(answers, split.y_test.to_numpy()).mean(),
@@ -88,21 +93,36 @@ def scores(workspace: Workspace, seed: int, table: str, backbone: str | None) ->
         foreign = model.assess(_read(workspace.data, table).query("split == 'oos_test'"))
         novelty = answers["novelty_score"], foreign["novelty_score"]
         figures["out_of_scope_auroc"] = metrics.ood_auroc(*novelty)
-        model.export_onnx(stem.with_suffix(".onnx"))
-        figures |= _against_encoder(stem.with_suffix(".onnx"))
     return figures | cost
 
 
-def _against_encoder(export: Path) -> Figures:
+def serving(workspace: Workspace, seed: int) -> Figures:
+    """Of the default model of `intents`: its speed, and its alarms once it is calibrated."""
     from huggingface_hub import hf_hub_download
     from transformers import AutoTokenizer
 
+    if not (saved := workspace.work / f"intents-default-{seed}.dubito").exists():
+        scores(workspace, seed, "intents", None)
+    model: Any = load(saved)
+    model.export_onnx(export := saved.with_suffix(".onnx"))
     tokens = dict(AutoTokenizer.from_pretrained(DEFAULT)([_QUERY], return_tensors="np"))
     paths = export, Path(hf_hub_download(_ENCODER_IN_ONNX, "onnx/model.onnx"))
     ours, theirs = (open_session(path.read_bytes()) for path in paths)
-    query = {"query": np.array([_QUERY], object)}
-    calls = {"export": lambda: ours.run(None, query), "encoder": lambda: theirs.run(None, tokens)}
-    return compared(interleaved(calls), "encoder", "export")
+    query, compiled = {"query": np.array([_QUERY], object)}, model.compiled()
+    calls = {
+        "export": lambda: ours.run(None, query),
+        "compiled": lambda: compiled({"query": _QUERY}),
+        "encoder": lambda: theirs.run(None, tokens),
+    }
+    times = interleaved(calls, clock=time.thread_time)
+    rows = _read(workspace.data, "intents")
+    fresh, test = (rows[rows["split"] == part] for part in ("val", "test"))
+    answers = model.calibrate(fresh, fresh["intent"]).assess(test)
+    return compared(times, "encoder", "export") | {
+        "compiled_ratio": compared(times, "encoder", "compiled")["ratio"],
+        "unfamiliar": (answers["decision"] == "unfamiliar").mean(),
+        "false_alarm": model.false_alarm_,
+    }
 
 
 def catboost_scores(workspace: Workspace, seed: int, table: str) -> Figures:
@@ -135,6 +155,8 @@ def _runs(schedule: Schedule) -> Iterator[Run]:
             yield Run(catboost_scores, labels, seed, {"table": table}, (table,), 2.0)
     labels = {"table": "food-reviews", "fit": "ten times the rows"}
     yield Run(cost_of_more_rows, labels, needs=("food-reviews",), minutes=3.0)
+    labels = {"table": "intents", "fit": "calibrated and served"}
+    yield Run(serving, labels, needs=("intents",), minutes=1.0, alone=True)
 
 
 def _table(results: Results, figures: tuple[str, ...]) -> str:
@@ -149,7 +171,9 @@ def _summary(results: Results) -> str:
 
 
 def _report(results: Results) -> str:
-    costs = _table(results, ("cpu_minutes", "peak_mb", "file_mb", "export_ms", "ratio"))
+    costs = _table(
+        results, ("cpu_minutes", "peak_mb", "file_mb", "export_ms", "ratio", "compiled_ratio")
+    )
     return paragraphs("### Tables with text", _ABOUT, _summary(results), costs)
 
 
