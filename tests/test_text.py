@@ -171,7 +171,7 @@ def test_an_encoder_teaches_words_that_no_row_had(encoder):
         pd.DataFrame({"note": np.where(y, f"good{end} ", f"bad{end} ").astype(object) + others})
         for end in "ab"
     )
-    model = brief(method="plain", epochs=10, backbone=encoder)
+    model = brief(method="plain", epochs=10, config={"learning_rate": 0.02}, backbone=encoder)
     with pytest.warns(dubito.DubitoWarning, match="came trained"):
         assert model.fit(X, y).score(new, y) > 0.9
     with pytest.raises(dubito.InputError, match="no column of text"):

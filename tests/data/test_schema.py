@@ -60,7 +60,7 @@ def codes(schema, values):
         ("x", repeat(4), "ignore"),
         ("x", repeat("same", "Same "), "ignore"),
         ("x", repeat(None, "?"), "ignore"),
-        ("x", [f"called on day {day} about the bill" for day in SHUFFLED], "ignore"),
+        ("x", [f"called on day {day} about the bill" for day in SHUFFLED], "text"),
     ],
 )
 def test_kinds(name, values, kind):

@@ -42,7 +42,7 @@ class SentenceEncoder:
     @torch.no_grad()
     def __call__(self, texts: Sequence[str]) -> Floats:
         """[text, feature] of length 1."""
-        (tokenizer, model), found = self._loaded, {}
+        (tokenizer, model), found = self._loaded, dict[str, Floats]()
         cut = {"truncation": True, "max_length": _MOST_TOKENS}
         sizes = [*map(len, tokenizer(distinct := sorted(set(texts)), **cut)["input_ids"])]
         order = np.argsort(sizes, kind="stable")  # a batch then needs little padding

@@ -102,10 +102,11 @@ class EncodedTable:
 
     def feeds(self) -> dict[str, Array]:
         """The inputs of a frozen network's graph, by name."""
-        return {
+        feeds: dict[str, Array] = {
             "numbers": self.numbers.astype(np.float32, copy=False),
             "codes": self.codes.astype(np.int64, copy=False),
-        } | ({} if self.terms is None else {"terms": self.terms})
+        }
+        return feeds if self.terms is None else feeds | {"terms": self.terms}
 
     def arrays(self) -> dict[str, Array]:
         """All that it holds of its rows, by name."""

@@ -374,7 +374,7 @@ class TableSchema(Schema):
             )
 
     def _read_cells(self, cells: list[Any]) -> list[Any] | None:
-        values = [column.read_cell(x) for column, x in zip(self.valued, cells, strict=True)]
+        values: list[Any] = [c.read_cell(x) for c, x in zip(self.valued, cells, strict=True)]
         if None in values:
             return None
         first = len(values) - len(self.texts)

@@ -118,7 +118,7 @@ class TermLayout:
         points, most = self.matrix(rows), _MOST_COMPONENTS
         if encoder:
             readable = np.flatnonzero([*map(len, phrases)])
-            vectors = encoder([phrases[i] for i in readable])
+            vectors = encoder([phrases[i] for i in readable.tolist()])
             meanings = np.zeros((len(self.weights), vectors.shape[1]), np.float32)
             meanings[UNKNOWN + 1 + readable] = vectors - vectors.mean(axis=0)
             points, most = points @ meanings, _MOST_OF_ENCODER

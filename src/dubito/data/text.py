@@ -50,6 +50,7 @@ _FEWEST_VALUES = 32  # of a text whose values mostly repeat
 _JUDGED = 2_000  # values
 _UNSPACED = ("CJK", "HIRAGANA", "KATAKANA", "THAI", "LAO", "KHMER", "MYANMAR")
 _LAST_CHARACTER = 0x323AF  # beyond it lie only tags, selectors and private characters
+_SURROGATES = range(0xD800, 0xE000)
 _ODD_TEXTS = (
     "",
     "N/A",
@@ -109,12 +110,14 @@ class TextColumn(Column):
     @classmethod
     def fit(cls, name: str, series: pd.Series, *, is_stated: bool = False) -> Self | UnusedColumn:
         cells, letters = Cells.of(series), _Letters()
-        texts = [_words(_as_text(cell), letters, _LENGTHS[-1]) for cell in cells.originals]
-        sizes = np.array([*map(len, texts), 0])[cells.index]
+        raw = [*map(_as_text, cells.originals), ""]
+        texts = [_words(text, letters, _LENGTHS[-1]) for text in raw]
+        sizes, spans = (np.array([*map(len, each)])[cells.index] for each in (texts, raw))
         if not sizes.any():
             return UnusedColumn(name, "empty")
-        longest = np.quantile(sizes[sizes > 0], _WHOLE_SHARE)
-        length = next(each for each in _LENGTHS if each >= longest)
+        needs = np.maximum(sizes, spans / CHARACTERS_PER_WORD)[sizes > 0]
+        longest = np.quantile(needs, _WHOLE_SHARE)
+        length = next((each for each in _LENGTHS if each >= longest), _LENGTHS[-1])
         tallies = [Counter[str]() for _ in range(4 if length == _LENGTHS[0] else 2)]
         for text in cells.index[sizes > 0].tolist():
             for tally, terms in zip(tallies, _terms(texts[text][:length]), strict=False):
@@ -150,7 +153,7 @@ class TextColumn(Column):
     def is_known(self, *, left_out: bool = False) -> Bools:
         """[word] whether training taught it. For a training row that is `left_out`, fewer were."""
         rows = self.rows[: len(self.terms[0])]
-        return rows >= rows[_MOST_TERMS - 1 :].max(initial=SHARED_BY) + left_out
+        return rows >= int(rows[_MOST_TERMS - 1 :].max(initial=SHARED_BY)) + left_out
 
     def words(self, cell: Any) -> list[str]:
         """Those that are read, each with all its letters."""
@@ -188,7 +191,7 @@ class TextColumn(Column):
         tail = _tokens(op, _joined(op, _literal(" " * SUFFIX), words), f".{{{SUFFIX}}}$")
         pairs = _joined(op, before, _literal(" "), words)
         kinds = (words, ""), (pairs, ""), (head, f"<{PREFIX}"), (tail, f">{SUFFIX}")
-        shape, found = op("Concat", op("Shape", words), [1], axis=0), []
+        shape, found = op("Concat", op("Shape", words), [1], axis=0), list[str]()
         for (terms, padding), ids in zip(kinds, self.ids, strict=False):
             codes = {"": EMPTY, EDGE: EMPTY} | {format(x, padding): i for x, i in ids.items()}
             looked_up = _looked_up(op, terms, codes, EMPTY if found else UNKNOWN)
@@ -286,7 +289,7 @@ class _Letters(dict[int, str]):
 
     def form(self, point: int) -> str:
         """Of one character. An export could not list the letters of every script."""
-        if point > _LAST_CHARACTER:
+        if point > _LAST_CHARACTER or point in _SURROGATES:
             return FOREIGN
         form = folded(chr(point))
         return form if self.alphabet is None or all(x in self.alphabet for x in form) else FOREIGN
@@ -310,7 +313,7 @@ def _terms(words: Sequence[str]) -> tuple[Iterable[str], ...]:
 def _commonest(tally: Counter[str]) -> dict[str, int]:
     """Those that several rows have. Their order must not show which came in one row."""
     shared = sorted((-rows, term) for term, rows in tally.items() if rows >= SHARED_BY)
-    return {term: -rows for rows, term in shared[:_MOST_TERMS]}
+    return {term: -rows for rows, term in shared[:_MOST_TERMS] if FOREIGN.strip() not in term}
 
 
 def _is_unspaced(letter: str) -> bool:

@@ -62,7 +62,8 @@ class TermVectors(nn.Module):
         if self.is_trained:
             components, self.width = self.width, int(np.clip(outputs, _NARROWEST, _WIDEST))
             self.vectors = nn.Parameter(torch.zeros(ids, members * self.width))
-            self.map = nn.Parameter(torch.zeros(components, members * self.width))
+            # Not from zero: texts of one size would then give a ReLU no gradient at all.
+            self.map = nn.Parameter(torch.eye(components, self.width).repeat(1, members))
 
     def shares(self, terms: Tensor) -> Shares:
         """TF-IDF, from `terms` [row, slot]."""

@@ -210,7 +210,7 @@ def _word_counts(table: EncodedTable, number: int, column: TextColumn, is_traini
     shares = 1 - np.isin(words, bag.ids.start + known).sum(axis=1) / np.count_nonzero(words, axis=1)
     bins = np.bincount(np.round(shares * (NEW_WORD_BINS - 1)).astype(int), minlength=NEW_WORD_BINS)
     common = rows_with_each(words, bag.ids.start + _COMMON_WORDS)[bag.ids.start :]
-    return np.r_[bins, common[:_COMMON_WORDS]]
+    return np.concatenate([bins, common[:_COMMON_WORDS]])
 
 
 def _design_effect(cells: Ints, groups: Ints) -> float:

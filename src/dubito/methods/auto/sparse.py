@@ -113,7 +113,8 @@ def _path(rows: _Rows, is_own: Tensor, penalties: Sequence[float]) -> Iterator[_
         linear.dense.grad = rows.dense.T @ errors + penalty * linear.dense
         linear.sparse.grad = (transposed @ errors).add_(linear.sparse, alpha=penalty)
         linear.bias.grad = errors.sum(0)
-        return loss + penalty * (linear.dense.norm() ** 2 + linear.sparse.norm() ** 2) / 2
+        squares: Tensor = linear.dense.norm() ** 2 + linear.sparse.norm() ** 2
+        return loss + penalty * squares / 2
 
     for penalty in penalties:
         options = {"max_iter": _STEPS, "history_size": _HISTORY}

@@ -141,7 +141,7 @@ class Wording(ColumnSignal):
         bag, ids = table.text(text)
         is_known = rows_with_each(ids, bag.ids.stop) >= SHARED_BY
         is_known[[EMPTY, UNKNOWN]] = False
-        terms = bag.kinds * max(np.count_nonzero(ids[:, :: bag.kinds]), 1)
+        terms = bag.kinds * max(int(np.count_nonzero(ids[:, :: bag.kinds])), 1)
         return cls(text, is_known, float(is_known[ids].sum() / terms), counts_uncertainty)
 
     def measure(self, rows: SignalInputs) -> Floats:
@@ -153,7 +153,8 @@ class Wording(ColumnSignal):
 
     def blame(self, table: EncodedTable) -> Floats:
         is_own = np.arange(table.columns) == table.layout.texts[self.text].column
-        return np.zeros_like(table.numbers[:, :1], float) + is_own
+        blame: Floats = np.zeros_like(table.numbers[:, :1], float) + is_own
+        return blame
 
 
 @dataclass(frozen=True)
