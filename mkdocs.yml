@@ -17,7 +17,7 @@ not_in_nav: /results/
 nav:
   - README.md
   - Learn: [docs/tutorial.md, docs/choosing.md]
-  - Inputs: [docs/tables.md, docs/images.md, docs/backbones.md, docs/pytorch.md]
+  - Inputs: [docs/tables.md, docs/text.md, docs/images.md, docs/backbones.md, docs/pytorch.md]
   - Use: [docs/answers.md, docs/review.md, docs/pricing.md, docs/deployment.md]
   - Reference: [docs/api.md, docs/commands.md, docs/methods.md, docs/model-format.md, CHANGELOG.md]
   - Project: [docs/figures.md, docs/benchmarks.md, docs/development.md]

@@ -90,7 +90,7 @@ class _Estimator(BaseEstimator):  # type: ignore[misc]
             false_alarm: Share of ordinary rows that may be called unfamiliar. By default it is
                 0.01 on a table, where the rows allow it, and else up to 0.05: see `false_alarm_`.
             column_types: Overrules how columns are read, as in `{"zip": "category"}`. The kinds
-                are `number`, `category`, `date`, `id` and `ignore`.
+                are `number`, `category`, `date`, `text`, `id` and `ignore`.
             monotone: Numbers against whose direction the mean, or the probability of the second of
                 two labels, never moves: `{"age": -1, "value": +1}`.
             missing: Your own markers for a gap, in any column or the target: `("***", -200)`.
@@ -103,6 +103,7 @@ class _Estimator(BaseEstimator):  # type: ignore[misc]
             backbone: A pretrained network under the head: a Hugging Face name, perhaps with
                 `@revision`; a folder of such a model; a `torch.nn.Module` from images to features;
                 or `auto`. Its precision and image size are searched, within `max_latency_ms`.
+                On a table, it is a sentence encoder for the text.
             network: Your own `torch.nn.Module`, trained or not, in place of our templates. A copy
                 of it is adapted, starting from its weights. It takes one tensor, and gives a logit
                 for each class in sorted order, or one number. Tensors and arrays reach it as they
@@ -311,7 +312,8 @@ class _Estimator(BaseEstimator):  # type: ignore[misc]
         """`base`, and each column's signed part in each row's answer: its Shapley value.
 
         A row sums to the predicted mean, or to the probability of `label`, which by default is
-        that row's own likeliest. `base` is the answer for a typical training row.
+        that row's own likeliest. `base` is the answer for a typical training row. A text also
+        gets a column `NAME_words`, with the words that weigh most.
         """
         return explain(self._fitted(), self._rows(X), label)
 

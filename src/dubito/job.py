@@ -155,6 +155,7 @@ class Job:
         """Read the rows, through the backbone if there is one. See `TrainingSet.prepare`."""
         parameters, options = self.parameters, self.parameters.options
         if parameters.backbone is not None:
+            from dubito.backbones.sentences import SentenceEncoder
             from dubito.fit.extraction import Extraction
             from dubito.fit.workers import choose_device
 
@@ -162,6 +163,7 @@ class Job:
             given["extractor"] = Extraction(
                 parameters.backbone, options, self.progress, self.started
             )
+            given["encoder"] = SentenceEncoder(parameters.backbone, self.progress)
         if options.network is not None:
             from dubito.fit.adoption import knows_its_inputs
 

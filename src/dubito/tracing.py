@@ -23,8 +23,7 @@ INNER = "/"
 """Starts the name of every value that is not an input or an output."""
 
 _OLDEST_OPSET, _IR_VERSION = 18, 9
-_ML_DOMAIN, _ML_OPSET = "ai.onnx.ml", 2
-_ML_OPERATORS = ("LabelEncoder",)
+_DOMAINS = {"LabelEncoder": ("ai.onnx.ml", 2), "Tokenizer": ("com.microsoft", 1)}  # and opsets
 _FIRST_OPSETS = {"RegexFullMatch": 20, "StringConcat": 20, "StringSplit": 20}
 # ONNX numbers its types in this order, from 1.
 _TENSOR_TYPES = ("f4", "u1", "i1", "u2", "i2", "i4", "i8", "O", "?", "f2", "f8", "u4", "u8")
@@ -159,8 +158,9 @@ class Graph:
         constants = [constant for constant in self._constants if constant.name[0] in needed]
         ports = {"input": self._inputs, "output": self._outputs}
         opsets = [message("Opset", family="", version=self._opset)]
-        if any(node.domain for node in nodes if node.op_type[0].decode() in _ML_OPERATORS):
-            opsets.append(message("Opset", family=_ML_DOMAIN, version=_ML_OPSET))
+        used = {node.op_type[0].decode() for node in nodes if node.domain}
+        for family, version in (opset for name, opset in _DOMAINS.items() if name in used):
+            opsets.append(message("Opset", family=family, version=version))
         content: bytes = message(
             "Model",
             ir_version=self._ir_version,
@@ -220,7 +220,7 @@ def _node(operator: str, inputs: list[str], outputs: list[str], **attributes: An
         field, kind = (_LIST_ATTRIBUTES if is_list else _ATTRIBUTES)[type(values[0])]
         values = [each.encode() if isinstance(each, str) else each for each in values]
         written.append(message("Attribute", name=key, type=kind, **{field: values}))
-    domain = [_ML_DOMAIN.encode()] * (operator in _ML_OPERATORS)
+    domain = [_DOMAINS[operator][0].encode()] if operator in _DOMAINS else []
     ends = {"input": inputs, "output": outputs}
     return message(
         "Node", op_type=operator.encode(), name=name, domain=domain, attribute=written, **ends

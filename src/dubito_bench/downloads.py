@@ -194,6 +194,14 @@ DOWNLOADS: dict[str, list[Download]] = {
     "car-claims": [Download(("tables/car-claims.csv.gz",), manual="dataCar of R's insuranceData")],
     "tate": [Download(("tables/tate.csv.gz",), manual="tate_text of R's modeldata")],
     "loan": [Download(("tables/loan.csv",), manual="Kaggle's ninzaami/loan-predication")],
+    **{
+        name: [Download((f"tables/{name}.csv.gz",), manual=source)]
+        for name, source in (
+            ("food-reviews", "small_fine_foods in the R package modeldata"),
+            ("intents", "CLINC150, in clinc/oos-eval on GitHub"),
+            ("tate", "tate_text in the R package modeldata"),
+        )
+    },
 }
 
 

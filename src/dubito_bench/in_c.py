@@ -9,7 +9,8 @@ import numpy as np
 import pandas as pd
 
 from dubito.arrays import Array
-from dubito.export.c_file import TEXT, CModel
+from dubito.export.c_file import CModel
+from dubito.export.c_text import TEXT
 from dubito.export.compiling import built, row_structs
 from dubito.runtime.model import Model
 from dubito_bench.timing import Contender

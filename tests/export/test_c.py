@@ -17,7 +17,8 @@ import dubito
 from dubito.cli import main
 from dubito.errors import ExportError
 from dubito.export import operators
-from dubito.export.c_file import TEXT, CModel
+from dubito.export.c_file import CModel
+from dubito.export.c_text import TEXT
 from dubito.export.compiling import answers_in_c, built
 
 KEPT = Path(__file__).parents[1] / "formats"

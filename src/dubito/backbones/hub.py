@@ -20,26 +20,38 @@ from dubito.errors import InputError, gist
 _EXAMPLE = "facebook/dinov2-small"
 _CONFIG, _WEIGHTS, _INDEX = "config.json", "model.safetensors", "model.safetensors.index.json"
 _FILES = [_CONFIG, "*processor_config.json", _WEIGHTS, _INDEX, "model-*.safetensors"]
+_FILES += ["tokenizer.json", "tokenizer_config.json", "special_tokens_map.json"]
 _AS_MODULE = "If you trust it, load it yourself and pass the torch.nn.Module as backbone."
 _UNCROPPED_FROM = 384  # pixels; ConvNeXt's rule, which ResNet shares
 _TOLERANCE = 2 / 255  # on average: torchvision's processors resize a little unlike Pillow
 
 
-def from_hub(source: str) -> Pretrained:
-    """The model in the folder `source`, or else the hub's of that `name` or `name@revision`."""
+def fetched(source: str) -> tuple[str, Path, str | None]:
+    """The name, the checked folder and any commit of a model, as `from_hub` takes it."""
     folder, revision = Path(source).expanduser(), None
     if folder.is_dir():
         name = folder.resolve().name  # a model file is shared, so the path stays out
     else:
         if source.startswith("timm/"):  # before its download
             raise _from_timm(source)
-        with _quietly():
+        with quietly():
             name, folder = source, _download(source)
         revision = folder.name  # the hub's cache keeps each commit in a folder of its name
     _check_files(source, folder)
+    return name, folder, revision
+
+
+def from_hub(source: str) -> Pretrained:
+    """The model in the folder `source`, or else the hub's of that `name` or `name@revision`."""
+    name, folder, revision = fetched(source)
+    if not any(folder.glob("*processor_config.json")):
+        raise InputError(
+            f"The backbone {source} has no preprocessor_config.json to say how it takes images. "
+            f"Save its image processor beside it, or choose a vision model such as {_EXAMPLE}."
+        )
     try:
-        with _quietly():
-            model = _vision_model(source, folder)
+        with quietly():
+            model = loaded(source, folder)
             processor = transformers.AutoImageProcessor.from_pretrained(
                 folder, trust_remote_code=False, local_files_only=True
             )
@@ -94,11 +106,6 @@ def _check_files(source: str, folder: Path) -> None:
         )
     if "pretrained_cfg" in _json(folder / _CONFIG):
         raise _from_timm(source)
-    if not any(folder.glob("*processor_config.json")):
-        raise InputError(
-            f"The backbone {source} has no preprocessor_config.json to say how it takes images. "
-            f"Save its image processor beside it, or choose a vision model such as {_EXAMPLE}."
-        )
     config, index = _json(folder / _CONFIG), _json(folder / _INDEX)
     if "auto_map" in config and config.get("model_type") not in transformers.CONFIG_MAPPING:
         raise InputError(
@@ -130,7 +137,8 @@ def _json(path: Path) -> dict[str, Any]:
         raise InputError(f"Cannot read {path}: {gist(error)}. Fetch the model again.") from error
 
 
-def _vision_model(source: str, folder: Path) -> torch.nn.Module:
+def loaded(source: str, folder: Path) -> torch.nn.Module:
+    """The model in a folder that was `fetched`, or its part for images."""
     with torch.random.fork_rng(devices=[]):  # weights that the file lacks are drawn at random
         model, loading = transformers.AutoModel.from_pretrained(
             folder,
@@ -204,7 +212,7 @@ def _agrees(pretrained: Pretrained, processor: Any) -> bool:
 
 
 @contextmanager
-def _quietly() -> Iterator[None]:
+def quietly() -> Iterator[None]:
     """Without progress bars, or a report on the classifier that is left out."""
     logging: Any = transformers.logging
     verbosity, had_bars = logging.get_verbosity(), logging.is_progress_bar_enabled()

@@ -61,7 +61,7 @@ class Roles:
         list[str] | None,
         Option(
             metavar="NAME=KIND",
-            help="Read a column as number, category, date, id or ignore. Can be repeated.",
+            help="Read a column as number, category, date, text, id or ignore. Can be repeated.",
         ),
     ] = None
     ignore: Annotated[

@@ -43,6 +43,7 @@ from dubito.data.subgroups import Subgroups
 from dubito.data.table import UNUSED_KINDS, TableSchema
 from dubito.data.targets import Labels, Quantity, Target, missing_targets
 from dubito.data.tensors import TensorSchema, table_as_tensors
+from dubito.data.terms import Encoder
 from dubito.errors import InputError, counted, listed, warn
 
 _INDEXED = pd.DataFrame, pd.Series
@@ -52,7 +53,7 @@ class Raw(NamedTuple):
     """Training inputs of one kind, and what learns a schema from those that are kept."""
 
     rows: Any  # a frame, `Images` or `EncodedTensors`; each has `len` and `take`
-    learn: Callable[[Any], Learned]
+    learn: Callable[..., Learned]
 
 
 ColumnTypes: TypeAlias = Mapping[Any, str] | None
@@ -172,6 +173,7 @@ class TrainingSet:
         missing: Any = (),
         image_size: ImageSize | None = None,
         extractor: Extractor | None = None,
+        encoder: Encoder | None = None,
         reader: Reader = as_raw,
         sample_weight: Any = None,
         groups: Any = None,
@@ -207,7 +209,7 @@ class TrainingSet:
             kept, y, targets = kept[reached], y.iloc[reached], targets[reached]
             times = times and times.take(reached)
         else:
-            raise _only_for_images("--backbone (backbone)")
+            schema, inputs, input_notes = learn(rows, encoder=encoder)
         if isinstance(schema, TableSchema) and isinstance(inputs, EncodedTable):
             check_exposure(schema, target, targets)
             if monotone:

@@ -24,7 +24,8 @@ from dubito.arrays import Array
 from dubito.atomic import check_writable, replacing, write_atomically
 from dubito.data.table import TableSchema, as_table
 from dubito.errors import InputError
-from dubito.export.c_file import TEXT, CModel, Field, utf8
+from dubito.export.c_file import CModel, Field
+from dubito.export.c_text import TEXT, utf8
 from dubito.export.graph import check_answers, check_onnx, expected_answers, failure
 from dubito.predictive.classification import Classification
 from dubito.predictive.policy import Policy
@@ -196,7 +197,7 @@ def _reader(model: Model) -> Callable[[Any], bytes]:
             return b"".join(part.tobytes() for part in inputs.feeds().values())
 
         return read_stack
-    pack = struct.Struct(f"{len(schema.valued)}d").pack
+    pack = struct.Struct(f"{schema.value_count}d").pack
 
     def read(row: Any) -> bytes:
         if type(row) is dict and (values := schema.read_record(row)) is not None:

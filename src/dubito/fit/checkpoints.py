@@ -235,6 +235,8 @@ def _weights_digest(network: nn.Module) -> str:
 def _arrays(inputs: Encoded) -> Iterator[Array]:
     if inputs.table is not None:
         yield from inputs.feeds().values()
+        if (terms := inputs.table.layout.terms) and terms.is_pretrained:
+            yield terms.axes
         return
     for start in range(0, len(inputs), 1000):  # images may not fit in memory
         yield from inputs.take(slice(start, start + 1000)).feeds().values()

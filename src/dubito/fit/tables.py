@@ -21,6 +21,7 @@ from dubito.nn.outliers import TableVAE
 from dubito.nn.repeats import RepeatedValues
 from dubito.nn.stated import UNITS
 from dubito.nn.table_network import TableNetwork
+from dubito.nn.terms import TermVectors, mixed_terms
 from dubito.runtime.record import OutlierHistogram
 
 _FEW_BINS, _MANY_BINS = 12, 48
@@ -52,10 +53,12 @@ class TableProblem(Problem):
         rows = len(batch[0])
         others = batch.take(torch.randperm(rows, generator=generator))
         share = _SWAPPED * torch.rand(rows, 1, generator=generator)
-        swapped = (
-            torch.where(torch.rand(ours.shape, generator=generator) < share, theirs, ours)
-            for ours, theirs in zip(batch, others, strict=True)
-        )
+        masks = [torch.rand(part.shape, generator=generator) < share for part in batch[:2]]
+        swapped = [*map(torch.where, masks, others, batch)]
+        if terms := self.table.layout.terms:
+            swapped.append(
+                mixed_terms(terms, batch[-1], others[-1], torch.cat(masks, 1), generator)
+            )
         return TableTensors(*swapped)
 
     def as_rates(self, rows: Examples[Rows]) -> Examples[Rows]:
@@ -114,10 +117,13 @@ class TableProblem(Problem):
 
     def students(self) -> list[Architecture]:
         """Plain networks. Their first layer is never Bayesian, since it joins the embedding."""
-        depth = max(min(2, 1 + self.base.depth), self.tails[0])
+        # In a table of texts alone, the terms' vectors are a first layer, and need no ramps.
+        is_text = len(self.table.layout.texts) == self.table.columns
+        depth = max(min(2 - is_text, 1 + self.base.depth), self.tails[0])
         shapes = self._variants(Architecture(layers=(Layer(64),) * depth))
         embeddings = [(0, False), (_FEW_BINS, False), (_MANY_BINS, False)]
         embeddings += [(_FEW_BINS, True)] if len(self.repeated_values) else []
+        embeddings = embeddings[:1] if is_text else embeddings
         return [replace(shape, bins=b, repeats=r) for shape in shapes for b, r in embeddings]
 
     def student(self, architecture: Architecture, generator: torch.Generator) -> Network:
@@ -137,7 +143,10 @@ class TableProblem(Problem):
 
     def embedding(self, architecture: Architecture) -> TableEmbedding | StudentEmbedding:
         rows = self.table.take(self._trained_rows).without_stated()
-        fixed = TableEmbedding(rows, architecture.bins)
+        terms, trained = self.table.layout.terms, None
+        if terms and architecture.family != "joint":
+            trained = TermVectors(terms, self.likelihood.n_outputs, architecture.members)
+        fixed = TableEmbedding(rows, architecture.bins, trained)
         if architecture.family != "chain" or not (architecture.bins or architecture.repeats):
             return fixed
         return StudentEmbedding(fixed, self.repeated_values if architecture.repeats else None)
@@ -154,6 +163,11 @@ class TableProblem(Problem):
 
     def vae(self, generator: torch.Generator) -> TableVAE:
         return TableVAE(self.table.take(self._trained_rows), self.recipe.vae_width, generator)
+
+    @property
+    def pretrained(self) -> str | None:
+        terms = self.table.layout.terms
+        return "backbone" if terms and terms.is_pretrained else None
 
     @property
     def calibration_seconds(self) -> float:

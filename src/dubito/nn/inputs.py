@@ -23,13 +23,15 @@ class TableTensors(NamedTuple):
 
     numbers: Tensor  # [row, number]
     codes: Tensor  # [row, category]
+    terms: Tensor = torch.empty(0, 0, device="cpu")  # [row, slot], or this where there are none
 
     @classmethod
     def of(cls, table: EncodedTable) -> Self:
-        return cls(torch.as_tensor(table.numbers), torch.as_tensor(table.codes))
+        return cls(*map(torch.as_tensor, table.feeds().values()))
 
     def take(self, rows: Tensor) -> Self:
-        return type(self)(self.numbers[rows], self.codes[rows])
+        terms = self.terms[rows] if self.terms.shape[1] else self.terms
+        return type(self)(self.numbers[rows], self.codes[rows], terms)
 
 
 class ImageTensors(NamedTuple):

@@ -257,7 +257,9 @@ class Network(nn.Module, ABC):
     @torch.no_grad()
     def frozen(self, draws: int, generator: torch.Generator) -> "Frozen":
         """A deterministic copy, under `draws` fixed samples of whatever is random in it."""
-        return Frozen(copy.deepcopy(self).eval().requires_grad_(False)._freeze(draws, generator))
+        network = copy.deepcopy(self).eval().requires_grad_(False)
+        freeze_layers(network.embedding, draws, generator)
+        return Frozen(network._freeze(draws, generator))
 
     def _freeze(self, draws: int, generator: torch.Generator) -> Self:
         for part in (self.head, self.body):

@@ -18,6 +18,7 @@ from dubito.data.encoded import FARTHEST, UNSEEN, EncodedTable
 from dubito.nn.embedding import SOFTENING, TableEmbedding, soften
 from dubito.nn.inputs import Batch, ImageTensors, PlainTensors, TableTensors
 from dubito.nn.layers import Conv, Linear
+from dubito.nn.terms import scrambled
 
 _LATENTS = 32
 _SHRINKAGE = 16  # of an image's side, by four layers at stride 2
@@ -101,7 +102,8 @@ class TableVAE(VAE):
         numbers = SOFTENING * torch.sinh(inside / SOFTENING) + (softened - inside)
         numbers = numbers.clamp(-FARTHEST, FARTHEST).masked_fill(like.numbers.isnan(), torch.nan)
         codes = [UNSEEN + 1 + column.argmax(1) for column in logits]
-        return TableTensors(numbers, torch.stack(codes, dim=1) if codes else like.codes)
+        levels = torch.stack(codes, dim=1) if codes else like.codes
+        return TableTensors(numbers, levels, scrambled(like.terms))
 
 
 @final

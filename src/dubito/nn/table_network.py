@@ -169,7 +169,7 @@ class _LookedUpColumns(nn.Module):
 @final
 class _Unchanged(nn.Module):
     def forward(self, features: Tensor, *_: object) -> Tensor:
-        return features if features.ndim == 3 else features.unsqueeze(0)
+        return features if features.ndim == 3 else features.unsqueeze(0)  # terms have members
 
 
 @final

@@ -76,13 +76,15 @@ def _folds(
 
 
 def _features(inputs: Encoded) -> Array:
-    """[row, feature] standardised numbers and, of a table, flags for gaps and one-hot codes."""
+    """[row, feature] standardised numbers. A table adds its gaps, codes and terms."""
     if isinstance(inputs, EncodedTable):
         gaps = np.isnan(inputs.numbers)
         numbers = _standardised(np.nan_to_num(inputs.numbers.clip(-_FARTHEST, _FARTHEST)))
         dense = np.hstack([numbers, gaps[:, gaps.any(axis=0)]])
         codes = zip(inputs.layout.cardinalities, inputs.codes.T, strict=True)
         one_hot = [sparse.identity(levels, format="csr")[column] for levels, column in codes]
+        if inputs.terms is not None and inputs.layout.terms:
+            one_hot.append(inputs.layout.terms.matrix(inputs.terms))
         return sparse.hstack([dense, *one_hot], format="csr") if one_hot else dense
     if isinstance(inputs, EncodedImages):
         side = math.isqrt(_MOST_MEANS // inputs.shape[2])

@@ -105,7 +105,13 @@ def _reordered(table: EncodedTable, orders: Mapping[str, Ints]) -> EncodedTable:
         for slot, source in enumerate(sources):
             if source in orders:
                 values[:, slot] = values[orders[source], slot]
-    return replace(table, numbers=numbers, codes=codes)
+    terms, names = table.terms, layout.number_sources + layout.category_sources
+    if terms is not None and layout.terms:
+        rows = (orders.get(names[bag.column], slice(None)) for bag in layout.terms.bags)
+        terms = np.hstack(
+            [terms[own, bag.slots] for own, bag in zip(rows, layout.terms.bags, strict=True)]
+        )
+    return replace(table, numbers=numbers, codes=codes, terms=terms)
 
 
 def partial_dependence(

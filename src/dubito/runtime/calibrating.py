@@ -10,6 +10,8 @@ import numpy as np
 from dubito.arrays import Array, Floats, Ints
 from dubito.data.encoded import Encoded, EncodedTable
 from dubito.data.training import TrainingSet
+from dubito.predictive.classification import Classification
+from dubito.predictive.conformal import Design
 from dubito.predictive.domain import Calendar, Domain, Region
 from dubito.predictive.familiar import Familiar
 from dubito.predictive.geometry import ends, filled, span
@@ -18,7 +20,7 @@ from dubito.predictive.novelty.detector import Detector, SignalInputs, has_colum
 from dubito.predictive.novelty.fitting import fit_detector, fit_tolerant_detector
 from dubito.predictive.novelty.known_bad import MOST_PROBED, KnownBad
 from dubito.predictive.task import Task
-from dubito.runtime.labelled import HeldOut, Sample, design_of
+from dubito.runtime.labelled import HeldOut, Sample, StandIn, design_of
 from dubito.runtime.network import CELLS_AT_ONCE, FrozenNetwork, joined, passes
 
 # Beyond these sizes a random sample does as well, and keeps time, memory and the file small.
@@ -26,6 +28,7 @@ _MOST_HELD_OUT = 50_000
 _MOST_REFERENCE = 20_000  # rows that teach the novelty signals
 _MOST_CELLS = 10_000_000
 _FEWEST_ROWS = 200  # that set the temperature, however large the mixture is
+_MANY_LABELS = 10  # among fewer, a text that fits none is more likely mixed than out of scope
 
 # A column's effect is measured by moving it in a few rows.
 _MOVED_ROWS = 128
@@ -123,10 +126,15 @@ def fit_novelty(
     seen = partial(signal_inputs, network, task)
     ranked, members, design = held_out.rows, held_out.members, design_of(data)
     is_exchangeable_table = has_columns(data.inputs.table) and data.times is None
-    is_cross_fitted = harmless is None and (is_exchangeable_table or not len(others))
+    # A signal then looks at the answers too, which must be to rows that were not learnt.
+    shows_scope = _shows_scope(task, data.inputs)
+    is_cross_fitted = harmless is None and (
+        (is_exchangeable_table and not shows_scope) or not len(others)
+    )
     if is_cross_fitted:
         ranked = np.r_[ranked, rng.permutation(others)][: max(_MOST_REFERENCE, len(ranked))]
-        rows = seen(data.inputs.take(ranked), None if len(others) else members)
+        stand_in = held_out.stand_in if shows_scope else None
+        rows = seen(data.inputs.take(ranked), None if len(others) else members, stand_in)
         detector, measures = fit_detector(rows, design.take(ranked), rng, false_alarm=false_alarm)
     else:
         if harmless is None:
@@ -179,17 +187,28 @@ def pooled_scores(
 
 
 def signal_inputs(
-    network: FrozenNetwork, task: Task[Any], inputs: Encoded, members: Ints | None = None
+    network: FrozenNetwork,
+    task: Task[Any],
+    inputs: Encoded,
+    members: Ints | None = None,
+    stand_in: StandIn | None = None,
 ) -> SignalInputs:
     """Of all the rows at once. With `members` [row, repeat], each row meets only those."""
     parts = []
-    for chunk in passes(network, task, inputs):
-        if members is not None and network.members > 1:
-            chunk = replace(chunk, components=chunk.components.of_members(members[chunk.rows]))
+    members, rows = members if network.members > 1 or stand_in else None, len(inputs)
+    sample = Sample(inputs, np.zeros(rows), Design.simple(rows), members, stand_in=stand_in)
+    for chunk in sample.passes(network, task):
         own = vars(chunk.signal_inputs())
         parts.append({name: part for name, part in own.items() if isinstance(part, np.ndarray)})
     table = network.domain.timeless(inputs)
-    return SignalInputs(**joined(parts), table=table, feature_groups=network.feature_groups)
+    groups, scope = network.feature_groups, _shows_scope(task, inputs)
+    return SignalInputs(**joined(parts), table=table, feature_groups=groups, shows_scope=scope)
+
+
+def _shows_scope(task: Task[Any], inputs: Encoded) -> bool:
+    """Whether the rows have a text, and many labels."""
+    has_text = inputs.table is not None and bool(inputs.table.layout.texts)
+    return has_text and isinstance(task, Classification) and task.outputs >= _MANY_LABELS
 
 
 def _effects(
@@ -222,7 +241,8 @@ def _effects(
         own = moves * moved[:width]
         numbers = np.vstack(list(rows.numbers + own)).astype(np.float32)
         codes = np.vstack([rows.codes, np.where(moved[width:], donors.codes, rows.codes)])
-        after = locations(replace(rows, numbers=numbers, codes=codes))
+        twice = rows.take(np.tile(np.arange(len(rows)), 2))
+        after = locations(replace(twice, numbers=numbers, codes=codes))
         changes = ((after.reshape(2, *before.shape) - before) ** 2).sum(axis=2).mean(axis=1)
         lengths = ((own / spans) ** 2).sum(axis=2).mean(axis=1)
         steepest = np.divide(changes, lengths, out=np.zeros(2), where=lengths > 0).max()

@@ -44,7 +44,13 @@ from dubito.predictive.novelty.network_signals import (
     Resemblance,
     Uncertainty,
 )
-from dubito.predictive.novelty.table_signals import Combination, Coordinates, OutOfRange, Unseen
+from dubito.predictive.novelty.table_signals import (
+    Combination,
+    Coordinates,
+    OutOfRange,
+    Unseen,
+    Wording,
+)
 from dubito.predictive.policy import Policy
 from dubito.predictive.profile import AnswerProfile, Profile, TableProfile, Tally
 from dubito.predictive.rates import Portfolio, RateRegression
@@ -70,7 +76,7 @@ _STORED: tuple[type[Any], ...] = (
     *(RateRegression, Portfolio),
     *(Detector, Allowances, KnownBad, Whitening, Prototypes),
     *(LayerDistance, Uncertainty, Disagreement, Resemblance),
-    *(OutOfRange, Unseen, Combination, Coordinates, Direction, PixelRarity),
+    *(OutOfRange, Unseen, Wording, Combination, Coordinates, Direction, PixelRarity),
     *(Profile, AnswerProfile, TableProfile, Tally),
 )
 """The only classes that a file can make. Their names, and those of their fields, are the format."""

@@ -12,6 +12,7 @@ NAMES: list[str] = [
     "pricing",
     "uci",
     "tables",
+    "text",
     "mnist",
     "cifar10",
     "speed",  # after the suites whose fits it shares, since its own runs go one at a time

@@ -57,6 +57,7 @@ class SignalInputs:
     table: EncodedTable | None = None  # the inputs, if they are a table or a backbone's features
     feature_groups: tuple[int, ...] = ()  # the features' widths, layer by layer; empty for one
     statistics: Floats | None = None  # [row, statistic] of the pixels, if the rows are images
+    shows_scope: bool = False  # whether `uncertainty` tells a text that is out of scope
 
     def __len__(self) -> int:
         return len(self.features)

@@ -30,7 +30,7 @@ from dubito.predictive.novelty.network_signals import (
     Resemblance,
     Uncertainty,
 )
-from dubito.predictive.novelty.table_signals import Combination, OutOfRange, Unseen
+from dubito.predictive.novelty.table_signals import Combination, OutOfRange, Unseen, Wording
 from dubito.predictive.policy import Policy
 
 # Under augmentation, a distance inside the network is weaker evidence than the other signals, and
@@ -110,7 +110,10 @@ def _fit_signals(
             signals.append(LayerDistance.fit(reference, np.hstack(layers[:2]), is_logged=True))
     elif has_columns(table):
         ranges, cells = OutOfRange.fit(table), whole.cells()
-        return [ranges, Unseen.fit(table, cells), Combination.fit(table, cells, ranges, rng)]
+        signals, texts = [ranges, Unseen.fit(table, cells)], len(table.layout.texts)
+        if table.columns > texts:
+            signals.append(Combination.fit(table, cells, ranges, rng))
+        return [*signals, *(Wording.fit(table, i, reference.shows_scope) for i in range(texts))]
     else:
         signals = [Direction.fit(reference)]
     if reference.statistics is not None:
