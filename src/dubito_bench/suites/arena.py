@@ -12,7 +12,7 @@ from scipy import stats
 from dubito import Classifier, Regressor
 from dubito.arrays import Array, Floats
 from dubito_bench.datasets import ARENA, Split, load_arena
-from dubito_bench.peers import Answers, cross_fitted
+from dubito_bench.peers import Answers, catboost, cross_fitted
 from dubito_bench.report import NOT_RUN, cell, means_table, paragraphs, table
 from dubito_bench.results import Results
 from dubito_bench.suite import Figures, Run, Schedule, Suite, Workspace
@@ -20,6 +20,8 @@ from dubito_bench.table_scores import MAX_CODES, fitted, is_covered
 
 _MINUTES = {"dubito": 0.6, "catboost": 0.4, "linear": 0.05}
 _PEERS = ("catboost", "linear")
+_TAUGHT = "taught"  # ours, with a default CatBoost in `teachers`, on the tables of classes
+_CLASS_TABLES = ARENA[:12]
 _SPLITS, _COVERAGE = 2, 0.9
 _BLOCKS = 20  # of test rows, whose mean losses are kept so that any two records can be paired
 _WRONG_UNIT, _WRONG_COLUMNS = 10, 12
@@ -43,7 +45,8 @@ def scores(workspace: Workspace, seed: int, table: str, method: str) -> Figures:
             figures["cpu_seconds"] = time.process_time() - began
         else:
             kind = Classifier if is_labels else Regressor
-            model = fitted(kind, {}, seed, split.X_train, split.y_train)
+            fit = {"teachers": [catboost(seed, is_labels)]} if method == _TAUGHT else {}
+            model = fitted(kind, fit, seed, split.X_train, split.y_train)
             figures["cpu_seconds"] = time.process_time() - began
             nlls = -model.log_likelihood(split.X_test, split.y_test)
             answers = _answers(model.assess(split.X_test), nlls, split.y_test.to_numpy())
@@ -113,8 +116,8 @@ def log_ratio(ours: Results, theirs: Results) -> tuple[float, float] | None:
     return power * float(np.log(own.mean() / other.mean())), power * float(error)
 
 
-def _ratio(results: Results, peer: str, names: Sequence[str]) -> str:
-    sides = (results.where(table=name).by("method", ("dubito", peer)) for name in names)
+def _ratio(results: Results, peer: str, names: Sequence[str], ours: str = "dubito") -> str:
+    sides = (results.where(table=name).by("method", (ours, peer)) for name in names)
     if not (ratios := [ratio for pair in sides if (ratio := log_ratio(*pair.values()))]):
         return NOT_RUN
     logs = [log for log, _ in ratios]
@@ -126,6 +129,9 @@ def _runs(schedule: Schedule) -> Iterator[Run]:
     for name, method, seed in product(ARENA, _MINUTES, range(_SPLITS)):
         labels = {"table": name, "method": method}
         yield Run(scores, labels, seed, labels, ("arena",), _MINUTES[method])
+    for name in _CLASS_TABLES:
+        labels = {"table": name, "method": _TAUGHT}
+        yield Run(scores, labels, 0, labels, ("arena",), 1.5)
 
 
 def _table(results: Results, groups: dict[str, list[str]]) -> str:
@@ -147,13 +153,22 @@ def _table(results: Results, groups: dict[str, list[str]]) -> str:
     return table([*header, "loss", "set size or width"][: len(rows[0])], rows)
 
 
+def _taught_table(results: Results) -> str:
+    groups = {name: [name] for name in _CLASS_TABLES} | {"all": list(_CLASS_TABLES)}
+    rows = [
+        [title, *(_ratio(results, other, names, _TAUGHT) for other in ("catboost", "dubito"))]
+        for title, names in groups.items()
+    ]
+    return table(["", "NLL over CatBoost's", "over ours without it"], rows)
+
+
 def _summary(results: Results) -> str:
     numbers = [name for name in ARENA if results.where(table=name).has("rmse")]
     classes = [name for name in ARENA if name not in numbers]
     return paragraphs(
         _table(results, {"NLL of classes": classes, "RMSE of numbers": numbers, "all": [*ARENA]}),
         "A cell of three figures has ours, CatBoost's and the linear model's, in that order.",
-        means_table({"mean of our fits": results}, _ALARMS),
+        means_table({"mean of our fits": results.where(method="dubito")}, _ALARMS),
     )
 
 
@@ -163,7 +178,11 @@ def _report(results: Results) -> str:
         _summary(results),
         "### Each table",
         _table(results, {name: [name] for name in ARENA}),
-        means_table(results.by("table", ARENA), _ALARMS).replace(NOT_RUN, ""),
+        means_table(results.where(method="dubito").by("table", ARENA), _ALARMS).replace(
+            NOT_RUN, ""
+        ),
+        "### With CatBoost as a teacher",
+        _taught_table(results),
     )
 
 

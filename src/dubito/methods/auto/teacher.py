@@ -18,6 +18,7 @@ from dubito.fit.training import TransferSet
 from dubito.fit.trials import MAKING_TIME, SEARCH_TIME, Trial, served, successive_halving
 from dubito.fit.workers import run_each
 from dubito.methods.auto.experts import fit_expert
+from dubito.methods.auto.own_experts import own_experts
 from dubito.methods.outliers import rows_to_keep
 from dubito.nn.inputs import Batch, joined
 from dubito.nn.likelihoods import Likelihood
@@ -62,7 +63,8 @@ class Teacher:
 def train_teacher(problem: Problem, run: Run) -> Teacher:
     """Each setting trains as one batched network over the folds, and the best trains on."""
     recipe = problem.recipe
-    parts = dict.fromkeys(recipe.experts, partial(fit_expert, problem))
+    parts: dict[str, Callable[[Run], Model | None]] = {**own_experts(problem)}
+    parts |= dict.fromkeys(recipe.experts, partial(fit_expert, problem))
     models = zip(parts, run_each(run.part("experts", SEARCH_TIME), parts), strict=True)
     trials = successive_halving(problem, run, "teacher", problem.teachers(), recipe.teacher_rungs)
 

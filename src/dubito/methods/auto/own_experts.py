@@ -1,0 +1,172 @@
+"""The user's own scikit-learn estimators, cloned and fitted on the folds as more experts."""
+
+import copy
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass, replace
+from functools import partial
+from typing import Any, final
+
+import numpy as np
+import pandas as pd
+import torch
+from sklearn.base import clone
+from sklearn.utils.validation import has_fit_parameter
+from torch import Tensor
+
+from dubito.architecture import Architecture
+from dubito.arrays import Floats, Ints
+from dubito.data.categories import CategoryColumn
+from dubito.data.numbers import NumberColumn
+from dubito.data.table import TableSchema
+from dubito.data.targets import Labels, Target
+from dubito.errors import InputError, gist
+from dubito.fit.problem import Problem
+from dubito.fit.run import Run
+from dubito.nn.inputs import Batch
+from dubito.nn.likelihoods import Likelihood
+
+_LEAST_PROBABILITY = 1e-4  # a forest's vote may be 0, and the blend takes logarithms
+
+
+@final
+@dataclass(frozen=True, eq=False)
+class OwnExpert:
+    """A clone for each fold."""
+
+    target: Target
+    likelihood: Likelihood
+    view: Callable[[Batch], Any]  # the rows as the estimators take them
+    estimators: list[Any]
+    line: Floats | None = None  # [term] from `terms` to the location of a number
+
+    def __call__(self, batch: Batch) -> Tensor:
+        """[1, fold, row, location]. They say nothing of the noise."""
+        X = self.view(batch)
+        terms = np.stack([self.terms(estimator, X) for estimator in self.estimators])[None]
+        locations = terms if self.line is None else terms @ self.line[:, None]
+        return torch.tensor(locations, dtype=torch.float32)
+
+    def terms(self, estimator: Any, X: Any) -> Floats:
+        """[row, term] log-probabilities; or 1, the prediction, and the prediction encoded."""
+        if isinstance(target := self.target, Labels):
+            probabilities = np.zeros((len(X), len(target.classes)))
+            probabilities[:, target.encode(estimator.classes_)] = estimator.predict_proba(X)
+            return np.log(probabilities + _LEAST_PROBABILITY)
+        means = np.asarray(estimator.predict(X), np.float64).reshape(len(X))
+        encoded = self.likelihood.encode(means).cpu().numpy()
+        return np.column_stack([np.ones(len(X)), means, encoded])
+
+
+def own_experts(problem: Problem) -> dict[str, Callable[[Run], OwnExpert | None]]:
+    """What fits each of `teachers`, under its name in the search's results."""
+    return {
+        f"{type(teacher).__name__} {i}": partial(_fitted, problem, teacher)
+        for i, teacher in enumerate(problem.options.teachers, start=1)
+    }
+
+
+def _fitted(problem: Problem, teacher: Any, run: Run) -> OwnExpert | None:
+    """On the table's own columns or, if it refuses those, on the numbers that a network gets."""
+    schema, faults = problem.data.schema, list[str]()
+    views: list[Callable[[Batch], Any]] = [partial(_as_numbers, problem.embedding(Architecture()))]
+    if isinstance(schema, TableSchema):
+        views.insert(0, partial(_as_frame, schema))
+    template = _seeded_clone(teacher, run.seed_for(run.name) % 2**31)
+    if np.ptp(problem.data.weights) and not has_fit_parameter(template, "sample_weight"):
+        run.note(f"The teacher {run.name} takes no sample_weight, so it learnt without weights.")
+    for view in views:
+        try:
+            estimators = run.in_time(_on_folds(problem, template, view), problem.members)
+            if len(estimators) < problem.members:
+                run.note(f"The teacher {run.name} did not finish in time, and was left out.")
+                return None
+            expert = _tried(problem, view, estimators)
+        except Exception as error:  # the user's estimator may raise anything
+            faults.append(f"{type(error).__name__}: {gist(error)}")
+            continue
+        if faults:
+            run.note(
+                f"The teacher {run.name} refused the table's columns ({faults[0]}), so it got "
+                "scaled numbers and one-hot categories."
+            )
+        return expert
+    raise InputError(
+        f"The teacher {run.name} fails on this table. {'. On plain numbers: '.join(faults)}. Give "
+        "an estimator for this task that fits these rows; a classifier needs predict_proba."
+    )
+
+
+def _on_folds(problem: Problem, template: Any, view: Callable[[Batch], Any]) -> Iterator[Any]:
+    """Each learns the target as the user gave it, so its own loss and class weights apply."""
+    data = problem.data
+    y = np.array(data.target.labels)[data.targets] if data.target.labels else data.targets
+    is_weighted = np.ptp(data.weights) and has_fit_parameter(template, "sample_weight")
+    for rows in map(np.flatnonzero, problem.rows.trains):
+        estimator, X = copy.deepcopy(template), view(_batch(problem, rows))
+        estimator.fit(X, y[rows], **({"sample_weight": data.weights[rows]} if is_weighted else {}))
+        yield estimator
+
+
+def _tried(problem: Problem, view: Callable[[Batch], Any], estimators: list[Any]) -> OwnExpert:
+    """Answers each fold's own rows, and for a number fits the `line` to those answers.
+
+    The networks may learn a transform of the target, whose mean is not the transform of the mean.
+    """
+    data = problem.data
+    expert = OwnExpert(data.target, problem.likelihood, view, estimators)
+    folds = [*map(np.flatnonzero, problem.rows.validates)]
+    pairs = zip(estimators, folds, strict=True)
+    terms = np.vstack([expert.terms(e, view(_batch(problem, rows))) for e, rows in pairs])
+    if not np.isfinite(terms).all():
+        raise ValueError("its answers are not finite")
+    if data.target.labels:
+        return expert
+    rows = np.concatenate(folds)
+    roots, sizes = np.sqrt(data.weights[rows]), abs(terms).max(axis=0) + np.finfo(float).tiny
+    encoded = problem.likelihood.encode(data.targets[rows]).cpu().numpy()
+    # Under a plain Gaussian the terms are collinear, but for the rounding of float32.
+    line = np.linalg.lstsq(terms / sizes * roots[:, None], encoded * roots, rcond=1e-5)[0]
+    return replace(expert, line=line / sizes)
+
+
+def _batch(problem: Problem, rows: Ints) -> Batch:
+    return problem.tensors(rows).take(torch.arange(len(rows)))
+
+
+def _seeded_clone(teacher: Any, seed: int) -> Any:
+    """Unfitted, and with a seed wherever it had none."""
+    try:
+        fresh = clone(teacher)
+    except RuntimeError:  # CatBoost copies a list such as `cat_features`, which `clone` refuses
+        fresh = type(teacher)(**teacher.get_params(deep=False))
+    if fresh is teacher:
+        raise InputError(
+            f"The teacher {type(teacher).__name__} cannot be fitted again, and may have seen the "
+            "rows that calibrate. Give the estimator itself."
+        )
+    unseeded = (
+        k for k, v in fresh.get_params().items() if k.endswith("random_state") and v is None
+    )
+    fresh.set_params(**dict.fromkeys(unseeded, seed))
+    return fresh
+
+
+def _as_frame(schema: TableSchema, batch: Batch) -> pd.DataFrame:
+    """Numbers in their own units, and categories by name. A date stays its trend and its waves."""
+    numbers, codes = (iter(part.cpu().numpy().T) for part in batch)
+    columns: dict[str, Any] = {}
+    for column in schema.used:
+        if isinstance(column, NumberColumn):
+            scaling = column.scaling
+            columns[column.name] = scaling.center + scaling.scale * next(numbers).astype(float)
+        elif column.width:
+            columns |= {f"{column.name} {i}": next(numbers) for i in range(column.width)}
+        elif isinstance(column, CategoryColumn):  # rare levels and gaps have codes of their own
+            others = [f"(other {i})" for i in range(column.cardinality - len(column.levels))]
+            names = [others[0], *column.levels, *others[1:]]
+            columns[column.name] = pd.Categorical.from_codes(next(codes), pd.Index(names))
+    return pd.DataFrame(columns)
+
+
+def _as_numbers(embedding: Callable[[Batch], Tensor], batch: Batch) -> Floats:
+    return embedding(batch).cpu().numpy()
