@@ -29,21 +29,38 @@ class Stream(IterableDataset):
 def test_a_stream_gives_its_rows_in_memory_or_on_disk(source, room, monkeypatch):
     monkeypatch.setattr("dubito.arrays.MOST_IN_MEMORY", room)
     x, y = unstreamed(source)
+    x = x["pixel_values"] if isinstance(x, dict) else x
     np.testing.assert_array_equal(x, X)
     np.testing.assert_array_equal(y, Y)
     assert isinstance(x, np.memmap) == (room == 100)
 
 
+@pytest.mark.parametrize("batch_size", [None, 4])
 @pytest.mark.parametrize(
-    ("items", "complaint"),
+    ("item", "keys"),
     [
-        ([(X[0], 0), (X[1, :1], 1)], r"Row 2 is float32 of shape \(1, 3\)"),
-        ([{"input_ids": Y, "attention_mask": Y, "labels": 0}], "takes one tensor"),
-        ([(X[0], X[0], 0)], "3 parts"),
-        ([], "no rows"),
+        (lambda x, y: (x, 2 * x, y), (0, 1)),
+        (lambda x, y: ((x, 2 * x), y), (0, 1)),
+        (lambda x, y: ({"a": x, "b": 2 * x}, y), ("a", "b")),
+        (lambda x, y: {"a": x, "labels": y, "b": 2 * x}, ("a", "b")),
     ],
 )
-def test_a_stream_that_is_not_of_pairs_of_one_shape_is_refused(items, complaint):
+def test_a_stream_may_have_several_inputs(item, keys, batch_size):
+    inputs, y = unstreamed(DataLoader([*map(item, X, Y)], batch_size))
+    np.testing.assert_array_equal([inputs[key] for key in keys], [X, 2 * X])
+    np.testing.assert_array_equal(y, Y)
+
+
+def test_rows_of_a_stream_keep_their_own_lengths():
+    rows = [X[0], X[1, :1], X[2]]
+    found, _ = unstreamed(DataLoader([(row, 0) for row in rows]))
+    assert [row.tolist() for row in found] == [row.tolist() for row in rows]
+
+
+@pytest.mark.parametrize(
+    ("items", "complaint"), [([(X[0], X[0])], "label for each pixel"), ([], "no rows")]
+)
+def test_a_stream_without_one_target_for_each_row_is_refused(items, complaint):
     with pytest.raises(InputError, match=complaint):
         unstreamed(DataLoader(items))
 

@@ -9,6 +9,7 @@ from torch.nn import functional
 
 import dubito
 from dubito import Config, InputError
+from dubito.nn.adapter import Adapter
 from dubito.nn.program import missed_rows
 from dubito.nn.tracing import trace
 
@@ -69,7 +70,7 @@ def test_it_is_unfamiliar_in_the_file_and_in_the_export(coded, method, tmp_path)
     ],
 )
 def test_each_kind_of_lookup_is_guarded(coded, look_up, expected):
-    program = trace(Coded(look_up), coded[1][:5])
+    program = trace(Adapter.of(Coded(look_up)), [coded[1][:5]])
     assert program(ASKED).isfinite().all()
     (call,) = program.misses
     assert missed_rows(program.ending_at(call.name)(ASKED), call, 5).tolist() == expected

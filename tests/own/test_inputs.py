@@ -9,7 +9,7 @@ from torch import nn
 
 import dubito
 from dubito import Config, InputError
-from dubito.nn.tracing import trace
+from dubito.nn.adapter import Adapter
 
 pytestmark = pytest.mark.slow
 
@@ -105,7 +105,7 @@ def test_a_mask_of_an_unknown_convention_is_warned_of():
             return super().forward(tokens).mean(1)
 
     with pytest.warns(dubito.DubitoWarning, match="and so no mask"):
-        trace(Bag(15, 2, padding_idx=0), torch.arange(15).view(5, 3))
+        Adapter.of(Bag(15, 2, padding_idx=0)).checked([torch.arange(15).view(5, 3)])
 
 
 def test_a_trained_trunk_without_biases_is_seen_under_a_new_head():

@@ -14,13 +14,18 @@ from torch.utils.flop_counter import FlopCounterMode
 from dubito import DubitoWarning, InputError
 from dubito.architecture import Layer
 from dubito.fit.budget import multiply_adds
+from dubito.nn import tracing
+from dubito.nn.adapter import Adapter
 from dubito.nn.anatomy import Anatomy
 from dubito.nn.inputs import AsGiven, PlainTensors
 from dubito.nn.likelihoods import Categorical
 from dubito.nn.network import Sampling
 from dubito.nn.own_network import OwnNetwork
-from dubito.nn.tracing import trace
 from dubito.runtime.file import Codec
+
+
+def trace(module, x):
+    return tracing.trace(Adapter.of(module), [x])
 
 
 @pytest.fixture(scope="session")
@@ -28,7 +33,7 @@ def traced(zoo):
     @cache
     def anatomy_of(name):
         module, x = zoo(name)
-        return module, x, Anatomy.of(trace(module, x[:3]), x, has_classes=True)
+        return module, x, Anatomy.of(trace(module, x[:3]), [x], has_classes=True)
 
     return anatomy_of
 
@@ -135,7 +140,7 @@ def test_narrowing_drops_the_channels_that_nothing_reads():
     module = nn.Sequential(nn.Linear(4, 6), nn.ReLU(), nn.Linear(6, 3))
     module[2].weight.data[:, ::2] = 0
     x = torch.randn(5, 4)
-    anatomy = Anatomy.of(trace(module, x), x, has_classes=True)
+    anatomy = Anatomy.of(trace(module, x), [x], has_classes=True)
     narrow = rebuilt(anatomy, scaled(anatomy.architecture, 0.5))
     assert_close(narrow(PlainTensors(x))[0, 0, 0], module(x))
 
@@ -180,7 +185,7 @@ class Step(nn.Module):
 
 
 def in_training(module, x):
-    anatomy = Anatomy.of(trace(module, x[:5]), x, has_classes=True)
+    anatomy = Anatomy.of(trace(module, x[:5]), [x], has_classes=True)
     return rebuilt(anatomy, anatomy.architecture).train()
 
 

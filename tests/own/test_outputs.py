@@ -52,7 +52,7 @@ def test_labels_in_another_order_than_the_logits_are_noticed():
     x, module = noise(400, 4), linear(torch.eye(4))
     y = np.array(["high", "medium", "low", "none"])[(x + 0.3 * x.roll(1, 0)).argmax(1)]
     order = "stand for 'high', 'medium', 'low'.*'none'"
-    with pytest.raises(InputError, match=f"{order}.*number of each row's logit"):
+    with pytest.raises(InputError, match=f"{order}.*Give as classes"):
         dubito.wrap(module, x, y)
     module.bias.data[:] = 0.01 * noise(4)  # as training leaves it
     model = dubito.Classifier(

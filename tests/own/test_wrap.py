@@ -117,7 +117,7 @@ class Unexportable(nn.Module):
     ("estimator", "layer", "complaint"),
     [
         (dubito.Classifier, nn.Linear(4, 2), "gives 2 outputs for each row, and the target has 3"),
-        (dubito.Regressor, nn.Linear(4, 2), "gives 2 outputs for each row, and a regressor's"),
+        (dubito.Regressor, nn.Linear(4, 3), "gives 3 outputs.*For several targets"),
         (dubito.Classifier, nn.Sequential(nn.Linear(4, 3), Unexportable()), "ONNX, in layer '1'"),
     ],
 )

@@ -1,8 +1,10 @@
 """Reading a PyTorch `Dataset` or `DataLoader` once, into arrays. PyTorch is not imported here."""
 
 import copy
+import math
 import random
 import sys
+from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager, nullcontext
 from itertools import chain, pairwise, starmap
@@ -13,45 +15,91 @@ import numpy as np
 
 from dubito.arrays import Array, spooled
 from dubito.data.frames import Bytes, as_array, as_numbers, is_tensor
-from dubito.errors import InputError, listed
+from dubito.errors import InputError
 
-_TARGET_KEYS = ("labels", "label", "targets", "target", "y")
+TARGET_KEYS = ("labels", "label", "targets", "target", "y")
+"""Under these, a dict of inputs may also hold their targets."""
+
+PACKED = (
+    "A packed sequence cannot be exported to ONNX. Give the rows unpacked: padded, with their "
+    "lengths or a mask as another input, or as a list of rows of any lengths."
+)
 _BATCH_SIZE = 64
 
 
 def unstreamed(
-    X: Any, y: Any = None, *, keeps_order: bool = False, seed: int | None = None
+    X: Any, y: Any = None, *, keeps_order: bool = False, seed: int | None = None, inputs: int = 0
 ) -> tuple[Any, Any]:
     """`X` and `y` of a `Dataset` or a `DataLoader`, read once. Anything else stays as it is.
 
-    Large inputs go to a temporary file as they come. `keeps_order` says that the rows are to be
-    paired with something else, and `seed` decides any random transform.
+    A large first input goes to a temporary file as it comes. `keeps_order` says that the rows are
+    to be paired with something else, and `seed` decides any random transform. An item of just so
+    many parts as the network has `inputs` holds no target.
     """
     data = sys.modules.get("torch.utils.data")
     if data is None or not isinstance(X, data.Dataset | data.DataLoader):
         return X, as_array(y)
     is_batched = isinstance(X, data.DataLoader) and X.batch_sampler is not None
+    # PyTorch's own collation turns a tuple of inputs into a list. Any other list is of rows.
+    is_plain = getattr(X, "collate_fn", None) in (data.default_collate, data.default_convert)
     if isinstance(X, data.DataLoader):
         X = _each_row_once(X, keeps_order)
     is_indexed = isinstance(X, data.Dataset) and not isinstance(X, data.IterableDataset)
     items = (X[i] for i in range(len(X))) if is_indexed else X
-    targets: list[Array] = []
+    batches, targets = defaultdict[Any, list[Array]](list), list[Array]()
     are_pictures = False
 
-    def inputs() -> Iterator[Array]:
+    def as_batch(value: Any) -> Array:
+        return as_rows(value) if is_batched else as_rows([value])
+
+    def first_input() -> Iterator[Array]:
         nonlocal are_pictures
-        for x, target in map(_input_and_target, items):
+        for item in items:
+            x, target = _inputs_and_target(item, inputs, list if is_plain else tuple)
             if target is not None:
                 target = np.asarray(as_array(target))
                 targets.append(target if is_batched else target[None])
-            are_pictures = type(x).__module__.startswith("PIL.")
-            yield as_numbers(x) if is_batched else np.asarray(as_array(x))[None]
+                check_one_target(targets[-1])
+            for key, value in x.items():
+                batches[key].append(as_batch(value))
+            are_pictures = any(type(value).__module__.startswith("PIL.") for value in x.values())
+            yield batches[next(iter(batches))].pop()
 
     with nullcontext() if seed is None else seeded(seed):
-        values = _concatenated(inputs())
-    if values.dtype == np.uint8 and not are_pictures:
-        values = values.view(Bytes)
-    return values, np.concatenate(targets) if y is None and targets else as_array(y)
+        first = _concatenated(first_input())
+    keys, y = list(batches), np.concatenate(targets) if y is None and targets else as_array(y)
+    if len(keys) == 1 and (keys == [0] or are_pictures):
+        return first.view(Bytes) if first[0].dtype == np.uint8 and not are_pictures else first, y
+    values = first, *(_concatenated(iter(batches[key])) for key in keys[1:])
+    return values if keys[0] == 0 else dict(zip(keys, values, strict=True)), y
+
+
+def as_rows(X: Any) -> Array:
+    """[row, ...] numbers or, where the rows differ in shape, [row] of arrays."""
+    if hasattr(X, "batch_sizes"):
+        raise InputError(PACKED)
+    if isinstance(X, list | tuple) or (getattr(X, "ndim", 0) == 1 and X.dtype == object):
+        X = [np.asanyarray(as_array(row)) for row in X]
+        if len({row.shape for row in X}) > 1:
+            if len({row.ndim for row in X}) > 1:
+                raise InputError("The rows of X differ in their number of axes. Give them alike.")
+            dtype = np.result_type(*{row.dtype for row in X if row.size})
+            return np.fromiter((as_numbers(row.astype(dtype, copy=False)) for row in X), object)
+    return as_numbers(X)
+
+
+def check_one_target(y: Any) -> None:
+    """Refuses more than one value for each row."""
+    shape = getattr(y, "shape", None) or (
+        isinstance(y, list | tuple) and y and (0, *np.shape(y[0]))
+    )
+    if shape and math.prod(shape[1:]) > 1:
+        raise InputError(
+            f"dubito predicts one label or one number for each row, and y has a value of shape "
+            f"{tuple(shape[1:])} for each. For several targets, make a model for each, of a module "
+            "that returns only that one. For one-hot labels, give y.argmax(1). A label for each "
+            "pixel or token is not supported."
+        )
 
 
 @contextmanager
@@ -118,36 +166,33 @@ def _row_keys(sampler: Any, rows_of: Callable[[Any], Iterable[Any]], keeps_order
     return keys
 
 
-def _input_and_target(item: Any) -> tuple[Any, Any]:
+def _inputs_and_target(item: Any, inputs: int, group: type) -> tuple[dict[Any, Any], Any]:
+    """The inputs by name or by number. A `group` of arrays holds several."""
     parts = list(item) if isinstance(item, list | tuple) else [item]
-    if isinstance(item, Mapping):
-        targets = [key for key in _TARGET_KEYS if key in item][:1]
-        parts = [value for key, value in item.items() if key not in targets]
-        if len(parts) != 1:
-            raise InputError(
-                f"Each item has {listed(list(item))}, and the network takes one tensor. Give "
-                "pairs (x, y), and let its forward derive any mask from x."
-            )
-        parts += [item[key] for key in targets]
-    if len(parts) > 2:
-        raise InputError(f"Each item has {len(parts)} parts. Give pairs (x, y).")
-    return parts[0], parts[1] if len(parts) == 2 else None
+    target = parts.pop() if len(parts) > 1 and len(parts) != inputs else None
+    if len(parts) > 1:
+        return dict(enumerate(parts)), target
+    if isinstance(x := parts[0], Mapping):
+        target = next((x[key] for key in TARGET_KEYS if key in x), target)
+        return {key: value for key, value in x.items() if key not in TARGET_KEYS}, target
+    is_group = type(x) in (group, tuple) and all(hasattr(part, "shape") for part in x)
+    return dict(enumerate(x if is_group else [x])), target
 
 
 def _concatenated(batches: Iterator[Array]) -> Array:
-    """The batches end to end, on disk if they are large."""
+    """The batches end to end as `as_rows` gives them, and on disk if they are large."""
     if (first := next(batches, None)) is None:
         raise InputError("The Dataset or DataLoader gave no rows.")
-    shape, rows = first.shape[1:], 0
+    dtype, shapes = first[0].dtype, list[tuple[int, ...]]()
 
-    def as_bytes(batch: Array) -> bytes:
-        nonlocal rows
-        if batch.shape[1:] != shape or batch.dtype.kind not in "fiub":
-            raise InputError(
-                f"Row {rows + 1:,} is {batch.dtype} of shape {batch.shape[1:]}, and the first "
-                f"has shape {shape}. Give numbers, padded or resized to one shape."
-            )
-        rows += len(batch)
-        return batch.astype(first.dtype, casting="same_kind").tobytes()
+    def pieces() -> Iterator[bytes]:
+        for batch in chain([first], batches):
+            for rows in (row[None] for row in batch) if batch.dtype == object else [batch]:
+                shapes.extend([rows.shape[1:]] * len(rows))
+                yield rows.astype(dtype, casting="same_kind").tobytes()
 
-    return spooled(map(as_bytes, chain([first], batches))).view(first.dtype).reshape(rows, *shape)
+    values = spooled(pieces()).view(dtype)
+    if len(set(shapes)) == 1:
+        return values.reshape(len(shapes), *shapes[0])
+    parts = np.split(values, np.cumsum([*map(math.prod, shapes)])[:-1])
+    return np.fromiter(map(np.reshape, parts, shapes), object)

@@ -1,4 +1,4 @@
-"""Taking in the user's network: whether it came trained, and what its outputs stand for."""
+"""Taking in a network that is to train: whether it came trained, and its outputs in our units."""
 
 import math
 from dataclasses import replace
@@ -6,31 +6,26 @@ from typing import NamedTuple
 
 import numpy as np
 import torch
-from scipy.optimize import linear_sum_assignment
 from torch import Tensor, nn
 
 from dubito.arrays import Array, Ints
 from dubito.config import FitOptions
-from dubito.data.encoded import EncodedTensors
-from dubito.data.targets import Labels, Target
+from dubito.data.targets import Labels
+from dubito.data.tensor_rows import EncodedTensors, chunks
+from dubito.data.tensors import input_names
 from dubito.data.training import TrainingSet
-from dubito.errors import InputError, listed, warn
+from dubito.errors import InputError
+from dubito.fit import outputs as meanings
 from dubito.fit.likelihood import plain_likelihood
+from dubito.nn.adapter import Adapter, agree
 from dubito.nn.anatomy import Anatomy
+from dubito.nn.inputs import PlainTensors
 from dubito.nn.likelihoods import Gaussian, Likelihood
-from dubito.nn.program import Program, missed_rows
+from dubito.nn.program import ROWS, Program, missed_rows
 from dubito.nn.tracing import trace
-from dubito.predictive.classification import base_rates
-from dubito.predictive.mixture import ClassMixture, fit_temperature
-
-TRAINED_ERROR = 0.8
-"""A network whose loss is under this share of a constant's knows something of the target."""
 
 EXAMPLE_ROWS = 5
 """So many are traced, and go through the network at once."""
-
-_MOST_TEMPERATURE, _TEMPERATURE_ROUNDS = 1.4, 4
-_LOGIT_STDS = (0.3, 20.0)  # outside these, the likelihood is too flat to fit a temperature
 
 
 class Adopted(NamedTuple):
@@ -38,24 +33,35 @@ class Adopted(NamedTuple):
     data: TrainingSet  # with every class that the network has
     likelihood: Likelihood
     error: float  # its loss, over that of a constant
+    other_lengths: list[list[Tensor]]  # some rows, for each free axis
 
 
-def adopt(data: TrainingSet, options: FitOptions, x: Tensor, rows: Ints) -> Adopted:
+def adopt(data: TrainingSet, options: FitOptions, x: PlainTensors, rows: Ints) -> Adopted:
     """Traces `options.network`, and judges it on `x`, which is those rows of the data."""
-    example, has_classes = x[:EXAMPLE_ROWS], isinstance(data.target, Labels)
-    anatomy = Anatomy.of(_traced(options, example, data), example, has_classes=has_classes)
-    _check_indices(anatomy.program, data)
+    example, has_classes = x.take(slice(EXAMPLE_ROWS)), isinstance(data.target, Labels)
+    module = Adapter.of(options.network, input_names(data.schema), has_classes=has_classes)
+    axes = getattr(data.inputs, "axes", ())
+    program = _traced(module, example, data)
+    anatomy = Anatomy.of(program, example, has_classes=has_classes)
+    if isinstance(data.inputs, EncodedTensors):
+        _check_indices(anatomy.program, data.inputs, data.kept)
+        _check_padding(program, data.inputs)
     if has_classes:
-        anatomy, data = _for_classes(anatomy, data)
-    likelihood = plain_likelihood(data, options)
-    anatomy, error = _judged(anatomy, likelihood, x, data.targets[rows], data.target, options)
-    return Adopted(anatomy, data, likelihood, float(np.clip(error, 1e-6, 1)))
+        anatomy, data, error = _for_classes(anatomy, data, options, x, rows)
+        likelihood = plain_likelihood(data, options)
+    else:
+        meanings.check_numbers(options, len(anatomy.bias))
+        likelihood = plain_likelihood(data, options)
+        assert isinstance(likelihood, Gaussian)
+        anatomy, error = _for_numbers(program, anatomy, likelihood, x, data.targets[rows])
+    others = module.eval().at_other_lengths(example, axes)
+    return Adopted(anatomy, data, likelihood, float(np.clip(error, 1e-6, 1)), others)
 
 
 def came_trained(options: FitOptions) -> bool:
-    """Whether the user says so, by wrapping the network, or its weights show it."""
+    """Whether its weights show it."""
     layers = list(options.network.modules())
-    if options.method == "wrap" or not all(map(_is_as_initialised, layers)):
+    if not all(map(_is_as_initialised, layers)):
         return True
     # With no vector before the head, which may be new, only the matrices can tell.
     has_vectors = any(weight.ndim == 1 for weight in [*options.network.parameters()][:-1])
@@ -66,8 +72,6 @@ def came_trained(options: FitOptions) -> bool:
 
 def knows_its_inputs(options: FitOptions) -> bool:
     """Whether it came trained, and does not begin with a lazy layer, which will take anything."""
-    if not isinstance(options.network, nn.Module):  # the trace will refuse it
-        return False
     first = next(options.network.parameters(), None)
     return came_trained(options) and (first is None or not nn.parameter.is_lazy(first))
 
@@ -93,139 +97,104 @@ def _largest_initial(fan_in: int) -> float:
     return 1.001 / math.sqrt(fan_in)
 
 
-def _traced(options: FitOptions, example: Tensor, data: TrainingSet) -> Program:
+def _traced(module: Adapter, example: PlainTensors, data: TrainingSet) -> Program:
     try:
-        return trace(options.network, example, will_train=options.method != "wrap")
+        return trace(module, example, getattr(data.inputs, "axes", ()))
     except InputError as error:
         if data.inputs.table is not None and "fails on" in str(error):
             raise InputError(
-                f"{error} This table is encoded as {example.shape[1]} columns: begin the network "
-                "with nn.LazyLinear, or give your own tensor."
+                f"{error} This table is encoded as {example[0].shape[1]} columns: begin the "
+                "network with nn.LazyLinear, or give your own tensor."
             ) from error
         raise
 
 
-def _check_indices(program: Program, data: TrainingSet) -> None:
-    """The rows of a fit say what is ordinary, so none of them may be out of range."""
-    if not isinstance(data.inputs, EncodedTensors):
-        return
+def _check_indices(program: Program, inputs: EncodedTensors, kept: Ints) -> None:
     for call in program.misses:
-        part, batches = program.ending_at(call.name), map(torch.tensor, data.inputs.batches())
-        missed = torch.cat([missed_rows(part(x), call, len(x)) for x in batches])
-        if missed.any():
-            _, low, high = program.calls[call.args[1].name].args
-            raise InputError(
-                f"Row {data.kept[int(missed.argmax())] + 1:,} of X gives the network an index "
-                f"outside {low:,} to {high:,}, which it cannot take. Correct or remove such rows."
-            )
-
-
-def _for_classes(anatomy: Anatomy, data: TrainingSet) -> tuple[Anatomy, TrainingSet]:
-    """Output i stands for the i-th label in sorted order, or for the label i."""
-    assert isinstance(data.target, Labels)
-    classes, outputs = data.target.classes, len(anatomy.bias)
-    if (outputs, len(classes)) == (1, 2):  # the log odds of the second
-        weight, bias = (torch.cat([-v / 2, v / 2], -1) for v in (anatomy.weight, anatomy.bias))
-        return replace(anatomy, weight=weight, bias=bias), data
-    if outputs == len(classes):
-        return anatomy, data
-    if not (classes.dtype.kind in "iuf" and classes[0] >= 0 and classes[-1] < outputs):
-        raise InputError(
-            f"The network gives {outputs} output{'s' * (outputs > 1)} for each row, and the target "
-            f"has {len(classes)} classes. Give it one output for each class, in sorted order. If "
-            "the target is a quantity, use Regressor, or give task='regression' (--task)."
-        )
-    warn(
-        f"The target has only {len(classes)} of the network's {outputs} classes. The others are "
-        "kept, but nothing is known of how well they are predicted."
-    )
-    dtype = np.promote_types(classes.dtype, np.min_scalar_type(-outputs))
-    return anatomy, data.with_target(replace(data.target, classes=np.arange(outputs, dtype=dtype)))
+        part, batches = program.ending_at(call.name), map(_tensors, chunks(inputs))
+        missed = torch.cat([missed_rows(part(*x), call, len(x[0])) for x in batches])
+        _, low, high = program.calls[call.args[1].name].args
+        meanings.check_indices(missed.numpy(), kept, low, high)
 
 
 @torch.no_grad()
-def _judged(
-    anatomy: Anatomy,
-    likelihood: Likelihood,
-    x: Tensor,
-    targets: Array,
-    target: Target,
-    options: FitOptions,
-) -> tuple[Anatomy, float]:
-    """The network in the likelihood's units, and its `Adopted.error` on these rows."""
-    features = torch.cat([anatomy.program(part) for part in x.split(EXAMPLE_ROWS)])
-    outputs = (features @ anatomy.weight + anatomy.bias).numpy()
-    if isinstance(target, Labels):
-        is_fixed = options.method == "wrap"
-        # A new output layer has no order of its own.
-        if is_fixed or anatomy.weight.abs().max() > _largest_initial(len(anatomy.weight)):
-            order = _checked_order(outputs, targets, target.classes, options)
-            anatomy = replace(anatomy, weight=anatomy.weight[:, order], bias=anatomy.bias[order])
-            outputs = outputs[:, order]
-        return _judged_classes(anatomy, outputs, targets, is_fixed)
-    assert isinstance(likelihood, Gaussian)
-    if outputs.shape[1] != 1:
-        raise InputError(
-            f"The network gives {outputs.shape[1]} outputs for each row, and a regressor's must "
-            "give one: the prediction. dubito adds the noise."
-        )
-    transform, z = likelihood.transform, likelihood.transform.forward(targets)
-    as_given = float(np.mean((transform.forward(outputs[:, 0]) - z) ** 2))
-    as_standardised = float(np.mean((outputs[:, 0] - z) ** 2))
-    # One that is new, or that learnt a standardised target, goes on to learn that.
-    if options.method != "wrap" and as_given > min(as_standardised, 1):
-        return anatomy, as_standardised
-    bias = ((anatomy.bias.double() - transform.center) / transform.scale).float()
-    return replace(anatomy, weight=anatomy.weight / transform.scale, bias=bias), as_given
-
-
-def _checked_order(logits: Array, labels: Ints, classes: Array, options: FitOptions) -> list[int]:
-    """[class] its logit: the one in its sorted place, unless another order is clearly right."""
-    guesses, own = logits.argmax(1), list(range(len(classes)))
-
-    def matched(rows: slice) -> Ints:
-        confusion = np.eye(len(classes)) / 2  # a tie leaves a class in its place
-        np.add.at(confusion, (labels[rows], guesses[rows]), 1)
-        return np.asarray(linear_sum_assignment(confusion, maximize=True)[1])
-
-    if not came_trained(options):
-        return own
-    # Some order suits any rows by chance, so each half is judged by the other's, in a sign test.
-    halves, is_right = (slice(0, None, 2), slice(1, None, 2)), np.empty(len(labels), bool)
-    for half, other in (halves, halves[::-1]):
-        is_right[half] = matched(other)[labels[half]] == guesses[half]
-    gains = is_right.astype(int) - (labels == guesses)
-    is_useful = np.sum(~is_right) < TRAINED_ERROR * (len(labels) - np.bincount(labels).max())
-    if not (is_useful and gains.sum() > 3 * math.sqrt(gains @ gains)):
-        return own
-    order = matched(slice(None))
-    found = (
-        f"The network's logits seem to stand for {listed(classes[order.argsort()].tolist(), 20)}, "
-        f"and not for the labels in sorted order: it gets {np.mean(order[labels] == guesses):.0%} "
-        f"of the rows right that way, against {np.mean(labels == guesses):.0%}."
+def _check_padding(program: Program, inputs: EncodedTensors) -> None:
+    """Rows train in padded batches, and are answered as they come."""
+    if not inputs.is_ragged:
+        return
+    ends = np.concatenate(
+        [f(shapes, 0) for shapes in inputs.shapes() for f in (np.argmin, np.argmax)]
     )
-    if options.method == "wrap":
-        raise InputError(f"{found} Give as y the number of each row's logit, counted from 0.")
-    warn(f"{found} Its copy starts from that order.")
-    return list(order.tolist())
+    some = inputs.take(np.unique(ends))
+    alone = torch.cat([program(*_tensors(row)) for row in chunks(some)])
+    if not agree(program(*_tensors(some)), alone):
+        raise InputError(
+            "The rows differ in length, so they would be padded with zeros to train, and that "
+            "changes the network's answers. Give it a mask or the lengths as another input, or "
+            "pad the rows to one length yourself."
+        )
 
 
-def _judged_classes(
-    anatomy: Anatomy, logits: Array, labels: Array, is_fixed: bool
+def _tensors(rows: EncodedTensors) -> list[Tensor]:
+    return [torch.tensor(part) for part in rows.feeds().values()]
+
+
+@torch.no_grad()
+def _outputs(anatomy: Anatomy, x: PlainTensors) -> Array:
+    batches = zip(*(part.split(EXAMPLE_ROWS) for part in x), strict=True)
+    features = torch.cat([anatomy.program(*batch) for batch in batches])
+    return (features @ anatomy.weight + anatomy.bias).numpy()
+
+
+def _reordered(anatomy: Anatomy, order: Ints) -> Anatomy:
+    places = order.tolist()
+    return replace(anatomy, weight=anatomy.weight[:, places], bias=anatomy.bias[places])
+
+
+def _for_classes(
+    anatomy: Anatomy, data: TrainingSet, options: FitOptions, x: PlainTensors, rows: Ints
+) -> tuple[Anatomy, TrainingSet, float]:
+    """With a logit for each class in sorted order, at a temperature near 1."""
+    data, order = meanings.with_classes(data, options, len(anatomy.bias))
+    assert isinstance(data.target, Labels)
+    if len(anatomy.bias) == 1:  # the log odds of the second
+        weight, bias = (torch.cat([-v / 2, v / 2], -1) for v in (anatomy.weight, anatomy.bias))
+        anatomy = replace(anatomy, weight=weight, bias=bias)
+    anatomy = _reordered(anatomy, order)
+    logits, labels = _outputs(anatomy, x), data.targets[rows]
+    # A new output layer has no order of its own.
+    is_new = anatomy.weight.abs().max() <= _largest_initial(len(anatomy.weight))
+    if not is_new and came_trained(options):
+        order = meanings.checked_order(logits, labels, data.target.classes, options)
+        anatomy, logits = _reordered(anatomy, order), logits[:, order]
+    cut, error = meanings.logit_scale(logits, labels, is_fixed=False)
+    return replace(anatomy, weight=anatomy.weight / cut, bias=anatomy.bias / cut), data, error
+
+
+def _for_numbers(
+    program: Program, anatomy: Anatomy, likelihood: Gaussian, x: PlainTensors, targets: Array
 ) -> tuple[Anatomy, float]:
-    """Validation and calibration expect a temperature near 1, and a network's may be anything."""
-    weights = np.ones(len(labels))
-    shares = base_rates(labels, weights, logits.shape[1])
-    mistakes = np.mean(logits.argmax(1) != labels) / (1 - shares.max())
-    least = 0.0 if is_fixed or mistakes < TRAINED_ERROR else 1.0  # a new network is rightly unsure
-    std = float(logits.std(axis=1, dtype=np.float64).mean()) or 1.0
-    cut = max(std / float(np.clip(std, *_LOGIT_STDS)), least)
-    for _ in range(_TEMPERATURE_ROUNDS):  # the prior keeps each round's near 1
-        raw = ClassMixture(logits[None] / cut, np.ones(1))
-        temperature = fit_temperature(raw, labels, weights)
-        kept = float(np.clip(temperature, 1 / _MOST_TEMPERATURE, _MOST_TEMPERATURE))
-        cut = max(cut * temperature / kept, least)
-    # Where one class is rare, a good network makes about as many mistakes as a constant.
-    nll = raw.tempered(temperature).log_likelihood(labels).sum() / np.log(shares[labels]).sum()
-    scaled = replace(anatomy, weight=anatomy.weight / cut, bias=anatomy.bias / cut)
-    return scaled, float(min(mistakes, nll))
+    """With the standardised target and, if it has a second output, the log of its noise."""
+    outputs, transform = _outputs(anatomy, x), likelihood.transform
+    z = transform.forward(targets)
+    as_given, as_standardised = z - transform.forward(outputs[:, 0]), z - outputs[:, 0]
+    # One that is new, or that learnt a standardised target, goes on to learn that.
+    has_units = np.mean(as_given**2) <= min(np.mean(as_standardised**2), 1)
+    errors = as_given if has_units else as_standardised
+    error, lines = float(np.mean(errors**2)), [(transform.center, transform.scale)]
+    lines = lines if has_units else [(0.0, 1.0)]
+    if outputs.shape[1] == 2:
+        readings = meanings.READINGS[: None if error < meanings.TRAINED_ERROR else 1]
+        noise = meanings.Noise.fit(outputs[:, 1], errors, np.ones(len(z)), readings)
+        if not noise.is_log:
+            program = program.then(f"{__name__}:_second_logged", shape=(ROWS, 2))
+            anatomy = Anatomy.of(program, x, has_classes=False)
+        lines.append((-noise.shift / noise.power, 1 / noise.power))
+    centres, scales = torch.tensor(lines, dtype=torch.float64).T
+    bias = ((anatomy.bias.double() - centres) / scales).float()
+    return replace(anatomy, weight=anatomy.weight / scales.float(), bias=bias), error
+
+
+def _second_logged(outputs: Tensor) -> Tensor:
+    mean, spread = outputs.reshape(-1, 2).unbind(1)
+    return torch.stack([mean, spread.clamp(min=torch.finfo().tiny).log()], dim=1)

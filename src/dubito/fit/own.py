@@ -4,7 +4,7 @@ import math
 import re
 from dataclasses import dataclass, field, replace
 from functools import cached_property
-from typing import Self, final
+from typing import Any, Self, final
 
 import numpy as np
 import torch
@@ -16,10 +16,12 @@ from dubito.config import FitOptions
 from dubito.data.encoded import Encoded, EncodedImages, EncodedTable
 from dubito.data.loaders import seeded
 from dubito.data.targets import Labels
+from dubito.data.tensor_rows import EncodedTensors
 from dubito.data.training import TrainingSet
 from dubito.errors import InputError, gist
-from dubito.fit.adoption import EXAMPLE_ROWS, TRAINED_ERROR, adopt, came_trained
+from dubito.fit.adoption import EXAMPLE_ROWS, adopt, came_trained
 from dubito.fit.images import augmentation_for
+from dubito.fit.outputs import TRAINED_ERROR
 from dubito.fit.problem import Candidate, Problem
 from dubito.fit.recipe import for_own_network
 from dubito.fit.workers import torch_settings
@@ -27,7 +29,7 @@ from dubito.nn.anatomy import Anatomy
 from dubito.nn.augmentation import Augmentation
 from dubito.nn.embedding import TableEmbedding
 from dubito.nn.freezing import freeze
-from dubito.nn.inputs import AsGiven, Rows, StoredRows, default_device
+from dubito.nn.inputs import AsGiven, Rows, StoredRows, as_inputs, default_device
 from dubito.nn.outliers import VAE, ImageVAE, TableVAE, TensorVAE
 from dubito.nn.own_network import OwnNetwork
 from dubito.sessions import check_graph
@@ -35,6 +37,7 @@ from dubito.sessions import check_graph
 _JUDGED_ROWS = 256
 _LAYERS_SEARCHED_IF_TRAINED = 6
 _CUTS = (1, 0.75, 0.5, 0.25)  # shares of its blocks that a student may keep
+_LOG_ADDED_NOISE = -4.0  # at the start, the log of the constant noise over a network's own
 _TOLERANCE = 1e-3  # of the export, as a share of the largest output
 
 
@@ -57,19 +60,21 @@ class OwnProblem(Problem):
             embedder = AsGiven() if table is None else TableEmbedding(table, bins=0)
             rows = np.random.default_rng(0).permutation(len(data))[:_JUDGED_ROWS]
             x = embedder(StoredRows(data.inputs.take(rows)).take(torch.arange(len(rows))))
-            anatomy, data, likelihood, error = adopt(data, options, x, rows)
-            calls = anatomy.program.calls.values()
+            anatomy, data, likelihood, error, resized = adopt(data, options, as_inputs(x), rows)
+            calls = [call for call in anatomy.program.calls.values() if call.op != "reshape"]
             recipe = for_own_network(
                 options,
                 len(data),
                 weights=sum(tensor.numel() for tensor in anatomy.program.tensors.values()),
-                values=sum(abs(math.prod(call.shape)) for call in calls if call.op != "reshape"),
+                values=sum(map(anatomy.program.size, calls)),
                 is_trained=error < TRAINED_ERROR,
                 has_classes=isinstance(data.target, Labels),
             )
             shared = data, options, recipe, likelihood, seed
             problem = cls(*shared, anatomy=anatomy, embedder=embedder, error=error)
-            problem._check_export(data.inputs.take(rows[:EXAMPLE_ROWS]))
+            some = data.inputs.take(rows[:EXAMPLE_ROWS])
+            others = [some.with_arrays(*(part.numpy() for part in each)) for each in resized]
+            problem._check_export(some, others)
         embedder.to(default_device())
         return problem
 
@@ -84,7 +89,13 @@ class OwnProblem(Problem):
         return "network" if self.is_trained or came_trained(self.options) else None
 
     def tensors(self, rows: Ints) -> Rows:
-        return StoredRows(self.data.inputs.take(rows))
+        return StoredRows(self._padded.take(rows))
+
+    @cached_property
+    def _padded(self) -> Encoded:
+        """Batches are joined and mixed, so all have one shape."""
+        inputs = self.data.inputs
+        return inputs.padded() if isinstance(inputs, EncodedTensors) else inputs
 
     @cached_property
     def augmentation(self) -> Augmentation:
@@ -129,6 +140,8 @@ class OwnProblem(Problem):
     def network(self, architecture: Architecture, generator: torch.Generator) -> OwnNetwork:
         assert isinstance(architecture, OwnArchitecture)
         batch_of, log_noise = StoredRows(self.data.inputs).batch_of, math.log(self.error) / 2
+        if len(self.anatomy.bias) > self.likelihood.n_outputs - self.likelihood.n_scales:
+            log_noise += _LOG_ADDED_NOISE * (architecture.noise == "input")
         parts = (architecture, self.embedder, self.likelihood, generator)
         return OwnNetwork(*parts, anatomy=self.anatomy, batch_of=batch_of, log_noise=log_noise)
 
@@ -139,7 +152,7 @@ class OwnProblem(Problem):
         return 1, 1, 1  # the architecture knows its own costs
 
     def vae(self, generator: torch.Generator) -> VAE:
-        inputs, width = self.data.inputs.take(self._trained_rows), self.recipe.vae_width
+        inputs, width = self._padded.take(self._trained_rows), self.recipe.vae_width
         if isinstance(inputs, EncodedTable):
             return TableVAE(inputs, width, generator)
         if isinstance(inputs, EncodedImages):
@@ -147,14 +160,16 @@ class OwnProblem(Problem):
         sample = torch.arange(0, len(inputs), 1 + len(inputs) // _JUDGED_ROWS)
         return TensorVAE(StoredRows(inputs).take(sample)[0], width, generator)
 
-    def _check_export(self, rows: Encoded) -> None:
+    def _check_export(self, rows: Encoded, others: list[Any]) -> None:
         """The graph is kept, so a fit that ends in this shape need not export again."""
         architecture = replace(self.anatomy.architecture, bayesian_layers=1)
         network = self.network(architecture, torch.Generator().manual_seed(0))
         try:
-            frozen = freeze(network, self.recipe.draws, torch.Generator().manual_seed(0), rows)
+            frozen = freeze(
+                network, self.recipe.draws, torch.Generator().manual_seed(0), self.data.inputs
+            )
             check_graph(frozen.graph)
-            for some in (rows.take(slice(1)), rows):
+            for some in (rows.take(slice(1)), rows, *others):
                 feeds = map(torch.from_numpy, some.feeds().values())
                 expected = network.frozen(self.recipe.draws, torch.Generator().manual_seed(0))(
                     *feeds

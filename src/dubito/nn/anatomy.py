@@ -5,7 +5,7 @@ depend on both the rows and the weights, so it leaves out masks, sizes and posit
 """
 
 from collections import defaultdict
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from itertools import accumulate, takewhile
@@ -17,7 +17,7 @@ from torch import Tensor, nn
 
 from dubito.architecture import ACTIVATIONS, Layer, OwnArchitecture, Site
 from dubito.nn.inputs import default_device
-from dubito.nn.program import INPUT, ROWS, Call, Program, Ref
+from dubito.nn.program import INPUT, LENGTH, ROWS, Call, Program, Ref
 
 DROPOUTS = ("dropout", "feature_dropout")
 
@@ -67,7 +67,7 @@ class Anatomy:
     bias: Tensor  # [output]
 
     @classmethod
-    def of(cls, program: Program, example: Tensor, *, has_classes: bool) -> Self:
+    def of(cls, program: Program, example: Sequence[Tensor], *, has_classes: bool) -> Self:
         """A network that does not end in a linear layer gets an identity matrix as its last."""
         program = _to_logits(program, example) if has_classes else program
         width = prod(program.calls[program.output].shape[1:])
@@ -119,7 +119,7 @@ class Anatomy:
                 name=call.module or layer.weight,
                 layer=Layer(len(weight), layer.activation.op if layer.activation else "-"),
                 weights=weight.numel(),
-                positions=max(1, prod(n for n in call.shape if n > 0) // len(weight)),
+                positions=max(1, self.program.size(call) // len(weight)),
                 is_resizable=layer.feeds is not None,
                 source=sources.get(call),
             )
@@ -170,9 +170,13 @@ class Anatomy:
         return [*own, *takewhile(lambda call: call.shape == shape, tail[len(own) :])]
 
     def _block(self, core: list[Call], tail: list[Call], layers: int) -> Block | None:
-        """None unless its output has an axis of rows, one of channels, and no other that varies."""
+        """None unless its output has an axis of rows, one of channels, and no other that varies.
+
+        Its length may vary, if a mask tells which positions count.
+        """
         end, last = [*core, *tail][-1], self.layers[layers - 1]
-        if [n for n in end.shape if n < 0] != [ROWS] or len(end.shape) < 2:
+        is_masked = end.shape[:-1] == (ROWS, LENGTH) and end.shape[-1] > 0
+        if ([n for n in end.shape if n < 0] != [ROWS] and not is_masked) or len(end.shape) < 2:
             return None
         axes = [axis for axis, n in enumerate(end.shape) if n > 0]
         axes = axes if last.channel_axis == 1 else axes[::-1]
@@ -271,11 +275,12 @@ def _before_reshapes(program: Program) -> Call:
     return call
 
 
-def _to_logits(program: Program, example: Tensor) -> Program:
+def _to_logits(program: Program, example: Sequence[Tensor]) -> Program:
     last = _before_reshapes(program)
     if last.op in _TO_PROBABILITIES:
         return program.ending_at(last.args[0].name)
-    outputs, shape = program(example).reshape(len(example), -1), program.calls[program.output].shape
+    outputs = program(*example).reshape(len(example[0]), -1)
+    shape = program.calls[program.output].shape
     if (outputs >= 0).all() and outputs.sum(1).allclose(torch.ones(()), atol=1e-4):
         clamped = program.then("clamp_min.default", _LEAST_PROBABILITY, shape=shape)
         return clamped.then("log.default", shape=shape)

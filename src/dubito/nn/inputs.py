@@ -8,7 +8,8 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from dubito.data.encoded import Encoded, EncodedImages, EncodedTable, EncodedTensors
+from dubito.data.encoded import Encoded, EncodedImages, EncodedTable
+from dubito.data.tensor_rows import EncodedTensors
 
 _MOST_RESIDENT_BYTES = 1 << 30
 
@@ -46,13 +47,17 @@ class ImageTensors(NamedTuple):
         return type(self)(self.pixels[rows])
 
 
-class PlainTensors(NamedTuple):
-    """A batch that the user's own network takes as it is."""
+class PlainTensors(tuple[Tensor, ...]):
+    """A batch that the user's own network takes as it is: [row, ...] for each of its inputs."""
 
-    values: Tensor  # [row, ...]
+    def __new__(cls, *values: Tensor) -> Self:
+        return super().__new__(cls, values)
 
-    def take(self, rows: Tensor) -> Self:
-        return type(self)(self.values[rows])
+    def __getnewargs__(self) -> tuple[Tensor, ...]:
+        return tuple(self)
+
+    def take(self, rows: Tensor | slice) -> Self:
+        return type(self)(*(part[rows] for part in self))
 
 
 Batch: TypeAlias = TableTensors | ImageTensors | PlainTensors
@@ -106,8 +111,14 @@ class StoredRows:
 class AsGiven(nn.Module):
     """The embedding of a batch that needs none."""
 
-    def forward(self, batch: Batch) -> Tensor:
-        return batch[0].contiguous()
+    def forward(self, batch: Batch) -> Tensor | tuple[Tensor, ...]:
+        inputs = tuple(part.contiguous() for part in batch)
+        return inputs if len(inputs) > 1 else inputs[0]
+
+
+def as_inputs(embedded: Tensor | tuple[Tensor, ...]) -> PlainTensors:
+    """What the user's network takes, from the output of an embedding."""
+    return PlainTensors(embedded) if isinstance(embedded, Tensor) else PlainTensors(*embedded)
 
 
 RowsT = TypeVar("RowsT", bound=Rows, covariant=True)

@@ -19,11 +19,11 @@ from torch.nn import functional
 from dubito.architecture import Architecture, OwnArchitecture
 from dubito.nn.anatomy import DROPOUTS, Anatomy, Block, HiddenLayer, groups_of, resized
 from dubito.nn.depth import DepthUncertainty
-from dubito.nn.inputs import Batch
+from dubito.nn.inputs import Batch, as_inputs
 from dubito.nn.layers import ChannelDropout, Linear, activation, dropout
 from dubito.nn.likelihoods import Likelihood
 from dubito.nn.network import Dense, Head, Network, Sampling, freeze_layers, head_outputs
-from dubito.nn.program import DEVICE, INPUT, ROWS, Call, missed_rows
+from dubito.nn.program import DEVICE, INPUT, LENGTH, ROWS, Call, missed_rows
 from dubito.nn.variational import (
     INITIAL_STD,
     VariationalLinear,
@@ -36,6 +36,7 @@ from dubito.nn.variational import (
 
 Values: TypeAlias = dict[str, list[Any]]
 
+_MASK = "<mask>"  # among the values: [row, position] 0 for padding
 _LOG_VARYING_NOISE = -2.0  # at the start, the log of the input-dependent noise over the constant
 _GLOBAL_GENERATOR = threading.Lock()  # a cluster's worker may train in several threads
 
@@ -95,6 +96,7 @@ class OwnNetwork(Network):
         super().__init__(architecture, embedding, body, likelihood)
         self.log_noise.data.fill_(log_noise)
         self.digest, self._batch_of = anatomy.program.digest, batch_of
+        self.mask = anatomy.program.mask
         self.tappable = anatomy.blocks[:-1]  # the output layer's input stands for the last block
         self.taps = nn.ModuleList()
         self.misses = nn.ModuleList(segment(INPUT, call.name) for call in anatomy.program.misses)
@@ -108,7 +110,9 @@ class OwnNetwork(Network):
         return self.digest, shape, self.likelihood.n_outputs, n_scales
 
     def outputs(self, embedded: Tensor, path: Architecture, sampling: Sampling | None) -> Tensor:
-        values: Values = {INPUT: [embedded], DEVICE: [embedded.device]}
+        inputs = as_inputs(embedded)
+        values: Values = {INPUT: [inputs], DEVICE: [inputs[0].device]}
+        values[_MASK] = [None if self.mask is None else inputs[self.mask]]
         exits = []
         for block, adapter in zip(self._segments, self.body.adapters, strict=True):
             block(values, path, sampling)
@@ -322,7 +326,9 @@ class _Exit(nn.Module):
     def forward(self, values: Values, path: Architecture, sampling: Sampling | None) -> list[Any]:
         """-> copies of the features [row, feature]"""
         hidden = values[self.start]
-        values = values | {self.place: [*map(self.adaption, hidden)] if self.adaption else hidden}
+        if self.adaption:
+            hidden = [self.adaption(x, *values[_MASK]) for x in hidden]
+        values = values | {self.place: hidden}
         self.neck(values, path, sampling)
         return values[self.neck.end]
 
@@ -336,15 +342,16 @@ class _Adaption(nn.Module):
     ) -> None:
         super().__init__()
         self.source, self.target = _axes(block), _axes(last)
-        self.positions = [n for axis, n in enumerate(last.end.shape) if axis not in self.target]
+        shape, self.is_masked = last.end.shape, LENGTH in block.end.shape
+        self.positions = [max(n, 1) for axis, n in enumerate(shape) if axis not in self.target]
         self.linear = Linear(inputs, outputs, gain=math.sqrt(2), generator=generator)
 
-    def forward(self, x: Tensor) -> Tensor:
-        x = x.movedim(self.source, (0, 1))
-        if 0 < x.ndim - 2 == len(self.positions) <= 3:
+    def forward(self, x: Tensor, mask: Tensor | None) -> Tensor:
+        x, mask = x.movedim(self.source, (0, 1)), mask if self.is_masked else None
+        if mask is None and 0 < x.ndim - 2 == len(self.positions) <= 3:
             x = getattr(functional, f"adaptive_avg_pool{x.ndim - 2}d")(x, self.positions)
         else:
-            x = _channel_means(x)[(..., *[None] * len(self.positions))]
+            x = _channel_means(x, mask)[(..., *[None] * len(self.positions))]
         x = self.linear.forward(x.movedim(1, -1)).relu().movedim(-1, 1)
         return x.expand(-1, -1, *self.positions).movedim((0, 1), self.target)
 
@@ -356,17 +363,18 @@ class _Tap(nn.Module):
     def __init__(self, block: Block) -> None:
         super().__init__()
         self.name, self.axes = block.end.name, _axes(block)
-        self.is_rectified = block.end.op == "relu"
+        self.is_rectified, self.is_masked = block.end.op == "relu", LENGTH in block.end.shape
 
     def forward(self, values: Values) -> Tensor:
         x = values[self.name][0].movedim(self.axes, (0, 1))
-        means = _channel_means(x)
+        mask = values[_MASK][0] if self.is_masked else None
+        means = _channel_means(x, mask)
         if self.is_rectified:
             return means.sqrt()  # which is more Gaussian
-        if math.prod(x.shape[2:]) == 1:
+        if mask is None and math.prod(x.shape[2:]) == 1:
             return means
         # Signed values cancel in a mean, as along a transformer's tokens.
-        stds = _channel_means((x - means[(..., *[None] * (x.ndim - 2))]).square()).sqrt()
+        stds = _channel_means((x - means[(..., *[None] * (x.ndim - 2))]).square(), mask).sqrt()
         return torch.cat([means, stds], dim=1)
 
 
@@ -379,7 +387,7 @@ class _MissTap(nn.Module):
         self.segments, self.path = list(segments), path  # the network owns them
 
     def forward(self, values: Values) -> Tensor:
-        rows, missed = values[INPUT][0].shape[0], []
+        rows, missed = values[INPUT][0][0].shape[0], []
         for segment in self.segments:
             own = {name: values[name] for name in (INPUT, DEVICE)}
             segment(own, self.path, None)
@@ -409,8 +417,11 @@ def _axes(block: Block) -> tuple[int, int]:
     return block.end.shape.index(ROWS), block.channel_axis
 
 
-def _channel_means(x: Tensor) -> Tensor:
-    """[row, channel, ...] -> [row, channel]"""
+def _channel_means(x: Tensor, mask: Tensor | None) -> Tensor:
+    """[row, channel, ...] -> [row, channel], over the positions that the mask keeps."""
+    if mask is not None:
+        kept = mask[:, None].float()
+        return (x * kept).sum(2) / kept.sum(2).clamp(min=1)
     if x.ndim == 4:  # pooling, unlike a mean, keeps the maps in ONNX Runtime's fast layout
         return functional.avg_pool2d(x, x.shape[2:]).flatten(1)
     return x.flatten(2).mean(2) if x.ndim > 2 else x

@@ -4,6 +4,7 @@ A `Program` holds none of the module's code, and pickles. `dubito.nn.tracing` ma
 """
 
 import hashlib
+import math
 import pkgutil
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field, replace
@@ -14,10 +15,10 @@ from torch import Tensor, nn
 from torch.utils._pytree import tree_leaves
 
 INPUT, DEVICE = "<input>", "<device>"
-"""The names of the two values that a program is given."""
+"""The names of the two values that a program is given: a tuple of inputs, and their device."""
 
-ROWS, WITH_ROWS = -1, -2
-"""In a shape: the axis of the rows, and another whose length depends on theirs."""
+ROWS, WITH_ROWS, LENGTH = -1, -2, -3
+"""In a shape: the axis of the rows, any other that varies, and one that the mask lies along."""
 
 _MISS = ".miss"  # ends the name of a call that marks indices out of range
 
@@ -73,19 +74,25 @@ class Program:
     calls: dict[str, Call]  # by name, in an order in which they can run
     tensors: dict[str, Tensor]  # under the module's names; those that train are `nn.Parameter`
     output: str
+    mask: int | None = None  # the number of that input, if its length is free
+    length: int = 1  # a usual one
 
     @cached_property
     def digest(self) -> str:
         """Equal for programs that differ only in the values of their tensors."""
         return hashlib.sha256(repr(self.calls).encode()).hexdigest()
 
-    def __call__(self, x: Tensor) -> Tensor:
-        values = {**self.tensors, INPUT: x, DEVICE: x.device}
+    def __call__(self, *inputs: Tensor) -> Tensor:
+        values = {**self.tensors, INPUT: inputs, DEVICE: inputs[0].device}
         for call in self.calls.values():
             args, kwargs = call.bound(values)
             values[call.name] = call.function(*args, **kwargs)
         output: Tensor = values[self.output]  # type: ignore[assignment]
         return output
+
+    def size(self, call: Call) -> int:
+        """The values that the call gives for one row, as far as they are known."""
+        return math.prod(self.length if n == LENGTH else max(n, 1) for n in call.shape)
 
     @cached_property
     def misses(self) -> tuple[Call, ...]:
@@ -152,9 +159,9 @@ class Program:
         return replace(self, calls=calls, output=output)
 
     def then(self, op: str, *args: Any, shape: tuple[int, ...]) -> "Program":
-        """With one more operator of ATen on the output."""
-        name = f"{self.output}.{op}"
-        call = Call(name, f"torch:ops.aten.{op}", (Ref(self.output), *args), {}, shape)
+        """With one more operator of ATen, or a function named as a `target`, on the output."""
+        name, target = f"{self.output}.{op}", op if ":" in op else f"torch:ops.aten.{op}"
+        call = Call(name, target, (Ref(self.output), *args), {}, shape)
         return replace(self, calls=self.calls | {name: call}, output=name)
 
 
