@@ -11,15 +11,21 @@ import pandas as pd
 from PIL import Image
 
 from dubito.arrays import Array, Floats, Pixels
-from dubito.data.frames import as_frame, as_series, column_names, find_name
+from dubito.data.frames import as_frame, as_series, column_names, find_name, is_tensor
 from dubito.data.images import find_images, store
 from dubito.data.pictures import Framing
 from dubito.errors import InputError, counted, listed, warn
 
 _FIELDS = {"input_ids": "ids", "attention_mask": "attention_mask", "token_type_ids": "type_ids"}
+_PIXELS = "pixel_values"
 _NO_LIMIT = 10**9  # transformers has 1e30 where a tokenizer's is unknown
 _UNCROPPED_FROM = 384  # pixels; ConvNeXt's rule, which ResNet shares
 _TOLERANCE = 2 / 255  # on average: torchvision's processors resize a little unlike Pillow
+
+
+def is_prepared(X: Any) -> bool:
+    """Whether this is what a tokenizer or a processor gives, and not what it takes."""
+    return is_tensor(X) or (isinstance(X, Mapping) and bool({"input_ids", _PIXELS} & {*X}))
 
 
 @dataclass(frozen=True)
@@ -129,7 +135,7 @@ class ImageProcessor:
         height, width, channels = self.framing.shape
         pieces = (self._standardised(x).tobytes() for x in images.framed(self.framing))
         values = store(pieces, (len(images), channels, height, width), np.dtype(np.float32))
-        return {"pixel_values": values}, images.index
+        return {_PIXELS: values}, images.index
 
     def _standardised(self, pixels: Pixels) -> Floats:
         values: Array = (pixels / 255 - self.mean) / self.std
@@ -139,7 +145,7 @@ class ImageProcessor:
         """On an oblong of coloured patches, where any other crop or scale would show."""
         patches = np.random.default_rng(0).integers(256, size=(12, 17, 3), dtype=np.uint8)
         probe = Image.fromarray(patches).resize((510, 360), Image.Resampling.BILINEAR)
-        theirs = np.asarray(processor(images=probe)["pixel_values"][0]).transpose(1, 2, 0)
+        theirs = np.asarray(processor(images=probe)[_PIXELS][0]).transpose(1, 2, 0)
         ours = np.asarray(self.framing.applied_to(probe)) / 255
         if theirs.shape != ours.shape:
             return False

@@ -41,6 +41,11 @@ class EncodedTensors:
         return any(part.dtype == object for part in self.values)
 
     @property
+    def is_free(self) -> bool:
+        """Whether some axis may have any length."""
+        return any(map(any, self.axes))
+
+    @property
     def batch_size(self) -> int:
         """The most rows to run through a network at once. Ragged ones go alone, and unpadded."""
         if self.is_ragged:

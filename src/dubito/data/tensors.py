@@ -12,11 +12,11 @@ import pandas as pd
 from dubito.arrays import Array
 from dubito.data.column import Scaling, TextFormat
 from dubito.data.encoded import Encoded, Learned, Schema, probe_count
-from dubito.data.frames import as_numbers, is_tensor
+from dubito.data.frames import as_numbers
 from dubito.data.images import find_images
 from dubito.data.loaders import TARGET_KEYS, as_rows
 from dubito.data.numbers import NumberColumn
-from dubito.data.preprocessors import ImageProcessor, Tokenizer
+from dubito.data.preprocessors import ImageProcessor, Tokenizer, is_prepared
 from dubito.data.table import UNUSED_KINDS, TableSchema, as_table, stated_kinds
 from dubito.data.tensor_rows import Axes, EncodedTensors, chunks
 from dubito.errors import InputError, listed
@@ -53,7 +53,9 @@ class _Tensors(Schema):
 
     def probe(self, rng: np.random.Generator) -> tuple[dict[str, Array], Encoded]:
         """Noise of several sizes, or any tokens."""
-        count = min(probe_count(self.network_input[1]), max(self.blank().batch_size, EXAMPLE_ROWS))
+        count = min(
+            probe_count(self.network_input[1]), max(self.blank().batch_size // 4, EXAMPLE_ROWS)
+        )
         probes = {part.name: part.made_up(count, rng) for part in self.parts}
         return probes, self.trace(probes)
 
@@ -194,11 +196,7 @@ class NamedSchema(_Tensors):
 
     def read(self, X: Any) -> tuple[EncodedTensors, pd.Index]:
         names, index = [part.name for part in self.parts], None
-        if (
-            self.preprocessor
-            and not is_tensor(X)
-            and not (isinstance(X, Mapping) and names[0] in X)
-        ):
+        if self.preprocessor and not is_prepared(X):
             X, index = self.preprocessor(X)
         elif isinstance(X, pd.DataFrame):
             X, index = {name: X[[name]] for name in names if name in X}, X.index

@@ -165,7 +165,7 @@ def _for_classes(
     # A new output layer has no order of its own.
     is_new = anatomy.weight.abs().max() <= _largest_initial(len(anatomy.weight))
     if not is_new and came_trained(options):
-        order = meanings.checked_order(logits, labels, data.target.classes, options)
+        order = meanings.checked_order(logits, labels, data.target, order, options)
         anatomy, logits = _reordered(anatomy, order), logits[:, order]
     cut, error = meanings.logit_scale(logits, labels, is_fixed=False)
     return replace(anatomy, weight=anatomy.weight / cut, bias=anatomy.bias / cut), data, error

@@ -18,7 +18,7 @@ from dubito.data.encoded import Learned
 from dubito.data.frames import Bytes, is_tensor
 from dubito.data.images import ImageSize
 from dubito.data.loaders import as_rows, seeded
-from dubito.data.preprocessors import ImageProcessor, Tokenizer
+from dubito.data.preprocessors import ImageProcessor, Tokenizer, is_prepared
 from dubito.data.splits import MIN_ROWS
 from dubito.data.tensor_rows import EncodedTensors
 from dubito.data.tensors import EXAMPLE_ROWS, MASK, NamedSchema, TensorSchema, named_rows, numbered
@@ -41,7 +41,7 @@ def read_inputs(
     if is_onnx(network := options.network):
         graph = load_onnx(network, with_weights=False).graph
         arguments, is_trained = [port.name for port in inputs_of(graph)], True
-        as_taken = partial(as_declared, graph)
+        as_taken = partial(_as_declared, graph)
         if len(arguments) > 1 and isinstance(X, pd.DataFrame) and {*arguments} <= {*X}:
             X = {name: X[[name]] for name in arguments}
     else:
@@ -110,7 +110,7 @@ def inputs_of(graph: onnx.GraphProto, names: Sequence[str] = ()) -> list[onnx.Va
     return [ports[name] for name in names]
 
 
-def as_declared(graph: onnx.GraphProto, schema: Tensors, rows: EncodedTensors) -> Tensors:
+def _as_declared(graph: onnx.GraphProto, schema: Tensors, rows: EncodedTensors) -> Tensors:
     """With the graph's own types, and free wherever it leaves a length open."""
     has_gaps, parts = any(node.op_type.startswith(_TAKE_GAPS) for node in graph.node), []
     ports = inputs_of(graph, [part.name for part in schema.parts])
@@ -177,14 +177,16 @@ def _with_free_axes(options: FitOptions, schema: Tensors, rows: EncodedTensors) 
 def _preprocessor(
     options: FitOptions, X: Any, arguments: Sequence[str], longest: int | None
 ) -> Tokenizer | ImageProcessor | None:
+    if options.tokenizer is None and options.processor is None:
+        return None
+    if (options.tokenizer is not None and options.processor is not None) or is_prepared(X):
+        raise InputError(
+            "Give sentences with a tokenizer, or images with a processor. Tensors need neither."
+        )
     if options.tokenizer is not None:
-        if options.processor is not None:
-            raise InputError("Give tokenizer for text, or processor for images, but not both.")
         tokenizer = Tokenizer.of(options.tokenizer, X, longest)
         first, *others = tokenizer.names
         return replace(tokenizer, names=(first, *(name for name in others if name in arguments)))
-    if options.processor is None:
-        return None
     if (processor := ImageProcessor.of(options.processor)) is None:
         raise InputError(
             f"dubito cannot reproduce what the processor {type(options.processor).__name__} does "

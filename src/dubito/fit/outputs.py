@@ -37,7 +37,7 @@ def with_classes(
     target = data.target
     assert isinstance(target, Labels)
     labels, count = target.classes, 2 if logits == 1 else logits
-    own = own or _id2label(options, labels)
+    own = own or _id2label(options, labels, count)
     names = list(own if options.classes is None else options.classes)
     if names and len({*names}) != count:
         raise InputError(
@@ -81,13 +81,17 @@ def with_classes(
     return data.with_target(replace(target, classes=every[order])), order
 
 
-def _id2label(options: FitOptions, labels: Array) -> list[str]:
+def _id2label(options: FitOptions, labels: Array, count: int) -> list[str]:
     """Of a Hugging Face model, unless the labels are its logits' numbers or it names none."""
     network = getattr(options.network, "module", options.network)
     named = getattr(getattr(network, "config", None), "id2label", None)
     names = [str(name) for _, name in sorted((named or {}).items())]
     is_default = names == [f"LABEL_{i}" for i in range(len(names))]
-    if labels.dtype.kind in "iufb" or len(names) < 2 or (is_default and labels[0] not in names):
+    if (
+        labels.dtype.kind in "iufb"
+        or len(names) != count
+        or (is_default and labels[0] not in names)
+    ):
         return []
     seen = Counter[str]()
     for i, name in enumerate(names):  # ImageNet has a bird and a machine that are both "crane"
@@ -96,9 +100,11 @@ def _id2label(options: FitOptions, labels: Array) -> list[str]:
     return names
 
 
-def checked_order(logits: Array, labels: Ints, classes: Array, options: FitOptions) -> Ints:
-    """[class] its logit: the one in its own place, unless another order is clearly right."""
-    guesses = logits.argmax(1)
+def checked_order(
+    logits: Array, labels: Ints, target: Labels, stated: Ints, options: FitOptions
+) -> Ints:
+    """[class] its place in `logits`, which are in the `stated` order, unless another is right."""
+    guesses, classes = logits.argmax(1), target.classes
 
     def matched(rows: slice) -> Ints:
         confusion = np.eye(len(classes)) / 2  # a tie leaves a class in its place
@@ -114,9 +120,9 @@ def checked_order(logits: Array, labels: Ints, classes: Array, options: FitOptio
     if not (is_useful and gains.sum() > 3 * math.sqrt(gains @ gains)):
         return np.arange(len(classes))
     order = matched(slice(None))
+    seeming, taken = (listed(classes[x.argsort()].tolist(), 20) for x in (stated[order], stated))
     found = (
-        f"The network's logits seem to stand for {listed(classes[order.argsort()].tolist(), 20)}, "
-        f"and not for {listed(classes.tolist(), 20)}: it gets "
+        f"The network's logits seem to stand for {seeming}, and not for {taken}: it gets "
         f"{np.mean(order[labels] == guesses):.0%} of the rows right that way, against "
         f"{np.mean(labels == guesses):.0%}."
     )

@@ -7,7 +7,7 @@ from dataclasses import dataclass, field
 from functools import partial
 from itertools import accumulate, pairwise
 from pathlib import Path
-from typing import Any
+from typing import Any, cast
 from unittest.mock import patch
 
 import numpy as np
@@ -24,6 +24,8 @@ from dubito.methods import wrap as wrapping
 from dubito.methods.wrap.trunk import Inside, Trunk
 from dubito.nn.adapter import Adapter
 from dubito.nn.freezing import exported
+from dubito.progress import Silent
+from dubito.runtime.network import joined
 from dubito.sessions import open_session
 from dubito.tracing import ROWS, Graph, declared, tensor_type
 from dubito_bench.datasets import load_images
@@ -88,7 +90,7 @@ def _text(folder: Path, is_recurrent: bool) -> Case:
     reviews = pd.read_csv(folder / "tables" / "food-reviews.csv.gz").sample(frac=1, random_state=0)
     reviews = reviews[reviews["review"].str.split().str.len() <= _LONGEST_REVIEW]
     texts, is_great = reviews["review"].tolist(), (reviews["score"] == "great").to_numpy()
-    tokenizer, count = AutoTokenizer.from_pretrained(_DISTILBERT), 1000
+    tokenizer, count = AutoTokenizer.from_pretrained(_DISTILBERT), 800
     if is_recurrent:
         batch = tokenizer(texts[count:], padding=True, return_tensors="pt")
         inputs = batch["input_ids"], batch["attention_mask"]
@@ -105,7 +107,7 @@ def _resnet(folder: Path) -> Case:
     images, _ = load_images(folder, "cifar10", "test")
     module = AutoModelForImageClassification.from_pretrained(_RESNET)
     options = {"processor": AutoImageProcessor.from_pretrained(_RESNET)}
-    return Case(module, images.__getitem__, None, 400, 150, options)
+    return Case(module, images.__getitem__, None, 260, 130, options)
 
 
 def _two_inputs(folder: Path) -> Case:
@@ -158,15 +160,19 @@ def _measured(case: Case, path: Path, rng: np.random.Generator) -> Figures:
     del batches
 
     X = case.rows(slice(case.wrapped))
-    with patch.object(wrapping, "_passed", wraps=wrapping._passed) as spy, metered() as cost:
+    passed, passes = wrapping._passed, list[Any]()
+
+    def spy(trunk: Trunk, *others: Any) -> Inside:
+        passes.append((trunk, passed(trunk, *others)))
+        return cast(Inside, passes[-1][1])
+
+    with patch.object(wrapping, "_passed", spy), metered() as cost:
         model: Any = dubito.wrap(case.module, X, y, random_state=0, n_jobs=1, **case.options)
     figures |= {"wrap_seconds": 60 * cost["cpu_minutes"], "peak_mb": cost["peak_mb"]}
-    schema, trunk = model_of(model).schema, spy.call_args.args[0]
-    pool = wrapping._passed(
-        trunk, schema.read(case.rows(slice(case.count)))[0], *spy.call_args.args[2:]
-    )
-    figures |= _promises(trunk, pool, case, rng)
-    del trunk, spy
+    schema, (trunk, seen) = model_of(model).schema, passes.pop()
+    rest = passed(trunk, schema.read(case.rows(slice(case.wrapped, case.count)))[0], Silent(), "")
+    figures |= _promises(trunk, Inside(*joined([tuple(seen), tuple(rest)])), case, rng)
+    del trunk
 
     axes, began = schema.blank().axes, time.process_time()  # type: ignore[union-attr]
     bare = exported(module, {k: x[:3] for k, x in first.items()}, ["logits"], axes)
@@ -183,16 +189,16 @@ def _measured(case: Case, path: Path, rng: np.random.Generator) -> Figures:
     def served(name: str, batch: dict[str, Tensor], *outputs: str) -> Any:
         return sessions[name].run(outputs or None, {k: x.numpy() for k, x in batch.items()})
 
-    for rows in (1, _BATCH):
+    for rows in (1, 8):
         batch = {key: x[:rows] for key, x in first.items()}
         calls = {name: partial(served, name, batch) for name in sessions}
-        times = interleaved(calls, rounds=3 if rows > 1 else 9, clock=time.process_time)
+        times = interleaved(calls, rounds=3 if rows > 1 else 7, clock=time.process_time)
         figures[f"ratio_of_{rows}"] = float(np.median(times["ours"] / times["bare"]))
 
     in_torch, gaps, same = model.to_torch(), [], []
     for share in (0.5, 1.0, 1.5):
         batch = {
-            key: _resized(x[:4], own, share)
+            key: _resized(x[:2], own, share)
             for (key, x), own in zip(first.items(), axes, strict=True)
         }
         (found,) = served("ours", batch, "probabilities")
@@ -283,7 +289,7 @@ def _report(results: Results) -> str:
         _ABOUT,
         means_table(models, costs, 1),
         means_table(models, ("gap",), 7),
-        means_table(models, ("own_labels", "ratio_of_1", f"ratio_of_{_BATCH}")),
+        means_table(models, ("own_labels", "ratio_of_1", "ratio_of_8")),
         means_table(models, (*promises, "most_false_alarms", "epistemic")),
     )
 

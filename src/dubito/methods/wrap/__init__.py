@@ -214,11 +214,13 @@ def _for_classes(
     data, order = meanings.with_classes(data, options, outputs.shape[1], trunk.anatomy.classes)
     assert isinstance(data.target, Labels)
     head = ClassHead.of(outputs, order, options.config.draws or _DRAWS, rng)
-    logits, labels, classes = head.logits(outputs[rows]), data.targets[rows], data.target.classes
-    meanings.checked_order(logits[:_JUDGED_ROWS], labels[:_JUDGED_ROWS], classes, options)
+    logits, labels = head.logits(outputs[rows]), data.targets[rows]
+    meanings.checked_order(
+        logits[:_JUDGED_ROWS], labels[:_JUDGED_ROWS], data.target, order, options
+    )
     cut, error = meanings.logit_scale(logits, labels, is_fixed=True)
     head = _tempered(head.tempered(cut), outputs[rows], np.zeros((1, 1)), data, rows)
-    return data, head, Classification(classes), error
+    return data, head, Classification(data.target.classes), error
 
 
 def _for_numbers(

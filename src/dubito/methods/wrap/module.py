@@ -5,7 +5,7 @@ from collections import defaultdict
 from collections.abc import Callable, Sequence
 from dataclasses import replace
 from functools import partialmethod
-from typing import Any, final
+from typing import Any, cast, final
 
 import numpy as np
 import torch
@@ -14,14 +14,15 @@ from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 
 from dubito.config import FitOptions
+from dubito.data.encoded import Encoded
 from dubito.data.targets import Labels
 from dubito.data.tensor_rows import EncodedTensors
-from dubito.data.tensors import input_names
+from dubito.data.tensors import EXAMPLE_ROWS, input_names
 from dubito.data.training import TrainingSet
 from dubito.errors import InputError, warn
 from dubito.fit.intake import Tensors
 from dubito.fit.workers import torch_settings
-from dubito.methods.wrap.posterior import Tail
+from dubito.methods.wrap.posterior import Tail, ValueHead
 from dubito.methods.wrap.trunk import Trunk, example_of, network_inputs
 from dubito.nn.adapter import HOW_TO_TRACE, Adapter, agree, refusing
 from dubito.nn.freezing import exported
@@ -34,18 +35,16 @@ _DENSE = ("linear", "matmul")
 
 def exported_trunk(data: TrainingSet, options: FitOptions) -> tuple[Trunk, TrainingSet]:
     """The module as a graph that agrees with it. If it must, that gives up the free axes."""
+    schema, inputs, bad = data.schema, data.inputs, data.unfamiliar
     with torch_settings(torch.device("cpu"), options.n_jobs), torch.no_grad():
         try:
             return _exported(data, options), data
-        except InputError as error:
-            schema, inputs = data.schema, data.inputs
-            is_free = isinstance(inputs, EncodedTensors) and any(map(any, inputs.axes))
-            if not (is_free and isinstance(error.__cause__, Exception)) or inputs.is_ragged:  # type: ignore[union-attr]
+        except InputError:
+            if not (isinstance(inputs, EncodedTensors) and inputs.is_free) or inputs.is_ragged:
                 raise
         assert isinstance(schema, Tensors)
-        assert isinstance(inputs, EncodedTensors)
         schema = schema.with_parts([replace(part, axes=()) for part in schema.parts])
-        bad = data.unfamiliar and schema.encode(data.unfamiliar)  # type: ignore[arg-type]
+        bad = schema.encode(bad) if isinstance(bad, EncodedTensors) else None
         data = replace(data, schema=schema, inputs=schema.encode(inputs), unfamiliar=bad)
         trunk = _exported(data, options)
     warn("PyTorch cannot export this network for any length, so the model takes only that of X.")
@@ -92,10 +91,10 @@ class WrappedModule(nn.Module):
         names, has_classes = input_names(model.schema), isinstance(model.task, Classification)
         self.network = copy.deepcopy(Adapter.of(network, names, has_classes=has_classes))
         self.eval().requires_grad_(False)
-        _, rows = model.schema.probe(np.random.default_rng(0))
+        rows = model.schema.probe(np.random.default_rng(0))[1].take(slice(-EXAMPLE_ROWS, None))
         self.batch_of = StoredRows(rows).batch_of
         # The graph has no names that lead back to the module, so its last layer is found by value.
-        inputs, (components, features) = self.encode(rows), model.network.run(rows)
+        inputs, (components, features) = _tensors(rows), model.network.run(rows)
         last = torch.tensor(features[:, -model.network.feature_groups[-1] :])
         read = self._recorded(inputs)[1]["dense"]
         found = (
@@ -114,10 +113,10 @@ class WrappedModule(nn.Module):
             )
 
     def forward(self, *inputs: Tensor) -> Tensor:
-        outputs, task = self.components(*inputs), self.task
-        if not isinstance(task, Classification):
-            transform: Any = task.transform  # type: ignore[attr-defined]
-            return transform.center + transform.scale * outputs[..., 0].mean(0)  # type: ignore[no-any-return]
+        outputs, task, head = self.components(*inputs), self.task, self.tail.head
+        if isinstance(head, ValueHead):
+            return head.transform.center + head.transform.scale * outputs[..., 0].mean(0)
+        assert isinstance(task, Classification)
         shifts = 0 if task.shifts is None else outputs.new_tensor(task.shifts)
         logits = outputs / task.temperature + shifts
         return logits.log_softmax(-1).logsumexp(0) - float(np.log(len(logits)))
@@ -134,17 +133,19 @@ class WrappedModule(nn.Module):
         else:
             last = read["dense"][self.place].reshape(len(outputs), -1)
         arrays: Any = _AsArray(outputs), _AsArray(last)
-        components: Any = self.tail(*arrays)[0]
-        return components.tensor  # type: ignore[no-any-return]
+        return cast(_AsArray, self.tail(*arrays)[0]).tensor
 
     def encode(self, X: Any) -> tuple[Tensor, ...]:
         """The tensors that `forward` takes, from whatever the model's `predict` takes."""
-        rows = X if hasattr(X, "feeds") else self.schema.read(X)[0]
-        return tuple(map(torch.tensor, rows.feeds().values()))
+        return _tensors(self.schema.read(X)[0])
 
     def _recorded(self, inputs: Sequence[Tensor]) -> tuple[Tensor, dict[str, list[Tensor]]]:
         with _Recorder() as recorder:
             return self.network(*self.batch_of(*inputs)), recorder.read
+
+
+def _tensors(rows: Encoded) -> tuple[Tensor, ...]:
+    return tuple(map(torch.tensor, rows.feeds().values()))
 
 
 class _Recorder(TorchFunctionMode):

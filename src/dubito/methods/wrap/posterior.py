@@ -134,11 +134,11 @@ class ClassHead:
         drawn = _softmax(logits + self.draws[:, None] * np.sqrt(variances))
         # So few draws miss that mean. Each gives up its share of a class's excess to the classes
         # that fell short: the rounding of Altschuler, Weed and Rigollet (2017).
-        mean = drawn.mean(axis=0)
+        mean = _positive(drawn.mean(axis=0))
         excess, lack = np.maximum(mean - wanted, 0), np.maximum(wanted - mean, 0)
-        given = (drawn * (excess / (mean + TINY))).sum(axis=2, keepdims=True)
-        kept = drawn * (np.minimum(wanted, mean) / (mean + TINY))
-        return np.log(kept + given * (lack / (lack.sum(axis=1, keepdims=True) + TINY)) + TINY)
+        given = (drawn * (excess / mean)).sum(axis=2, keepdims=True)
+        kept = drawn * (np.minimum(wanted, mean) / mean)
+        return np.log(_positive(kept + given * (lack / _positive(lack.sum(axis=1, keepdims=True)))))
 
 
 @dataclass(frozen=True)
@@ -190,6 +190,11 @@ def standardised(features: Floats, moments: Floats | None) -> Floats:
     if moments is None:
         return features
     return np.where(np.isnan(features), 0, (features - moments[0]) / moments[1])
+
+
+def _positive(values: Floats) -> Floats:
+    """Not by adding `TINY`, which ONNX Runtime would take for adding 0."""
+    return np.maximum(values, TINY)
 
 
 def _softmax(logits: Floats) -> Floats:

@@ -7,7 +7,7 @@ from typing import Any, NamedTuple, final
 
 import numpy as np
 import onnx
-from onnx import helper, inliner, version_converter
+from onnx import helper, inliner, numpy_helper, version_converter
 
 from dubito.arrays import Floats, Ints
 from dubito.data.encoded import Encoded, EncodedImages
@@ -111,7 +111,13 @@ class Trunk:
         for name, value in results(self._inside(graph)).items():
             shape = ["row" if n == ROWS else n for n in value.shape]
             graph.output(name, value.name, shape, tensor_type(value.dtype))
-        return self._with_weights(graph)
+        model = onnx.load_from_string(graph.serialise())
+        for tensor in self._weights:
+            copy = model.graph.initializer.add()
+            copy.CopyFrom(tensor)
+            copy.name = _WEIGHTS + tensor.name
+        content: bytes = model.SerializeToString()
+        return content
 
     @cached_property
     def _session(self) -> Any:
@@ -120,15 +126,6 @@ class Trunk:
             return {f"part_{i}": part for i, part in enumerate(parts)}
 
         return open_session(self.graph(everything))
-
-    def _with_weights(self, graph: Graph) -> bytes:
-        model = onnx.load_from_string(graph.serialise())
-        for tensor in self._weights:
-            copy = model.graph.initializer.add()
-            copy.CopyFrom(tensor)
-            copy.name = _WEIGHTS + tensor.name
-        content: bytes = model.SerializeToString()
-        return content
 
     def _called(self, graph: Graph, values: Sequence[str]) -> tuple[list[Any], dict[str, str]]:
         """Adds the network. -> its inputs, and the names that these values of it then have."""
@@ -157,8 +154,17 @@ class Trunk:
         for i, value in enumerate(values):
             shape = graph.op("Shape", names[value])
             graph.output(f"shape_{i}", shape, [f"rank_{i}"], tensor_type(np.int64))
-        session, feeds = open_session(self._with_weights(graph)), self.example.feeds()
-        two, three = (session.run(None, {k: x[:n] for k, x in feeds.items()}) for n in (2, 3))
+        # As inputs, the weights are neither copied into a session nor laid out by it.
+        model = onnx.load_from_string(graph.serialise())
+        weights = {_WEIGHTS + w.name: numpy_helper.to_array(w) for w in self._weights}
+        for name, x in weights.items():
+            model.graph.input.append(
+                helper.make_tensor_value_info(name, tensor_type(x.dtype), x.shape)
+            )
+        session = open_session(model.SerializeToString())
+        two, three = (
+            session.run(None, self.example.take(slice(n)).feeds() | weights) for n in (2, 3)
+        )
 
         def length(a: int, b: int) -> int:
             return a if a == b else ROWS if (a, b) == (2, 3) else _VARIES
