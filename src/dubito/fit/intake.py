@@ -57,15 +57,15 @@ def read_inputs(
         schema, rows, notes = raw.learn(rows)
         if isinstance(schema, Tensors) and isinstance(rows, EncodedTensors):
             schema = as_taken(schema, rows)
-            limits = (None if x.dtype.startswith("float") else longest for x in schema.parts)
-            parts = (replace(x, longest=n) for x, n in zip(schema.parts, limits, strict=True))
-            schema = schema.with_parts([*parts])
+            parts = [x if "float" in x.dtype else replace(x, longest=longest) for x in schema.parts]
+            schema = schema.with_parts(parts)
             rows = schema.encode(rows)
         return Learned(schema, rows, notes)
 
     preprocessor = _preprocessor(options, X, arguments, longest)
     X = preprocessor(X)[0] if preprocessor else _by_name(X, arguments)
     if _are_named(X, arguments):
+        X = {name: rows for name, rows in X.items() if name != "labels"}  # Hugging Face's y
         raw = Raw(named_rows(X), partial(_learn_named, list(X), preprocessor))
     elif _are_tensors(X, image_size):
         raw = Raw(EncodedTensors((as_rows(X),)), TensorSchema.learn)
@@ -128,13 +128,10 @@ def _as_declared(graph: onnx.GraphProto, schema: Tensors, rows: EncodedTensors) 
             )
         part = replace(part, dtype=dtype.name, has_gaps=has_gaps)
         if len(dims) == 1 + len(part.shape):
-            shape = tuple(
-                max(dim.dim_value, 0) or n for dim, n in zip(dims[1:], part.shape, strict=True)
-            )
-            names = (dim.dim_param or f"{part.name}_{i}" for i, dim in enumerate(dims[1:], start=1))
-            axes = tuple(
-                name * (dim.dim_value <= 0) for name, dim in zip(names, dims[1:], strict=True)
-            )
+            fixed = [max(dim.dim_value, 0) for dim in dims[1:]]
+            names = [dim.dim_param or f"{part.name}_{i}" for i, dim in enumerate(dims[1:], start=1)]
+            shape = tuple(own or usual for own, usual in zip(fixed, part.shape, strict=True))
+            axes = tuple("" if own else name for own, name in zip(fixed, names, strict=True))
             part = replace(part, shape=shape, axes=() if part.columns else axes)
         parts.append(part)
     return schema.with_parts(parts)

@@ -219,8 +219,7 @@ def _for_classes(
         logits[:_JUDGED_ROWS], labels[:_JUDGED_ROWS], data.target, order, options
     )
     cut, error = meanings.logit_scale(logits, labels, is_fixed=True)
-    head = _tempered(head.tempered(cut), outputs[rows], np.zeros((1, 1)), data, rows)
-    return data, head, Classification(data.target.classes), error
+    return data, head.tempered(cut), Classification(data.target.classes), error
 
 
 def _for_numbers(
@@ -279,6 +278,8 @@ def _cross_fitted(
 
     A row's own curvature would make it less doubtful than the new rows that it stands for.
     """
+    if isinstance(head, ClassHead):
+        head = _tempered(head, outputs[rows], np.zeros((1, 1)), data, rows)
     locations, curvatures = head.curved(outputs[rows])
     curvatures = curvatures * data.weights[rows]
     posterior = Posterior.fit(features[rows], locations, curvatures)

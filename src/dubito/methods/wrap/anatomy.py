@@ -14,6 +14,9 @@ from onnx import NodeProto, TensorProto, helper, numpy_helper
 
 from dubito.errors import InputError
 
+SQUASHES = {"Softmax": "softmax", "LogSoftmax": "log_softmax", "Sigmoid": "sigmoid"}
+"""What may follow the logits, and its name in PyTorch."""
+
 _DENSE = ("Gemm", "MatMul")
 _LAYERS = (*_DENSE, "Conv", "LSTM", "GRU", "RNN")
 _SIZES = ("Shape", "Size")  # these read no values
@@ -44,7 +47,7 @@ class Anatomy:
 
     nodes: list[NodeProto]
     answers: list[str]  # its logits or its mean, and then any output that may be its spread
-    stripped: str | None  # the operator that turned those logits into probabilities
+    stripped: str | None  # what turned those logits into probabilities
     classes: list[Any]  # if the graph names them
     lookups: list[Lookup]
     layers: list[NodeProto]
@@ -58,8 +61,8 @@ class Anatomy:
         end = maker.get(answers[0])
         while end and end.op_type in (*_RESHAPES, "Identity", "Cast"):
             end = maker.get(end.input[0])
-        if has_classes and end and end.op_type in ("Softmax", "Sigmoid"):
-            answers, stripped = [end.input[0]], end.op_type
+        if has_classes and end and end.op_type in SQUASHES:
+            answers, stripped = [end.input[0]], SQUASHES[end.op_type]
         nodes = _leading_to(answers, graph.node)
         of_rows = _reached(nodes, set(inputs))
         constants = {tensor.name: tensor for tensor in graph.initializer}

@@ -22,6 +22,7 @@ from dubito.data.training import TrainingSet
 from dubito.errors import InputError, warn
 from dubito.fit.intake import Tensors
 from dubito.fit.workers import torch_settings
+from dubito.methods.wrap.anatomy import SQUASHES
 from dubito.methods.wrap.posterior import Tail, ValueHead
 from dubito.methods.wrap.trunk import Trunk, example_of, network_inputs
 from dubito.nn.adapter import HOW_TO_TRACE, Adapter, agree, refusing
@@ -71,7 +72,7 @@ def _exported(data: TrainingSet, options: FitOptions) -> Trunk:
         for rows, expected in cases:
             found = torch.tensor(trunk(rows).outputs)
             if stripped := trunk.anatomy.stripped:
-                found = found.sigmoid() if stripped == "Sigmoid" else found.softmax(1)
+                found = found.sigmoid() if stripped == "sigmoid" else getattr(found, stripped)(1)
             if not agree(found, expected):
                 raise ValueError("its export gives other answers than it does")
     return trunk
@@ -124,7 +125,7 @@ class WrappedModule(nn.Module):
     def components(self, *inputs: Tensor) -> Tensor:
         """[component, row, output] the raw outputs of each draw."""
         outputs, read = self._recorded(inputs)
-        outputs = read[self.tail.stripped.lower()][-1] if self.tail.stripped else outputs
+        outputs = read[self.tail.stripped][-1] if self.tail.stripped else outputs
         outputs = outputs.reshape(len(inputs[0]), -1)
         if self.place is None:
             parts = zip(inputs, getattr(self.schema, "parts", ()), strict=False)
@@ -158,7 +159,7 @@ class _Recorder(TorchFunctionMode):
     def __torch_function__(
         self, func: Callable[..., Any], types: Any, args: Sequence[Any] = (), kwargs: Any = None
     ) -> Any:
-        if args and (name := func.__name__.strip("_")) in (*_DENSE, "softmax", "sigmoid"):
+        if args and (name := func.__name__.strip("_")) in (*_DENSE, *SQUASHES.values()):
             self.read["dense" if name in _DENSE else name].append(args[0])
         return func(*args, **(kwargs or {}))
 

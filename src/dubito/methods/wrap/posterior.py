@@ -54,7 +54,10 @@ class Posterior:
         roots = np.sqrt(curvatures)[:, None]
         x = roots * np.column_stack([features, np.ones(len(features))])
         count = min(x.shape[1], _MOST_AXES, max(len(x) // _ROWS_PER_AXIS, 1))
-        left, values, axes = randomized_svd(x, count, n_iter=2, random_state=0)
+        # Without QR between its iterations, the weak axes would be lost to rounding.
+        left, values, axes = randomized_svd(
+            x, count, n_iter=1, power_iteration_normalizer="QR", random_state=0
+        )
         # The outputs are linear in the features, so they give the size of the layer's weights.
         is_used = values > 1e-6 * values[0]
         weights = left[:, is_used].T @ (roots * locations) / values[is_used, None]
