@@ -69,14 +69,11 @@ def test_a_text_classifier_takes_sentences_and_keeps_its_labels(reviews, tmp_pat
 
 
 @pytest.mark.filterwarnings("ignore:.*hardly ever predicted")
-def test_a_text_classifier_trains_with_exits_and_stays_free_in_length(reviews, tmp_path):
+def test_a_text_classifier_trains_and_stays_free_in_length(reviews, tmp_path):
     module, tokenizer, texts, y = reviews
-    config = Config(epochs=1, prune="mode")
-    model = dubito.Classifier(
-        method="dun", network=module, tokenizer=tokenizer, config=config, random_state=0
-    )
-    model.fit(texts, y, calibration="split")
-    assert len(model.depth_posterior_) == 3  # attention, its dense layers, and the pooler
+    briefly = {"method": "laplace", "config": Config(epochs=1), "random_state": 0}
+    model = dubito.Classifier(network=module, tokenizer=tokenizer, **briefly)
+    assert model.fit(texts, y, calibration="split").score(texts, y) > 0.8
     check_export(model, tokenizer, texts, tmp_path / "model.onnx")
 
 

@@ -191,7 +191,7 @@ def _concatenated(batches: Iterator[Array]) -> Array:
                 shapes.extend([rows.shape[1:]] * len(rows))
                 yield rows.astype(dtype, casting="same_kind").tobytes()
 
-    values = spooled(pieces()).view(dtype)
+    values: Array = spooled(pieces()).view(dtype)
     if len(set(shapes)) == 1:
         return values.reshape(len(shapes), *shapes[0])
     parts = np.split(values, np.cumsum([*map(math.prod, shapes)])[:-1])

@@ -122,7 +122,8 @@ class ImageProcessor:
             mean, std = processor.image_mean, processor.image_std
         if (framing := _framing(processor)) is None:
             return None
-        ours = cls(framing, *(tuple((np.ravel(part) / white).tolist()) for part in (mean, std)))
+        means, stds = (tuple((np.ravel(part) / white).tolist()) for part in (mean, std))
+        ours = cls(framing, means, stds)
         return ours if ours._agrees(processor) else None
 
     def for_rows(self, X: Any) -> Self:

@@ -144,7 +144,8 @@ class TensorSchema(_Tensors):
         with np.errstate(over="ignore", invalid="ignore"):
             cast = values.astype(self.dtype, copy=False)
         for chunk in chunks(EncodedTensors((cast, values))):
-            self._check_values(*chunk.feeds().values(), first_row + chunk.chosen[0])
+            own, given = chunk.feeds().values()
+            self._check_values(own, given, first_row + chunk.chosen[0])
         return cast
 
     @property

@@ -179,7 +179,7 @@ def _for_numbers(
     z = transform.forward(targets)
     as_given, as_standardised = z - transform.forward(outputs[:, 0]), z - outputs[:, 0]
     # One that is new, or that learnt a standardised target, goes on to learn that.
-    has_units = np.mean(as_given**2) <= min(np.mean(as_standardised**2), 1)
+    has_units = np.mean(as_given**2) <= min(float(np.mean(as_standardised**2)), 1)
     errors = as_given if has_units else as_standardised
     error, lines = float(np.mean(errors**2)), [(transform.center, transform.scale)]
     lines = lines if has_units else [(0.0, 1.0)]

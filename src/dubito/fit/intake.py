@@ -204,7 +204,7 @@ def _are_named(X: Any, arguments: Sequence[str]) -> bool:
     """Whether it is a dict of inputs, and not of a table's columns."""
     if not isinstance(X, Mapping) or not X:
         return False
-    firsts = (next(iter(x), None) for x in X.values() if hasattr(x, "__iter__"))
+    firsts = (next(iter(x), 0) for x in X.values() if hasattr(x, "__iter__"))
     return {*X} <= {*arguments} or any(is_tensor(row) or np.ndim(row) for row in firsts)
 
 

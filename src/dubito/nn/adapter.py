@@ -131,7 +131,7 @@ class Adapter(nn.Module):
         by_name = dict(zip(self.names, inputs, strict=False))
         if len(inputs) == 1:
             has_mask = MASK in self.arguments[1:] and self._has_padding(inputs)
-            masks = {MASK: (inputs[0] != self.padding).long()} if has_mask else {}
+            masks = {MASK: inputs[0].ne(self.padding or 0).long()} if has_mask else {}
             if not by_name.keys() & self.arguments:
                 return self.network(*inputs, **masks)
             return self.network(**by_name, **masks)

@@ -88,7 +88,7 @@ def _text(folder: Path, is_recurrent: bool) -> Case:
     from transformers import AutoModelForSequenceClassification, AutoTokenizer
 
     reviews = pd.read_csv(folder / "tables" / "food-reviews.csv.gz").sample(frac=1, random_state=0)
-    reviews = reviews[reviews["review"].str.split().str.len() <= _LONGEST_REVIEW]
+    reviews = reviews[reviews["review"].str.count(r"\S+") <= _LONGEST_REVIEW]
     texts, is_great = reviews["review"].tolist(), (reviews["score"] == "great").to_numpy()
     tokenizer, count = AutoTokenizer.from_pretrained(_DISTILBERT), 800
     if is_recurrent:

@@ -97,7 +97,7 @@ def wrap(data: TrainingSet, options: FitOptions, progress: Progress) -> tuple[Mo
         outputs, last = tail(inside.outputs, inside.last, variances)
         return {"outputs": outputs, "features": np.hstack([*inside.for_novelty(), last])}
 
-    known = [(data.inputs, seen, variances)]
+    known: list[Any] = [(data.inputs, seen, variances)]
     known += [(data.unfamiliar, known_bad, None)] if known_bad else []
     groups = tuple(part.shape[1] for part in (*seen.for_novelty(), seen.last))
     shares = np.full(len(head.draws), 1 / len(head.draws))
@@ -193,7 +193,7 @@ def _trunk(data: TrainingSet, options: FitOptions) -> tuple[Trunk, TrainingSet]:
 
 
 def _passed(trunk: Trunk, inputs: Encoded, progress: Progress, stage: str) -> Inside:
-    parts, done = [], 0
+    parts, done = list[Any](), 0
     for chunk in chunks(inputs):
         parts.append(tuple(trunk(chunk)))
         progress.update(stage, (done := done + len(chunk)) / len(inputs))

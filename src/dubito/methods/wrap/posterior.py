@@ -167,7 +167,8 @@ class ValueHead:
     def __call__(self, outputs: Floats, variances: Floats) -> Floats:
         """[draw, row, 2]"""
         means = self.means(outputs) + self.draws[:, None] * np.sqrt(variances)
-        return means * np.array([1.0, 0.0]) + self.log_stds(outputs) * np.array([0.0, 1.0])
+        both: Floats = means * np.array([1.0, 0.0]) + self.log_stds(outputs) * np.array([0.0, 1.0])
+        return both
 
 
 @dataclass(frozen=True)
