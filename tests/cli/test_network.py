@@ -29,6 +29,8 @@ def test_a_module_from_a_file_is_wrapped_and_predicts(run, tmp_path, monkeypatch
     run("fit", "rows.csv", *options, "--network", "mine.py:other").assert_refused("'other'")
     run("fit", "rows.csv", *options, "--network", "no.onnx").assert_refused("as ONNX")
     named = ("--network", "mine.py:build", "--class", "a", "--class", "b")
-    run("fit", "rows.csv", *options[:4], *named).assert_refused("classes is for a classifier")
+    run("fit", "rows.csv", *options[:4], "--quiet", *named).assert_refused(
+        "classes is for a classifier"
+    )
     teacher = ("--teacher", "sklearn.linear_model:Ridge", "--method", "dun")
-    run("fit", "rows.csv", *options[:4], *teacher).assert_refused("teachers join")
+    run("fit", "rows.csv", *options[:4], "--quiet", *teacher).assert_refused("teachers join")
