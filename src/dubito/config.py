@@ -1,6 +1,7 @@
 """The settings of a fit, checked before any work starts."""
 
 import math
+import os
 import re
 import tomllib
 from collections.abc import Callable, Collection, Sequence
@@ -24,9 +25,6 @@ METHODS = {
     "mimo": "mimo:fit",
 }
 """Each method's function in `dubito.methods`, which is not imported until a fit needs PyTorch."""
-
-OWN_METHODS = {"wrap": "laplace:wrap"}
-"""Those that need the user's own network."""
 
 EFFORTS = ("quick", "standard", "thorough", "paper")
 
@@ -110,6 +108,13 @@ _BOOLEAN = _Rule("true or false", lambda v: isinstance(v, bool))
 _AUGMENT = _Rule(
     f"auto, none, or a list of names from {', '.join(AUGMENTATIONS)}",
     lambda v: _one_of(["auto", "none"]).holds(v) or _list_of(_one_of(AUGMENTATIONS)).holds(v),
+)
+_ESTIMATORS = _Rule(
+    "a list of scikit-learn estimators, such as [RandomForestClassifier()]",
+    lambda v: (
+        isinstance(v, list | tuple)
+        and all(hasattr(x, "get_params") and not isinstance(x, type) for x in v)
+    ),
 )
 _DEVICE = _Rule(
     "auto, cpu, cuda, or a numbered device such as cuda:1",
@@ -233,6 +238,11 @@ class Config:
         return cls.from_json(settings)
 
 
+def is_onnx(network: object) -> bool:
+    """Whether this is an ONNX model, or the path of one."""
+    return isinstance(network, str | os.PathLike) or hasattr(network, "opset_import")
+
+
 @dataclass(frozen=True, kw_only=True)
 class FitOptions:
     """An estimator's parameters, as the fitting code takes them."""
@@ -250,18 +260,28 @@ class FitOptions:
     scheduler: Any = None  # a Dask address or client
     checkpoint_dir: str | Path | None = None
     bounds: Literal["auto"] | tuple[float | None, float | None] = "auto"
-    network: Any = None  # the user's own `torch.nn.Module`
+    network: Any = None  # the user's own `torch.nn.Module`, or an ONNX model
+    classes: Sequence[Any] | None = None  # the labels in the order of its logits
+    tokenizer: Any = None
+    processor: Any = None
+    teachers: Sequence[Any] = ()  # scikit-learn estimators
     seed: int | None = None  # None takes the checkpoint's seed, or else a fresh one
 
     def __post_init__(self) -> None:
-        if self.network is None and self.method in tuple(OWN_METHODS):
-            raise InputError(f"Method {self.method!r} needs your trained module: give network.")
-        _check("method", self.method, _one_of(METHODS | OWN_METHODS))
+        _check("method", self.method, _one_of([*METHODS, "wrap"]))
+        if self.network is None and self.method == "wrap":
+            raise InputError("Method 'wrap' needs your trained module or ONNX file: give network.")
+        if is_onnx(self.network) and self.method != "wrap":
+            raise InputError("An ONNX file cannot be trained. Use method 'wrap', or give a module.")
         _check("effort", self.effort, _one_of(EFFORTS))
         _check("coverage", self.coverage, _SHARE)
         _check("config", self.config, _Rule("a dubito.Config", lambda v: isinstance(v, Config)))
         _check("augment", self.augment, _AUGMENT)
         _check("device", self.device, _DEVICE)
+        _check("teachers", self.teachers, _ESTIMATORS)
+        for name in ("classes", "tokenizer", "processor"):
+            if self.network is None and getattr(self, name) is not None:
+                raise InputError(f"{name} is for your own network. Give network, or leave it out.")
         object.__setattr__(self, "augment", _plain(self.augment))
         object.__setattr__(self, "bounds", _checked_bounds(self.bounds))
         optional = {
@@ -274,6 +294,9 @@ class FitOptions:
                 lambda v: isinstance(v, str) or hasattr(v, "get_executor"),
             ),
             "checkpoint_dir": _Rule("a path", lambda v: isinstance(v, str | Path)),
+            "classes": _Rule(
+                "a list of labels", lambda v: isinstance(v, list | tuple) or hasattr(v, "tolist")
+            ),
             "seed": _whole(0),
         }
         for name, rule in optional.items():

@@ -2,6 +2,7 @@
 
 import copy
 import os
+import pickle
 from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 from time import monotonic
@@ -12,11 +13,11 @@ import pandas as pd
 
 from dubito.arrays import Array, Floats
 from dubito.bases import BaseEstimator, ClassifierMixin, RegressorMixin
-from dubito.config import Config
+from dubito.config import Config, is_onnx
 from dubito.data.encoded import Schema
 from dubito.data.frames import as_frame, as_series
 from dubito.data.images import ImageSize
-from dubito.data.loaders import unstreamed
+from dubito.data.loaders import check_one_target, unstreamed
 from dubito.data.subgroups import with_subgroups
 from dubito.data.table import TableSchema, as_table
 from dubito.data.targets import Labels, Quantity, missing_targets
@@ -34,6 +35,7 @@ from dubito.runtime.model import Model
 from dubito.runtime.record import search_results
 
 if TYPE_CHECKING:
+    from dubito.methods.wrap.module import WrappedModule
     from dubito.nn.freezing import FittedModule
     from dubito.review.evidence import Evidence
 
@@ -68,6 +70,10 @@ class _Estimator(BaseEstimator):  # type: ignore[misc]
         augment: str | Sequence[str] = "auto",
         backbone: Any = None,
         network: Any = None,
+        classes: Sequence[Any] | None = None,
+        tokenizer: Any = None,
+        processor: Any = None,
+        teachers: Sequence[Any] = (),
         config: Config | None = None,
         device: str = "auto",
         n_jobs: int | None = None,
@@ -105,10 +111,17 @@ class _Estimator(BaseEstimator):  # type: ignore[misc]
                 or `auto`. Its precision and image size are searched, within `max_latency_ms`.
                 On a table, it is a sentence encoder for the text.
             network: Your own `torch.nn.Module`, trained or not, in place of our templates. A copy
-                of it is adapted, starting from its weights. It takes one tensor, and gives a logit
-                for each class in sorted order, or one number. Tensors and arrays reach it as they
-                are, and images as [row, channel, h, w] from 0 to 1. If it came trained, it gets a
-                table's numbers and the images' size unchanged; a new one gets encoded columns.
+                of it is adapted, starting from its weights. It gives a logit for each class, or a
+                number and perhaps its variance. Tensors and arrays reach it as they are, alone or
+                in a dict or a tuple, and images as [row, channel, h, w] from 0 to 1. If it came
+                trained, it gets a table's numbers and the images' size unchanged; a new one gets
+                encoded columns. For `wrap`, it may be the path of an ONNX file.
+            classes: The labels in the order of the `network`'s logits. By default they are its
+                own, such as `id2label`, or else in sorted order.
+            tokenizer: A Hugging Face tokenizer for the `network`, so that `X` can be sentences.
+            processor: A Hugging Face image processor, so that `X` can be images of any size.
+            teachers: scikit-learn estimators that join the teacher of `auto` on a table. They are
+                cloned and fitted on its folds, and the network learns from the blend.
             config: The methods' own settings.
             device: Where to train: `auto`, `cpu`, `cuda` or `cuda:N`. `auto` takes a GPU only for
                 images. Prediction uses the CPU.
@@ -141,6 +154,10 @@ class _Estimator(BaseEstimator):  # type: ignore[misc]
         self.augment = augment
         self.backbone = backbone
         self.network = network
+        self.classes = classes
+        self.tokenizer = tokenizer
+        self.processor = processor
+        self.teachers = teachers
         self.config = config
         self.device = device
         self.n_jobs = n_jobs
@@ -184,7 +201,7 @@ class _Estimator(BaseEstimator):  # type: ignore[misc]
                 levels. To keep such a column from the network, `ignore` it in `column_types`.
         """
         started = monotonic()
-        require("torch")
+        require("sklearn" if is_onnx(self.network) else "torch")
         from sklearn.utils.validation import column_or_1d
 
         parameters = Parameters.checked(**self.get_params(deep=False))
@@ -424,19 +441,24 @@ class _Estimator(BaseEstimator):  # type: ignore[misc]
         policy = self._fitted().policy(**self._with_own_rates(**options), quantiles=quantiles)
         return compiled(self._model, policy)
 
-    def to_torch(self) -> "FittedModule":
+    def to_torch(self) -> "FittedModule | WrappedModule":
         """A copy of the fitted network as a module: log-probabilities [row, class], or means [row].
 
         A model file holds no PyTorch code, so call this before `save` and not after `load`.
         """
         model = self._fitted()
+        if is_onnx(self.network):
+            raise InputError("The network came as ONNX, so there is no module. Use export_onnx.")
         if model.module is None:
             raise InputError(
                 "A model file holds its network as ONNX, so to_torch works only on the estimator "
                 "that was fitted. Keep the module from then, with torch.save or torch.export."
             )
-        from dubito.nn.freezing import FittedModule  # needs torch
+        from dubito.methods.wrap.module import WrappedModule  # these need torch
+        from dubito.nn.freezing import FittedModule
 
+        if model.record.method == "wrap":
+            return WrappedModule(model, pickle.loads(model.module), self.network)
         return FittedModule(model, model.module)
 
     @property
@@ -524,7 +546,9 @@ class _Estimator(BaseEstimator):  # type: ignore[misc]
     def _rows(self, X: Any) -> Any:
         if type(X) is dict:  # its columns have names, and a lone row needs no pandas
             return X
-        return self._for_schema(unstreamed(X, keeps_order=True)[0], self._fitted().schema, "X")
+        schema = self._fitted().schema
+        X, _ = unstreamed(X, keeps_order=True, inputs=len(getattr(schema, "parts", ())))
+        return self._for_schema(X, schema, "X")
 
     def _for_schema(self, X: Any, schema: Schema, name: str) -> Any:
         """Named columns may be more, or in another order. An array's have only their places."""
@@ -668,19 +692,20 @@ def wrap(
     unfamiliar: Any = None,
     **parameters: Any,
 ) -> Classifier | Regressor:
-    """A fitted estimator around a trained `torch.nn.Module`, whose weights stay as they are.
+    """A fitted estimator around a trained network, whose weights stay as they are.
 
     It gains calibration, a last-layer Laplace posterior, sets or intervals, and novelty from its
     own inner features. These hold only if the module has never seen the rows given here.
 
     Args:
-        network: It takes one tensor, and gives a logit for each class or one number.
-        X: A tensor or an array in the module's own layout and scale, a table of numbers, or a
-            `Dataset` or `DataLoader` of pairs.
-        y: The targets: class numbers, labels whose sorted order is that of the logits, or numbers.
+        network: A `torch.nn.Module`, or the path of an ONNX file, which needs no PyTorch. It gives
+            a logit for each class, or a number and perhaps its variance.
+        X: A tensor or an array in the network's own layout and scale, a dict or a tuple of those,
+            a table of numbers, or a `Dataset` or `DataLoader`.
+        y: The targets: class numbers, labels, or numbers.
         task: By default, floats of more than two values are for regression.
         unfamiliar: Examples of rows that must be refused, as in `Classifier.fit`.
-        **parameters: Those of `Classifier`, such as `coverage` and `random_state`.
+        **parameters: Those of `Classifier`, such as `classes`, `tokenizer` and `coverage`.
 
     Examples:
         >>> import dubito, torch
@@ -695,6 +720,7 @@ def wrap(
         raise InputError(f"task must be auto, classification or regression, but is {task!r}.")
     seed = checked_seed(copy.deepcopy(parameters.get("random_state")))  # as the fit will draw it
     X, y = unstreamed(X, y, keeps_order=y is not None, seed=seed)
+    check_one_target(y)
     targets = as_series(y)
     is_quantity = targets.dtype.kind == "f" and targets.nunique() > 2
     kind = Regressor if task == "regression" or (task == "auto" and is_quantity) else Classifier

@@ -12,12 +12,13 @@ from typing import Any, Literal, NamedTuple, Self
 import numpy as np
 import pandas as pd
 
-from dubito.config import Config, FitOptions
+from dubito.config import Config, FitOptions, is_onnx
 from dubito.data.cells import marker_list
 from dubito.data.images import ImageSize, backbone_advice, checked_size
+from dubito.data.loaders import check_one_target
 from dubito.data.subgroups import name_list, with_familiar
 from dubito.data.targets import Labels
-from dubito.data.training import TrainingSet, for_own_network
+from dubito.data.training import TrainingSet
 from dubito.display import Verbosity, column_table, progress_display
 from dubito.errors import DubitoWarning, InputError, require, warn
 from dubito.progress import Progress
@@ -47,7 +48,7 @@ class Parameters:
     @classmethod
     def checked(cls, *, config: Config | None, random_state: object, **given: Any) -> Self:
         """From the keywords of an estimator."""
-        require("torch")
+        require("sklearn" if is_onnx(given.get("network")) else "torch")
         own = {field.name: given.pop(field.name) for field in fields(cls) if field.name in given}
         config = Config() if config is None else config
         parameters = cls(FitOptions(config=config, seed=checked_seed(random_state), **given), **own)
@@ -165,9 +166,10 @@ class Job:
             )
             given["encoder"] = SentenceEncoder(parameters.backbone, self.progress)
         if options.network is not None:
-            from dubito.fit.adoption import knows_its_inputs
+            from dubito.fit.intake import read_inputs
 
-            given["reader"] = partial(for_own_network, is_trained=knows_its_inputs(options))
+            check_one_target(y)
+            given["reader"] = partial(read_inputs, options)
         given |= {name: getattr(parameters, name) for name in ("column_types", "missing")}
         given["monotone"] = parameters.monotone
         data = TrainingSet.prepare(X, y, image_size=parameters.image_size, **given)
@@ -219,9 +221,13 @@ class Job:
         return model, held_out
 
     def _fit(self, data: TrainingSet) -> tuple[Model, HeldOut]:
+        options = self.parameters.options
+        if options.method == "wrap":  # which needs no PyTorch
+            from dubito.methods.wrap import wrap
+
+            return wrap(data, options, self.progress)
         from dubito.fit.pipeline import fit_model
 
-        options = self.parameters.options
         try:
             return fit_model(data, options, self.progress, started=self.started)
         except KeyboardInterrupt as interrupt:

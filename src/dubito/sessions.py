@@ -14,7 +14,7 @@ if os.environ.get("ORT_DISABLE_TELEMETRY") == "1":
     # For a program that imported ONNX Runtime before dubito could set the variable.
     onnxruntime.disable_telemetry_events()
 
-_STANDARD_DOMAINS = {b"", b"ai.onnx"}
+_STANDARD_DOMAINS = {b"", b"ai.onnx", b"ai.onnx.ml"}
 _RANDOM_OPERATORS = (b"Random", b"Bernoulli", b"Multinomial", b"Dropout")
 
 # The part of onnx.proto that dubito reads or writes, as "name number type". `import onnx` would add

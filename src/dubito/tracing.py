@@ -23,7 +23,8 @@ INNER = "/"
 """Starts the name of every value that is not an input or an output."""
 
 _OLDEST_OPSET, _IR_VERSION = 18, 9
-_DOMAINS = {"LabelEncoder": ("ai.onnx.ml", 2), "Tokenizer": ("com.microsoft", 1)}  # and opsets
+_DOMAINS = {"LabelEncoder": "ai.onnx.ml", "Tokenizer": "com.microsoft"}
+_DOMAIN_OPSETS = {"ai.onnx.ml": 2, "com.microsoft": 1}
 _FIRST_OPSETS = {"RegexFullMatch": 20, "StringConcat": 20, "StringSplit": 20}
 # ONNX numbers its types in this order, from 1.
 _TENSOR_TYPES = ("f4", "u1", "i1", "u2", "i2", "i4", "i8", "O", "?", "f2", "f8", "u4", "u8")
@@ -80,8 +81,9 @@ class Graph:
         self._unshaped: dict[str, str] = {}
         self._branches: dict[str, tuple[str, str, int]] = {}
         self._opset, self._ir_version = _OLDEST_OPSET, _IR_VERSION
+        self._opsets = dict(_DOMAIN_OPSETS)
 
-    def input(self, name: str, dtype: int, *shape: int) -> str:
+    def input(self, name: str, dtype: int, *shape: int | str) -> str:
         """Declare an input of shape [row, *shape]."""
         self._inputs.append(_port(name, dtype, ["row", *shape]))
         return name
@@ -144,6 +146,9 @@ class Graph:
         self._constants += part.initializer
         standard = (opset for opset in model.opsets if not any(opset.family))
         self._opset = max(self._opset, *(opset.version[-1] for opset in standard))
+        for family, version in self._opsets.items():
+            theirs = (opset.version[-1] for opset in model.opsets if family in opset.family)
+            self._opsets[family] = max([version, *theirs])
         self._ir_version = max(self._ir_version, *model.ir_version)
         return [Traced.of(self, prefix + port, np.float32, shapes[port]) for port in shapes]
 
@@ -158,9 +163,10 @@ class Graph:
         constants = [constant for constant in self._constants if constant.name[0] in needed]
         ports = {"input": self._inputs, "output": self._outputs}
         opsets = [message("Opset", family="", version=self._opset)]
-        used = {node.op_type[0].decode() for node in nodes if node.domain}
-        for family, version in (opset for name, opset in _DOMAINS.items() if name in used):
-            opsets.append(message("Opset", family=family, version=version))
+        for family in sorted(
+            {name.decode() for node in nodes for name in node.domain} & {*self._opsets}
+        ):
+            opsets.append(message("Opset", family=family, version=self._opsets[family]))
         content: bytes = message(
             "Model",
             ir_version=self._ir_version,
@@ -220,7 +226,7 @@ def _node(operator: str, inputs: list[str], outputs: list[str], **attributes: An
         field, kind = (_LIST_ATTRIBUTES if is_list else _ATTRIBUTES)[type(values[0])]
         values = [each.encode() if isinstance(each, str) else each for each in values]
         written.append(message("Attribute", name=key, type=kind, **{field: values}))
-    domain = [_DOMAINS[operator][0].encode()] if operator in _DOMAINS else []
+    domain = [_DOMAINS[operator].encode()] if operator in _DOMAINS else []
     ends = {"input": inputs, "output": outputs}
     return message(
         "Node", op_type=operator.encode(), name=name, domain=domain, attribute=written, **ends
@@ -462,9 +468,10 @@ class Traced(NDArrayOperatorsMixin):
         return type(self)(self.graph, name, _on_samples(function, operands))
 
 
-def declared(graph: Graph, name: str, dtype: Any, *shape: int) -> Any:
-    """A new input [row, *shape]."""
-    return Traced.of(graph, graph.input(name, tensor_type(dtype), *shape), dtype, [ROWS, *shape])
+def declared(graph: Graph, name: str, dtype: Any, *shape: int | str) -> Any:
+    """A new input [row, *shape]. An axis with a name is free, and only a network may read it."""
+    known = [ROWS, *(1 if isinstance(length, str) else length for length in shape)]
+    return Traced.of(graph, graph.input(name, tensor_type(dtype), *shape), dtype, known)
 
 
 def tensor_type(dtype: Any) -> int:

@@ -192,7 +192,6 @@ DOWNLOADS: dict[str, list[Download]] = {
         )
     ],
     "car-claims": [Download(("tables/car-claims.csv.gz",), manual="dataCar of R's insuranceData")],
-    "tate": [Download(("tables/tate.csv.gz",), manual="tate_text of R's modeldata")],
     "loan": [Download(("tables/loan.csv",), manual="Kaggle's ninzaami/loan-predication")],
     **{
         name: [Download((f"tables/{name}.csv.gz",), manual=source)]

@@ -183,7 +183,20 @@ class EstimatorFlags:
         str | None,
         Option(
             metavar="FILE.py:NAME",
-            help="Adapt your own PyTorch module, or what this function returns. Runs the file.",
+            help="Adapt your own PyTorch module, or what this function returns. Runs the file. "
+            "For --method wrap, it may be FILE.onnx.",
+        ),
+    ] = None
+    classes: Annotated[
+        list[str] | None,
+        Option("--class", metavar="LABEL", help="Each logit's label in turn. Is repeated."),
+    ] = None
+    teachers: Annotated[
+        list[str] | None,
+        Option(
+            "--teacher",
+            metavar="FILE.py:NAME",
+            help="A scikit-learn estimator for auto to learn from. Runs the file. Can be repeated.",
         ),
     ] = None
     device: Annotated[
@@ -210,6 +223,7 @@ class EstimatorFlags:
             "image_size": None if self.image_size is None else _image_size(self.image_size),
             "augment": self.augment if self.augment in ("auto", "none") else names,
             "network": None if self.network is None else _network(self.network),
+            "teachers": [_named(name, "teacher", "get_params") for name in self.teachers or ()],
             "config": None if self.config is None else Config.from_toml(self.config),
         }
         return Parameters.checked(random_state=given.pop("seed"), **given | parsed)
@@ -327,20 +341,22 @@ def _image_size(text: str) -> ImageSize:
 
 
 def _network(name: str) -> Any:
-    """From FILE.py:NAME or PACKAGE:NAME, which is a module or a function that builds one."""
-    from torch import nn  # slow to import, and --help does without it
+    return name if name.lower().endswith(".onnx") else _named(name, "network", "forward")
 
+
+def _named(name: str, what: str, method: str) -> Any:
+    """From FILE.py:NAME or PACKAGE:NAME: an object that has this method, or what builds one."""
     source, _, attribute = name.rpartition(":")
     if not source:
-        raise InputError(f"--network takes FILE.py:NAME or PACKAGE:NAME, not {name!r}.")
+        raise InputError(f"--{what} takes FILE.py:NAME or PACKAGE:NAME, not {name!r}.")
     try:
         is_file = source.endswith(".py")
         found = runpy.run_path(source)[attribute] if is_file else pkgutil.resolve_name(name)
-        return found if isinstance(found, nn.Module) else found()
+        return found if hasattr(found, method) and not isinstance(found, type) else found()
     except Exception as error:  # the user's code may raise anything
         raise InputError(
-            f"Cannot get the network {name}: {type(error).__name__}: {gist(error)}. Name a "
-            "torch.nn.Module, or a function without arguments that returns one."
+            f"Cannot get the {what} {name}: {type(error).__name__}: {gist(error)}. Name the "
+            f"{what} itself, or a function without arguments that returns it."
         ) from error
 
 

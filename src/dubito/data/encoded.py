@@ -1,7 +1,6 @@
 """Tables, images and tensors as the arrays that a network sees, and the contract of a schema."""
 
 import hashlib
-import math
 from abc import ABC, abstractmethod
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field, replace
@@ -12,6 +11,7 @@ import pandas as pd
 
 from dubito.arrays import Array, Bools, Floats, Ints, Pixels
 from dubito.data.pictures import pixel_statistics
+from dubito.data.tensor_rows import EncodedTensors
 from dubito.data.terms import Bag, Encoder, TermLayout
 
 if TYPE_CHECKING:
@@ -27,7 +27,6 @@ FARTHEST = 1e6
 _CELLS_PER_BATCH = 4_000_000
 _CELLS_OF_SLOT = 16  # since each term becomes a vector
 _PIXELS_PER_BATCH = 256 * 32 * 32  # each pixel becomes hundreds of activations
-_VALUES_PER_BATCH, _FEWEST_VALUES = 3 * _PIXELS_PER_BATCH, 3 * 32 * 32  # and so does a token
 _PROBED_VALUES, _FEWEST_PROBES, _MOST_PROBES = 64 * 32 * 32, 3, 64
 
 
@@ -153,24 +152,19 @@ class EncodedTable:
 
 
 @dataclass(frozen=True, eq=False)
-class _Stack:
-    """Rows of one shape, in memory or mapped from a file."""
+class EncodedImages:
+    """Images of one size, in memory or mapped from a file. Each image is a row."""
 
     values: Array  # [stored row, ...]
     chosen: Ints | None = None  # [row] positions in `values`; None for all of them
 
-    feed: ClassVar[str]  # the name of the graph's input
+    feed: ClassVar[str] = "images"  # the name of the graph's input
     row_block: ClassVar[int] = 1  # padding would multiply the cost of answering one image
     table: ClassVar[None] = None
     columns: ClassVar[int] = 0
 
     def __len__(self) -> int:
         return len(self.values if self.chosen is None else self.chosen)
-
-    @property
-    def batch_size(self) -> int:
-        """The most rows to run through a network at once."""
-        return max(_VALUES_PER_BATCH // max(math.prod(self.values.shape[1:]), _FEWEST_VALUES), 1)
 
     def take(self, rows: Array | slice) -> Self:
         """The rows at these positions. No value is copied."""
@@ -206,19 +200,6 @@ class _Stack:
 
     def _positions(self) -> Ints:
         return np.arange(len(self.values)) if self.chosen is None else self.chosen
-
-
-class EncodedTensors(_Stack):
-    """Rows in the layout and the scale that the user's own network takes."""
-
-    feed = "inputs"
-    statistics = None
-
-
-class EncodedImages(_Stack):
-    """Images of one size. Each image is a row."""
-
-    feed = "images"
 
     @property
     def pixels(self) -> Pixels:

@@ -15,17 +15,14 @@ import pandas as pd
 
 from dubito.arrays import Array, Floats, Ints
 from dubito.data.cells import Cells, as_markers, category_gaps, name_row, without_markers
-from dubito.data.encoded import Encoded, EncodedTable, EncodedTensors, Learned, Schema
+from dubito.data.encoded import Encoded, EncodedTable, Learned, Schema
 from dubito.data.features import Extractor, learn_features
 from dubito.data.frames import (
-    Bytes,
     as_array,
     as_frame,
-    as_numbers,
     as_series,
     column_names,
     find_name,
-    is_tensor,
     match_names,
 )
 from dubito.data.headers import check_one_header
@@ -92,30 +89,6 @@ def as_raw(
         rows, names = table_as_tensors(frame, column_types)
         return Raw(rows, partial(TensorSchema.learn, columns=names))
     return Raw(frame, partial(TableSchema.learn, column_types=column_types, missing=missing))
-
-
-def for_own_network(
-    X: Any,
-    column_types: ColumnTypes,
-    image_size: ImageSize | None,
-    missing: tuple[str, ...] = (),
-    *,
-    is_trained: bool,
-) -> Raw:
-    """`as_raw`, but tensors and arrays stay as they are, except for NumPy's uint8 images."""
-    if isinstance(X, np.ndarray):
-        are_images = X.dtype == np.uint8 and X.ndim > 2 and not isinstance(X, Bytes)
-        are_tensors = X.dtype.kind in "fiub" and not are_images
-    else:
-        are_tensors = is_tensor(X) or (isinstance(X, list | tuple) and all(map(is_tensor, X)))
-    if not are_tensors:
-        return as_raw(X, column_types, image_size, missing, as_given=is_trained)
-    if column_types or image_size is not None:
-        raise InputError(
-            "These inputs reach the network as they are, so column_types and image_size have "
-            "nothing to change. Leave them out."
-        )
-    return Raw(EncodedTensors(as_numbers(X)), TensorSchema.learn)
 
 
 @dataclass(frozen=True)

@@ -15,6 +15,7 @@ import numpy as np
 
 from dubito.arrays import looked_up
 from dubito.data.table import TableSchema
+from dubito.data.tensors import NamedSchema
 from dubito.errors import InputError
 from dubito.export.c_text import TEXT, Reading, quoted, strings
 from dubito.export.graph import finished, traced_answers
@@ -197,6 +198,8 @@ def _check_covered(model: Model) -> None:
             f"The C export does not cover a model on the backbone {model.schema.backbone.name}. "
             "Export it as ONNX instead."
         )
+    if isinstance(model.schema, NamedSchema):
+        raise InputError("The C export does not cover named inputs. Export it as ONNX instead.")
     if not isinstance(model.schema, TableSchema):
         (example,) = model.schema.blank().feeds().values()
         if example.dtype != np.float32 and not model.schema.image_shape:

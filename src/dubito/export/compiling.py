@@ -11,6 +11,7 @@ import shutil
 import struct
 import subprocess
 from collections.abc import Callable, Mapping, Sequence
+from dataclasses import replace
 from functools import lru_cache
 from operator import itemgetter
 from pathlib import Path
@@ -23,6 +24,7 @@ import pandas as pd
 from dubito.arrays import Array
 from dubito.atomic import check_writable, replacing, write_atomically
 from dubito.data.table import TableSchema, as_table
+from dubito.data.tensors import TensorSchema
 from dubito.errors import InputError
 from dubito.export.c_file import CModel, Field
 from dubito.export.c_text import TEXT, utf8
@@ -187,6 +189,8 @@ def _reader(model: Model) -> Callable[[Any], bytes]:
     def refuse(count: int) -> InputError:
         return InputError(f"A compiled model takes one row, not {count:,}. For more, use assess.")
 
+    if isinstance(schema, TensorSchema):
+        schema = replace(schema, axes=())  # C has the usual length built in
     if not isinstance(schema, TableSchema):
 
         def read_stack(row: Any) -> bytes:

@@ -10,6 +10,7 @@ from typing import Any
 import numpy as np
 
 from dubito.atomic import check_writable, write_atomically
+from dubito.data.tensor_rows import row_shapes
 from dubito.errors import InputError, warn
 from dubito.export.graph import check_onnx, expected_answers, finished, traced_answers
 from dubito.predictive.policy import Policy
@@ -30,7 +31,8 @@ def export_onnx(model: Model, path: str | os.PathLike[str], policy: Policy) -> N
     probes, encoded = model.full_schema.probe(np.random.default_rng(0))
     expected = expected_answers(model, encoded, policy)
     graph, names = Graph(), _input_names(probes, expected)
-    inputs = {key: declared(graph, names[key], x.dtype, *x.shape[1:]) for key, x in probes.items()}
+    shapes = row_shapes(encoded, probes)
+    inputs = {key: declared(graph, names[key], x.dtype, *shapes[key]) for key, x in probes.items()}
     answers = traced_answers(model, model.full_schema.trace(inputs), policy)
     content = finished(graph, answers, _metadata(model, policy, names))
     check_onnx(content, {names[key]: cells for key, cells in probes.items()}, expected)

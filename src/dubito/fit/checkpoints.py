@@ -10,6 +10,7 @@ from itertools import chain, count
 from pathlib import Path
 from typing import Any, Self
 
+import joblib
 import numpy as np
 import safetensors.torch
 import torch
@@ -221,6 +222,11 @@ def _identity(data: TrainingSet, options: FitOptions) -> dict[str, Any]:
     }
     if options.network is not None:
         identity["network"] = _weights_digest(options.network)
+    if options.classes is not None:
+        identity["classes"] = [*map(str, options.classes)]
+    if options.teachers:
+        settings = [(type(each).__name__, each.get_params()) for each in options.teachers]
+        identity["teachers"] = joblib.hash(settings)
     return identity if options.seed is None else identity | {"seed": int(options.seed)}
 
 
@@ -263,10 +269,11 @@ def _matching(manifest: Path, identity: dict[str, Any]) -> dict[str, Any]:
             f"{manifest} has format {version}, and this version reads up to {FORMAT}. "
             "Upgrade dubito."
         )
-    for name, value in ({"network": None} | identity).items():
+    for name, value in (dict.fromkeys(("network", "classes", "teachers")) | identity).items():
         # An earlier version had another digest of the same data, so its stages are checked instead.
         if saved.get(name) != value and (name != "data" or version == FORMAT):
             causes = {"data": "other data", "network": "another network"}
+            causes["teachers"] = "other teachers"
             cause = causes.get(name, f"{name} {saved.get(name)}, not {value}")
             raise InputError(
                 f"The checkpoint in {manifest.parent} was made with {cause}. {_REMEDY}"

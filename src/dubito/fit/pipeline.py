@@ -15,7 +15,7 @@ from typing import NamedTuple
 import numpy as np
 import torch
 
-from dubito.config import METHODS, OWN_METHODS, FitOptions
+from dubito.config import METHODS, FitOptions
 from dubito.data.encoded import EncodedImages
 from dubito.data.features import EncodedFeatures
 from dubito.data.targets import Labels
@@ -64,8 +64,7 @@ def fit_model(
     deadline = started + (options.time_limit or math.inf)
     if data.schema.backbone:
         deadline = deadline_after_loading(deadline, options)
-    name = (METHODS | OWN_METHODS)[options.method]
-    method: Method = pkgutil.resolve_name(f"dubito.methods.{name}")
+    method: Method = pkgutil.resolve_name(f"dubito.methods.{METHODS[options.method]}")
     device = choose_device(options.device, for_images=data.inputs.table is None)
     cores, is_small = (
         usable_cores(options.n_jobs),
@@ -182,7 +181,7 @@ def finish(trained: Trained, run: Run) -> Fit:
         seed=run.seed,
         rows=len(data),
         repeated_rows=data.repeated_rows,
-        augmentations=problem.augmentation.names if options.method != "wrap" else (),
+        augmentations=problem.augmentation.names,
         pretrained=problem.pretrained,
         notes=(*data.notes, *run.notes),
         **trained.record,

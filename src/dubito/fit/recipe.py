@@ -43,7 +43,6 @@ _USES = {
     "dun": _TRAINING | _DEPTH | {"skips", "depth_objective", "depth_posterior"},
     "nas": _SEARCH | {"outlier_weight"},
     "auto": _SEARCH | _DEPTH | {"members", "outlier_weight"},
-    "wrap": {"draws"},
 }
 
 
@@ -347,6 +346,11 @@ def _resolved(
     uses = _USES.get(method, _TRAINING) - unused - ({"noise"} if has_classes else set())
     if ignored := sorted(given.keys() - uses):
         warn(f"Method {method!r} has no use for {', '.join(ignored)} on this data.")
+    if options.teachers and not recipe.experts:
+        raise InputError(
+            "teachers join the teacher of method 'auto' on a table or a backbone's features, and "
+            "this fit has none. Leave them out."
+        )
     given = {name: value for name, value in given.items() if name in uses}
     _check(given, method, templates, searches=bool(recipe.controller or recipe.distils))
 

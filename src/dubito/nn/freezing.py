@@ -19,7 +19,9 @@ from torch.overrides import TorchFunctionMode
 
 from dubito.arrays import Array
 from dubito.data.encoded import Encoded
+from dubito.data.tensor_rows import Axes
 from dubito.errors import quietly
+from dubito.nn.adapter import free_shapes
 from dubito.nn.network import Frozen, Network
 from dubito.predictive.classification import Classification
 from dubito.runtime.model import Model
@@ -48,7 +50,7 @@ def freeze(
     if (key := network.export_key) is None:
         graph = recorded(module, example, list(_OUTPUTS))
     else:
-        graph = _exported_once(module, example, key)
+        graph = _exported_once(module, example, key, getattr(inputs, "axes", ()))
     outputs, features = module.parts(*example.values())
     members = network.architecture.members
     q = network.posterior.probs.double().clamp(min=_LEAST_WEIGHT)
@@ -102,23 +104,25 @@ class FittedModule(nn.Module):
 
 
 def exported(
-    module: nn.Module, example: Mapping[str, Tensor], outputs: Sequence[str], *, fold: bool = True
+    module: nn.Module,
+    example: Mapping[str, Tensor],
+    outputs: Sequence[str],
+    axes: Sequence[Axes] = (),
+    *,
+    fold: bool = True,
 ) -> onnx.ModelProto:
     """A graph for any number of rows, the first axis of each input. It takes a few seconds.
 
     Without `fold`, each of the module's tensors stays an initializer under its own name.
     """
-    shapes, rows = torch.export.ShapesCollection(), torch.export.Dim("row")
-    for tensor in example.values():
-        shapes[tensor] = {0: rows}
     arguments = tuple(example.values())
-    with quietly():
+    with quietly(), free_shapes(module, arguments, axes, torch.export.Dim("row")) as shapes:
         program = torch.onnx.export(
             module,
             arguments,
             input_names=list(example),
             output_names=list(outputs),
-            dynamic_shapes=shapes.dynamic_shapes(module, arguments),
+            dynamic_shapes=shapes,
             opset_version=_OPSET,
             dynamo=True,
             optimize=fold,
@@ -139,7 +143,9 @@ def check_agreement(
             raise ValueError(f"its {name} differ from PyTorch's by {gap:.2g}")
 
 
-def _exported_once(module: Frozen, example: Mapping[str, Tensor], key: Hashable) -> bytes:
+def _exported_once(
+    module: Frozen, example: Mapping[str, Tensor], key: Hashable, axes: tuple[Axes, ...]
+) -> bytes:
     """Puts the module's tensors into an earlier export of the same `key`, if that then agrees.
 
     They may have other shapes, so the widths that a latency budget tries share one export.
@@ -147,7 +153,7 @@ def _exported_once(module: Frozen, example: Mapping[str, Tensor], key: Hashable)
     tensors = dict(module.named_parameters()) | dict(module.named_buffers())
     feeds = {name: tensor.numpy() for name, tensor in example.items()}
     expected = {n: v.numpy() for n, v in zip(_OUTPUTS, module(*example.values()), strict=True)}
-    key = (key, *(part.shape for part in feeds.values()), *tensors, len(expected["outputs"]))
+    key = (key, axes, *(part.shape for part in feeds.values()), *tensors, len(expected["outputs"]))
     if key in _exports:
         with suppress(Exception):  # the errors of ONNX Runtime share no other base
             graph = _filled(_exports[key], tensors, expected)
@@ -155,7 +161,7 @@ def _exported_once(module: Frozen, example: Mapping[str, Tensor], key: Hashable)
             return graph
     if len(_exports) == _MOST_KEPT:
         _exports.clear()
-    model = exported(module, example, list(_OUTPUTS), fold=False)
+    model = exported(module, example, list(_OUTPUTS), axes, fold=False)
     for initializer in model.graph.initializer:
         if initializer.name in tensors:
             initializer.ClearField("raw_data")

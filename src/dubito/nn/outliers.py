@@ -142,7 +142,7 @@ class TensorVAE(VAE):
             x = x.repeat_interleave(stride, axis).narrow(axis, 0, like[0].shape[axis])
         if not like[0].is_floating_point():  # tokens or pixels, which must stay valid
             x = x.round().clamp(self.low, self.high)
-        return PlainTensors(x.to(like[0].dtype))
+        return PlainTensors(x.to(like[0].dtype), *like[1:])  # any other inputs stay as they are
 
     def _thinned(self, x: Tensor) -> Tensor:
         return x[(slice(None), *(slice(None, None, stride) for stride in self.strides))]

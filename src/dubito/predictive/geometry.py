@@ -105,10 +105,17 @@ class Whitening:
     matrix: Floats  # [input, axis]
 
     @classmethod
-    def fit(cls, points: Floats, most_axes: int = MOST_AXES, slack: Floats | None = None) -> Self:
+    def fit(
+        cls,
+        points: Floats,
+        most_axes: int = MOST_AXES,
+        slack: Floats | None = None,
+        ridge_rows: int = 0,
+    ) -> Self:
         """From `points` [row, input]. Wide ones are first projected onto random axes.
 
-        Each direction of `slack` [direction, input] adds its own square to the covariance.
+        Each direction of `slack` [direction, input] adds its own square to the covariance. The
+        ridge is that for `ridge_rows`, or else for these.
         """
         rows, width = points.shape
         mean = points.mean(axis=0, dtype=np.float64)
@@ -117,7 +124,9 @@ class Whitening:
         centered = points @ basis.astype(points.dtype) - mean @ basis
         covariance = centered.T @ centered / rows
         # Few rows underestimate the smallest variances, so they get a larger ridge.
-        ridge = (0.003 + 0.3 * len(covariance) / rows) * covariance.diagonal().mean() + 1e-8
+        ridge = (
+            0.003 + 0.3 * len(covariance) / (ridge_rows or rows)
+        ) * covariance.diagonal().mean() + 1e-8
         if slack is not None:
             covariance += (slack @ basis).T @ (slack @ basis)
         variances, axes = np.linalg.eigh(covariance)

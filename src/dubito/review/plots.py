@@ -16,7 +16,8 @@ from sklearn.metrics import average_precision_score, precision_recall_curve, roc
 
 from dubito import metrics
 from dubito.arrays import Array, Bools, Floats, Ints
-from dubito.data.encoded import EncodedImages, EncodedTensors
+from dubito.data.encoded import EncodedImages
+from dubito.data.tensor_rows import EncodedTensors
 from dubito.display import format_score
 from dubito.errors import DubitoWarning
 from dubito.predictive.rates import RateRegression
@@ -354,10 +355,7 @@ def _novelty_scores(evidence: Evidence) -> dict[str, Floats]:
     if isinstance(few, EncodedImages):
         name, inputs = "Tiles shuffled (auto trains on such)", tiles_shuffled(few, rng)
     elif isinstance(few, EncodedTensors):
-        name, inputs = (
-            "Values shuffled among rows",
-            EncodedTensors(rng.permuted(few.load(), axis=0)),
-        )
+        name, inputs = "Values shuffled among rows", few.shuffled(rng)
     elif inputs.table is not None:
         name, inputs = "Columns shuffled", each_column_shuffled(inputs.table, rng)
     kinds = {

@@ -135,7 +135,9 @@ def fit_novelty(
         ranked = np.r_[ranked, rng.permutation(others)][: max(_MOST_REFERENCE, len(ranked))]
         stand_in = held_out.stand_in if shows_scope else None
         rows = seen(data.inputs.take(ranked), None if len(others) else members, stand_in)
-        detector, measures = fit_detector(rows, design.take(ranked), rng, false_alarm=false_alarm)
+        detector, measures = fit_detector(
+            rows, design.take(ranked), rng, false_alarm=false_alarm, is_final=True
+        )
     else:
         if harmless is None:
             taught = seen(data.inputs.take(others)), design.take(others), rng

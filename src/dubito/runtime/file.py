@@ -23,10 +23,11 @@ from dubito.data.encoded import Schema
 from dubito.data.features import Backbone, FeatureSchema, Trial
 from dubito.data.images import ImageSchema
 from dubito.data.pictures import Framing
+from dubito.data.preprocessors import ImageProcessor, Tokenizer
 from dubito.data.subgroups import Subgroups
 from dubito.data.table import COLUMN_TYPES, TableSchema
 from dubito.data.targets import Labels, Quantity
-from dubito.data.tensors import TensorSchema
+from dubito.data.tensors import NamedSchema, TensorSchema
 from dubito.predictive.classification import Classification, HeldOutLabels
 from dubito.predictive.conformal import Thresholds
 from dubito.predictive.domain import Calendar, Domain, Region
@@ -67,6 +68,7 @@ from dubito.sessions import check_graph
 _STORED: tuple[type[Any], ...] = (
     *(TableSchema, UnusedColumn, *COLUMN_TYPES.values(), Scaling, TextFormat, Labels, Quantity),
     *(ImageSchema, FeatureSchema, Backbone, Framing, Trial, TensorSchema),
+    *(NamedSchema, Tokenizer, ImageProcessor),
     *(Architecture, OwnArchitecture, Layer, ConvBlock, Site),
     *(FitRecord, SearchPoint, Finalist, TeacherPart, OutlierHistogram),
     *(Model, Counting, FrozenNetwork, Domain, Calendar, Region, Gaps),

@@ -10,6 +10,7 @@ import onnxruntime
 
 from dubito.arrays import Array, Floats
 from dubito.data.encoded import Encoded, EncodedTable
+from dubito.data.tensor_rows import row_shapes
 from dubito.predictive.domain import Domain
 from dubito.predictive.mixture import Components, Mixture
 from dubito.predictive.novelty.detector import SignalInputs
@@ -181,8 +182,9 @@ class Formula(Generic[Record]):
     def _compile(self, example: Encoded) -> Callable[[Encoded], Record]:
         graph, ports = Graph(pads=False), list[str]()
         arrays = example.take(slice(0)).arrays()
+        shapes = row_shapes(example, arrays)
         inputs = example.with_arrays(
-            *(declared(graph, name, x.dtype, *x.shape[1:]) for name, x in arrays.items())
+            *(declared(graph, name, x.dtype, *shapes[name]) for name, x in arrays.items())
         )
 
         def output(value: Traced) -> int:

@@ -15,6 +15,7 @@ NAMES: list[str] = [
     "text",
     "mnist",
     "cifar10",
+    "networks",
     "speed",  # after the suites whose fits it shares, since its own runs go one at a time
     "toy",
     "ablations",

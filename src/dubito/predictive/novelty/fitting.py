@@ -3,6 +3,7 @@
 import math
 from collections import Counter
 from dataclasses import replace
+from functools import partial
 
 import numpy as np
 
@@ -47,11 +48,15 @@ def fit_detector(
     *,
     false_alarm: float | None = None,
     disagreement: bool = False,
+    is_final: bool = False,
 ) -> tuple[Detector, Floats]:
     """A detector ranked against the `reference` rows, and their measures [row, measure].
 
     It is cross-fitted: no row is measured by statistics that it helped to make. `disagreement` is a
     fair signal only if held-out rows meet all the members, as new rows do.
+
+    If the ranks are final, each fold takes the ridge of all the rows. Its own larger one would
+    shorten its distances, and new rows would raise too many alarms.
     """
     signals = _fit_signals(reference, reference, rng, disagreement)
     groups = separable(design.copies)
@@ -60,7 +65,8 @@ def fit_detector(
     fold = assign_folds(groups, None, min(folds, int(groups.max()) + 1), rng)
     measures = np.empty((len(reference), sum(signal.width for signal in signals)))
     for own in fold == np.unique(fold)[:, None]:
-        others = _fit_signals(reference.take(~own), reference, rng, disagreement)
+        ridge_rows = len(reference) * is_final
+        others = _fit_signals(reference.take(~own), reference, rng, disagreement, ridge_rows)
         measures[own] = measure(others, reference.take(own))
     if not has_columns(reference.table):
         return Detector.fit(signals, measures, design), measures
@@ -93,7 +99,11 @@ def fit_tolerant_detector(
 
 
 def _fit_signals(
-    reference: SignalInputs, whole: SignalInputs, rng: np.random.Generator, disagreement: bool
+    reference: SignalInputs,
+    whole: SignalInputs,
+    rng: np.random.Generator,
+    disagreement: bool,
+    ridge_rows: int = 0,
 ) -> list[Signal]:
     """The signals that suit these rows, which are some folds of the `whole`.
 
@@ -105,9 +115,10 @@ def _fit_signals(
     if table is None:  # without cells to look at, look inside the network
         stops = np.cumsum(reference.feature_groups or reference.features.shape[1:])
         layers = np.split(np.arange(stops[-1]), stops[:-1])
-        signals = [*(LayerDistance.fit(reference, layer) for layer in layers), Uncertainty()]
+        distance = partial(LayerDistance.fit, reference, ridge_rows=ridge_rows)
+        signals = [*map(distance, layers), Uncertainty()]
         if is_image:  # texture
-            signals.append(LayerDistance.fit(reference, np.hstack(layers[:2]), is_logged=True))
+            signals.append(distance(np.hstack(layers[:2]), is_logged=True))
     elif has_columns(table):
         ranges, cells = OutOfRange.fit(table), whole.cells()
         signals, texts = [ranges, Unseen.fit(table, cells)], len(table.layout.texts)

@@ -37,13 +37,20 @@ class LayerDistance(Signal):
     floor: float | None = None
 
     @classmethod
-    def fit(cls, reference: SignalInputs, features: Ints, *, is_logged: bool = False) -> Self:
+    def fit(
+        cls,
+        reference: SignalInputs,
+        features: Ints,
+        *,
+        is_logged: bool = False,
+        ridge_rows: int = 0,
+    ) -> Self:
         """In float32, as features are: their own rounding is as large as that of the product."""
         points, floor = reference.features[:, features].astype(np.float64), None
         if is_logged:
             floor = float(abs(points).mean()) + EPSILON  # weaker responses count about alike
             points = np.log(abs(points) + floor)
-        wide = Whitening.fit(points, _MOST_LAYER_AXES)
+        wide = Whitening.fit(points, _MOST_LAYER_AXES, ridge_rows=ridge_rows)
         whitening = Whitening(wide.mean.astype(np.float32), wide.matrix.astype(np.float32))
         return cls(features, whitening, floor)
 
