@@ -34,7 +34,9 @@ from dubito.nn.inputs import Batch
 from dubito.nn.network import Network
 from dubito.runtime.record import Finalist
 
-_FIXED_COST = 4_000  # multiply-adds that take as long as reading a row and mixing its answers
+# Multiply-adds that take as long as the rest of a compiled model: reading a row, its novelty
+# signals, the mixture and the decision.
+_FIXED_COST = 30_000
 _LUCK = 0.5  # nats, over the root of the rows: the teacher's network is the best of several on them
 
 
@@ -79,7 +81,11 @@ def distil(
     first = whole.part(f"student of the {run.name}", 1.0 if is_last else SEARCH_TIME)
     if problem.recipe.tunes_student:
         trial = train(problem, winner, first)
-        tuning = replace(problem.candidate(winner.architecture), weights=trial.candidate.weights)
+        taught = partial(teacher, likelihood=problem.likelihood)
+        tuning = problem.candidate(
+            winner.architecture, teacher=taught if problem.recipe.keeps_teacher else None
+        )
+        tuning = replace(tuning, weights=trial.candidate.weights)
         divergence, trial = trial.loss, train(problem, exposed(problem, tuning, outliers), whole)
         rows[0] = finalist(problem, run, winner.architecture, trial.loss, divergence)
     elif not is_behind(rows[0].nll):
