@@ -211,7 +211,8 @@ _ELEMENTWISE = {
     "leaky_relu": "LeakyRelu",
     "softplus": "Softplus",
 }
-_RESHAPES = ("reshape", "view", "squeeze", "unsqueeze", "getitem", "select", "contiguous")
+# These only change the shape, as long as they keep every value.
+_VIEWS = ("reshape", "view", "squeeze", "unsqueeze", "getitem", "select", "narrow", "contiguous")
 
 
 class _Call(NamedTuple):
@@ -250,7 +251,9 @@ def recorded(module: nn.Module, example: Mapping[str, Tensor], outputs: Sequence
         for name, tensor in example.items()
         if tensor.numel()
     }
+    sources = {id(call.result): call for call in reversed(first.calls)}
     for call, again in zip(first.calls, second.calls, strict=True):
+        call = _folded(call, sources, names)  # noqa: PLW2901
         tensors = call.args[0] if call.name in ("cat", "stack") else call.args
         # Whatever does not depend on an input has been computed, and becomes a constant.
         if call.result.numel() and any(id(tensor) in names for tensor in tensors):
@@ -259,6 +262,26 @@ def recorded(module: nn.Module, example: Mapping[str, Tensor], outputs: Sequence
     for name, result, again_result in zip(outputs, results, longer, strict=True):
         graph.output(name, names[id(result)], _shape(result, again_result, rows="row"))
     return graph.serialise()
+
+
+def _folded(call: _Call, sources: Mapping[int, _Call], names: Mapping[int, str]) -> _Call:
+    """A convolution takes over the constant scales and shifts of its input's channels."""
+    if call.name != "conv2d" or call.kwargs["groups"] > 1:
+        return call
+    maps, weight, bias, stride, padding = call.args
+    source = sources.get(id(maps))
+    if source and source.name == "contiguous":
+        source = sources.get(id(source.args[0]))
+    if source is None or source.name not in ("mul", "div", "sub") or id(source.args[1]) in names:
+        return call
+    earlier, amount = source.args[0], torch.as_tensor(source.args[1])  # [channel or 1, 1, 1]
+    if earlier.shape != maps.shape or (source.name == "sub" and padding):  # that is not shifted
+        return call
+    if source.name == "sub":
+        bias = bias - (weight * amount).sum((1, 2, 3))
+    else:
+        weight = weight * amount if source.name == "mul" else weight / amount
+    return _folded(call._replace(args=(earlier, weight, bias, stride, padding)), sources, names)
 
 
 def _shape(first: Tensor, second: Tensor, rows: int | str) -> list[Any]:
@@ -281,7 +304,7 @@ def _write(graph: Graph, call: _Call, operands: list[Any], shape: list[int]) -> 
         dtype = np.dtype(np.float32) if dtype == np.bool_ else dtype  # of what is compared
         typed = (np.array(v, dtype) if isinstance(v, int | float) else v for v in operands)
         return op(_ELEMENTWISE[call.name], *typed)
-    if call.name in _RESHAPES and call.result.numel() == call.args[0].numel():
+    if call.name in _VIEWS and call.result.numel() == call.args[0].numel():
         return str(x) if call.result.shape == call.args[0].shape else graph.reshaped(x, shape)
     match call.name, operands[1:]:
         case "rsub", [minuend]:
