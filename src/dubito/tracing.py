@@ -79,6 +79,7 @@ class Graph:
         self._constants: list[Any] = []
         self._known: dict[Hashable, list[str]] = {}
         self._unshaped: dict[str, str] = {}
+        self._factors: dict[str, tuple[Any, Any]] = {}
         self._branches: dict[str, tuple[str, str, int]] = {}
         self._opset, self._ir_version = _OLDEST_OPSET, _IR_VERSION
 
@@ -120,6 +121,17 @@ class Graph:
         source = self._unshaped.get(value, value)
         self._unshaped[name := self.op("Reshape", source, shape)] = source
         return name
+
+    def product(self, first: Any, second: Any) -> str:
+        """Of two matrices."""
+        self._factors[name := self.op("Gemm", first, second)] = first, second
+        return name
+
+    def shifted(self, value: Any, amount: Any) -> str:
+        """The sum, if it has the shape of `value`. A product starts from the `amount`."""
+        if value in self._factors:
+            return self.op("Gemm", *self._factors[value], amount)
+        return self.op("Add", value, amount)
 
     def branch(self, condition: str, chosen: str, other: str, dtype: int) -> str:
         """One of two values, by one truth value. What only `chosen` needs is run only for it."""
@@ -410,6 +422,8 @@ class Traced(NDArrayOperatorsMixin):
         inputs = [self._operand(operand, dtype) for operand in operands]
         if ufunc is np.matmul:
             name = self._product(inputs, tuple(operand.ndim for operand in operands))
+        elif ufunc is np.add and operands[0] is self and samples[1].shape == self.samples[1].shape:
+            name = self.graph.shifted(*inputs)
         else:
             name = self.graph.op(operator, *inputs)
         return type(self)(self.graph, name, samples)
@@ -421,7 +435,7 @@ class Traced(NDArrayOperatorsMixin):
         """
         op = self.graph.op
         if ranks == (2, 2):
-            return op("Gemm", *inputs)
+            return self.graph.product(*inputs)
         if ranks == (2, 1):  # as a MatMul, each row would also be a product of its own
             return op("Squeeze", op("Gemm", inputs[0], op("Unsqueeze", inputs[1], [1])), [1])
         pairs = zip(inputs, ranks, strict=True)
