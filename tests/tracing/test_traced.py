@@ -33,6 +33,8 @@ def traced(formula):
         lambda x: np.column_stack([x.argmax(axis=1), x.argmin(axis=1), (x > 0).sum(axis=1)]),
         lambda x: np.repeat(x.T[1:], 2, axis=0)[None, 3].reshape(-1, 1),
         lambda x: EDGES[None] @ x.T,
+        lambda x: (x @ VALUES.T + VALUES[:, 0] + 1) * (x @ VALUES.T + x[:, :1]) - x @ VALUES.T,
+        lambda x: (x @ EDGES[:, None] + EDGES).T * (VALUES[:5] @ x.T + x.sum(axis=1)),
         lambda x: group_maxima(x, np.array([1, 0, 1, 2, 1])),
         lambda x: looked_up(np.where((x > 0) & ~(x >= 2), 3, x < -1), EDGES),
     ],

@@ -66,7 +66,8 @@ class FittedModule(nn.Module):
     for images that dubito read, call it as `module(*module.encode(X))`.
 
     It is the network alone: far from a table's training rows, the model's own answers also fall
-    back on the target's distribution, and a regressor's are kept within their bounds.
+    back on the target's distribution, and a regressor's are kept within their bounds. The model
+    also limits the noise of a long-tailed target, which that target's mean depends on.
     """
 
     weights: Tensor  # [component]
@@ -253,7 +254,7 @@ def recorded(module: nn.Module, example: Mapping[str, Tensor], outputs: Sequence
     }
     sources = {id(call.result): call for call in reversed(first.calls)}
     for call, again in zip(first.calls, second.calls, strict=True):
-        call = _folded(call, sources, names)  # noqa: PLW2901
+        call = _folded(call, sources, names)
         tensors = call.args[0] if call.name in ("cat", "stack") else call.args
         # Whatever does not depend on an input has been computed, and becomes a constant.
         if call.result.numel() and any(id(tensor) in names for tensor in tensors):
