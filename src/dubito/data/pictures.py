@@ -183,10 +183,10 @@ def pixel_statistics(pixels: Pixels) -> Floats:
     plan = _plan(height, width)
     own = _planes(pixels[:, plan.lines, plan.columns])  # [row * channel, cell]
     steps = _planes(pixels[:, plan.neighbours, plan.columns]) - own
-    mean = own @ plan.whole
+    mean = own.mean(axis=1, keepdims=True)
     centred = own - mean
     level = mean.reshape(-1, channels) - _GREY[:channels]
-    variance = ((centred * centred) @ plan.whole).reshape(-1, channels) + _LEAST_VARIANCE
+    variance = (centred * centred).mean(axis=1).reshape(-1, channels) + _LEAST_VARIANCE
     detail = ((steps * steps) @ plan.regions).reshape(-1, channels * len(REGIONS)) + _LEAST_DETAIL
     roughness = 2 * np.sqrt(detail[:, :2].mean(axis=1, keepdims=True) / variance[:, :1])
     logit = np.log((_REACH + level) / (_REACH - level))
@@ -300,7 +300,6 @@ class _Plan(NamedTuple):
     lines: Ints  # [line]
     neighbours: Ints  # [line]
     columns: slice
-    whole: Floats  # [cell, 1] takes the mean
     regions: Floats  # [cell, region]
 
 
@@ -321,6 +320,6 @@ def _plan(height: int, width: int) -> _Plan:
     lines, neighbours = (np.r_[half, height - 1 - half] for half in (top, top + lag))
     columns = slice(None, None, stride if stride > 1 else None)
     across, down = np.meshgrid((np.arange(width)[columns] + 0.5) / width, lines / height)
-    masks = [down >= 0, down < 0.5, down > 0.5, across < _REGION_SHARE, across > 1 - _REGION_SHARE]
+    masks = [down < 0.5, down > 0.5, across < _REGION_SHARE, across > 1 - _REGION_SHARE]
     shares = np.column_stack([mask.ravel() / mask.sum() for mask in masks]).astype(np.float32)
-    return _Plan(lines, neighbours, columns, shares[:, :1].copy(), shares[:, 1:].copy())
+    return _Plan(lines, neighbours, columns, shares)

@@ -46,7 +46,7 @@ class OwnExpert:
         return torch.tensor(locations, dtype=torch.float32)
 
     def terms(self, estimator: Any, X: Any) -> Floats:
-        """[row, term] log-probabilities or a log-rate; or 1, the prediction, and the prediction encoded."""
+        """[row, term] log-probabilities or a log-rate; or 1 and the prediction, raw and encoded."""
         if isinstance(target := self.target, Labels):
             probabilities = np.zeros((len(X), len(target.classes)))
             probabilities[:, target.encode(estimator.classes_)] = estimator.predict_proba(X)
