@@ -34,6 +34,7 @@ from dubito.predictive.novelty.network_signals import (
 from dubito.predictive.novelty.table_signals import Combination, OutOfRange, Unseen, Wording
 from dubito.predictive.policy import Policy
 
+_MATCHED = np.linspace(0.005, 0.995, 100)
 # Under augmentation, a distance inside the network is weaker evidence than the other signals, and
 # no signal is sure by itself, so the maximum is softer. Measured on MNIST, Fashion-MNIST, CIFAR-10.
 _DISTANCE_WEIGHT = 0.5
@@ -66,8 +67,10 @@ def fit_detector(
     measures = np.empty((len(reference), sum(signal.width for signal in signals)))
     for own in fold == np.unique(fold)[:, None]:
         ridge_rows = len(reference) * is_final
-        others = _fit_signals(reference.take(~own), reference, rng, disagreement, ridge_rows)
-        measures[own] = measure(others, reference.take(own))
+        learnt, unseen = reference.take(~own), reference.take(own)
+        others = _fit_signals(learnt, reference, rng, disagreement, ridge_rows)
+        pairs = zip(others, signals, strict=True)
+        measures[own] = np.hstack([_on_final_scale(*pair, learnt, unseen) for pair in pairs])
     if not has_columns(reference.table):
         return Detector.fit(signals, measures, design), measures
     tail = float(np.clip(false_alarm or 0, DEFAULT_RATES[0], WIDEST_TAIL))
@@ -75,6 +78,21 @@ def fit_detector(
     rate = detector.default_rate() if false_alarm is None else false_alarm or DEFAULT_RATES[0]
     allowances = Allowances.fit(reference.cells(), detector.scores(measures), rate)
     return replace(detector, allowances=allowances), measures
+
+
+def _on_final_scale(
+    of_fold: Signal, final: Signal, learnt: SignalInputs, unseen: SignalInputs
+) -> Floats:
+    """[row, measure] a fold's measures of its `unseen` rows, to stand for the final signal's.
+
+    Each fit of k-means ends at other clusters, and so has distances on a scale of its own. The two
+    scales are matched by their quantiles on the rows that both have `learnt`.
+    """
+    measures = of_fold.measure(unseen)
+    if not isinstance(final, Combination):
+        return measures
+    start, end = (np.quantile(s.measure(learnt), _MATCHED, axis=0).T for s in (of_fold, final))
+    return measures + np.transpose([*map(np.interp, measures.T, start, end - start)])
 
 
 def fit_tolerant_detector(
