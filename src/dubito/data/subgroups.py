@@ -50,8 +50,8 @@ class Subgroups:
         for name, given in columns.items():
             series = without_markers(given, schema.missing)
             column = used.get(name) or CategoryColumn.fit(name, series, is_stated=True)
-            is_levelled = column.kind in _LEVELLED_KINDS and series.nunique() <= MAX_LEVELS
-            if not (is_levelled and isinstance(column, Column)):
+            is_levelled = column.kind in (*_LEVELLED_KINDS, "exposure")
+            if not (is_levelled and isinstance(column, Column) and series.nunique() <= MAX_LEVELS):
                 raise InputError(
                     f"Subgroups need a category or a number with 2 to {MAX_LEVELS} values, and "
                     f"{name!r} is {'a date' if column.kind == 'date' else 'not one'}. Add a column "
