@@ -20,6 +20,7 @@ from dubito.cli.output import answer, answer_in_json, check_outputs, score_table
 from dubito.cli.reviewing import held_out_table, save_report
 from dubito.config import AUGMENTATIONS, METHODS, Config, FitOptions
 from dubito.data.images import ImageSize
+from dubito.data.stated import with_exposure
 from dubito.data.subgroups import with_subgroups
 from dubito.data.targets import Labels, Quantity, infer_task
 from dubito.data.training import types_on_images
@@ -117,8 +118,9 @@ class Roles:
         stated = [setting.rpartition("=")[::2] for setting in self.column_types or ()]
         ignored = [(name, "ignore") for name in self.ignore or ()]
         named = [(self.group, "id"), (self.weight, "ignore"), *stated, *ignored]
-        named.append((self.exposure, "exposure"))
         kinds = {find_column(X, n).name: kind.strip() for n, kind in named if n is not None}
+        if self.exposure is not None:
+            kinds = with_exposure(kinds, find_column(X, self.exposure).name)
         if target in kinds:
             raise InputError(
                 f"{target!r} is the target, so it cannot have another role or a column type. "

@@ -187,7 +187,9 @@ class TrainingSet:
             check_exposure(schema, target, targets)
             if monotone:
                 schema = with_directions(schema, monotone, target, positive_label)
-                inputs = replace(inputs, layout=schema.layout)
+                # The training rows' own layout has the axes of their texts.
+                layout = replace(inputs.layout, directions=schema.layout.directions)
+                inputs = replace(inputs, layout=layout)
         elif monotone:
             raise _only_for_tables()
         stated = np.arange(len(kept)) if owners is None else group_ids(owners.iloc[kept])

@@ -5,6 +5,7 @@ and a backbone need, but takes seconds. dubito's own networks use few operators,
 writes down the calls of one forward pass, in milliseconds.
 """
 
+import math
 import pickle
 from collections.abc import Callable, Hashable, Mapping, Sequence
 from contextlib import suppress
@@ -80,7 +81,8 @@ class FittedModule(nn.Module):
         self.frozen: Frozen = pickle.loads(module)  # from this process's fit, never from a file
         self.schema, self.domain, task = model.schema, model.network.domain, model.task
         self.temperature, self.has_classes = task.temperature, isinstance(task, Classification)
-        shifts = task.shifts if isinstance(task, Classification) else None
+        shifts = getattr(task, "shifts", None)  # of the classes, or of a histogram's bins
+        self.factor = math.exp(getattr(task, "shift", 0.0))  # of a rate
         self.register_buffer("shifts", None if shifts is None else torch.tensor(shifts).float())
         self.register_buffer("weights", torch.tensor(model.network.component_weights).float())
         self.eval()
@@ -89,8 +91,9 @@ class FittedModule(nn.Module):
         outputs = self.components(*inputs)
         if not self.has_classes:
             likelihood: Any = self.frozen.network.likelihood
-            means: Tensor = likelihood.mean(outputs, self.temperature)
-            return self.weights @ means
+            shifts = () if self.shifts is None else (self.shifts[:, None],)
+            means: Tensor = likelihood.mean(outputs, self.temperature, *shifts)
+            return self.factor * self.weights @ means
         logits = outputs / self.temperature + (0 if self.shifts is None else self.shifts)
         return (logits.log_softmax(-1) + self.weights.log()[:, None, None]).logsumexp(0)
 

@@ -184,9 +184,10 @@ class Histogram:
     def prediction(self, outputs: Tensor) -> Tensor:
         return (_constant(self.bins.scores, outputs) @ self._log_probs(outputs).exp())[..., None]
 
-    def mean(self, outputs: Tensor, temperature: float) -> Tensor:
-        """[..., row] in the target's units."""
-        return _constant(self.bins.means, outputs) @ self._log_probs(outputs, temperature).exp()
+    def mean(self, outputs: Tensor, temperature: float, shifts: Tensor | float = 0.0) -> Tensor:
+        """[..., row] in the target's units. Calibration's `shifts` [bin, 1] add to the logits."""
+        logits = self._log_probs(outputs, temperature) + shifts
+        return _constant(self.bins.means, outputs) @ logits.softmax(-2)
 
     def beta_weights(self, outputs: Tensor, beta: float) -> float:
         return 1.0

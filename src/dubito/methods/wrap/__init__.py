@@ -219,7 +219,8 @@ def _for_classes(
         logits[:_JUDGED_ROWS], labels[:_JUDGED_ROWS], data.target, order, options
     )
     cut, error = meanings.logit_scale(logits, labels, is_fixed=True)
-    return data, head.tempered(cut), Classification(data.target.classes), error
+    task = Classification(data.target.classes, grades=data.target.grades)
+    return data, head.tempered(cut), task, error
 
 
 def _for_numbers(
