@@ -97,8 +97,9 @@ class _Estimator(BaseEstimator):  # type: ignore[misc]
                 0.01 on a table, where the rows allow it, and else up to 0.05: see `false_alarm_`.
             column_types: Overrules how columns are read, as in `{"zip": "category"}`. The kinds
                 are `number`, `category`, `date`, `text`, `id` and `ignore`.
-            monotone: Numbers against whose direction the mean, or the probability of `classes_[1]`
-                of two labels, never moves: `{"age": -1, "value": +1}`.
+            monotone: Numbers against whose direction the mean, or the probability of the higher of
+                two labels, never moves: `{"age": -1, "value": +1}`. Unless they have an order,
+                that is `classes_[1]`.
             missing: Your own markers for a gap, in any column or the target: `("***", -200)`.
             always_familiar: Columns whose new values are expected, such as a model year. They never
                 make a row unfamiliar, nor a batch drifted. A number is held to its training range.

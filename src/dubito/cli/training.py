@@ -4,7 +4,7 @@ import pkgutil
 import re
 import runpy
 import shlex
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from pathlib import Path
@@ -221,7 +221,7 @@ class EstimatorFlags:
         given, names = dict(vars(self)), self.augment.replace(",", " ").split()
         parsed: dict[str, Any] = {
             "bounds": "auto" if self.bounds == "auto" else _bounds(self.bounds),
-            "monotone": dict(map(_direction, self.monotone or ())) or None,
+            "monotone": _directions(self.monotone or ()) or None,
             "image_size": None if self.image_size is None else _image_size(self.image_size),
             "augment": self.augment if self.augment in ("auto", "none") else names,
             "network": None if self.network is None else _network(self.network),
@@ -282,16 +282,17 @@ def fit(
     if order and roles.task == "regression":
         raise InputError("--order is for labels. Give it or --task regression, but not both.")
     roles = replace(roles, task="classification") if order else roles
+    grades = order[0].split(",") if order and len(order) == 1 else order
     task, given, why = roles.assigned(read_dataset(data, reading))
     parameters = replace(
         parameters, column_types=given.pop("column_types"), missing=reading.missing
     )
     started = context.obj - (0 if report is None else _REPORT_SECONDS)
     with _saying_how_to_resume(folder), Job.open(parameters, started, not quiet) as job:
-        rows = job.prepare(target_type=_TARGET_TYPES[task], positive_label=positive_label, **given)
+        rising = grades[-1] if grades and positive_label is None else positive_label
+        rows = job.prepare(target_type=_TARGET_TYPES[task], positive_label=rising, **given)
         rows = with_subgroups(rows, given["X"], subgroups)
-        if order and isinstance(rows.target, Labels):
-            grades = order if order[1:] else order[0].split(",")
+        if grades and isinstance(rows.target, Labels):
             rows = replace(rows, target=rows.target.in_order(grades))
         job.progress.note(why)
         if unfamiliar is not None:
@@ -329,10 +330,14 @@ def _bounds(text: str) -> tuple[float | None, float | None]:
     return low, high
 
 
-def _direction(text: str) -> tuple[str, int]:
-    if (match := re.fullmatch(r"(.+)=\s*([-+]?1)\s*", text)) is None:
-        raise InputError(f"--monotone takes NAME=+1 or NAME=-1, as in age=-1, not {text!r}.")
-    return match[1], int(match[2])
+def _directions(texts: Sequence[str]) -> dict[str, int]:
+    directions = dict[str, int]()
+    for text in texts:
+        if (match := re.fullmatch(r"(.+)=\s*([-+]?1)\s*", text)) is None:
+            raise InputError(f"--monotone takes NAME=+1 or NAME=-1, as in age=-1, not {text!r}.")
+        if directions.setdefault(match[1], int(match[2])) != int(match[2]):
+            raise InputError(f"--monotone gives {match[1]!r} both directions. Give it one.")
+    return directions
 
 
 def _image_size(text: str) -> ImageSize:

@@ -186,6 +186,8 @@ class TrainingSet:
         if isinstance(schema, TableSchema) and isinstance(inputs, EncodedTable):
             check_exposure(schema, target, targets)
             if monotone:
+                if positive_label is None and getattr(y.dtype, "ordered", False):
+                    positive_label = y.max()
                 schema = with_directions(schema, monotone, target, positive_label)
                 # The training rows' own layout has the axes of their texts.
                 layout = replace(inputs.layout, directions=schema.layout.directions)
