@@ -3,6 +3,7 @@
 import hashlib
 import math
 from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from itertools import zip_longest
 from typing import Any, ClassVar, Self, TypeAlias
@@ -11,6 +12,7 @@ import numpy as np
 import pandas as pd
 
 from dubito.arrays import Array, Ints
+from dubito.errors import InputError
 
 Axes: TypeAlias = tuple[str, ...]
 """For each axis of a row, its name if it may have any length, and else "". () if none may."""
@@ -65,6 +67,11 @@ class EncodedTensors:
         """So many rows of about the median size."""
         order = np.argsort(sum(shapes.prod(axis=1) for shapes in self.shapes()), kind="stable")
         return self.take(order[max(len(self) - count, 0) // 2 :][:count])
+
+    def extremes(self) -> Self:
+        """The shortest and the longest rows, along each axis of each input."""
+        ends = [f(shapes, 0) for shapes in self.shapes() for f in (np.argmin, np.argmax)]
+        return self.take(np.unique(np.concatenate(ends)))
 
     def shapes(self) -> list[Ints]:
         """For each input, [row, axis] the shape of each row."""
@@ -128,6 +135,22 @@ def chunks(rows: Any) -> Iterator[Any]:
     """Tensors or images, as many at a time as a network may take."""
     size = rows.batch_size
     return (rows.take(slice(start, start + size)) for start in range(0, len(rows), size))
+
+
+@contextmanager
+def refusing_length(rows: object) -> Iterator[None]:
+    """Around a network's pass over these rows. Only a failure shows where a free axis ends."""
+    try:
+        yield
+    except Exception as error:  # the errors of PyTorch and ONNX Runtime share no other base
+        if not (isinstance(rows, EncodedTensors) and rows.is_free):
+            raise
+        pairs = zip(rows.feeds().values(), rows.axes, strict=True)
+        shapes = ", ".join(dict.fromkeys(str(x.shape[1:]) for x, axes in pairs if any(axes)))
+        raise InputError(
+            f"The network fails on a row of shape {shapes}. Shorten rows that are longer than its "
+            "table of positions, and pad those that are shorter than its kernels."
+        ) from error
 
 
 def row_shapes(rows: object, arrays: Mapping[str, Array]) -> dict[str, list[int | str]]:

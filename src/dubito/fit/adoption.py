@@ -11,7 +11,7 @@ from torch import Tensor, nn
 from dubito.arrays import Array, Ints
 from dubito.config import FitOptions
 from dubito.data.targets import Labels
-from dubito.data.tensor_rows import EncodedTensors, chunks
+from dubito.data.tensor_rows import EncodedTensors, chunks, refusing_length
 from dubito.data.tensors import input_names
 from dubito.data.training import TrainingSet
 from dubito.errors import InputError
@@ -44,8 +44,8 @@ def adopt(data: TrainingSet, options: FitOptions, x: PlainTensors, rows: Ints) -
     program = _traced(module, example, data)
     anatomy = Anatomy.of(program, example, has_classes=has_classes)
     if isinstance(data.inputs, EncodedTensors):
-        _check_indices(anatomy.program, data.inputs, data.kept)
         _check_padding(program, data.inputs)
+        _check_indices(anatomy.program, data.inputs, data.kept)
     if has_classes:
         anatomy, data, error = _for_classes(anatomy, data, options, x, rows)
         likelihood = plain_likelihood(data, options)
@@ -122,12 +122,11 @@ def _check_padding(program: Program, inputs: EncodedTensors) -> None:
     """Rows train in padded batches, and are answered as they come."""
     if not inputs.is_ragged:
         return
-    ends = np.concatenate(
-        [f(shapes, 0) for shapes in inputs.shapes() for f in (np.argmin, np.argmax)]
-    )
-    some = inputs.take(np.unique(ends))
-    alone = torch.cat([program(*_tensors(row)) for row in chunks(some)])
-    if not agree(program(*_tensors(some)), alone):
+    some, alone = inputs.extremes(), []
+    for row in chunks(some):
+        with refusing_length(row):
+            alone.append(program(*_tensors(row)))
+    if not agree(program(*_tensors(some)), torch.cat(alone)):
         raise InputError(
             "The rows differ in length, so they would be padded with zeros to train, and that "
             "changes the network's answers. Give it a mask or the lengths as another input, or "

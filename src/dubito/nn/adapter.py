@@ -19,8 +19,8 @@ from dubito.data.tensors import MASK, numbered
 from dubito.errors import InputError, gist, warn
 
 HOW_TO_TRACE = (
-    "Its forward must take any number of rows, and must not branch on a tensor's values or leave "
-    "PyTorch: use torch.where, and x.shape[0] or -1 for the rows."
+    "Its forward must take any number of rows, and must not branch on a tensor's values or its "
+    "length, or leave PyTorch: use torch.where, and x.shape[0] or -1 for the rows."
 )
 
 Place: TypeAlias = tuple[int, int]

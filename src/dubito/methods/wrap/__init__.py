@@ -19,7 +19,7 @@ from dubito.config import FitOptions, is_onnx
 from dubito.data.encoded import Encoded
 from dubito.data.splits import assign_folds
 from dubito.data.targets import Labels
-from dubito.data.tensor_rows import chunks
+from dubito.data.tensor_rows import chunks, refusing_length
 from dubito.data.tensors import input_names
 from dubito.data.training import TrainingSet
 from dubito.errors import InputError, gist, warn
@@ -195,7 +195,8 @@ def _trunk(data: TrainingSet, options: FitOptions) -> tuple[Trunk, TrainingSet]:
 def _passed(trunk: Trunk, inputs: Encoded, progress: Progress, stage: str) -> Inside:
     parts, done = list[Any](), 0
     for chunk in chunks(inputs):
-        parts.append(tuple(trunk(chunk)))
+        with refusing_length(chunk):
+            parts.append(tuple(trunk(chunk)))
         progress.update(stage, (done := done + len(chunk)) / len(inputs))
     return Inside(*joined(parts))
 
@@ -219,7 +220,8 @@ def _for_classes(
         logits[:_JUDGED_ROWS], labels[:_JUDGED_ROWS], data.target, order, options
     )
     cut, error = meanings.logit_scale(logits, labels, is_fixed=True)
-    return data, head.tempered(cut), Classification(data.target.classes), error
+    task = Classification(data.target.classes, grades=data.target.grades)
+    return data, head.tempered(cut), task, error
 
 
 def _for_numbers(

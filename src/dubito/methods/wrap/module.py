@@ -3,6 +3,7 @@
 import copy
 from collections import defaultdict
 from collections.abc import Callable, Sequence
+from contextlib import suppress
 from dataclasses import replace
 from functools import partialmethod
 from typing import Any, cast, final
@@ -16,7 +17,7 @@ from torch.overrides import TorchFunctionMode
 from dubito.config import FitOptions
 from dubito.data.encoded import Encoded
 from dubito.data.targets import Labels
-from dubito.data.tensor_rows import EncodedTensors
+from dubito.data.tensor_rows import EncodedTensors, chunks
 from dubito.data.tensors import EXAMPLE_ROWS, input_names
 from dubito.data.training import TrainingSet
 from dubito.errors import InputError, warn
@@ -65,6 +66,11 @@ def _exported(data: TrainingSet, options: FitOptions) -> Trunk:
     ]
     for other in module.at_other_lengths(inputs, axes):
         cases.append((example.with_arrays(*(x.numpy() for x in other)), module(*other)))
+    if isinstance(data.inputs, EncodedTensors) and data.inputs.is_ragged:
+        for row in chunks(data.inputs.extremes()):  # an export keeps one side of a test of length
+            with suppress(Exception):  # the pass over the rows will say what is wrong
+                if (outputs := module(*_tensors(row))).isfinite().all():
+                    cases.append((row, outputs))
     with refusing(module.network, "cannot be exported to ONNX", HOW_TO_TRACE):
         ports = dict(zip(names or ["inputs"], inputs, strict=True))
         model = exported(module, ports, ["the answer"], axes)
