@@ -18,6 +18,7 @@ import numpy as np
 from scipy import linalg, optimize, special
 from sklearn.utils.extmath import randomized_svd
 
+from dubito.anonymity import winsorised
 from dubito.arrays import Array, Floats, Ints
 from dubito.fit.outputs import Noise
 from dubito.predictive.gaussian import TargetTransform
@@ -51,8 +52,12 @@ class Posterior:
     @classmethod
     def fit(cls, features: Floats, locations: Floats, curvatures: Floats) -> Self:
         """From [row, feature], the outputs that they gave [row, direction], and [row] each c_n."""
-        roots = np.sqrt(curvatures)[:, None]
-        x = roots * np.column_stack([features, np.ones(len(features))])
+        x = np.column_stack([features, np.ones(len(features))])
+        # A row that outweighed all others would be the first axis, and could be read off the file.
+        squares = (x * x).sum(axis=1)
+        most = winsorised(np.sort(curvatures * squares))[-1]
+        roots = np.sqrt(np.minimum(curvatures, most / squares))[:, None]
+        x = roots * x
         count = min(x.shape[1], _MOST_AXES, max(len(x) // _ROWS_PER_AXIS, 1))
         # Without QR between its iterations, the weak axes would be lost to rounding.
         left, values, axes = randomized_svd(
