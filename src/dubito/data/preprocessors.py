@@ -1,5 +1,6 @@
 """A Hugging Face tokenizer or image processor as plain data, which needs no transformers to run."""
 
+import copy
 import os
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
@@ -32,10 +33,11 @@ def is_prepared(X: Any) -> bool:
 class Tokenizer:
     """From sentences, or pairs of them, to tokens. The package `tokenizers` does the work."""
 
-    definition: str  # the JSON of tokenizer.json
+    definition: str  # the JSON of tokenizer.json, set to truncate and not to pad
     names: tuple[str, ...]  # of the inputs that it makes
     longest: int | None = None  # tokens
     columns: tuple[str, ...] = ()  # that held the text, if it had names
+    texts: int | None = None  # in a row: 1 or 2
 
     @classmethod
     def of(cls, tokenizer: Any, X: Any, longest: int | None) -> Self:
@@ -47,10 +49,13 @@ class Tokenizer:
             )
         longest = min(longest or _NO_LIMIT, tokenizer.model_max_length)
         names = tuple(name for name in _FIELDS if name in tokenizer.model_input_names)
-        labels = getattr(X, "columns", [getattr(X, "name", None)])
+        backend = copy.deepcopy(tokenizer.backend_tokenizer)  # which is set as for its last call
+        backend.no_padding()
+        backend.enable_truncation(longest, direction=tokenizer.truncation_side)
+        ours = cls(backend.to_str(), names, longest if longest < _NO_LIMIT else None)
+        labels = ours._texts(X).columns
         columns = tuple(label for label in labels if isinstance(label, str))
-        definition = tokenizer.backend_tokenizer.to_str()
-        return cls(definition, names, longest if longest < _NO_LIMIT else None, columns)
+        return replace(ours, columns=columns, texts=len(labels))
 
     def __call__(self, X: Any) -> tuple[dict[str, Any], pd.Index]:
         """The tokens of each row, unpadded, and the rows' index."""
@@ -59,7 +64,7 @@ class Tokenizer:
         encodings = self._backend.encode_batch(rows)
         if cut := sum(bool(each.overflowing) for each in encodings):
             warn(
-                f"The network reads {self.longest:,} tokens, so the end of the text was left out "
+                f"The network reads {self.longest:,} tokens, so part of the text was left out "
                 f"in {counted(cut, 'row')}."
             )
         fields = {name: [getattr(each, _FIELDS[name]) for each in encodings] for name in self.names}
@@ -79,6 +84,11 @@ class Tokenizer:
                 f"A tokenizer reads a text or a pair of texts, and X has the columns "
                 f"{listed(column_names(frame))}. Give only those that hold the text."
             )
+        if len(frame) and frame.shape[1] != (self.texts or frame.shape[1]):
+            raise InputError(
+                f"Each row of the fit had {counted(self.texts or 0, 'text')}, and each of X has "
+                f"{frame.shape[1]}. Give the texts as in the fit, and no other column."
+            )
         for (row, _), cell in np.ndenumerate(frame.to_numpy(object)):
             if not isinstance(cell, str):
                 raise InputError(f"Row {row + 1:,} of X holds {cell!r}. Give text in every row.")
@@ -90,10 +100,7 @@ class Tokenizer:
             import tokenizers
         except ImportError as error:
             raise InputError("To read text, this model needs: pip install tokenizers") from error
-        backend = tokenizers.Tokenizer.from_str(self.definition)
-        backend.no_padding()  # its definition has the settings of its last call
-        backend.enable_truncation(self.longest or _NO_LIMIT)
-        return backend
+        return tokenizers.Tokenizer.from_str(self.definition)
 
 
 def _is_one_row(X: Any) -> bool:
