@@ -176,6 +176,8 @@ def _as_frame(schema: TableSchema, batch: Batch) -> pd.DataFrame:
         parts = [next(numbers) for _ in range(column.width)]
         if isinstance(column, NumberColumn):
             values = column.scaling.center + column.scaling.scale * parts[0].astype(float)
+            is_whole = column.scaling.apply(values.round()).astype(np.float32) == parts[0]
+            values = np.where(is_whole, values.round(), values)  # or a 0 might come back as -1e-8
             columns[column.name] = {} if column.kind == "exposure" else {column.name: values}
         else:
             columns[column.name] = {f"{column.name} {i}": part for i, part in enumerate(parts)}
