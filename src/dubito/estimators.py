@@ -215,7 +215,8 @@ class _Estimator(BaseEstimator):  # type: ignore[misc]
             data = job.prepare(X, target_type=self._target_type, exposure=exposure, **given)
             data = with_subgroups(data, whole, subgroups)
             if unfamiliar is not None:
-                examples, _ = unstreamed(unfamiliar, seed=seed)
+                inputs = len(getattr(data.schema, "parts", ()))
+                examples, _ = unstreamed(unfamiliar, seed=seed, inputs=inputs)
                 data = data.with_unfamiliar(self._for_schema(examples, data.schema, "unfamiliar"))
             model, _ = job.train(data, _fresh_rows(calibration, seed))
         return self._adopt(model)

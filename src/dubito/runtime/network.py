@@ -10,7 +10,7 @@ import onnxruntime
 
 from dubito.arrays import Array, Floats
 from dubito.data.encoded import Encoded, EncodedTable
-from dubito.data.tensor_rows import row_shapes
+from dubito.data.tensor_rows import refusing_length, row_shapes
 from dubito.predictive.domain import Domain
 from dubito.predictive.mixture import Components, Mixture
 from dubito.predictive.novelty.detector import SignalInputs
@@ -57,7 +57,8 @@ class FrozenNetwork:
         rows = len(inputs)
         given = self.domain.held(inputs).feeds()
         feeds = {name: _padded(given[name], inputs.row_block) for name in self._inputs}
-        outputs, features = self._session.run(["outputs", "features"], feeds)
+        with refusing_length(inputs):
+            outputs, features = self._session.run(["outputs", "features"], feeds)
         return self.components(_tamed(outputs)[:, :rows]), _tamed(features)[:rows]
 
     def trace(self, inputs: Any, outputs: int) -> tuple[Components, Floats]:
@@ -202,7 +203,8 @@ class Formula(Generic[Record]):
             if lacking := -rows % chunk.row_block:
                 repeated = np.arange(rows + lacking)
                 feeds = {name: x.take(repeated, 0, mode="clip") for name, x in feeds.items()}
-            arrays = session.run(ports, feeds)
+            with refusing_length(chunk):
+                arrays = session.run(ports, feeds)
             record: Record = mapped(lambda place: arrays[place][:rows], places)
             return record
 
