@@ -7,7 +7,7 @@ import sys
 import tempfile
 from collections.abc import Callable, Iterator
 from functools import partial
-from itertools import cycle, product
+from itertools import cycle
 from pathlib import Path
 from typing import Any
 
@@ -35,7 +35,7 @@ _BUDGETED_ROWS, _BUDGETED_EPOCHS = 1_000, 3  # latency does not depend on the le
 _OF_BUDGETS = ("template_ms", "least_ms", "budget_ms", "quiet_ms", "took_ms", "is_within", "nll")
 _MAX_BATCHES = 1_000
 _COMMAND_ROWS = 10
-_TABLES = ("adult", "rules", "concrete")
+_TABLES = ("adult", "concrete")
 _ONE_ROW = {
     "c": "C",
     "catboost_c": "CatBoost's C++",
@@ -203,12 +203,10 @@ def _quartiles(results: Results, figure: str, unit: float = 1) -> str:
 def _summary(results: Results) -> str:
     peers, budgets = results.where(part="catboost"), results.where(part="budget")
     peer, rows = peers.where(case="adult"), []
-    calls = (("predict_proba", "all", "dubito"), ("assess", "assess", "assess"))
-    for case, (call, part, ours) in product(("adult", "rules"), calls):
-        own = peers.where(case=case)
+    for call, part, ours in (("predict_proba", "all", "dubito"), ("assess", "assess", "assess")):
         rows.append(
-            [f"`{call}` on all test rows of {case}, beside CatBoost's probabilities"]
-            + [_quartiles(own, f"{part}_{x}") for x in (f"{ours}_ms", "catboost_ms", "ratio")]
+            [f"`{call}` on all test rows of adult, beside CatBoost's probabilities"]
+            + [_quartiles(peer, f"{part}_{x}") for x in (f"{ours}_ms", "catboost_ms", "ratio")]
         )
     for case, what in (("adult", "rows"), ("mnist", "images")):
         own = results.where(part="process", case=case)
