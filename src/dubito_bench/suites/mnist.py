@@ -55,8 +55,7 @@ The template, schedule and loss of `auto`, and the kernels of `nas`, were settle
 in view, which may flatter them a little. The novelty score was developed on other foreign images:
 CIFAR-10 in grey, printed letters, upturned digits and the sample pictures of scikit-image.
 
-The speed-ups depend on the processor. On an AMD EPYC with AVX2, the same three architectures are 54
-and 31 times as fast as the ensemble on one thread.
+The speed-ups depend on the processor.
 """
 
 
