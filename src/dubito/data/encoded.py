@@ -112,6 +112,13 @@ class EncodedTable:
         is_stated = any(self.layout.directions) or self.layout.exposure is not None
         return replace(self, numbers=self.numbers * self.layout.is_free) if is_stated else self
 
+    def without_terms(self, columns: Bools) -> Self:
+        """With none from these `columns` [number + category], as when their codes are replaced."""
+        if self.terms is None or self.layout.terms is None:
+            return self
+        is_kept = ~columns[self.layout.terms.columns]
+        return replace(self, terms=self.terms * is_kept.astype(np.int32))
+
     def feeds(self) -> dict[str, Array]:
         """The inputs of a frozen network's graph, by name."""
         feeds: dict[str, Array] = {

@@ -72,11 +72,15 @@ class TableSchema(Schema):
         frame: pd.DataFrame,
         column_types: Mapping[Any, str] | None = None,
         missing: tuple[str, ...] = (),
+        owners: Ints | None = None,
     ) -> Self:
-        """Learns the columns from training rows. `column_types` overrules the kinds found."""
+        """Learns the columns from training rows, whose `owners` [row] are the user's groups.
+
+        `column_types` overrules the kinds found.
+        """
         kinds = stated_kinds(frame, column_types)
         columns = tuple(
-            _infer_column(name, without_markers(series, missing), kind)
+            _infer_column(name, without_markers(series, missing), kind, owners)
             for (name, kind), (_, series) in zip(kinds.items(), frame.items(), strict=True)
         )
         if not (schema := cls(columns, frame.columns.inferred_type == "integer", missing)).used:
@@ -94,9 +98,10 @@ class TableSchema(Schema):
         column_types: Mapping[Any, str] | None,
         missing: tuple[str, ...],
         encoder: Encoder | None = None,
+        owners: Ints | None = None,
     ) -> Learned:
         """Infers the columns of the training rows, and encodes those rows."""
-        schema = cls.infer(frame, column_types, missing)
+        schema = cls.infer(frame, column_types, missing, owners)
         _warn_of_unused_columns(schema)
         if encoder and not schema.texts:
             raise InputError(
@@ -462,10 +467,14 @@ def stated_kinds(
     return kinds
 
 
-def _infer_column(name: str, series: pd.Series, kind: str | None) -> Column | UnusedColumn:
+def _infer_column(
+    name: str, series: pd.Series, kind: str | None, owners: Ints | None
+) -> Column | UnusedColumn:
     """As the stated kind, else as the dtype says, else as the cells read."""
     if kind in UNUSED_KINDS:
         return UnusedColumn(name, _AS_ASKED, kind)
+    if kind == TextColumn.kind:
+        return TextColumn.fit(name, series, owners=owners)
     if kind is not None or _holds_categories(series):
         return COLUMN_TYPES[kind or "category"].fit(name, series, is_stated=True)
     if holds_dates(series):
@@ -476,9 +485,19 @@ def _infer_column(name: str, series: pd.Series, kind: str | None) -> Column | Un
     if not cells.filled.any() or cells.are_codes():
         return CategoryColumn.fit(name, series)
     for column_type in COLUMN_TYPES.values():
-        if column_type.recognises(cells):
+        if column_type is TextColumn:
+            if TextColumn.recognises(_once_in_each_group(cells, owners)):
+                return TextColumn.fit(name, series, owners=owners)
+        elif column_type.recognises(cells):
             return column_type.fit(name, series)
     return _unclaimed_text(name, cells)
+
+
+def _once_in_each_group(cells: Cells, owners: Ints | None) -> Cells:
+    """A patient's note is no level for being in each of that patient's rows."""
+    if owners is None:
+        return cells
+    return Cells.of(cells.series[~pd.MultiIndex.from_arrays([owners, cells.index]).duplicated()])
 
 
 def _holds_categories(series: pd.Series) -> bool:

@@ -9,6 +9,7 @@ from dataclasses import dataclass, replace
 from typing import Any, NamedTuple, Protocol, Self
 
 import numpy as np
+import pandas as pd
 
 from dubito.anonymity import SMALLEST_CLUSTER
 from dubito.arrays import Bools, Floats, Ints
@@ -130,7 +131,13 @@ class TermLayout:
         return replace(self, axes=axes.astype(np.float32), is_pretrained=bool(encoder))
 
 
-def rows_with_each(ids: Ints, count: int) -> Ints:
-    """[id] how many rows of `ids` [row, slot] have it, for the first `count` ids at least."""
+def rows_with_each(ids: Ints, count: int, owners: Ints | None = None) -> Ints:
+    """[id] how many rows of `ids` [row, slot] have it, for the first `count` ids at least.
+
+    Rows with the same `owners` [row] count as one. All ids must then lie below `count`.
+    """
     ordered = np.sort(ids, axis=1)
-    return np.bincount(ordered[np.diff(ordered, axis=1, prepend=-1) > 0], minlength=count)
+    found = ordered[is_first := np.diff(ordered, axis=1, prepend=-1) > 0]
+    if owners is not None and not pd.Index(owners).is_unique:
+        found = pd.unique(count * owners.repeat(is_first.sum(axis=1)) + found) % count
+    return np.bincount(found, minlength=count)

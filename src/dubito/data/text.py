@@ -6,7 +6,7 @@ do just that with a table of characters, so all three read a text alike.
 
 import string
 import unicodedata
-from collections import Counter
+from collections import Counter, defaultdict
 from collections.abc import Collection, Iterable, Sequence
 from dataclasses import dataclass, field, replace
 from functools import cache, cached_property, partial, reduce
@@ -72,7 +72,7 @@ class TextColumn(Column):
         length: How many of a text's words are read.
         terms: Those of each kind that several rows had, the commonest first.
         rows: [term] how many training rows had the term. A word that only an encoder knew has 0.
-        total: How many training rows had any text.
+        total: How many training rows had any text. In both, a text that a group repeats is one row.
     """
 
     scaling: Scaling
@@ -102,13 +102,16 @@ class TextColumn(Column):
         is_open = len(counts) > _FEWEST_VALUES and (counts == 1).sum() >= _LONE_SHARE * counts.sum()
         if not (is_unique or is_open) or KEY_NAME.search(str(cells.series.name)):
             return False
-        parts = [part for text in texts for part in text.split()]
+        parts = [part for text in texts for part in text.split() if part.strip(string.punctuation)]
         unspaced = sum(map(_is_unspaced, "".join(part for part in parts if not part.isascii())))
         worded = sum(not any(map(str.isdigit, part)) for part in parts) + unspaced / 2
         return worded >= _FEWEST_WORDS * len(texts)
 
     @classmethod
-    def fit(cls, name: str, series: pd.Series, *, is_stated: bool = False) -> Self | UnusedColumn:
+    def fit(
+        cls, name: str, series: pd.Series, *, is_stated: bool = False, owners: Ints | None = None
+    ) -> Self | UnusedColumn:
+        """`owners` [row] are the user's groups. A term then needs several of those."""
         cells, letters = Cells.of(series), _Letters()
         raw = [*map(_as_text, cells.originals), ""]
         texts = [_words(text, letters, _LENGTHS[-1]) for text in raw]
@@ -118,13 +121,15 @@ class TextColumn(Column):
         needs = np.maximum(sizes, spans / CHARACTERS_PER_WORD)[sizes > 0]
         longest = np.quantile(needs, _WHOLE_SHARE)
         length = next((each for each in _LENGTHS if each >= longest), _LENGTHS[-1])
-        tallies = [Counter[str]() for _ in range(4 if length == _LENGTHS[0] else 2)]
-        for text in cells.index[sizes > 0].tolist():
-            for tally, terms in zip(tallies, _terms(texts[text][:length]), strict=False):
-                tally.update(set(terms))
-        kept = [*map(_commonest, tallies)]
+        kinds, by_owner = 4 if length == _LENGTHS[0] else 2, defaultdict[int, set[int]](set)
+        for row in np.flatnonzero(sizes).tolist():
+            by_owner[row if owners is None else owners[row]].add(cells.index[row])
+        groups = [[texts[text][:length] for text in own] for own in by_owner.values()]
+        tallies = _tallies(([words] for words in chain(*groups)), kinds)
+        kept = [*map(_commonest, tallies, tallies if owners is None else _tallies(groups, kinds))]
         if not kept[0]:
-            return UnusedColumn(name, f"text in which no word is shared by {SHARED_BY} rows")
+            what = "rows" if owners is None else "groups"
+            return UnusedColumn(name, f"text in which no word is shared by {SHARED_BY} {what}")
         remark = f"{len(kept[0]):,} words known; the first {length} of a text are read"
         return cls(
             name,
@@ -133,7 +138,7 @@ class TextColumn(Column):
             length,
             tuple(map(tuple, kept)),
             np.array([rows for each in kept for rows in each.values()], np.int32),
-            int(np.count_nonzero(sizes)),
+            sum(map(len, groups)),
         )
 
     def borrowing(self, words: Iterable[str]) -> Self:
@@ -160,12 +165,11 @@ class TextColumn(Column):
         return _words(_as_text(cell), _Letters(), self.length)
 
     def read(self, series: pd.Series) -> Ints:
-        cells = Cells.of(series)
-        ids = np.full((len(cells.spellings), self.slots), EMPTY, np.int32)
-        for row, cell in zip(ids, cells.originals, strict=False):
-            own = self._ids_of(cell)
+        # Cell by cell, since pandas takes two texts for one if they agree up to a NUL.
+        ids = np.full((len(series), self.slots), EMPTY, np.int32)
+        for row, own in zip(ids, map(self._ids_of, series.tolist()), strict=True):
             row[: len(own)] = own
-        return ids[cells.index]
+        return ids
 
     def read_cell(self, cell: Any) -> Any:
         if not (type(cell) is str or cell is None or is_plain_number(cell)):
@@ -310,9 +314,22 @@ def _terms(words: Sequence[str]) -> tuple[Iterable[str], ...]:
     return words, pairs, (x[:PREFIX] for x in words), (x[-SUFFIX:] for x in words)
 
 
-def _commonest(tally: Counter[str]) -> dict[str, int]:
-    """Those that several rows have. Their order must not show which came in one row."""
-    shared = sorted((-rows, term) for term, rows in tally.items() if rows >= SHARED_BY)
+def _tallies(groups: Iterable[Sequence[Sequence[str]]], kinds: int) -> list[Counter[str]]:
+    """[kind] how many of the groups [text, word] have each term."""
+    tallies = [Counter[str]() for _ in range(kinds)]
+    for texts in groups:
+        for tally, *terms in zip(tallies, *map(_terms, texts), strict=False):
+            tally.update(set(chain(*terms)))
+    return tallies
+
+
+def _commonest(tally: Counter[str], groups: Counter[str]) -> dict[str, int]:
+    """Those that several groups have. Their order must not show which came in one row.
+
+    One that would be lost without any of its groups counts as the rarest, for `is_known`.
+    """
+    counts = ((term, n) for term, n in groups.items() if n >= SHARED_BY)
+    shared = sorted((-(tally[term] if n > SHARED_BY else n), term) for term, n in counts)
     return {term: -rows for rows, term in shared[:_MOST_TERMS] if FOREIGN.strip() not in term}
 
 

@@ -136,10 +136,12 @@ class Wording(ColumnSignal):
     counts_uncertainty: bool
 
     @classmethod
-    def fit(cls, table: EncodedTable, text: int, counts_uncertainty: bool) -> Self:
-        """From the reference rows."""
+    def fit(
+        cls, table: EncodedTable, text: int, counts_uncertainty: bool, owners: Ints | None = None
+    ) -> Self:
+        """From the reference rows. Their `owners` [row] count as they did when terms were kept."""
         bag, ids = table.text(text)
-        is_known = rows_with_each(ids, bag.ids.stop) >= SHARED_BY
+        is_known = rows_with_each(ids, bag.ids.stop, owners) >= SHARED_BY
         is_known[[EMPTY, UNKNOWN]] = False
         terms = bag.kinds * max(int(np.count_nonzero(ids[:, :: bag.kinds])), 1)
         return cls(text, is_known, float(is_known[ids].sum() / terms), counts_uncertainty)
