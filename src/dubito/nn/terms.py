@@ -106,7 +106,8 @@ class _FrozenVectors(nn.Module):
 
     def forward(self, terms: Tensor) -> Tensor:
         weights = functional.embedding(terms, self.weights).squeeze(2)
-        lengths = ((weights * weights) @ self.bags + 1e-12).sqrt()
+        # Any term weighs at least 1. A tiny addend would not do, since the exporter drops it.
+        lengths = ((weights * weights) @ self.bags).clamp(1.0, torch.inf).sqrt()
         shares = weights / (lengths @ self.bags.T if lengths.shape[1] > 1 else lengths)
         total = shares.unsqueeze(1) @ functional.embedding(terms, self.vectors)
         return _by_member(total.squeeze(1), self.members)
