@@ -12,6 +12,7 @@ import torch
 import dubito
 
 ROWS, ASKED = 300, 12
+WORDS = ["parked", "in", "the", "street", "garage", "at", "night", "for", "work", "only"]
 
 
 def table(rng, rows):
@@ -81,6 +82,18 @@ def models(rng):
     asked[-1] *= 50
     adapted = dubito.Classifier(network=own, config=dubito.Config(epochs=20), **settings)
     yield "own-network", adapted.fit(signals, signals[:, 0].sum(axis=1) > 0), asked
+    yield "wrapped", dubito.wrap(own, signals, own(torch.tensor(signals)).argmax(1)), asked
+
+    (X, amount), (asked, _) = table(rng, 2 * ROWS), table(rng, ASKED)
+    for frame in X, asked:
+        frame["years"] = rng.uniform(0.1, 1, len(frame)).round(2)
+        frame["note"] = [" ".join(rng.choice(WORDS, 5)) for _ in range(len(frame))]
+    quick = settings | {"method": "plain", "config": config}
+    priced = dubito.Regressor(monotone={"size": +1}, always_familiar=["score"], **quick)
+    counts = rng.poisson(amount * X["years"])
+    yield "table-pricing", priced.fit(X, counts, exposure="years", subgroups=["kind"]), asked
+    grades = pd.cut(amount, [0, 0.8, 2, np.inf], labels=["low", "middle", "high"])
+    yield "table-grades", dubito.Classifier(**quick).fit(X, grades), asked
 
 
 def main():

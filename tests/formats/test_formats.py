@@ -14,6 +14,7 @@ import dubito
 from dubito.predictive.classification import Classification
 from dubito.predictive.gaussian import Regression
 from dubito.predictive.histogram import HistogramRegression
+from dubito.predictive.rates import RateRegression
 from dubito.runtime.file import load_model, save_model
 
 KEPT = sorted(Path(__file__).parent.glob("*/*.dubito"))
@@ -27,6 +28,7 @@ def rows_for(path):
 @pytest.mark.parametrize("version", "123")
 def test_each_format_has_every_kind_of_model(version):
     added = ["table-histogram", "table-known-bad", "own-network"] * (version > "1")
+    added += ["wrapped", "table-pricing", "table-grades"] * (version > "2")
     kinds = {path.stem for path in KEPT if path.parent.name == version}
     assert kinds == {
         *("table-classifier", "table-regressor", "table-bayes"),
@@ -41,6 +43,7 @@ def test_a_format_has_every_likelihood(version):
         Classification,
         Regression,
         HistogramRegression,
+        *[RateRegression] * (version > "2"),
     }
 
 

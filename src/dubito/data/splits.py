@@ -191,7 +191,8 @@ def _repeat_by_chance(table: EncodedTable | None, patterns: Ints, targets: Array
     is_disputed = pd.Series(targets).groupby(patterns).transform("nunique") > 1
     rng = np.random.default_rng(0)
     numbers, codes = (rng.permuted(part, axis=0) for part in (table.numbers, table.codes))
-    shuffled = EncodedTable(numbers, codes, table.layout).patterns()
+    terms = None if table.terms is None else rng.permutation(table.terms)
+    shuffled = EncodedTable(numbers, codes, table.layout, terms=terms).patterns()
     return bool(is_disputed.mean() > 0.5) and 2 * repeated_rows(shuffled) > repeats
 
 

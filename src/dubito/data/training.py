@@ -173,6 +173,8 @@ class TrainingSet:
             rows, y = rows.take(kept), y.iloc[kept]
         target = replace(target_type.infer(y), missing=markers)
         targets = target.encode(y)
+        if owners is not None and isinstance(rows, pd.DataFrame):
+            learn = partial(learn, owners=group_ids(owners.iloc[kept]))
         if extractor is None:
             schema, inputs, input_notes = learn(rows)
         elif isinstance(rows, Images):

@@ -53,8 +53,8 @@ def read_inputs(
         as_taken = partial(_with_free_axes, options)
     longest = getattr(getattr(network, "config", None), "max_position_embeddings", None)
 
-    def learn(rows: Any) -> Learned:
-        schema, rows, notes = raw.learn(rows)
+    def learn(rows: Any, **given: Any) -> Learned:
+        schema, rows, notes = raw.learn(rows, **given)
         if isinstance(schema, Tensors) and isinstance(rows, EncodedTensors):
             schema = as_taken(schema, rows)
             parts = [x if "float" in x.dtype else replace(x, longest=longest) for x in schema.parts]

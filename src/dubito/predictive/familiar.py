@@ -8,7 +8,6 @@ import numpy as np
 from dubito.arrays import Bools, Floats, Ints
 from dubito.data.encoded import FARTHEST, UNSEEN, EncodedTable
 from dubito.data.table import TableSchema
-from dubito.data.terms import EMPTY
 from dubito.predictive.geometry import ends, filled
 
 
@@ -49,7 +48,5 @@ class Familiar:
             table = replace(table, numbers=np.where(self.numbers, np.float32(0), table.numbers))
         if self.codes.any():
             table = replace(table, codes=np.where(self.codes, UNSEEN + 1, table.codes))
-            if table.terms is not None and (terms := table.layout.terms):  # of the rarer levels
-                is_familiar = np.r_[self.numbers, self.codes][terms.columns]
-                table = replace(table, terms=np.where(is_familiar, np.int32(EMPTY), table.terms))
+            table = table.without_terms(np.r_[self.numbers, self.codes])
         return table

@@ -138,9 +138,11 @@ def partial_dependence(
             continue
         if len(grid) > 1:
             cells, answers = getattr(table, part).copy(), []
+            sources = table.layout.number_sources + table.layout.category_sources
+            others = table.without_terms(np.array(sources) == name)
             for value in grid:
                 cells[:, slot] = value
-                answers.append(answer(replace(table, **{part: cells})))
+                answers.append(answer(replace(others, **{part: cells})))
             yield Effect(name, values, np.array(answers))
 
 

@@ -7,7 +7,7 @@ from functools import partial
 
 import numpy as np
 
-from dubito.arrays import Floats
+from dubito.arrays import Floats, Ints
 from dubito.data.splits import assign_folds, separable
 from dubito.errors import InputError, warn
 from dubito.predictive.conformal import Design
@@ -59,7 +59,7 @@ def fit_detector(
     If the ranks are final, each fold takes the ridge of all the rows. Its own larger one would
     shorten its distances, and new rows would raise too many alarms.
     """
-    signals = _fit_signals(reference, reference, rng, disagreement)
+    signals = _fit_signals(reference, design.groups, reference, rng, disagreement)
     groups = separable(design.copies)
     # A column's range shrinks with the rows that are left out, which dulls that signal.
     folds = 2 * FOLDS if has_columns(reference.table) else FOLDS
@@ -68,7 +68,7 @@ def fit_detector(
     for own in fold == np.unique(fold)[:, None]:
         ridge_rows = len(reference) * is_final
         learnt, unseen = reference.take(~own), reference.take(own)
-        others = _fit_signals(learnt, reference, rng, disagreement, ridge_rows)
+        others = _fit_signals(learnt, design.groups[~own], reference, rng, disagreement, ridge_rows)
         pairs = zip(others, signals, strict=True)
         measures[own] = np.hstack([_on_final_scale(*pair, learnt, unseen) for pair in pairs])
     if not has_columns(reference.table):
@@ -118,6 +118,7 @@ def fit_tolerant_detector(
 
 def _fit_signals(
     reference: SignalInputs,
+    owners: Ints,
     whole: SignalInputs,
     rng: np.random.Generator,
     disagreement: bool,
@@ -142,7 +143,8 @@ def _fit_signals(
         signals, texts = [ranges, Unseen.fit(table, cells)], len(table.layout.texts)
         if table.columns > texts:
             signals.append(Combination.fit(table, cells, ranges, rng))
-        return [*signals, *(Wording.fit(table, i, reference.shows_scope) for i in range(texts))]
+        wordings = (Wording.fit(table, i, reference.shows_scope, owners) for i in range(texts))
+        return [*signals, *wordings]
     else:
         signals = [Direction.fit(reference)]
     if reference.statistics is not None:
