@@ -132,7 +132,6 @@ def test_every_way_of_serving_reads_the_raw_string_alike(model, fresh, tmp_path)
 @pytest.mark.parametrize("method", [name for name in METHODS if name != "auto"])
 def test_every_method_learns_from_text_alone(method):
     (X, y), (new, truth) = (queries(300, seed, labels=2) for seed in (0, 1))
-    y[::15] ^= 1  # labels that can all be fitted would give Laplace no curvature
     model = brief(method=method, epochs=10, config={"learning_rate": 0.02}).fit(X[["query"]], y)
     assert model.score(new, truth) > 0.9
 

@@ -7,6 +7,7 @@ from types import SimpleNamespace
 import numpy as np
 import pytest
 
+from dubito import Classifier
 from dubito.config import FitOptions
 from dubito.data.features import Backbone
 from dubito.data.pictures import pixel_statistics
@@ -162,8 +163,8 @@ def test_other_images_are_not_held_to_that_count(prepare, photos, set_clock, tmp
 def test_faults_are_found_before_the_backbone_is_loaded(prepare, photos, monkeypatch):
     monkeypatch.delattr(extraction, "load_models")
     X, y = photos(12)
-    with pytest.raises(InputError, match=r"--backbone \(backbone\) is for images"):
-        prepare(X.reshape(12, -1), y)
+    with pytest.raises(InputError, match=r"--backbone \(backbone\) is for images or text"):
+        Classifier(backbone="a/b").fit(X.reshape(12, -1)[:, :5], y)
     with pytest.raises(InputError, match="augment has nothing to vary"):
         prepare(X, y, augment=("flip",))
     with pytest.raises(InputError, match=r"absent\.png"):

@@ -93,7 +93,7 @@ def test_a_model_that_awaits_calibration_is_saved_without_its_report(
         (["--method", "magic"], ["method", "'magic'"]),
         (["--coverage", "90"], ["coverage", "90"]),
         (["--column-types", "age"], ["NAME=KIND"]),
-        (["--column-types", "age=text"], ["'text'", "category"]),
+        (["--column-types", "age=words"], ["'words'", "category"]),
         (["--ignore", "status"], ["'status' is the target"]),
         (["--group", "branch"], ["'branch'"]),
         (["--positive-label", "maybe"], ["'maybe'", "'repaid'"]),

@@ -266,7 +266,7 @@ def test_thousands_and_millions_are_read_once_it_is_a_number(cells, meant):
 def test_fractions_of_several_multiples_are_found_and_one_alone_is_named():
     cells = [level + suffix for level in LEVELS for suffix in "KM"]
     assert_read_alike(fit(cells), ["2.5K", "2.5M"], [2500, 2.5e6])
-    with pytest.warns(DubitoWarning, match="thousands or millions.*'x=number'"):
+    with pytest.warns(DubitoWarning, match="thousands or millions.*'x': 'number'"):
         assert fit(cells[1::2] * 2).columns[0].kind == "category"
     seats = [f"{row}{letter}" for row in range(1, 30) for letter in "ABK"] * 2
     assert fit(seats).columns[0].kind == "category"

@@ -84,7 +84,10 @@ class LaplaceLayer(nn.Module):
     def __init__(self, weights: Tensor, curvature: Curvature) -> None:
         super().__init__()
         squared_norm = float(weights[:, : len(curvature.output_axes)].square().sum())
-        self.precision = prior_precision(curvature.eigenvalues.cpu().numpy(), squared_norm)
+        # Labels that are all fitted leave no curvature, and the evidence then asks for a prior so
+        # wide that every answer is a coin's. So no weight's deviation may pass the norm of all.
+        likeliest = prior_precision(curvature.eigenvalues.cpu().numpy(), squared_norm)
+        self.precision = max(likeliest, 1 / max(squared_norm, 1.0))
         self.register_buffer("mean", weights)
         self.register_buffer("input_axes", curvature.input_axes.float())
         self.register_buffer("output_axes", curvature.output_axes.float())

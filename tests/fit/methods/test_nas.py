@@ -40,7 +40,7 @@ def run_search(space, seed, steps=150, **settings):
     problem = pose(data, FitOptions(method="nas"), Run(0, Silent())).divided(trains, ~trains)
     usual = {"search_steps": steps, "search_rate": 0.02, "search_draws": 4, "cost_weight": 0.0}
     problem = replace(problem, recipe=replace(problem.recipe, beta_nll=0.0, **usual | settings))
-    numbers, codes = problem.validation.inputs
+    numbers, codes, _ = problem.validation.inputs
     outliers = TableTensors(3 * numbers, codes)
     return Run(seed, Silent()).stage(lambda noise: Search(problem, space, outliers, noise), steps)
 
