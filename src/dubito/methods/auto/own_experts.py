@@ -54,7 +54,7 @@ class OwnExpert:
         means = np.asarray(estimator.predict(X), np.float64).reshape(len(X))
         encoded = self.likelihood.encode(means).cpu().numpy()
         if isinstance(self.likelihood, Rate):
-            return np.log(np.maximum(encoded, _LEAST_PROBABILITY)).reshape(-1, 1).astype(float)
+            return np.column_stack([np.log(np.maximum(encoded, _LEAST_PROBABILITY))])
         return np.column_stack([np.ones(len(X)), means, encoded])
 
 

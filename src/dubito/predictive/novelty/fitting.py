@@ -92,7 +92,9 @@ def _on_final_scale(
     if not isinstance(final, Combination):
         return measures
     start, end = (np.quantile(s.measure(learnt), _MATCHED, axis=0).T for s in (of_fold, final))
-    return measures + np.transpose([*map(np.interp, measures.T, start, end - start)])
+    shifts = np.column_stack([*map(np.interp, measures.T, start, end - start)])
+    matched: Floats = measures + shifts
+    return matched
 
 
 def fit_tolerant_detector(
