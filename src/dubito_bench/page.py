@@ -27,8 +27,8 @@ defaults were chosen with these sets in view: each suite's full tables say which
 its machines.
 
 A figure is true of the commit and the machine that its record names. The same fit can take twice as
-long on a Xeon as on the EPYC. Outside the arena, the promises and UCI, the figures of `auto` are of
-an earlier recipe, and in three epochs of CIFAR-10 they are of the papers' search.
+long on a Xeon as on the EPYC. On CIFAR-10, the toys and the two small tables, the figures of `auto`
+are of an earlier recipe, and in three epochs of CIFAR-10 they are of the papers' search.
 """
 _ABOUT_CLAIMS = """
 ## The papers' claims
