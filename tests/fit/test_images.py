@@ -8,7 +8,6 @@ import torch
 from PIL import Image, ImageDraw
 from sklearn.datasets import load_digits, load_sample_images
 from sklearn.feature_extraction.image import extract_patches_2d
-from torch.nn import functional
 from torch.utils.flop_counter import FlopCounterMode
 
 from dubito.config import METHODS, Config
@@ -141,20 +140,6 @@ def test_every_method_reads_digits(fit, few_digits, digits, method):
     model = fit(few_digits, method, options={"augment": "none"}, epochs=12, **config)
     assert (model.predict(digits[0][500:800]) == digits[1][500:800]).mean() > 0.7
     assert bool(model.record.teacher) == (method == "auto")
-
-
-def test_a_taught_student_descends_the_loss_of_hinton_et_al(few_digits, problem_of):
-    problem = problem_of(few_digits, augment="none")
-    shape = replace(problem.template.pruned(0), bayesian_layers=0)
-    network, batch = problem.network(shape, seeded()), problem.training.take(torch.arange(20))
-    taught = 3 * torch.randn(20, 10, generator=seeded())
-    loss = problem.candidate(shape, teacher=lambda _: taught[None]).objective
-    logits = network(batch.inputs)[0, 0, 0]
-    soft = functional.kl_div(
-        (logits / 2).log_softmax(1), (taught / 2).softmax(1), reduction="batchmean"
-    )
-    expected = 0.3 * functional.cross_entropy(logits, batch.targets) + 0.7 * 4 * soft
-    torch.testing.assert_close(loss(network, shape, batch, 20, seeded()), expected)
 
 
 @pytest.mark.slow

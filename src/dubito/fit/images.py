@@ -55,10 +55,7 @@ class ImageProblem(Problem):
         return templates.BY_FAMILY[recipe.family](recipe.template, side, recipe.max_depth)
 
     def students(self) -> list[Architecture]:
-        """Each also without the padding of its strided layers, which makes its maps smaller.
-
-        One that keeps its teacher may then also have a wider tail in place of its blocks.
-        """
+        """Each also without the padding of its strided layers, which makes its maps smaller."""
         padded = self._variants(self.base)
         unpadded = [
             shape.with_hidden([replace(layer, padded=layer.stride == 1) for layer in shape.hidden])
@@ -66,8 +63,6 @@ class ImageProblem(Problem):
         ]
         side = min(self.images.shape[:2])
         last_side = reduce(lambda side, layer: layer.side_after(side), unpadded[0].hidden, side)
-        if self.recipe.keeps_teacher:
-            unpadded += [_shallow(shape) for shape in unpadded if shape.depth]
         # A short trial does not show what a far smaller network will lack in the end.
         least = self.cost(self.template) / 4
         return padded + [shape for shape in unpadded if last_side > 1 and self.cost(shape) >= least]
@@ -123,11 +118,6 @@ class ImageProblem(Problem):
             for half in (augmentation(ImageTensors(chunk[0][::2]), generator)[0], chunk[0][1::2])
         )
         return EncodedImages(np.concatenate([as_images(ImageTensors(h)).load() for h in halves]))
-
-
-def _shallow(shape: Architecture) -> Architecture:
-    assert shape.tail is not None
-    return replace(shape.pruned(0), tail=replace(shape.tail, width=2 * shape.tail.width))
 
 
 def augmentation_for(

@@ -104,7 +104,6 @@ class Recipe(Schedule):
     student: Schedule | None = None  # of a student's distillation
     student_rungs: Sequence[float] = ()
     tunes_student: bool = False  # whether it then learns the targets
-    keeps_teacher: bool = False  # whether the teacher answers each of those batches too
 
     @property
     def distils(self) -> bool:
@@ -218,15 +217,13 @@ def for_images(options: FitOptions, rows: int, shape: Shape, *, has_classes: boo
         exposure, depth = (0.02, 1) if is_lenet else (0.2, 2)
         recipe = replace(recipe, max_depth=depth, beta=2.0, outlier_weight=exposure)
     if recipe.distils:
-        recipe = replace(_with_costly_rows(recipe), widths=(0.7, 1.0, 1.4), cost_weight=0.02)
-        if is_lenet and has_classes:
-            # So small a student gains more from a good teacher than from more steps, and ten draws
-            # would add a third to its time.
-            recipe = replace(
-                recipe, teacher_rungs=(0.7,), teacher_time=0.4, keeps_teacher=True, draws=5
-            )
-        else:  # the student is usually cheaper than the template
-            recipe = replace(recipe, teacher_rungs=(0.12,), steps=round(1.3 * steps))
+        recipe = replace(
+            _with_costly_rows(recipe),
+            widths=(0.7, 1.0, 1.4),
+            steps=round(1.3 * steps),  # the student is usually cheaper than the template
+            cost_weight=0.02,
+            teacher_rungs=(0.12,),
+        )
     searches = recipe.controller or recipe.distils
     templates = ("lenet", "resnet") if searches else ("lenet", "resnet", "resnet50")
     unused = {"skips", "members"} if options.method == "auto" else {"skips"}

@@ -17,7 +17,6 @@ from dubito.nn.network import Network, Sampling
 TEMPERATURES = (0.8, 1.0, 1.25, 1.6)
 """Calibration will set the temperature, so a network is judged at the best of these."""
 
-_TAUGHT_SHARE, _TEACHING_TEMPERATURE = 0.7, 2.0
 _LEAST_VARIANCE = 1e-13  # about where float32 loses that of a probability
 
 
@@ -33,8 +32,6 @@ class TrainingLoss:
     column_dropout: float = 0.0
     augmentation: Augmentation = field(default_factory=Augmentation)
     augmented_share: float = 1.0  # of each batch
-    # Gives outputs [1, row, output], which take most of the targets' place (Hinton et al., 2015).
-    teacher: Callable[[Batch], Tensor] | None = None
     # Makes outliers from a batch, on which the network should claim to know nothing.
     outliers: Callable[[Batch, torch.Generator], Batch] | None = None
     outlier_weight: float = 0.2
@@ -61,10 +58,6 @@ class TrainingLoss:
             log_likelihood = log_likelihood * network.likelihood.beta_weights(
                 outputs, self.beta_nll
             )
-        if self.teacher:
-            taught = self.teacher(inputs.take(torch.arange(len(batch))))
-            gap = network.likelihood.kl(taught, outputs, _TEACHING_TEMPERATURE)
-            log_likelihood = log_likelihood.lerp(-(_TEACHING_TEMPERATURE**2) * gap, _TAUGHT_SHARE)
         by_depth = (log_likelihood.mean(2) * batch.weights[:, None]).mean(0)  # [depth, row]
 
         posterior = network.posterior

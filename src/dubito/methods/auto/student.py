@@ -81,11 +81,7 @@ def distil(
     first = whole.part(f"student of the {run.name}", 1.0 if is_last else SEARCH_TIME)
     if problem.recipe.tunes_student:
         trial = train(problem, winner, first)
-        taught = partial(teacher, likelihood=problem.likelihood)
-        tuning = problem.candidate(
-            winner.architecture, teacher=taught if problem.recipe.keeps_teacher else None
-        )
-        tuning = replace(tuning, weights=trial.candidate.weights)
+        tuning = replace(problem.candidate(winner.architecture), weights=trial.candidate.weights)
         divergence, trial = trial.loss, train(problem, exposed(problem, tuning, outliers), whole)
         rows[0] = finalist(problem, run, winner.architecture, trial.loss, divergence)
     elif not is_behind(rows[0].nll):
