@@ -38,7 +38,12 @@ _BITS_FOR_A_LEAF = 10.0
 _INNER_FOLDS = 3
 _COMPONENTS = 8  # of the texts, that trees see
 _MOST_SPARSE_ROWS = 100_000
-_LEAST_PROBABILITY = 1e-4
+
+LEAST_PROBABILITY = 1e-4
+"""A forest's vote may be 0, and the blend takes logarithms."""
+
+FIXED_EMBEDDING = Architecture(family="joint")
+"""An architecture whose embedding has nothing to train."""
 
 
 class _Rows(NamedTuple):
@@ -74,11 +79,11 @@ class CrossFitted:
     def _locations(self, estimator: Any, X: Floats) -> Floats:
         if not self.classes:
             means = np.asarray(estimator.predict(X))[:, None]
-            return np.log(np.maximum(means, _LEAST_PROBABILITY)) if self.is_rate else means
+            return np.log(np.maximum(means, LEAST_PROBABILITY)) if self.is_rate else means
         probabilities = np.zeros((len(X), self.classes))
         probabilities[:, estimator.classes_] = estimator.predict_proba(X)
         # A vote of so many trees cannot tell a smaller chance than this from none.
-        least = 0.1 / getattr(estimator, "n_estimators", 0.1 / _LEAST_PROBABILITY)
+        least = 0.1 / getattr(estimator, "n_estimators", 0.1 / LEAST_PROBABILITY)
         return np.log(probabilities + least)
 
 
@@ -92,8 +97,7 @@ def fit_expert(problem: Problem, run: Run) -> CrossFitted | SparseLinear | None:
     is_rate = isinstance(problem.likelihood, Rate)
     if fit is _linear and problem.table.layout.terms and not is_rate:
         return SparseLinear.fit(problem, run, int(pace * _MOST_SPARSE_ROWS))
-    fixed = Architecture(family="joint")  # whose embedding has nothing to train
-    features = problem.embedding(fixed) if fit is _linear else _Cells(problem)
+    features = problem.embedding(FIXED_EMBEDDING) if fit is _linear else _Cells(problem)
     width = features(problem.training.inputs.take(torch.arange(1))).shape[1]
     cells_per_row = width * max(1.0, classes / _MOST_CLASSES)
     most = max(int(pace * most_cells / cells_per_row), problem.recipe.batch_size)

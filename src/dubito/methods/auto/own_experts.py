@@ -13,7 +13,6 @@ from sklearn.base import clone
 from sklearn.utils.validation import has_fit_parameter
 from torch import Tensor
 
-from dubito.architecture import Architecture
 from dubito.arrays import Array, Floats, Ints
 from dubito.data.numbers import NumberColumn
 from dubito.data.table import TableSchema
@@ -21,10 +20,9 @@ from dubito.data.targets import Labels, Target
 from dubito.errors import InputError, gist
 from dubito.fit.problem import Problem
 from dubito.fit.run import Run
+from dubito.methods.auto.experts import FIXED_EMBEDDING, LEAST_PROBABILITY
 from dubito.nn.inputs import Batch
 from dubito.nn.likelihoods import Likelihood, Rate
-
-_LEAST_PROBABILITY = 1e-4  # a forest's vote may be 0, and the blend takes logarithms
 
 
 @final
@@ -50,11 +48,11 @@ class OwnExpert:
         if isinstance(target := self.target, Labels):
             probabilities = np.zeros((len(X), len(target.classes)))
             probabilities[:, target.encode(estimator.classes_)] = estimator.predict_proba(X)
-            return np.log(probabilities + _LEAST_PROBABILITY)
+            return np.log(probabilities + LEAST_PROBABILITY)
         means = np.asarray(estimator.predict(X), np.float64).reshape(len(X))
         encoded = self.likelihood.encode(means).cpu().numpy()
         if isinstance(self.likelihood, Rate):
-            return np.column_stack([np.log(np.maximum(encoded, _LEAST_PROBABILITY))])
+            return np.column_stack([np.log(np.maximum(encoded, LEAST_PROBABILITY))])
         return np.column_stack([np.ones(len(X)), means, encoded])
 
 
@@ -69,8 +67,7 @@ def own_experts(problem: Problem) -> dict[str, Callable[[Run], OwnExpert | None]
 def _fitted(problem: Problem, teacher: Any, run: Run) -> OwnExpert | None:
     """On the table's own columns or, if it refuses those, on the numbers that a network gets."""
     schema, faults = problem.data.schema, list[str]()
-    fixed = Architecture(family="joint")  # whose embedding has nothing to train
-    views: list[Callable[[Batch], Any]] = [partial(_as_numbers, problem.embedding(fixed))]
+    views: list[Callable[[Batch], Any]] = [partial(_as_numbers, problem.embedding(FIXED_EMBEDDING))]
     if isinstance(schema, TableSchema):
         views.insert(0, partial(_as_frame, schema))
     template = _seeded_clone(teacher, run.seed_for(run.name) % 2**31)
