@@ -36,8 +36,11 @@ def test_an_exposure_of_few_values_can_name_subgroups():
     }
 
 
-def test_of_two_ordered_labels_a_direction_is_that_of_the_higher():
+def test_of_two_ordered_labels_a_direction_is_that_of_the_higher(tmp_path):
     X = pd.DataFrame({"x": np.linspace(-2, 2, 300)})
     y = pd.cut(X["x"], 2, labels=["low", "high"])  # sorted, low would come second
     settings = {"method": "plain", "config": dubito.Config(epochs=60), "random_state": 0}
-    assert dubito.Classifier(monotone={"x": +1}, **settings).fit(X, y).score(X, y) > 0.9
+    model = dubito.Classifier(monotone={"x": +1}, **settings).fit(X, y)
+    assert model.score(X, y) > 0.9
+    model.save(path := tmp_path / "model.dubito")
+    assert dubito.load(path).fit(X, y).score(X, y) > 0.9

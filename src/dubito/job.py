@@ -68,6 +68,7 @@ class Parameters:
         stored = {name: _plain(getattr(options, name)) for name in names} | {
             # Pairs, since JSON would turn an array's column numbers into text.
             "column_types": [[_plain(k), v] for k, v in (self.column_types or {}).items()],
+            "monotone": [[_plain(k), _plain(v)] for k, v in (self.monotone or {}).items()],
             "missing": [*map(_plain, marker_list(self.missing))],
             "always_familiar": [*map(_plain, name_list(self.always_familiar, "always_familiar"))],
             "image_size": np.asarray(self.image_size).tolist(),
@@ -87,7 +88,7 @@ class Parameters:
         return {k: tuple(v) if isinstance(v, list) else v for k, v in stored.items()} | {
             "backbone": stored.get("backbone") or model.schema.backbone,  # a folder's frozen graph
             "column_types": dict(stored.get("column_types", ())) or None,
-            "monotone": getattr(model.schema, "monotone", None) or None,
+            "monotone": dict(stored.get("monotone", ())) or None,
             "config": Config.from_json(config) if (config := stored.get("config")) else None,
             "coverage": model.coverage,
             "false_alarm": model.false_alarm if has_stated_rate(model) else None,

@@ -291,6 +291,9 @@ def fit(
     with _saying_how_to_resume(folder), Job.open(parameters, started, not quiet) as job:
         rising = grades[-1] if grades and positive_label is None else positive_label
         rows = job.prepare(target_type=_TARGET_TYPES[task], positive_label=rising, **given)
+        if rising is not None and (table := rows.schema.table):
+            # Python has no such flag, so the file remembers the directions of the second label.
+            job = replace(job, parameters=replace(parameters, monotone=table.monotone))
         rows = with_subgroups(rows, given["X"], subgroups)
         if grades and isinstance(rows.target, Labels):
             rows = replace(rows, target=rows.target.in_order(grades))
