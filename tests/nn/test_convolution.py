@@ -54,3 +54,9 @@ def test_a_strided_projection_of_few_channels_has_the_right_gradient(channels, s
     pixels = x[:, :, ::2, ::2].double().movedim(1, 0).flatten(1)
     exact = 2 * conv.weight.detach().double().view(8, channels) @ pixels @ pixels.T
     torch.testing.assert_close(conv.weight.grad.view(8, -1).double(), exact, rtol=1e-3, atol=0.1)
+
+
+@pytest.mark.parametrize("channels", [1, 3])
+def test_maps_come_out_with_their_channels_last(channels, generator):
+    maps = Conv(channels, 8, 3, generator=generator)(torch.rand(4, channels, 6, 6))
+    assert maps.stride(1) == 1

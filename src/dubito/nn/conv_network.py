@@ -87,10 +87,9 @@ class ConvNetwork(Network):
         )
         super().__init__(architecture, embedding, body, likelihood)
         self.exit_channels, self.exit_positions = channels[-1], positions
-        self.layout = torch.channels_last  # in which PyTorch trains convolutions fastest
 
     def outputs(self, embedded: Tensor, path: Architecture, sampling: Sampling | None) -> Tensor:
-        x = embedded.contiguous(memory_format=self.layout)
+        x = embedded.contiguous()
         with mixed_precision(x.device, training=self.training):
             exits = [self._flat(maps, x.shape[0]) for maps in self.body.exits(x, path, sampling)]
         outputs: Tensor = self.head(torch.stack(exits, dim=1).float(), path, sampling)
@@ -120,7 +119,7 @@ class ConvNetwork(Network):
         return [module for module in self.body.modules() if isinstance(module, _Block)]
 
     def _freeze(self, draws: int, generator: torch.Generator) -> Self:
-        blocks, self.layout = self._blocks, torch.contiguous_format
+        blocks = self._blocks
         for i in torch.linspace(0, len(blocks) - 1, _MOST_TAPS).long().unique().tolist():
             blocks[i].tap = _ChannelMeans()
         return super()._freeze(draws, generator)
@@ -171,8 +170,9 @@ class _Block(nn.Module):
         """[row, copy * in, h, w] -> [row, copy * out, h', w']"""
         block, first_bayesian = path.convolutions[self.index], _first_bayesian(path)
         first_random = 0 if path.dropout else first_bayesian
-        if sampling and first_random - self.first_layer in range(len(block.layers)):
-            x = x.repeat(sampling.draws, 1, 1, 1)  # the batch axis is now [draw, row]
+        is_first = first_random - self.first_layer in range(len(block.layers))
+        if sampling and sampling.draws > 1 and is_first:
+            x = torch.cat([x] * sampling.draws)  # the batch axis is now [draw, row]
         skip = self.projection(x, Layer(block.layers[-1].width)) if self.projection else x
         for i, (conv, layer) in enumerate(zip(self.convs, block.layers, strict=True)):
             x = conv(x, layer, sampling if self.first_layer + i >= first_bayesian else None)

@@ -94,6 +94,8 @@ class Conv(nn.Module):
         if weight.shape[-1] == 1:
             # With AVX2, the gradient of a strided 1x1 kernel on under 8 channels corrupts memory.
             x, stride = x[:, :, ::stride, ::stride], 1
+        # PyTorch trains fastest in this layout. `contiguous` would leave a lone channel as it is.
+        x = x.to(memory_format=torch.channels_last)
         precision: AbstractContextManager[object] = nullcontext()
         if min(x.shape[2:]) == 1:
             # On processors with avx512_bf16, PyTorch's bfloat16 kernel gives a wrong weight

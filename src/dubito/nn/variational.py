@@ -36,8 +36,9 @@ def local_sample(
     """`affine(x, *weights)`, as if each output had drawn its own weights."""
     # Local reparameterisation: Kingma, Salimans and Welling (2015), equation 6.
     variance = affine(x.square(), *(std.square() for std in stds))
-    noise = torch.empty_like(variance).normal_(generator=generator)
-    return affine(x, *means) + variance.clamp(min=_LEAST_VARIANCE).sqrt() * noise
+    noise = torch.empty_like(variance)
+    noise.as_strided([noise.numel()], [1]).normal_(generator=generator)  # slow in other layouts
+    return affine(x, *means).addcmul(variance.clamp(min=_LEAST_VARIANCE).sqrt(), noise)
 
 
 def weight_draws(
