@@ -17,8 +17,9 @@ not_in_nav: /results/
 nav:
   - README.md
   - Learn: [docs/tutorial.md, docs/choosing.md]
-  - Inputs: [docs/tables.md, docs/text.md, docs/images.md, docs/backbones.md, docs/pytorch.md]
-  - Use: [docs/answers.md, docs/review.md, docs/pricing.md, docs/deployment.md]
+  - Guides: [docs/pricing.md, docs/text.md, docs/hugging-face.md, docs/c.md, docs/monitoring.md]
+  - Inputs: [docs/tables.md, docs/images.md, docs/backbones.md, docs/pytorch.md]
+  - Use: [docs/answers.md, docs/review.md, docs/deployment.md]
   - Reference: [docs/api.md, docs/commands.md, docs/methods.md, docs/model-format.md, CHANGELOG.md]
   - Project: [docs/figures.md, docs/benchmarks.md, docs/development.md]
 

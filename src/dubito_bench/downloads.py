@@ -188,7 +188,7 @@ DOWNLOADS: dict[str, list[Download]] = {
     "arena": [
         Download(
             ("arena/tables.json", *(f"arena/{name}.csv.gz" for name in ARENA)),
-            manual="the arena, as docs/benchmarks.md lists it",
+            manual="the arena, as results/arena-reduced.md lists it",
         )
     ],
     "car-claims": [Download(("tables/car-claims.csv.gz",), manual="dataCar of R's insuranceData")],

@@ -175,22 +175,22 @@ class ImageExperiment:
 
     def summary(self, results: Results) -> str:
         models = self.models[results.schedule]
-        names = [m for m in models if m != DEPTH_SEARCH]
+        names = [m for m in models if m != DEPTH_SEARCH and results.where(part="scores", model=m)]
         figures = {
             "accuracy": "accuracy",
             "nll": "NLL",
             "foreign_auroc": f"AUROC against {FOREIGN[self.dataset]}",
             "foreign_unfamiliar": "of those, flagged",
+            "foreign_delta_certainty": "delta certainty",
             "cpu_minutes": "minutes to fit",
             "batch_ms": f"ms for {self.batch} images",
         }
         rows = (
             [name, models[name].effort, str(len(group.where(part="scores")))]
             + [cell(group, figure, _DECIMALS.get(figure, 4)) for figure in figures]
-            + [group.where(part="scores").machines()]
             for name, group in results.by("model", names).items()
         )
-        header = ["", "effort", "seeds", *figures.values(), "fitted on"]
+        header = ["", "effort", "seeds", *figures.values()]
         scores = table(header, rows, text_columns=2)
         return paragraphs(scores, self._speed_ups(results, "speed"))
 

@@ -21,22 +21,17 @@ published one, unless a table says otherwise.
 _INTRODUCTION = """
 # Figures
 
-`dubito bench figures` writes this page from `results/`, and [Benchmarks](benchmarks.md) says how to
-run a suite again. NLL is per row, in nats; lower is better. Test rows never reach a fit, but some
-defaults were chosen with these sets in view: each suite's full tables say which. Each suite names
-its machines.
-
-A figure is true of the commit and the machine that its record names. The same fit can take twice as
-long on a Xeon as on the EPYC. On CIFAR-10, the toys and the two small tables, the figures of `auto`
-are of an earlier recipe, and in three epochs of CIFAR-10 they are of the papers' search.
+`dubito bench figures` writes this page from `results/`. Each section ends with its command and its
+hardware, and [Benchmarks](benchmarks.md) says how to run it. NLL is per row, in nats, and lower is
+better. No test row reaches a fit, but the defaults were chosen with these public sets in view.
 """
 _ABOUT_CLAIMS = """
 ## The papers' claims
 
-Wang is Wang, Zhao, Shumailov and Mullins (2022), and Antorán is the talk on Antorán, Allingham and
-Hernández-Lobato (2020). Code decides each claim from at least three seeds. It has held or failed if
-its sides differ by two paired standard errors, and is undecided otherwise. Each verdict links to
-its evidence, which has the published figure in brackets.
+The claims are those of Wang et al. (2022), and of the talk on Antorán et al. (2020). A claim has
+held or failed if its sides differ by two paired standard errors over three seeds. Otherwise it is
+undecided. Each verdict links to its evidence, which has the published figure in brackets. Our
+schedules are far shorter than the published ones.
 """
 
 
@@ -75,31 +70,25 @@ def suite_text(name: str, suite: Suite, results: Results) -> str:
 
 
 def figures_page(out: Path, suites: Mapping[str, Suite], folder: Path) -> str:
-    """Each suite's summary and then every claim, with links that work from `folder`."""
-    claims, sections, of_claims_alone = [], [], []
+    """The reduced schedule's summaries and then every claim, with links that work from `folder`."""
+    claims, sections, others = [], [], []
     for name, suite in suites.items():
         reduced, paper = (Results.read(records_path(out, name), s) for s in SCHEDULES)
         stem = Path(os.path.relpath(out / name, folder)).as_posix()
-        claims += [
-            [c.source, c.statement, *(_linked_verdict(c, stem, each) for each in (reduced, paper))]
-            for c in suite.claims
-        ]
-        runs = [each for each in (paper, reduced) if each] or [reduced]
-        summaries = [_summary(name, suite, results, stem) for results in runs]
-        if suite.summary is None:
-            of_claims_alone += [f"{suite.title}: {summary}" for summary in summaries]
+        claims += [[c.source, c.statement, _linked_verdict(c, stem, reduced)] for c in suite.claims]
+        sources = [_source(name, suite, results, stem) for results in (reduced, paper) if results]
+        if suite.summary and reduced:
+            sections += [f"## {suite.title}", suite.summary(reduced), *sources]
         else:
-            sections += [f"## {suite.title}", *summaries]
-    claim_table = table(["Source", "Claim", *_SCHEDULE_NAMES.values()], claims, text_columns=4)
-    return paragraphs(_INTRODUCTION, *sections, _ABOUT_CLAIMS, claim_table, *of_claims_alone) + "\n"
+            others += [f"- {suite.title}: {source}" for source in sources or [f"{NOT_RUN}."]]
+    claim_table = table(["Source", "Claim", "Here"], claims, text_columns=3)
+    rest = ("## Other results", "\n".join(others)) if others else ()
+    return paragraphs(_INTRODUCTION, *sections, _ABOUT_CLAIMS, claim_table, *rest) + "\n"
 
 
-def _summary(name: str, suite: Suite, results: Results, stem: str) -> str:
-    words = [*_provenance(name, suite, results)]
-    if not results:
-        return " ".join(words)
-    words.append(f"[All the tables]({stem}-{results.schedule}.md).")
-    return paragraphs(suite.summary(results) if suite.summary else "", " ".join(words))
+def _source(name: str, suite: Suite, results: Results, stem: str) -> str:
+    link = f"[All the tables]({stem}-{results.schedule}.md)."
+    return " ".join([*_provenance(name, suite, results), link])
 
 
 def _decided(claim: Claim, results: Results) -> tuple[str, str]:
@@ -127,7 +116,5 @@ def _provenance(name: str, suite: Suite, results: Results) -> Iterator[str]:
     finished = len(runs) - len(results.unfinished(runs))
     schedule = _SCHEDULE_NAMES[results.schedule]
     yield f"{schedule}: {finished} of {len(runs)} runs, on {results.machines()}."
-    commits = sorted({record.commit or "unknown" for record in results.records})
-    yield f"Commits: {', '.join(commits)}." if len(commits) < 4 else f"From {len(commits)} commits."
     if others := len(results) - finished:
         yield f"Records with other settings, shown until their runs are done: {others}."

@@ -1,6 +1,10 @@
 """Other people's methods on tables: as they come, and for the arena trained with our own care."""
 
-from collections.abc import Callable
+import os
+import subprocess
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from pathlib import Path
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -22,7 +26,11 @@ from dubito_bench.table_scores import regression_errors
 
 Predictor = Callable[[pd.DataFrame], Floats]  # [row, class] probabilities, or [row] means
 
+AUTOGLUON = "DUBITO_AUTOGLUON"
+"""The variable that names the Python of an environment with AutoGluon."""
+
 _FOLDS = 5
+_MOST_CATEGORIES = 32  # with more columns, CatBoost's statistics of their combinations take too long
 _VALIDATION_FRACTION = 0.15
 _NGBOOST_BATCH = 4_000  # rows for each tree; its exact trees are too slow on all of a large table
 
@@ -37,18 +45,76 @@ class Answers(NamedTuple):
 
 def cross_fitted(peer: str, split: Split, seed: int, is_labels: bool, coverage: float) -> Answers:
     """The mean of a model for each fold, calibrated and made conformal on the rows left out."""
-    X, y, y_test = split.X_train, split.y_train.to_numpy(), split.y_test.to_numpy()
-    if is_labels:
-        y, y_test = (np.searchsorted(np.unique(split.y_train), each) for each in (y, y_test))
+    y, y_test = _targets(split, is_labels)
     left_out, tests = np.zeros((len(y), y.max() + 1) if is_labels else len(y)), []
-    folds = (StratifiedKFold if is_labels else KFold)(_FOLDS, shuffle=True, random_state=seed)
-    for own, held in folds.split(X, y):
-        fold = Split(X.iloc[own], pd.Series(y[own]), X.iloc[held], pd.Series(y[held]))
+    for held, fold in _folds(split, seed, is_labels):
         predict = {"catboost": _boosted, "linear": _linear}[peer](fold, seed, is_labels)
         left_out[held] = predict(fold.X_test)
         tests.append(predict(split.X_test))
-    conformal = _sets if is_labels else _intervals
-    return conformal(left_out, y, np.mean(tests, axis=0), y_test, coverage * (1 + 1 / len(y)))
+    return _conformal(left_out, y, np.mean(tests, axis=0), y_test, coverage)
+
+
+def one_row_calls(split: Split, seed: int, is_labels: bool) -> dict[str, Callable[[], object]]:
+    """Each peer's answer to one test row, from a single fold's model, in its quickest form."""
+    (_, fold), row = next(_folds(split, seed, is_labels)), split.X_test.head(1)
+    model, linear = _early_stopped(fold, seed, is_labels), _linear(fold, seed, is_labels)
+    cells = catboost_frame(row, fold.X_train).to_numpy(object)[0].tolist()
+    boosted = model.predict_proba if is_labels else model.predict
+    return {"catboost": lambda: boosted(cells, thread_count=1), "linear": lambda: linear(row)}
+
+
+def autogluon(
+    folder: Path, split: Split, is_labels: bool, seconds: float, coverage: float
+) -> tuple[Answers, float]:
+    """Its answers after a fit of so many seconds, and the processor seconds that it took."""
+    y, y_test = _targets(split, is_labels)
+    folder.mkdir(parents=True, exist_ok=True)
+    split.X_train.assign(_target=y).to_csv(folder / "train.csv", index=False)
+    split.X_test.to_csv(folder / "test.csv", index=False)
+    problem_type = ("multiclass" if y.max() > 1 else "binary") if is_labels else "regression"
+    subprocess.run(_autogluon_command("fit", folder, problem_type, seconds), check=True)
+    with np.load(folder / "answers.npz") as saved:
+        return _conformal(saved["left_out"], y, saved["test"], y_test, coverage), saved["seconds"]
+
+
+@contextmanager
+def autogluon_server(folder: Path) -> Iterator[Callable[[], object]]:
+    """A call that has the model in this folder answer one row."""
+    command, pipe = _autogluon_command("serve", folder), subprocess.PIPE
+    with subprocess.Popen(command, stdin=pipe, stdout=pipe, bufsize=0) as server:
+
+        def answer() -> None:
+            assert server.stdin
+            assert server.stdout
+            server.stdin.write(b"\n")
+            if not server.stdout.readline():
+                raise RuntimeError("AutoGluon's process ended without an answer.")
+
+        yield answer
+
+
+def _autogluon_command(*arguments: object) -> list[str]:
+    script = Path(__file__).with_name("autogluon_script.py")
+    return [os.environ[AUTOGLUON], "-I", *map(str, (script, *arguments))]
+
+
+def _targets(split: Split, is_labels: bool) -> list[Array]:
+    """Of the training and the test rows, with labels as their numbers."""
+    parts = [split.y_train.to_numpy(), split.y_test.to_numpy()]
+    return [np.searchsorted(np.unique(parts[0]), y) for y in parts] if is_labels else parts
+
+
+def _folds(split: Split, seed: int, is_labels: bool) -> Iterator[tuple[Array, Split]]:
+    """The positions of the training rows that each fold leaves out, and that fold."""
+    X, (y, _) = split.X_train, _targets(split, is_labels)
+    folds = (StratifiedKFold if is_labels else KFold)(_FOLDS, shuffle=True, random_state=seed)
+    for own, held in folds.split(X, y):
+        yield held, Split(X.iloc[own], pd.Series(y[own]), X.iloc[held], pd.Series(y[held]))
+
+
+def _conformal(left_out: Floats, y: Array, test: Floats, y_test: Array, coverage: float) -> Answers:
+    conformal = _sets if left_out.ndim == 2 else _intervals
+    return conformal(left_out, y, test, y_test, coverage * (1 + 1 / len(y)))
 
 
 def _sets(left_out: Floats, y: Array, test: Floats, y_test: Array, level: float) -> Answers:
@@ -79,12 +145,18 @@ def _intervals(left_out: Floats, y: Floats, test: Floats, y_test: Floats, level:
 
 
 def _boosted(fold: Split, seed: int, is_labels: bool) -> Predictor:
+    model = _early_stopped(fold, seed, is_labels)
+    predict = model.predict_proba if is_labels else model.predict
+    return lambda rows: predict(catboost_frame(rows, fold.X_train))
+
+
+def _early_stopped(fold: Split, seed: int, is_labels: bool) -> Any:
     X = fold.X_train
     model = catboost(seed, is_labels, iterations=2000, early_stopping_rounds=100)
+    if len(_categories(X)) > _MOST_CATEGORIES:
+        model.set_params(one_hot_max_size=16)
     held = catboost_frame(fold.X_test, X), fold.y_test
-    model.fit(catboost_frame(X, X), fold.y_train, cat_features=_categories(X), eval_set=held)
-    predict = model.predict_proba if is_labels else model.predict
-    return lambda rows: predict(catboost_frame(rows, X))
+    return model.fit(catboost_frame(X, X), fold.y_train, cat_features=_categories(X), eval_set=held)
 
 
 def _linear(fold: Split, seed: int, is_labels: bool) -> Predictor:

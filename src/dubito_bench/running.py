@@ -65,6 +65,10 @@ def run_suite(
     check_writable(path)
     if not again:
         runs = Results.read(path, schedule).unfinished(runs)
+    unset = {run.variable for run in runs if run.variable and run.variable not in os.environ}
+    for variable in sorted(unset):
+        tell(f"The runs that need {variable} are left out, since it is not set.")
+    runs = [run for run in runs if run.variable not in unset]
     tell(f"{name}, {schedule} schedule: {len(runs)} runs to do.")
     if not runs:
         tell(f"These figures are from {path}. To measure afresh, add --again or another --out.")

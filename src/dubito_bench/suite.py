@@ -44,6 +44,7 @@ class Run:
         needs: The public sets that it reads.
         minutes: A rough cost on one core, for `--list`.
         alone: Whether it times something. Such runs come last, one at a time, on this machine.
+        variable: Of the environment, without which this run is left out.
     """
 
     measure: Callable[..., Figures]
@@ -53,6 +54,7 @@ class Run:
     needs: tuple[str, ...] = ()
     minutes: float = 0.0
     alone: bool = False
+    variable: str | None = None
 
     @property
     def name(self) -> str:

@@ -56,7 +56,7 @@ def test_pairing_cancels_what_the_rows_share():
         factor = {"dubito": 0.81, "linear": 3.24}.get(run.labels["method"], 1.0)
         return {"rmse": 1, "block_losses": list(factor * np.arange(1, 21) * (1 + run.seed))}
 
-    assert "| yeast | 0.900 ± 0.000 | 0.500 ± 0.000 |" in arena.SUITE.report(
+    assert "| yeast | 0.900 ± 0.000 | 0.900 ± 0.000 | 0.500 ± 0.000 |" in arena.SUITE.report(
         results_of(arena.SUITE, figures)
     )
 

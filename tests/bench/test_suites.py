@@ -84,7 +84,7 @@ def test_a_suite_fills_its_tables_plots_and_claims(name, workspace, tmp_path):
     assert len(list(tmp_path.glob("plots/*.png"))) == len(suite.plots)
     page = figures_page(tmp_path, {name: suite}, tmp_path)
     assert "not run" not in (page + tables).lower()
-    assert page.count("| [undecided: 1 of 3 seeds]") == len(SCHEDULES) * len(suite.claims)
+    assert page.count("| [undecided: 1 of 3 seeds]") == len(suite.claims)
 
 
 @pytest.mark.parametrize("name", SAMPLES)

@@ -168,10 +168,6 @@ def _table(results: Results, part: str) -> str:
     return table([_PARTS[part][2], *(name.replace("_", " ") for name in _FIGURES[part])], rows)
 
 
-def _summary(results: Results) -> str:
-    return paragraphs(*(_table(results, part) for part in _PARTS))
-
-
 def _report(results: Results) -> str:
     return paragraphs(
         *(
@@ -181,4 +177,4 @@ def _report(results: Results) -> str:
     )
 
 
-SUITE = Suite("Subgroups, grades and new years", _runs, _report, _summary)
+SUITE = Suite("Subgroups, grades and new years", _runs, _report)

@@ -46,7 +46,25 @@ Each cell is the mean over the fits and its standard error, and is marked if it 
 promise by two standard errors. Coverage should be at least {_COVERAGE}. False alarms should be at
 most the model's own rate, whose mean is in brackets. At most {_FITS_OVER_LIMIT} of the fits may
 exceed `max_error`, and `drift` may raise an alarm on {_DRIFT_ALARMS} of ordinary batches. No file
-may give away a row. [Benchmarks](../docs/benchmarks.md#the-promises) has the method.
+may give away a row.
+"""
+_METHOD = """
+Each fit is at the quick effort, on made-up rows, and is tested on 10,000 new ones. `student`,
+`members` and `plain` fit a table, whose target is nearly noiseless for `members`. `images` and
+`backbone` fit small images. `wrap` has a network that was trained on other rows. `adapted` has one
+that was trained on the fit's own rows, and is calibrated on fresh ones.
+
+With `groups`, half of the variance belongs to the group, and the test rows are of new groups. With
+`weights`, a quarter of the rows weigh five times as much, lie further out and are twice as noisy.
+With `time`, the earlier half of the rows has half the noise.
+
+`max_error` is three quarters of the model's own error, so that it always binds. Accepting nothing
+would keep that promise, so the share accepted is given too. A few fits can agree by luck, so an
+error is never less than the held-out and test rows imply.
+
+A file is searched for an array with an entry for each row, a stored number that is one row's cell
+or target, the name of a category that one row has, and a quantile that equals a row's target. What
+can be inferred from the weights is not tested.
 """
 
 
@@ -233,6 +251,9 @@ def _every_cell(results: Results) -> str:
 def _summary(results: Results) -> str:
     cells = _every_cell(results)
     return paragraphs(
+        "Every route to a model is fitted to made-up rows, with groups, weights and time among "
+        f"its conditions. Coverage should be {_COVERAGE}, and the promised false alarms are in "
+        f"brackets. A share {_FITS_OVER_LIMIT} of the fits may exceed `max_error`.",
         _table(results.by("route", ROUTES)),
         f"Each row pools a route's conditions and tasks. In the whole table, "
         f"{cells.count('**worse**')} cells are worse than their promise by two standard errors. "
@@ -250,6 +271,7 @@ def _report(results: Results) -> str:
     sizes = ", ".join(f"{count:,} for `{condition}`" for condition, count in ROWS.items())
     return paragraphs(
         _ABOUT,
+        _METHOD,
         "### By route",
         _summary(results),
         "### By condition",

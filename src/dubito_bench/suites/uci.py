@@ -140,7 +140,10 @@ def _report(results: Results) -> str:
 
 
 def _summary(results: Results) -> str:
-    return nll_table(_beside(results, "auto"), ("method", ("auto", *_PEERS)), ("table", [*UCI]))
+    return paragraphs(
+        "These are the standard splits, on which all three methods give a predictive density.",
+        nll_table(_beside(results, "auto"), ("method", ("auto", *_PEERS)), ("table", [*UCI])),
+    )
 
 
 def _beside(results: Results, method: str) -> Results:
