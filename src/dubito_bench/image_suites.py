@@ -70,7 +70,8 @@ _HOW_TO_READ = """
 Michaelis et al. Delta certainty is the drop in the mixture's mean top probability from the test
 set. The paper's accuracy of 0.10 at level 1, for every method, suggests a fault in its scaling:
 mild corruptions cost a few points. Our probabilities are calibrated, except those of `nas` at the
-published schedule. `dun` and `auto` have templates of their own.
+published schedule. `dun` and `auto` have templates of their own. Unlike the DUN paper, the
+published schedule trains with Adam and not SGD, and has no ensemble of ResNet-50s.
 
 `batch ms` is processor time in ONNX Runtime on one thread, with the ensemble in the faster of two
 forms, one grouped graph or one network after another. The paper's is on an RTX 2080 Ti. The

@@ -30,7 +30,7 @@ AUTOGLUON = "DUBITO_AUTOGLUON"
 """The variable that names the Python of an environment with AutoGluon."""
 
 _FOLDS = 5
-_MOST_CATEGORIES = 32  # with more columns, CatBoost's statistics of their combinations take too long
+_MOST_CATEGORIES = 32  # with more, CatBoost's statistics of their combinations take too long
 _VALIDATION_FRACTION = 0.15
 _NGBOOST_BATCH = 4_000  # rows for each tree; its exact trees are too slow on all of a large table
 

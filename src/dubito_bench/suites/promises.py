@@ -60,11 +60,11 @@ With `time`, the earlier half of the rows has half the noise.
 
 `max_error` is three quarters of the model's own error, so that it always binds. Accepting nothing
 would keep that promise, so the share accepted is given too. A few fits can agree by luck, so an
-error is never less than the held-out and test rows imply.
+error is never less than the held-out and test rows imply. The pooled rows say more than one cell.
 
 A file is searched for an array with an entry for each row, a stored number that is one row's cell
 or target, the name of a category that one row has, and a quantile that equals a row's target. What
-can be inferred from the weights is not tested.
+can be inferred from the weights is not tested, nor is the ONNX export searched.
 """
 
 

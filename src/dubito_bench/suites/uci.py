@@ -52,7 +52,8 @@ they compare only roughly, and gap splits differ a great deal from one another. 
 settings tuned for each split; ours are not tuned for a split. Those of NGBoost and the deep
 ensemble are as quoted in Matsubara's "Wasserstein Gradient Boosting".
 
-The baselines have three layers and `dun` has ten blocks, all of width 100. Noise depends on the
+The baselines have three layers and `dun` has ten blocks, all of width 100. All train with Adam,
+where the paper had SGD. Noise depends on the
 input at the reduced schedule, and is one level, as in the paper, at the published one. The KL
 term of `bayes` is tempered by 0.1 at the reduced schedule. CatBoost
 (`RMSEWithUncertainty`) and NGBoost stop early on 15% of the training rows, and are not tuned
