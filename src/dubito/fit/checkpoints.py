@@ -26,7 +26,6 @@ from dubito.errors import InputError, warn
 from dubito.fit.training import Stage
 from dubito.nn.conv_network import ImageEmbedding
 from dubito.nn.embedding import TableEmbedding
-from dubito.nn.inputs import default_device
 from dubito.nn.repeats import RepeatedValues
 from dubito.runtime.migrations import lifted_snapshot
 
@@ -125,6 +124,8 @@ class Checkpoints:
 
     def restore(self, name: str, stage: Stage, snapshot: dict[str, Tensor]) -> bool:
         """Carry a fresh `stage` on, or else set its file aside. That may leave it half restored."""
+        # Earlier versions also saved this buffer of a table's embedding.
+        snapshot = {k: v for k, v in snapshot.items() if not k.endswith(".plain_group_of")}
         try:
             if self.inherited and _read(self._path(name))[0] in self.inherited:
                 snapshot = self._checked(lifted_snapshot(snapshot), stage)
@@ -217,7 +218,7 @@ def _identity(data: TrainingSet, options: FitOptions) -> dict[str, Any]:
         "max_latency_ms": options.max_latency_ms and float(options.max_latency_ms),
         "augment": json.loads(json.dumps(options.augment)),
         "bounds": None if options.bounds == "auto" else list(options.bounds),
-        "device": default_device().type,  # each kind has its own random generator
+        "device": torch.get_default_device().type,  # each kind has its own random generator
         "config": json.loads(json.dumps(options.config.to_json())),
     }
     if options.network is not None:

@@ -29,7 +29,7 @@ from dubito.nn.anatomy import Anatomy
 from dubito.nn.augmentation import Augmentation
 from dubito.nn.embedding import TableEmbedding
 from dubito.nn.freezing import freeze
-from dubito.nn.inputs import AsGiven, Rows, StoredRows, as_inputs, default_device
+from dubito.nn.inputs import AsGiven, Rows, StoredRows, as_inputs
 from dubito.nn.outliers import VAE, ImageVAE, TableVAE, TensorVAE
 from dubito.nn.own_network import OwnNetwork
 from dubito.sessions import check_graph
@@ -75,7 +75,7 @@ class OwnProblem(Problem):
             some = data.inputs.take(rows[:EXAMPLE_ROWS])
             others = [some.with_arrays(*(part.numpy() for part in each)) for each in resized]
             problem._check_export(some, others)
-        embedder.to(default_device())
+        embedder.to(torch.get_default_device())
         return problem
 
     @property

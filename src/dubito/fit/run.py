@@ -14,7 +14,6 @@ from dubito.errors import TrainingError
 from dubito.fit.budget import Budget
 from dubito.fit.checkpoints import Checkpoints
 from dubito.fit.training import DivergedError, Stage
-from dubito.nn.inputs import default_device
 from dubito.progress import Progress
 
 SAVE_INTERVAL = 5.0
@@ -61,7 +60,7 @@ class Run:
         return int.from_bytes(hashlib.sha256(f"{self.seed} {purpose}".encode()).digest()[:7])
 
     def generator(self, purpose: str) -> torch.Generator:
-        return torch.Generator(default_device()).manual_seed(self.seed_for(purpose))
+        return torch.Generator(torch.get_default_device()).manual_seed(self.seed_for(purpose))
 
     def note(self, message: str) -> None:
         """Tell the user now, and keep it for the model's record."""

@@ -15,7 +15,6 @@ from dubito.fit.problem import Problem
 from dubito.fit.run import Run
 from dubito.fit.workers import torch_settings
 from dubito.nn.freezing import freeze
-from dubito.nn.inputs import default_device
 from dubito.runtime.latency import STOPWATCH
 from dubito.runtime.model import HeldOut, Model
 from dubito.runtime.record import FitRecord
@@ -52,7 +51,8 @@ def untrained_model(architecture: Architecture, problem: Problem) -> Model:
     few = replace(
         data, inputs=data.inputs.take(rows), **{n: getattr(data, n)[rows] for n in by_row}
     )
-    network = problem.network(architecture, torch.Generator(default_device()).manual_seed(0))
+    generator = torch.Generator(torch.get_default_device()).manual_seed(0)
+    network = problem.network(architecture, generator)
     with torch_settings(torch.device("cpu"), None):
         network, generator = copy.deepcopy(network).cpu(), torch.Generator().manual_seed(0)
         frozen = freeze(network, problem.recipe.draws, generator, data.inputs)

@@ -96,14 +96,11 @@ class Stage(nn.Module, ABC):
 class Batches(nn.Module):
     """Row numbers in batches of one size, shuffled anew for each pass."""
 
-    order: Tensor
-    cursor: Tensor
-
     def __init__(self, n_rows: int, size: int) -> None:
         super().__init__()
         self.size = min(size, n_rows)
-        self.register_buffer("order", torch.arange(n_rows))
-        self.register_buffer("cursor", torch.tensor(n_rows))
+        self.order: Tensor = nn.Buffer(torch.arange(n_rows))
+        self.cursor = nn.Buffer(torch.tensor(n_rows))
 
     def draw(self, generator: torch.Generator) -> Tensor:
         start = int(self.cursor)
@@ -170,12 +167,6 @@ class Training(Stage):
 
     remedy = "Set a lower learning_rate in the config."
 
-    first_nll: Tensor
-    least_nll: Tensor  # after some training; `best_nll` may be the first
-    best_nll: Tensor
-    best_step: Tensor
-    last_check: Tensor
-
     def __init__(
         self,
         network: Network,
@@ -195,11 +186,11 @@ class Training(Stage):
         self.batches = Batches(len(self.training_rows), schedule.batch_size)
         self.optimisers = schedule.optimisers(network)
         self._live, self._averaged = _trained_tensors(network), _trained_tensors(self.averaged)
-        self.register_buffer("best_nll", torch.tensor(self._validate()))
-        self.register_buffer("least_nll", torch.tensor(torch.inf))
-        self.register_buffer("first_nll", self.best_nll.clone())
-        self.register_buffer("best_step", torch.tensor(0))
-        self.register_buffer("last_check", torch.tensor(0))
+        self.best_nll = nn.Buffer(torch.tensor(self._validate()))
+        self.least_nll = nn.Buffer(torch.tensor(torch.inf))  # of the checks after the start
+        self.first_nll = nn.Buffer(self.best_nll.clone())
+        self.best_step = nn.Buffer(torch.tensor(0))
+        self.last_check = nn.Buffer(torch.tensor(0))
 
     def step(self, index: int, done: float) -> None:
         network, rows, steps = self.network, self.training_rows, index + 1
@@ -285,8 +276,6 @@ class TransferSet(NamedTuple):
 class Distillation(Stage):
     """Descends KL(teacher || student). Each fold's teacher has a draw or a member to itself."""
 
-    steps_taken: Tensor
-
     def __init__(
         self,
         network: Network,
@@ -297,7 +286,7 @@ class Distillation(Stage):
         super().__init__(generator)
         self.network, self.transfer, self.batch_size = network, transfer, schedule.batch_size
         self.optimisers = schedule.optimisers(network)
-        self.register_buffer("steps_taken", torch.tensor(0))
+        self.steps_taken = nn.Buffer(torch.tensor(0))
 
     def step(self, index: int, done: float) -> None:
         self.steps_taken.fill_(index + 1)

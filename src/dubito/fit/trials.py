@@ -14,7 +14,6 @@ from dubito.fit.problem import Candidate, Problem
 from dubito.fit.run import Run
 from dubito.fit.training import Distillation, Training, TransferSet
 from dubito.fit.workers import run_each
-from dubito.nn.inputs import default_device
 from dubito.nn.network import Network
 from dubito.runtime.labelled import StandIn
 from dubito.runtime.record import Finalist
@@ -162,7 +161,7 @@ def train_final(problem: Problem, candidate: Candidate, run: Run) -> Trained:
 
 def served(problem: Problem, trial: Trial, seconds: float = 0.0) -> Trained:
     """The network as a trial left it."""
-    generator = torch.Generator(default_device())
+    generator = torch.Generator(torch.get_default_device())
     network = trial.candidate.network(problem, generator).eval().requires_grad_(False)
     return Trained(network, problem, trial.candidate, seconds)
 

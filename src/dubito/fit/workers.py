@@ -21,7 +21,6 @@ from torch.backends import cudnn
 
 from dubito.errors import InputError, warn
 from dubito.fit.run import Run
-from dubito.nn.inputs import default_device
 from dubito.progress import Silent
 
 T = TypeVar("T")
@@ -66,7 +65,7 @@ def torch_settings(device: torch.device, n_jobs: int | None) -> Iterator[None]:
             for flag, value in (("deterministic", True), ("benchmark", False)):
                 stack.callback(setattr, cudnn, flag, getattr(cudnn, flag))
                 setattr(cudnn, flag, value)
-        if device != default_device():  # the context slows every call a little
+        if device != torch.get_default_device():  # the context slows every call a little
             stack.enter_context(device)
         yield
 
@@ -76,7 +75,7 @@ def run_each(run: Run, parts: Mapping[str, Callable[[Run], T]]) -> list[T]:
     results = dict[str, T]()
     if run.executor is not None and len(parts) > 1:
         seconds = (run.deadline - time.monotonic()) / math.ceil(len(parts) / run.workers)
-        there = partial(_remotely, default_device(), torch.get_num_threads(), seconds)
+        there = partial(_remotely, torch.get_default_device(), torch.get_num_threads(), seconds)
         try:
             runs = (Run(run.seed, Silent(), run.checkpoints, name) for name in parts)
             futures = {
@@ -109,7 +108,7 @@ def on_every_core(run: Run, cores: int) -> Iterator[Run]:
 
     Each has one thread, as this one has meanwhile, so the number of cores changes no result.
     """
-    with torch_settings(default_device(), 1), threadpool_limits(1):
+    with torch_settings(torch.get_default_device(), 1), threadpool_limits(1):
         # A daemon, such as a worker of multiprocessing's Pool, may have no children.
         if run.executor is not None or cores == 1 or multiprocessing.current_process().daemon:
             yield run

@@ -76,11 +76,6 @@ class Curvature(NamedTuple):
 class LaplaceLayer(nn.Module):
     """The posterior of a last layer's weights [input and 1, output]."""
 
-    mean: Tensor
-    input_axes: Tensor
-    output_axes: Tensor
-    stds: Tensor  # [input axis, output axis]
-
     def __init__(self, weights: Tensor, curvature: Curvature) -> None:
         super().__init__()
         squared_norm = float(weights[:, : len(curvature.output_axes)].square().sum())
@@ -88,10 +83,11 @@ class LaplaceLayer(nn.Module):
         # wide that every answer is a coin's. So no weight's deviation may pass the norm of all.
         likeliest = prior_precision(curvature.eigenvalues.cpu().numpy(), squared_norm)
         self.precision = max(likeliest, 1 / max(squared_norm, 1.0))
-        self.register_buffer("mean", weights)
-        self.register_buffer("input_axes", curvature.input_axes.float())
-        self.register_buffer("output_axes", curvature.output_axes.float())
-        self.register_buffer("stds", (curvature.eigenvalues + self.precision).rsqrt().float())
+        self.mean = nn.Buffer(weights)
+        self.input_axes = nn.Buffer(curvature.input_axes.float())
+        self.output_axes = nn.Buffer(curvature.output_axes.float())
+        stds = (curvature.eigenvalues + self.precision).rsqrt()  # [input axis, output axis]
+        self.stds = nn.Buffer(stds.float())
 
     def frozen(self, draws: int, generator: torch.Generator) -> FrozenDense:
         """Draws come in opposite pairs, so that so few do not move the mean."""

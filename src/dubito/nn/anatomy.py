@@ -16,7 +16,6 @@ import torch
 from torch import Tensor, nn
 
 from dubito.architecture import ACTIVATIONS, Layer, OwnArchitecture, Site
-from dubito.nn.inputs import default_device
 from dubito.nn.program import INPUT, LENGTH, ROWS, Call, Program, Ref
 
 DROPOUTS = ("dropout", "feature_dropout")
@@ -220,9 +219,9 @@ def resized(
     A narrower layer keeps the channels that weigh most in the next. A wider one gains channels that
     the next does not read yet, so its function stays (Chen, Goodfellow and Shlens, 2016).
     """
-    program, ranks = anatomy.program, {}
-    tensors = {k: v.detach().to(default_device(), copy=True) for k, v in program.tensors.items()}
-    tensors[INPUT] = anatomy.weight.T.to(default_device())  # [out, in], under a name that is free
+    program, device, ranks = anatomy.program, torch.get_default_device(), {}
+    tensors = {k: v.detach().to(device, copy=True) for k, v in program.tensors.items()}
+    tensors[INPUT] = anatomy.weight.T.to(device)  # [out, in], under a name that is free
     for i, (layer, wanted) in enumerate(zip(anatomy.layers, architecture.layers, strict=False)):
         if layer.feeds is None:
             continue

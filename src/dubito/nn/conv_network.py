@@ -31,17 +31,14 @@ _MOST_TAPS = 4  # blocks whose channel means go to the novelty score
 class ImageEmbedding(nn.Module):
     """Standardises each colour."""
 
-    centre: Tensor  # [channel, 1, 1]
-    scale: Tensor
-
     def __init__(self, images: EncodedImages) -> None:
         super().__init__()
         self.shape = images.shape
         sample = images.take(slice(None, None, 1 + len(images) // _IMAGES_FOR_STATISTICS))
         pixels = ImageStore(sample).take(torch.arange(len(sample))).pixels
         std, mean = torch.std_mean(pixels, (0, 2, 3))
-        self.register_buffer("centre", mean[:, None, None])
-        self.register_buffer("scale", 1 / std.clamp(min=0.01)[:, None, None])
+        self.centre = nn.Buffer(mean[:, None, None])  # [channel, 1, 1]
+        self.scale = nn.Buffer(1 / std.clamp(min=0.01)[:, None, None])
 
     def forward(self, images: ImageTensors) -> Tensor:
         return (images.pixels - self.centre) * self.scale
@@ -237,15 +234,12 @@ class _NormedConv(nn.Module):
 class _FrozenConv(nn.Module):
     """Copies of a convolution. One copy of the weights, or of the input, is broadcast."""
 
-    weight: Tensor  # [copy * out, in, kernel, kernel]
-    bias: Tensor
-
     def __init__(self, weight: Tensor, bias: Tensor, like: Conv) -> None:
         super().__init__()
         self.copies, self.stride = len(weight), like.stride
         self.padding = like.padded * (weight.shape[-1] // 2)
-        self.register_buffer("weight", weight.flatten(0, 1).contiguous())
-        self.register_buffer("bias", bias.flatten().contiguous())
+        self.weight: Tensor = nn.Buffer(weight.flatten(0, 1).contiguous())  # [copy * out, in, ...]
+        self.bias: Tensor = nn.Buffer(bias.flatten().contiguous())
 
     def forward(self, x: Tensor, *_: object) -> Tensor:
         weight, bias, groups = self.weight, self.bias, x.shape[1] // self.weight.shape[1]

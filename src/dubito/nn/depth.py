@@ -22,14 +22,12 @@ class DepthPosterior(nn.Module):
     training rows. They are per row and to be maximised.
     """
 
-    log_prior: Tensor
-
     def __init__(self, max_depth: int, *, prior: DepthPrior = "uniform") -> None:
         super().__init__()
         if prior not in _PRIOR_RATIOS:
             raise ValueError(f"prior must be 'uniform' or 'decaying', but is {prior!r}.")
         log_prior = torch.arange(max_depth + 1) * math.log(_PRIOR_RATIOS[prior])
-        self.register_buffer("log_prior", log_prior.log_softmax(0))
+        self.log_prior = nn.Buffer(log_prior.log_softmax(0))
         # From a uniform start, many allowed blocks would starve the shallow exits of gradient.
         self.logits = nn.Parameter(log_prior)
 

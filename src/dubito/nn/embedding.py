@@ -15,6 +15,7 @@ from dubito.architecture import Shape
 from dubito.arrays import Floats
 from dubito.data.encoded import UNSEEN, EncodedTable
 from dubito.nn.inputs import TableTensors
+from dubito.nn.layers import float_buffer, index_buffer
 from dubito.nn.repeats import RepeatedValues
 from dubito.nn.terms import TermVectors
 
@@ -38,53 +39,36 @@ class TableEmbedding(nn.Module):
     Nothing here is trained, but for `trained` terms. Without those, a text has its components.
     """
 
-    gappy: Tensor  # [flag] numbers that had a missing cell
-    level_columns: Tensor  # [level]
-    levels: Tensor  # [level]
-    ramp_columns: Tensor  # [ramp]
-    ramp_starts: Tensor  # [ramp]
-    ramp_slopes: Tensor  # [ramp]
-    centre: Tensor  # [feature]
-    scale: Tensor  # [feature]
-    groups: Tensor  # [feature] the same number for a category's levels, or for a column's ramps
-    plain_group_of: Tensor  # [group] itself or, for a column's ramps, that column
-
     def __init__(self, table: EncodedTable, bins: int, trained: TermVectors | None = None) -> None:
         super().__init__()
         terms = table.layout.terms
         self.terms = trained or (TermVectors(terms) if terms and terms.texts else None)
         gappy = np.flatnonzero(np.isnan(table.numbers).any(axis=0))
         sample = table.take(slice(None, None, 1 + len(table) // _ROWS_FOR_STATISTICS))
-        self.n_numbers, self.n_categories = table.numbers.shape[1], table.codes.shape[1]
-        bins = min(bins, _MOST_PIECES // max(self.n_numbers, 1))
+        n_numbers = table.numbers.shape[1]
+        bins = min(bins, _MOST_PIECES // max(n_numbers, 1))
         knots = [_knots(column, bins) for column in np.nan_to_num(sample.numbers).T]
         n_ramps = np.array([len(column) - 1 for column in knots], dtype=np.int64)
         n_levels = np.array(table.layout.cardinalities, dtype=np.int64) - 1
-        first = self.n_numbers + len(gappy)
+        first = n_numbers + len(gappy)
         of_terms = slice(first, first + (self.terms.width if self.terms else 0))
         plain_sizes = np.r_[np.ones(of_terms.stop, dtype=np.int64), n_levels]
         self.plain_width, self.plain_groups = int(plain_sizes.sum()), len(plain_sizes)
         sizes = np.r_[plain_sizes, n_ramps[n_ramps > 0]]
         self.width, self.n_groups = int(sizes.sum()), len(sizes)
 
-        indices = {
-            "gappy": gappy,
-            "level_columns": np.repeat(np.arange(len(n_levels)), n_levels),
-            "levels": [UNSEEN + 1 + level for count in n_levels for level in range(count)],
-            "ramp_columns": np.repeat(np.arange(self.n_numbers), n_ramps),
-            "groups": np.repeat(np.arange(len(sizes)), sizes),
-            "plain_group_of": np.r_[np.arange(self.plain_groups), np.flatnonzero(n_ramps)],
-        }
-        values = {
-            "ramp_starts": [start for column in knots for start in column[:-1]],
-            "ramp_slopes": [1 / step for column in knots for step in np.diff(column)],
-            "centre": np.zeros(self.width),
-            # A column's ramps together vary about as much as one standardised number.
-            "scale": np.r_[np.ones(self.plain_width), 2 / np.sqrt(np.repeat(n_ramps, n_ramps))],
-        }
-        for arrays, dtype in ((indices, torch.int64), (values, torch.float32)):
-            for name, array in arrays.items():
-                self.register_buffer(name, torch.tensor(array, dtype=dtype))
+        self.gappy = index_buffer(gappy)  # [flag] the numbers that had a missing cell
+        self.level_columns = index_buffer(np.repeat(np.arange(len(n_levels)), n_levels))  # [level]
+        self.levels = index_buffer([UNSEEN + 1 + i for count in n_levels for i in range(count)])
+        self.ramp_columns = index_buffer(np.repeat(np.arange(n_numbers), n_ramps))  # [ramp]
+        self.ramp_starts = float_buffer([start for column in knots for start in column[:-1]])
+        self.ramp_slopes = float_buffer([1 / step for column in knots for step in np.diff(column)])
+        # [feature] the same number for a category's levels, or for a column's ramps
+        self.groups = index_buffer(np.repeat(np.arange(len(sizes)), sizes))
+        self.centre = float_buffer(np.zeros(self.width))
+        # A column's ramps together vary about as much as one standardised number.
+        ramp_scales = 2 / np.sqrt(np.repeat(n_ramps, n_ramps))
+        self.scale = float_buffer(np.r_[np.ones(self.plain_width), ramp_scales])
         self.scale[of_terms] = 1.0 if trained else _TEXT_SCALE
         with torch.no_grad():
             self.centre = self(TableTensors.of(sample)).flatten(0, -2).mean(0) / self.scale

@@ -73,7 +73,6 @@ class FittedModule(nn.Module):
     also limits the noise of a long-tailed target, which that target's mean depends on.
     """
 
-    weights: Tensor  # [component]
     shifts: Tensor | None  # [class]
 
     def __init__(self, model: Model, module: bytes) -> None:
@@ -84,7 +83,7 @@ class FittedModule(nn.Module):
         shifts = getattr(task, "shifts", None)  # of the classes, or of a histogram's bins
         self.factor = math.exp(getattr(task, "shift", 0.0))  # of a rate
         self.register_buffer("shifts", None if shifts is None else torch.tensor(shifts).float())
-        self.register_buffer("weights", torch.tensor(model.network.component_weights).float())
+        self.weights = nn.Buffer(torch.tensor(model.network.component_weights).float())
         self.eval()
 
     def forward(self, *inputs: Tensor) -> Tensor:

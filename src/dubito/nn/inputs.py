@@ -14,11 +14,6 @@ from dubito.data.tensor_rows import EncodedTensors
 _MOST_RESIDENT_BYTES = 1 << 30
 
 
-def default_device() -> torch.device:
-    """Where new tensors go. An older `torch.get_default_device` overlooks `with device:`."""
-    return torch.empty(0).device
-
-
 class TableTensors(NamedTuple):
     """An `EncodedTable` as tensors."""
 
@@ -76,7 +71,7 @@ class ImageStore:
     """Images that stay uint8 until they are batched: on the device if they fit, else in place."""
 
     def __init__(self, images: EncodedImages) -> None:
-        self.images, self.device = images, default_device()
+        self.images, self.device = images, torch.get_default_device()
         height, width, channels = images.shape
         fits = len(images) * height * width * channels <= _MOST_RESIDENT_BYTES
         if self.device.type == "cpu" and isinstance(images.pixels, np.memmap):

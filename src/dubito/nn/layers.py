@@ -11,6 +11,7 @@ from functools import cache
 from typing import Self, final
 
 import torch
+from numpy.typing import ArrayLike
 from torch import Tensor, nn
 from torch.nn import functional
 
@@ -109,17 +110,14 @@ class Conv(nn.Module):
 class Norm(nn.Module):
     """Batch norm over as many of its channels as the input has."""
 
-    running_mean: Tensor
-    running_var: Tensor
-
     EPSILON = 1e-5
 
     def __init__(self, channels: int) -> None:
         super().__init__()
         self.scale = nn.Parameter(torch.ones(channels))
         self.shift = nn.Parameter(torch.zeros(channels))
-        self.register_buffer("running_mean", torch.zeros(channels))
-        self.register_buffer("running_var", torch.ones(channels))
+        self.running_mean = nn.Buffer(torch.zeros(channels))
+        self.running_var = nn.Buffer(torch.ones(channels))
 
     def forward(self, x: Tensor) -> Tensor:
         parts = (self.running_mean, self.running_var, self.scale, self.shift)
@@ -161,6 +159,16 @@ class ChannelDropout(nn.Module):
         if self.rate:
             self.masks = dropout_mask((draws, *self.shape), self.rate, generator)
         return self
+
+
+def float_buffer(values: ArrayLike) -> Tensor:
+    """A float32 copy that a module keeps as a buffer."""
+    return nn.Buffer(torch.tensor(values, dtype=torch.float32))
+
+
+def index_buffer(values: ArrayLike) -> Tensor:
+    """An int64 copy that a module keeps as a buffer."""
+    return nn.Buffer(torch.tensor(values, dtype=torch.int64))
 
 
 def tiled(x: Tensor, channels: int) -> Tensor:

@@ -104,17 +104,14 @@ class Particles(nn.Module):
 class FrozenDense(nn.Module):
     """Fixed draws of a `Dense`: weights [member, draw, in, out], biases [member, draw, 1, out]."""
 
-    weight: Tensor
-    bias: Tensor
-    wide_weight: Tensor
-    wide_bias: Tensor
-
     def __init__(self, weight: Tensor, bias: Tensor) -> None:
         super().__init__()
         self.members, self.draws = weight.shape[:2]
-        for name, part in (("weight", weight), ("bias", bias.expand(-1, self.draws, -1, -1))):
-            self.register_buffer(name, part[:, None].contiguous())
-            self.register_buffer(f"wide_{name}", part[0].transpose(0, 1).flatten(1).contiguous())
+        bias = bias.expand(-1, self.draws, -1, -1)
+        self.weight = nn.Buffer(weight[:, None].contiguous())
+        self.bias = nn.Buffer(bias[:, None].contiguous())
+        self.wide_weight = nn.Buffer(weight[0].transpose(0, 1).flatten(1).contiguous())
+        self.wide_bias = nn.Buffer(bias[0].transpose(0, 1).flatten(1).contiguous())
 
     def forward(self, x: Tensor, *_: object) -> Tensor:
         """The draw axis stays 1 until a layer has several, so all before that layer runs once."""

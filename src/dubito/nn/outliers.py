@@ -110,19 +110,15 @@ class TableVAE(VAE):
 class TensorVAE(VAE):
     """For rows of any shape. It subsamples a large row, and upsamples what it decodes."""
 
-    centre: Tensor
-    low: Tensor
-    high: Tensor
-
     def __init__(self, sample: Tensor, width: int, generator: torch.Generator) -> None:
         super().__init__()
         self.strides = [1] * (sample.ndim - 1)
         while (shape := self._thinned(sample).shape[1:]).numel() > _MOST_VALUES:
             self.strides[shape.index(max(shape))] *= 2
         values = self._thinned(sample).float()
-        self.register_buffer("centre", values.mean(0))
-        self.register_buffer("low", values.min())
-        self.register_buffer("high", values.max())
+        self.centre = nn.Buffer(values.mean(0))
+        self.low = nn.Buffer(values.min())
+        self.high = nn.Buffer(values.max())
         self.scale = float((values - self.centre).std()) or 1.0
         latents = min(shape.numel(), _LATENTS)
         self.encoder = _mlp(shape.numel(), width, 2 * latents, generator)

@@ -8,6 +8,7 @@ from torch import Tensor, nn
 
 from dubito.data.encoded import EncodedTable
 from dubito.nn.inputs import TableTensors
+from dubito.nn.layers import float_buffer, index_buffer
 
 _FEWEST_DISTINCT = 32  # for fewer, a few ramps or splits tell all the values apart
 _FEWEST_ROWS, _MOST_VALUES = 10, 1_024
@@ -23,9 +24,6 @@ class RepeatedValues(nn.Module):
     A column's outermost values get none, since dates past the training period are held there.
     """
 
-    columns: Tensor  # [value]
-    values: Tensor  # [value]
-
     def __init__(self, table: EncodedTable) -> None:
         super().__init__()
         found = []
@@ -38,8 +36,8 @@ class RepeatedValues(nn.Module):
             if len(values) >= _FEWEST_DISTINCT and len(common) >= _FEWEST_REPEATED:
                 found += [(-counts[i], j, values[i]) for i in common]
         kept = sorted(found)[:_MOST_VALUES]
-        self.register_buffer("columns", torch.tensor([j for _, j, _ in kept], dtype=torch.int64))
-        self.register_buffer("values", torch.tensor([v for *_, v in kept], dtype=torch.float32))
+        self.columns = index_buffer([j for _, j, _ in kept])  # [value]
+        self.values = float_buffer([value for *_, value in kept])
 
     def __len__(self) -> int:
         return len(self.values)

@@ -24,6 +24,7 @@ from dubito.arrays import Floats
 from dubito.data.encoded import EncodedTable
 from dubito.nn.embedding import soften
 from dubito.nn.inputs import TableTensors
+from dubito.nn.layers import float_buffer, index_buffer
 from dubito.nn.likelihoods import Categorical, Histogram, Likelihood
 
 UNITS = 8
@@ -35,9 +36,6 @@ _KNOT_LEVELS = np.r_[0, ndtr(np.linspace(-2.4, 2.4, 13)), 1]  # finest in the ta
 class StatedEffects(nn.Module):
     """Hides the stated columns from a network, and then puts them into its outputs."""
 
-    is_free: Tensor  # [number] 0 for a stated column
-    exposure: Tensor  # [1] its position among the numbers, or empty
-
     def __init__(
         self,
         table: EncodedTable,
@@ -48,9 +46,9 @@ class StatedEffects(nn.Module):
     ) -> None:
         super().__init__()
         layout, self.outputs = table.layout, outputs
-        self.register_buffer("is_free", torch.as_tensor(layout.is_free).float(), persistent=False)
-        exposure = [] if layout.exposure is None else [layout.exposure]
-        self.register_buffer("exposure", torch.tensor(exposure).long(), persistent=False)
+        self.is_free = nn.Buffer(torch.as_tensor(layout.is_free).float(), persistent=False)
+        exposure = [] if layout.exposure is None else [layout.exposure]  # among the numbers
+        self.exposure = nn.Buffer(torch.tensor(exposure).long(), persistent=False)
         columns = np.flatnonzero(layout.directions)
         knots = {int(i): _knots(table.numbers[:, i]) for i in columns}
         self.units, self.extra_outputs = None, 0
@@ -84,17 +82,6 @@ class StatedEffects(nn.Module):
 class _MonotoneUnits(nn.Module):
     """A ramp rises from 0 to 1 between two knots, so past the outermost knots nothing changes."""
 
-    columns: Tensor  # [ramp] its position among the numbers
-    owners: Tensor  # [ramp] its position among the monotone columns
-    starts: Tensor  # [ramp]
-    steepness: Tensor  # [ramp]
-    centres: Tensor  # [ramp]
-    lengths: Tensor  # [ramp, 1]
-    directions: Tensor  # [ramp, 1]
-    bends: Tensor  # [unit] 1 if it is convex, and -1 if it is concave
-    to_location: Tensor  # [output]
-    to_others: Tensor  # [output]
-
     def __init__(
         self,
         table: EncodedTable,
@@ -110,25 +97,23 @@ class _MonotoneUnits(nn.Module):
         starts = np.concatenate([each[:-1] for each in knots.values()])
         stops = np.concatenate([each[1:] for each in knots.values()])
         risen = (np.nan_to_num(table.numbers[:, columns]) - starts) / (stops - starts)
-        is_first = np.arange(outputs) == 0
+        lengths = soften(torch.as_tensor(stops)) - soften(torch.as_tensor(starts))
+        self.columns = index_buffer(columns)  # [ramp] among the numbers
+        self.owners = index_buffer(np.repeat(np.arange(len(knots)), counts))  # among the `knots`
+        self.starts = float_buffer(starts)
+        self.steepness = float_buffer(1 / (stops - starts))
+        self.centres = float_buffer(risen.clip(0, 1).mean(axis=0))
+        self.lengths = nn.Buffer(lengths.float()[:, None])  # [ramp, 1]
+        self.directions = float_buffer(np.array(table.layout.directions)[columns, None])
+        self.bends = float_buffer((-1) ** np.arange(UNITS))  # [unit] 1 if convex, -1 if concave
+
         # The first logit is that of the first label. The noise may follow a monotone column only
         # where the mean does not depend on it.
+        is_first = np.arange(outputs) == 0
         sign = -1 if isinstance(likelihood, Categorical) else 1
         has_own_noise = not isinstance(likelihood, Categorical | Histogram)
-        self.register_buffer("columns", torch.as_tensor(columns))
-        self.register_buffer("owners", torch.as_tensor(np.repeat(np.arange(len(knots)), counts)))
-        for name, values in {
-            "starts": starts,
-            "steepness": 1 / (stops - starts),
-            "centres": risen.clip(0, 1).mean(axis=0),
-            "directions": np.array(table.layout.directions)[columns, None],
-            "bends": (-1) ** np.arange(UNITS),
-            "to_location": sign * is_first / UNITS**0.5,
-            "to_others": has_own_noise * ~is_first / UNITS**0.5,
-        }.items():
-            self.register_buffer(name, torch.tensor(values, dtype=torch.float32))
-        lengths = soften(torch.as_tensor(stops)) - soften(torch.as_tensor(starts))
-        self.register_buffer("lengths", lengths.float()[:, None])
+        self.to_location = float_buffer(sign * is_first / UNITS**0.5)  # [output]
+        self.to_others = float_buffer(has_own_noise * ~is_first / UNITS**0.5)
 
         noise = torch.randn(members, len(knots), UNITS, generator=generator)
         self.slopes = nn.Parameter(0.3 * noise.abs() / len(knots) ** 0.5)

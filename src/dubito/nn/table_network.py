@@ -96,8 +96,6 @@ class GatedColumns(nn.Module):
     A trained gate scales each column, so that a sparsity penalty can shut useless ones.
     """
 
-    groups: Tensor  # [feature] the gate of each
-
     def __init__(
         self,
         embedding: TableEmbedding,
@@ -109,7 +107,7 @@ class GatedColumns(nn.Module):
         super().__init__()
         self.gates = nn.Parameter(torch.ones(members, embedding.n_groups))
         self.gates.data[:, embedding.plain_groups :] = _RAMP_GATE
-        self.register_buffer("groups", embedding.groups, persistent=False)
+        self.groups = nn.Buffer(embedding.groups, persistent=False)  # [feature] the gate of each
         gain = 0.6 * (embedding.width / embedding.n_groups) ** 0.5  # a group counts as one input
         self.linear = Linear(
             embedding.width, width, members=members, gain=gain, generator=generator

@@ -48,15 +48,12 @@ class TermVectors(nn.Module):
     like it. Each member has its own, or one fold would learn from the rows of another.
     """
 
-    weights: Tensor  # [id]
-    is_own: Tensor  # [id]
-    axes: Tensor  # [id, component]
-    owners: Tensor  # [slot]
-
     def __init__(self, layout: TermLayout, outputs: int = 0, members: int = 1) -> None:
         super().__init__()
-        for name in ("weights", "is_own", "axes", "owners"):
-            self.register_buffer(name, torch.as_tensor(getattr(layout, name)), persistent=False)
+        self.weights = nn.Buffer(torch.as_tensor(layout.weights), persistent=False)  # [id]
+        self.is_own = nn.Buffer(torch.as_tensor(layout.is_own), persistent=False)  # [id]
+        self.axes = nn.Buffer(torch.as_tensor(layout.axes), persistent=False)  # [id, component]
+        self.owners = nn.Buffer(torch.as_tensor(layout.owners), persistent=False)  # [slot]
         self.bags, self.members, self.is_trained = len(layout.bags), members, bool(outputs)
         ids, self.width = layout.axes.shape
         if self.is_trained:
@@ -93,16 +90,12 @@ class TermVectors(nn.Module):
 class _FrozenVectors(nn.Module):
     """The same function on every slot, in operators that ONNX has."""
 
-    weights: Tensor  # [id, 1]
-    bags: Tensor  # [slot, bag] one-hot
-    vectors: Tensor  # [id, member * feature]
-
     def __init__(self, weights: Tensor, owners: Tensor, vectors: Tensor, members: int) -> None:
         super().__init__()
         self.members = members
-        self.register_buffer("weights", weights[:, None])
-        self.register_buffer("bags", functional.one_hot(owners).float())
-        self.register_buffer("vectors", vectors.contiguous())
+        self.weights = nn.Buffer(weights[:, None])  # [id, 1]
+        self.bags = nn.Buffer(functional.one_hot(owners).float())  # [slot, bag]
+        self.vectors = nn.Buffer(vectors.contiguous())  # [id, member * feature]
 
     def forward(self, terms: Tensor) -> Tensor:
         weights = functional.embedding(terms, self.weights).squeeze(2)

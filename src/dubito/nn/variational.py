@@ -16,7 +16,6 @@ import numpy as np
 import torch
 from torch import Tensor, fx, nn
 
-from dubito.nn.inputs import default_device
 from dubito.nn.layers import Conv, Linear
 
 ConvNd: TypeAlias = nn.Conv1d | nn.Conv2d | nn.Conv3d
@@ -148,7 +147,7 @@ class VariationalLinear(Variational):
             *(layer.in_features, layer.out_features, bias is not None, weight.device, weight.dtype),
             prior_std=prior_std_around(weight) if prior_std is None else prior_std,
             initial_std=initial_std,
-            generator=torch.Generator(default_device()),  # its draws are overwritten
+            generator=torch.Generator(torch.get_default_device()),  # its draws are overwritten
         )
         variational.mean.weight.data[:] = weight.T
         variational.mean.bias.data[:] = 0 if bias is None else bias.detach()
@@ -225,7 +224,7 @@ class VariationalConv(Variational):
             layer,
             prior_std=prior_std_around(weight) if prior_std is None else prior_std,
             initial_std=initial_std,
-            generator=torch.Generator(default_device()),  # its draws are overwritten
+            generator=torch.Generator(torch.get_default_device()),  # its draws are overwritten
         )
         variational.to(weight).mean.weight.data[:] = weight
         if variational.bias is not None and layer.bias is not None:

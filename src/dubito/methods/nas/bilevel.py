@@ -8,7 +8,7 @@ from itertools import chain, islice, repeat
 from typing import NamedTuple, final
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from dubito.architecture import Architecture
 from dubito.fit.problem import Problem
@@ -77,9 +77,6 @@ class Search(Stage):
 
     remedy = "Set a lower learning_rate in the config."
 
-    balance: Tensor  # the default alpha and gamma; NaN until the warm-up ends
-    history: Tensor  # [point, sums of the three terms and the entropy, then their count]
-
     def __init__(
         self, problem: Problem, space: Space, outliers: Batch, generator: torch.Generator
     ) -> None:
@@ -92,8 +89,9 @@ class Search(Stage):
         self.training_batches = Batches(len(self.training_rows), size)
         self.validation_batches = Batches(len(self.validation_rows), size)
         self.outlier_batches = Batches(len(outliers[0]), size // 2)
-        self.register_buffer("balance", torch.tensor(torch.nan))
-        self.register_buffer("history", torch.zeros(_HISTORY_POINTS, 5))
+        self.balance = nn.Buffer(torch.tensor(torch.nan))  # the default alpha and gamma, once set
+        # [point, sums of the three terms and the entropy, then their count]
+        self.history = nn.Buffer(torch.zeros(_HISTORY_POINTS, 5))
 
         steered = (1 - recipe.warm_up) * recipe.search_steps
         self.steps_per_update = (

@@ -99,14 +99,13 @@ def _at_exits(shape: Architecture) -> list[int]:
 class Controller(nn.Module):
     """Turns a trainable vector into a distribution over the options of each decision."""
 
-    exists: Tensor  # [decision, option]; decisions with fewer options are padded
-
     def __init__(
         self, option_counts: Sequence[int], generator: torch.Generator, start: Choices = ()
     ) -> None:
         super().__init__()
         counts = torch.tensor(option_counts)
-        self.register_buffer("exists", torch.arange(max(option_counts)) < counts[:, None])
+        # [decision, option], since decisions with fewer options are padded
+        self.exists = nn.Buffer(torch.arange(max(option_counts)) < counts[:, None])
         self.z = nn.Parameter(torch.randn(1, _WIDTHS[0], generator=generator))
         self.body = nn.Sequential()
         for shape in pairwise(_WIDTHS):
