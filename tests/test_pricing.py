@@ -201,7 +201,7 @@ def test_an_exposure_is_not_a_weight_too():
 def test_a_checkpoint_is_not_resumed_under_other_directions(tmp_path):
     X, _, y = policies(100, 0)
     model = Classifier(**BRIEF, monotone={"age": 1}, checkpoint_dir=tmp_path).fit(X, y["labels"])
-    with pytest.raises(InputError, match="other data"):
+    with pytest.raises(InputError, match="other monotone directions"):
         model.set_params(monotone={"age": -1}).fit(X, y["labels"])
 
 

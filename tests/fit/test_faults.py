@@ -12,11 +12,12 @@ import pytest
 from sklearn.base import clone
 
 from dubito import Config, Regressor
+from dubito.config import FitOptions
 from dubito.data.targets import Quantity
 from dubito.data.training import TrainingSet
 from dubito.errors import DubitoWarning, InputError, TrainingError
 from dubito.fit import run as runner
-from dubito.fit.checkpoints import FORMAT, locked
+from dubito.fit.checkpoints import FORMAT, Checkpoints, locked
 from dubito.fit.training import DivergedError, Stage
 from dubito.progress import Silent
 
@@ -153,6 +154,32 @@ def test_a_foreign_or_damaged_checkpoint_is_refused(fit, values, labels, tmp_pat
     manifest.write_text(json.dumps(json.loads(manifest.read_text()) | {"format": FORMAT + 1}))
     with pytest.raises(InputError, match="Upgrade"):
         fit(values, "plain", options=options, epochs=1)
+
+
+@pytest.mark.parametrize(
+    ("other", "cause"),
+    [
+        ({"monotone": {"a": -1}}, "other monotone directions"),
+        ({"monotone": None}, "other monotone directions"),
+        ({"exposure": None}, "another exposure"),
+        ({"column_types": {"b": "ignore"}}, "other data.* column_types"),
+    ],
+)
+def test_a_refusal_names_the_setting_that_changed_the_rows(make_table, tmp_path, other, cause):
+    def opened(**changes):
+        X, y = make_table(50, 0)
+        X, stated = X.assign(years=1 + X["a"] ** 2), {"monotone": {"a": 1}, "exposure": "years"}
+        data = TrainingSet.prepare(X, y**2, target_type=Quantity, **stated | changes)
+        return Checkpoints.open(tmp_path, data, FitOptions(), Silent().note)
+
+    opened().save("training", {})
+    with pytest.raises(InputError, match=f"made with {cause}"):
+        opened(**other)
+    manifest = tmp_path / "checkpoint.json"
+    saved = json.loads(manifest.read_text())
+    del saved["monotone"], saved["exposure"]  # an earlier version saved neither
+    manifest.write_text(json.dumps(saved))
+    assert opened().load("training") == {}
 
 
 @pytest.mark.slow

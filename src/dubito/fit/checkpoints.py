@@ -34,6 +34,14 @@ FORMAT = 3
 _MANIFEST, _LOCK, _ASIDE = "checkpoint.json", "checkpoint.lock", "set-aside"
 _ROUNDING = 1e-4  # by which two machines may differ, as a share of a value
 _REMEDY = "Name an empty checkpoint directory, or delete this one, to start again."
+_CAUSES = {
+    "data": "other data, weights, groups or times, or with another way to read them, such as "
+    "column_types, missing, image_size or backbone",
+    "monotone": "other monotone directions",
+    "exposure": "another exposure",
+    "network": "another network",
+    "teachers": "other teachers",
+}
 
 
 @contextmanager
@@ -73,9 +81,9 @@ class Checkpoints:
         cls, folder: Path, data: TrainingSet, options: FitOptions, note: Callable[[str], None]
     ) -> Self:
         """Start a checkpoint, or take up the one that the same data and settings left."""
-        identity, manifest = _identity(data, options), folder / _MANIFEST
+        identity, stated, manifest = _identity(data, options), _stated(data), folder / _MANIFEST
         if manifest.exists() and not _is_abandoned(manifest):
-            saved = _matching(manifest, identity)
+            saved = _matching(manifest, identity, stated)
         else:
             _prepare_folder(manifest)
             saved = {"format": FORMAT, "seed": fresh_seed()} | identity
@@ -87,7 +95,7 @@ class Checkpoints:
                 "that still applies, and does the rest again."
             )
         kept = {name: saved[name] for name in ("likelihood", "inherited") if name in saved}
-        fields = {"format": FORMAT} | identity | kept
+        fields = {"format": FORMAT} | identity | stated | kept
         write_atomically(manifest, json.dumps(fields, indent=2).encode())
         digest = hashlib.sha256(json.dumps(identity, sort_keys=True).encode()).hexdigest()
         checkpoints = cls(folder, identity["seed"], identity=digest, **kept)
@@ -231,6 +239,18 @@ def _identity(data: TrainingSet, options: FitOptions) -> dict[str, Any]:
     return identity if options.seed is None else identity | {"seed": int(options.seed)}
 
 
+def _stated(data: TrainingSet) -> dict[str, Any]:
+    """Settings that the digest of the data covers. They are saved only for a refusal to name."""
+    if data.inputs.table is None:
+        return {}
+    layout = data.inputs.table.layout
+    directions = zip(layout.number_sources, layout.directions, strict=False)
+    return {
+        "monotone": {name: int(direction) for name, direction in directions if direction},
+        "exposure": None if layout.exposure is None else layout.number_sources[layout.exposure],
+    }
+
+
 def _weights_digest(network: nn.Module) -> str:
     digest = hashlib.sha256(repr(network).encode())
     for tensor in network.state_dict().values():
@@ -258,7 +278,7 @@ def _is_abandoned(manifest: Path) -> bool:
     return is_ours and not any(manifest.parent.glob("*.stage"))
 
 
-def _matching(manifest: Path, identity: dict[str, Any]) -> dict[str, Any]:
+def _matching(manifest: Path, identity: dict[str, Any], stated: dict[str, Any]) -> dict[str, Any]:
     """The saved manifest, unless it is that of another fit."""
     try:
         saved: dict[str, Any] = json.loads(manifest.read_bytes())
@@ -273,9 +293,9 @@ def _matching(manifest: Path, identity: dict[str, Any]) -> dict[str, Any]:
     for name, value in (dict.fromkeys(("network", "classes", "teachers")) | identity).items():
         # An earlier version had another digest of the same data, so its stages are checked instead.
         if saved.get(name) != value and (name != "data" or version == FORMAT):
-            causes = {"data": "other data", "network": "another network"}
-            causes["teachers"] = "other teachers"
-            cause = causes.get(name, f"{name} {saved.get(name)}, not {value}")
+            if name == "data":
+                name = next((k for k, v in stated.items() if saved.get(k, v) != v), name)
+            cause = _CAUSES.get(name, f"{name} {saved.get(name)}, not {value}")
             raise InputError(
                 f"The checkpoint in {manifest.parent} was made with {cause}. {_REMEDY}"
             )
