@@ -6,8 +6,8 @@ from torch.utils.flop_counter import FlopCounterMode
 
 from dubito.architecture import Architecture, ConvBlock, Layer
 from dubito.data.encoded import EncodedImages
-from dubito.fit import templates
 from dubito.fit.budget import multiply_adds
+from dubito.fit.images import chain_template, joint_template
 from dubito.nn.conv_network import ConvNetwork, ImageEmbedding
 from dubito.nn.inputs import ImageTensors
 from dubito.nn.likelihoods import Categorical
@@ -30,7 +30,7 @@ def test_only_the_layers_from_the_first_random_one_run_for_each_draw():
 
 @pytest.mark.parametrize(
     "architecture",
-    [templates.chain_template("resnet", 32), templates.joint_template("lenet", 32, 2)],
+    [chain_template("resnet", 32), joint_template("lenet", 32, 2)],
 )
 def test_the_count_agrees_with_pytorchs(architecture):
     images = ImageEmbedding(EncodedImages(torch.zeros(2, 32, 32, 3, dtype=torch.uint8).numpy()))

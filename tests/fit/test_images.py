@@ -15,13 +15,13 @@ from dubito.data.encoded import EncodedImages
 from dubito.data.targets import Labels, Quantity
 from dubito.data.training import TrainingSet
 from dubito.errors import InputError
-from dubito.fit import templates
 from dubito.fit.budget import Budget, multiply_adds
-from dubito.fit.images import is_mirror_symmetric
+from dubito.fit.images import chain_template, depth_template, joint_template
 from dubito.fit.run import Run
 from dubito.fit.training import Training
 from dubito.methods.nas.space import Space
 from dubito.nn import VariationalConv2d, inputs
+from dubito.nn.augmentation import is_mirror_symmetric
 from dubito.nn.conv_network import ConvNetwork, ImageEmbedding
 from dubito.nn.freezing import freeze
 from dubito.nn.inputs import ImageStore, ImageTensors
@@ -45,7 +45,7 @@ def narrow(architecture, **changes):
     return replace(architecture.with_hidden(hidden), **changes)
 
 
-LENET, RESNET = (narrow(templates.chain_template(name, 28)) for name in ("lenet", "resnet"))
+LENET, RESNET = (narrow(chain_template(name, 28)) for name in ("lenet", "resnet"))
 UNPADDED = LENET.with_hidden([replace(layer, padded=False) for layer in LENET.hidden])
 ARCHITECTURES = {
     "unpadded": replace(UNPADDED, bayesian_layers=1),
@@ -53,9 +53,9 @@ ARCHITECTURES = {
     "lenet, all Bayesian": replace(LENET, bayesian_layers=5),
     "resnet ensemble": replace(RESNET, members=2),
     "resnet, Bayesian from inside a block": replace(RESNET, bayesian_layers=6),
-    "depth": narrow(templates.depth_template("resnet", 64, 4)),
-    "resnet50": narrow(templates.depth_template("resnet50", 32, None)),
-    "joint": narrow(templates.joint_template("lenet", 28, 2), bayesian_layers=2),
+    "depth": narrow(depth_template("resnet", 64, 4)),
+    "resnet50": narrow(depth_template("resnet50", 32, None)),
+    "joint": narrow(joint_template("lenet", 28, 2), bayesian_layers=2),
 }
 
 
@@ -125,9 +125,7 @@ def test_the_vae_is_augmented_as_published_and_not_otherwise(few_digits, problem
 
 def test_resnet50_has_its_known_size():
     images = ImageEmbedding(EncodedImages(np.zeros((2, 32, 32, 3), np.uint8)))
-    network = ConvNetwork(
-        templates.chain_template("resnet50", 32), images, Categorical(10), seeded()
-    )
+    network = ConvNetwork(chain_template("resnet50", 32), images, Categorical(10), seeded())
     assert sum(p.numel() for p in network.parameters()) == pytest.approx(23.52e6, rel=1e-3)
 
 

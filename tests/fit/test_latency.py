@@ -14,7 +14,7 @@ from dubito.data.targets import Labels
 from dubito.data.training import TrainingSet
 from dubito.errors import DubitoWarning, InputError
 from dubito.fit.budget import Budget, ladder, multiply_adds
-from dubito.fit.timing import untrained_model
+from dubito.fit.pipeline import untrained_model
 from dubito.progress import Silent
 from dubito.runtime.latency import STOPWATCH
 from dubito.runtime.model import Model

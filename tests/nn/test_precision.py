@@ -6,7 +6,7 @@ import torch
 from torch.testing import assert_close
 
 from dubito.data.encoded import EncodedImages
-from dubito.fit import templates
+from dubito.fit.images import joint_template
 from dubito.nn import layers
 from dubito.nn.conv_network import ConvNetwork, ImageEmbedding
 from dubito.nn.inputs import ImageTensors
@@ -22,7 +22,7 @@ def answer(monkeypatch):
 
     def run(*, bfloat16, training):
         monkeypatch.setattr(layers, "has_bfloat16", lambda device: bfloat16)
-        shape, generator = templates.joint_template("lenet", 12, 1), torch.Generator()
+        shape, generator = joint_template("lenet", 12, 1), torch.Generator()
         network = ConvNetwork(shape, images, Categorical(3), generator.manual_seed(0)).train(
             training
         )

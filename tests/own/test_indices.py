@@ -10,8 +10,7 @@ from torch.nn import functional
 import dubito
 from dubito import Config, InputError
 from dubito.nn.adapter import Adapter
-from dubito.nn.program import missed_rows
-from dubito.nn.tracing import trace
+from dubito.nn.program import missed_rows, trace
 
 pytestmark = pytest.mark.slow
 

@@ -14,18 +14,18 @@ from torch.utils.flop_counter import FlopCounterMode
 from dubito import DubitoWarning, InputError
 from dubito.architecture import Layer
 from dubito.fit.budget import multiply_adds
-from dubito.nn import tracing
 from dubito.nn.adapter import Adapter
 from dubito.nn.anatomy import Anatomy
 from dubito.nn.inputs import AsGiven, PlainTensors
 from dubito.nn.likelihoods import Categorical
 from dubito.nn.network import Sampling
 from dubito.nn.own_network import OwnNetwork
+from dubito.nn.program import trace as trace_adapter
 from dubito.runtime.file import Codec
 
 
 def trace(module, x):
-    return tracing.trace(Adapter.of(module), [x])
+    return trace_adapter(Adapter.of(module), [x])
 
 
 @pytest.fixture(scope="session")

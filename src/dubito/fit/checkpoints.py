@@ -25,8 +25,7 @@ from dubito.data.training import TrainingSet
 from dubito.errors import InputError, warn
 from dubito.fit.training import Stage
 from dubito.nn.conv_network import ImageEmbedding
-from dubito.nn.embedding import TableEmbedding
-from dubito.nn.repeats import RepeatedValues
+from dubito.nn.embedding import RepeatedValues, TableEmbedding
 from dubito.runtime.migrations import lifted_snapshot
 
 FORMAT = 3

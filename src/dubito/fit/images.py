@@ -1,23 +1,19 @@
-"""The problem of images that are learnt from scratch."""
+"""The problem of images that are learnt from scratch, and the templates of its networks."""
 
-from collections.abc import Callable
 from dataclasses import dataclass, replace
 from functools import cached_property, reduce
 from typing import Any, final
 
 import numpy as np
 import torch
-from torch import Tensor
-from torch.nn import functional
 
-from dubito.architecture import Architecture, Shape
+from dubito.architecture import Architecture, ConvBlock, Layer, Shape
 from dubito.arrays import Array, Ints
-from dubito.config import AUGMENTATIONS, FitOptions
 from dubito.data.encoded import EncodedImages
 from dubito.data.pictures import png_text
-from dubito.fit import templates
 from dubito.fit.budget import stored_weights
 from dubito.fit.problem import Candidate, NoveltyExamples, Problem
+from dubito.fit.recipe import LARGEST_SIDE
 from dubito.fit.run import Run
 from dubito.nn.augmentation import Augmentation
 from dubito.nn.conv_network import ConvNetwork, ImageEmbedding
@@ -28,8 +24,6 @@ from dubito.nn.outliers import ImageVAE
 _PICTURES = 12  # of outliers, for the report
 _SAMPLE, _CHUNK = 3_000, 120  # images
 _LEAST_RESTRAINT = 0.3  # of the weight decay, and of the images that are augmented
-_FEWEST_TO_MIRROR = 40
-_TELLS_APART = 0.65  # share of images known from their mirror; 0.5 is chance
 
 
 @final
@@ -47,12 +41,12 @@ class ImageProblem(Problem):
 
     @cached_property
     def augmentation(self) -> Augmentation:
-        return augmentation_for(self.images, self.strata, self.options)
+        return Augmentation.of(self.options.augment, self.images, self.strata)
 
     @property
     def base(self) -> Architecture:
         recipe, side = self.recipe, max(self.images.shape[:2])
-        return templates.BY_FAMILY[recipe.family](recipe.template, side, recipe.max_depth)
+        return _TEMPLATES[recipe.family](recipe.template, side, recipe.max_depth)
 
     def students(self) -> list[Architecture]:
         """Each also without the padding of its strided layers, which makes its maps smaller."""
@@ -120,64 +114,88 @@ class ImageProblem(Problem):
         return EncodedImages(np.concatenate([as_images(ImageTensors(h)).load() for h in halves]))
 
 
-def augmentation_for(
-    images: EncodedImages, classes: Ints | None, options: FitOptions
-) -> Augmentation:
-    """What the user asks for, or else what is safe for these images."""
-    if not isinstance(options.augment, str):
-        return Augmentation(tuple(options.augment))
-    # A measured quantity may well be a position, a size or a brightness.
-    if options.augment == "none" or classes is None:
-        return Augmentation()
-    # Where mirroring is safe it gives more than warping, which blurs fine texture.
-    left_out = ("rotate", "zoom") if is_mirror_symmetric(images, classes) else ("flip",)
-    return Augmentation(tuple(name for name in AUGMENTATIONS if name not in left_out))
+def chain_template(name: str, side: int, depth: int | None = None) -> Architecture:
+    """Tables 7 and 9 of Wang et al., and ResNet-50."""
+    if name == "lenet":
+        convolutions = (*_reducers(side, 64), _block(64, stride=2), _block(64, stride=2))
+        return Architecture(input_convolutions=convolutions, layers=(Layer(128), Layer(128)))
+    if name == "resnet50":
+        deep = depth_template(name, side, None)
+        return Architecture(input_convolutions=deep.convolutions, pooled=True)
+    blocks = (
+        ConvBlock((_conv(width, 2), _conv(width), _conv(width)), "projection")
+        for width in (32, 64, 128, 256)
+    )
+    return Architecture(input_convolutions=(*_reducers(side, 32), *blocks), pooled=True)
 
 
-def is_mirror_symmetric(images: EncodedImages, classes: Ints) -> bool:
-    """False if some class, or all together, can be told from its mirror image.
-
-    Digits, text and arrows can. Photographs of animals, which face either way, cannot.
-    """
-    rows = np.random.default_rng(0).permutation(len(images))[:_SAMPLE]
-    if len(rows) < _FEWEST_TO_MIRROR:
-        return False
-    store = ImageStore(images.take(rows))
-
-    def is_one_handed(describe: Callable[[Tensor], Tensor]) -> bool:
-        chunks = (store.take(chunk).pixels for chunk in torch.arange(len(rows)).split(_CHUNK))
-        handedness = torch.cat([describe(x) - describe(x.flip(3)) for x in chunks]).cpu()
-        return _tells_apart(handedness, classes[rows])
-
-    return not (is_one_handed(_edges) or is_one_handed(_corners))
-
-
-def _tells_apart(handedness: Tensor, classes: Ints) -> bool:
-    by_class = [handedness[classes == label] for label in np.unique(classes)]
-    known = [_known_from_mirror(part) for part in by_class if len(part) > 1]
-    if not known or torch.cat(known).mean() > _TELLS_APART:
-        return True
-    return any(k.mean() > _TELLS_APART + 3 * 0.5 / len(k) ** 0.5 for k in known)  # 3 sigma
-
-
-def _corners(pixels: Tensor) -> Tensor:
-    """[row, pattern] how much of each 3x3 pattern of light and dark there is, wherever it lies."""
-    patches = functional.unfold(pixels.mean(1, keepdim=True), 3)  # [row, 9, position]
-    gaps = patches - patches.mean(1, keepdim=True)
-    patterns = ((gaps > 1e-4) * 2 ** torch.arange(9)[:, None]).sum(1)
-    amounts = torch.zeros(len(pixels), 2**9).scatter_add_(1, patterns, gaps.abs().mean(1))
-    return amounts + amounts.flip(1)  # light on dark counts as dark on light
+def depth_template(name: str, side: int, depth: int | None) -> Architecture:
+    """A Depth Uncertainty Network: an input block, then residual blocks in stages."""
+    if name == "resnet50":
+        stem, blocks = _block(64), _resnet50_blocks()
+        if depth is not None:
+            blocks += [blocks[-1]] * (depth - len(blocks))
+            blocks = blocks[:depth]
+    else:
+        stem = _block(24, stride=2) if name == "lenet" else _block(32, stride=2)
+        stages = (48, 96) if name == "lenet" else (64, 128)
+        depth = 4 if depth is None else depth
+        blocks = []
+        for i in range(depth):
+            stage = i * len(stages) // depth
+            first_of_stage = i == 0 or stage > (i - 1) * len(stages) // depth
+            layers = (_conv(stages[stage] // 2, 1 + first_of_stage), _conv(stages[stage]))
+            blocks.append(ConvBlock(layers, "projection" if first_of_stage else "identity"))
+    return Architecture(
+        family="depth",
+        input_convolutions=(*_reducers(side, stem.layers[0].width), stem),
+        exit_convolutions=tuple(blocks),
+        pooled=True,
+    )
 
 
-def _edges(pixels: Tensor) -> Tensor:
-    """[row, feature] edges in four directions, and brightness, in each cell of a 4x4 grid."""
-    grey = functional.pad(pixels.mean(1, keepdim=True), (1, 1, 1, 1), mode="replicate")
-    dx, dy = grey[..., 1:-1, 2:] - grey[..., 1:-1, :-2], grey[..., 2:, 1:-1] - grey[..., :-2, 1:-1]
-    maps = torch.cat([dx, dy, dx + dy, dx - dy, grey[..., 1:-1, 1:-1]], dim=1).abs()
-    return functional.adaptive_avg_pool2d(maps, 4).flatten(1)
+def joint_template(name: str, side: int, depth: int | None) -> Architecture:
+    """The network of `auto`: a narrow trunk, then residual blocks at its last resolution."""
+    if name == "lenet":
+        first = ConvBlock((Layer(16, kernel=5, stride=2),))
+        trunk, tail = [first, _block(32, stride=2), _block(48, stride=2)], Layer(64)
+    else:
+        trunk = [_block(16), _block(40, stride=2), _block(40), _block(80, stride=2), _block(80)]
+        trunk, tail = [*trunk, _block(128, stride=2)], Layer(96)
+    residual = ConvBlock((_conv(trunk[-1].layers[0].width),), "identity")
+    return Architecture(
+        family="joint",
+        input_convolutions=(*_reducers(side, trunk[0].layers[0].width), *trunk),
+        exit_convolutions=(residual,) * (depth or 0),
+        pooled=name != "lenet",
+        tail=tail,
+        bayesian_layers=1,
+    )
 
 
-def _known_from_mirror(handedness: Tensor) -> Tensor:
-    """[row] 1 where a row leans the way that the others do on average."""
-    scaled = handedness / (handedness.square().mean(0).sqrt() + 1e-4)
-    return ((scaled * (scaled.sum(0) - scaled)).sum(1) > 0).float()
+_TEMPLATES = {"chain": chain_template, "depth": depth_template, "joint": joint_template}
+
+
+def _resnet50_blocks() -> list[ConvBlock]:
+    blocks = []
+    for stage, count in enumerate((3, 4, 6, 3)):
+        width = 64 * 2**stage
+        for i in range(count):
+            stride = 2 if stage and not i else 1
+            layers = (Layer(width, kernel=1), _conv(width, stride), Layer(4 * width, kernel=1))
+            blocks.append(ConvBlock(layers, "identity" if i else "projection"))
+    return blocks
+
+
+def _reducers(side: int, width: int) -> list[ConvBlock]:
+    """One strided layer for each doubling past the size that the templates were made for."""
+    halvings = (-(-side // LARGEST_SIDE) - 1).bit_length()
+    return [_block(width, stride=2)] * halvings
+
+
+def _conv(width: int, stride: int = 1) -> Layer:
+    return Layer(width, kernel=3, stride=stride)
+
+
+def _block(width: int, stride: int = 1) -> ConvBlock:
+    return ConvBlock((_conv(width, stride),))

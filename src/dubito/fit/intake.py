@@ -45,11 +45,10 @@ def read_inputs(
         if len(arguments) > 1 and isinstance(X, pd.DataFrame) and {*arguments} <= {*X}:
             X = {name: X[[name]] for name in arguments}
     else:
-        from dubito.fit.adoption import knows_its_inputs
-        from dubito.nn.adapter import argument_names, unwrapped
+        from dubito.nn.adapter import argument_names, knows_its_inputs, unwrapped
 
         arguments = argument_names(network := unwrapped(network))
-        is_trained = options.method == "wrap" or knows_its_inputs(options)
+        is_trained = options.method == "wrap" or knows_its_inputs(network)
         as_taken = partial(_with_free_axes, options)
     longest = getattr(getattr(network, "config", None), "max_position_embeddings", None)
 

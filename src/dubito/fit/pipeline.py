@@ -1,10 +1,14 @@
-"""The one way through a fit: pose the problem, call the method, freeze and calibrate."""
+"""The one way through a fit: pose the problem, call the method, freeze and calibrate.
+
+Under `max_latency_ms`, untrained models are timed before the method, and the fitted one after it.
+"""
 
 import copy
 import math
 import pickle
 import pkgutil
 import time
+import warnings
 from collections.abc import Callable
 from contextlib import nullcontext
 from dataclasses import replace
@@ -15,14 +19,15 @@ from typing import NamedTuple
 import numpy as np
 import torch
 
+from dubito.architecture import Architecture
 from dubito.config import METHODS, FitOptions
 from dubito.data.encoded import EncodedImages
 from dubito.data.features import EncodedFeatures
 from dubito.data.targets import Labels
 from dubito.data.training import TrainingSet
-from dubito.errors import warn
+from dubito.errors import DubitoWarning, warn
 from dubito.fit import recipe as recipes
-from dubito.fit.budget import HEADROOM
+from dubito.fit.budget import HEADROOM, Budget, ladder
 from dubito.fit.checkpoints import Checkpoints, fresh_seed
 from dubito.fit.extraction import deadline_after_loading
 from dubito.fit.images import ImageProblem
@@ -31,11 +36,11 @@ from dubito.fit.own import OwnProblem
 from dubito.fit.problem import Problem
 from dubito.fit.run import Run
 from dubito.fit.tables import FeatureProblem, TableProblem
-from dubito.fit.timing import measure_budget, timings
 from dubito.fit.trials import SEARCH_TIME, Trained
 from dubito.fit.workers import choose_device, cluster, on_every_core, torch_settings, usable_cores
 from dubito.nn.freezing import freeze
 from dubito.progress import Progress
+from dubito.runtime.latency import STOPWATCH
 from dubito.runtime.model import HeldOut, Model
 from dubito.runtime.record import FitRecord
 
@@ -47,6 +52,7 @@ _HURRIED_SECONDS = 20  # under such a time limit, what cannot be cut short is le
 _EXPORT_SECONDS = 4.0
 _PROBE_SECONDS = 0.1
 _REFITS = 3
+_MODELS_TIMED, _TIMING_ROUNDS, _MOCK_ROWS = 4, 7, 300
 
 
 class Fit(NamedTuple):
@@ -85,7 +91,7 @@ def fit_model(
         _announce(problem, run)
         run = replace(run, deadline=deadline - _finishing_seconds(problem))
         if options.max_latency_ms is not None:
-            run = replace(run, budget=measure_budget(options.max_latency_ms, problem, run))
+            run = replace(run, budget=_measured_budget(options.max_latency_ms, problem, run))
 
         if device.type != "cpu" or problem.recipe.steps < _STEPS_TO_SHARE or _is_hurried(options):
             cores = 1
@@ -208,7 +214,7 @@ def _within_limit(trained: Trained, run: Run, on_cores: Callable[..., Trained]) 
     """The finished fit. While its model proves too slow, a cheaper network is trained."""
     fit, limit = finish(trained, run), run.budget.limit_ms
     for attempt in range(1, _REFITS + 2) if run.budget.costs else ():
-        (took,) = run.remembered(f"timing after {run.name}", lambda: timings([fit.model]))  # noqa: B023
+        (took,) = run.remembered(f"timing after {run.name}", lambda: _timings([fit.model]))  # noqa: B023
         if took <= limit:
             break
         budget = run.budget.corrected(fit.model.architecture, took)
@@ -229,3 +235,62 @@ def _within_limit(trained: Trained, run: Run, on_cores: Callable[..., Trained]) 
         trained = on_cores(trained.refit, run).recording(finalists=())
         fit = finish(trained, run)
     return fit
+
+
+def _measured_budget(limit_ms: float, problem: Problem, run: Run) -> Budget:
+    """Time untrained models down the ladder, and refuse a limit that none could meet."""
+    rungs = list(ladder(max(problem.servable, key=problem.cost)))
+    spread = np.linspace(0, len(rungs) - 1, _MODELS_TIMED).round().astype(int)
+    probes = sorted({rungs[i] for i in spread}, key=problem.cost)
+
+    def measure() -> list[float]:
+        models = [untrained_model(probe, problem) for probe in probes]
+        STOPWATCH.watch(run.deadline)
+        least = min(measured := _timings(models))
+        message = (
+            f"max_latency_ms is {limit_ms:g}, but on this machine the smallest model of this "
+            f"method takes {least:.3g} ms for one row. Allow {least / HEADROOM:.3g} or more."
+        )
+        STOPWATCH.check(least, limit_ms, message)
+        return measured
+
+    costs = [problem.cost(probe) for probe in probes]
+    return Budget(limit_ms, problem.cost, costs, run.remembered("cost model", measure))
+
+
+def untrained_model(architecture: Architecture, problem: Problem) -> Model:
+    """A whole model that takes as long as a trained one. It is thrown away after its timing."""
+    data = problem.data
+    rows = np.arange(0, len(data), 1 + len(data) // _MOCK_ROWS)
+    by_row = ("targets", "weights", "groups", "owners", "kept")
+    few = replace(
+        data, inputs=data.inputs.take(rows), **{n: getattr(data, n)[rows] for n in by_row}
+    )
+    generator = torch.Generator(torch.get_default_device()).manual_seed(0)
+    network = problem.network(architecture, generator)
+    with torch_settings(torch.device("cpu"), None):
+        network, generator = copy.deepcopy(network).cpu(), torch.Generator().manual_seed(0)
+        frozen = freeze(network, problem.recipe.draws, generator, data.inputs)
+    with warnings.catch_warnings(action="ignore", category=DubitoWarning):
+        return Model.assemble(
+            few,
+            frozen,
+            architecture=architecture,
+            task=problem.likelihood.task(data.target),
+            held_out=HeldOut(np.arange(0, len(rows), 2), None),
+            record=FitRecord(method="", effort="", seed=0, rows=len(rows), repeated_rows=0),
+            coverage=0.5,
+            false_alarm=0.0,
+            calibrate_spread=False,
+        )
+
+
+def _timings(models: list[Model]) -> list[float]:
+    """Milliseconds for one row: the upper quartile of some rounds, to be on the safe side.
+
+    Taking turns spreads any disturbance over them all. Slow models vary less, and get fewer rounds.
+    """
+    began, rounds = time.thread_time(), list[list[float]]()
+    while not rounds or (len(rounds) < _TIMING_ROUNDS and time.thread_time() - began < 2):
+        rounds.append([model.latency_ms() for model in models])
+    return list(np.quantile(rounds, 0.75, axis=0))

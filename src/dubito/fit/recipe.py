@@ -15,11 +15,13 @@ import numpy as np
 from dubito.architecture import ACTIVATIONS, Family, OwnArchitecture, Shape
 from dubito.config import ControllerKind, DepthObjective, FitOptions, Noise, PruningRule
 from dubito.errors import InputError, warn
-from dubito.fit.templates import LARGEST_SIDE
 from dubito.fit.training import Schedule
 
 EFFORT_FACTORS = {"quick": 0.25, "standard": 1.0, "thorough": 3.0, "paper": 1.0}
 PUBLISHED_EPOCHS = 100
+
+LARGEST_SIDE = 40
+"""Of the images that the templates were made for. Strided layers bring larger ones down to it."""
 
 _EVERY_LAYER = 1_000  # as a length of Bayesian tail: more than any network has
 _SMALL_TABLE, _LARGE_TABLE = 2_000, 6_000  # rows; from the first on, the steps grow

@@ -14,11 +14,10 @@ from dubito.arrays import Floats, Ints
 from dubito.data.encoded import EncodedTable
 from dubito.errors import InputError
 from dubito.fit.problem import Candidate, Problem
-from dubito.nn.embedding import StudentEmbedding, TableEmbedding
+from dubito.nn.embedding import RepeatedValues, StudentEmbedding, TableEmbedding
 from dubito.nn.inputs import Batch, Examples, Rows, TableTensors
 from dubito.nn.network import Dense, Network, Particles
 from dubito.nn.outliers import TableVAE
-from dubito.nn.repeats import RepeatedValues
 from dubito.nn.stated import UNITS
 from dubito.nn.table_network import TableNetwork
 from dubito.nn.terms import TermVectors, mixed_terms

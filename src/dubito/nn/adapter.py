@@ -2,6 +2,7 @@
 
 import copy
 import inspect
+import math
 import re
 import traceback
 from collections.abc import Iterator, Mapping, Sequence
@@ -174,6 +175,46 @@ def argument_names(network: nn.Module) -> list[str]:
     """Of its `forward`, without `*args` and `**kwargs`."""
     arguments = inspect.signature(network.forward).parameters.values()
     return [a.name for a in arguments if a.kind not in (a.VAR_POSITIONAL, a.VAR_KEYWORD)]
+
+
+def came_trained(network: nn.Module) -> bool:
+    """Whether its weights show it."""
+    layers = list(network.modules())
+    if not all(map(_is_as_initialised, layers)):
+        return True
+    # With no vector before the head, which may be new, only the matrices can tell.
+    if any(weight.ndim == 1 for weight in [*network.parameters()][:-1]):
+        return False
+    matrices = (m.weight.detach() for m in layers if type(m) is nn.Linear and m.bias is None)
+    return any(weight.abs().max() > largest_initial(weight.shape[1]) for weight in matrices)
+
+
+def knows_its_inputs(network: nn.Module) -> bool:
+    """Whether it came trained, and does not begin with a lazy layer, which will take anything."""
+    first = next(network.parameters(), None)
+    return came_trained(network) and (first is None or not nn.parameter.is_lazy(first))
+
+
+def _is_as_initialised(layer: nn.Module) -> bool:
+    """Whether its own vectors, such as biases and running means, show no training.
+
+    Those start out constant or, by PyTorch's default, as small as their layer's weights may be.
+    """
+    tensors = [
+        *layer.parameters(recurse=False),
+        *(b for name, b in layer.named_buffers(recurse=False) if name.startswith("running_")),
+    ]
+    tensors = [t.detach() for t in tensors if not nn.parameter.is_lazy(t) and t.numel()]
+    if all(t.min() == t.max() for t in tensors if t.ndim == 1):
+        return True
+    fan_ins = [t[0].numel() for t in tensors if t.ndim > 1]
+    largest = max(float(t.abs().max()) for t in tensors)
+    return bool(fan_ins) and largest <= largest_initial(min(fan_ins))
+
+
+def largest_initial(fan_in: int) -> float:
+    """The bound of PyTorch's default initialisation, with room for rounding."""
+    return 1.001 / math.sqrt(fan_in)
 
 
 @contextmanager

@@ -16,7 +16,6 @@ from dubito.arrays import Floats
 from dubito.data.encoded import UNSEEN, EncodedTable
 from dubito.nn.inputs import TableTensors
 from dubito.nn.layers import float_buffer, index_buffer
-from dubito.nn.repeats import RepeatedValues
 from dubito.nn.terms import TermVectors
 
 SOFTENING = 5.0
@@ -28,6 +27,13 @@ _TEXT_SCALE = 4.0  # a text's fixed components together vary as much as 16 numbe
 # Looking up a row of weights costs about as much as multiplying by eight.
 _FEWEST_LEVELS, _FEWEST_RAMPS = 8, 16
 _MOST_LOOKUPS = 24  # columns of each kind, since a lookup copies a row of weights for each row
+
+# Of `RepeatedValues`
+_FEWEST_DISTINCT = 32  # for fewer, a few ramps or splits tell all the values apart
+_FEWEST_ROWS, _FEWEST_REPEATED = 10, 8  # rows that share a value, and such values in a column
+_MOST_REPEATED = 1_024  # over all columns
+_END_ROWS = 5  # `Calendar` takes its ends from so many
+_ROUNDING = 1e-4  # in scaled units; a value that has been stored as float32 is still that value
 
 
 @final
@@ -106,6 +112,44 @@ class TableEmbedding(nn.Module):
             risen.clamp_(0, 1),
         ]
         return _side_by_side([part.float() for part in parts])
+
+
+@final
+class RepeatedValues(nn.Module):
+    """One-hot flags for the values that many training rows share, in columns of many values.
+
+    Such a number acts as a category: a stormy day, a round amount, a code. A column's outermost
+    values get no flag, since dates past the training period are held there.
+    """
+
+    def __init__(self, table: EncodedTable) -> None:
+        super().__init__()
+        found = []
+        for j, column in enumerate(table.numbers.T):
+            values, counts = np.unique(column[~np.isnan(column)], return_counts=True)
+            below = counts.cumsum() - counts
+            is_inner = np.minimum(below, counts.sum() - counts - below) >= _END_ROWS
+            common = np.flatnonzero(is_inner & (counts >= _FEWEST_ROWS))
+            common = common[np.diff(values[common], prepend=-np.inf) > 2 * _ROUNDING]
+            if len(values) >= _FEWEST_DISTINCT and len(common) >= _FEWEST_REPEATED:
+                found += [(-counts[i], j, values[i]) for i in common]
+        kept = sorted(found)[:_MOST_REPEATED]
+        self.columns = index_buffer([j for _, j, _ in kept])  # [value]
+        self.values = float_buffer([value for *_, value in kept])
+
+    def __len__(self) -> int:
+        return len(self.values)
+
+    def forward(self, table: TableTensors) -> Tensor:
+        """-> [row, value]"""
+        gaps = table.numbers.index_select(1, self.columns) - self.values
+        return (gaps.abs() < _ROUNDING).float()
+
+    def codes(self, table: TableTensors) -> Tensor:
+        """[row, column that has such values] 0, or one more than the number of the row's value."""
+        in_column: Tensor = self.columns[:, None] == self.columns.unique()
+        numbers = in_column * torch.arange(1.0, len(self) + 1)[:, None]
+        return (self.forward(table) @ numbers).long()
 
 
 @final

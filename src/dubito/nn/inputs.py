@@ -136,6 +136,11 @@ class Examples(Generic[RowsT]):
         return Examples(self.inputs.take(rows), self.targets[rows], self.weights[:, rows])
 
 
+def tensors_of(rows: Encoded) -> tuple[Tensor, ...]:
+    """Copies of its `feeds`."""
+    return tuple(map(torch.tensor, rows.feeds().values()))
+
+
 def joined(*batches: Batch) -> Batch:
     """The rows of all of them, in order."""
     return type(batches[0])(*map(torch.cat, zip(*batches, strict=True)))

@@ -16,9 +16,9 @@ from dubito.fit.run import Run
 from dubito.methods.auto import teacher
 from dubito.methods.auto.experts import fit_expert
 from dubito.methods.auto.teacher import Expert, blended
+from dubito.nn.embedding import RepeatedValues
 from dubito.nn.freezing import freeze
 from dubito.nn.inputs import TableTensors
-from dubito.nn.repeats import RepeatedValues
 from dubito.progress import Silent
 
 

@@ -15,7 +15,6 @@ from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 
 from dubito.config import FitOptions
-from dubito.data.encoded import Encoded
 from dubito.data.targets import Labels
 from dubito.data.tensor_rows import EncodedTensors, chunks
 from dubito.data.tensors import EXAMPLE_ROWS, input_names
@@ -28,7 +27,7 @@ from dubito.methods.wrap.posterior import Tail, ValueHead
 from dubito.methods.wrap.trunk import Trunk, example_of, network_inputs
 from dubito.nn.adapter import HOW_TO_TRACE, Adapter, agree, refusing
 from dubito.nn.freezing import exported
-from dubito.nn.inputs import StoredRows
+from dubito.nn.inputs import StoredRows, tensors_of
 from dubito.predictive.classification import Classification
 from dubito.runtime.model import Model
 
@@ -69,7 +68,7 @@ def _exported(data: TrainingSet, options: FitOptions) -> Trunk:
     if isinstance(data.inputs, EncodedTensors) and data.inputs.is_ragged:
         for row in chunks(data.inputs.extremes()):  # an export keeps one side of a test of length
             with suppress(Exception):  # the pass over the rows will say what is wrong
-                if (outputs := module(*_tensors(row))).isfinite().all():
+                if (outputs := module(*tensors_of(row))).isfinite().all():
                     cases.append((row, outputs))
     with refusing(module.network, "cannot be exported to ONNX", HOW_TO_TRACE):
         ports = dict(zip(names or ["inputs"], inputs, strict=True))
@@ -101,7 +100,7 @@ class WrappedModule(nn.Module):
         rows = model.schema.probe(np.random.default_rng(0))[1].take(slice(-EXAMPLE_ROWS, None))
         self.batch_of = StoredRows(rows).batch_of
         # The graph has no names that lead back to the module, so its last layer is found by value.
-        inputs, (components, features) = _tensors(rows), model.network.run(rows)
+        inputs, (components, features) = tensors_of(rows), model.network.run(rows)
         last = torch.tensor(features[:, -model.network.feature_groups[-1] :])
         read = self._recorded(inputs)[1]["dense"]
         found = (
@@ -144,15 +143,11 @@ class WrappedModule(nn.Module):
 
     def encode(self, X: Any) -> tuple[Tensor, ...]:
         """The tensors that `forward` takes, from whatever the model's `predict` takes."""
-        return _tensors(self.schema.read(X)[0])
+        return tensors_of(self.schema.read(X)[0])
 
     def _recorded(self, inputs: Sequence[Tensor]) -> tuple[Tensor, dict[str, list[Tensor]]]:
         with _Recorder() as recorder:
             return self.network(*self.batch_of(*inputs)), recorder.read
-
-
-def _tensors(rows: Encoded) -> tuple[Tensor, ...]:
-    return tuple(map(torch.tensor, rows.feeds().values()))
 
 
 class _Recorder(TorchFunctionMode):
