@@ -6,6 +6,7 @@ from typing import Any, final
 
 import numpy as np
 import torch
+from torch import nn
 
 from dubito.architecture import Architecture, ConvBlock, Layer, Shape
 from dubito.arrays import Array, Ints
@@ -29,8 +30,6 @@ _LEAST_RESTRAINT = 0.3  # of the weight decay, and of the images that are augmen
 @final
 @dataclass(frozen=True)
 class ImageProblem(Problem):
-    network_type = ConvNetwork
-
     @property
     def images(self) -> EncodedImages:
         assert isinstance(self.data.inputs, EncodedImages)
@@ -71,6 +70,11 @@ class ImageProblem(Problem):
         schedule = replace(self.recipe, weight_decay=restraint * self.recipe.weight_decay)
         loss = replace(self.loss, augmented_share=restraint, **penalties)
         return replace(usual, schedule=schedule, objective=loss)
+
+    def network_on(
+        self, embedding: nn.Module, architecture: Architecture, generator: torch.Generator
+    ) -> ConvNetwork:
+        return ConvNetwork(architecture, embedding, self.likelihood, generator)
 
     def embedding(self, architecture: Architecture) -> ImageEmbedding:
         return ImageEmbedding(self.images.take(self._trained_rows))

@@ -87,11 +87,8 @@ def _id2label(options: FitOptions, labels: Array, count: int) -> list[str]:
     named = getattr(getattr(network, "config", None), "id2label", None)
     names = [str(name) for _, name in sorted((named or {}).items())]
     is_default = names == [f"LABEL_{i}" for i in range(len(names))]
-    if (
-        labels.dtype.kind in "iufb"
-        or len(names) != count
-        or (is_default and labels[0] not in names)
-    ):
+    is_numbered = labels.dtype.kind in "iufb"
+    if is_numbered or len(names) != count or (is_default and labels[0] not in names):
         return []
     seen = Counter[str]()
     for i, name in enumerate(names):  # ImageNet has a bird and a machine that are both "crane"

@@ -58,8 +58,6 @@ class OwnProblem(Problem):
     embedder: nn.Module = field(kw_only=True)
     error: float = field(kw_only=True)  # its loss, over that of a constant
 
-    network_type = OwnNetwork
-
     @classmethod
     def of(cls, data: TrainingSet, options: FitOptions, seed: int) -> Self:
         """Refuses a network that could not be served."""
@@ -168,12 +166,14 @@ class OwnProblem(Problem):
         whole, most = replace(self.anatomy.architecture, exits=exits), self.recipe.max_depth
         return whole if most is None else whole.pruned(min(whole.depth, most))
 
-    def network(self, architecture: Architecture, generator: torch.Generator) -> OwnNetwork:
+    def network_on(
+        self, embedding: nn.Module, architecture: Architecture, generator: torch.Generator
+    ) -> OwnNetwork:
         assert isinstance(architecture, OwnArchitecture)
         batch_of, log_noise = StoredRows(self.data.inputs).batch_of, math.log(self.error) / 2
         if len(self.anatomy.bias) > self.likelihood.n_outputs - self.likelihood.n_scales:
             log_noise += _LOG_ADDED_NOISE * (architecture.noise == "input")
-        parts = (architecture, self.embedder, self.likelihood, generator)
+        parts = (architecture, embedding, self.likelihood, generator)
         return OwnNetwork(*parts, anatomy=self.anatomy, batch_of=batch_of, log_noise=log_noise)
 
     def embedding(self, architecture: Architecture) -> nn.Module:

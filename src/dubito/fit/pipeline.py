@@ -72,10 +72,8 @@ def fit_model(
         deadline = deadline_after_loading(deadline, options)
     method: Method = pkgutil.resolve_name(f"dubito.methods.{METHODS[options.method]}")
     device = choose_device(options.device, for_images=data.inputs.table is None)
-    cores, is_small = (
-        usable_cores(options.n_jobs),
-        0 < len(data) * data.inputs.columns < _SMALL_CELLS,
-    )
+    cores = usable_cores(options.n_jobs)
+    is_small = 0 < len(data) * data.inputs.columns < _SMALL_CELLS
     with (
         torch_settings(device, options.n_jobs or (1 if is_small else None)),
         nullcontext() if options.scheduler is None else cluster(options.scheduler) as executor,
@@ -145,9 +143,8 @@ def _announce(problem: Problem, run: Run) -> None:
     if isinstance(problem.data.inputs, EncodedImages):
         run.progress.note(f"Augmentation: {', '.join(problem.augmentation.names) or 'none'}.")
     has_parts = recipe.distils or recipe.controller or recipe.other_rates
-    if run.executor is not None and not (
-        has_parts or (problem.has_costly_rows and recipe.members > 1)
-    ):
+    trains_members_apart = problem.has_costly_rows and recipe.members > 1
+    if run.executor is not None and not (has_parts or trains_members_apart):
         warn(
             f"This fit of method {method!r} has no independent parts, so it runs on this machine "
             "alone. Leave scheduler out."
@@ -262,10 +259,9 @@ def untrained_model(architecture: Architecture, problem: Problem) -> Model:
     """A whole model that takes as long as a trained one. It is thrown away after its timing."""
     data = problem.data
     rows = np.arange(0, len(data), 1 + len(data) // _MOCK_ROWS)
-    by_row = ("targets", "weights", "groups", "owners", "kept")
-    few = replace(
-        data, inputs=data.inputs.take(rows), **{n: getattr(data, n)[rows] for n in by_row}
-    )
+    names = ("targets", "weights", "groups", "owners", "kept")
+    by_row = {name: getattr(data, name)[rows] for name in names}
+    few = replace(data, inputs=data.inputs.take(rows), **by_row)
     generator = torch.Generator(torch.get_default_device()).manual_seed(0)
     network = problem.network(architecture, generator)
     with torch_settings(torch.device("cpu"), None):

@@ -97,8 +97,12 @@ class Problem(ABC):
     @property
     def strata(self) -> Ints | None:
         """[row] what each side of a split should have its share of."""
-        targets = self.data.targets
-        return targets.astype(np.int64) if targets.dtype.kind == "i" else None
+        return self.data.target.strata(self.data.targets)
+
+    @property
+    def n_classes(self) -> int:
+        """0 for a number."""
+        return len(self.data.target.labels)
 
     @cached_property
     def training(self) -> Examples[Rows]:
@@ -152,11 +156,6 @@ class Problem(ABC):
         return self.augmentation(batch, generator)
 
     # The networks
-
-    @property
-    @abstractmethod
-    def network_type(self) -> Callable[..., Any]:
-        """Builds one from an architecture, an embedding, a likelihood and a generator."""
 
     @property
     def head_width(self) -> int:
@@ -240,9 +239,13 @@ class Problem(ABC):
 
     def network(self, architecture: Architecture, generator: torch.Generator) -> Network:
         """A fresh one."""
-        embedding = self.embedding(architecture)
-        network: Network = self.network_type(architecture, embedding, self.likelihood, generator)
-        return network
+        return self.network_on(self.embedding(architecture), architecture, generator)
+
+    @abstractmethod
+    def network_on(
+        self, embedding: nn.Module, architecture: Architecture, generator: torch.Generator
+    ) -> Network:
+        """A fresh one that reads this embedding."""
 
     def student(self, architecture: Architecture, generator: torch.Generator) -> Network:
         """A fresh one that can learn the answers of every fold's teacher."""

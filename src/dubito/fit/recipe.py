@@ -163,10 +163,7 @@ def for_table(options: FitOptions, rows: int, groups: int, *, has_classes: bool)
             experts=("linear model", "boosted trees", *["pruned trees"] * has_classes),
             transfer_rows=30_000,
             student=Schedule(
-                steps=round(700 * growth**0.3),
-                batch_size=256,
-                learning_rate=0.02,
-                muon_boost=2.0,
+                steps=round(700 * growth**0.3), batch_size=256, learning_rate=0.02, muon_boost=2.0
             ),
             student_rungs=(0.06, 0.15),
         )
@@ -177,10 +174,8 @@ def for_images(options: FitOptions, rows: int, shape: Shape, *, has_classes: boo
     """For the templates of images that are learnt from scratch."""
     base, is_grey = _of_method(options), shape[2] == 1
     usual = "lenet" if is_grey and max(shape[:2]) <= LARGEST_SIDE else "resnet"
-    is_lenet, batch_size = (
-        (options.config.template or usual) == "lenet",
-        128 if rows >= 5000 else 64,
-    )
+    is_lenet = (options.config.template or usual) == "lenet"
+    batch_size = 128 if rows >= 5000 else 64
     # The LeNet of `auto` costs under half of the paper's, and spends the rest on more steps.
     most = 7200 if is_lenet and base.family == "joint" else 3600
     steps = round(np.clip(40 * rows / batch_size, 500, most))
@@ -370,14 +365,12 @@ def _resolved(
         given["tails"] = (given.pop("bayesian_layers"),)
     if "learning_rate" in given:
         given |= {"search_rate": given["learning_rate"], "other_rates": (), "block_pace": 1.0}
-    given |= {
-        name: scaled(getattr(recipe, name)) for name in ("steps", "vae_steps", "search_steps")
-    }
+    for name in ("steps", "vae_steps", "search_steps"):
+        given[name] = scaled(getattr(recipe, name))
     if student := recipe.student:  # a share of the effort goes further here
         if recipe.tunes_student:
-            student = replace(
-                student, learning_rate=given.get("learning_rate", recipe.learning_rate)
-            )
+            rate = given.get("learning_rate", recipe.learning_rate)
+            student = replace(student, learning_rate=rate)
         given["student"] = student = replace(student, steps=scaled(student.steps, 0.5))
         most = math.ceil(recipe.transfer_rows * EFFORT_FACTORS[options.effort] ** 0.5)
         given["transfer_rows"] = min(most, student.steps * student.batch_size)

@@ -1,13 +1,13 @@
 """The problem of a table, or of a backbone's features."""
 
-from collections.abc import Callable
 from dataclasses import dataclass, field, replace
-from functools import cached_property, partial
+from functools import cached_property
 from itertools import islice
 from typing import Any, final
 
 import numpy as np
 import torch
+from torch import nn
 
 from dubito.architecture import Architecture, Layer, Shape
 from dubito.arrays import Floats, Ints
@@ -44,6 +44,10 @@ class TableProblem(Problem):
         assert self.data.inputs.table is not None
         return self.data.inputs.table
 
+    @property
+    def _trained_table(self) -> EncodedTable:
+        return self.table.take(self._trained_rows)
+
     def tensors(self, rows: Ints) -> TableTensors:
         return TableTensors.of(self.table.take(rows))
 
@@ -55,9 +59,8 @@ class TableProblem(Problem):
         masks = [torch.rand(part.shape, generator=generator) < share for part in batch[:2]]
         swapped = [*map(torch.where, masks, others, batch)]
         if terms := self.table.layout.terms:
-            swapped.append(
-                mixed_terms(terms, batch[-1], others[-1], torch.cat(masks, 1), generator)
-            )
+            is_swapped = torch.cat(masks, 1)
+            swapped.append(mixed_terms(terms, batch[-1], others[-1], is_swapped, generator))
         return TableTensors(*swapped)
 
     def as_rates(self, rows: Examples[Rows]) -> Examples[Rows]:
@@ -74,10 +77,6 @@ class TableProblem(Problem):
         """[width] for trees whose first columns are the numbers; None if nothing is monotone."""
         stated = self.table.layout.directions
         return np.pad(stated, (0, width - len(stated))) if any(stated) else None
-
-    @property
-    def network_type(self) -> Callable[..., TableNetwork]:
-        return partial(TableNetwork, rows=self.table.take(self._trained_rows))
 
     @property
     def head_width(self) -> int:
@@ -103,10 +102,8 @@ class TableProblem(Problem):
     def teachers(self) -> list[Candidate]:
         """For a target that is stepped, smooth or noisy."""
         smooth = self._folds
-        stepped, penalties = (
-            replace(smooth, bins=_MANY_BINS),
-            {"sparsity": 3.0, "block_dropout": 0.1},
-        )
+        stepped = replace(smooth, bins=_MANY_BINS)
+        penalties = {"sparsity": 3.0, "block_dropout": 0.1}
         noisy = self.candidate(stepped, column_dropout=0.1, **penalties)
         return [
             self.candidate(stepped, **penalties),
@@ -125,6 +122,12 @@ class TableProblem(Problem):
         embeddings = embeddings[:1] if is_text else embeddings
         return [replace(shape, bins=b, repeats=r) for shape in shapes for b, r in embeddings]
 
+    def network_on(
+        self, embedding: nn.Module, architecture: Architecture, generator: torch.Generator
+    ) -> TableNetwork:
+        rows = self._trained_table
+        return TableNetwork(architecture, embedding, self.likelihood, generator, rows)
+
     def student(self, architecture: Architecture, generator: torch.Generator) -> Network:
         """Its tail has a set of weights for each fold."""
         network = self.network(architecture, generator)
@@ -138,10 +141,10 @@ class TableProblem(Problem):
 
     @cached_property
     def repeated_values(self) -> RepeatedValues:
-        return RepeatedValues(self.table.take(self._trained_rows).without_stated())
+        return RepeatedValues(self._trained_table.without_stated())
 
     def embedding(self, architecture: Architecture) -> TableEmbedding | StudentEmbedding:
-        rows = self.table.take(self._trained_rows).without_stated()
+        rows = self._trained_table.without_stated()
         terms, trained = self.table.layout.terms, None
         if terms and architecture.family != "joint":
             trained = TermVectors(terms, self.likelihood.n_outputs, architecture.members)
@@ -161,7 +164,7 @@ class TableProblem(Problem):
         super().check_size(architecture, (1, 1, width))
 
     def vae(self, generator: torch.Generator) -> TableVAE:
-        return TableVAE(self.table.take(self._trained_rows), self.recipe.vae_width, generator)
+        return TableVAE(self._trained_table, self.recipe.vae_width, generator)
 
     @property
     def pretrained(self) -> str | None:
@@ -173,7 +176,7 @@ class TableProblem(Problem):
         return 0.7 + 5e-7 * min(len(self.table) * self.table.columns, 10_000_000)
 
     def outlier_record(self, outliers: Batch) -> dict[str, Any]:
-        table = self.table.take(self._trained_rows)
+        table = self._trained_table
         numbers, names = table.numbers, table.layout.number_sources
         first_of_column = (i for i, name in enumerate(names) if name not in names[:i])
         varied = (i for i in first_of_column if len(np.unique(numbers[:, i])) > 3)

@@ -244,7 +244,7 @@ class Training(Stage):
     ) -> Iterator[tuple[Tensor, Examples[Batch]]]:
         rows, size = self.validation_rows, self.schedule.batch_size
         if rows.weights.all():
-            for chunk in map(rows.take, torch.arange(len(rows)).split(size)):
+            for chunk in rows.chunks(size):
                 yield network(chunk.inputs, sampling), chunk
             return
         # Each fold answers only its own rows. Those of a shorter fold are followed by others'.

@@ -77,10 +77,9 @@ def run_each(run: Run, parts: Mapping[str, Callable[[Run], T]]) -> list[T]:
         seconds = (run.deadline - time.monotonic()) / math.ceil(len(parts) / run.workers)
         there = partial(_remotely, torch.get_default_device(), torch.get_num_threads(), seconds)
         try:
-            runs = (Run(run.seed, Silent(), run.checkpoints, name) for name in parts)
-            futures = {
-                each.name: run.executor.submit(there, parts[each.name], each) for each in runs
-            }
+            submit = run.executor.submit
+            bare_run = partial(Run, run.seed, Silent(), run.checkpoints)
+            futures = {name: submit(there, part, bare_run(name)) for name, part in parts.items()}
             for name, future in futures.items():
                 results[name], notes = future.result()
                 for note in notes:
@@ -137,9 +136,8 @@ def _end_with(parent: Connection) -> None:
 def cluster(scheduler: Any) -> Iterator[Executor]:
     """From an address, or a client that stays open. Dask hands a lost worker's tasks to another."""
     with ExitStack() as stack:
-        client = (
-            stack.enter_context(_client(scheduler)) if isinstance(scheduler, str) else scheduler
-        )
+        is_address = isinstance(scheduler, str)
+        client = stack.enter_context(_client(scheduler)) if is_address else scheduler
         if not client.nthreads():  # no error, since an adaptive cluster starts with none
             warn("The Dask scheduler has no workers yet. Its work will wait: run `dask worker`.")
         executor = client.get_executor(pure=False)

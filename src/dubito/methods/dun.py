@@ -68,7 +68,7 @@ def _nll_by_depth(network: Network, rows: Examples[Rows], batch_size: int) -> Te
     """[depth] the mean NLL if the network were pruned there, at the best temperature."""
     posterior, total = network.posterior, torch.zeros(())
     log_qs = [posterior.truncated(d).logits.log_softmax(0) for d in range(len(posterior.logits))]
-    for chunk in map(rows.take, torch.arange(len(rows)).split(batch_size)):
+    for chunk in rows.chunks(batch_size):
         outputs = network(chunk.inputs)[0, :, 0]
         log_p = torch.stack(  # [temperature, depth, row]
             [network.likelihood.log_prob(outputs, chunk.targets, t) for t in TEMPERATURES]
@@ -81,10 +81,9 @@ def _nll_by_depth(network: Network, rows: Examples[Rows], batch_size: int) -> Te
 @torch.no_grad()
 def _with_exact_posterior(trained: Trained) -> Trained:
     network, rows = trained.network, trained.problem.training
-    chunks = torch.arange(len(rows)).split(trained.problem.recipe.batch_size)
     log_likelihood = [  # [depth, row] each
         network.likelihood.log_prob(network(chunk.inputs)[0, :, 0], chunk.targets) * chunk.weights
-        for chunk in map(rows.take, chunks)
+        for chunk in rows.chunks(trained.problem.recipe.batch_size)
     ]
     network.posterior.set_exact(torch.cat(log_likelihood, dim=1))
     return trained

@@ -59,7 +59,7 @@ class Curvature(NamedTuple):
     def of(cls, network: Network, rows: Examples[Rows]) -> Self:
         size = min(_CHUNK, max(1, _MOST_CELLS // network.likelihood.n_outputs**2))
         of_inputs = of_outputs = torch.zeros((), dtype=torch.float64)
-        for chunk in map(rows.take, torch.arange(len(rows)).split(size)):
+        for chunk in rows.chunks(size):
             with recording([network.head[-1]]) as calls:
                 outputs = network(chunk.inputs)[0, 0, 0]
             x = nn.functional.pad(calls[0][0][0, 0, 0], (0, 1), value=1.0).double()

@@ -40,7 +40,7 @@ def mimo_network(
     """The subnetworks lie along the axis of the draws."""
     members, one = problem.recipe.draws, problem.embedding(architecture)
     embedding = MultiInput(one, cast(Shape, one.shape), members)
-    network: Network = problem.network_type(architecture, embedding, problem.likelihood, generator)
+    network = problem.network_on(embedding, architecture, generator)
     _, inputs, outputs = network.head.output_layer.weight.shape
     layers = Linear(inputs, outputs, members=members, gain=OUTPUT_GAIN, generator=generator)
     network.head[-1] = MultiOutput(layers)

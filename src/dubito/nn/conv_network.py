@@ -52,6 +52,8 @@ class ConvNetwork(Network):
     but each has batch norms of its own, since their activations differ.
     """
 
+    batch_of = ImageTensors.of_stored
+
     def __init__(
         self,
         architecture: Architecture,
@@ -91,9 +93,6 @@ class ConvNetwork(Network):
             exits = [self._flat(maps, x.shape[0]) for maps in self.body.exits(x, path, sampling)]
         outputs: Tensor = self.head(torch.stack(exits, dim=1).float(), path, sampling)
         return outputs
-
-    def batch_of(self, *stored: Tensor) -> ImageTensors:
-        return ImageTensors.of_stored(*stored)
 
     def hidden_modules(self) -> Sequence[nn.Module]:
         return [*(conv for block in self._blocks for conv in block.convs), *list(self.head)[:-1]]

@@ -1,6 +1,6 @@
 """Tables, images and the user's own arrays as tensors, behind one interface."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from typing import Generic, NamedTuple, Protocol, Self, TypeAlias, TypeVar, final
 
@@ -134,6 +134,10 @@ class Examples(Generic[RowsT]):
 
     def take(self, rows: Tensor) -> "Examples[Batch]":
         return Examples(self.inputs.take(rows), self.targets[rows], self.weights[:, rows])
+
+    def chunks(self, size: int) -> "Iterator[Examples[Batch]]":
+        """All the rows in order, so many at a time."""
+        return map(self.take, torch.arange(len(self)).split(size))
 
 
 def tensors_of(rows: Encoded) -> tuple[Tensor, ...]:

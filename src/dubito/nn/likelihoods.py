@@ -130,10 +130,8 @@ class Gaussian:
     def mean(self, outputs: Tensor, temperature: float) -> Tensor:
         """[..., row] in the target's units."""
         center, scale, knee = self.transform.center, self.transform.scale, self.transform.knee
-        location, std = (
-            center + scale * outputs[..., 0],
-            scale * temperature * outputs[..., 1].exp(),
-        )
+        location = center + scale * outputs[..., 0]
+        std = scale * temperature * outputs[..., 1].exp()
         return location if knee is None else knee * location.sinh() * (std.square() / 2).exp()
 
     def beta_weights(self, outputs: Tensor, beta: float) -> Tensor:

@@ -6,7 +6,7 @@ that holds so many samples of it. `Network.frozen` calls that on every layer.
 
 import copy
 from abc import ABC, abstractmethod
-from collections.abc import Hashable, Iterator, Sequence
+from collections.abc import Callable, Hashable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
 from itertools import pairwise
@@ -172,6 +172,8 @@ class Network(nn.Module, ABC):
     own. Built at the widest of a search space, it is that space's shared-weight network.
     """
 
+    batch_of: Callable[..., Batch]  # from the arrays of `Encoded.feeds`
+
     def __init__(
         self,
         architecture: Architecture,
@@ -225,10 +227,6 @@ class Network(nn.Module, ABC):
     @abstractmethod
     def outputs(self, embedded: Tensor, path: Architecture, sampling: Sampling | None) -> Tensor:
         """From the embedding's output to the head's."""
-
-    @abstractmethod
-    def batch_of(self, *stored: Tensor) -> Batch:
-        """From the arrays of `Encoded.feeds`."""
 
     def hidden_modules(self) -> Sequence[nn.Module]:
         """One for each of `architecture.hidden`."""

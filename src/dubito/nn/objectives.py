@@ -53,11 +53,10 @@ class TrainingLoss:
         everything = network(inputs, sampling, path)
         # Each is [member, depth, draw, row, output].
         outputs, foreign = everything.tensor_split([len(batch)], dim=3)
-        log_likelihood = network.likelihood.log_prob(outputs, batch.targets)
+        likelihood = network.likelihood
+        log_likelihood = likelihood.log_prob(outputs, batch.targets)
         if self.beta_nll:
-            log_likelihood = log_likelihood * network.likelihood.beta_weights(
-                outputs, self.beta_nll
-            )
+            log_likelihood = log_likelihood * likelihood.beta_weights(outputs, self.beta_nll)
         by_depth = (log_likelihood.mean(2) * batch.weights[:, None]).mean(0)  # [depth, row]
 
         posterior = network.posterior
@@ -71,7 +70,7 @@ class TrainingLoss:
             terms: Tensor = outputs.shape[-1] * ordinary.mean() - reward
             return loss + self.outlier_weight * terms
         if self.outliers:  # outlier exposure: Hendrycks, Mazeika and Dietterich (2019)
-            return loss - self.outlier_weight * network.likelihood.marginal_log_prob(foreign).mean()
+            return loss - self.outlier_weight * likelihood.marginal_log_prob(foreign).mean()
         return loss
 
 

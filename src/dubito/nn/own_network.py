@@ -95,7 +95,7 @@ class OwnNetwork(Network):
         body = DepthUncertainty(stem, blocks, head, adapters=exits, skips=False)
         super().__init__(architecture, embedding, body, likelihood)
         self.log_noise.data.fill_(log_noise)
-        self.digest, self._batch_of = anatomy.program.digest, batch_of
+        self.digest, self.batch_of = anatomy.program.digest, batch_of
         self.mask = anatomy.program.mask
         self.tappable = anatomy.blocks[:-1]  # the output layer's input stands for the last block
         self.taps = nn.ModuleList()
@@ -125,9 +125,6 @@ class OwnNetwork(Network):
         x = x.transpose(0, 1)[:, :, None] if path.members > 1 else x[None]
         outputs: Tensor = self.head[0](x, None, sampling, path.bayesian_layers > 0)
         return outputs
-
-    def batch_of(self, *stored: Tensor) -> Batch:
-        return self._batch_of(*stored)
 
     def hidden_modules(self) -> Sequence["_Layer"]:
         layers = {module for module in self.modules() if isinstance(module, _Layer)}

@@ -26,6 +26,8 @@ class TableNetwork(Network):
     It needs the training `rows` if they have a monotone column or an exposure.
     """
 
+    batch_of = TableTensors
+
     def __init__(
         self,
         architecture: Architecture,
@@ -62,9 +64,6 @@ class TableNetwork(Network):
         if isinstance(stem := self.body.input_block, GatedColumns | _LookedUpColumns):
             return outputs + stem.linear_path(embedded)[:, None, None]
         return outputs
-
-    def batch_of(self, *stored: Tensor) -> TableTensors:
-        return TableTensors(*stored)
 
     @property
     def columns(self) -> "GatedColumns":

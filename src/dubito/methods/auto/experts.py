@@ -7,12 +7,14 @@ import math
 import warnings
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
+from functools import partial
 from operator import methodcaller
 from typing import Any, NamedTuple, Self, final
 
 import numpy as np
 import torch
 from sklearn import ensemble, linear_model
+from sklearn.ensemble import HistGradientBoostingClassifier, HistGradientBoostingRegressor
 from sklearn.model_selection import KFold
 from sklearn.preprocessing import TargetEncoder
 from torch import Tensor
@@ -65,59 +67,65 @@ Folds = Iterator[tuple[_Rows, _Rows]]
 class CrossFitted:
     """An estimator for each fold."""
 
-    features: Callable[[Batch], Tensor]
-    classes: int  # 0 for a number
+    view: Callable[[Batch], Any]  # the rows as the estimators take them
+    locations: Callable[[Any, Any], Floats]  # [row, location] from an estimator and such rows
     estimators: list[Any]
-    is_rate: bool = False  # whether a location is the logarithm of what they predict
 
     def __call__(self, batch: Batch) -> Tensor:
         """[1, fold, row, location] logits, or the mean. They say nothing of the noise."""
-        X = self.features(batch).cpu().numpy()
-        each = [self._locations(estimator, X) for estimator in self.estimators]
+        X = self.view(batch)
+        each = [self.locations(estimator, X) for estimator in self.estimators]
         return torch.tensor(np.stack(each)[None], dtype=torch.float32)
 
-    def _locations(self, estimator: Any, X: Floats) -> Floats:
-        if not self.classes:
-            means = np.asarray(estimator.predict(X))[:, None]
-            return np.log(np.maximum(means, LEAST_PROBABILITY)) if self.is_rate else means
-        probabilities = np.zeros((len(X), self.classes))
-        probabilities[:, estimator.classes_] = estimator.predict_proba(X)
-        # A vote of so many trees cannot tell a smaller chance than this from none.
-        least = 0.1 / getattr(estimator, "n_estimators", 0.1 / LEAST_PROBABILITY)
-        return np.log(probabilities + least)
+
+def as_array(features: Callable[[Batch], Tensor], batch: Batch) -> Floats:
+    """[row, feature]"""
+    return features(batch).cpu().numpy()
+
+
+def _locations(classes: int, is_rate: bool, estimator: Any, X: Floats) -> Floats:
+    if not classes:
+        means = np.asarray(estimator.predict(X))[:, None]
+        return np.log(np.maximum(means, LEAST_PROBABILITY)) if is_rate else means
+    probabilities = np.zeros((len(X), classes))
+    probabilities[:, estimator.classes_] = estimator.predict_proba(X)
+    # A vote of so many trees cannot tell a smaller chance than this from none.
+    least = 0.1 / getattr(estimator, "n_estimators", 0.1 / LEAST_PROBABILITY)
+    return np.log(probabilities + least)
 
 
 def fit_expert(problem: Problem, run: Run) -> CrossFitted | SparseLinear | None:
     """The one that the run is named after. None if time runs out, or it does not suit the rows."""
     assert isinstance(problem, TableProblem)
-    classes = problem.likelihood.n_outputs if problem.strata is not None else 0
     rng, (fit, most_cells) = np.random.default_rng(run.seed_for(run.name)), _EXPERTS[run.name]
+    classes, is_rate = problem.n_classes, isinstance(problem.likelihood, Rate)
+    if classes > _MOST_CLASSES and fit is _boosted:
+        return None
     # A fold's fit cannot be cut short, so many classes or a short time limit give it fewer rows.
-    pace = min(1.0, (problem.options.time_limit or math.inf) / _AMPLE_SECONDS)
-    is_rate = isinstance(problem.likelihood, Rate)
+    share = min(1.0, (problem.options.time_limit or math.inf) / _AMPLE_SECONDS)
     if fit is _linear and problem.table.layout.terms and not is_rate:
-        return SparseLinear.fit(problem, run, int(pace * _MOST_SPARSE_ROWS))
-    features = problem.embedding(FIXED_EMBEDDING) if fit is _linear else _Cells(problem)
-    width = features(problem.training.inputs.take(torch.arange(1))).shape[1]
+        return SparseLinear.fit(problem, run, int(share * _MOST_SPARSE_ROWS))
+    features = problem.embedding(FIXED_EMBEDDING) if fit is _linear else _TreeFeatures(problem)
+    view = partial(as_array, features)
+    width = view(problem.training.inputs.take(torch.arange(1))).shape[1]
     cells_per_row = width * max(1.0, classes / _MOST_CLASSES)
-    most = max(int(pace * most_cells / cells_per_row), problem.recipe.batch_size)
+    most = max(int(share * most_cells / cells_per_row), problem.recipe.batch_size)
 
     def of_fold(examples: Examples[Rows], fold: int) -> _Rows:
         own = rng.permutation(examples.weights[fold].nonzero()[:, 0].cpu().numpy())[:most]
         rows = examples.take(torch.as_tensor(own))
         weights = rows.weights[fold].double().cpu().numpy()
-        X, y = features(rows.inputs).cpu().numpy(), rows.targets.cpu().numpy()
+        X, y = view(rows.inputs), rows.targets.cpu().numpy()
         return _Rows(X, y, weights / weights.mean() if np.ptp(weights) else None)
 
-    if classes > _MOST_CLASSES and fit is _boosted:
-        return None
     sides = problem.as_rates(problem.training), problem.as_rates(problem.validation)
     folds = ((of_fold(sides[0], i), of_fold(sides[1], i)) for i in range(problem.members))
     # They warn of slow convergence, of rare classes and of defaults that will change.
     with warnings.catch_warnings(action="ignore"):
         estimators = run.in_time(fit(problem, folds, int(rng.integers(2**31))), problem.members)
+    locations = partial(_locations, classes, is_rate)
     is_whole = len(estimators) == problem.members and None not in estimators
-    return CrossFitted(features, classes, estimators, is_rate) if is_whole else None
+    return CrossFitted(view, locations, estimators) if is_whole else None
 
 
 def _linear(problem: TableProblem, folds: Folds, seed: int) -> Iterator[Any]:
@@ -129,7 +137,7 @@ def _linear(problem: TableProblem, folds: Folds, seed: int) -> Iterator[Any]:
             fits = (glm.fit(*rows) for glm in glms if rows.y.any())
             yield max(fits, key=methodcaller("score", *held), default=None)
             continue
-        if problem.strata is None:
+        if not problem.n_classes:
             yield linear_model.RidgeCV(PENALTIES).fit(*rows)
             continue
         common = rows.take(np.bincount(rows.y)[rows.y] >= _INNER_FOLDS)
@@ -161,36 +169,31 @@ def _pruned(problem: TableProblem, folds: Folds, seed: int) -> Iterator[Any]:
 
 def _boosted(problem: TableProblem, folds: Folds, seed: int) -> Iterator[Any]:
     """Gradient boosting, which stops early on the fold's own rows."""
-    cells, is_number = _Cells(problem), problem.strata is None
-    kind = (
-        ensemble.HistGradientBoostingRegressor
-        if is_number
-        else ensemble.HistGradientBoostingClassifier
-    )
+    features, classes = _TreeFeatures(problem), problem.n_classes
+    kind = HistGradientBoostingClassifier if classes else HistGradientBoostingRegressor
     # Less effort, or a tree for each of many classes, means fewer and longer steps.
-    classes = 0 if is_number else problem.likelihood.n_outputs
-    pace = math.sqrt(min(1.0, EFFORT_FACTORS[problem.options.effort]) / max(1, classes / 2))
+    share = math.sqrt(min(1.0, EFFORT_FACTORS[problem.options.effort]) / max(1, classes / 2))
     for rows, held in folds:
-        held = held if is_number else held.take(np.isin(held.y, rows.y))
+        held = held.take(np.isin(held.y, rows.y)) if classes else held
         if len(np.unique(rows.y)) < 2 or not len(held.y):
             yield None
             continue
         trees = kind(
-            max_iter=min(round(250 * pace), problem.recipe.steps),
-            learning_rate=0.08 / pace,
+            max_iter=min(round(250 * share), problem.recipe.steps),
+            learning_rate=0.08 / share,
             early_stopping=True,
             max_leaf_nodes=8,
             min_samples_leaf=5,
             max_features=0.4,
             l2_regularization=1.0,
-            categorical_features=cells.short.tolist() or None,
+            categorical_features=features.short.tolist() or None,
             random_state=seed,
         )
-        means = len(cells.many_levelled)  # of two classes or a number; others have no directions
+        means = len(features.many_levelled)  # a monotone target has one mean for each
         trees.set_params(monotonic_cst=problem.directions(rows.X.shape[1] + means))
         if isinstance(problem.likelihood, Rate):
             trees.set_params(loss="poisson")
-        yield _WithMeans(trees, cells.many_levelled, classes).fit(rows, held)
+        yield _TargetEncodedTrees(trees, features.many_levelled, classes).fit(rows, held)
 
 
 _EXPERTS = {
@@ -201,7 +204,7 @@ _EXPERTS = {
 
 
 @final
-class _Cells:
+class _TreeFeatures:
     """What trees see: numbers, codes of categories, then codes of any often repeated numbers.
 
     A rare level of a long category has a code of its own. The first components of texts come last.
@@ -213,10 +216,8 @@ class _Cells:
         is_short = np.array(table.layout.cardinalities, dtype=int) <= _MOST_LEVELS
         repeats = table.columns + np.arange(len(self.repeats.columns.unique()))
         self.short, self.many_levelled = codes[is_short], np.r_[codes[~is_short], repeats]
-        self.texts = None
-        self.long = (
-            [bag for bag in terms.bags if bag.kinds == 1] if (terms := table.layout.terms) else []
-        )
+        self.texts, terms = None, table.layout.terms
+        self.long = [bag for bag in terms.bags if bag.kinds == 1] if terms else []
         if terms and terms.texts:
             self.texts = TermVectors(replace(terms, axes=terms.axes[:, :_COMPONENTS].copy()))
 
@@ -232,7 +233,7 @@ class _Cells:
 
 @final
 @dataclass
-class _WithMeans:
+class _TargetEncodedTrees:
     """Trees that also see the mean target of each level, in the columns that have many."""
 
     trees: Any
@@ -243,10 +244,10 @@ class _WithMeans:
     def fit(self, rows: _Rows, held: _Rows) -> Self:
         # A mean that a row's own target is part of would give that target away.
         splits = KFold(min(5, len(rows.y))).split(rows.X)
-        X = np.vstack([self._fitted(rows.take(rest))._beside(rows.X[own]) for rest, own in splits])
-        fitted = self._fitted(rows)
+        parts = (self._fitted(rows.take(rest))._with_means(rows.X[own]) for rest, own in splits)
+        X, fitted = np.vstack([*parts]), self._fitted(rows)
         validation = {"y_val": held.y, "sample_weight_val": held.weights}
-        self.trees.fit(X, rows.y, rows.weights, X_val=fitted._beside(held.X), **validation)
+        self.trees.fit(X, rows.y, rows.weights, X_val=fitted._with_means(held.X), **validation)
         return fitted
 
     @property
@@ -254,22 +255,18 @@ class _WithMeans:
         return np.asarray(self.trees.classes_)
 
     def predict(self, X: Floats) -> Any:
-        return self.trees.predict(self._beside(X))
+        return self.trees.predict(self._with_means(X))
 
     def predict_proba(self, X: Floats) -> Any:
-        return self.trees.predict_proba(self._beside(X))
+        return self.trees.predict_proba(self._with_means(X))
 
     def _fitted(self, rows: _Rows) -> Self:
         if not len(self.columns):
             return self
         targets = np.eye(self.classes)[rows.y, 1:].T if self.classes else [rows.y]
-        encoders = (
-            TargetEncoder(target_type="continuous", smooth=_PRIOR_ROWS).fit(
-                rows.X[:, self.columns], target
-            )
-            for target in targets
-        )
+        encoder = partial(TargetEncoder, target_type="continuous", smooth=_PRIOR_ROWS)
+        encoders = (encoder().fit(rows.X[:, self.columns], target) for target in targets)
         return replace(self, encoders=tuple(encoders))
 
-    def _beside(self, X: Floats) -> Floats:
+    def _with_means(self, X: Floats) -> Floats:
         return np.hstack([X, *(encoder.transform(X[:, self.columns]) for encoder in self.encoders)])

@@ -2,16 +2,14 @@
 
 import copy
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass, replace
 from functools import partial
-from typing import Any, final
+from typing import Any
 
 import numpy as np
 import pandas as pd
 import torch
 from sklearn.base import clone
 from sklearn.utils.validation import has_fit_parameter
-from torch import Tensor
 
 from dubito.arrays import Array, Floats, Ints
 from dubito.data.numbers import NumberColumn
@@ -20,43 +18,12 @@ from dubito.data.targets import Labels, Target
 from dubito.errors import InputError, gist
 from dubito.fit.problem import Problem
 from dubito.fit.run import Run
-from dubito.methods.auto.experts import FIXED_EMBEDDING, LEAST_PROBABILITY
+from dubito.methods.auto.experts import FIXED_EMBEDDING, LEAST_PROBABILITY, CrossFitted, as_array
 from dubito.nn.inputs import Batch
 from dubito.nn.likelihoods import Likelihood, Rate
 
 
-@final
-@dataclass(frozen=True, eq=False)
-class OwnExpert:
-    """A clone for each fold."""
-
-    target: Target
-    likelihood: Likelihood
-    view: Callable[[Batch], Any]  # the rows as the estimators take them
-    estimators: list[Any]
-    line: Floats | None = None  # [term] from `terms` to the location of a number
-
-    def __call__(self, batch: Batch) -> Tensor:
-        """[1, fold, row, location]. They say nothing of the noise."""
-        X = self.view(batch)
-        terms = np.stack([self.terms(estimator, X) for estimator in self.estimators])[None]
-        locations = terms if self.line is None else terms @ self.line[:, None]
-        return torch.tensor(locations, dtype=torch.float32)
-
-    def terms(self, estimator: Any, X: Any) -> Floats:
-        """[row, term] log-probabilities or a log-rate; or 1 and the prediction, raw and encoded."""
-        if isinstance(target := self.target, Labels):
-            probabilities = np.zeros((len(X), len(target.classes)))
-            probabilities[:, target.encode(estimator.classes_)] = estimator.predict_proba(X)
-            return np.log(probabilities + LEAST_PROBABILITY)
-        means = np.asarray(estimator.predict(X), np.float64).reshape(len(X))
-        encoded = self.likelihood.encode(means).cpu().numpy()
-        if isinstance(self.likelihood, Rate):
-            return np.column_stack([np.log(np.maximum(encoded, LEAST_PROBABILITY))])
-        return np.column_stack([np.ones(len(X)), means, encoded])
-
-
-def own_experts(problem: Problem) -> dict[str, Callable[[Run], OwnExpert | None]]:
+def own_experts(problem: Problem) -> dict[str, Callable[[Run], CrossFitted | None]]:
     """What fits each of `teachers`, under its name in the search's results."""
     return {
         f"{type(teacher).__name__} {i}": partial(_fitted, problem, teacher)
@@ -64,14 +31,15 @@ def own_experts(problem: Problem) -> dict[str, Callable[[Run], OwnExpert | None]
     }
 
 
-def _fitted(problem: Problem, teacher: Any, run: Run) -> OwnExpert | None:
+def _fitted(problem: Problem, teacher: Any, run: Run) -> CrossFitted | None:
     """On the table's own columns or, if it refuses those, on the numbers that a network gets."""
     schema, faults = problem.data.schema, list[str]()
-    views: list[Callable[[Batch], Any]] = [partial(_as_numbers, problem.embedding(FIXED_EMBEDDING))]
+    views: list[Callable[[Batch], Any]] = [partial(as_array, problem.embedding(FIXED_EMBEDDING))]
     if isinstance(schema, TableSchema):
         views.insert(0, partial(_as_frame, schema))
     template = _seeded_clone(teacher, run.seed_for(run.name) % 2**31)
-    if np.ptp(_lessons(problem)[1]) and not has_fit_parameter(template, "sample_weight"):
+    _, weights = _targets_and_weights(problem)
+    if np.ptp(weights) and not has_fit_parameter(template, "sample_weight"):
         run.note(f"The teacher {run.name} takes no sample_weight, so it learnt without weights.")
     for view in views:
         try:
@@ -79,7 +47,7 @@ def _fitted(problem: Problem, teacher: Any, run: Run) -> OwnExpert | None:
             if len(estimators) < problem.members:
                 run.note(f"The teacher {run.name} did not finish in time, and was left out.")
                 return None
-            expert = _tried(problem, view, estimators)
+            expert = _expert(problem, view, estimators)
         except Exception as error:  # the user's estimator may raise anything
             faults.append(f"{type(error).__name__}: {gist(error)}")
             continue
@@ -96,7 +64,7 @@ def _fitted(problem: Problem, teacher: Any, run: Run) -> OwnExpert | None:
 
 
 def _on_folds(problem: Problem, template: Any, view: Callable[[Batch], Any]) -> Iterator[Any]:
-    y, weights = _lessons(problem)
+    y, weights = _targets_and_weights(problem)
     is_weighted = np.ptp(weights) and has_fit_parameter(template, "sample_weight")
     for rows in map(np.flatnonzero, problem.rows.trains):
         estimator, X = copy.deepcopy(template), view(_batch(problem, rows))
@@ -104,7 +72,7 @@ def _on_folds(problem: Problem, template: Any, view: Callable[[Batch], Any]) -> 
         yield estimator
 
 
-def _lessons(problem: Problem) -> tuple[Array, Floats]:
+def _targets_and_weights(problem: Problem) -> tuple[Array, Floats]:
     """The target as the user gave it, so that a teacher's own loss applies, and the weights.
 
     Under an exposure they are each row's rate, and its exposure as a weight.
@@ -118,26 +86,42 @@ def _lessons(problem: Problem) -> tuple[Array, Floats]:
     return data.targets / exposures, data.weights * exposures
 
 
-def _tried(problem: Problem, view: Callable[[Batch], Any], estimators: list[Any]) -> OwnExpert:
-    """Answers each fold's own rows, and for a number fits the `line` to those answers.
+def _expert(problem: Problem, view: Callable[[Batch], Any], estimators: list[Any]) -> CrossFitted:
+    """Checked on each fold's own rows, which for a number also fit a line from its `_terms`.
 
     The networks may learn a transform of the target, whose mean is not the transform of the mean.
     """
-    data = problem.data
-    expert = OwnExpert(data.target, problem.likelihood, view, estimators)
-    folds = [*map(np.flatnonzero, problem.rows.validates)]
+    data, folds = problem.data, [*map(np.flatnonzero, problem.rows.validates)]
+    terms_of = partial(_terms, data.target, problem.likelihood)
     pairs = zip(estimators, folds, strict=True)
-    terms = np.vstack([expert.terms(e, view(_batch(problem, rows))) for e, rows in pairs])
+    terms = np.vstack([terms_of(each, view(_batch(problem, rows))) for each, rows in pairs])
     if not np.isfinite(terms).all():
         raise ValueError("its answers are not finite")
-    if data.target.labels or isinstance(problem.likelihood, Rate):
-        return expert
+    if problem.n_classes or isinstance(problem.likelihood, Rate):
+        return CrossFitted(view, terms_of, estimators)
     rows = np.concatenate(folds)
     roots, sizes = np.sqrt(data.weights[rows]), abs(terms).max(axis=0) + np.finfo(float).tiny
     encoded = problem.likelihood.encode(data.targets[rows]).cpu().numpy()
     # Under a plain Gaussian the terms are collinear, but for the rounding of float32.
-    line = np.linalg.lstsq(terms / sizes * roots[:, None], encoded * roots, rcond=1e-5)[0]
-    return replace(expert, line=line / sizes)
+    line = np.linalg.lstsq(terms / sizes * roots[:, None], encoded * roots, rcond=1e-5)[0] / sizes
+    return CrossFitted(view, partial(_on_line, line, terms_of), estimators)
+
+
+def _on_line(line: Floats, terms_of: Callable[..., Floats], estimator: Any, X: Any) -> Floats:
+    return terms_of(estimator, X) @ line[:, None]
+
+
+def _terms(target: Target, likelihood: Likelihood, estimator: Any, X: Any) -> Floats:
+    """[row, term] log-probabilities or a log-rate; or 1 and the prediction, raw and encoded."""
+    if isinstance(target, Labels):
+        probabilities = np.zeros((len(X), len(target.classes)))
+        probabilities[:, target.encode(estimator.classes_)] = estimator.predict_proba(X)
+        return np.log(probabilities + LEAST_PROBABILITY)
+    means = np.asarray(estimator.predict(X), np.float64).reshape(len(X))
+    encoded = likelihood.encode(means).cpu().numpy()
+    if isinstance(likelihood, Rate):
+        return np.column_stack([np.log(np.maximum(encoded, LEAST_PROBABILITY))])
+    return np.column_stack([np.ones(len(X)), means, encoded])
 
 
 def _batch(problem: Problem, rows: Ints) -> Batch:
@@ -183,7 +167,3 @@ def _as_frame(schema: TableSchema, batch: Batch) -> pd.DataFrame:
         names = pd.Index([others[0], *category.levels, *others[1:]])
         columns[category.name] = {category.name: pd.Categorical.from_codes(next(codes), names)}
     return pd.DataFrame({k: v for each in schema.used for k, v in columns[each.name].items()})
-
-
-def _as_numbers(embedding: Callable[[Batch], Tensor], batch: Batch) -> Floats:
-    return embedding(batch).cpu().numpy()

@@ -78,14 +78,13 @@ class SparseLinear:
 
     def _fitted(self, problem: TableProblem, run: Run, most_rows: int) -> Iterator[_Linear]:
         """The first fold weakens the penalty while its own rows gain, and the others take that."""
-        classes = 0 if problem.strata is None else problem.likelihood.n_outputs
         generator, penalties = run.generator(run.name), list(_PENALTIES)
 
         def of_fold(examples: Examples[Rows], fold: int) -> _Rows:
             own = examples.weights[fold].nonzero()[:, 0]
             rows = examples.take(own[torch.randperm(len(own), generator=generator)[:most_rows]])
             y, weights = rows.targets, rows.weights[fold]
-            y = functional.one_hot(y, classes) if classes else y[:, None]
+            y = functional.one_hot(y, problem.n_classes) if problem.n_classes else y[:, None]
             return _Rows(*self._features(rows.inputs), y.float(), weights / weights.mean())
 
         for fold in range(problem.members):

@@ -71,10 +71,8 @@ def distil(
         return finalist(problem, run, shape, teacher.nll + divergence, divergence)
 
     def is_behind(nll: float) -> bool:
-        lead = (
-            nll + _penalty(problem, winner.architecture) - own.loss - _penalty(problem, own_shape)
-        )
-        return lead > _LUCK / math.sqrt(len(problem.validation)) and may_serve_own
+        gap = nll + _penalty(problem, winner.architecture) - own.loss - _penalty(problem, own_shape)
+        return gap > _LUCK / math.sqrt(len(problem.validation)) and may_serve_own
 
     rows = [row(trial, _final_divergence(problem, trial)) for trial in students]
     is_last = not problem.recipe.tunes_student and problem.rows.held_out.members is None

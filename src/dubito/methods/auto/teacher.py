@@ -95,7 +95,8 @@ def transfer_set(
     rows, folds, generator = problem.training, problem.members, run.generator("transfer set")
     count = rows_to_keep(problem, problem.recipe.transfer_rows)
     sources = torch.randint(len(rows), (count,), generator=generator)
-    batches = map(rows.inputs.take, sources.split(4 * problem.recipe.batch_size))
+    chunk_size = 4 * problem.recipe.batch_size
+    batches = map(rows.inputs.take, sources.split(chunk_size))
     inputs = [problem.perturbed(batch, generator) for batch in batches]
     weights, blind_weights = [torch.ones(folds, count)], [rows.weights[:, sources] > 0]
 
@@ -112,11 +113,7 @@ def transfer_set(
     # After the held-out rows they come in random order, so a time limit may end it anywhere.
     everything, held_out = joined(*inputs), min(_HELD_OUT, count // 4)
     shuffled = held_out + torch.randperm(len(everything[0]) - held_out, generator=generator)
-    size = (
-        4 * problem.recipe.batch_size
-        if problem.has_costly_rows
-        else _rows_at_once(problem.likelihood)
-    )
+    size = chunk_size if problem.has_costly_rows else _rows_at_once(problem.likelihood)
     chunks = [*torch.arange(held_out).split(size), *shuffled.split(size)]
     labels = (teacher(everything.take(chunk), problem.likelihood) for chunk in chunks)
     least = -(-held_out // size) + 1
@@ -193,10 +190,8 @@ def _outputs(experts: Sequence[Expert], batch: Batch, likelihood: Likelihood) ->
     """[expert, fold, row, output], and NaN for the outputs that an expert lacks."""
     by_model = {model: model(batch) for model in dict.fromkeys(e.model for e in experts)}
     own = (by_model[expert.model][expert.variant] for expert in experts)
-    n_outputs = likelihood.n_outputs
-    return torch.stack(
-        [functional.pad(x, (0, n_outputs - x.shape[-1]), value=torch.nan) for x in own]
-    )
+    width = likelihood.n_outputs
+    return torch.stack([functional.pad(x, (0, width - x.shape[-1]), value=torch.nan) for x in own])
 
 
 def _exits(network: Network, size: int, batch: Batch) -> Tensor:

@@ -94,9 +94,8 @@ class Search(Stage):
         self.history = nn.Buffer(torch.zeros(_HISTORY_POINTS, 5))
 
         steered = (1 - recipe.warm_up) * recipe.search_steps
-        self.steps_per_update = (
-            1 if recipe.is_published else min(max(int(steered / _UPDATES), 1), 4)
-        )
+        gap = min(max(int(steered / _UPDATES), 1), 4)
+        self.steps_per_update = 1 if recipe.is_published else gap
         self.updates = steered / self.steps_per_update
         rate = recipe.controller_rate or _CONTROLLER_TRAVEL / max(self.updates, _UPDATES / 2)
         self.exploration: Exploration = UniformMixture()
@@ -129,9 +128,8 @@ class Search(Stage):
             return mode
         generator = torch.Generator(probs.device).manual_seed(0)
         draws = self._affordable(lambda n: probs.multinomial(n, True, generator=generator).T, 64)
-        return self.space.architecture(
-            draws[probs.gather(1, draws.T).log().sum(0).argmax()].tolist()
-        )
+        log_probs = probs.gather(1, draws.T).log().sum(0)
+        return self.space.architecture(draws[log_probs.argmax()].tolist())
 
     def rivals(self, n: int) -> list[Architecture]:
         """Affordable paths, drawn uniformly."""
@@ -188,9 +186,8 @@ class Search(Stage):
             entropy = torch.special.entr(self.controller()).sum()
             most = torch.special.entr(self.controller.uniform).sum().clamp(min=1e-9)
             point = [*(term.mean() for term in terms), entropy / most, torch.ones(())]
-            self.history[min(int(done * _HISTORY_POINTS), _HISTORY_POINTS - 1)] += torch.stack(
-                point
-            )
+            place = min(int(done * _HISTORY_POINTS), _HISTORY_POINTS - 1)
+            self.history[place] += torch.stack(point)
 
     def _score_function(self, done: float) -> tuple[Terms, Tensor]:
         """REINFORCE (Williams, 1992), with losses standardised over paths that share a batch."""
@@ -223,19 +220,14 @@ class Search(Stage):
 
     def _sample(self, done: float, n: int) -> tuple[Tensor, Tensor]:
         left = (1 - done) / (1 - self.recipe.warm_up)
-        probs, uniform = self.controller(), self.controller.uniform
-        exploration = self.exploration
-        choices = self._affordable(
-            lambda n: exploration.sample(probs, uniform, left, n, self.generator), n
-        )
+        state = self.controller(), self.controller.uniform, left
+        choices = self._affordable(lambda n: self.exploration.sample(*state, n, self.generator), n)
         # Refusing paths divides each probability by one number, which centred losses cancel.
-        return choices, exploration.score(probs, uniform, left, choices)
+        return choices, self.exploration.score(*state, choices)
 
     def _uniform_paths(self, n: int) -> Tensor:
-        uniform = self.controller.uniform
-        return self._affordable(
-            lambda n: uniform.multinomial(n, True, generator=self.generator).T, n
-        )
+        uniform, generator = self.controller.uniform, self.generator
+        return self._affordable(lambda n: uniform.multinomial(n, True, generator=generator).T, n)
 
     def _affordable(self, sample: Callable[[int], Tensor], n: int) -> Tensor:
         """`n` paths from `sample` that the space allows, or its cheapest if they are rare."""

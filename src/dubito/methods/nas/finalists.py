@@ -84,7 +84,7 @@ def score(
     rows, parts = problem.validation, []
     sampling = Sampling(run.generator("scores"), problem.recipe.draws)
     size = min(problem.recipe.batch_size, len(outliers[0]))
-    for i, chunk in enumerate(map(rows.take, torch.arange(len(rows)).split(size))):
+    for i, chunk in enumerate(rows.chunks(size)):
         strange = outliers.take(torch.arange(i * size, (i + 1) * size) % len(outliers[0]))
         outputs = network(joined(chunk.inputs, strange), sampling, path)
         ordinary, foreign = outputs.tensor_split([len(chunk)], dim=-2)

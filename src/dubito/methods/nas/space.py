@@ -81,9 +81,8 @@ class Space:
         values = (options[i] for options, i in zip(self.options, choices, strict=True))
         hidden = []
         for layer in self.base.hidden:
-            factor, activation, *kernel = islice(
-                values, (len(choices) - 1) // len(self.base.hidden)
-            )
+            decisions = (len(choices) - 1) // len(self.base.hidden)
+            factor, activation, *kernel = islice(values, decisions)
             width = scaled_width(layer, factor)
             hidden.append(Layer(width, activation, kernel[0] if kernel else None, layer.stride))
         return replace(self.base.with_hidden(hidden), bayesian_layers=next(values))

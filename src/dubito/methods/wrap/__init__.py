@@ -11,6 +11,7 @@ from dataclasses import dataclass, field, replace
 from typing import Any
 
 import numpy as np
+from numpy.random import Generator
 
 from dubito.anonymity import shared_moments
 from dubito.architecture import Architecture, Layer
@@ -28,6 +29,7 @@ from dubito.fit.intake import load_onnx
 from dubito.fit.partition import partition_in_time
 from dubito.methods.wrap.posterior import (
     ClassHead,
+    Head,
     Posterior,
     Tail,
     ValueHead,
@@ -76,8 +78,12 @@ def wrap(data: TrainingSet, options: FitOptions, progress: Progress) -> tuple[Mo
         strata = data.target.strata(data.targets)
         held_out = partition_in_time(data.times, data.groups, strata, 1, rng).held_out
     rows = rng.permutation(len(data))[:_MOST_ROWS]
-    fit_head = _for_classes if isinstance(data.target, Labels) else _for_numbers
-    data, head, task, error = fit_head(data, options, trunk, seen.outputs, rows, rng)
+    if isinstance(data.target, Labels):
+        logits, own_classes = seen.outputs.shape[1], trunk.anatomy.classes
+        data, order = meanings.with_classes(data, options, logits, own_classes)
+        head, task, error = _for_classes(data, options, seen.outputs, order, rows, rng)
+    else:
+        head, task, error = _for_numbers(data, options, seen.outputs, rng)
     if error >= meanings.TRAINED_ERROR:
         warn(
             "On these rows the network does hardly better than a constant. Check that X has the "
@@ -202,45 +208,32 @@ def _passed(trunk: Trunk, inputs: Encoded, progress: Progress, stage: str) -> In
 
 
 def _for_classes(
-    data: TrainingSet,
-    options: FitOptions,
-    trunk: Trunk,
-    outputs: Floats,
-    rows: Ints,
-    rng: np.random.Generator,
-) -> tuple[TrainingSet, ClassHead | ValueHead, Task[Any], float]:
-    """The rows under all its classes, the head, the task, and the loss over a constant's."""
+    data: TrainingSet, options: FitOptions, outputs: Floats, order: Ints, rows: Ints, rng: Generator
+) -> tuple[Head, Task[Any], float]:
+    """The head, the task, and the loss over a constant's. `order` [class] has each one's logit."""
     if options.bounds != "auto":
         raise InputError("bounds are for a regressor, and this is a classifier. Omit them.")
-    data, order = meanings.with_classes(data, options, outputs.shape[1], trunk.anatomy.classes)
     assert isinstance(data.target, Labels)
     head = ClassHead.of(outputs, order, options.config.draws or _DRAWS, rng)
     logits, labels = head.logits(outputs[rows]), data.targets[rows]
-    meanings.checked_order(
-        logits[:_JUDGED_ROWS], labels[:_JUDGED_ROWS], data.target, order, options
-    )
-    cut, error = meanings.logit_scale(logits, labels, is_fixed=True)
+    judged = slice(_JUDGED_ROWS)
+    meanings.checked_order(logits[judged], labels[judged], data.target, order, options)
+    divisor, error = meanings.logit_scale(logits, labels, is_fixed=True)
     task = Classification(data.target.classes, grades=data.target.grades)
-    return data, head.tempered(cut), task, error
+    return head.tempered(divisor), task, error
 
 
 def _for_numbers(
-    data: TrainingSet,
-    options: FitOptions,
-    trunk: Trunk,
-    outputs: Floats,
-    rows: Ints,
-    rng: np.random.Generator,
-) -> tuple[TrainingSet, ClassHead | ValueHead, Task[Any], float]:
+    data: TrainingSet, options: FitOptions, outputs: Floats, rng: Generator
+) -> tuple[Head, Task[Any], float]:
     """As `_for_classes`."""
     meanings.check_numbers(options, outputs.shape[1])
     if not np.ptp(y := data.targets):
         raise InputError(f"Every target is {y[0]:g}. Check that the right column is the target.")
     centre, scale = shared_moments(y)
     transform = TargetTransform(centre, scale or abs(centre) or 1.0)
-    task = Regression(
-        transform, bounds=found_bounds(y) if options.bounds == "auto" else options.bounds
-    )
+    bounds = found_bounds(y) if options.bounds == "auto" else options.bounds
+    task = Regression(transform, bounds=bounds)
     task.check_bounds(y)
     errors = transform.forward(y) - transform.forward(outputs[:, 0])
     readings = [meanings.CONSTANT, *meanings.READINGS * (outputs.shape[1] == 2)]
@@ -248,7 +241,7 @@ def _for_numbers(
     if outputs.shape[1] == 2 and not noise.power:
         warn("The network's second output tells nothing of its errors, so the noise is constant.")
     head = ValueHead(transform, noise, standard_draws(options.config.draws or _DRAWS, 1, rng))
-    return data, head, task, float(np.average(errors**2, weights=data.weights))
+    return head, task, float(np.average(errors**2, weights=data.weights))
 
 
 def _tempered(
@@ -269,12 +262,7 @@ def _moments(columns: Floats) -> Floats:
 
 
 def _cross_fitted(
-    head: ClassHead | ValueHead,
-    outputs: Floats,
-    features: Floats,
-    data: TrainingSet,
-    rows: Ints,
-    rng: np.random.Generator,
+    head: Head, outputs: Floats, features: Floats, data: TrainingSet, rows: Ints, rng: Generator
 ) -> tuple[Posterior, Array]:
     """The posterior from these `rows`, and [row, 1] each row's variance under one without it.
 

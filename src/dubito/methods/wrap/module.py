@@ -54,10 +54,8 @@ def exported_trunk(data: TrainingSet, options: FitOptions) -> tuple[Trunk, Train
 
 def _exported(data: TrainingSet, options: FitOptions) -> Trunk:
     names, has_classes = input_names(data.schema), isinstance(data.target, Labels)
-    module, example = (
-        Adapter.of(options.network, names, has_classes=has_classes),
-        example_of(data.inputs),
-    )
+    module = Adapter.of(options.network, names, has_classes=has_classes)
+    example = example_of(data.inputs)
     inputs, axes = [*map(torch.tensor, network_inputs(example))], getattr(example, "axes", ())
     cases = [
         (example, module.checked(inputs)),

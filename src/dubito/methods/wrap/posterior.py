@@ -12,7 +12,7 @@ All that answers is NumPy, which is traced into the model's graph.
 """
 
 from dataclasses import dataclass, replace
-from typing import Self
+from typing import Self, TypeAlias
 
 import numpy as np
 from scipy import linalg, optimize, special
@@ -124,11 +124,9 @@ class ClassHead:
 
     def curved(self, outputs: Floats) -> tuple[Floats, Floats]:
         """The `locations` and `curvatures` of `Posterior.fit`."""
-        logits, directions = self.logits(outputs), len(self.order) - 1
-        spread = 1 - (_softmax(logits) ** 2).sum(axis=1)
-        return logits @ linalg.helmert(len(self.order)).T, np.maximum(
-            spread, _LEAST_PROBABILITY
-        ) / directions
+        logits, classes = self.logits(outputs), len(self.order)
+        spread = np.maximum(1 - (_softmax(logits) ** 2).sum(axis=1), _LEAST_PROBABILITY)
+        return logits @ linalg.helmert(classes).T, spread / (classes - 1)
 
     @staticmethod
     def flattening(variances: Floats) -> Floats:
@@ -176,11 +174,14 @@ class ValueHead:
         return both
 
 
+Head: TypeAlias = ClassHead | ValueHead
+
+
 @dataclass(frozen=True)
 class Tail:
     """All that `wrap` puts behind a network."""
 
-    head: ClassHead | ValueHead
+    head: Head
     posterior: Posterior
     moments: Floats | None  # [2, feature] where the features are raw columns
     stripped: str | None  # the network's last operator, if the head reads from before it
