@@ -13,10 +13,9 @@ from dubito.data.encoded import Encoded
 from dubito.data.training import TrainingSet
 from dubito.estimators import Classifier, Regressor
 from dubito.fit.budget import HEADROOM, ladder
-from dubito.fit.pipeline import pose
+from dubito.fit.pipeline import pose, untrained_model
 from dubito.fit.problem import Problem
 from dubito.fit.run import Run
-from dubito.fit.timing import untrained_model
 from dubito.job import Parameters
 from dubito.methods.outliers import make_outliers
 from dubito.nn.inputs import ImageTensors, as_images

@@ -190,7 +190,7 @@ def test_a_network_may_have_no_blocks(fit, labels, method):
 
 
 def test_auto_serves_a_student_when_its_teacher_proves_slow(fit, labels, monkeypatch):
-    monkeypatch.setattr("dubito.methods.auto.student._LUCK", -np.inf)  # the teacher always wins
+    monkeypatch.setattr("dubito.methods.auto.student._SELECTION_BIAS", -np.inf)  # teacher wins
     monkeypatch.setattr(Model, "latency_ms", lambda m: made_up_ms(m) * m.architecture.members**3)
     model = fit(labels, "auto", options={"max_latency_ms": 20}, epochs=1, members=2, widths=[0.5])
     assert any("so a cheaper one was trained" in note for note in model.record.notes)

@@ -142,7 +142,7 @@ def test_auto_keeps_to_max_depth_even_where_the_whole_network_is_better():
 
 
 def test_the_teacher_of_a_narrower_copy_is_the_whole_network(noisy_classes, monkeypatch):
-    monkeypatch.setattr("dubito.methods.auto.student._LUCK", -np.inf)  # the teacher always wins
+    monkeypatch.setattr("dubito.methods.auto.student._SELECTION_BIAS", -np.inf)  # teacher wins
     module, _, unseen, _ = noisy_classes
     config = Config(widths=[0.125], epochs=1, learning_rate=1e-9)
     model = dubito.Classifier(network=module, config=config, **QUICK)

@@ -24,7 +24,7 @@ from dubito.nn.outliers import ImageVAE
 
 _PICTURES = 12  # of outliers, for the report
 _SAMPLE, _CHUNK = 3_000, 120  # images
-_LEAST_RESTRAINT = 0.3  # of the weight decay, and of the images that are augmented
+_LEAST_REGULARISATION = 0.3  # as a share of the weight decay, and of the images augmented
 
 
 @final
@@ -61,14 +61,14 @@ class ImageProblem(Problem):
         return padded + [shape for shape in unpadded if last_side > 1 and self.cost(shape) >= least]
 
     def candidate(self, architecture: Architecture, **penalties: Any) -> Candidate:
-        """In `auto`, a network with too few weights to memorise the images is restrained less."""
+        """In `auto`, a network too small to memorise the images is regularised less."""
         usual = super().candidate(architecture, **penalties)
         if not self.recipe.distils:
             return usual
         weights = stored_weights(architecture, self.images.shape, self.likelihood.n_outputs, 1)
-        restraint = float(np.clip(weights / (2 * len(self.training)), _LEAST_RESTRAINT, 1))
-        schedule = replace(self.recipe, weight_decay=restraint * self.recipe.weight_decay)
-        loss = replace(self.loss, augmented_share=restraint, **penalties)
+        strength = float(np.clip(weights / (2 * len(self.training)), _LEAST_REGULARISATION, 1))
+        schedule = replace(self.recipe, weight_decay=strength * self.recipe.weight_decay)
+        loss = replace(self.loss, augmented_share=strength, **penalties)
         return replace(usual, schedule=schedule, objective=loss)
 
     def network_on(

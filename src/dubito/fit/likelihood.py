@@ -42,7 +42,7 @@ from dubito.predictive.value_task import (
 # By the names that a checkpoint records. Each is made from the training set and the bounds.
 _FOR_NUMBERS: dict[str, Callable[[TrainingSet, Bounds], Likelihood]] = {
     "gaussian": lambda data, bounds: Gaussian(_standardising(data.targets), bounds),
-    "asinh": lambda data, bounds: Gaussian(_bending(data.targets), bounds),
+    "asinh": lambda data, bounds: Gaussian(_asinh_transform(data.targets), bounds),
     "histogram": lambda data, bounds: Histogram(
         Bins.fit(data.targets, data.weights, bounds), bounds
     ),
@@ -173,7 +173,7 @@ def _looks_gaussian(y: Floats, bounds: Bounds) -> bool:
 
 
 def _best(data: TrainingSet, rows: Ints, bounds: Bounds, run: Run) -> str:
-    """By the continuous ranked probability score, which no spike in a density can flatter."""
+    """By the continuous ranked probability score, which a spike in a density cannot game."""
     y = data.targets
     has_atoms = len(atoms_of(y)) > 0
     # A logarithm would stretch the values near an atom, and then the moments have no limit.
@@ -198,8 +198,8 @@ def _best(data: TrainingSet, rows: Ints, bounds: Bounds, run: Run) -> str:
         return gaussian
     scores = np.array([_held_out_crps(each, data, rows, folds, guesses) for each in candidates])
     ordered = np.sort(y[rows])
-    blind = ordered @ (2 * np.arange(len(rows)) + 1 - len(rows)) / len(rows) ** 2
-    noise = 1.0 if has_atoms or not blind else max(np.nanmin(scores) / blind, _MARGIN)
+    no_inputs = ordered @ (2 * np.arange(len(rows)) + 1 - len(rows)) / len(rows) ** 2  # its CRPS
+    noise = 1.0 if has_atoms or not no_inputs else max(np.nanmin(scores) / no_inputs, _MARGIN)
     if gaussian == "asinh" and noise > _MOSTLY_NOISE:
         scores[0] *= 1 + _MARGIN  # its mean would rest on the shape of a tail, so it loses a tie
     else:  # with little noise, a network may outdo the bins' widths, but an atom's bin has none
@@ -210,7 +210,7 @@ def _best(data: TrainingSet, rows: Ints, bounds: Bounds, run: Run) -> str:
 def _out_of_fold(
     data: TrainingSet, rows: Ints, folds: Bools, candidates: Sequence[Likelihood]
 ) -> Tensor:
-    """[row, guess and 1] what ridge regression and randomised trees make of each encoding."""
+    """[row, guess and 1] the predictions of a ridge and of extra trees, in each encoding."""
     guesses = np.zeros((len(rows), 2 * len(candidates)))
     if data.inputs.table is not None:
         x = _features(data, rows)
@@ -254,8 +254,8 @@ def _held_out_crps(
 
 def _better_gaussian(data: TrainingSet, rows: Ints) -> str:
     """In a logarithm-like transform, if that makes a skewed target likelier under a ridge."""
-    straight = _standardising(data.targets)
-    is_skewed = abs(stats.skew(straight.forward(data.targets))) > _LEAST_SKEW
+    linear = _standardising(data.targets)
+    is_skewed = abs(stats.skew(linear.forward(data.targets))) > _LEAST_SKEW
     # In a transform the mean depends on the noise too, so a monotone location would not be enough.
     if not is_skewed or data.inputs.table is None or any(data.inputs.table.layout.directions):
         return "gaussian"
@@ -267,7 +267,7 @@ def _better_gaussian(data: TrainingSet, rows: Ints) -> str:
         left_out_mse = max(-float(ridge.best_score_), 1e-12)
         return float(transform.log_jacobian(y).mean() - 0.5 * np.log(left_out_mse))
 
-    gain = log_likelihood(_bending(data.targets)) - log_likelihood(straight)
+    gain = log_likelihood(_asinh_transform(data.targets)) - log_likelihood(linear)
     return "asinh" if gain > _LEAST_GAIN else "gaussian"
 
 
@@ -276,7 +276,7 @@ def _standardising(y: Floats, knee: float | None = None) -> TargetTransform:
     return TargetTransform(mean, std or abs(mean) or 1.0, knee)
 
 
-def _bending(y: Floats) -> TargetTransform:
+def _asinh_transform(y: Floats) -> TargetTransform:
     # The knee lies among the values: far below a cluster of zeros, it would spike on them.
     knee = shared_quantile(np.abs(y), 0.05) or shared_quantile(np.abs(y[y != 0]), 0.5)
     return _standardising(y, knee)

@@ -136,15 +136,15 @@ def logit_scale(logits: Array, labels: Array, *, is_fixed: bool) -> tuple[float,
     mistakes = np.mean(logits.argmax(1) != labels) / (1 - shares.max())
     least = 0.0 if is_fixed or mistakes < TRAINED_ERROR else 1.0  # a new network is rightly unsure
     std = float(logits.std(axis=1, dtype=np.float64).mean()) or 1.0
-    cut = max(std / float(np.clip(std, *_LOGIT_STDS)), least)
+    divisor = max(std / float(np.clip(std, *_LOGIT_STDS)), least)
     for _ in range(_TEMPERATURE_ROUNDS):  # the prior keeps each round's near 1
-        raw = ClassMixture(logits[None] / cut, np.ones(1))
+        raw = ClassMixture(logits[None] / divisor, np.ones(1))
         temperature = fit_temperature(raw, labels, weights)
         kept = float(np.clip(temperature, 1 / _MOST_TEMPERATURE, _MOST_TEMPERATURE))
-        cut = max(cut * temperature / kept, least)
+        divisor = max(divisor * temperature / kept, least)
     # Where one class is rare, a good network makes about as many mistakes as a constant.
     nll = raw.tempered(temperature).log_likelihood(labels).sum() / np.log(shares[labels]).sum()
-    return cut, float(min(mistakes, nll))
+    return divisor, float(min(mistakes, nll))
 
 
 def check_numbers(options: FitOptions, outputs: int) -> None:

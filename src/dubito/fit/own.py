@@ -280,8 +280,9 @@ def _for_classes(
     if not is_new and came_trained(options.network):
         order = meanings.checked_order(logits, labels, data.target, order, options)
         anatomy, logits = _reordered(anatomy, order), logits[:, order]
-    cut, error = meanings.logit_scale(logits, labels, is_fixed=False)
-    return replace(anatomy, weight=anatomy.weight / cut, bias=anatomy.bias / cut), data, error
+    divisor, error = meanings.logit_scale(logits, labels, is_fixed=False)
+    anatomy = replace(anatomy, weight=anatomy.weight / divisor, bias=anatomy.bias / divisor)
+    return anatomy, data, error
 
 
 def _for_numbers(

@@ -217,7 +217,7 @@ def _within_limit(trained: Trained, run: Run, on_cores: Callable[..., Trained]) 
         budget = run.budget.corrected(fit.model.architecture, took)
         run = replace(run, name=f"training of fallback {attempt}", budget=budget)
         is_least = budget.largest_allowed(shape := trained.candidate.architecture) == shape
-        # With under a fifth of the time that it took, a good model is not given up for a poor one.
+        # A refit with under a fifth of the first one's time would give a far worse model.
         is_late = run.deadline - time.monotonic() < trained.seconds / 5
         if not trained.refit or is_least or is_late or attempt > _REFITS:
             message = (

@@ -66,7 +66,7 @@ class Recipe(Schedule):
     dropout: float = 0.0
     noise: Noise = "input"
     most_cost: float = math.inf  # of a searched network, in multiples of the template's
-    cost_weight: float = 0.005  # a network twice as dear must win by 0.7 times so many nats
+    cost_weight: float = 0.005  # twice the cost must gain ln(2) times so many nats
 
     # Its training
     other_rates: Sequence[float] = ()  # tried beside `learning_rate`
@@ -82,7 +82,7 @@ class Recipe(Schedule):
     vae_steps: int = 0
     vae_width: int = 128
     vae_rate: float = 2e-3
-    vae_augmentations: tuple[str, ...] = ()
+    vae_augmentations: tuple[str, ...] = ()  # none, since it has few steps
     beta: float = 1.0
 
     # The search of `nas`
@@ -90,12 +90,13 @@ class Recipe(Schedule):
     search_steps: int = 0
     search_batch: int = 0
     search_rate: float = 3e-3  # of the shared weights
-    search_draws: int = 8
+    search_draws: int = 8  # with fewer, variances differ more by chance than NLLs do by path
     finalist_share: float = 1.0  # of the steps, for which each finalist trains alone
     controller_rate: float | None = None  # None suits the length of the search
     warm_up: float = 0.2
     exploration_noise: float | None = None  # None for our own way to explore
-    alpha: float | None = None  # None, as for gamma, balances the terms
+    # None balances the terms of the objective. At the published 0.01 the variances hardly count.
+    alpha: float | None = None
     gamma: float | None = None
 
     # The teacher and the students of `auto`. A rung of a halving is a share of the steps.
@@ -138,9 +139,11 @@ def for_table(options: FitOptions, rows: int, groups: int, *, has_classes: bool)
         recipe = replace(recipe, widths=(1.5 * (options.config.members or base.draws),))
     is_tiny = rows < _SMALL_TABLE and groups < _TINY_TABLE
     if recipe.family == "depth" and is_tiny and options.effort != "paper":
-        # Large steps, or the noise of a small batch's statistics, make every depth one function.
-        pace = max(0.1, (groups / _TINY_TABLE) ** 2)
-        recipe = replace(recipe, steps=round(steps * pace**0.25), batch_size=256, block_pace=pace)
+        # The depths disagree because of their random start. Large steps, or the noise of a small
+        # batch's statistics, make them one function. On more rows, small steps cost accuracy.
+        share = max(0.1, (groups / _TINY_TABLE) ** 2)
+        steps = round(steps * share**0.25)
+        recipe = replace(recipe, steps=steps, batch_size=256, block_rate_factor=share)
     if recipe.family == "joint":
         # On a small table of numbers the folds' networks are often served, and each row counts.
         folds = 5 if has_classes or is_large or options.effort == "quick" else 8
@@ -178,7 +181,7 @@ def for_images(options: FitOptions, rows: int, shape: Shape, *, has_classes: boo
     batch_size = 128 if rows >= 5000 else 64
     # The LeNet of `auto` costs under half of the paper's, and spends the rest on more steps.
     most = 7200 if is_lenet and base.family == "joint" else 3600
-    steps = round(np.clip(40 * rows / batch_size, 500, most))
+    steps = round(np.clip(40 * rows / batch_size, 500, most))  # 40 epochs
     recipe = replace(
         base,
         template=usual,
@@ -205,12 +208,13 @@ def for_images(options: FitOptions, rows: int, shape: Shape, *, has_classes: boo
             vae_augmentations=("shift", "rotate", "zoom", "noise"),
             search_batch=batch_size,
         )
-    elif recipe.controller:  # wider layers would hardly ever be affordable
+    elif recipe.controller:  # the widest published LeNet costs over 100 times the template
         recipe = replace(recipe, widths=recipe.widths[:4], kernels=(1, 3, 5), most_cost=1.5)
     if options.method == "nas" and has_classes and options.effort != "paper":
+        # The architecture alone gives little variance on outliers, so the winner trains for it.
         recipe = replace(recipe, outlier_weight=0.05)
     if recipe.family == "joint":
-        # More exposure makes a tiny network give up on hard images of its own.
+        # More outlier exposure makes a tiny network give up on hard images of its own.
         exposure, depth = (0.02, 1) if is_lenet else (0.2, 2)
         recipe = replace(recipe, max_depth=depth, beta=2.0, outlier_weight=exposure)
     if recipe.distils:
@@ -276,7 +280,7 @@ def for_own_network(
 
 
 def _with_costly_rows(recipe: Recipe) -> Recipe:
-    """A teacher can label few of them, so its student goes on to learn the targets."""
+    """A teacher can label few such rows, so its student is then fine-tuned on the targets."""
     student = replace(recipe, steps=recipe.steps // 20, batch_size=recipe.batch_size // 2)
     return replace(
         recipe, transfer_rows=16_000, student=student, student_rungs=(0.3, 0.7), tunes_student=True
@@ -284,10 +288,12 @@ def _with_costly_rows(recipe: Recipe) -> Recipe:
 
 
 def _of_method(options: FitOptions) -> Recipe:
-    """What the method asks for on any data. That then gives the steps and the rate."""
+    """What the method asks for on any data. The kind of data then sets the steps and the rate."""
     base, is_published = Recipe(steps=0, batch_size=0, learning_rate=0.0), options.effort == "paper"
     searched = replace(
         base,
+        # A straight-through gate learns only whether a layer's output should be larger, and it
+        # cannot see cost.
         controller="score",
         widths=(0.5, 1.0, 1.5, 2.0, 4.0, 6.0, 8.0),  # Wang et al., table 1
         activations=tuple(name for name in ACTIVATIONS if name != "silu"),
@@ -299,6 +305,7 @@ def _of_method(options: FitOptions) -> Recipe:
     return {
         "auto": replace(joint, family="joint", kl_weight=0.05, prune="mode"),
         "nas": searched,
+        # Antorán et al. slow q(depth) by using SGD. Under Adam, `depth_travel` does that.
         "dun": replace(base, family="depth", beta_nll=0.0, depth_travel=6.0),
         "ensemble": replace(base, members=10),
         "mimo": replace(base, draws=3),
@@ -364,10 +371,10 @@ def _resolved(
     if "bayesian_layers" in given:
         given["tails"] = (given.pop("bayesian_layers"),)
     if "learning_rate" in given:
-        given |= {"search_rate": given["learning_rate"], "other_rates": (), "block_pace": 1.0}
+        given.update(search_rate=given["learning_rate"], other_rates=(), block_rate_factor=1.0)
     for name in ("steps", "vae_steps", "search_steps"):
         given[name] = scaled(getattr(recipe, name))
-    if student := recipe.student:  # a share of the effort goes further here
+    if student := recipe.student:  # its steps follow the square root of the effort
         if recipe.tunes_student:
             rate = given.get("learning_rate", recipe.learning_rate)
             student = replace(student, learning_rate=rate)

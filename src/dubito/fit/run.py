@@ -69,7 +69,7 @@ class Run:
             self.progress.note(message)
 
     def remembered(self, name: str, measure: Callable[[], Sequence[T]]) -> Sequence[T]:
-        """Numbers that rest on the clock. A resumed fit gets its first ones, and decides alike."""
+        """Numbers that depend on the clock. A resumed fit gets the saved ones, to decide alike."""
         if self.checkpoints and (saved := self.checkpoints.load(name)) and "readings" in saved:
             return list(saved["readings"].tolist())
         readings = measure()

@@ -24,7 +24,7 @@ from dubito.nn.terms import TermVectors, mixed_terms
 from dubito.runtime.record import OutlierHistogram
 
 _FEW_BINS, _MANY_BINS = 12, 48
-_SWAPPED = 0.4  # the most of a perturbed row's cells
+_SWAPPED = 0.4  # the largest share of a perturbed row's cells
 _HISTOGRAMS = 6
 _EDGES = np.linspace(-4, 4, 17)  # fixed, so that no edge is a row's value
 
@@ -95,7 +95,7 @@ class TableProblem(Problem):
 
     @property
     def _folds(self) -> Architecture:
-        """A network for each fold. Their disagreement is their doubt, so they need no tail."""
+        """A network for each fold. Their disagreement is epistemic, so they need no tail."""
         tail = self.options.config.bayesian_layers or 0
         return replace(self.template, members=self.members, bayesian_layers=tail)
 

@@ -12,6 +12,7 @@ from typing import ClassVar, NamedTuple, final
 
 import torch
 from torch import Tensor, nn
+from torch.optim import Optimizer
 
 from dubito.config import DepthPrior
 from dubito.nn.depth import DepthPosterior
@@ -41,7 +42,7 @@ class Stage(nn.Module, ABC):
     def __init__(self, generator: torch.Generator) -> None:
         super().__init__()
         self.generator, self.slowdown = generator, 1.0
-        self.optimisers: list[torch.optim.Optimizer] = []
+        self.optimisers: list[Optimizer] = []
 
     @abstractmethod
     def step(self, index: int, done: float) -> None:
@@ -55,8 +56,8 @@ class Stage(nn.Module, ABC):
     def conclude(self) -> None:
         """Called after the last step. Raises `DivergedError` if the result is of no use."""
 
-    def descend(self, loss: Tensor, *optimisers: torch.optim.Optimizer, pace: float = 1.0) -> None:
-        """One step down `loss`, at this share of each peak learning rate."""
+    def descend(self, loss: Tensor, *optimisers: Optimizer, factor: float = 1.0) -> None:
+        """One step down `loss`, at this `factor` times each peak learning rate."""
         if not loss.isfinite():
             raise DivergedError
         for optimiser in optimisers:
@@ -64,7 +65,7 @@ class Stage(nn.Module, ABC):
         loss.backward()
         for optimiser in optimisers:
             for group in optimiser.param_groups:
-                group["lr"] = self.slowdown * pace * group.setdefault("peak_lr", group["lr"])
+                group["lr"] = self.slowdown * factor * group.setdefault("peak_lr", group["lr"])
             optimiser.step()
 
     def snapshot(self) -> dict[str, Tensor]:
@@ -119,13 +120,13 @@ class Schedule:
     learning_rate: float
     weight_decay: float = 0.02
     muon_boost: float = 0.0  # if above 0, hidden layers follow Muon at this multiple of the rate
-    block_pace: float = 1.0  # the share of the rate that the blocks between the exits get
+    block_rate_factor: float = 1.0  # for the blocks between the exits
     depth_prior: DepthPrior = "uniform"
     depth_travel: float = 2.0  # about how far a depth's logit can move in the whole run
     patience: int | None = 150  # steps without a better network, beyond twice the best one's
     favours_last: bool = False  # keep the last weights, unless earlier ones are clearly better
 
-    def optimisers(self, network: Network) -> list[torch.optim.Optimizer]:
+    def optimisers(self, network: Network) -> list[Optimizer]:
         """AdamW, and Muon (Jordan et al., 2024), which gets much further in few steps."""
         rate, hidden = self.learning_rate, _hidden_weights(network) if self.muon_boost else []
         groups: dict[tuple[float, float], list[Tensor]] = defaultdict(list)  # by rate and decay
@@ -137,8 +138,8 @@ class Schedule:
                 groups[_GATE_BOOST * rate, 0.0].append(parameter)
             elif not any(parameter is weight for weight in hidden):
                 is_matrix = name.endswith(".weight") and parameter.ndim > 1
-                pace = self.block_pace if name.startswith("body.blocks.") else 1.0
-                groups[pace * rate, self.weight_decay * is_matrix].append(parameter)
+                factor = self.block_rate_factor if name.startswith("body.blocks.") else 1.0
+                groups[factor * rate, self.weight_decay * is_matrix].append(parameter)
         adam = torch.optim.AdamW(
             [{"params": p, "lr": lr, "weight_decay": decay} for (lr, decay), p in groups.items()],
             betas=(0.9, 0.95),
@@ -155,15 +156,15 @@ def _hidden_weights(network: Network) -> list[Tensor]:
     return [module.weight for module in layers.modules() if isinstance(module, Linear)]
 
 
-def _pace(index: int, done: float) -> float:
-    """Up, level for the first half, then down to almost nothing at the last step."""
+def _rate_factor(index: int, done: float) -> float:
+    """A linear warm-up, a constant rate for the first half, then a linear decay to almost 0."""
     warmed = max((index + 1) / _WARM_UP_STEPS, 10 * done)  # a short stage warms up for a tenth
     return min(1.0, warmed, 2 * (1 - done * index / (index + 1)))
 
 
 @final
 class Training(Stage):
-    """Descends the loss. Keeps the running average of the weights that validates best."""
+    """Descends the loss. Keeps the moving average of the weights that validates best."""
 
     remedy = "Set a lower learning_rate in the config."
 
@@ -196,7 +197,7 @@ class Training(Stage):
         network, rows, steps = self.network, self.training_rows, index + 1
         batch = rows.take(self.batches.draw(self.generator))
         loss = self.loss(network, network.architecture, batch, len(rows), self.generator)
-        self.descend(loss, *self.optimisers, pace=_pace(index, done))
+        self.descend(loss, *self.optimisers, factor=_rate_factor(index, done))
         with torch.no_grad():
             share = min(1.0, max(done / steps / _AVERAGING_WINDOW, 5 / (index + 5)))
             torch._foreach_lerp_(self._averaged, self._live, share)
@@ -213,7 +214,7 @@ class Training(Stage):
         if not self.least_nll < max(float(self.first_nll), 1.0) + 1:
             raise DivergedError
         if self.schedule.favours_last and len(self.validation_rows) > self.schedule.batch_size:
-            # The best of many checks owes much to luck, and the declining rate gives a real gain.
+            # The best of many checks owes much to noise, so it must win by two standard errors.
             excess = self._losses(self.averaged) - self._losses(self.best)  # [chunk]
             if excess.mean() <= 2 * excess.std() / len(excess) ** 0.5:
                 self.best.load_state_dict(self.averaged.state_dict())
@@ -247,7 +248,7 @@ class Training(Stage):
             for chunk in rows.chunks(size):
                 yield network(chunk.inputs, sampling), chunk
             return
-        # Each fold answers only its own rows. Those of a shorter fold are followed by others'.
+        # Each fold answers only its own rows. A shorter fold is padded with rows of weight 0.
         is_own = rows.weights > 0
         own = is_own.argsort(dim=1, descending=True, stable=True)[:, : int(is_own.sum(1).max())]
         for positions in own.split(size, dim=1):  # [member, row]
@@ -268,7 +269,7 @@ class TransferSet(NamedTuple):
     inputs: Batch
     outputs: Tensor  # [fold, row, output]
     weights: Tensor  # [fold, row] 0 where that teacher trained on the row, and is too sure of it
-    blind_weights: Tensor  # [fold, row] 0 too where it was made from a row of that fold
+    blind_weights: Tensor  # [fold, row] for stand-ins: 0 where it comes from a row of that fold
     held_out: int  # so many first rows judge a student, and are not learnt
 
 
@@ -294,7 +295,8 @@ class Distillation(Stage):
         rows = torch.randint(held_out, len(inputs[0]), (self.batch_size,), generator=self.generator)
         exits = self.network(inputs.take(rows)).transpose(0, 1).flatten(1, 2)
         losses = divergence(self.network.likelihood, outputs[:, rows], exits)  # [depth, fold, row]
-        self.descend((weights[:, rows] * losses).mean(), *self.optimisers, pace=_pace(index, done))
+        loss = (weights[:, rows] * losses).mean()
+        self.descend(loss, *self.optimisers, factor=_rate_factor(index, done))
 
     @torch.no_grad()
     def held_out_divergence(self) -> float:

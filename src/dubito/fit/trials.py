@@ -160,7 +160,7 @@ def train_final(problem: Problem, candidate: Candidate, run: Run) -> Trained:
 
 
 def served(problem: Problem, trial: Trial, seconds: float = 0.0) -> Trained:
-    """The network as a trial left it."""
+    """The network with the weights that a trial reached, in evaluation mode."""
     generator = torch.Generator(torch.get_default_device())
     network = trial.candidate.network(problem, generator).eval().requires_grad_(False)
     return Trained(network, problem, trial.candidate, seconds)

@@ -185,7 +185,7 @@ def came_trained(network: nn.Module) -> bool:
     # With no vector before the head, which may be new, only the matrices can tell.
     if any(weight.ndim == 1 for weight in [*network.parameters()][:-1]):
         return False
-    matrices = (m.weight.detach() for m in layers if type(m) is nn.Linear and m.bias is None)
+    matrices: list[Any] = [m.weight for m in layers if type(m) is nn.Linear and m.bias is None]
     return any(weight.abs().max() > largest_initial(weight.shape[1]) for weight in matrices)
 
 

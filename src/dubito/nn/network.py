@@ -219,7 +219,7 @@ class Network(nn.Module, ABC):
     def _pass(
         self, batch: Any, path: Architecture, sampling: Sampling | None, parts: int | None = None
     ) -> Tensor:
-        embedded = self.embedding(self.stated.hidden(batch) if self.stated else batch)
+        embedded = self.embedding(self.stated.masked(batch) if self.stated else batch)
         embedded = embedded.unflatten(0, (parts, -1)) if parts else embedded
         outputs = self.outputs(embedded, path, sampling)
         return self.with_noise(self.stated(outputs, batch, parts or 1) if self.stated else outputs)

@@ -64,10 +64,10 @@ class TrainingLoss:
         penalty = self.kl_weight * network.weights_kl(path) + self.sparsity * network.gate_norm()
         loss = penalty / n_rows - bound(by_depth, n_rows)
         if self.outliers and self.draws > 1:  # Wang et al. (2022), equation 4
-            ordinary, strange = (draw_variance(network, each) for each in (outputs, foreign))
+            of_rows, of_outliers = (draw_variance(network, each) for each in (outputs, foreign))
             # Without the logarithm, an outlier that the softmax is sure of would give no gradient.
-            reward = (strange + _LEAST_VARIANCE).log().mean()
-            terms: Tensor = outputs.shape[-1] * ordinary.mean() - reward
+            reward = (of_outliers + _LEAST_VARIANCE).log().mean()
+            terms: Tensor = outputs.shape[-1] * of_rows.mean() - reward
             return loss + self.outlier_weight * terms
         if self.outliers:  # outlier exposure: Hendrycks, Mazeika and Dietterich (2019)
             return loss - self.outlier_weight * likelihood.marginal_log_prob(foreign).mean()

@@ -57,7 +57,7 @@ class StatedEffects(nn.Module):
             self.units = _MonotoneUnits(table, knots, likelihood, members, outputs, generator)
             self.extra_outputs = 2 * UNITS
 
-    def hidden(self, batch: TableTensors) -> TableTensors:
+    def masked(self, batch: TableTensors) -> TableTensors:
         """With the stated columns at 0. A gap stays a gap, so it can have an effect of its own."""
         return batch._replace(numbers=batch.numbers * self.is_free)
 

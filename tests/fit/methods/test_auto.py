@@ -24,7 +24,7 @@ from dubito.progress import Silent
 
 @pytest.fixture
 def always_a_student(monkeypatch):
-    monkeypatch.setattr("dubito.methods.auto.student._LUCK", np.inf)
+    monkeypatch.setattr("dubito.methods.auto.student._SELECTION_BIAS", np.inf)
 
 
 def in_folds(problem_of, X, y, kind=Labels, folds=4, **given):
@@ -190,7 +190,7 @@ def test_the_results_of_the_search_are_kept_in_the_model_file(taught, tmp_path):
 
 
 def test_where_no_student_is_good_enough_the_networks_are_served(fit, values, monkeypatch):
-    monkeypatch.setattr("dubito.methods.auto.student._LUCK", -np.inf)
+    monkeypatch.setattr("dubito.methods.auto.student._SELECTION_BIAS", -np.inf)
     model = fit(values, "auto", epochs=2, members=3)
     assert model.architecture.members == 3
     assert "No student came close" in model.record.notes[-1]

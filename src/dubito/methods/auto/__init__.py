@@ -1,8 +1,8 @@
 """A small network that answers in one pass, as well as a large teacher does.
 
-On a few hundred validation rows, architectures differ by less than the noise. But a teacher labels
-any number of rows, so short trainings rank its students reliably. The steps are the same for a
-table, a backbone's features, images and the user's network; `fit.recipe` has their sizes.
+On a few hundred validation rows, two trainings rank architectures with a correlation of only 0.4 to
+0.7. But a teacher labels any number of rows, so short trainings rank its students reliably. The
+steps are the same for every kind of input, and `fit.recipe` has their sizes.
 """
 
 from dataclasses import replace

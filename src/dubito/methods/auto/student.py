@@ -1,4 +1,4 @@
-"""The student: one small network that learns the teacher's answers and its doubts."""
+"""The student: one small network that learns the teacher's answers and its uncertainty."""
 
 import copy
 import math
@@ -37,7 +37,9 @@ from dubito.runtime.record import Finalist
 # Multiply-adds that take as long as the rest of a compiled model: reading a row, its novelty
 # signals, the mixture and the decision.
 _FIXED_COST = 30_000
-_LUCK = 0.5  # nats, over the root of the rows: the teacher's network is the best of several on them
+# The teacher's network is the best of several on the validation rows, so its NLL there is too low
+# by about so many nats, over the square root of their number.
+_SELECTION_BIAS = 0.5
 
 
 def search(problem: Problem, transfer: TransferSet, run: Run) -> list[Trial]:
@@ -72,7 +74,7 @@ def distil(
 
     def is_behind(nll: float) -> bool:
         gap = nll + _penalty(problem, winner.architecture) - own.loss - _penalty(problem, own_shape)
-        return gap > _LUCK / math.sqrt(len(problem.validation)) and may_serve_own
+        return gap > _SELECTION_BIAS / math.sqrt(len(problem.validation)) and may_serve_own
 
     rows = [row(trial, _final_divergence(problem, trial)) for trial in students]
     is_last = not problem.recipe.tunes_student and problem.rows.held_out.members is None
@@ -100,7 +102,7 @@ def distil(
 
 
 def _final_divergence(problem: Problem, trial: Trial) -> float:
-    """What a short trial promises, if the divergence falls as the root of the steps."""
+    """Extrapolated from a short trial, as if the divergence fell with the root of the steps."""
     recipe, steps = problem.recipe, trial.candidate.schedule.steps
     in_all = (1 + sum(recipe.student_rungs)) * steps + recipe.tunes_student * recipe.steps
     return trial.loss * math.sqrt(trial.share * steps / in_all)

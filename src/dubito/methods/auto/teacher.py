@@ -51,7 +51,7 @@ class Teacher:
     experts: Sequence[Expert]
     shares: Tensor  # [fold, expert]
     nll: float  # out of fold
-    network: Trial  # the best of its own
+    network: Trial  # the best of its networks
     parts: tuple[TeacherPart, ...]  # every expert that it could draw on
 
     def __call__(self, batch: Batch, likelihood: Likelihood) -> Tensor:
@@ -77,12 +77,12 @@ def train_teacher(problem: Problem, run: Run) -> Teacher:
 
     blend = blended(experts, problem, run.generator("blend"))
     is_used = blend.shares.any(0)
-    told = (
+    summaries = (
         TeacherPart(expert.name, float(nll) if nll.isfinite() else None, float(share))
         for expert, nll, share in zip(experts, blend.own_nlls, blend.shares.mean(0), strict=True)
     )
     used = [expert for expert, kept in zip(experts, is_used, strict=True) if kept]
-    return Teacher(used, blend.shares[:, is_used], blend.nll, trials[0], tuple(told))
+    return Teacher(used, blend.shares[:, is_used], blend.nll, trials[0], tuple(summaries))
 
 
 def transfer_set(

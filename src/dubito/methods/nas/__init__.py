@@ -31,8 +31,8 @@ def fit(problem: Problem, run: Run) -> Trained:
         origin, _, useful_steps, _ = at_best_rate(problem, run, origin)
         if not recipe.is_published:
             # Slower shared weights, so that paths are not compared on how they overfit.
-            pace = float(np.clip(2 * useful_steps / recipe.search_steps, 0.1, 1))
-            recipe = replace(recipe, search_rate=pace * recipe.search_rate)
+            factor = float(np.clip(2 * useful_steps / recipe.search_steps, 0.1, 1))
+            recipe = replace(recipe, search_rate=factor * recipe.search_rate)
 
     # 1. A VAE makes out-of-distribution inputs (section 3.3).
     divided = replace(_divided_for_search(problem, run), recipe=recipe)

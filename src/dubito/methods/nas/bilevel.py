@@ -33,7 +33,7 @@ _HISTORY_POINTS = 50
 class Terms(NamedTuple):
     """What the controller minimises (equation 4), for one path or along an axis of paths."""
 
-    nll: Tensor
+    nll: Tensor  # for a number too, and not the paper's MSE: the spread is part of the answer
     ordinary_variance: Tensor
     outlier_variance: Tensor
 
@@ -102,7 +102,7 @@ class Search(Stage):
         if recipe.exploration_noise is not None:
             epochs = (problem.options.config.epochs or PUBLISHED_EPOCHS) * (1 - recipe.warm_up)
             self.exploration = HalfNormalNoise(epochs, recipe.exploration_noise)
-        # Every exit must stay trained while paths are compared, so the depth posterior rests.
+        # Every exit must stay trained while paths are compared, so the depth posterior is fixed.
         self.network.posterior.requires_grad_(False)
         self.optimisers = [
             torch.optim.Adam(self.network.parameters(), recipe.search_rate, fused=True),

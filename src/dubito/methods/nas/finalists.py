@@ -85,20 +85,20 @@ def score(
     sampling = Sampling(run.generator("scores"), problem.recipe.draws)
     size = min(problem.recipe.batch_size, len(outliers[0]))
     for i, chunk in enumerate(rows.chunks(size)):
-        strange = outliers.take(torch.arange(i * size, (i + 1) * size) % len(outliers[0]))
-        outputs = network(joined(chunk.inputs, strange), sampling, path)
+        some_outliers = outliers.take(torch.arange(i * size, (i + 1) * size) % len(outliers[0]))
+        outputs = network(joined(chunk.inputs, some_outliers), sampling, path)
         ordinary, foreign = outputs.tensor_split([len(chunk)], dim=-2)
         # Only the member whose fold a row is in has not trained on it.
         weights, member = chunk.weights.max(0, keepdim=True)
         ordinary = ordinary.take_along_dim(member[:, None, None, :, None], dim=0)
         nlls = row_nlls(network, ordinary, replace(chunk, weights=weights), TEMPERATURES)
         parts.append((nlls, draw_variance(network, ordinary), draw_variance(network, foreign)))
-    losses, usual, odd = (
+    losses, of_rows, of_outliers = (
         torch.cat(each, dim=-1).cpu().double().numpy() for each in zip(*parts, strict=True)
     )
     groups = problem.validation_groups
     design = Design(rows.weights.amax(0).cpu().double().numpy(), groups, groups)
-    return Scores(losses[(losses @ design.weights).argmin()], usual, odd, design)
+    return Scores(losses[(losses @ design.weights).argmin()], of_rows, of_outliers, design)
 
 
 def balance(scores: Sequence[Scores]) -> float:

@@ -77,7 +77,7 @@ class Space:
         return [options.index(min(options)) for options in self.options]
 
     def architecture(self, choices: Choices) -> Architecture:
-        """The architecture that these choices spell."""
+        """The architecture with these options."""
         values = (options[i] for options, i in zip(self.options, choices, strict=True))
         hidden = []
         for layer in self.base.hidden:
@@ -140,7 +140,10 @@ class Exploration(Protocol):
 @final
 @dataclass(frozen=True)
 class UniformMixture:
-    """Sample from (1 - e) p + e uniform. The gradient is of that same distribution."""
+    """Sample from (1 - e) p + e uniform. The gradient is of that same distribution.
+
+    The default, since the published noise swamps p until the last tenth of the search.
+    """
 
     first: float = 0.7  # e after the warm-up
     last: float = 0.05

@@ -1,4 +1,4 @@
-"""Calibration, doubt and novelty around a trained network, whose weights stay as they are.
+"""Calibration, uncertainty and novelty around a trained network, whose weights stay as they are.
 
 A module is exported once, and is from then on an ONNX file like any other. The rows pass through
 it once, and all else is learnt from what they gave. PyTorch is imported only for that export.
@@ -266,7 +266,7 @@ def _cross_fitted(
 ) -> tuple[Posterior, Array]:
     """The posterior from these `rows`, and [row, 1] each row's variance under one without it.
 
-    A row's own curvature would make it less doubtful than the new rows that it stands for.
+    A row's own curvature would give it less variance than the new rows that it stands for.
     """
     if isinstance(head, ClassHead):
         head = _tempered(head, outputs[rows], np.zeros((1, 1)), data, rows)

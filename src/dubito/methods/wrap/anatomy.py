@@ -1,7 +1,8 @@
 """Where an ONNX graph can be read: its answer, its last features, its blocks and its lookups.
 
 All is found from the data flow. The *stream* is the values that come out of a layer or an
-embedding, so it leaves out masks, sizes and position embeddings.
+embedding, so it leaves out masks, sizes and position embeddings. `dubito.nn.anatomy` does the like
+for a PyTorch trace that is to be changed; this must work without PyTorch.
 """
 
 from collections.abc import Sequence

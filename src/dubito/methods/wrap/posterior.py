@@ -95,7 +95,7 @@ class ClassHead:
     """From a classifier's outputs to draws of its log-probabilities.
 
     Their mean is softmax(logits / k), with k the probit approximation's sqrt(1 + pi / 8 * the
-    variance of the log odds). So doubt flattens the answer, and never changes its label.
+    variance of the log odds). So variance flattens the answer, and never changes its label.
     """
 
     order: Ints  # [class] its output
