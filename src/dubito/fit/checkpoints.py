@@ -25,9 +25,7 @@ from dubito.data.training import TrainingSet
 from dubito.errors import InputError, warn
 from dubito.fit.training import Stage
 from dubito.nn.conv_network import ImageEmbedding
-from dubito.nn.embedding import TableEmbedding
-from dubito.nn.inputs import default_device
-from dubito.nn.repeats import RepeatedValues
+from dubito.nn.embedding import RepeatedValues, TableEmbedding
 from dubito.runtime.migrations import lifted_snapshot
 
 FORMAT = 3
@@ -35,6 +33,14 @@ FORMAT = 3
 _MANIFEST, _LOCK, _ASIDE = "checkpoint.json", "checkpoint.lock", "set-aside"
 _ROUNDING = 1e-4  # by which two machines may differ, as a share of a value
 _REMEDY = "Name an empty checkpoint directory, or delete this one, to start again."
+_CAUSES = {
+    "data": "other data, weights, groups or times, or with another way to read them, such as "
+    "column_types, missing, image_size or backbone",
+    "monotone": "other monotone directions",
+    "exposure": "another exposure",
+    "network": "another network",
+    "teachers": "other teachers",
+}
 
 
 @contextmanager
@@ -74,9 +80,9 @@ class Checkpoints:
         cls, folder: Path, data: TrainingSet, options: FitOptions, note: Callable[[str], None]
     ) -> Self:
         """Start a checkpoint, or take up the one that the same data and settings left."""
-        identity, manifest = _identity(data, options), folder / _MANIFEST
+        identity, stated, manifest = _identity(data, options), _stated(data), folder / _MANIFEST
         if manifest.exists() and not _is_abandoned(manifest):
-            saved = _matching(manifest, identity)
+            saved = _matching(manifest, identity, stated)
         else:
             _prepare_folder(manifest)
             saved = {"format": FORMAT, "seed": fresh_seed()} | identity
@@ -88,7 +94,7 @@ class Checkpoints:
                 "that still applies, and does the rest again."
             )
         kept = {name: saved[name] for name in ("likelihood", "inherited") if name in saved}
-        fields = {"format": FORMAT} | identity | kept
+        fields = {"format": FORMAT} | identity | stated | kept
         write_atomically(manifest, json.dumps(fields, indent=2).encode())
         digest = hashlib.sha256(json.dumps(identity, sort_keys=True).encode()).hexdigest()
         checkpoints = cls(folder, identity["seed"], identity=digest, **kept)
@@ -125,6 +131,8 @@ class Checkpoints:
 
     def restore(self, name: str, stage: Stage, snapshot: dict[str, Tensor]) -> bool:
         """Carry a fresh `stage` on, or else set its file aside. That may leave it half restored."""
+        # Earlier versions also saved this buffer of a table's embedding.
+        snapshot = {k: v for k, v in snapshot.items() if not k.endswith(".plain_group_of")}
         try:
             if self.inherited and _read(self._path(name))[0] in self.inherited:
                 snapshot = self._checked(lifted_snapshot(snapshot), stage)
@@ -217,7 +225,7 @@ def _identity(data: TrainingSet, options: FitOptions) -> dict[str, Any]:
         "max_latency_ms": options.max_latency_ms and float(options.max_latency_ms),
         "augment": json.loads(json.dumps(options.augment)),
         "bounds": None if options.bounds == "auto" else list(options.bounds),
-        "device": default_device().type,  # each kind has its own random generator
+        "device": torch.get_default_device().type,  # each kind has its own random generator
         "config": json.loads(json.dumps(options.config.to_json())),
     }
     if options.network is not None:
@@ -228,6 +236,18 @@ def _identity(data: TrainingSet, options: FitOptions) -> dict[str, Any]:
         settings = [(type(each).__name__, each.get_params()) for each in options.teachers]
         identity["teachers"] = joblib.hash(settings)
     return identity if options.seed is None else identity | {"seed": int(options.seed)}
+
+
+def _stated(data: TrainingSet) -> dict[str, Any]:
+    """Settings that the digest of the data covers. They are saved only for a refusal to name."""
+    if data.inputs.table is None:
+        return {}
+    layout = data.inputs.table.layout
+    directions = zip(layout.number_sources, layout.directions, strict=False)
+    return {
+        "monotone": {name: int(direction) for name, direction in directions if direction},
+        "exposure": None if layout.exposure is None else layout.number_sources[layout.exposure],
+    }
 
 
 def _weights_digest(network: nn.Module) -> str:
@@ -257,7 +277,7 @@ def _is_abandoned(manifest: Path) -> bool:
     return is_ours and not any(manifest.parent.glob("*.stage"))
 
 
-def _matching(manifest: Path, identity: dict[str, Any]) -> dict[str, Any]:
+def _matching(manifest: Path, identity: dict[str, Any], stated: dict[str, Any]) -> dict[str, Any]:
     """The saved manifest, unless it is that of another fit."""
     try:
         saved: dict[str, Any] = json.loads(manifest.read_bytes())
@@ -272,9 +292,9 @@ def _matching(manifest: Path, identity: dict[str, Any]) -> dict[str, Any]:
     for name, value in (dict.fromkeys(("network", "classes", "teachers")) | identity).items():
         # An earlier version had another digest of the same data, so its stages are checked instead.
         if saved.get(name) != value and (name != "data" or version == FORMAT):
-            causes = {"data": "other data", "network": "another network"}
-            causes["teachers"] = "other teachers"
-            cause = causes.get(name, f"{name} {saved.get(name)}, not {value}")
+            if name == "data":
+                name = next((k for k, v in stated.items() if saved.get(k, v) != v), name)
+            cause = _CAUSES.get(name, f"{name} {saved.get(name)}, not {value}")
             raise InputError(
                 f"The checkpoint in {manifest.parent} was made with {cause}. {_REMEDY}"
             )

@@ -87,11 +87,8 @@ def _id2label(options: FitOptions, labels: Array, count: int) -> list[str]:
     named = getattr(getattr(network, "config", None), "id2label", None)
     names = [str(name) for _, name in sorted((named or {}).items())]
     is_default = names == [f"LABEL_{i}" for i in range(len(names))]
-    if (
-        labels.dtype.kind in "iufb"
-        or len(names) != count
-        or (is_default and labels[0] not in names)
-    ):
+    is_numbered = labels.dtype.kind in "iufb"
+    if is_numbered or len(names) != count or (is_default and labels[0] not in names):
         return []
     seen = Counter[str]()
     for i, name in enumerate(names):  # ImageNet has a bird and a machine that are both "crane"
@@ -139,15 +136,15 @@ def logit_scale(logits: Array, labels: Array, *, is_fixed: bool) -> tuple[float,
     mistakes = np.mean(logits.argmax(1) != labels) / (1 - shares.max())
     least = 0.0 if is_fixed or mistakes < TRAINED_ERROR else 1.0  # a new network is rightly unsure
     std = float(logits.std(axis=1, dtype=np.float64).mean()) or 1.0
-    cut = max(std / float(np.clip(std, *_LOGIT_STDS)), least)
+    divisor = max(std / float(np.clip(std, *_LOGIT_STDS)), least)
     for _ in range(_TEMPERATURE_ROUNDS):  # the prior keeps each round's near 1
-        raw = ClassMixture(logits[None] / cut, np.ones(1))
+        raw = ClassMixture(logits[None] / divisor, np.ones(1))
         temperature = fit_temperature(raw, labels, weights)
         kept = float(np.clip(temperature, 1 / _MOST_TEMPERATURE, _MOST_TEMPERATURE))
-        cut = max(cut * temperature / kept, least)
+        divisor = max(divisor * temperature / kept, least)
     # Where one class is rare, a good network makes about as many mistakes as a constant.
     nll = raw.tempered(temperature).log_likelihood(labels).sum() / np.log(shares[labels]).sum()
-    return cut, float(min(mistakes, nll))
+    return divisor, float(min(mistakes, nll))
 
 
 def check_numbers(options: FitOptions, outputs: int) -> None:

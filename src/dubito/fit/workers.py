@@ -21,7 +21,6 @@ from torch.backends import cudnn
 
 from dubito.errors import InputError, warn
 from dubito.fit.run import Run
-from dubito.nn.inputs import default_device
 from dubito.progress import Silent
 
 T = TypeVar("T")
@@ -66,7 +65,7 @@ def torch_settings(device: torch.device, n_jobs: int | None) -> Iterator[None]:
             for flag, value in (("deterministic", True), ("benchmark", False)):
                 stack.callback(setattr, cudnn, flag, getattr(cudnn, flag))
                 setattr(cudnn, flag, value)
-        if device != default_device():  # the context slows every call a little
+        if device != torch.get_default_device():  # the context slows every call a little
             stack.enter_context(device)
         yield
 
@@ -76,12 +75,11 @@ def run_each(run: Run, parts: Mapping[str, Callable[[Run], T]]) -> list[T]:
     results = dict[str, T]()
     if run.executor is not None and len(parts) > 1:
         seconds = (run.deadline - time.monotonic()) / math.ceil(len(parts) / run.workers)
-        there = partial(_remotely, default_device(), torch.get_num_threads(), seconds)
+        there = partial(_remotely, torch.get_default_device(), torch.get_num_threads(), seconds)
         try:
-            runs = (Run(run.seed, Silent(), run.checkpoints, name) for name in parts)
-            futures = {
-                each.name: run.executor.submit(there, parts[each.name], each) for each in runs
-            }
+            submit = run.executor.submit
+            bare_run = partial(Run, run.seed, Silent(), run.checkpoints)
+            futures = {name: submit(there, part, bare_run(name)) for name, part in parts.items()}
             for name, future in futures.items():
                 results[name], notes = future.result()
                 for note in notes:
@@ -109,7 +107,7 @@ def on_every_core(run: Run, cores: int) -> Iterator[Run]:
 
     Each has one thread, as this one has meanwhile, so the number of cores changes no result.
     """
-    with torch_settings(default_device(), 1), threadpool_limits(1):
+    with torch_settings(torch.get_default_device(), 1), threadpool_limits(1):
         # A daemon, such as a worker of multiprocessing's Pool, may have no children.
         if run.executor is not None or cores == 1 or multiprocessing.current_process().daemon:
             yield run
@@ -138,9 +136,8 @@ def _end_with(parent: Connection) -> None:
 def cluster(scheduler: Any) -> Iterator[Executor]:
     """From an address, or a client that stays open. Dask hands a lost worker's tasks to another."""
     with ExitStack() as stack:
-        client = (
-            stack.enter_context(_client(scheduler)) if isinstance(scheduler, str) else scheduler
-        )
+        is_address = isinstance(scheduler, str)
+        client = stack.enter_context(_client(scheduler)) if is_address else scheduler
         if not client.nthreads():  # no error, since an adaptive cluster starts with none
             warn("The Dask scheduler has no workers yet. Its work will wait: run `dask worker`.")
         executor = client.get_executor(pure=False)

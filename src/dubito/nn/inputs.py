@@ -1,6 +1,6 @@
 """Tables, images and the user's own arrays as tensors, behind one interface."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from typing import Generic, NamedTuple, Protocol, Self, TypeAlias, TypeVar, final
 
@@ -12,11 +12,6 @@ from dubito.data.encoded import Encoded, EncodedImages, EncodedTable
 from dubito.data.tensor_rows import EncodedTensors
 
 _MOST_RESIDENT_BYTES = 1 << 30
-
-
-def default_device() -> torch.device:
-    """Where new tensors go. An older `torch.get_default_device` overlooks `with device:`."""
-    return torch.empty(0).device
 
 
 class TableTensors(NamedTuple):
@@ -76,7 +71,7 @@ class ImageStore:
     """Images that stay uint8 until they are batched: on the device if they fit, else in place."""
 
     def __init__(self, images: EncodedImages) -> None:
-        self.images, self.device = images, default_device()
+        self.images, self.device = images, torch.get_default_device()
         height, width, channels = images.shape
         fits = len(images) * height * width * channels <= _MOST_RESIDENT_BYTES
         if self.device.type == "cpu" and isinstance(images.pixels, np.memmap):
@@ -139,6 +134,15 @@ class Examples(Generic[RowsT]):
 
     def take(self, rows: Tensor) -> "Examples[Batch]":
         return Examples(self.inputs.take(rows), self.targets[rows], self.weights[:, rows])
+
+    def chunks(self, size: int) -> "Iterator[Examples[Batch]]":
+        """All the rows in order, so many at a time."""
+        return map(self.take, torch.arange(len(self)).split(size))
+
+
+def tensors_of(rows: Encoded) -> tuple[Tensor, ...]:
+    """Copies of its `feeds`."""
+    return tuple(map(torch.tensor, rows.feeds().values()))
 
 
 def joined(*batches: Batch) -> Batch:

@@ -6,7 +6,7 @@ that holds so many samples of it. `Network.frozen` calls that on every layer.
 
 import copy
 from abc import ABC, abstractmethod
-from collections.abc import Hashable, Iterator, Sequence
+from collections.abc import Callable, Hashable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
 from itertools import pairwise
@@ -104,17 +104,14 @@ class Particles(nn.Module):
 class FrozenDense(nn.Module):
     """Fixed draws of a `Dense`: weights [member, draw, in, out], biases [member, draw, 1, out]."""
 
-    weight: Tensor
-    bias: Tensor
-    wide_weight: Tensor
-    wide_bias: Tensor
-
     def __init__(self, weight: Tensor, bias: Tensor) -> None:
         super().__init__()
         self.members, self.draws = weight.shape[:2]
-        for name, part in (("weight", weight), ("bias", bias.expand(-1, self.draws, -1, -1))):
-            self.register_buffer(name, part[:, None].contiguous())
-            self.register_buffer(f"wide_{name}", part[0].transpose(0, 1).flatten(1).contiguous())
+        bias = bias.expand(-1, self.draws, -1, -1)
+        self.weight = nn.Buffer(weight[:, None].contiguous())
+        self.bias = nn.Buffer(bias[:, None].contiguous())
+        self.wide_weight = nn.Buffer(weight[0].transpose(0, 1).flatten(1).contiguous())
+        self.wide_bias = nn.Buffer(bias[0].transpose(0, 1).flatten(1).contiguous())
 
     def forward(self, x: Tensor, *_: object) -> Tensor:
         """The draw axis stays 1 until a layer has several, so all before that layer runs once."""
@@ -175,6 +172,8 @@ class Network(nn.Module, ABC):
     own. Built at the widest of a search space, it is that space's shared-weight network.
     """
 
+    batch_of: Callable[..., Batch]  # from the arrays of `Encoded.feeds`
+
     def __init__(
         self,
         architecture: Architecture,
@@ -220,7 +219,7 @@ class Network(nn.Module, ABC):
     def _pass(
         self, batch: Any, path: Architecture, sampling: Sampling | None, parts: int | None = None
     ) -> Tensor:
-        embedded = self.embedding(self.stated.hidden(batch) if self.stated else batch)
+        embedded = self.embedding(self.stated.masked(batch) if self.stated else batch)
         embedded = embedded.unflatten(0, (parts, -1)) if parts else embedded
         outputs = self.outputs(embedded, path, sampling)
         return self.with_noise(self.stated(outputs, batch, parts or 1) if self.stated else outputs)
@@ -228,10 +227,6 @@ class Network(nn.Module, ABC):
     @abstractmethod
     def outputs(self, embedded: Tensor, path: Architecture, sampling: Sampling | None) -> Tensor:
         """From the embedding's output to the head's."""
-
-    @abstractmethod
-    def batch_of(self, *stored: Tensor) -> Batch:
-        """From the arrays of `Encoded.feeds`."""
 
     def hidden_modules(self) -> Sequence[nn.Module]:
         """One for each of `architecture.hidden`."""

@@ -77,13 +77,12 @@ class Space:
         return [options.index(min(options)) for options in self.options]
 
     def architecture(self, choices: Choices) -> Architecture:
-        """The architecture that these choices spell."""
+        """The architecture with these options."""
         values = (options[i] for options, i in zip(self.options, choices, strict=True))
         hidden = []
         for layer in self.base.hidden:
-            factor, activation, *kernel = islice(
-                values, (len(choices) - 1) // len(self.base.hidden)
-            )
+            decisions = (len(choices) - 1) // len(self.base.hidden)
+            factor, activation, *kernel = islice(values, decisions)
             width = scaled_width(layer, factor)
             hidden.append(Layer(width, activation, kernel[0] if kernel else None, layer.stride))
         return replace(self.base.with_hidden(hidden), bayesian_layers=next(values))
@@ -99,14 +98,13 @@ def _at_exits(shape: Architecture) -> list[int]:
 class Controller(nn.Module):
     """Turns a trainable vector into a distribution over the options of each decision."""
 
-    exists: Tensor  # [decision, option]; decisions with fewer options are padded
-
     def __init__(
         self, option_counts: Sequence[int], generator: torch.Generator, start: Choices = ()
     ) -> None:
         super().__init__()
         counts = torch.tensor(option_counts)
-        self.register_buffer("exists", torch.arange(max(option_counts)) < counts[:, None])
+        # [decision, option], since decisions with fewer options are padded
+        self.exists = nn.Buffer(torch.arange(max(option_counts)) < counts[:, None])
         self.z = nn.Parameter(torch.randn(1, _WIDTHS[0], generator=generator))
         self.body = nn.Sequential()
         for shape in pairwise(_WIDTHS):
@@ -142,7 +140,10 @@ class Exploration(Protocol):
 @final
 @dataclass(frozen=True)
 class UniformMixture:
-    """Sample from (1 - e) p + e uniform. The gradient is of that same distribution."""
+    """Sample from (1 - e) p + e uniform. The gradient is of that same distribution.
+
+    The default, since the published noise swamps p until the last tenth of the search.
+    """
 
     first: float = 0.7  # e after the warm-up
     last: float = 0.05
