@@ -8,7 +8,7 @@ from collections.abc import Callable, Collection, Sequence
 from dataclasses import asdict, dataclass, field, fields
 from numbers import Integral, Real
 from pathlib import Path
-from typing import Any, Literal, NamedTuple, Self
+from typing import Any, Literal, NamedTuple, Self, get_args
 
 from dubito.architecture import ACTIVATIONS
 from dubito.errors import InputError
@@ -34,6 +34,7 @@ TEMPLATES = ("mlp", "lenet", "resnet", "resnet50")
 ControllerKind = Literal["score", "gate", "random"]
 DepthObjective = Literal["elbo", "marginal"]
 DepthPrior = Literal["uniform", "decaying"]
+DepthPosterior = Literal["variational", "exact"]
 Noise = Literal["input", "constant"]
 PruningRule = Literal["mode", "mean", "near_max", "validation"]
 
@@ -49,9 +50,14 @@ def _one_of(choices: Collection[str]) -> _Rule:
 
 def _number(wanted: str, holds: Callable[[Any], bool], kind: type = Real) -> _Rule:
     def is_number(value: Any) -> bool:
-        return not isinstance(value, bool) and math.isfinite(value) and isinstance(value, kind)
+        is_of_kind = isinstance(value, kind) and not isinstance(value, bool)
+        return is_of_kind and math.isfinite(value)
 
-    return _Rule(wanted, lambda v: isinstance(v, Real) and is_number(v) and holds(v))
+    return _Rule(wanted, lambda v: is_number(v) and holds(v))
+
+
+def _duration(unit: str) -> _Rule:
+    return _number(f"a number of {unit} above 0", lambda v: v > 0)
 
 
 def _whole(least: int) -> _Rule:
@@ -65,9 +71,17 @@ def _list_of(rule: _Rule) -> _Rule:
     )
 
 
-def _check(name: str, value: object, rule: _Rule) -> None:
-    if not rule.holds(value):
-        raise InputError(f"{name} must be {rule.wanted}, but is {value!r}.")
+def _setting(rule: _Rule, default: Any = None) -> Any:
+    return field(default=default, metadata={"rule": rule})
+
+
+def _check_settings(settings: "Config | FitOptions") -> None:
+    """Check each field that has a rule. None is allowed where it is the default."""
+    for setting in fields(settings):
+        value, rule = getattr(settings, setting.name), setting.metadata.get("rule")
+        is_unset = value is None and setting.default is None
+        if rule and not is_unset and not rule.holds(value):
+            raise InputError(f"{setting.name} must be {rule.wanted}, but is {value!r}.")
 
 
 def _checked_bounds(bounds: Any) -> Any:
@@ -76,10 +90,8 @@ def _checked_bounds(bounds: Any) -> Any:
         return bounds
     pair = bounds.tolist() if hasattr(bounds, "tolist") else bounds
     if isinstance(pair, list | tuple) and len(pair) == 2:
-        low, high = (
-            -math.inf if pair[0] is None else pair[0],
-            math.inf if pair[1] is None else pair[1],
-        )
+        low = -math.inf if pair[0] is None else pair[0]
+        high = math.inf if pair[1] is None else pair[1]
         if isinstance(low, Real) and isinstance(high, Real) and low < high:
             return tuple(float(end) if math.isfinite(end) else None for end in (low, high))
     raise InputError(
@@ -93,10 +105,6 @@ def _plain(value: Any) -> Any:
     if isinstance(value, list | tuple):
         return tuple(map(_plain, value))
     return value.item() if hasattr(value, "item") else value
-
-
-def _setting(rule: _Rule) -> Any:
-    return field(default=None, metadata={"rule": rule})
 
 
 _POSITIVE = _number("a number above 0", lambda v: v > 0)
@@ -115,6 +123,12 @@ _ESTIMATORS = _Rule(
         isinstance(v, list | tuple)
         and all(hasattr(x, "get_params") and not isinstance(x, type) for x in v)
     ),
+)
+_JOBS = _number("a number of threads, or -1 for all", lambda v: v != 0, Integral)
+_PATH = _Rule("a path", lambda v: isinstance(v, str | Path))
+_LABELS = _Rule("a list of labels", lambda v: isinstance(v, list | tuple) or hasattr(v, "tolist"))
+_SCHEDULER = _Rule(
+    "a Dask address or client", lambda v: isinstance(v, str) or hasattr(v, "get_executor")
 )
 _DEVICE = _Rule(
     "auto, cpu, cuda, or a numbered device such as cuda:1",
@@ -180,34 +194,30 @@ class Config:
     draws: int | None = _setting(_whole(1))
     members: int | None = _setting(_whole(1))
     dropout: float | None = _setting(_RATE)
-    noise: Noise | None = _setting(_one_of(["input", "constant"]))
+    noise: Noise | None = _setting(_one_of(get_args(Noise)))
     precision: str | None = _setting(_one_of(["float32", "int8"]))
     alpha: float | None = _setting(_NOT_NEGATIVE)
     gamma: float | None = _setting(_NOT_NEGATIVE)
     beta: float | None = _setting(_NOT_NEGATIVE)
     cost_weight: float | None = _setting(_NOT_NEGATIVE)
     outlier_weight: float | None = _setting(_NOT_NEGATIVE)
-    controller: ControllerKind | None = _setting(_one_of(["score", "gate", "random"]))
+    controller: ControllerKind | None = _setting(_one_of(get_args(ControllerKind)))
     controller_rate: float | None = _setting(_POSITIVE)
     warm_up: float | None = _setting(_RATE)
     exploration_noise: float | None = _setting(_NOT_NEGATIVE)
     kl_weight: float | None = _setting(_NOT_NEGATIVE)
     skips: bool | None = _setting(_BOOLEAN)
-    depth_prior: DepthPrior | None = _setting(_one_of(["uniform", "decaying"]))
-    depth_objective: DepthObjective | None = _setting(_one_of(["elbo", "marginal"]))
-    depth_posterior: Literal["variational", "exact"] | None = _setting(
-        _one_of(["variational", "exact"])
-    )
-    prune: PruningRule | None = _setting(_one_of(["mode", "mean", "near_max", "validation"]))
+    depth_prior: DepthPrior | None = _setting(_one_of(get_args(DepthPrior)))
+    depth_objective: DepthObjective | None = _setting(_one_of(get_args(DepthObjective)))
+    depth_posterior: DepthPosterior | None = _setting(_one_of(get_args(DepthPosterior)))
+    prune: PruningRule | None = _setting(_one_of(get_args(PruningRule)))
     epochs: int | None = _setting(_whole(1))
     learning_rate: float | None = _setting(_POSITIVE)
 
     def __post_init__(self) -> None:
-        for setting in fields(self):
-            value = getattr(self, setting.name)
-            if value is not None:
-                _check(setting.name, value, setting.metadata["rule"])
-                object.__setattr__(self, setting.name, _plain(value))
+        _check_settings(self)
+        for name, value in vars(self).items():
+            object.__setattr__(self, name, _plain(value))
 
     def __repr__(self) -> str:
         return f"Config({', '.join(f'{k}={v!r}' for k, v in self.to_json().items())})"
@@ -247,58 +257,34 @@ def is_onnx(network: object) -> bool:
 class FitOptions:
     """An estimator's parameters, as the fitting code takes them."""
 
-    method: str = "auto"
-    effort: str = "standard"
-    time_limit: float | None = None
-    max_latency_ms: float | None = None
-    coverage: float = 0.9
-    false_alarm: float | None = None
-    config: Config = field(default_factory=Config)
-    augment: str | Sequence[str] = "auto"
-    device: str = "auto"
-    n_jobs: int | None = None
-    scheduler: Any = None  # a Dask address or client
-    checkpoint_dir: str | Path | None = None
+    method: str = _setting(_one_of([*METHODS, "wrap"]), "auto")
+    effort: str = _setting(_one_of(EFFORTS), "standard")
+    time_limit: float | None = _setting(_duration("seconds"))
+    max_latency_ms: float | None = _setting(_duration("milliseconds"))
+    coverage: float = _setting(_SHARE, 0.9)
+    false_alarm: float | None = _setting(_RATE)
+    config: Config = _setting(_Rule("a dubito.Config", lambda v: isinstance(v, Config)), Config())
+    augment: str | Sequence[str] = _setting(_AUGMENT, "auto")
+    device: str = _setting(_DEVICE, "auto")
+    n_jobs: int | None = _setting(_JOBS)
+    scheduler: Any = _setting(_SCHEDULER)
+    checkpoint_dir: str | Path | None = _setting(_PATH)
     bounds: Literal["auto"] | tuple[float | None, float | None] = "auto"
     network: Any = None  # the user's own `torch.nn.Module`, or an ONNX model
-    classes: Sequence[Any] | None = None  # the labels in the order of its logits
+    classes: Sequence[Any] | None = _setting(_LABELS)  # in the order of its logits
     tokenizer: Any = None
     processor: Any = None
-    teachers: Sequence[Any] = ()  # scikit-learn estimators
+    teachers: Sequence[Any] = _setting(_ESTIMATORS, ())
     seed: int | None = None  # None takes the checkpoint's seed, or else a fresh one
 
     def __post_init__(self) -> None:
-        _check("method", self.method, _one_of([*METHODS, "wrap"]))
+        _check_settings(self)
         if self.network is None and self.method == "wrap":
             raise InputError("Method 'wrap' needs your trained module or ONNX file: give network.")
         if is_onnx(self.network) and self.method != "wrap":
             raise InputError("An ONNX file cannot be trained. Use method 'wrap', or give a module.")
-        _check("effort", self.effort, _one_of(EFFORTS))
-        _check("coverage", self.coverage, _SHARE)
-        _check("config", self.config, _Rule("a dubito.Config", lambda v: isinstance(v, Config)))
-        _check("augment", self.augment, _AUGMENT)
-        _check("device", self.device, _DEVICE)
-        _check("teachers", self.teachers, _ESTIMATORS)
         for name in ("classes", "tokenizer", "processor"):
             if self.network is None and getattr(self, name) is not None:
                 raise InputError(f"{name} is for your own network. Give network, or leave it out.")
         object.__setattr__(self, "augment", _plain(self.augment))
         object.__setattr__(self, "bounds", _checked_bounds(self.bounds))
-        optional = {
-            "false_alarm": _RATE,
-            "time_limit": _number("a number of seconds above 0", lambda v: v > 0),
-            "max_latency_ms": _number("a number of milliseconds above 0", lambda v: v > 0),
-            "n_jobs": _number("a number of threads, or -1 for all", lambda v: v != 0, Integral),
-            "scheduler": _Rule(
-                "a Dask address or client",
-                lambda v: isinstance(v, str) or hasattr(v, "get_executor"),
-            ),
-            "checkpoint_dir": _Rule("a path", lambda v: isinstance(v, str | Path)),
-            "classes": _Rule(
-                "a list of labels", lambda v: isinstance(v, list | tuple) or hasattr(v, "tolist")
-            ),
-            "seed": _whole(0),
-        }
-        for name, rule in optional.items():
-            if getattr(self, name) is not None:
-                _check(name, getattr(self, name), rule)
