@@ -63,16 +63,7 @@ def drift(model: Model, parts: Iterable[Encoded], false_alarm: float = FALSE_ALA
         )
     verdicts, design_effect = dict[str, _Verdict](), float(model.counting.group_size)
     if profile.table is not None and schema is not None and tally is not None:
-        by_column = dict(_column_verdicts(schema, profile.table, tally, model.time_column))
-        for i, (text, bag) in enumerate(zip(schema.texts, schema.layout.texts, strict=True)):
-            # The words of a group are more alike than the sizes of its texts.
-            effect = max(profile.table.design_effects[bag.column], design_effect)
-            words = np.array([profile.table.tally.words[i], tally.words[i]])
-            by_column[text.name] = _text_verdict(by_column[text.name], words, effect)
-        for name in by_column.keys() & schema.always_familiar:
-            by_column[name] = by_column[name]._replace(p_value=1.0)
-        for name in filter(by_column.__contains__, schema.names):
-            verdicts[free_name(name, ANSWERS, schema.names)] = by_column[name]
+        verdicts = _table_verdicts(model, schema, profile.table, tally)
         design_effect = float(profile.table.design_effects.max())
     counts = np.array([profile.answers.counts, answers])[:, :-1]
     if len(model.target.labels) > 2:
@@ -95,6 +86,22 @@ def column_counts(schema: TableSchema, *tallies: Tally) -> Iterator[tuple[Column
     for place, category in enumerate(schema.categories, slot):
         codes = slice(start, start := start + category.cardinality)
         yield category, place, np.array([tally.levels[codes] for tally in tallies])
+
+
+def _table_verdicts(
+    model: Model, schema: TableSchema, profile: TableProfile, batch: Tally
+) -> dict[str, _Verdict]:
+    """For each used column, in the table's order."""
+    verdicts = dict(_column_verdicts(schema, profile, batch, model.time_column))
+    for i, (text, bag) in enumerate(zip(schema.texts, schema.layout.texts, strict=True)):
+        # The words of a group are more alike than the sizes of its texts.
+        effect = max(profile.design_effects[bag.column], model.counting.group_size)
+        words = np.array([profile.tally.words[i], batch.words[i]])
+        verdicts[text.name] = _text_verdict(verdicts[text.name], words, effect)
+    for name in verdicts.keys() & schema.always_familiar:
+        verdicts[name] = verdicts[name]._replace(p_value=1.0)
+    names = schema.names
+    return {free_name(name, ANSWERS, names): verdicts[name] for name in names if name in verdicts}
 
 
 def _column_verdicts(
