@@ -62,6 +62,16 @@ def test_groups_stay_whole_and_the_latest_rows_are_held_out(table, fits):
     assert table[0]["row"][fits[1][1]].max() == 299 / 7
 
 
+def test_the_other_arguments_of_fit_reach_each_fit(table, fits):
+    X, rng = table[0][["x"]], np.random.default_rng(1)
+    X = X.assign(years=rng.uniform(0.5, 2, 400), region=rng.choice(["north", "south"], 400))
+    claims = rng.poisson(X["years"] / 2)  # so few values that they look like labels
+    dubito.compare(X, claims, "plain", exposure="years", subgroups="region", **BRIEF)
+    ((model, _),) = fits
+    assert ("years", "exposure") in [column[:2] for column in model.schema.describe()]
+    assert model.counting.subgroups.names == ("region",)
+
+
 @pytest.mark.slow
 def test_images_are_compared_too():
     images = np.random.default_rng(0).integers(256, size=(80, 8, 8), dtype=np.uint8)

@@ -4,8 +4,8 @@ import sys
 import pytest
 
 from dubito import InputError
-from dubito.display import Bars, Lines, aligned, printable, progress_display
-from dubito.progress import Silent
+from dubito.display import aligned, printable
+from dubito.progress import Bars, Lines, Silent, progress_display
 
 
 class Terminal(io.StringIO):

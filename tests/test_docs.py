@@ -67,5 +67,6 @@ def test_every_option_of_every_command_is_documented():
 
 def test_every_public_name_and_parameter_is_documented():
     assert {*dubito.__all__} <= set(re.findall(r"dubito\.(\w+)", text_of(ROOT / "docs/api.md")))
-    described = re.findall(r"^ +(\w+): ", dubito.Classifier.__init__.__doc__, re.MULTILINE)
+    arguments = dubito.Classifier.__doc__.partition("Args:")[2].partition("Attributes:")[0]
+    described = re.findall(r"^ +(\w+): ", arguments, re.MULTILINE)
     assert {*described} == {*dubito.Classifier().get_params()}

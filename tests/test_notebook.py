@@ -11,8 +11,8 @@ from sklearn.pipeline import make_pipeline
 
 import dubito
 from dubito.cli.output import plain_warnings
-from dubito.display import progress_display
 from dubito.errors import in_python, warn
+from dubito.progress import progress_display
 
 FAST = {"method": "plain", "config": dubito.Config(epochs=2), "random_state": 0}
 

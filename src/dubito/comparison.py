@@ -2,6 +2,7 @@
 
 import secrets
 from collections.abc import Sequence
+from dataclasses import replace
 from time import perf_counter
 from typing import Any
 
@@ -9,17 +10,16 @@ import numpy as np
 import pandas as pd
 
 from dubito.arrays import Ints
-from dubito.config import METHODS, FitOptions
+from dubito.config import METHODS
 from dubito.data.frames import as_series
 from dubito.data.images import as_images
 from dubito.data.table import as_table
 from dubito.data.targets import infer_task
 from dubito.data.training import TrainingSet, one_per_row, paired
 from dubito.errors import InputError, require
-from dubito.estimators import Classifier, Regressor
-from dubito.job import Parameters
+from dubito.estimators import Classifier, Regressor, estimator_for, split_keywords
+from dubito.job import Parameters, without_role_columns
 
-_ESTIMATORS = {"classification": Classifier, "regression": Regressor}
 _TEST_FOLDS = 4  # one of them is held out
 _SCORES = ("nll", "accuracy", "auroc", "ece", "rmse", "crps", "coverage", "unfamiliar")
 
@@ -33,8 +33,7 @@ def compare(
     sample_weight: Any = None,
     groups: Any = None,
     time: Any = None,
-    calibration: Any = None,
-    **parameters: Any,
+    **keywords: Any,
 ) -> pd.DataFrame:
     """Fit each method to three quarters of the rows, with one seed, and score it on the rest.
 
@@ -46,8 +45,8 @@ def compare(
         sample_weight: As in `fit`. It weighs the scores too.
         groups: Rows of one group, and repeated rows, stay on one side.
         time: As in `fit`. The latest rows are then the ones held out.
-        calibration: As in `fit`.
-        **parameters: Of the estimators, such as `effort` and `random_state`.
+        **keywords: Parameters of the estimators, such as `effort` and `random_state`, and other
+            arguments of `fit`, such as `calibration`, `exposure` and `subgroups`.
 
     Returns:
         A row for each method, with the lowest NLL first. `nll_gap` is its NLL less that one, and
@@ -55,17 +54,18 @@ def compare(
             come the scores, `fit_seconds`, and `latency_ms` for `assess` on one row.
     """
     require("torch")
-    names = _checked(methods, parameters)
-    task = infer_task(as_series(y))[0] if task == "auto" else task
-    if task not in _ESTIMATORS:
-        raise InputError(f"task must be classification, regression or auto, not {task!r}.")
-    estimator = _ESTIMATORS[task](**parameters)
+    parameters, arguments = split_keywords(keywords)
+    names = _method_names(methods, parameters)
+    if task == "auto":
+        task = infer_task(as_series(y))[0] if arguments.get("exposure") is None else "regression"
+    estimator = estimator_for(task)(method=names[0], **parameters)
+    options = Parameters.checked(**estimator.get_params(deep=False)).options
+    for name in names:
+        replace(options, method=name)  # refuses a bad name before any fit
     # With one seed, all the methods choose one likelihood, and so their NLLs compare.
-    seed = Parameters.checked(**estimator.get_params(deep=False)).options.seed
-    estimator.set_params(random_state=secrets.randbits(32) if seed is None else seed)
-    X, given = estimator._without_role_columns(
-        X, paired(X, y=y, sample_weight=sample_weight, groups=groups, time=time)
-    )
+    estimator.random_state = secrets.randbits(32) if options.seed is None else options.seed
+    given = paired(X, y=y, sample_weight=sample_weight, groups=groups, time=time)
+    X, given = without_role_columns(X, given, estimator.column_types)
     X = X if as_images(X) is not None else as_table(X)
     by_row = {  # from here on, rows are paired by position
         name: one_per_row(X, values, name, len(X)).reset_index(drop=True)
@@ -83,7 +83,7 @@ def compare(
     for name in names:
         began = perf_counter()
         estimator.set_params(method=name)
-        model = estimator.fit(_taken(X, training), **of_training, calibration=calibration)._fitted()
+        model = estimator.fit(_taken(X, training), **of_training, **arguments)._fitted()
         seconds = perf_counter() - began
         model.check_calibrated()
         sample, _ = model.labelled(_taken(X, test), by_row["y"].iloc[test], weights)
@@ -95,20 +95,20 @@ def compare(
     gaps = pd.DataFrame(losses).sub(losses[table.index[0]], axis=0)
     shares = outcomes.weights / outcomes.weights.sum()
     mean = shares @ gaps
-    by_group = (gaps - mean).mul(shares, axis=0).groupby(test_groups).sum()  # rows err together
+    by_group = (gaps - mean).mul(shares, axis=0).groupby(test_groups).sum()  # clustered errors
     table.insert(1, "nll_gap", mean)
     table.insert(2, "nll_gap_error", (by_group**2).sum() ** 0.5)
     return table
 
 
-def _checked(methods: Sequence[str] | None, parameters: dict[str, Any]) -> list[str]:
+def _method_names(methods: Sequence[str] | None, parameters: dict[str, Any]) -> list[str]:
     names = [*METHODS] if methods is None else [methods] if isinstance(methods, str) else [*methods]
     if not names:
         raise InputError(f"methods is empty. Choose from {', '.join(METHODS)}.")
     for name in ("method", "checkpoint_dir"):
         if name in parameters:
             raise InputError(f"{name} is for one fit, and compare makes several. Leave it out.")
-    return [FitOptions(method=name).method for name in dict.fromkeys(names)]
+    return list(dict.fromkeys(names))
 
 
 def _split(

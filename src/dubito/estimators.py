@@ -4,6 +4,9 @@ import copy
 import os
 import pickle
 from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
+from importlib.util import find_spec
+from inspect import signature
 from pathlib import Path
 from time import monotonic
 from typing import TYPE_CHECKING, Any, ClassVar, Literal, Self, TypeAlias, final, overload
@@ -12,23 +15,21 @@ import numpy as np
 import pandas as pd
 
 from dubito.arrays import Array, Floats
-from dubito.bases import BaseEstimator, ClassifierMixin, RegressorMixin
 from dubito.config import Config, is_onnx
 from dubito.data.encoded import Schema
-from dubito.data.frames import as_frame, as_series
+from dubito.data.frames import as_series
 from dubito.data.images import ImageSize
 from dubito.data.loaders import check_one_target, unstreamed
-from dubito.data.subgroups import with_subgroups
 from dubito.data.table import TableSchema, as_table
 from dubito.data.targets import Labels, Quantity, missing_targets
-from dubito.data.training import one_per_row, paired, read_weights
-from dubito.display import Verbosity
+from dubito.data.training import paired, read_weights
 from dubito.errors import InputError, require
-from dubito.job import FreshRows, Job, Parameters, checked_seed, with_rates
-from dubito.notebook import Report
+from dubito.job import Job, Parameters, by_row, checked_seed, with_rates
 from dubito.predictive.classification import choose
-from dubito.predictive.policy import Costs
+from dubito.predictive.policy import Costs, Policy
+from dubito.progress import Verbosity
 from dubito.review import FALSE_ALARM
+from dubito.review.evidence import Evidence
 from dubito.review.shapley import explain
 from dubito.runtime.file import load_model, save_model
 from dubito.runtime.model import Model
@@ -37,135 +38,50 @@ from dubito.runtime.record import search_results
 if TYPE_CHECKING:
     from dubito.methods.wrap.module import WrappedModule
     from dubito.nn.freezing import FittedModule
-    from dubito.review.evidence import Evidence
+    from dubito.review.report import Report
+
+if TYPE_CHECKING or find_spec("sklearn"):
+    from sklearn.base import BaseEstimator, ClassifierMixin, RegressorMixin
+else:  # an install for serving leaves scikit-learn out
+    BaseEstimator, ClassifierMixin, RegressorMixin = (type("Base", (), {}) for _ in range(3))
 
 FilePath: TypeAlias = str | os.PathLike[str]
 
 
+@dataclass(kw_only=True, eq=False, repr=False)
 class _Estimator(BaseEstimator):  # type: ignore[misc]
-    """What the two estimators share. `X` is a raw table, a 2-D array, images or a tensor.
-
-    A PyTorch `Dataset` or `DataLoader` may stand for `X`, or for `X, y`. It is read once.
-    """
+    """What the two estimators share. `Classifier` describes the parameters."""
 
     _target_type: ClassVar[type[Labels] | type[Quantity]]
     # Under scikit-learn's metadata routing, these reach `fit` with no `set_fit_request`.
     __metadata_request__fit: ClassVar[dict[str, bool]] = {"groups": True, "time": True}
 
-    def __init__(
-        self,
-        *,
-        method: str = "auto",
-        effort: str = "standard",
-        time_limit: float | None = None,
-        max_latency_ms: float | None = None,
-        coverage: float = 0.9,
-        false_alarm: float | None = None,
-        column_types: Mapping[Any, str] | None = None,
-        monotone: Mapping[Any, int] | None = None,
-        missing: Sequence[str | float] = (),
-        always_familiar: Sequence[Any] = (),
-        bounds: str | tuple[float | None, float | None] = "auto",
-        image_size: ImageSize | None = None,
-        augment: str | Sequence[str] = "auto",
-        backbone: Any = None,
-        network: Any = None,
-        classes: Sequence[Any] | None = None,
-        tokenizer: Any = None,
-        processor: Any = None,
-        teachers: Sequence[Any] = (),
-        config: Config | None = None,
-        device: str = "auto",
-        n_jobs: int | None = None,
-        scheduler: Any = None,
-        checkpoint_dir: str | Path | None = None,
-        random_state: int | np.random.RandomState | np.random.Generator | None = None,
-        verbose: Verbosity = "auto",
-    ) -> None:
-        """`fit` checks the parameters. `coverage` and `false_alarm` also act on a fitted model.
-
-        Args:
-            method: `auto`, `nas`, `dun`, `ensemble`, `dropout`, `bayes`, `laplace`, `mimo` or
-                `plain`; or, for a trained `network`, `wrap`.
-            effort: `quick`, `standard`, `thorough` or `paper`; counted in steps, so repeatable.
-            time_limit: Seconds from the start of `fit`. It shortens the plan, so the model then
-                depends on the machine's speed.
-            max_latency_ms: The most that `assess` may take for one row, as timed on this machine.
-                A budget that no network meets, even at the machine's best pace, is refused early.
-            coverage: Of prediction sets and intervals.
-            false_alarm: Share of ordinary rows that may be called unfamiliar. By default it is
-                0.01 on a table, where the rows allow it, and else up to 0.05: see `false_alarm_`.
-            column_types: Overrules how columns are read, as in `{"zip": "category"}`. The kinds
-                are `number`, `category`, `date`, `text`, `id` and `ignore`.
-            monotone: Numbers against whose direction the mean, or the probability of the higher of
-                two labels, never moves: `{"age": -1, "value": +1}`. Unless they have an order,
-                that is `classes_[1]`.
-            missing: Your own markers for a gap, in any column or the target: `("***", -200)`.
-            always_familiar: Columns whose new values are expected, such as a model year. They never
-                make a row unfamiliar, nor a batch drifted. A number is held to its training range.
-            bounds: What a regressor's answers stay within: `(low, high)` with None for no bound,
-                or `auto` to find them in the training targets.
-            image_size: The side, or the height and width, to which images are resized.
-            augment: How images are varied in training: `auto`, `none` or a list of names.
-            backbone: A pretrained network under the head: a Hugging Face name, perhaps with
-                `@revision`; a folder of such a model; a `torch.nn.Module` from images to features;
-                or `auto`. Its precision and image size are searched, within `max_latency_ms`.
-                On a table, it is a sentence encoder for the text.
-            network: Your own `torch.nn.Module`, trained or not, in place of our templates. A copy
-                of it is adapted, starting from its weights. It gives a logit for each class, or a
-                number and perhaps its variance. Tensors and arrays reach it as they are, alone or
-                in a dict or a tuple, and images as [row, channel, h, w] from 0 to 1. If it came
-                trained, it gets a table's numbers and the images' size unchanged; a new one gets
-                encoded columns. For `wrap`, it may be the path of an ONNX file.
-            classes: The labels in the order of the `network`'s logits. By default they are its
-                own, such as `id2label`, or else in sorted order.
-            tokenizer: A Hugging Face tokenizer for the `network`, so that `X` can be sentences.
-            processor: A Hugging Face image processor, so that `X` can be images of any size.
-            teachers: scikit-learn estimators that join the teacher of `auto` on a table. They are
-                cloned and fitted on its folds, and the network learns from the blend.
-            config: The methods' own settings.
-            device: Where to train: `auto`, `cpu`, `cuda` or `cuda:N`. `auto` takes a GPU only for
-                images. Prediction uses the CPU.
-            n_jobs: Cores for training; by default all, within `OMP_NUM_THREADS`. On a table `auto`
-                takes a process for each, and the other methods threads, but by default only one
-                under 30,000 cells. On a busy machine, 1 can be many times faster.
-            scheduler: A Dask address or client, on whose workers the search's candidates train,
-                with the same result. It needs the extra `cluster`. A fit with no independent
-                parts, such as one of `plain`, warns that it ran locally.
-            checkpoint_dir: A folder from which a broken fit carries on. It serves one fit, so
-                leave it out of a cross-validation.
-            random_state: A whole number, or a NumPy generator to draw one from. One seed gives one
-                model. Global random state is neither used nor changed.
-            verbose: `"auto"` shows progress on a terminal or in a notebook, and not in a log,
-                where `True` gives plain lines. It goes to standard error or, in a notebook,
-                into one progress bar.
-        """
-        self.method = method
-        self.effort = effort
-        self.time_limit = time_limit
-        self.max_latency_ms = max_latency_ms
-        self.coverage = coverage
-        self.false_alarm = false_alarm
-        self.column_types = column_types
-        self.monotone = monotone
-        self.missing = missing
-        self.always_familiar = always_familiar
-        self.bounds = bounds
-        self.image_size = image_size
-        self.augment = augment
-        self.backbone = backbone
-        self.network = network
-        self.classes = classes
-        self.tokenizer = tokenizer
-        self.processor = processor
-        self.teachers = teachers
-        self.config = config
-        self.device = device
-        self.n_jobs = n_jobs
-        self.scheduler = scheduler
-        self.checkpoint_dir = checkpoint_dir
-        self.random_state = random_state
-        self.verbose = verbose
+    method: str = "auto"
+    effort: str = "standard"
+    time_limit: float | None = None
+    max_latency_ms: float | None = None
+    coverage: float = 0.9
+    false_alarm: float | None = None
+    column_types: Mapping[Any, str] | None = None
+    monotone: Mapping[Any, int] | None = None
+    missing: Sequence[str | float] = ()
+    always_familiar: Sequence[Any] = ()
+    bounds: str | tuple[float | None, float | None] = "auto"
+    image_size: ImageSize | None = None
+    augment: str | Sequence[str] = "auto"
+    backbone: Any = None
+    network: Any = None
+    classes: Sequence[Any] | None = None
+    tokenizer: Any = None
+    processor: Any = None
+    teachers: Sequence[Any] = ()
+    config: Config | None = None
+    device: str = "auto"
+    n_jobs: int | None = None
+    scheduler: Any = None
+    checkpoint_dir: str | Path | None = None
+    random_state: int | np.random.RandomState | np.random.Generator | None = None
+    verbose: Verbosity = "auto"
 
     def fit(
         self,
@@ -202,23 +118,21 @@ class _Estimator(BaseEstimator):  # type: ignore[misc]
                 levels. To keep such a column from the network, `ignore` it in `column_types`.
         """
         started = monotonic()
-        require("sklearn" if is_onnx(self.network) else "torch")
+        require("sklearn")
         from sklearn.utils.validation import column_or_1d
 
         parameters = Parameters.checked(**self.get_params(deep=False))
         if isinstance(y, np.ndarray) and y.shape[1:] == (1,):
             y = column_or_1d(y, warn=True)
         seed = parameters.options.seed
-        whole, given = _by_row(X, seed, y=y, sample_weight=sample_weight, groups=groups, time=time)
-        X, given = self._without_role_columns(whole, given)
+        X, given = by_row(X, seed, y=y, sample_weight=sample_weight, groups=groups, time=time)
+        given |= {"exposure": exposure, "subgroups": subgroups}
         with Job.open(parameters, started, self.verbose) as job:
-            data = job.prepare(X, target_type=self._target_type, exposure=exposure, **given)
-            data = with_subgroups(data, whole, subgroups)
+            data = job.prepare(X, target_type=self._target_type, **given)
             if unfamiliar is not None:
-                inputs = len(getattr(data.schema, "parts", ()))
-                examples, _ = unstreamed(unfamiliar, seed=seed, inputs=inputs)
-                data = data.with_unfamiliar(self._for_schema(examples, data.schema, "unfamiliar"))
-            model, _ = job.train(data, _fresh_rows(calibration, seed))
+                examples = self._for_schema(unfamiliar, data.schema, "unfamiliar", seed=seed)
+                data = data.with_unfamiliar(examples)
+            model, _ = job.train(data, calibration)
         return self._adopt(model)
 
     def calibrate(
@@ -242,7 +156,7 @@ class _Estimator(BaseEstimator):  # type: ignore[misc]
                 The temperature then stays, and rows that have drifted are refused.
         """
         require("sklearn")
-        X, given = _by_row(X, y=y, sample_weight=sample_weight, groups=groups)
+        X, given = by_row(X, y=y, sample_weight=sample_weight, groups=groups)
         model = with_rates(self._fitted(), self.coverage, self.false_alarm)
         sample, _ = model.labelled(self._rows(X), **given, whole=True)
         keeps_rate = self.false_alarm is not None
@@ -279,9 +193,9 @@ class _Estimator(BaseEstimator):  # type: ignore[misc]
                 are `rows`, `effective_rows` and the scores. One that is undefined there is NaN.
         """
         require("sklearn")
-        by_row = {"y": y, "sample_weight": sample_weight, "groups": groups, "by": by, "time": time}
-        others = {"ood": None if ood is None else self._rows(ood), "positive_label": positive_label}
-        return self._evidence(X, by_row, options, **others).score_table
+        X, given = by_row(X, y=y, sample_weight=sample_weight, groups=groups, by=by, time=time)
+        given |= {"ood": None if ood is None else self._rows(ood), "positive_label": positive_label}
+        return self._evidence(X, options, **given).score_table
 
     def log_likelihood(self, X: Any, y: Any = None) -> Floats:
         """[row] natural log of the probability of `y`, or of its density in its own units."""
@@ -369,7 +283,7 @@ class _Estimator(BaseEstimator):  # type: ignore[misc]
         time: Any = None,
         contact_sheet: bool = False,
         **options: Any,
-    ) -> Report:
+    ) -> "Report":
         """Write one HTML page that judges the model on rows that it did not train on.
 
         A notebook displays the result, whose `html` is the page.
@@ -390,9 +304,9 @@ class _Estimator(BaseEstimator):  # type: ignore[misc]
         require("matplotlib")
         from dubito.review.report import write_report  # Matplotlib is slow to import
 
-        by_row = {"y": y, "sample_weight": sample_weight, "by": by, "time": time}
-        others = {"positive_label": positive_label, "contact_sheet": contact_sheet}
-        return Report(write_report(path, self._evidence(X, by_row, options, **others)))
+        X, given = by_row(X, y=y, sample_weight=sample_weight, by=by, time=time)
+        given |= {"positive_label": positive_label, "contact_sheet": contact_sheet}
+        return write_report(path, self._evidence(X, options, **given))
 
     def save(self, path: FilePath) -> None:
         """Write one file that `dubito.load` and the commands read. It holds no training row."""
@@ -410,8 +324,7 @@ class _Estimator(BaseEstimator):  # type: ignore[misc]
         """
         from dubito.export.onnx_file import export_onnx
 
-        policy = self._fitted().policy(**self._with_own_rates(**options), quantiles=quantiles)
-        export_onnx(self._model, path, policy)
+        export_onnx(self._fitted(), path, self._policy(quantiles=quantiles, **options))
 
     def export_c(self, path: FilePath, *, quantiles: Sequence[float] = (), **options: Any) -> None:
         """Write `assess` with these options as one C99 file and its header, which need only libm.
@@ -424,8 +337,7 @@ class _Estimator(BaseEstimator):  # type: ignore[misc]
         """
         from dubito.export.compiling import export_c
 
-        policy = self._fitted().policy(**self._with_own_rates(**options), quantiles=quantiles)
-        export_c(self._model, path, policy)
+        export_c(self._fitted(), path, self._policy(quantiles=quantiles, **options))
 
     def compiled(
         self, *, quantiles: Sequence[float] = (), **options: Any
@@ -440,8 +352,7 @@ class _Estimator(BaseEstimator):  # type: ignore[misc]
         """
         from dubito.export.compiling import compiled
 
-        policy = self._fitted().policy(**self._with_own_rates(**options), quantiles=quantiles)
-        return compiled(self._model, policy)
+        return compiled(self._fitted(), self._policy(quantiles=quantiles, **options))
 
     def to_torch(self) -> "FittedModule | WrappedModule":
         """A copy of the fitted network as a module: log-probabilities [row, class], or means [row].
@@ -474,9 +385,8 @@ class _Estimator(BaseEstimator):  # type: ignore[misc]
         return vars(self) | ({"scheduler": self.scheduler.scheduler.address} if is_client else {})
 
     def __sklearn_clone__(self) -> Self:
-        """A clone shares the Dask client."""
-        apart = copy.copy(self)  # which has the address
-        clone: Self = BaseEstimator.__sklearn_clone__(apart)
+        """A clone shares the Dask client, which a shallow copy replaces by its address."""
+        clone: Self = BaseEstimator.__sklearn_clone__(copy.copy(self))
         clone.scheduler = self.scheduler
         return clone
 
@@ -510,7 +420,7 @@ class _Estimator(BaseEstimator):  # type: ignore[misc]
 
     def _fitted(self) -> Model:
         """The model as it was fitted or calibrated. Only those two calls change it."""
-        if not self.__sklearn_is_fitted__():  # much quicker than the call that words the error
+        if not self.__sklearn_is_fitted__():  # much quicker than `check_is_fitted`
             require("sklearn")
             from sklearn.utils.validation import check_is_fitted
 
@@ -526,34 +436,21 @@ class _Estimator(BaseEstimator):  # type: ignore[misc]
             "false_alarm": self.false_alarm if false_alarm is None else false_alarm,
         }
 
-    def _evidence(
-        self, X: Any, by_row: dict[str, Any], options: dict[str, Any], **others: Any
-    ) -> "Evidence":
-        from dubito.review.evidence import Evidence
+    def _policy(self, **options: Any) -> Policy:
+        return self._fitted().policy(**self._with_own_rates(**options))
 
-        X, given = _by_row(X, **by_row)
-        policy = self._fitted().policy(**self._with_own_rates(**options))
-        return Evidence.of_new_rows(self._model, self._rows(X), **given, policy=policy, **others)
-
-    def _without_role_columns(self, X: Any, given: dict[str, Any]) -> tuple[Any, dict[str, Any]]:
-        """Move the columns that `sample_weight` and `groups` name from `X` into `given`."""
-        named = [what for what in ("sample_weight", "groups") if isinstance(given[what], str)]
-        if not named:
-            return X, given
-        for what in (*named, *["time"] * isinstance(given["time"], str)):
-            given[what] = one_per_row(X, given[what], what, len(X))
-        spent = {given[what].name for what in named} - {*(self.column_types or ())}
-        return as_frame(X).drop(columns=list(spent)), given
+    def _evidence(self, X: Any, options: dict[str, Any], **given: Any) -> Evidence:
+        policy = self._policy(**options)
+        return Evidence.of_new_rows(self._model, self._rows(X), policy=policy, **given)
 
     def _rows(self, X: Any) -> Any:
         if type(X) is dict:  # its columns have names, and a lone row needs no pandas
             return X
-        schema = self._fitted().schema
-        X, _ = unstreamed(X, keeps_order=True, inputs=len(getattr(schema, "parts", ())))
-        return self._for_schema(X, schema, "X")
+        return self._for_schema(X, self._fitted().schema, "X", keeps_order=True)
 
-    def _for_schema(self, X: Any, schema: Schema, name: str) -> Any:
-        """Named columns may be more, or in another order. An array's have only their places."""
+    def _for_schema(self, X: Any, schema: Schema, name: str, **streaming: Any) -> Any:
+        """`X` as `schema` reads it. An array's columns have no names, so its width must match."""
+        X, _ = unstreamed(X, inputs=len(getattr(schema, "parts", ())), **streaming)
         if not isinstance(schema, TableSchema):
             return X
         frame, width = as_table(X), len(schema.names)
@@ -570,7 +467,7 @@ class _Estimator(BaseEstimator):  # type: ignore[misc]
         require("sklearn")
         from sklearn.utils.validation import check_consistent_length
 
-        X, given = _by_row(X, y=y, sample_weight=sample_weight)
+        X, given = by_row(X, y=y, sample_weight=sample_weight)
         answers, targets = self._fitted().expectations(self._rows(X)), as_series(given["y"])
         check_consistent_length(answers, targets)
         kept = ~missing_targets(targets, self._model.target.missing)
@@ -581,9 +478,70 @@ class _Estimator(BaseEstimator):  # type: ignore[misc]
 class Classifier(ClassifierMixin, _Estimator):  # type: ignore[misc]
     """A searched neural network that predicts a label, and says how far to trust it.
 
+    `X` is a table, images or a tensor. A PyTorch `Dataset` or `DataLoader` may stand for `X`, or
+    for `X, y`, and is read once.
+
     A table is a pandas, Polars or Arrow one, a 2-D array or a list of rows. It may be sparse, up
     to 50 million cells. After the fit, one row may be a dict or a Series. If `y` is an ordered
     categorical, the labels are grades: no set has a hole, and a mistake costs its distance.
+
+    `fit` checks the parameters. `coverage` and `false_alarm` also act on a fitted model.
+
+    Args:
+        method: `auto`, `nas`, `dun`, `ensemble`, `dropout`, `bayes`, `laplace`, `mimo` or
+            `plain`; or, for a trained `network`, `wrap`.
+        effort: `quick`, `standard`, `thorough` or `paper`; counted in steps, so repeatable.
+        time_limit: Seconds from the start of `fit`. It shortens the plan, so the model then
+            depends on the machine's speed.
+        max_latency_ms: The most that `assess` may take for one row, as timed on this machine.
+            A budget that no network meets, even at the machine's best pace, is refused early.
+        coverage: Of prediction sets and intervals.
+        false_alarm: Share of ordinary rows that may be called unfamiliar. By default it is
+            0.01 on a table, where the rows allow it, and else up to 0.05: see `false_alarm_`.
+        column_types: Overrules how columns are read, as in `{"zip": "category"}`. The kinds
+            are `number`, `category`, `date`, `text`, `id` and `ignore`.
+        monotone: Numbers against whose direction the mean, or the probability of the higher of
+            two labels, never moves: `{"age": -1, "value": +1}`. Unless they have an order,
+            that is `classes_[1]`.
+        missing: Your own markers for a gap, in any column or the target: `("***", -200)`.
+        always_familiar: Columns whose new values are expected, such as a model year. They never
+            make a row unfamiliar, nor a batch drifted. A number is held to its training range.
+        bounds: What a regressor's answers stay within: `(low, high)` with None for no bound,
+            or `auto` to find them in the training targets.
+        image_size: The side, or the height and width, to which images are resized.
+        augment: How images are varied in training: `auto`, `none` or a list of names.
+        backbone: A pretrained network under the head: a Hugging Face name, perhaps with
+            `@revision`; a folder of such a model; a `torch.nn.Module` from images to features;
+            or `auto`. Its precision and image size are searched, within `max_latency_ms`.
+            On a table, it is a sentence encoder for the text.
+        network: Your own `torch.nn.Module`, trained or not, in place of our templates. A copy
+            of it is adapted, starting from its weights. It gives a logit for each class, or a
+            number and perhaps its variance. Tensors and arrays reach it as they are, alone or
+            in a dict or a tuple, and images as [row, channel, h, w] from 0 to 1. If it came
+            trained, it gets a table's numbers and the images' size unchanged; a new one gets
+            encoded columns. For `wrap`, it may be the path of an ONNX file.
+        classes: The labels in the order of the `network`'s logits. By default they are its
+            own, such as `id2label`, or else in sorted order.
+        tokenizer: A Hugging Face tokenizer for the `network`, so that `X` can be sentences.
+        processor: A Hugging Face image processor, so that `X` can be images of any size.
+        teachers: scikit-learn estimators that join the teacher of `auto` on a table. They are
+            cloned and fitted on its folds, and the network learns from the blend.
+        config: The methods' own settings.
+        device: Where to train: `auto`, `cpu`, `cuda` or `cuda:N`. `auto` takes a GPU only for
+            images. Prediction uses the CPU.
+        n_jobs: Cores for training; by default all, within `OMP_NUM_THREADS`. On a table `auto`
+            takes a process for each, and the other methods threads, but by default only one
+            under 30,000 cells. On a busy machine, 1 can be many times faster.
+        scheduler: A Dask address or client, on whose workers the search's candidates train,
+            with the same result. It needs the extra `cluster`. A fit with no independent
+            parts, such as one of `plain`, warns that it ran locally.
+        checkpoint_dir: A folder from which a broken fit carries on. It serves one fit, so
+            leave it out of a cross-validation.
+        random_state: A whole number, or a NumPy generator to draw one from. One seed gives one
+            model. Global random state is neither used nor changed.
+        verbose: `"auto"` shows progress on a terminal or in a notebook, and not in a log,
+            where `True` gives plain lines. It goes to standard error or, in a notebook,
+            into one progress bar.
 
     Attributes:
         architecture_ (Architecture): The shape of the network.
@@ -691,8 +649,7 @@ def wrap(
     y: Any = None,
     *,
     task: Literal["auto", "classification", "regression"] = "auto",
-    unfamiliar: Any = None,
-    **parameters: Any,
+    **keywords: Any,
 ) -> Classifier | Regressor:
     """A fitted estimator around a trained network, whose weights stay as they are.
 
@@ -706,8 +663,8 @@ def wrap(
             a table of numbers, or a `Dataset` or `DataLoader`.
         y: The targets: class numbers, labels, or numbers.
         task: By default, floats of more than two values are for regression.
-        unfamiliar: Examples of rows that must be refused, as in `Classifier.fit`.
-        **parameters: Those of `Classifier`, such as `classes`, `tokenizer` and `coverage`.
+        **keywords: Parameters of `Classifier`, such as `classes`, `tokenizer` and `coverage`, and
+            arguments of its `fit`, such as `unfamiliar`, `sample_weight` and `groups`.
 
     Examples:
         >>> import dubito, torch
@@ -718,39 +675,36 @@ def wrap(
         >>> model.assess(torch.tensor([[1.5, -0.5], [40.0, 0.0]]))["decision"].tolist()
         ['accept', 'unfamiliar']
     """
-    if task not in ("auto", "classification", "regression"):
-        raise InputError(f"task must be auto, classification or regression, but is {task!r}.")
+    if "method" in keywords:
+        raise InputError(
+            "wrap trains nothing, so it takes no method. To train a copy of your module, give it "
+            "as network to Classifier or Regressor."
+        )
+    parameters, arguments = split_keywords(keywords)
     seed = checked_seed(copy.deepcopy(parameters.get("random_state")))  # as the fit will draw it
-    X, y = unstreamed(X, y, keeps_order=y is not None, seed=seed)
-    check_one_target(y)
-    targets = as_series(y)
-    is_quantity = targets.dtype.kind == "f" and targets.nunique() > 2
-    kind = Regressor if task == "regression" or (task == "auto" and is_quantity) else Classifier
-    return kind(method="wrap", network=network, **parameters).fit(X, y, unfamiliar=unfamiliar)
+    given = {name: arguments.get(name) for name in ("sample_weight", "groups", "time")}
+    X, given = by_row(X, seed, y=y, **given)
+    check_one_target(given["y"])
+    if task == "auto":
+        targets = as_series(given["y"])
+        is_quantity = targets.dtype.kind == "f" and targets.nunique() > 2
+        task = "regression" if is_quantity else "classification"
+    estimator = estimator_for(task)(method="wrap", network=network, **parameters)
+    return estimator.fit(X, **arguments | given)
 
 
-def _by_row(X: Any, seed: int | None = None, **given: Any) -> tuple[Any, dict[str, Any]]:
-    """`X`, and `y` and the other values `given` for each row, checked to be in the order of `X`.
-
-    A PyTorch `Dataset` or `DataLoader` is read now, and may supply `y`.
-    """
-    keeps_order = any(values is not None for values in given.values())
-    X, given["y"] = unstreamed(X, given["y"], keeps_order=keeps_order, seed=seed)
-    return X, paired(X, **given)
+def estimator_for(task: str) -> type[Classifier] | type[Regressor]:
+    """The class for a task, once `auto` has been resolved."""
+    if task not in ("classification", "regression"):
+        raise InputError(f"task must be auto, classification or regression, but is {task!r}.")
+    return Classifier if task == "classification" else Regressor
 
 
-def _fresh_rows(calibration: Any, seed: int | None) -> FreshRows | Literal["split"] | None:
-    if calibration is None:
-        return None
-    if isinstance(calibration, str) and calibration == "split":
-        return "split"
-    is_listed = isinstance(calibration, tuple | list) and 2 <= len(calibration) <= 4
-    X, y, *others = calibration if is_listed else (calibration, None)
-    # Another seed than the fit's, or a stream that draws its rows would give the same ones again.
-    X, y = unstreamed(X, y, keeps_order=y is not None, seed=None if seed is None else seed + 1)
-    if y is None:
-        raise InputError("calibration must be 'split', a pair (X, y), or a Dataset of such pairs.")
-    return FreshRows(X, y, *others)
+def split_keywords(keywords: dict[str, Any]) -> tuple[dict[str, Any], dict[str, Any]]:
+    """Those that are parameters of an estimator, and those that are arguments of its `fit`."""
+    of_fit = signature(_Estimator.fit).parameters
+    parameters = {name: value for name, value in keywords.items() if name not in of_fit}
+    return parameters, {name: value for name, value in keywords.items() if name in of_fit}
 
 
 def load(path: FilePath) -> Classifier | Regressor:
@@ -761,5 +715,4 @@ def load(path: FilePath) -> Classifier | Regressor:
     from a stranger.
     """
     model = load_model(path)
-    kind = Classifier if isinstance(model.target, Labels) else Regressor
-    return kind(**Parameters.stored_in(model))._adopt(model)
+    return estimator_for(model.target.task)(**Parameters.stored_in(model))._adopt(model)

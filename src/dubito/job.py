@@ -7,29 +7,31 @@ from dataclasses import dataclass, fields, replace
 from functools import partial
 from numbers import Integral
 from pathlib import Path
-from typing import Any, Literal, NamedTuple, Self
+from typing import Any, Self
 
 import numpy as np
 import pandas as pd
 
 from dubito.config import Config, FitOptions, is_onnx
 from dubito.data.cells import marker_list
+from dubito.data.frames import as_frame
 from dubito.data.images import ImageSize, backbone_advice, checked_size
-from dubito.data.loaders import check_one_target
-from dubito.data.subgroups import name_list, with_familiar
+from dubito.data.loaders import check_one_target, unstreamed
+from dubito.data.subgroups import name_list, with_familiar, with_subgroups
 from dubito.data.targets import Labels
-from dubito.data.training import TrainingSet
-from dubito.display import Verbosity, column_table, progress_display
+from dubito.data.training import TrainingSet, one_per_row, paired
+from dubito.display import column_table
 from dubito.errors import DubitoWarning, InputError, require, warn
-from dubito.progress import Progress
-from dubito.review.findings import Findings, find_leaks, fit_warnings, leak_warnings
+from dubito.progress import Progress, Verbosity, progress_display
+from dubito.review import Findings
+from dubito.review.concerns import fit_warnings, leak_warnings
 from dubito.runtime.labelled import Counting, Sample, labelled
 from dubito.runtime.model import HeldOut, Model
 
-_KEY = "parameters"
+_KEY = "parameters"  # in the model's settings
 _MOST_COLUMNS_SHOWN = 60
-_LEAST_CAUGHT = 0.5
-_MOST_SHARED = 0.2  # of the calibration rows, beyond chance
+_LEAST_CAUGHT = 0.5  # of the unfamiliar examples; below this, the fit warns
+_MOST_SHARED = 0.2  # the share of calibration rows that may be rows of the fit, beyond chance
 
 
 @dataclass(frozen=True)
@@ -122,13 +124,30 @@ def checked_seed(random_state: object) -> int | None:
     )
 
 
-class FreshRows(NamedTuple):
-    """Rows that no part of the network has seen, as `calibrate` takes them."""
+def by_row(X: Any, seed: int | None = None, **given: Any) -> tuple[Any, dict[str, Any]]:
+    """`X`, and `y` and the other values `given` for each row, checked to be in the order of `X`.
 
-    X: Any
-    y: Any
-    sample_weight: Any = None
-    groups: Any = None
+    A PyTorch `Dataset` or `DataLoader` is read now, and may supply `y`.
+    """
+    keeps_order = any(values is not None for values in given.values())
+    X, given["y"] = unstreamed(X, given["y"], keeps_order=keeps_order, seed=seed)
+    return X, paired(X, **given)
+
+
+def without_role_columns(
+    X: Any, given: dict[str, Any], column_types: Mapping[Any, str] | None
+) -> tuple[Any, dict[str, Any]]:
+    """Move the columns that `sample_weight` and `groups` name from `X` into `given`.
+
+    One with a stated type also stays an input. `time` is read first, as it may name one of them.
+    """
+    roles = ("sample_weight", "groups", "time")
+    named = [role for role in roles if isinstance(given.get(role), str)]
+    if named in ([], ["time"]):
+        return X, given
+    columns = {role: one_per_row(X, given[role], role, len(X)) for role in named}
+    moved = {column.name for role, column in columns.items() if role != "time"}
+    return as_frame(X).drop(columns=list(moved.difference(column_types or ()))), given | columns
 
 
 @dataclass(frozen=True)
@@ -153,9 +172,10 @@ class Job:
                 stack.enter_context(locked(parameters.options.checkpoint_dir))
             yield cls(parameters, stack.enter_context(progress_display(verbose)), started)
 
-    def prepare(self, X: Any, y: Any, **given: Any) -> TrainingSet:
+    def prepare(self, X: Any, y: Any, subgroups: Any = None, **given: Any) -> TrainingSet:
         """Read the rows, through the backbone if there is one. See `TrainingSet.prepare`."""
         parameters, options = self.parameters, self.parameters.options
+        inputs, given = without_role_columns(X, given, parameters.column_types)
         if parameters.backbone is not None:
             from dubito.backbones.sentences import SentenceEncoder
             from dubito.fit.extraction import Extraction
@@ -171,19 +191,20 @@ class Job:
 
             check_one_target(y)
             given["reader"] = partial(read_inputs, options)
-        given |= {name: getattr(parameters, name) for name in ("column_types", "missing")}
-        given["monotone"] = parameters.monotone
-        data = TrainingSet.prepare(X, y, image_size=parameters.image_size, **given)
-        return with_familiar(data, parameters.always_familiar)
+        for name in ("column_types", "missing", "monotone", "image_size"):
+            given[name] = getattr(parameters, name)
+        data = with_familiar(TrainingSet.prepare(inputs, y, **given), parameters.always_familiar)
+        return with_subgroups(data, X, subgroups)
 
-    def train(
-        self, data: TrainingSet, calibration: FreshRows | Literal["split"] | None = None
-    ) -> tuple[Model, HeldOut]:
-        """Say how the data was read, fit, and add what the report needs of the training rows."""
-        from dubito.review.baseline import compare_with_baseline
+    def train(self, data: TrainingSet, calibration: Any = None) -> tuple[Model, HeldOut]:
+        """Say how the data was read, fit, and add what the report needs of the training rows.
+
+        `calibration` is as in the estimators' `fit`.
+        """
+        from dubito.review.baseline import compare_with_baseline, find_leaks
 
         parameters, note = self.parameters, self.progress.note
-        fresh = _read_fresh(calibration, data) if isinstance(calibration, FreshRows) else None
+        fresh = _calibration_rows(calibration, data, parameters.options.seed)
         leaks = {} if data.schema.backbone else find_leaks(data)
         columns = column_table(data.schema.describe(), most=_MOST_COLUMNS_SHOWN)
         note(f"{len(data):,} rows. The inputs were read as:\n{columns}")
@@ -205,10 +226,10 @@ class Job:
 
         # `wrap` is for rows that the network has not seen, and a public model has seen none.
         is_exempt = model.record.method == "wrap" or _hub_name(parameters.backbone)
-        if model.record.pretrained is None or calibration == "split" or is_exempt:
+        if model.record.pretrained is None or _is_split(calibration) or is_exempt:
             scores = compare_with_baseline(model, data.with_target(model.target), held_out)
             model = Findings(*scores, leaks).attached_to(model)
-        else:  # a temperature or a score from rows that it may have learnt would flatter it
+        else:  # a temperature or a score from rows that it may have learnt would be optimistic
             task = model.task.with_temperature(1.0)
             model = replace(model, task=task, held_out_scores={}, is_calibrated=False)
             model = Findings(leaks=leaks).attached_to(model)
@@ -247,18 +268,30 @@ class Job:
             warn(f"{found} The rest look ordinary to it. Give more of them, or raise false_alarm.")
 
 
-def _read_fresh(rows: FreshRows, data: TrainingSet) -> Sample:
-    """Before the fit, so that a fault in them costs no time.
+def _is_split(calibration: Any) -> bool:
+    return isinstance(calibration, str) and calibration == "split"
+
+
+def _calibration_rows(calibration: Any, data: TrainingSet, seed: int | None) -> Sample | None:
+    """The rows that `calibration` gives, if any. They are read before the fit, to fail early.
 
     A model file holds nothing of single rows, so `calibrate` can refuse only the whole training
     set. Here the rows are at hand, and a part of them is refused too.
     """
+    if calibration is None or _is_split(calibration):
+        return None
+    is_listed = isinstance(calibration, tuple | list) and 2 <= len(calibration) <= 4
+    X, y, *others = calibration if is_listed else (calibration, None)
+    # Another seed than the fit's, or a stream that draws its rows would give the same ones again.
+    X, y = unstreamed(X, y, keeps_order=y is not None, seed=None if seed is None else seed + 1)
+    if y is None:
+        raise InputError("calibration must be 'split', a pair (X, y), or a Dataset of such pairs.")
     try:
-        sample, _ = labelled(data.schema, data.target, Counting.of(data), *rows, whole=True)
+        sample, _ = labelled(data.schema, data.target, Counting.of(data), X, y, *others, whole=True)
     except InputError as error:
         raise InputError(f"In the calibration rows: {error}") from error
     own, fresh = pd.Series(_row_hashes(data)), pd.Series(_row_hashes(sample))
-    # Where rows repeat by chance, fresh ones match those of the fit as often as they each other.
+    # If rows repeat by chance, a fresh one matches about as often as a row of the fit repeats.
     if (share := fresh.isin(own).mean()) > own.duplicated(keep=False).mean() + _MOST_SHARED:
         raise InputError(f"{share:.0%} of the calibration rows are rows of the fit. Give others.")
     return sample

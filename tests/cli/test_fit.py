@@ -155,3 +155,9 @@ def test_the_main_job_on_the_real_loan_table(fit, run, data_dir, tmp_path):
     answers, truth = run("predict", tmp_path / "model.dubito", table).table(), pd.read_csv(table)
     assert answers["Loan_ID"].tolist() == truth["Loan_ID"].tolist()
     assert (answers["prediction"] == truth["Loan_Status"]).mean() > 0.75
+
+
+def test_other_rows_can_calibrate(fit, run, new_loans, tmp_path):
+    assert fit("--calibration", new_loans).status == 0
+    shown = json.loads(run("show", tmp_path / "model.dubito", "--json").out)
+    assert (shown["rows"], shown["held_out_rows"]) == (400, 300)

@@ -61,11 +61,16 @@ def test_show_describes_the_model(run, classifier):
     assert facts["latency_ms"] > 0
 
 
-def test_the_demo_runs_the_main_job(run, tmp_path):
-    outcome = run("demo", "--out", tmp_path / "demo", "--time-limit", 4)
+def test_the_demo_runs_the_main_job_on_two_screens(run, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    outcome = run("demo", "--out", "demo", "--time-limit", 4)
     assert outcome.status == 0, outcome.err
-    spoiled = outcome.out.split("1,000 times too small:")[1].splitlines()[2]
-    assert spoiled.split("unfamiliar")[1].split(",")[0].strip() == "mean area"
+    spoiled, reason = outcome.out.split("1,000 times too small:")[1].splitlines()[2:4]
+    assert spoiled.endswith("unfamiliar")
+    assert reason.startswith("  because mean area is")
+    lines = (outcome.err + outcome.out).splitlines()
+    assert len(lines) <= 70
+    assert max(map(len, lines)) <= 100
     assert "Permutation importance" in (tmp_path / "demo/report.html").read_text(encoding="utf-8")
 
 

@@ -45,10 +45,8 @@ IS_UNKNOWN = [False, False, True, True, True]
 @pytest.mark.parametrize("method", ["wrap", "nas"])
 def test_it_is_unfamiliar_in_the_file_and_in_the_export(coded, method, tmp_path):
     module, x, y = coded
-    config = None if method == "wrap" else Config(epochs=2)
-    model = dubito.Classifier(
-        method=method, network=module, effort="quick", config=config, random_state=0
-    )
+    brief = {} if method == "wrap" else {"effort": "quick", "config": Config(epochs=2)}
+    model = dubito.Classifier(method=method, network=module, random_state=0, **brief)
     model.fit(x, y, calibration="split").save(tmp_path / "model.dubito")
     answers = dubito.load(tmp_path / "model.dubito").assess(ASKED, reasons=True)
     assert (answers["decision"] == "unfamiliar").tolist() == IS_UNKNOWN

@@ -145,3 +145,10 @@ def test_what_cannot_be_wrapped_is_refused(tmp_path):
             dubito.wrap(given, rows, y)
     with pytest.raises(InputError, match="cannot be trained"):
         dubito.Classifier(network=network(weights)).fit(X[:200], y)
+
+
+def test_it_warns_of_settings_that_it_has_no_use_for():
+    weights = np.random.default_rng(0).normal(size=(7, 1))
+    y = features(X[:300]) @ weights[:, 0] + np.random.default_rng(1).normal(0, 0.1, 300)
+    with pytest.warns(dubito.DubitoWarning, match="no use for effort, n_jobs"):
+        dubito.wrap(network(weights), X[:300], y, effort="quick", n_jobs=2)

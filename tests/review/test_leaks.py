@@ -4,7 +4,7 @@ import pytest
 
 from dubito.data.targets import Labels, Quantity
 from dubito.data.training import TrainingSet
-from dubito.review.findings import find_leaks
+from dubito.review.baseline import find_leaks
 
 
 def leaks(columns, y, target_type):

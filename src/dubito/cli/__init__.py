@@ -88,10 +88,8 @@ def _run(app: typer.Typer, words: Sequence[str], started: float) -> int:
         status, message = 1, str(error)
     except OSError as error:
         drop_unwritable_output()
-        status, message = (
-            1,
-            f"{error.filename}: {error.strerror}." if error.filename else str(error),
-        )
+        status = 1
+        message = f"{error.filename}: {error.strerror}." if error.filename else str(error)
     except MemoryError:
         status, message = 1, "out of memory. Try fewer rows or columns, or a smaller --image-size."
     tell(f"Error: {message}")

@@ -28,10 +28,9 @@ from dubito.errors import listed
 from dubito.io.datasets import read_dataset, stream_dataset
 from dubito.io.tables import ReadOptions, find_column
 from dubito.predictive.value_task import ValueTask, described
-from dubito.review import FALSE_ALARM, free_name, shapley
-from dubito.review.concerns import concerns
+from dubito.review import FALSE_ALARM, Findings, comparable_baseline, free_name, shapley
+from dubito.review.concerns import concerns, fit_warnings, leak_warnings
 from dubito.review.evidence import Evidence
-from dubito.review.findings import Findings, comparable_baseline, fit_warnings, leak_warnings
 from dubito.runtime.file import load_model
 from dubito.runtime.model import Model
 

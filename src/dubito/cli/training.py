@@ -1,237 +1,49 @@
 """The commands that make a model: `fit`, `compare`, `calibrate` and `demo`."""
 
-import pkgutil
-import re
-import runpy
 import shlex
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from contextlib import contextmanager
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from pathlib import Path
-from typing import Annotated, Any, Literal
+from textwrap import indent
+from typing import Annotated, Any
 
 import pandas as pd
 import typer
 from typer import Option
 
 from dubito.atomic import write_atomically
+from dubito.cli import main
 from dubito.cli import options as shared
 from dubito.cli.output import answer, answer_in_json, check_outputs, score_table, tell
 from dubito.cli.reviewing import held_out_table, save_report
-from dubito.config import AUGMENTATIONS, METHODS, Config, FitOptions
-from dubito.data.images import ImageSize
-from dubito.data.stated import with_exposure
-from dubito.data.subgroups import with_subgroups
-from dubito.data.targets import Labels, Quantity, infer_task
-from dubito.data.training import types_on_images
+from dubito.config import METHODS, FitOptions
+from dubito.data.targets import Labels, Quantity
 from dubito.display import aligned, format_score
-from dubito.errors import InputError, gist, listed, warn
-from dubito.io.datasets import Dataset, read_dataset
-from dubito.io.tables import ReadOptions, find_column, read_table
-from dubito.job import FreshRows, Job, Parameters, has_stated_rate, with_rates
+from dubito.errors import InputError, warn
+from dubito.io.datasets import read_dataset
+from dubito.io.tables import ReadOptions, read_table
+from dubito.job import Job, Parameters, has_stated_rate, with_rates
+from dubito.review import comparable_baseline
 from dubito.review.evidence import Evidence, image_schema, positive_class
 from dubito.runtime.file import load_model, save_model
 from dubito.runtime.labelled import Counting
+from dubito.runtime.model import Model
 
 _TARGET_TYPES = {"classification": Labels, "regression": Quantity}
 _REPORT_SECONDS = 5.0  # kept back from --time-limit
+_DECISIONS = {
+    "accept": "the prediction can be acted on",
+    "refer": "a close call, which a person should make",
+    "unfamiliar": "unlike the training rows, so the prediction is not to be trusted",
+}
 
 ModelOutput = Annotated[
     Path, Option("--output", "-o", metavar="MODEL", help="Where to write the model.")
 ]
-Effort = Annotated[str, Option(metavar="NAME", help="quick, standard, thorough or paper.")]
-Jobs = Annotated[int | None, Option(metavar="N", help="Cores for training.")]
-Seed = Annotated[int | None, Option(metavar="N", help="One seed gives one model.")]
-TimeLimit = Annotated[
-    float | None, Option(metavar="SECONDS", help="Shorten the plan to finish in this time.")
-]
 
 
-@dataclass(frozen=True)
-class Roles:
-    """What each column is for, with the names as the user typed them."""
-
-    target: Annotated[
-        str | None,
-        Option(metavar="COL", help="The column to predict. Labelled images need none."),
-    ] = None
-    task: Annotated[
-        str, Option(metavar="NAME", help="classification, regression, or auto to go by the target.")
-    ] = "auto"
-    column_types: Annotated[
-        list[str] | None,
-        Option(
-            metavar="NAME=KIND",
-            help="Read a column as number, category, date, text, id or ignore. Can be repeated.",
-        ),
-    ] = None
-    ignore: Annotated[
-        list[str] | None, Option(metavar="COL", help="Leave a column out. Can be repeated.")
-    ] = None
-    group: Annotated[
-        str | None,
-        Option(metavar="COL", help="Rows that share this, such as a patient, are never split up."),
-    ] = None
-    weight: Annotated[str | None, Option(metavar="COL", help="The weight of each row.")] = None
-    time: Annotated[
-        str | None,
-        Option(metavar="COL", help="When each row happened. The latest validate and calibrate."),
-    ] = None
-    exposure: Annotated[
-        str | None, Option(metavar="COL", help="The mean is in proportion to this, such as years.")
-    ] = None
-
-    def __post_init__(self) -> None:
-        if self.task not in ("auto", *_TARGET_TYPES):
-            raise InputError(f"--task is classification, regression or auto, not {self.task!r}.")
-        if wrong := [setting for setting in self.column_types or () if "=" not in setting]:
-            raise InputError(
-                f"--column-types takes NAME=KIND, as in zip=category, not {wrong[0]!r}."
-            )
-
-    def assigned(self, dataset: Dataset) -> tuple[str, dict[str, Any], str]:
-        """The task, the columns under the names of their arguments, and why it is that task."""
-        columns, name = dataset.columns, dataset.target if self.target is None else self.target
-        if name is None:
-            choices = listed(list(columns), 30)
-            raise InputError(f"Name the column to predict with --target. Choose from {choices}.")
-        y = find_column(columns, name)
-        given = self._inputs(dataset, y.name) | {"y": y}
-        named = {"sample_weight": self.weight, "groups": self.group, "time": self.time}
-        given |= {k: find_column(columns, name) for k, name in named.items() if name is not None}
-        if self.task != "auto":
-            return self.task, given, f"Task: {self.task} of {y.name!r} (as asked)."
-        if self.exposure is not None:
-            task, reason = "regression", "it has an exposure"
-        elif y.name == dataset.target and dataset.has_classes:
-            task, reason = "classification", f"the images have {y.nunique():,} labels"
-        else:
-            task, reason = infer_task(y)
-        return task, given, f"Task: {task} of {y.name!r} ({reason}). Use --task to overrule this."
-
-    def _inputs(self, dataset: Dataset, target: Any) -> dict[str, Any]:
-        """`X` and `column_types`. Unless stated, a group is an identifier and a weight left out."""
-        if not isinstance(X := dataset.X, pd.DataFrame):
-            if self.column_types or self.ignore or self.exposure:
-                raise types_on_images()
-            return {"X": X, "column_types": {}}
-        stated = [setting.rpartition("=")[::2] for setting in self.column_types or ()]
-        ignored = [(name, "ignore") for name in self.ignore or ()]
-        named = [(self.group, "id"), (self.weight, "ignore"), *stated, *ignored]
-        kinds = {find_column(X, n).name: kind.strip() for n, kind in named if n is not None}
-        if self.exposure is not None:
-            kinds = with_exposure(kinds, find_column(X, self.exposure).name)
-        if target in kinds:
-            raise InputError(
-                f"{target!r} is the target, so it cannot have another role or a column type. "
-                "To say how to read it, use --task."
-            )
-        return {"X": X.drop(columns=target), "column_types": kinds}
-
-
-@dataclass(frozen=True)
-class EstimatorFlags:
-    """The estimators' parameters, as the user typed them."""
-
-    method: Annotated[
-        str, Option(metavar="NAME", help=f"{', '.join(METHODS)}; or wrap, for a trained --network.")
-    ] = FitOptions.method
-    effort: Effort = FitOptions.effort
-    time_limit: TimeLimit = None
-    max_latency_ms: Annotated[
-        float | None,
-        Option(metavar="MS", help="The most that one row may take, as timed on this machine."),
-    ] = None
-    coverage: shared.Coverage = FitOptions.coverage
-    false_alarm: shared.FalseAlarm = None
-    bounds: Annotated[
-        str,
-        Option(
-            metavar="LOW,HIGH",
-            help="What a regressor's answers stay within, as in 0,1 or 0,none; auto to find them.",
-        ),
-    ] = "auto"
-    always_familiar: Annotated[
-        list[str] | None,
-        Option(metavar="COL", help="A column whose new values are expected. Can be repeated."),
-    ] = None
-    monotone: Annotated[
-        list[str] | None,
-        Option(
-            metavar="NAME=SIGN",
-            help="The mean, or the positive label's probability, only rises (+1) or only falls "
-            "(-1) with this column. Can be repeated.",
-        ),
-    ] = None
-    image_size: Annotated[
-        str | None,
-        Option(metavar="SIZE", help="Resize images to this side, or to HEIGHTxWIDTH as in 48x64."),
-    ] = None
-    augment: Annotated[
-        str,
-        Option(
-            metavar="NAMES",
-            help=f"How to vary training images: auto, none, or some of {','.join(AUGMENTATIONS)}.",
-        ),
-    ] = "auto"
-    backbone: Annotated[
-        str | None,
-        Option(
-            metavar="NAME",
-            help="A pretrained network for images: a Hugging Face name, a folder, or auto.",
-        ),
-    ] = None
-    network: Annotated[
-        str | None,
-        Option(
-            metavar="FILE.py:NAME",
-            help="Adapt your own PyTorch module, or what this function returns. Runs the file. "
-            "For --method wrap, it may be FILE.onnx.",
-        ),
-    ] = None
-    classes: Annotated[
-        list[str] | None,
-        Option("--class", metavar="LABEL", help="Each logit's label in turn. Is repeated."),
-    ] = None
-    teachers: Annotated[
-        list[str] | None,
-        Option(
-            "--teacher",
-            metavar="FILE.py:NAME",
-            help="A scikit-learn estimator for auto to learn from. Runs the file. Can be repeated.",
-        ),
-    ] = None
-    device: Annotated[
-        str, Option(metavar="NAME", help="Where to train: auto, cpu, cuda or cuda:N.")
-    ] = FitOptions.device
-    config: Annotated[
-        Path | None, Option(metavar="FILE.toml", help="The methods' own settings.")
-    ] = None
-    n_jobs: Jobs = None
-    scheduler: Annotated[
-        str | None, Option(metavar="ADDRESS", help="Train candidates on this Dask cluster.")
-    ] = None
-    checkpoint_dir: Annotated[
-        Path | None, Option(metavar="DIR", help="Save progress here, and carry on from it.")
-    ] = None
-    seed: Seed = None
-
-    def parameters(self) -> Parameters:
-        """Parsed and checked."""
-        given, names = dict(vars(self)), self.augment.replace(",", " ").split()
-        parsed: dict[str, Any] = {
-            "bounds": "auto" if self.bounds == "auto" else _bounds(self.bounds),
-            "monotone": _directions(self.monotone or ()) or None,
-            "image_size": None if self.image_size is None else _image_size(self.image_size),
-            "augment": self.augment if self.augment in ("auto", "none") else names,
-            "network": None if self.network is None else _network(self.network),
-            "teachers": [_named(name, "teacher", "get_params") for name in self.teachers or ()],
-            "config": None if self.config is None else Config.from_toml(self.config),
-        }
-        return Parameters.checked(random_state=given.pop("seed"), **given | parsed)
-
-
-@shared.grouping(roles=Roles, flags=EstimatorFlags, reading=shared.reading)
+@shared.grouping(roles=shared.Roles, flags=shared.EstimatorFlags, reading=shared.reading)
 def fit(
     context: typer.Context,
     data: shared.Data,
@@ -268,8 +80,8 @@ def fit(
     positive_label: shared.PositiveLabel = None,
     quiet: shared.Quiet = False,
     *,
-    roles: Roles,
-    flags: EstimatorFlags,
+    roles: shared.Roles,
+    flags: shared.EstimatorFlags,
     reading: ReadOptions,
 ) -> None:
     """Find, train and calibrate a network for a table or for images."""
@@ -278,7 +90,7 @@ def fit(
     shared.check_contact_sheet(contact_sheet, report)
     folder = flags.checkpoint_dir
     check_outputs([output, report], inputs=[data, unfamiliar, calibration, flags.config, folder])
-    parameters = flags.parameters()
+    parameters = Parameters.checked(**flags.parsed())
     if order and roles.task == "regression":
         raise InputError("--order is for labels. Give it or --task regression, but not both.")
     roles = replace(roles, task="classification") if order else roles
@@ -290,11 +102,11 @@ def fit(
     started = context.obj - (0 if report is None else _REPORT_SECONDS)
     with _saying_how_to_resume(folder), Job.open(parameters, started, not quiet) as job:
         rising = grades[-1] if grades and positive_label is None else positive_label
-        rows = job.prepare(target_type=_TARGET_TYPES[task], positive_label=rising, **given)
+        given |= {"positive_label": rising, "subgroups": subgroups}
+        rows = job.prepare(target_type=_TARGET_TYPES[task], **given)
         if rising is not None and (table := rows.schema.table):
             # Python has no such flag, so the file remembers the directions of the second label.
             job = replace(job, parameters=replace(parameters, monotone=table.monotone))
-        rows = with_subgroups(rows, given["X"], subgroups)
         if grades and isinstance(rows.target, Labels):
             rows = replace(rows, target=rows.target.in_order(grades))
         job.progress.note(why)
@@ -303,10 +115,10 @@ def fit(
         if contact_sheet:
             image_schema(rows.schema)  # refuses a table now, before the fit
         positive = positive_class(rows.target, positive_label)
-        fresh: FreshRows | Literal["split"] | None = "split" if calibration else None
+        fresh: Any = calibration or None
         if calibration and calibration != "split":
             others = read_dataset(calibration, reading, schema=rows.schema)
-            fresh = FreshRows(*shared.Labelling().rows(others, rows.target, Counting.of(rows)))
+            fresh = shared.Labelling().rows(others, rows.target, Counting.of(rows))
         model, held_out = job.train(rows, fresh)
         save_model(model := model.with_positive(positive), output)
     tell(f"\n{model.architecture}\n", quiet)
@@ -317,57 +129,11 @@ def fit(
         return
     if not model.is_calibrated:
         warn("No report was written. After dubito calibrate, dubito evaluate --report gives one.")
-    elif isinstance(fresh, FreshRows):
+    elif isinstance(fresh, tuple):
         save_report(report, Evidence.of_new_rows(model, *fresh, contact_sheet=contact_sheet), quiet)
     else:
         rows, images = rows.with_target(model.target), given["X"] if contact_sheet else None
         save_report(report, Evidence.of_held_out(model, rows, held_out, images), quiet)
-
-
-def _bounds(text: str) -> tuple[float | None, float | None]:
-    try:
-        ends = (end.strip().lower() for end in text.split(","))
-        low, high = (None if end in ("", "none") else float(end) for end in ends)
-    except ValueError:
-        raise InputError(f"--bounds takes LOW,HIGH, as in 0,1 or 0,none, not {text!r}.") from None
-    return low, high
-
-
-def _directions(texts: Sequence[str]) -> dict[str, int]:
-    directions = dict[str, int]()
-    for text in texts:
-        if (match := re.fullmatch(r"(.+)=\s*([-+]?1)\s*", text)) is None:
-            raise InputError(f"--monotone takes NAME=+1 or NAME=-1, as in age=-1, not {text!r}.")
-        if directions.setdefault(match[1], int(match[2])) != int(match[2]):
-            raise InputError(f"--monotone gives {match[1]!r} both directions. Give it one.")
-    return directions
-
-
-def _image_size(text: str) -> ImageSize:
-    match = re.fullmatch(r"(\d{1,9})(?:\s*[xX,]\s*(\d{1,9}))?", text.strip())
-    if match is None:
-        raise InputError(f"--image-size takes a side or HEIGHTxWIDTH, as in 48x64, not {text!r}.")
-    return (int(match[1]), int(match[2])) if match[2] else int(match[1])
-
-
-def _network(name: str) -> Any:
-    return name if name.lower().endswith(".onnx") else _named(name, "network", "forward")
-
-
-def _named(name: str, what: str, method: str) -> Any:
-    """From FILE.py:NAME or PACKAGE:NAME: an object that has this method, or what builds one."""
-    source, _, attribute = name.rpartition(":")
-    if not source:
-        raise InputError(f"--{what} takes FILE.py:NAME or PACKAGE:NAME, not {name!r}.")
-    try:
-        is_file = source.endswith(".py")
-        found = runpy.run_path(source)[attribute] if is_file else pkgutil.resolve_name(name)
-        return found if hasattr(found, method) and not isinstance(found, type) else found()
-    except Exception as error:  # the user's code may raise anything
-        raise InputError(
-            f"Cannot get the {what} {name}: {type(error).__name__}: {gist(error)}. Name the "
-            f"{what} itself, or a function without arguments that returns it."
-        ) from error
 
 
 @contextmanager
@@ -388,22 +154,22 @@ def _saying_how_to_resume(checkpoint_dir: Path | None) -> Iterator[None]:
         raise typer.Exit(130) from None
 
 
-@shared.grouping(reading=shared.reading, roles=Roles)
+@shared.grouping(reading=shared.reading, roles=shared.Roles)
 def compare(
     data: shared.Data,
     methods: Annotated[
         str | None, Option(metavar="NAMES", help=f"Some of {','.join(METHODS)}. By default, all.")
     ] = None,
-    effort: Effort = FitOptions.effort,
+    effort: shared.Effort = FitOptions.effort,
     time_limit: Annotated[
         float | None, Option(metavar="SECONDS", help="For each method's fit.")
     ] = None,
-    n_jobs: Jobs = None,
-    seed: Seed = None,
+    n_jobs: shared.Jobs = None,
+    seed: shared.Seed = None,
     as_json: shared.Json = False,
     quiet: shared.Quiet = False,
     *,
-    roles: Roles,
+    roles: shared.Roles,
     reading: ReadOptions,
 ) -> None:
     """Fit several methods, and score them on the same held-out rows."""
@@ -459,34 +225,38 @@ def calibrate(
 
 
 def demo(
-    context: typer.Context,
     out: Annotated[Path, Option(metavar="DIR", help="Where its files go.")] = Path("dubito-demo"),
-    effort: Effort = "quick",
-    time_limit: TimeLimit = None,
+    effort: shared.Effort = "quick",
+    time_limit: shared.TimeLimit = None,
 ) -> None:
     """Fit a small real table, show answers and write a report."""
+    from rich.console import Console
+
     train, test = _write_demo_tables(out)
     model_file, report = out / "tumours.dubito", out / "report.html"
-    flags = {"target": "diagnosis", "effort": effort, "seed": 0, "positive_label": "malignant"}
-    spelled = " ".join(f"--{flag.replace('_', '-')} {value}" for flag, value in flags.items())
-    tell(f"$ dubito fit {train} -o {model_file} {spelled}\n")
-    fit(context, str(train), model_file, time_limit=time_limit, **flags)
-
-    model, rows = load_model(model_file), read_table(test)
-    evidence = Evidence.of_new_rows(model, rows, rows["diagnosis"])
-    save_report(report, evidence, quiet=True)
-    some = model.assess(rows).groupby("decision").head(2).sort_values("decision")
-    first = rows.loc[some.index[:1]]
-    spoiled = first.assign(**{"mean area": first["mean area"].astype(float) * 1000})
-    wrong_unit = model.assess(spoiled, reasons=True)
-    answer(
-        f"\nScores on {len(rows)} rows that the fit never saw:\n{score_table(evidence.scores)}\n\n"
-        f"Some of the answers:\n{_demo_answers(rows, some)}\n\n"
-        "The first of them again, with 'mean area' in a unit 1,000 times too small:\n"
-        f"{_demo_answers(rows, wrong_unit)}\n  because {wrong_unit['reason'].iloc[0]}\n\n"
-        f"The report is in {report}. For all the answers, run:\n"
-        f"  dubito predict {model_file} {test}"
+    lines = [
+        ["fit", str(train), "-o", str(model_file), "--target", "diagnosis"],
+        ["--column-types", "row_id=id", "--positive-label", "malignant"],
+        ["--effort", effort, "--seed", "0", "--quiet"],
+    ]
+    if time_limit is not None:
+        lines[-1] += ["--time-limit", f"{time_limit:g}"]
+    command = " \\\n    ".join(map(shlex.join, lines))
+    tell(
+        "The table has 30 measurements of each of 569 breast tumours, and the diagnosis.\n"
+        "dubito finds a network for 70% of the rows. At quick effort that takes about a minute.\n\n"
+        f"$ dubito {command}\n"
     )
+    with Console(stderr=True).status("Searching"):
+        if status := main([word for line in lines for word in line]):
+            raise typer.Exit(status)
+    model, rows = load_model(model_file), read_table(test)
+    save_report(report, Evidence.of_new_rows(model, rows, rows["diagnosis"]), quiet=True)
+    ending = (
+        f"Open {report} for all the scores and plots. For all the answers, run:\n"
+        f"$ dubito {shlex.join(['predict', str(model_file), str(test)])} --reasons"
+    )
+    answer("\n\n".join([*_demo_story(model, rows), ending]))
 
 
 def _write_demo_tables(folder: Path) -> tuple[Path, Path]:
@@ -508,17 +278,33 @@ def _write_demo_tables(folder: Path) -> tuple[Path, Path]:
     return paths
 
 
-def _demo_answers(rows: pd.DataFrame, answers: pd.DataFrame) -> str:
-    shown = pd.DataFrame(
-        {
-            "row_id": rows["row_id"],
-            "truth": rows["diagnosis"],
-            "prediction": answers["prediction"],
-            "confidence": answers["confidence"].map("{:.3f}".format),
-            "novelty": answers["novelty"].map("{:.2f}".format),
-            "decision": answers["decision"],
-            "novelty_columns": answers["novelty_columns"].map(", ".join),
-        },
-        index=answers.index,
+def _demo_story(model: Model, rows: pd.DataFrame) -> Iterator[str]:
+    """Paragraphs on the network, and on its answers for `rows`, which the fit never saw."""
+    yield f"The network that it found:\n{indent(str(model.architecture), '  ')}"
+    own, linear = model.held_out_scores["nll"], comparable_baseline(model)["nll"]
+    yield (
+        f"Its cross-validated log loss is {own:.3f}, and a linear model's is {linear:.3f}. "
+        "Lower is better.\nExpect the two to be close, since this table is nearly linear."
     )
-    return aligned([list(shown), *shown.astype(str).to_numpy().tolist()])
+    answers = model.assess(rows)
+    is_right = answers["prediction"] == rows["diagnosis"]
+    counts = [("decision", "rows", "right", "meaning")]
+    for decision, meaning in _DECISIONS.items():
+        right = is_right[answers["decision"] == decision]
+        counts.append((decision, str(len(right)), str(right.sum()), meaning))
+    yield f"For the other {len(rows)} rows, it predicts and also decides:\n{aligned(counts)}"
+    firsts = answers.drop_duplicates("decision").sort_values("decision")
+    yield f"The first row with each decision:\n{_demo_answers(rows, firsts)}"
+    first = rows.loc[firsts.index[:1]]
+    spoiled = first.assign(**{"mean area": first["mean area"].astype(float) * 1000})
+    refused = model.assess(spoiled, reasons=True)
+    yield (
+        "The first of them again, with 'mean area' in a unit 1,000 times too small:\n"
+        f"{_demo_answers(rows, refused)}\n  because {refused['reason'].item()}"
+    )
+
+
+def _demo_answers(rows: pd.DataFrame, answers: pd.DataFrame) -> str:
+    joined = answers.join(rows).assign(confidence=answers["confidence"].map("{:.3f}".format))
+    shown = joined[["row_id", "diagnosis", "prediction", "confidence", "decision"]].astype(str)
+    return aligned([list(shown), *shown.to_numpy().tolist()])

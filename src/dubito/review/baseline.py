@@ -1,10 +1,15 @@
-"""A linear model scored on the network's own held-out rows: the figure to beat."""
+"""What simpler predictors achieve on the rows of a fit.
+
+A linear model on the network's own held-out rows gives the figure to beat. A single column that
+predicts the target almost perfectly is probably a leak.
+"""
 
 import math
 import warnings
 from collections.abc import Iterator
 
 import numpy as np
+import pandas as pd
 from scipy import sparse
 from sklearn.exceptions import ConvergenceWarning
 from sklearn.linear_model import LogisticRegression, Ridge
@@ -16,6 +21,7 @@ from dubito.data.splits import assign_folds
 from dubito.data.targets import Labels
 from dubito.data.training import TrainingSet
 from dubito.predictive.classification import Classification
+from dubito.predictive.domain import Domain
 from dubito.predictive.value_task import ValueTask
 from dubito.runtime.model import HeldOut, Model
 
@@ -25,6 +31,38 @@ _MOST_CLASSES = 20  # that each get an F1 and an AUROC of their own
 _MOST_MEANS = 200  # of an image or a tensor: 14 x 14 in grey, 8 x 8 in colour
 _FARTHEST = 10.0  # in robust scales; one wild cell must not ruin a linear fit
 _TOLERANCE = 1e-3  # of the logistic solver; a finer one doubles the time and gains nothing
+_LEAK_SHARE = 0.95  # of the target's variation, explained by one column alone
+_FEWEST_LEAK_ROWS, _MOST_LEAK_ROWS = 30, 5000
+
+
+def find_leaks(data: TrainingSet) -> dict[str, float]:
+    """The columns that give the target away, each with the share of its variation explained.
+
+    Sort the rows by a column. If neighbours then agree on the target, the target is a function of
+    that column, whatever its form: a threshold, a code, or a cell that is merely filled in.
+    """
+    # One row of each group, since copies of a row would agree by any column.
+    rows = np.unique(data.groups, return_index=True)[1]
+    # Shuffled, since ties would otherwise keep the order of a file that is sorted by its target.
+    rows = np.random.default_rng(0).permutation(rows)[:_MOST_LEAK_ROWS]
+    targets, table = data.targets[rows], data.inputs.table
+    if table is None or len(rows) < _FEWEST_LEAK_ROWS or not np.ptp(targets):
+        return {}
+    # The distance of two labels is 0 or 1. That of two numbers is the squared gap of their ranks.
+    if is_labels := isinstance(data.target, Labels):
+        by_chance = 1 - ((np.bincount(targets) / len(rows)) ** 2).sum()
+    else:
+        targets = pd.Series(targets).rank().to_numpy()
+        by_chance = 2 * targets.var()
+    table = Domain().timeless(table.take(rows)) or table  # an exposure is no leak
+    leaks: dict[str, float] = {}
+    names = table.layout.number_sources + table.layout.category_sources
+    for name, column in zip(names, [*table.numbers.T, *table.codes.T], strict=True):
+        steps = np.diff(targets[np.argsort(column, kind="stable")])
+        share = float(1 - np.mean(steps != 0 if is_labels else steps**2) / by_chance)
+        if share >= leaks.get(name, _LEAK_SHARE):
+            leaks[name] = share
+    return leaks
 
 
 def compare_with_baseline(

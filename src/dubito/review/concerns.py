@@ -1,16 +1,22 @@
-"""What is wrong with a model on the rows that judge it: the sentences that open the report."""
+"""What is wrong with a model: the warnings of a fit, and the sentences that open the report."""
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
+from functools import partial
+from itertools import compress
 from statistics import NormalDist
 
 import numpy as np
 
+from dubito.arrays import Floats
 from dubito.display import format_score
 from dubito.errors import listed
+from dubito.predictive.classification import Classification
 from dubito.predictive.policy import Policy
 from dubito.review.evidence import Evidence, wilson
-from dubito.review.findings import neglect_warnings
+from dubito.runtime.model import Model
 
+_MOST_LEAK_WARNINGS = 5
+_FEWEST_CLASS_ROWS, _LOW_RECALL = 10, 0.3  # of a class that is called neglected
 _FEW_ROWS = 100
 _FEW_ACCEPTED = 0.25
 _SMALL_GAP, _LARGE_GAP = 0.02, 0.05  # in coverage: too small to matter, and too large to pass over
@@ -22,6 +28,43 @@ _MOST_PARTS = 5
 _FAULTS = {"coverage": "Coverage is low", "unfamiliar": "Many rows are unfamiliar"}
 
 
+def leak_warnings(leaks: dict[str, float]) -> list[str]:
+    """A sentence for each of the worst few."""
+    return [
+        f"Column {name!r} alone explains {leaks[name]:.0%} of the target's variation. If it is not "
+        "known until the answer is, it gives the target away: leave it out."
+        for name in sorted(leaks, key=leaks.__getitem__, reverse=True)[:_MOST_LEAK_WARNINGS]
+    ]
+
+
+def _neglect_warnings(counts: Floats, classes: Sequence[object]) -> list[str]:
+    """A warning, or none, of classes that are mostly missed because they are seldom predicted.
+
+    `counts` [3, class] are the rows that have each class, that are given it, and both.
+    """
+    rows, called, found = counts.round().astype(int)
+    is_neglected = (rows >= _FEWEST_CLASS_ROWS) & (found < _LOW_RECALL * rows) & (2 * called < rows)
+    if not is_neglected.any():
+        return []
+    names = list(compress(classes, is_neglected))
+    subject = f"label {names[0]!r} is" if len(names) == 1 else f"labels {listed(names)} are"
+    return [
+        f"The {subject} {'hardly ever' if called[is_neglected].any() else 'never'} predicted: "
+        f"{found[is_neglected].sum():,} of {rows[is_neglected].sum():,} such rows are found. If "
+        "missing one matters, give costs (--costs LABEL=COST), and keep each label's coverage "
+        "with per_class (--per-class)."
+    ]
+
+
+def fit_warnings(model: Model) -> list[str]:
+    """That the model awaits calibration, or that it neglects classes on its held-out rows."""
+    if not model.is_calibrated:
+        return [model.why_uncalibrated]
+    if isinstance(task := model.task, Classification):
+        return _neglect_warnings(task.tallies.outcomes, task.classes.tolist())
+    return []
+
+
 def concerns(evidence: Evidence) -> list[str]:
     """The gravest first. A gap that chance would explain is passed over, unless it is large."""
     of_task = (_label_skill, _label_recall, _label_totals) if evidence.classes else (_values,)
@@ -30,7 +73,7 @@ def concerns(evidence: Evidence) -> list[str]:
 
 
 def faults(scores: Mapping[str, float], rows: float, policy: Policy, tests: int = 1) -> set[str]:
-    """Which of `coverage` and `unfamiliar` break their promise, in one of so many `tests`."""
+    """Which of `coverage` and `unfamiliar` miss their level significantly, among `tests` tests."""
     z, covered, flagged = z_bound(tests), scores["coverage"], scores.get("unfamiliar", 0.0)
     fails = {
         "coverage": max(wilson(covered, rows, z)[1], covered + _SMALL_GAP) < policy.coverage,
@@ -40,7 +83,7 @@ def faults(scores: Mapping[str, float], rows: float, policy: Policy, tests: int 
 
 
 def z_bound(tests: int) -> float:
-    """The one-sided bound that any of so many sound scores passes 5% of the time (Bonferroni)."""
+    """The one-sided critical value at a level of 5%, with Bonferroni's correction for `tests`."""
     return -NormalDist().inv_cdf(0.05 / tests)
 
 
@@ -53,11 +96,11 @@ def _label_skill(evidence: Evidence) -> Iterator[str]:
     if not np.ptp(decided):
         yield f"The model predicts {classes[decided[0]]!r} for every row."
     elif evidence.policy.costs is not None:
-        blind = shares @ np.array(evidence.policy.costs)
-        if scores["cost"] >= blind.min():
+        constant = shares @ np.array(evidence.policy.costs)
+        if scores["cost"] >= constant.min():
             yield (
                 f"A row costs {format_score(scores['cost'], 3)}, and always deciding "
-                f"{classes[blind.argmin()]!r} would cost {format_score(blind.min(), 3)}."
+                f"{classes[constant.argmin()]!r} would cost {format_score(constant.min(), 3)}."
             )
     elif scores["accuracy"] <= shares.max():
         yield (
@@ -70,24 +113,19 @@ def _label_recall(evidence: Evidence) -> Iterator[str]:
     """The labels that are seldom predicted or, failing that, the one that is covered least."""
     classes, labels, decided = evidence.classes, evidence.sample.targets, evidence.choice.labels
     policy, weights = evidence.policy, evidence.weights
-    rows, called, found, covered = (
-        np.bincount(given, weights * counted, len(classes))
-        for given, counted in (
-            (labels, 1),
-            (decided, 1),
-            (labels, labels == decided),
-            (labels, evidence.is_covered),
-        )
-    )
-    neglect = neglect_warnings(np.array([rows, called, found]), classes)
+    by_class = partial(np.bincount, minlength=len(classes))
+    rows, called = by_class(labels, weights), by_class(decided, weights)
+    found = by_class(labels, weights * (labels == decided))
+    covered = by_class(labels, weights * evidence.is_covered)
+    neglect = _neglect_warnings(np.array([rows, called, found]), classes)
     yield from neglect
     # Under costs the sets decide little, and the user has already weighed the labels.
     if neglect or (policy.costs is not None and not policy.per_class):
         return
     present, counts = np.unique(labels, return_counts=True)
     shares = covered[present] / rows[present]
-    worth = np.array([evidence.sample.design.take(labels == i).effective_rows for i in present])
-    highest = wilson(shares, worth, z_bound(len(present)))[1]
+    sizes = np.array([evidence.sample.design.take(labels == i).effective_rows for i in present])
+    highest = wilson(shares, sizes, z_bound(len(present)))[1]
     worst = highest.argmin()
     if highest[worst] < policy.coverage - (_SMALL_GAP if policy.per_class else _CLASS_GAP):
         remedy = "Calibrate on recent rows" if policy.per_class else "Use per_class (--per-class)"
@@ -182,8 +220,9 @@ def _drift(evidence: Evidence) -> Iterator[str]:
 
 
 def _few_rows(evidence: Evidence) -> Iterator[str]:
-    rows, worth, verdict = evidence.rows, evidence.effective_rows, "too few to show a modest fault"
+    rows, size = evidence.rows, evidence.effective_rows
+    verdict = "too few to show a modest fault"
     if rows < _FEW_ROWS:
         yield f"Only {rows} row{'s judge' if rows > 1 else ' judges'} the model, {verdict}."
-    elif worth < _FEW_ROWS:
-        yield f"Their groups or weights make these rows count as only {worth}, {verdict}."
+    elif size < _FEW_ROWS:
+        yield f"Their groups or weights make these rows count as only {size}, {verdict}."

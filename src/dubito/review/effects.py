@@ -49,7 +49,7 @@ def nll_importance(evidence: Evidence) -> dict[str, Importance]:
     if not isinstance(model.schema, TableSchema):
         return {}
     affordable = max(_SHUFFLED_CELLS // evidence.sample.inputs.columns, _FEWEST_ROWS)
-    sample, rows = evidence.some(affordable), min(affordable, evidence.rows)
+    sample, rows = evidence.subsample(affordable), min(affordable, evidence.rows)
     orders = [rng.permutation(rows) for _ in range(min(affordable // rows, _MOST_SHUFFLES))]
 
     def losses(table: EncodedTable) -> Floats:

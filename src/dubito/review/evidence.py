@@ -27,7 +27,7 @@ from dubito.data.training import TrainingSet, one_per_row
 from dubito.errors import InputError
 from dubito.predictive.classification import Choice, choose
 from dubito.predictive.policy import Policy, class_number
-from dubito.review.findings import Findings
+from dubito.review import Findings
 from dubito.runtime.assessing import Outcomes
 from dubito.runtime.labelled import Sample, column_in
 from dubito.runtime.model import HeldOut, Model
@@ -35,7 +35,7 @@ from dubito.runtime.reasons import plain_number
 
 Z = 1.96  # standard errors in a 95% interval
 FEWEST_ROWS = 10
-"""Behind any score or point that is shown. Fewer are noise, and would tell of single rows."""
+"""For any score or point that is shown. Fewer would be noisy, and could reveal single rows."""
 
 _MOST_SUBGROUPS, _MOST_PERIODS, _ROWS_PER_PERIOD = 20, 14, 30
 _FEW_NUMBERS, _RANGES = 10, 5  # a column of more numbers is divided into ranges
@@ -43,9 +43,8 @@ _RESAMPLES, _MOST_RESAMPLED_ROWS, _MOST_RESAMPLED_CLASSES = 50, 3000, 20
 _MOST_DRIFT_ROWS = 20_000
 _SHARES = ("accuracy", "coverage", "accepted", "unfamiliar")
 _UP_TO_ONE = ("f1", "auroc", "ece", "rce", "tce", "gini", "coverage_")  # the beginnings of names
-# The two that can be marked as faults come first, where a narrow window still shows them.
-_BY_SLICE: tuple[str, ...] = ("coverage", "unfamiliar", "actual_over_expected")
-_BY_SLICE += ("cost", "accuracy", "auroc", "rmse", "gini", "accepted")
+_PROMISED = ("coverage", "unfamiliar", "actual_over_expected")
+_OF_SKILL = ("cost", "accuracy", "auroc", "rmse", "gini", "accepted", "accepted_error")
 
 
 @dataclass(frozen=True, eq=False)
@@ -138,12 +137,12 @@ class Evidence:
 
     @property
     def rows(self) -> int:
-        """How many there are."""
+        """The number of rows."""
         return len(self.sample.targets)
 
     @property
     def effective_rows(self) -> int:
-        """How many independent rows of equal weight they are worth."""
+        """The effective sample size, given the rows' weights and groups."""
         return self.sample.design.effective_rows
 
     @cached_property
@@ -204,10 +203,10 @@ class Evidence:
     @cached_property
     def intervals(self) -> dict[str, tuple[float, float]]:
         """95% intervals of the scores: Wilson's for shares, and else from a bootstrap of groups."""
-        scores, worth, classes = self.scores, self.effective_rows, len(self.classes)
-        found = {name: wilson(scores[name], worth) for name in _SHARES if name in scores}
+        scores, rows, classes = self.scores, self.effective_rows, len(self.classes)
+        found = {name: wilson(scores[name], rows) for name in _SHARES if name in scores}
         if "accepted_error" in scores:
-            found["accepted_error"] = wilson(scores["accepted_error"], scores["accepted"] * worth)
+            found["accepted_error"] = wilson(scores["accepted_error"], scores["accepted"] * rows)
         if self.rows < FEWEST_ROWS or classes > _MOST_RESAMPLED_CLASSES:
             return found
         groups = [*pd.Series(range(self.rows)).groupby(self.sample.design.groups).indices.values()]
@@ -229,8 +228,8 @@ class Evidence:
         """`rows`, `effective_rows` and the scores, for each subgroup and each period."""
 
         def scored(rows: Ints) -> dict[str, float]:
-            worth = self.sample.design.take(rows).effective_rows
-            return {"rows": len(rows), "effective_rows": worth, **self._scores_of(rows)}
+            size = self.sample.design.take(rows).effective_rows
+            return {"rows": len(rows), "effective_rows": size, **self._scores_of(rows)}
 
         return {
             slicing: {name: scored(rows) for name, rows in slicing.parts.items()}
@@ -247,8 +246,8 @@ class Evidence:
 
     @property
     def slice_columns(self) -> list[str]:
-        """The scores that a table of subgroups or periods shows."""
-        return [name for name in (*_BY_SLICE, "accepted_error") if name in self.scores]
+        """The scores in a table of subgroups or periods, with the promised ones first."""
+        return [name for name in (*_PROMISED, *_OF_SKILL) if name in self.scores]
 
     @cached_property
     def drift(self) -> pd.DataFrame | None:
@@ -257,16 +256,16 @@ class Evidence:
 
         if not self.is_new or self.model.profile is None or self.rows < drift.FEWEST_ROWS:
             return None
-        return drift.drift(self.model, [self.some(_MOST_DRIFT_ROWS).inputs])
+        return drift.drift(self.model, [self.subsample(_MOST_DRIFT_ROWS).inputs])
 
-    def by_chance(self, rows: Ints) -> float:
-        """How far chance alone moves these rows' actual over expected, 95% of the time."""
+    def margin_of_error(self, rows: Ints) -> float:
+        """Half the 95% interval of these rows' actual over expected, if the model is right."""
         weights, summary = self.weights[rows], self.outcomes.summary
         return float(
             Z * np.linalg.norm(weights * summary.std[rows]) / (weights @ summary.mean[rows])
         )
 
-    def some(self, most: int) -> Sample:
+    def subsample(self, most: int) -> Sample:
         """A random sample of the rows, the same each time."""
         return self.sample.take(np.random.default_rng(0).permutation(self.rows)[:most])
 

@@ -57,7 +57,7 @@ _TILES = 4  # along each side of an image
 
 @dataclass(frozen=True)
 class Plot:
-    """A picture and its words. The user's names and labels go in the words, never the picture."""
+    """A picture with a title and a caption. The user's names and labels appear only in those."""
 
     axes: Axes
     title: str
@@ -173,7 +173,7 @@ def _cost_plot(
 
 def value_plots(evidence: Evidence) -> list[Plot]:
     """A regressor's predictions against the truth, and where its intervals miss."""
-    if evidence.rows < _ROWS_PER_BIN:  # a point would tell of single rows
+    if evidence.rows < _ROWS_PER_BIN:  # a point could reveal single rows
         return []
     actual, answers, design = evidence.sample.targets, evidence.answers, evidence.sample.design
     predicted, bins = answers["prediction"], _equal_bins(answers["prediction"])
@@ -224,14 +224,14 @@ def lift(evidence: Evidence) -> tuple[Floats, Floats, Floats]:
     shares, count = exposures[order].cumsum() / exposures.sum(), len(_equal_bins(rates))
     starts = [0]
     for start in np.searchsorted(shares, np.arange(1, count) / count):
-        if starts[-1] + FEWEST_ROWS <= start <= len(order) - FEWEST_ROWS:  # or rows would show
+        if starts[-1] + FEWEST_ROWS <= start <= len(order) - FEWEST_ROWS:  # or it reveals rows
             starts.append(start)
     bands = np.split(order, starts[1:])
     expected, actual = (
         np.array([evidence.weights[rows] @ totals[rows] / exposures[rows].sum() for rows in bands])
         for totals in (mean, evidence.sample.targets)
     )
-    return expected, actual, expected * [*map(evidence.by_chance, bands)]
+    return expected, actual, expected * [*map(evidence.margin_of_error, bands)]
 
 
 def _lift_plot(evidence: Evidence) -> Plot:
@@ -290,7 +290,7 @@ def reliability_plot(evidence: Evidence) -> Plot:
 
 
 def _interval_coverage(evidence: Evidence, level: float) -> float:
-    # The user did not ask for this level, so too few held-out rows for it are no news.
+    # The user did not ask for this level, so do not warn if too few rows calibrate it.
     with warnings.catch_warnings(action="ignore", category=DubitoWarning):
         ends = evidence.outcomes.answers(replace(evidence.policy, coverage=level, max_width=None))
     actual = evidence.sample.targets
@@ -350,7 +350,7 @@ def novelty_plot(evidence: Evidence) -> Plot:
 def _novelty_scores(evidence: Evidence) -> dict[str, Floats]:
     """By their name in the legend. The held-out rows' are interpolated from their quantiles."""
     model, rng = evidence.model, np.random.default_rng(0)
-    inputs, held_out = evidence.some(_SHUFFLED_ROWS).inputs, model.detector.thresholds
+    inputs, held_out = evidence.subsample(_SHUFFLED_ROWS).inputs, model.detector.thresholds
     few = inputs.take(slice(_SHUFFLED_IMAGES))
     if isinstance(few, EncodedImages):
         name, inputs = "Tiles shuffled (auto trains on such)", tiles_shuffled(few, rng)

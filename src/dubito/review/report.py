@@ -6,7 +6,8 @@ This module computes what the page shows, and `report.html.jinja` lays it out.
 import hashlib
 import os
 from collections.abc import Iterator, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field
+from html import escape
 from itertools import islice
 from pathlib import PurePath
 from typing import Any
@@ -26,11 +27,10 @@ from dubito.data.table import TableSchema
 from dubito.display import format_score
 from dubito.predictive.profile import Tally, data_digest
 from dubito.review import fit_plots, free_name, plots
-from dubito.review.concerns import concerns, faults
+from dubito.review.concerns import concerns, faults, leak_warnings
 from dubito.review.drift import ANSWERS, column_counts
 from dubito.review.effects import Importance, nll_importance, partial_dependence
 from dubito.review.evidence import Evidence, Z, image_schema, wilson
-from dubito.review.findings import leak_warnings
 from dubito.runtime.reasons import usual_range
 
 _MOST_BARS, _MOST_LABELS, _MOST_PANELS = 10, 10, 6
@@ -72,8 +72,21 @@ _GLOSSARY = {
 }
 
 
-def write_report(path: str | os.PathLike[str] | None, evidence: Evidence) -> str:
-    """The page, also at any `path`. It needs no network or script, and has no row unless asked."""
+@dataclass(frozen=True)
+class Report:
+    """A page of HTML, which a notebook displays."""
+
+    html: str = field(repr=False)
+
+    def _repr_html_(self) -> str:
+        # In a frame, so that the page's styles and the notebook's leave each other alone.
+        style = "width: 100%; height: 80vh; min-height: 40em; border: 0; background: white"
+        page = escape(self.html)
+        return f'<iframe title="Model report" sandbox style="{style}" srcdoc="{page}"></iframe>'
+
+
+def write_report(path: str | os.PathLike[str] | None, evidence: Evidence) -> Report:
+    """Render the page, and write it to any `path`. It needs no network and runs no script."""
     environment = jinja2.Environment(
         loader=jinja2.PackageLoader("dubito.review", ""),
         autoescape=True,
@@ -88,7 +101,7 @@ def write_report(path: str | os.PathLike[str] | None, evidence: Evidence) -> str
     content = page.encode(errors="replace")
     if path is not None:
         write_atomically(path, content)
-    return content.decode()
+    return Report(content.decode())
 
 
 def _contents(evidence: Evidence) -> dict[str, Any]:
@@ -212,7 +225,7 @@ def _contact_sheets(evidence: Evidence) -> dict[str, list[tuple[str, str, str]]]
 
 def _effects(evidence: Evidence, importance: Mapping[str, Importance]) -> dict[str, Any]:
     """Curves for numbers, and bars for categories, whose names may not go into a picture."""
-    model, sample, output = evidence.model, evidence.some(_EFFECT_ROWS), evidence.subject
+    model, sample, output = evidence.model, evidence.subsample(_EFFECT_ROWS), evidence.subject
     if not isinstance(model.schema, TableSchema) or evidence.rows < _FEWEST_EFFECT_ROWS:
         return {"effects": []}
     if output is None:  # the commonest label's probability, or a regressor's mean

@@ -27,8 +27,8 @@ from dubito.review import free_name, profile_of
 from dubito.runtime.model import Model
 
 BASE = "base"
-MOST_COLUMNS = 2000
 
+_MOST_COLUMNS = 2000
 _EVALUATIONS = 1024  # of the network for one row, unless one pair of orders needs more
 _CELLS = 2_000_000  # of mixed rows at a time
 _MOST_WORDS = 5
@@ -70,11 +70,11 @@ def explain(model: Model, X: Any, label: object = None) -> pd.DataFrame:
     for number, text in enumerate(schema.texts):
         name = free_name(f"{text.name}_words", schema.names, [*columns])
         rows = ((table.take(slice(i, i + 1)), output) for i, output in enumerate(outputs))
-        columns[name] = [_weightiest(answer, *row, number, text) for row in rows]
+        columns[name] = [_top_words(answer, *row, number, text) for row in rows]
     return pd.DataFrame(columns, index=index)
 
 
-def _weightiest(
+def _top_words(
     answer: Callable[[EncodedTable], Floats],
     row: EncodedTable,
     output: int,
@@ -107,9 +107,9 @@ def shapley_values(
     """
     layout = table.layout
     owners, names = pd.factorize(np.array(layout.number_sources + layout.category_sources, "O"))
-    if len(names) > MOST_COLUMNS:
+    if len(names) > _MOST_COLUMNS:
         raise InputError(
-            f"The model has {len(names):,} columns, and explain takes at most {MOST_COLUMNS:,}. "
+            f"The model has {len(names):,} columns, and explain takes at most {_MOST_COLUMNS:,}. "
             "The report's permutation importance has no such limit."
         )
     on_background, parts = answer(background), np.zeros((len(table), len(names)))

@@ -163,6 +163,8 @@ def _recall(known: list[Any], results: Callable[..., Any]) -> Callable[[Encoded]
 def _warn_of_unused(options: FitOptions) -> None:
     names = ("time_limit", "checkpoint_dir", "scheduler", "teachers")
     unused = [name for name in names if getattr(options, name)]
+    unused += ["effort"] * (options.effort != FitOptions.effort)
+    unused += ["n_jobs"] * bool(options.n_jobs and is_onnx(options.network))  # it limits the export
     unused += ["augment"] * (options.augment not in ("auto", "none"))
     unused += ["device"] * options.device.startswith("cuda")
     if unused := [*unused, *sorted(options.config.to_json().keys() - {"draws"})]:
