@@ -20,6 +20,8 @@ from dubito.export import operators
 from dubito.export.c_file import CModel
 from dubito.export.c_text import TEXT
 from dubito.export.compiling import answers_in_c, built
+from dubito.export.kernels import Term
+from dubito.tracing import Graph, tensor_type
 
 KEPT = Path(__file__).parents[1] / "formats"
 STRICT = ["-std=c99", "-pedantic", "-Wall", "-Wextra", "-Werror"]
@@ -209,6 +211,37 @@ def test_every_method_passes_the_exports_own_check(fit, visits, method, tmp_path
     model = fit(table, values, method, epochs=1, missing=(-200, "2020-06-01"))
     model.export_c(tmp_path / "model.c", quantiles=[0.95])
     assert "double q_0_95;" in (tmp_path / "model.h").read_text()
+
+
+@pytest.mark.slow
+@pytest.mark.filterwarnings("ignore::dubito.DubitoWarning")
+def test_a_table_with_the_users_own_network_is_compiled(fit, visits):
+    table, labels, _ = visits(300, seed=0)
+    table["note"] = [f"the {label} parcel came on day {i}" for i, label in enumerate(labels)]
+    with torch.random.fork_rng():
+        torch.manual_seed(0)
+        layers = torch.nn.LazyLinear(8), torch.nn.ReLU(), torch.nn.Linear(8, 3)
+    model = fit(table, labels, epochs=1, network=torch.nn.Sequential(*layers))
+    rows = table[:40].copy()
+    rows.loc[:2, "size"] = [np.inf, -np.inf, np.nan]
+    assert_answers_as_assess(model.compiled(), rows.to_dict("records"), model.assess(rows))
+
+
+@pytest.mark.parametrize(("negative", "positive"), [(1, 1), (1, 0), (0, 1)])
+def test_either_infinity_is_told_in_c(negative, positive):
+    graph = Graph()
+    name = graph.input("x", tensor_type(np.float32), 4)
+    name = graph.op("IsInf", name, detect_negative=negative, detect_positive=positive)
+    graph.output("y", name, ["row", 4], tensor_type(bool))
+    places = np.arange(4)[None]
+    translation = operators.Translation(graph.serialise(), {"x": Term.of("x", places, np.float32)})
+    translation.function.assign(Term.of("y", places, bool), translation.outputs["y"])
+    tables, body, _ = translation.function.source()
+    function = f"void run(const float *x, int *y) {{\n{body}}}\n"
+    source = f"#include <math.h>\n#define ALIGNED\n{tables}{function}"
+    x, y = np.array([-np.inf, np.inf, np.nan, 3e38], np.float32), np.empty(4, np.intc)
+    built({"run.c": source}, ["cc"], tuned=False).run(x.ctypes, y.ctypes)
+    assert y.tolist() == [negative, positive, 0, 0]
 
 
 def test_names_and_levels_stay_text(fit, tmp_path):

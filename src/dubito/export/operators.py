@@ -96,7 +96,7 @@ HELPERS = {
 
 
 def typed(text: str, kind: str) -> str:
-    """For operands of this C type."""
+    """The text with `$` and `~` filled in, for operands of this C type."""
     return text.replace("$", kind).replace("~", "f" * (kind == "float"))
 
 
@@ -180,6 +180,11 @@ class Translation:
         x = x if high is None else self._elementwise("Min", x, high)
         return replace(x, is_sparse=isinstance(low, np.ndarray) and not low.any())
 
+    def _isinf_of(self, x: Term, detect_negative: int = 1, detect_positive: int = 1) -> Term:
+        ends = np.where([detect_negative, detect_positive], [-np.inf, np.inf], np.nan)
+        low, high = (self._elementwise("Equal", x, np.array(end, x.dtype)) for end in ends)
+        return self._elementwise("Or", low, high)
+
     def _cast_of(self, x: Term, to: int, **_: Any) -> Term:
         dtype = np.dtype(helper.tensor_dtype_to_np_dtype(to))
         if dtype == x.dtype:
@@ -201,7 +206,7 @@ class Translation:
         return replace(whole, is_sparse=is_sparse)
 
     def _gather_of(self, table: Value, positions: Term, axis: int = 0) -> Term:
-        """At positions that the row decides. The graph's own arithmetic keeps them in range."""
+        """Gather at positions that vary by row. The graph's own arithmetic keeps them in range."""
         shape, axis = table.shape, axis % len(table.shape)
         starts: Any = np.arange(table.size).reshape(shape).take(0, axis)
         starts = np.expand_dims(starts, tuple(range(axis, axis + len(positions.shape))))
