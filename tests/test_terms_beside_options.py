@@ -6,7 +6,7 @@ import pandas as pd
 from dubito.data.subgroups import with_familiar
 from dubito.data.targets import Quantity
 from dubito.data.training import TrainingSet
-from dubito.predictive.familiar import Familiar
+from dubito.predictive.domain import Familiar
 from dubito.review.effects import partial_dependence
 
 ROWS = np.arange(1200)

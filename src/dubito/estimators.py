@@ -30,6 +30,7 @@ from dubito.predictive.classification import choose
 from dubito.predictive.policy import Costs
 from dubito.review import FALSE_ALARM
 from dubito.review.shapley import explain
+from dubito.runtime.calibrating import recalibrated
 from dubito.runtime.file import load_model, save_model
 from dubito.runtime.model import Model
 from dubito.runtime.record import search_results
@@ -246,7 +247,7 @@ class _Estimator(BaseEstimator):  # type: ignore[misc]
         model = with_rates(self._fitted(), self.coverage, self.false_alarm)
         sample, _ = model.labelled(self._rows(X), **given, whole=True)
         keeps_rate = self.false_alarm is not None
-        return self._adopt(model.recalibrated(sample, keeps_rate=keeps_rate, add=add))
+        return self._adopt(recalibrated(model, sample, keeps_rate=keeps_rate, add=add))
 
     def evaluate(
         self,

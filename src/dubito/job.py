@@ -23,8 +23,9 @@ from dubito.display import Verbosity, column_table, progress_display
 from dubito.errors import DubitoWarning, InputError, require, warn
 from dubito.progress import Progress
 from dubito.review.findings import Findings, find_leaks, fit_warnings, leak_warnings
-from dubito.runtime.labelled import Counting, Sample, labelled
-from dubito.runtime.model import HeldOut, Model
+from dubito.runtime.calibrating import recalibrated
+from dubito.runtime.labelled import Counting, HeldOut, Sample, labelled
+from dubito.runtime.model import Model
 
 _KEY = "parameters"
 _MOST_COLUMNS_SHOWN = 60
@@ -216,7 +217,7 @@ class Job:
             if isinstance(data.target, Labels):  # the user's network may have more classes
                 numbers = model.target.encode(data.target.classes)
                 fresh = replace(fresh, targets=numbers[fresh.targets])
-            model = model.recalibrated(fresh, keeps_rate=has_stated_rate(model))
+            model = recalibrated(model, fresh, keeps_rate=has_stated_rate(model))
         for warning in fit_warnings(model):
             warn(warning)
         return model, held_out

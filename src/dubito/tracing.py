@@ -68,7 +68,8 @@ class Graph:
     """An ONNX graph that is written one operator at a time.
 
     An operand is the name of a value, or a constant: an array, a float32, or a list of int64.
-    What is asked for twice is written once. Unless it `pads`, its caller does, to blocks of rows.
+    A repeated node or constant is written once. With `pads`, the graph pads a network's input to
+    whole blocks of rows; without it, whoever runs the graph must.
     """
 
     def __init__(self, *, pads: bool = True) -> None:
@@ -109,7 +110,7 @@ class Graph:
         return self._known[key]
 
     def columns(self, matrix: str, positions: Array) -> str:
-        """Those at these `positions` [column]."""
+        """The columns of a matrix at these `positions`."""
         positions = np.asarray(positions, np.int64)
         if len(positions) <= _FEW_COLUMNS:
             return self.op("Gather", matrix, positions, axis=1)
@@ -118,18 +119,18 @@ class Graph:
         return self.op("Transpose", rows)
 
     def reshaped(self, value: str, shape: list[int]) -> str:
-        """Of several changes of shape in a row, only the last is made."""
+        """A Reshape. Of several in succession, only the last is written."""
         source = self._unshaped.get(value, value)
         self._unshaped[name := self.op("Reshape", source, shape)] = source
         return name
 
     def product(self, first: Any, second: Any) -> str:
-        """Of two matrices."""
+        """The product of two matrices."""
         self._factors[name := self.op("Gemm", first, second)] = first, second
         return name
 
     def shifted(self, value: Any, amount: Any) -> str:
-        """The sum, if it has the shape of `value`. A product starts from the `amount`."""
+        """`value + amount`, of the shape of `value`. It is fused into a preceding product."""
         if value in self._factors:
             return self.op("Gemm", *self._factors[value], amount)
         return self.op("Add", value, amount)
@@ -207,7 +208,7 @@ class Graph:
         return self._known[key][0]
 
     def _nodes_for(self, needed: set[str], at_hand: Collection[str] = ()) -> list[Any]:
-        """Those that give the `needed` values, in order. Their inputs are added to that set."""
+        """The nodes that give the `needed` values, in order. Their inputs join that set."""
         nodes = []
         for node in reversed(self._nodes):
             if not needed.isdisjoint(node.output) and node.output[0] not in at_hand:
@@ -487,6 +488,15 @@ def declared(graph: Graph, name: str, dtype: Any, *shape: int | str) -> Any:
     return Traced.of(graph, graph.input(name, tensor_type(dtype), *shape), dtype, known)
 
 
+def finished(
+    graph: Graph, outputs: Mapping[str, Traced], metadata: Mapping[str, str] | None = None
+) -> bytes:
+    """The graph as a model with these `outputs`, each [row, ...]."""
+    for name, value in outputs.items():
+        graph.output(name, value.name, ["row", *value.shape[1:]], tensor_type(value.dtype))
+    return graph.serialise(metadata)
+
+
 def tensor_type(dtype: Any) -> int:
     """ONNX's name for a NumPy type. Objects are text."""
     return 1 + [*map(np.dtype, _TENSOR_TYPES)].index(np.dtype(dtype))
@@ -528,7 +538,7 @@ def _on_samples(function: Callable[..., Any], operands: Sequence[Any]) -> list[A
 
 
 def _hypot(first: Any, second: Any) -> Any:
-    """Without squaring either, which could overflow."""
+    """sqrt(first^2 + second^2), scaled so that neither square can overflow."""
     larger = np.maximum(np.maximum(abs(first), abs(second)), np.finfo(np.float64).tiny)
     return larger * np.sqrt((first / larger) ** 2 + (second / larger) ** 2)
 

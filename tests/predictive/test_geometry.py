@@ -20,9 +20,12 @@ def test_prototypes_see_the_hole_in_a_ring():
     angles = rng.uniform(0, 2 * np.pi, 1000)
     ring = np.sqrt(2) * np.column_stack([np.cos(angles), np.sin(angles)])
     prototypes = Prototypes.fit(ring, rng)
-    assert (
-        prototypes.distances(np.zeros((1, 2))).min() > 2 * prototypes.distances(ring).min(1).max()
-    )
+
+    def nearest(points):
+        lengths = (points**2).sum(axis=1, keepdims=True)
+        return prototypes.distances(lengths, *(each(points) for each in prototypes.maps)).min(1)
+
+    assert nearest(np.zeros((1, 2))) > 2 * nearest(ring).max()
 
 
 @pytest.mark.parametrize("seed", range(5))

@@ -6,7 +6,6 @@ import pytest
 from scipy import integrate
 
 from dubito import metrics
-from dubito.errors import DubitoWarning
 from dubito.predictive.conformal import Design
 from dubito.predictive.histogram import Bins, HistogramRegression
 from dubito.predictive.mixture import Components
@@ -124,11 +123,8 @@ def test_fresh_rows_move_the_chance_of_a_spike_only_if_it_has_moved():
     moved = task.recalibrated(raw, rng.lognormal(5, 1, 1000) * (rng.random(1000) < 0.5), ones)
     zero = [alike(each, 1, spread=0).probabilities[0, 0] for each in (same, moved)]
     assert zero == pytest.approx([0.8, 0.5], abs=0.04)
-    with pytest.warns(DubitoWarning, match="at least 0, and 1 of the 1,000 targets"):
-        task.recalibrated(raw, np.r_[-1, y[:999]], ones)
-    assert (
-        replace(task, bounds=UNBOUNDED).recalibrated(raw, np.r_[-1, y[:999]], ones).temperature > 0
-    )
+    for each in (task, replace(task, bounds=UNBOUNDED)):  # a target may lie beyond the bins
+        assert each.recalibrated(raw, np.r_[-1, y[:999]], ones).temperature > 0
 
 
 @pytest.mark.parametrize(

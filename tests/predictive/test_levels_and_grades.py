@@ -7,9 +7,8 @@ import numpy as np
 import pytest
 from scipy.stats import norm
 
-from dubito.predictive.conformal import Design, Thresholds
-from dubito.predictive.ordinal import without_holes
-from dubito.predictive.subgroups import LevelThresholds
+from dubito.predictive.classification import without_holes
+from dubito.predictive.conformal import Design, LevelThresholds, Thresholds
 
 CELLS = np.array([*product([1, 2], [3, 4, 5])])  # two columns, of two levels and of three
 MEANS = np.array([0.0, 0.2, 1.5, 0.4, 0.3, 2.3])  # of each cell's Gaussian scores; not additive

@@ -44,7 +44,7 @@ def test_on_few_rows_hardly_any_fit_has_twice_the_false_alarms(rows, rate):
     found = np.array([np.mean(detector.ranks(fresh) > 1 - rate) for detector in ranked])
     assert (found > 2 * rate).mean() <= 0.03
     assert found.mean() < rate
-    assert (found.mean() > rate / 4) == ranked[0].allows(rate) == (rows * rate > 2)
+    assert (found.mean() > rate / 4) == ranked[0].can_flag(rate) == (rows * rate > 2)
 
 
 def table(points):

@@ -6,7 +6,7 @@ from scipy.stats import bernoulli, norm
 from dubito.data.targets import Labels, Quantity
 from dubito.data.training import TrainingSet
 from dubito.review.baseline import baseline_scores, block_means
-from dubito.runtime.model import HeldOut
+from dubito.runtime.labelled import HeldOut
 
 
 def by_folds(rows):

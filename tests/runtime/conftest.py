@@ -13,7 +13,8 @@ from dubito.data.training import TrainingSet
 from dubito.predictive.classification import Classification
 from dubito.predictive.gaussian import Regression, TargetTransform
 from dubito.review.evidence import Evidence
-from dubito.runtime.model import HeldOut, Model
+from dubito.runtime.calibrating import assemble
+from dubito.runtime.labelled import HeldOut
 from dubito.runtime.network import FrozenNetwork
 from dubito.runtime.record import FitRecord
 
@@ -115,7 +116,7 @@ def fit_stand_in(
     constants = {"first": first, "embedding": embedding, "shift": shift}
     network = freeze(layout, constants | {"head": heads[:, :-1], "bias": heads[:, -1:]})
     every_row = HeldOut(np.arange(len(fold)), fold[:, None])
-    return Model.assemble(
+    return assemble(
         data,
         network,
         architecture=Architecture(layers=(Layer(WIDTH),), members=members),

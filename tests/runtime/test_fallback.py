@@ -11,7 +11,8 @@ from dubito.data.targets import Quantity
 from dubito.data.training import TrainingSet
 from dubito.predictive.gaussian import Regression
 from dubito.predictive.mixture import Components
-from dubito.runtime.model import HeldOut, Model
+from dubito.runtime.calibrating import assemble
+from dubito.runtime.labelled import HeldOut
 
 pytestmark = pytest.mark.filterwarnings("error", "ignore:.*empty or unknown")
 
@@ -92,7 +93,7 @@ def test_a_cross_validated_row_is_not_near_to_itself(fit, people, effort):
     table, _, values = people(200, seed=0)
     table.loc[:3, "age"] = 300  # these four are in one fold
     first = fit(table, values)
-    model = Model.assemble(
+    model = assemble(
         TrainingSet.prepare(table, values, target_type=Quantity),
         first.network,
         architecture=first.architecture,

@@ -13,8 +13,9 @@ from dubito.data.encoded import EncodedImages
 from dubito.data.targets import Labels
 from dubito.data.training import TrainingSet
 from dubito.predictive.classification import Classification
+from dubito.runtime.calibrating import assemble, recalibrated
 from dubito.runtime.file import load_model, save_model
-from dubito.runtime.model import HeldOut, Model
+from dubito.runtime.labelled import HeldOut
 from dubito.runtime.network import FrozenNetwork
 from dubito.runtime.record import FitRecord
 
@@ -49,8 +50,8 @@ def draw(rows, seed, *, wild_line=None):
     return images, images[:, 1, 7, 0] > 128
 
 
-def assemble(harmless):
-    return Model.assemble(
+def assembled(harmless):
+    return assemble(
         TrainingSet.prepare(*draw(2000, seed=0), target_type=Labels),
         stand_in(),
         architecture=Architecture(),
@@ -71,11 +72,11 @@ def unfamiliar(model, wild_line):
 @pytest.fixture(scope="module")
 def tolerant():
     changed, unchanged = draw(500, seed=1, wild_line=0)[0], draw(500, seed=7)[0]
-    return assemble(EncodedImages(np.concatenate([changed, unchanged])))
+    return assembled(EncodedImages(np.concatenate([changed, unchanged])))
 
 
 def test_every_layer_can_raise_the_alarm():
-    strict = assemble(None)
+    strict = assembled(None)
     assert 0.03 < unfamiliar(strict, None) < 0.07
     assert min(unfamiliar(strict, 0), unfamiliar(strict, 1)) > 0.9
 
@@ -90,7 +91,7 @@ def test_the_tolerance_outlasts_a_file_and_calibration(tolerant, tmp_path):
     save_model(tolerant, tmp_path / "model.dubito")
     loaded, images = load_model(tmp_path / "model.dubito"), draw(50, seed=3)[0]
     assert loaded.assess(images).equals(tolerant.assess(images))
-    again = loaded.recalibrated(loaded.labelled(*draw(1000, seed=4))[0])
+    again = recalibrated(loaded, loaded.labelled(*draw(1000, seed=4))[0])
     assert 0.03 < unfamiliar(again, None) < 0.07
     assert unfamiliar(again, 0) < 0.3
 
@@ -123,7 +124,7 @@ def test_a_network_that_overflows_still_gives_numbers(tolerant):
 
 @pytest.mark.parametrize("harmless", [None, EncodedImages(draw(1000, seed=1)[0])])
 def test_a_fault_where_the_network_does_not_look_is_unfamiliar(harmless):
-    model, images = assemble(harmless), draw(200, seed=2)[0]
+    model, images = assembled(harmless), draw(200, seed=2)[0]
     lost = images.copy()
     lost[:, 4:] = 128
     np.testing.assert_array_equal(model.probabilities(lost), model.probabilities(images))
@@ -147,7 +148,7 @@ def test_the_reason_says_what_is_wrong_with_a_frame(tolerant, spoil, cause):
 def test_the_reason_names_the_network_where_the_pixels_look_ordinary():
     images = draw(200, seed=3)[0]
     images[::2, 0, 3] = 185
-    answers = assemble(None).assess(images, reasons=True)
+    answers = assembled(None).assess(images, reasons=True)
     reasons = answers["reason"][answers["decision"] == "unfamiliar"]
     assert reasons.str.contains("features inside the network|texture").mean() > 0.8
     assert set(answers["reason"][answers["decision"] == "accept"]) == {""}

@@ -10,6 +10,7 @@ from pandas.testing import assert_frame_equal
 from scipy import special
 
 from dubito.errors import DubitoWarning, InputError
+from dubito.runtime.calibrating import recalibrated
 
 pytestmark = pytest.mark.filterwarnings("error")
 
@@ -147,6 +148,14 @@ def test_a_strange_row_is_unfamiliar_and_its_columns_are_named(model, change, na
     assert set(answers.novelty_columns[1]) == named
 
 
+@pytest.mark.parametrize("add", [False, True])
+def test_fresh_targets_beyond_the_bounds_are_warned_of(regressor, people, add):
+    bounded = replace(regressor, task=replace(regressor.task, bounds=(0.0, None)))
+    table, _, values = people(1000, 3)
+    with pytest.warns(DubitoWarning, match="at least 0, and 1 of the 1,000 targets"):
+        recalibrated(bounded, bounded.labelled(table, np.r_[-1, values[1:]])[0], add=add)
+
+
 def test_recalibration_follows_a_drift(regressor, people, evaluate):
     def drifted(rows, seed):
         table, _, values = people(rows, seed)
@@ -155,7 +164,7 @@ def test_recalibration_follows_a_drift(regressor, people, evaluate):
 
     with pytest.warns(DubitoWarning, match="look unfamiliar.*mostly in 'weight'"):
         updated, later = (
-            regressor.recalibrated(regressor.labelled(*drifted(2000, 3))[0]),
+            recalibrated(regressor, regressor.labelled(*drifted(2000, 3))[0]),
             drifted(3000, 4),
         )
     before, after = evaluate(regressor, *later), evaluate(updated, *later)

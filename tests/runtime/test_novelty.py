@@ -5,6 +5,7 @@ import pandas as pd
 import pytest
 
 from dubito.errors import DubitoWarning
+from dubito.runtime.calibrating import recalibrated
 
 pytestmark = pytest.mark.filterwarnings("error", "ignore:.*empty or unknown")
 
@@ -93,7 +94,7 @@ def test_the_training_rows_of_a_very_wide_table_are_ordinary(fit):
 def test_a_drift_in_one_column_does_not_hide_a_fault_in_another(regressor, people, drift):
     table, _, values = people(1000, seed=3)
     with pytest.warns(DubitoWarning, match=f"100% of the 1,000 rows.*in {next(iter(drift))!r}"):
-        updated = regressor.recalibrated(regressor.labelled(table.assign(**drift), values)[0])
+        updated = recalibrated(regressor, regressor.labelled(table.assign(**drift), values)[0])
     later = people(1000, seed=4)[0].assign(**drift)
     assert unfamiliar(updated, later) < 0.09
     assert unfamiliar(updated, later.assign(height=later.height / 2.54)) == 1
@@ -104,7 +105,7 @@ def test_broken_rows_among_the_calibration_rows_stay_flagged(regressor, people):
     table, _, values = people(1000, seed=3)
     table.loc[:150, "height"] /= 100
     with pytest.warns(DubitoWarning, match="in 'height'"):
-        updated = regressor.recalibrated(regressor.labelled(table, values)[0])
+        updated = recalibrated(regressor, regressor.labelled(table, values)[0])
     assert unfamiliar(updated, table[:150]) == 1
     assert unfamiliar(updated, people(1000, seed=4)[0]) < 0.09
 
@@ -116,7 +117,7 @@ def test_calibrate_moves_the_base_rate(classifier, people):
         return table[kept], labels[kept]
 
     updated, (table, labels) = (
-        classifier.recalibrated(classifier.labelled(*with_few_yes(3))[0]),
+        recalibrated(classifier, classifier.labelled(*with_few_yes(3))[0]),
         with_few_yes(4),
     )
     truth = np.mean(labels == "yes")

@@ -30,6 +30,7 @@ from dubito.io.datasets import Dataset, read_dataset
 from dubito.io.tables import ReadOptions, find_column, read_table
 from dubito.job import FreshRows, Job, Parameters, has_stated_rate, with_rates
 from dubito.review.evidence import Evidence, image_schema, positive_class
+from dubito.runtime.calibrating import recalibrated
 from dubito.runtime.file import load_model, save_model
 from dubito.runtime.labelled import Counting
 
@@ -451,7 +452,7 @@ def calibrate(
     dataset = read_dataset(data, reading, schema=model.schema)
     rows = labelling.rows(dataset, model.target, model.counting)
     sample, _ = model.labelled(*rows, whole=not drop_unlabelled)
-    model = model.recalibrated(sample, keeps_rate=has_stated_rate(model), add=add)
+    model = recalibrated(model, sample, keeps_rate=has_stated_rate(model), add=add)
     save_model(model, output)
     which = "these and the earlier" if add else "these"
     tell(f"Scores on {model.held_out_rows:,} of {which} rows, once calibrated:", quiet)

@@ -18,13 +18,13 @@ from dubito.data.table import TableSchema
 from dubito.data.tensors import NamedSchema
 from dubito.errors import InputError
 from dubito.export.c_text import TEXT, Reading, quoted, strings
-from dubito.export.graph import finished, traced_answers
+from dubito.export.graph import traced_answers
 from dubito.export.kernels import Term, c_type
 from dubito.export.operators import HELPERS, Translation, typed
 from dubito.predictive.classification import Classification
 from dubito.predictive.policy import Policy
 from dubito.runtime.model import Model
-from dubito.tracing import Graph, declared
+from dubito.tracing import Graph, declared, finished
 
 _MOST_WEIGHTS = 2_000_000  # of a network on images or tensors, as bytes of its graph over four
 _MOST_STACK = 4 * 2**20  # bytes. A thread usually has twice as much
@@ -133,7 +133,7 @@ class CModel:
 
     @classmethod
     def of(cls, model: Model, policy: Policy, stem: str = "model") -> Self:
-        """For the files `stem`.c and `stem`.h."""
+        """The model under this policy, as the files `stem`.c and `stem`.h."""
         _check_covered(model)
         (prefix,), table = _identifiers([stem], "model"), model.full_schema
         cells, content, outputs = _traced(model, policy)
@@ -243,7 +243,7 @@ def _traced(model: Model, policy: Policy) -> tuple[Term, bytes, dict[str, Any]]:
 
 
 def _identifiers(names: Iterable[str], fallback: str) -> list[str]:
-    """Distinct, and in lower case, which spares them the macros of any header."""
+    """A distinct C identifier for each name. Lower case keeps it clear of headers' macros."""
     taken: dict[str, None] = {}
     for name in names:
         letters = unicodedata.normalize("NFKD", name).encode("ascii", "ignore").decode().lower()

@@ -136,7 +136,7 @@ class Reading(NamedTuple):
 
 
 def utf8(text: str) -> bytes:
-    """As C holds it. A zero would end it, so that is written as Java writes it."""
+    """Modified UTF-8, as in Java: NUL takes two bytes, since a zero would end a C string."""
     return text.encode(errors="surrogatepass").replace(b"\0", b"\xc0\x80")
 
 
@@ -146,7 +146,7 @@ def quoted(text: str) -> str:
 
 
 def strings(name: str, texts: Iterable[str]) -> str:
-    """The definition of an array of them."""
+    """The C definition of an array of strings."""
     return f"static {TEXT}const {name}[] = {{{', '.join(map(quoted, texts))}}};\n"
 
 
@@ -213,7 +213,7 @@ def _lookups(column: CategoryColumn, spellings: Mapping[str, int]) -> list[dict[
 
 
 def _form(text: str, *, loosely: bool = False) -> str:
-    """What `normalise` makes of it. A lone space stays one."""
+    """What the C function `normalise` makes of a text. A lone space stays one."""
     if text.isspace() and len(text) == 1:
         return " "
     letters = "".join(map(_loosest, spell(text))) if loosely else spell(text)

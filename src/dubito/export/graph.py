@@ -2,7 +2,6 @@
 
 import warnings
 from collections.abc import Mapping
-from functools import partial
 from typing import Any
 
 import numpy as np
@@ -16,7 +15,7 @@ from dubito.runtime.assessing import Scored, decided
 from dubito.runtime.model import Model
 from dubito.runtime.network import Pass
 from dubito.sessions import open_session
-from dubito.tracing import Graph, as_tensor, tensor_type
+from dubito.tracing import as_tensor
 
 _TOLERANCE = 1e-3  # of a column's size. Usually the two agree to 1e-6
 _THRESHOLDED = ("prediction", "label", "prediction_set", "novelty", "novelty_columns", "decision")
@@ -31,28 +30,19 @@ def traced_answers(model: Model, inputs: Encoded, policy: Policy) -> dict[str, A
     scored = Scored.of(detector, rows)
     summary, scores = scored.summary, scored.novelty_scores
     ranks = detector.ranks(scores, levels)
-    names = np.array([None]) if rows.table is None else detector.column_names(rows.table)
+    zeros = np.zeros_like(ranks[:, None], int)
     if rows.table is None:
-        places = np.zeros_like(ranks[:, None], int)
+        named = looked_up(zeros, np.array([None]))
     else:
-        worst = partial(detector.worst_places, rows.table, scored.measures)
-        none = np.zeros_like(ranks[:, None], int) + np.full(worst().shape[1], len(names) - 1)
-        places = where_needed(policy.unfamiliar(ranks), worst, none)
-    named = looked_up(places, names)
+        names = detector.column_names(rows.table)
+        worst = detector.worst_places(rows.table, scored.measures)
+        none = zeros + np.full(worst.shape[1], len(names) - 1)
+        named = looked_up(where_needed(policy.unfamiliar(ranks), lambda: worst, none), names)
     novelty = {"novelty_score": scores, "novelty": ranks, "novelty_columns": named}
     # `expected_answers` gives the same warnings.
     with warnings.catch_warnings(action="ignore", category=DubitoWarning):
         answers = decided(model.task, summary, novelty, policy, levels)
     return answers | ({"probabilities": summary.probabilities} if model.target.labels else {})
-
-
-def finished(
-    graph: Graph, answers: Mapping[str, Any], metadata: Mapping[str, str] | None = None
-) -> bytes:
-    """The graph with these traced `answers` as its outputs."""
-    for name, value in answers.items():
-        graph.output(name, value.name, ["row", *value.shape[1:]], tensor_type(value.dtype))
-    return graph.serialise(metadata)
 
 
 def expected_answers(model: Model, inputs: Encoded, policy: Policy) -> dict[str, Array]:

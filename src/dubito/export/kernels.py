@@ -25,13 +25,13 @@ _SHARED_FROM = 256  # cells, from which a variable's memory is used again
 
 
 def c_type(dtype: Any) -> str:
-    """A truth value is 0 or 1, and a text is its number."""
+    """The C type for a NumPy one. A truth value is 0 or 1, and a text is its number."""
     dtype = np.dtype(dtype)
     return "int32_t" if dtype.kind in "bO" else C_TYPES[dtype.str[1:]]
 
 
 def literal(value: Any) -> str:
-    """A NumPy scalar, exactly."""
+    """The exact C literal of a NumPy scalar."""
     if value.dtype.kind != "f":
         return str(int(value))
     if not np.isfinite(value):
@@ -57,7 +57,7 @@ class Term:
 
     @classmethod
     def of(cls, variable: str | None, cells: Array, dtype: Any) -> Self:
-        """That needs no arithmetic."""
+        """A term that only reads these cells."""
         return cls("@", (Operand(variable, cells),), np.dtype(dtype))
 
     @property
@@ -95,7 +95,7 @@ class Function:
         self._statements.append((None, text))
 
     def variable(self, shape: Sequence[int], dtype: Any, order: Sequence[int] = ()) -> Term:
-        """A new one, whose axes lie in memory in this `order`."""
+        """A new variable, whose axes lie in memory in this `order`."""
         name, order = f"v{len(self._variables)}", list(order or range(len(shape)))
         self._variables[name] = c_type(dtype), math.prod(shape)
         cells = np.arange(math.prod(shape)).reshape([shape[axis] for axis in order])
@@ -114,7 +114,7 @@ class Function:
         return Term(expression.format(*(x.expression for x in parts)), operands, np.dtype(dtype))
 
     def stored(self, term: Term) -> Term:
-        """Computed now, unless that takes no arithmetic. It keeps its operands' layout."""
+        """The term computed into a variable of its operands' layout, if it has any arithmetic."""
         if term.expression == "@":
             return term
         strides = (_strides(cells) for variable, cells in term.operands if variable)
@@ -133,7 +133,7 @@ class Function:
     def reduced(
         self, term: Term, axes: Sequence[int], step: str, start: float, *, skips: bool = False
     ) -> Term:
-        """Without these `axes`. `step` updates {0}, which begins as `start`, with a cell {1}."""
+        """Reduced over `axes`. `step` updates {0}, which begins as `start`, with a cell {1}."""
         kept = [axis for axis in range(len(term.shape)) if axis not in axes]
         result = self.variable([term.shape[axis] for axis in kept], term.dtype)
         self.assign(result, Term.of(None, np.array(start).astype(term.dtype), term.dtype))

@@ -12,11 +12,11 @@ import numpy as np
 from dubito.atomic import check_writable, write_atomically
 from dubito.data.tensor_rows import row_shapes
 from dubito.errors import InputError, warn
-from dubito.export.graph import check_onnx, expected_answers, finished, traced_answers
+from dubito.export.graph import check_onnx, expected_answers, traced_answers
 from dubito.predictive.policy import Policy
 from dubito.runtime.migrations import cleaned
 from dubito.runtime.model import Model
-from dubito.tracing import INNER, Graph, declared
+from dubito.tracing import INNER, Graph, declared, finished
 
 
 def export_onnx(model: Model, path: str | os.PathLike[str], policy: Policy) -> None:

@@ -36,7 +36,9 @@ from dubito.fit.trials import SEARCH_TIME, Trained
 from dubito.fit.workers import choose_device, cluster, on_every_core, torch_settings, usable_cores
 from dubito.nn.freezing import freeze
 from dubito.progress import Progress
-from dubito.runtime.model import HeldOut, Model
+from dubito.runtime.calibrating import assemble
+from dubito.runtime.labelled import HeldOut
+from dubito.runtime.model import Model
 from dubito.runtime.record import FitRecord
 
 Method = Callable[[Problem, Run], Trained]
@@ -186,7 +188,7 @@ def finish(trained: Trained, run: Run) -> Fit:
         notes=(*data.notes, *run.notes),
         **trained.record,
     )
-    model = Model.assemble(
+    model = assemble(
         data,
         # A student has a draw for each fold, unless it has no tail.
         replace(frozen, members=min(problem.members, len(frozen.component_weights))),

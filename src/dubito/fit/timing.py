@@ -16,8 +16,10 @@ from dubito.fit.run import Run
 from dubito.fit.workers import torch_settings
 from dubito.nn.freezing import freeze
 from dubito.nn.inputs import default_device
+from dubito.runtime.calibrating import assemble
+from dubito.runtime.labelled import HeldOut
 from dubito.runtime.latency import STOPWATCH
-from dubito.runtime.model import HeldOut, Model
+from dubito.runtime.model import Model
 from dubito.runtime.record import FitRecord
 
 _MODELS_TIMED, _ROUNDS, _MOCK_ROWS = 4, 7, 300
@@ -57,7 +59,7 @@ def untrained_model(architecture: Architecture, problem: Problem) -> Model:
         network, generator = copy.deepcopy(network).cpu(), torch.Generator().manual_seed(0)
         frozen = freeze(network, problem.recipe.draws, generator, data.inputs)
     with warnings.catch_warnings(action="ignore", category=DubitoWarning):
-        return Model.assemble(
+        return assemble(
             few,
             frozen,
             architecture=architecture,

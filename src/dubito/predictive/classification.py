@@ -3,7 +3,7 @@
 import math
 from dataclasses import dataclass, replace
 from functools import cached_property, reduce
-from itertools import zip_longest
+from itertools import compress, zip_longest
 from typing import NamedTuple, Self
 
 import numpy as np
@@ -18,6 +18,9 @@ from dubito.predictive.conformal import (
     bands_of,
     bands_within,
     least_confidence,
+    level_thresholds,
+    rows_available,
+    rows_needed,
 )
 from dubito.predictive.mixture import (
     TINY,
@@ -26,17 +29,8 @@ from dubito.predictive.mixture import (
     Components,
     fit_temperature_and_shifts,
 )
-from dubito.predictive.ordinal import without_holes
-from dubito.predictive.policy import (
-    CostMatrix,
-    Policy,
-    class_number,
-    cost_matrix,
-    rows_available,
-    rows_needed,
-)
-from dubito.predictive.subgroups import level_thresholds
-from dubito.predictive.task import Acceptance, Answers, Task
+from dubito.predictive.policy import CostMatrix, Policy, class_number, cost_matrix
+from dubito.predictive.task import Acceptance, AnsweredRows, Answers, Scores, Task
 
 _CLOSE = 0.5  # the second label's probability over the first's, from which a person should look
 _ANY_LABEL = 1000.0  # a threshold above the nonconformity of even an impossible label
@@ -80,14 +74,29 @@ def plausibility(probabilities: Floats, grades: Ints | None = None) -> Floats:
     that, where adding it to the sets afterwards would cover more than was asked.
     With `grades`, a label is at least as plausible as the lesser of any two on either side of it.
     """
-    own = np.where(_is_likeliest(probabilities), 1.0, probabilities)
+    is_likeliest = probabilities.argmax(axis=1)[:, None] == np.arange(probabilities.shape[1])
+    own = np.where(is_likeliest, 1.0, probabilities)
     return own if grades is None else without_holes(own, grades)
+
+
+def without_holes(values: Floats, grades: Ints) -> Floats:
+    """[row, class] each raised to the lesser of the highest below its grade and the highest above.
+
+    The classes that reach any threshold are then a run of grades. The running maxima double their
+    reach in each step, which keeps the export's graph short.
+    """
+    order = np.argsort(grades)
+    places, below, above = np.argsort(order), values, values
+    for step in 2 ** np.arange((len(order) - 1).bit_length()):
+        below = np.maximum(below, below[:, order.take(places - step, mode="clip")])
+        above = np.maximum(above, above[:, order.take(places + step, mode="clip")])
+    return np.minimum(below, above)
 
 
 def is_close_call(probabilities: Floats) -> Bools:
     """[row] whether the second label is at least half as likely as the first."""
-    second = np.where(_is_likeliest(probabilities), 0.0, probabilities).max(axis=1)
-    is_close: Bools = second >= _CLOSE * probabilities.max(axis=1)
+    is_rival = probabilities >= _CLOSE * probabilities.max(axis=1, keepdims=True)
+    is_close: Bools = is_rival.sum(axis=1) > 1
     return is_close
 
 
@@ -156,7 +165,7 @@ class HeldOutLabels:
         return found if earlier is None else found._with_counts_of(earlier)
 
     def _with_counts_of(self, earlier: Self) -> Self:
-        """AUROC becomes the mean of the two, by their rows."""
+        """With the `earlier` counts added. AUROC becomes the mean of the two, weighted by rows."""
         count, unreached = self.count + earlier.count, (0, len(earlier.rows) - len(self.rows))
         both = np.array([self.auroc, earlier.auroc])
         mean = np.array([self.count, earlier.count]) @ both / count
@@ -172,7 +181,7 @@ class HeldOutLabels:
             auroc=np.where(both.min(axis=0) < 0, both.max(axis=0), mean),
         )
 
-    def scores_about(self, positive: int) -> dict[str, float]:
+    def scores_about(self, positive: int) -> Scores:
         """F1 and AUROC of one class, as far as they are defined."""
         rows, given, found = self.outcomes[:, positive].tolist()
         scores = {"f1": 2 * found / max(rows + given, 1), "auroc": float(self.auroc[positive])}
@@ -200,7 +209,7 @@ class Classification(Task[ClassSummary]):
 
     @cached_property
     def default_costs(self) -> CostMatrix | None:
-        """Those of a policy that states none."""
+        """The costs of a policy that states none: the distance between grades, if there are any."""
         return _default_costs(self.classes, self.grades)
 
     @cached_property
@@ -240,9 +249,10 @@ class Classification(Task[ClassSummary]):
         *,
         add: bool = False,
     ) -> Self:
-        rows, earlier = (summary.probabilities, targets.astype(np.int64)), self.held_out
-        held_out = HeldOutLabels.of(*rows, design, coverage, self.grades, earlier if add else None)
-        scores = [nonconformity(*rows, self.grades)]
+        probabilities, labels = summary.probabilities, targets.astype(np.int64)
+        earlier = self.held_out if add else None
+        held_out = HeldOutLabels.of(probabilities, labels, design, coverage, self.grades, earlier)
+        scores = [nonconformity(probabilities, labels, self.grades)]
         by_level = level_thresholds(scores, design, [1 - coverage], self.by_level if add else ())
         return replace(self, held_out=held_out, by_level=by_level)
 
@@ -275,12 +285,12 @@ class Classification(Task[ClassSummary]):
         return Answers(columns, doubtful)
 
     def spelled_out(self, columns: dict[str, Array]) -> dict[str, Array]:
-        sets = columns["prediction_set"]
-        tuples = self._lone_labels[sets.argmax(axis=1)]
-        if np.count_nonzero(sets) > len(sets):
-            several = sets.sum(axis=1) > 1
-            tuples[several] = _as_tuples(sets[several][:, self.order], self.classes[self.order])
-        return columns | {"prediction_set": tuples}
+        # Rows share few distinct sets, so the tuple of each is built once, from its mask as bytes.
+        sets = columns["prediction_set"].take(self.order, axis=1)
+        masks = sets.view(f"V{self.outputs}").ravel().tolist()
+        labels = self.classes[self.order].tolist()
+        tuples = {mask: tuple(compress(labels, mask)) for mask in set(masks)}
+        return columns | {"prediction_set": np.fromiter(map(tuples.get, masks), object)}
 
     def probability_columns(self, summary: ClassSummary) -> dict[str, Array]:
         return {f"p_{label}": summary.probabilities[:, i] for i, label in enumerate(self.classes)}
@@ -310,29 +320,21 @@ class Classification(Task[ClassSummary]):
                 sentence += f", and {cost:.3g} with referrals"
         return Acceptance(sentence + ".")
 
-    def scores(
-        self,
-        summary: ClassSummary,
-        targets: Array,
-        weights: Floats,
-        policy: Policy,
-        novelty: Floats,
-        positive: object,
-        subgroups: Ints | None = None,
-    ) -> dict[str, float]:
+    def scores(self, rows: AnsweredRows[ClassSummary], policy: Policy, positive: object) -> Scores:
         from dubito import metrics  # SciPy and scikit-learn: not needed to predict
 
-        probabilities, positive_class = summary.probabilities, None
+        probabilities, targets, weights = rows.summary.probabilities, rows.targets, rows.weights
+        positive_class = None
         if positive is not None:
             positive_class = class_number(positive, self.classes, "The positive label")
-        choice, sets, doubtful = self._judge(probabilities, policy, subgroups)
+        choice, sets, doubtful = self._judge(probabilities, policy, rows.levels)
         wrong = choice.labels != targets
         decided = choice.labels[:, None] == np.arange(self.outputs)  # [row, class]
-        accepted = ~doubtful & ~policy.unfamiliar(novelty)
+        accepted = ~doubtful & ~policy.unfamiliar(rows.novelty)
 
-        def mean(values: Array, rows: Bools | slice = slice(None)) -> float:
-            own = weights[rows]
-            return float(own @ values[rows] / own.sum()) if len(own) else math.nan
+        def mean(values: Array, among: Bools | slice = slice(None)) -> float:
+            own = weights[among]
+            return float(own @ values[among] / own.sum()) if len(own) else math.nan
 
         scores = {
             "accuracy": mean(~wrong),
@@ -360,7 +362,7 @@ class Classification(Task[ClassSummary]):
             }
         return {name: score for name, score in scores.items() if not math.isnan(score)}
 
-    def shift_scores(self, ordinary: ClassSummary, shifted: ClassSummary) -> dict[str, float]:
+    def shift_scores(self, ordinary: ClassSummary, shifted: ClassSummary) -> Scores:
         from dubito.metrics import delta_certainty
 
         return {"delta_certainty": delta_certainty(ordinary.probabilities, shifted.probabilities)}
@@ -375,19 +377,14 @@ class Classification(Task[ClassSummary]):
         if subgroups is not None:
             own = self.by_level[0].bars(1 - policy.coverage, subgroups).clip(0, _ANY_LABEL)
             bars = np.minimum(np.exp(-own)[:, None], bars if policy.per_class else 1.0)
-        choice, sets = (
-            choose(probabilities, policy),
-            plausibility(probabilities, self.grades) >= bars,
-        )
+        sets = plausibility(probabilities, self.grades) >= bars
         if policy.per_class and self.grades is not None:  # unequal thresholds can open a hole
             sets = without_holes(sets.astype(np.float64), self.grades) > 0
+        choice = choose(probabilities, policy)
         doubtful = _doubtful(choice, probabilities, policy)
-        return choice, sets, doubtful | (choice.confidence < least) if least else doubtful
-
-    @cached_property
-    def _lone_labels(self) -> Array:
-        """[class] each label as a set of its own."""
-        return np.fromiter(zip(self.classes.tolist()), dtype=object)
+        if least:
+            doubtful = doubtful | (choice.confidence < least)
+        return choice, sets, doubtful
 
     def _set_thresholds(self, policy: Policy) -> Floats:
         """[class], or [1] for all: the plausibility that puts a label in a set."""
@@ -396,10 +393,8 @@ class Classification(Task[ClassSummary]):
         (*by_class, overall), misses = self.tallies.sets, 1 - policy.coverage
         bars = [pool.bar(misses) for pool in (by_class if policy.per_class else [overall])]
         if short := [i for i, bar in enumerate(bars) if math.isinf(bar)]:
-            lack, which = (
-                f", and there are {rows_available(overall.rows, self.held_out_rows)}",
-                "all",
-            )
+            available = rows_available(overall.rows, self.held_out_rows)
+            lack, which = f", and there are {available}", "all"
             if policy.per_class:
                 lack, which = f" of each class; {self.classes[short].tolist()} have fewer", "those"
             warn(
@@ -417,11 +412,11 @@ class Classification(Task[ClassSummary]):
             return _Decided(held.floors, held.rows, held.wrong, np.zeros(len(held.rows), bool))
         choice, rows = choose(held.probabilities, policy), held.labels.sum(axis=1)
         wrong = rows - held.labels[np.arange(len(rows)), choice.labels]
-        return _Decided(
-            choice.confidence, rows, wrong, _doubtful(choice, held.probabilities, policy)
-        )
+        is_referred = _doubtful(choice, held.probabilities, policy)
+        return _Decided(choice.confidence, rows, wrong, is_referred)
 
     def _least_confidence(self, policy: Policy) -> float:
+        """The confidence above which errors keep to `max_error`; infinite if there is none."""
         if policy.max_error is None:
             return 0.0
         if (least := self._last_limit.get(policy)) is None:
@@ -454,7 +449,7 @@ def _default_costs(classes: Array, grades: Ints | None) -> CostMatrix | None:
 
 
 def _doubtful(choice: Choice, probabilities: Floats, policy: Policy) -> Bools:
-    """Where a referral is cheaper (Chow's rule). With no price and no limit, at a close call."""
+    """[row] whether a referral is cheaper (Chow's rule) or, by default, the call is close."""
     if policy.refer_cost is not None and choice.expected_cost is not None:
         return choice.expected_cost > policy.refer_cost
     if policy.max_error is None:
@@ -462,22 +457,8 @@ def _doubtful(choice: Choice, probabilities: Floats, policy: Policy) -> Bools:
     return np.zeros_like(choice.confidence, bool)
 
 
-def _as_tuples(sets: Bools, classes: Array) -> Array:
-    """[row] a tuple of labels. Rows share few distinct sets, so each is built once."""
-    packed = np.ascontiguousarray(np.packbits(sets, axis=1))
-    keys = packed.view(f"V{packed.shape[1]}").ravel()
-    _, first, which = np.unique(keys, return_index=True, return_inverse=True)
-    tuples = (tuple(classes[sets[row]].tolist()) for row in first)
-    return np.fromiter(tuples, dtype=object, count=len(first))[which]
-
-
-def _is_likeliest(probabilities: Floats) -> Bools:
-    is_likeliest: Bools = probabilities.argmax(axis=1)[:, None] == np.arange(probabilities.shape[1])
-    return is_likeliest
-
-
 def _floors(bands: Ints, confidence: Floats) -> Floats:
-    """[band] half-way to the band below, so that no row lies on one."""
+    """[band] where each starts: half-way from the band below, so that it is no row's value."""
     ordered, starts = np.sort(confidence), np.bincount(bands).cumsum()[:-1]
     return np.append(0.0, (ordered[starts - 1] + ordered[starts]) / 2)
 

@@ -5,13 +5,15 @@ that are alike.
 """
 
 import math
-from dataclasses import dataclass, field
+from collections.abc import Sequence
+from dataclasses import dataclass, field, replace
 from functools import cached_property, lru_cache
+from itertools import zip_longest
 from typing import Self
 
 import numpy as np
 
-from dubito.arrays import Array, Floats, Ints
+from dubito.arrays import Array, Floats, Ints, looked_up
 
 FEWEST_ROWS = 20
 """Enough to have statistics of their own, as a band, a cluster or a subgroup does."""
@@ -27,6 +29,8 @@ _USUAL_SHARES = (0.001, 0.002, 0.005, 0.01, 0.02, 0.025, 0.05, 0.1, 0.15, 0.2, 0
 _ROWS_PER_STEP = 4  # between two other thresholds
 _MOST_STEPS = 200  # in a sequence of thresholds or bands
 _STARTS = 5  # of sequences of binomial tests
+_ROUNDS = 4  # of fitting each column's shifts in turn
+_BEYOND_ALL = 1e6  # stands for an infinite threshold, since scores are logarithms
 
 
 @dataclass(frozen=True)
@@ -44,17 +48,18 @@ class Design:
 
     @classmethod
     def simple(cls, rows: int) -> Self:
-        """Of independent rows that weigh alike."""
+        """The design of independent rows of equal weight."""
         return cls(np.ones(rows), np.arange(rows), np.arange(rows))
 
     def take(self, rows: Array | slice) -> Self:
-        """Of the rows at these positions."""
+        """The design of the rows at these positions."""
         levels = None if self.levels is None else self.levels[rows]
-        taken = self.weights[rows], self.groups[rows], self.copies[rows], levels
-        return type(self)(*taken, self.level_count)
+        return type(self)(
+            self.weights[rows], self.groups[rows], self.copies[rows], levels, self.level_count
+        )
 
     def standard_error(self, values: Floats) -> float:
-        """Of the weighted mean of `values` [row]."""
+        """The cluster-robust standard error of the weighted mean of `values` [row]."""
         shares, groups = self.weights / self.weights.sum(), len(np.unique(self.groups))
         totals = np.bincount(self.groups, shares * (values - shares @ values))
         return float(np.sqrt(totals @ totals * groups / max(groups - 1, 1)))
@@ -110,6 +115,80 @@ class Thresholds:
         return float(self.bars[step - 1]) if step else math.inf
 
 
+@dataclass(frozen=True)
+class LevelThresholds:
+    """Thresholds of one nonconformity score that hold within each subgroup, or *level*.
+
+    Each level has thresholds from its own rows, and a row takes the highest of its levels' (Barber,
+    Candès, Ramdas and Tibshirani, 2021). With several columns, that alone would cover too much: one
+    hard region raises the threshold of both sexes, and so of every easy region. So the scores are
+    first shifted by a sum of one term for each level, fitted to the quantile that is asked for
+    (Jung, Noarov, Ramalingam and Roth, 2023). After that the levels' thresholds nearly agree.
+    """
+
+    shifts: Floats  # [level]
+    own: tuple[Thresholds, ...]  # [level] of its rows' scores, less all their shifts
+
+    @classmethod
+    def of(cls, scores: Floats, design: Design, share: float, earlier: Self | None = None) -> Self:
+        """As `Thresholds.of`. `earlier` rows count too, and keep their shifts."""
+        assert design.levels is not None
+        shifts = _shifts(scores, design, share) if earlier is None else earlier.shifts
+        shifted = scores - shifts[design.levels].sum(axis=1)
+        return cls(shifts, within_levels(shifted, design, share, earlier.own if earlier else ()))
+
+    def bars(self, share: float, levels: Ints) -> Floats:
+        """[row] the threshold for `levels` [row, column]; huge if a level has too few rows."""
+        own = np.minimum([each.bar(share) for each in self.own], _BEYOND_ALL)
+        shifts = looked_up(levels, self.shifts).sum(axis=1)
+        bars: Floats = shifts + looked_up(levels, own).max(axis=1)
+        return bars
+
+
+def level_thresholds(
+    scores: Sequence[Floats],
+    design: Design,
+    shares: Sequence[float],
+    earlier: Sequence[LevelThresholds],
+) -> tuple[LevelThresholds, ...]:
+    """One for each of a task's `scores` [row] and its share of misses. Empty without subgroups."""
+    if design.levels is None:
+        return ()
+    each = zip_longest(scores, shares, earlier)
+    return tuple(LevelThresholds.of(new, design, share, known) for new, share, known in each)
+
+
+def within_levels(
+    scores: Floats, design: Design, share: float, earlier: Sequence[Thresholds] = ()
+) -> tuple[Thresholds, ...]:
+    """[level] thresholds from each level's own rows.
+
+    They are empty for level 0, of new values, and for a level so small that they would reveal rows.
+    """
+    if design.levels is None:
+        return ()
+    found = [Thresholds()]
+    for level in range(1, design.level_count):
+        own = (design.levels == level).any(axis=1)
+        known = earlier[level] if earlier else Thresholds()
+        has_enough = known.rows or own.sum() >= FEWEST_ROWS
+        found.append(
+            Thresholds.of(scores[own], design.take(own), share, known) if has_enough else known
+        )
+    return tuple(found)
+
+
+def _shifts(scores: Floats, design: Design, share: float) -> Floats:
+    """[level] a quantile regression on the levels, by coordinate descent. One column needs none."""
+    shifts, levels = np.zeros(design.level_count), design.levels
+    assert levels is not None
+    for column in [*levels.T] * _ROUNDS if levels.shape[1] > 1 else ():
+        residuals = scores - shifts[levels].sum(axis=1)
+        own = within_levels(residuals, replace(design, levels=column[:, None]), share)
+        shifts += np.nan_to_num([each.bar(share) for each in own], posinf=0)
+    return shifts
+
+
 @lru_cache  # each call of `assess` asks, and rounding to decimals is slow
 def allowed_misses(rows: int, coverage: float) -> int:
     """floor((rows + 1)(1 - coverage)): the threshold is this far in from the worst score.
@@ -119,10 +198,21 @@ def allowed_misses(rows: int, coverage: float) -> int:
     return min(math.floor(round((rows + 1) * (1 - coverage), 9)), rows)
 
 
+def rows_needed(share: float) -> int:
+    """The fewest held-out rows that a new row exceeds, all of them, at most `share` of the time."""
+    return math.ceil(round(1 / share, 9)) - 1
+
+
+def rows_available(effective: int, rows: int) -> str:
+    """How many held-out rows there are, for a warning that they are too few."""
+    if effective == rows:
+        return str(rows)
+    return f"{rows:,}, whose groups, copies or weights make them count as {effective}"
+
+
 def with_slack(scores: Floats) -> Floats:
     """Raised just enough that an export's rounding cannot put a tied score above them."""
-    raised: Floats = scores + FLOAT32_ERROR * np.maximum(np.abs(scores), 1)
-    return raised
+    return scores + FLOAT32_ERROR * np.maximum(np.abs(scores), 1)
 
 
 def _ranked(scores: Floats, design: Design, misses: Ints) -> tuple[Floats, Ints]:
@@ -171,6 +261,13 @@ def bands_within(pools: Ints, values: Floats) -> Ints:
     return np.unique(bands, return_inverse=True)[1]
 
 
+def bands_by_level(levels: Ints, values: Floats) -> tuple[Ints, Ints]:
+    """[row] bands of rows that share their `levels`, and [band, column] the commonest in each."""
+    bands = bands_within(np.unique(levels, axis=0, return_inverse=True)[1].ravel(), values)
+    parts = (levels[bands == band].T for band in range(bands.max() + 1))
+    return bands, np.array([[np.bincount(column).argmax() for column in own] for own in parts])
+
+
 def _band_totals(bands: Ints, values: Floats, weights: Floats) -> Floats:
     """[band, ...] of `values` [row, ...], with the weights scaled to a mean of 1."""
     totals = np.zeros((bands.max() + 1, *values.shape[1:]))
@@ -189,7 +286,7 @@ def band_counts(bands: Ints, is_counted: Floats, weights: Floats) -> Floats:
 
 
 def band_means(bands: Ints, values: Floats, weights: Floats) -> Floats:
-    """[band, ...] weighted."""
+    """[band, ...] the weighted mean of `values` [row, ...] in each band."""
     sizes = _band_totals(bands, np.ones(len(bands)), weights)
     return (_band_totals(bands, values, weights).T / sizes).T
 

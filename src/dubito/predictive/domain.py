@@ -6,6 +6,7 @@ of the target's, that the answer could have gained on the way from the training 
 falls back on the target's marginal distribution as that grows.
 """
 
+from collections.abc import Callable
 from dataclasses import dataclass, replace
 from typing import Self
 
@@ -14,7 +15,7 @@ import numpy as np
 from dubito.anonymity import SHARED_BY, SMALLEST_CLUSTER, blurred
 from dubito.arrays import Bools, Floats, Ints
 from dubito.data.encoded import FARTHEST, UNSEEN, Encoded, EncodedTable
-from dubito.predictive.familiar import Familiar
+from dubito.data.table import TableSchema
 from dubito.predictive.geometry import (
     MOST_AXES,
     Gaps,
@@ -26,10 +27,19 @@ from dubito.predictive.geometry import (
 )
 from dubito.predictive.mixture import EPSILON
 
+Locate = Callable[[EncodedTable], Floats]
+"""From rows to the network's answers [row, axis], as `Mixture.location` gives them."""
+
 _YEAR = 365.25  # days
 _ORDINARY_YEARS = 5  # before and after the training period
 _GAIN = 3.0  # on every squared distance; chosen on the gap splits of the UCI tables
 _LEAST_SLOPE = 0.1  # so that a wild value counts in a column that the network hardly uses
+
+# A column's effect is measured by moving it in a few rows.
+_MOVED_ROWS = 128
+_STEP = 0.05  # of its range
+_FEWEST_MOVES, _MOST_MOVES = 8, 128
+_MOVED_CELLS = 10_000_000  # over all the moves
 
 
 @dataclass(frozen=True)
@@ -95,6 +105,47 @@ class Calendar:
         years = self.years * np.maximum(self.first - numbers, numbers - self.last)
         absurdity = np.maximum(years - _ORDINARY_YEARS, 0)
         return replace(table, numbers=np.where(self.is_held & ~is_gap, absurdity, table.numbers))
+
+
+@dataclass(frozen=True)
+class Familiar:
+    """The columns of `always_familiar`, whose new values are expected, and their usual range."""
+
+    numbers: Bools  # [number]
+    codes: Bools  # [category]
+    low: Floats  # [number] float32; other numbers have no limit
+    high: Floats  # [number] float32
+
+    @classmethod
+    def fit(cls, table: EncodedTable, trained: Ints, schema: TableSchema | None) -> Self | None:
+        """From the rows that the network has `trained` on; None if there is no such column."""
+        if schema is None or not (names := schema.always_familiar):
+            return None
+        sources = table.layout.number_sources, table.layout.category_sources
+        numbers, codes = (np.array([name in names for name in part], bool) for part in sources)
+        # A date is held by the calendar, and the mean must stay in proportion to an exposure.
+        free = {column.name for column in schema.measured if column.kind in ("date", "exposure")}
+        is_held = numbers & np.array([name not in free for name in sources[0]], bool)
+        limits = np.outer([-FARTHEST, FARTHEST], np.ones(len(numbers))).astype(np.float32)
+        limits[:, is_held] = ends(np.sort(filled(table.numbers[:, is_held][trained]), axis=0))
+        return cls(numbers, codes, *limits)
+
+    def held(self, table: EncodedTable) -> EncodedTable:
+        """The rows with these numbers clipped to their range, since a wild one raises no alarm."""
+        if not self.numbers.any():
+            return table
+        # Not a clip, since runtimes differ in what a maximum makes of NaN.
+        numbers = np.where(table.numbers > self.high, self.high, table.numbers)
+        return replace(table, numbers=np.where(table.numbers < self.low, self.low, numbers))
+
+    def blanked(self, table: EncodedTable) -> EncodedTable:
+        """The rows with one value in each of these columns: the median, or the first level."""
+        if self.numbers.any():
+            table = replace(table, numbers=np.where(self.numbers, np.float32(0), table.numbers))
+        if self.codes.any():
+            table = replace(table, codes=np.where(self.codes, UNSEEN + 1, table.codes))
+            table = table.without_terms(np.r_[self.numbers, self.codes])
+        return table
 
 
 @dataclass(frozen=True)
@@ -179,19 +230,65 @@ class Domain:
         return self.calendar.held(inputs.table)
 
     def timeless(self, inputs: Encoded) -> EncodedTable | None:
-        """The rows as distances are to see them, if they are a table. Any exposure is ordinary."""
-        if (table := inputs.table) is None:
-            return None
-        if (exposure := table.layout.exposure) is not None:
-            is_other = np.arange(table.numbers.shape[1]) != exposure
-            table = replace(table, numbers=table.numbers * is_other)
-        return self.blanked(table if self.calendar is None else self.calendar.timeless(table)).table
+        """The rows as distances are to see them, if they are a table.
+
+        Ordinary dates, the exposure and the columns that are always familiar have one value each.
+        """
+        return None if inputs.table is None else self._timeless(inputs.table)
 
     def blanked(self, inputs: Encoded) -> Encoded:
         """The rows, all alike in the columns that are always familiar."""
         if self.familiar is None or inputs.table is None:
             return inputs
         return self.familiar.blanked(inputs.table)
+
+    def with_region(self, table: EncodedTable, locations: Locate, rng: np.random.Generator) -> Self:
+        """With the region of these training rows."""
+        slopes, swaps = self._effects(table, locations, rng)
+        return replace(self, region=Region.fit(self._timeless(table), slopes, swaps, rng))
+
+    def _timeless(self, table: EncodedTable) -> EncodedTable:
+        if (exposure := table.layout.exposure) is not None:
+            is_other = np.arange(table.numbers.shape[1]) != exposure
+            table = replace(table, numbers=table.numbers * is_other)
+        if self.calendar is not None:
+            table = self.calendar.timeless(table)
+        return table if self.familiar is None else self.familiar.blanked(table)
+
+    def _effects(
+        self, table: EncodedTable, locations: Locate, rng: np.random.Generator
+    ) -> tuple[Floats, Floats]:
+        """The `slopes` and `swaps` of `Region.fit`, from moving each column in some training rows.
+
+        A small step finds a rough function's slope, and a swap finds a jump between clusters. In a
+        wide table, columns move together and share their effect.
+        """
+        rows, donors = map(table.take, rng.integers(len(table), size=(2, _MOVED_ROWS)))
+        # A date's trend is one value to distances, and so it stays still.
+        still, swapped, values = (filled(self._timeless(x).numbers) for x in (rows, donors, table))
+        low, high = ends(np.sort(values, axis=0))
+        spans, width = span(low, high), len(low)
+        stepped = np.clip(still + _STEP * spans * rng.choice([-1, 1], still.shape), low, high)
+        stepped = np.where((low <= still) & (still <= high), stepped, still)
+        moves = np.stack([stepped, swapped]) - still
+        moves *= ~np.isnan(rows.numbers)  # [kind, row, number]
+
+        before = locations(rows)
+        affordable = _MOVED_CELLS // (_MOVED_ROWS * table.columns)
+        probe_of = np.arange(table.columns) % np.clip(affordable, _FEWEST_MOVES, _MOST_MOVES)
+        slopes, swaps = np.zeros(width), np.zeros(table.columns)
+        for moved in probe_of == np.unique(probe_of)[:, None]:
+            own = moves * moved[:width]
+            numbers = np.vstack(list(rows.numbers + own)).astype(np.float32)
+            codes = np.vstack([rows.codes, np.where(moved[width:], donors.codes, rows.codes)])
+            twice = rows.take(np.tile(np.arange(len(rows)), 2))
+            after = locations(replace(twice, numbers=numbers, codes=codes))
+            changes = ((after.reshape(2, *before.shape) - before) ** 2).sum(axis=2).mean(axis=1)
+            lengths = ((own / spans) ** 2).sum(axis=2).mean(axis=1)
+            steepest = np.divide(changes, lengths, out=np.zeros(2), where=lengths > 0).max()
+            slopes[moved[:width]] = np.sqrt(steepest)
+            swaps[moved] = np.sqrt(changes[1] / moved.sum())
+        return slopes / spans, swaps
 
 
 def _steps_seen(waves: Floats, steps: int) -> int:

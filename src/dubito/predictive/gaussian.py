@@ -10,7 +10,7 @@ import numpy as np
 
 from dubito.anonymity import shared_moments
 from dubito.arrays import Array, Floats, Ints, where_needed
-from dubito.predictive.mixture import EPSILON, Components, fallback, log_weighted_sum
+from dubito.predictive.mixture import EPSILON, Components, fallback, log_weighted_sum, weighted_std
 from dubito.predictive.value_task import LEVELS, ValueSummary, ValueTask, evenly_spread
 
 # Limits that keep every answer finite, however wild the network's outputs are.
@@ -169,7 +169,7 @@ class GaussianMixture:
 
     def disagreement(self) -> Floats:
         """Standard deviation of the components' means, in z."""
-        return np.sqrt(self.weights @ (self.means - self.weights @ self.means) ** 2)
+        return weighted_std(self.means, self.weights)
 
     def uncertainty(self) -> Floats:
         """Standard deviation of the components together, in z."""
@@ -222,7 +222,7 @@ class GaussianMixture:
     def _blended_moments(
         self, blend: _Blend, own_mean: Floats, noise: Floats, own_epistemic: Floats
     ) -> tuple[Floats, Floats, Floats]:
-        """From the components' own. All variance beyond their noise is epistemic."""
+        """The mean and two stds after the fallback, all of whose added variance is epistemic."""
         (first, second, third), marginal, unit = blend.shares, blend.marginal, self.transform.unit
         wider = blend.center[None], blend.wider[None], np.ones(1)
         wider_mean, wider_std, _ = self.transform.moments(*wider)
@@ -303,20 +303,20 @@ class Regression(ValueTask):
         return self.transform.inverse(parameters[:, 0] + spreads * parameters[:, 1])
 
     def standardised(self, summary: ValueSummary, targets: Array) -> Floats:
-        errors: Floats = (targets - summary.mean) / summary.std
-        return errors
+        return (targets - summary.mean) / summary.std
 
     def _half_width(self, coverage: float, subgroups: Ints | None) -> float | Floats:
-        """Of an interval, in spreads.
+        """Half the width of an interval, in units of the row's spread.
 
         With too few rows the guarantee would need an infinite one. The largest residual is then
         extended as a Gaussian tail would be.
         """
-        (residuals,), quantile = self.held_out.tails, NormalDist().inv_cdf
+        (residuals,) = self.held_out.tails
         if math.isfinite(bar := residuals.bar(1 - coverage)):
             if subgroups is not None:
                 return np.exp(self.level_bars(0, 1 - coverage, subgroups))
             return math.exp(bar)
+        quantile = NormalDist().inv_cdf
         expected = -quantile(0.5 / (residuals.rows + 1))  # of the largest residual
         return -quantile((1 - coverage) / 2) * max(math.exp(residuals.bars[0]) / expected, 1.0)
 
@@ -340,6 +340,5 @@ def _sinh_moments(mean: Floats, std: Floats) -> tuple[Floats, Floats]:
 
 
 def _clamped(values: Floats, limit: float = _LARGEST) -> Floats:
-    """Within the `limit` either way."""
-    clamped: Floats = np.clip(values, -limit, limit)
-    return clamped
+    """Clipped to the range from -limit to limit."""
+    return values.clip(-limit, limit)

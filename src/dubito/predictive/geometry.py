@@ -25,8 +25,7 @@ _LOCAL_AXES = 8  # of a cluster's covariance
 
 def filled(numbers: Floats) -> Floats:
     """Missing cells become the median, which is 0."""
-    values: Floats = np.where(np.isnan(numbers), 0, numbers)
-    return values
+    return np.where(np.isnan(numbers), 0, numbers)
 
 
 def ends(ordered: Floats) -> tuple[Floats, Floats]:
@@ -62,7 +61,7 @@ class Gaps:
 
     @classmethod
     def find(cls, ordered: Floats, low: Floats, high: Floats) -> Self:
-        """The wide ones between the ends of each sorted column of `ordered` [row, number]."""
+        """The wide gaps between the ends of each sorted column of `ordered` [row, number]."""
         inside = np.clip(ordered, low, high)
         rows, columns = np.nonzero(np.diff(inside, axis=0) > _WIDE_GAP * span(low, high))
         # The edges move inwards onto a grid, so that they are not the values of single rows.
@@ -77,8 +76,7 @@ class Gaps:
         Near an edge that is the distance from it, and in the middle a quarter of the width.
         """
         past = numbers[:, self.columns] - self.starts
-        depths: Floats = np.maximum(past - past * past / (self.stops - self.starts), 0)
-        return depths
+        return np.maximum(past - past * past / (self.stops - self.starts), 0)
 
 
 class Affine(NamedTuple):
@@ -124,9 +122,8 @@ class Whitening:
         centered = points @ basis.astype(points.dtype) - mean @ basis
         covariance = centered.T @ centered / rows
         # Few rows underestimate the smallest variances, so they get a larger ridge.
-        ridge = (
-            0.003 + 0.3 * len(covariance) / (ridge_rows or rows)
-        ) * covariance.diagonal().mean() + 1e-8
+        share = 0.003 + 0.3 * len(covariance) / (ridge_rows or rows)
+        ridge = share * covariance.diagonal().mean() + 1e-8
         if slack is not None:
             covariance += (slack @ basis).T @ (slack @ basis)
         variances, axes = np.linalg.eigh(covariance)
@@ -157,23 +154,20 @@ class Prototypes:
         centers, precisions, slack, costs = (np.array(part) for part in zip(*shapes, strict=True))
         return cls(centers, precisions, slack, costs - costs.min())
 
-    def distances(self, points: Floats) -> Floats:
-        """[row, prototype] squared local Mahalanobis distance plus the prototype's cost."""
-        lengths = (points * points).sum(axis=1, keepdims=True)
-        return self.distances_from(lengths, *(affine(points) for affine in self.maps))
+    def distances(self, lengths: Floats, across: Floats, along: Floats) -> Floats:
+        """[row, prototype] squared local Mahalanobis distance plus the prototype's cost.
 
-    def distances_from(self, lengths: Floats, across: Floats, along: Floats) -> Floats:
-        """The same, from the points' squared `lengths` [row, 1] and their two `maps`."""
+        It takes the whitened points' squared `lengths` [row, 1], and their images under `maps`.
+        """
         count, local, _ = self.slack.shape
         squared = self.precisions * lengths + across
         if local:
             squared -= (along * along).reshape(-1, local, count).sum(axis=1)
-        distances: Floats = np.maximum(squared, 0) + self.costs
-        return distances
+        return np.maximum(squared, 0) + self.costs
 
     @cached_property
     def maps(self) -> tuple[Affine, Affine]:
-        """To the spheres' linear terms [prototype], and along [local axis * prototype]."""
+        """Two maps of a point: to the linear term of each sphere, and onto each local axis."""
         squares = self.precisions * (self.centers**2).sum(axis=1)
         offsets = np.einsum("pla,pa->lp", self.slack, self.centers).ravel()
         axes = self.slack.transpose(2, 1, 0).reshape(self.centers.shape[1], -1)

@@ -25,9 +25,9 @@ from dubito.predictive.mixture import (
     Components,
     fit_shifts,
     fit_temperature_and_shifts,
+    weighted_std,
 )
-from dubito.predictive.ranks import RankedTask
-from dubito.predictive.value_task import LEVELS, Bounds, ValueSummary, atoms_of
+from dubito.predictive.value_task import LEVELS, Bounds, RankedTask, ValueSummary, atoms_of
 
 LOG_SCALE_RANGE = (-3.5, 4.0)
 """A narrower scale would only put all the weight on the nearest bin, with a steep gradient."""
@@ -69,10 +69,8 @@ class Bins:
         """From targets that vary, and that lie within the `bounds`."""
         is_whole = bool((y == np.round(y)).all() and np.abs(y).max() < _LARGEST_WHOLE)
         half, atoms = 0.5 * is_whole, atoms_of(y)
-        low, high = (
-            open_end if end is None else end
-            for end, open_end in zip(bounds, (-np.inf, np.inf), strict=True)
-        )
+        low = -np.inf if bounds[0] is None else bounds[0]
+        high = np.inf if bounds[1] is None else bounds[1]
         if is_whole:
             low, high = np.ceil(low) - half, np.floor(high) + half
         rest = np.sort(y[~np.isin(y, atoms)])
@@ -156,8 +154,7 @@ class Bins:
     def _depths(self, y: Floats, k: Ints) -> Floats:
         """How far each value lies from the anchor of bin `k`, in that bin's widths."""
         widths = np.where(self._widths > 0, self._widths, 1)[k]
-        depths: Floats = self._shapes.signs[k] * (y - self._shapes.anchors[k]) / widths
-        return depths
+        return self._shapes.signs[k] * (y - self._shapes.anchors[k]) / widths
 
     @cached_property
     def _widths(self) -> Floats:
@@ -196,7 +193,7 @@ class HistogramMixture:
         return self.categorical.probabilities
 
     def tempered(self, temperature: float) -> Self:
-        """Towards the bins' shares. A narrow component's scale is multiplied by `temperature`."""
+        """Pulled towards the bins' shares: `temperature` multiplies a narrow component's scale."""
         return replace(self, categorical=self.categorical.tempered(temperature**2))
 
     def log_likelihood(self, targets: Array) -> Floats:
@@ -223,11 +220,8 @@ class HistogramMixture:
 
     def disagreement(self) -> Floats:
         """Standard deviation of the components' mean scores."""
-        weights, means = (
-            self.categorical.weights,
-            self.categorical.component_means(self.bins.scores),
-        )
-        return np.sqrt(weights @ (means - weights @ means) ** 2)
+        means = self.categorical.component_means(self.bins.scores)
+        return weighted_std(means, self.categorical.weights)
 
     def uncertainty(self) -> Floats:
         """Standard deviation of the score."""
@@ -305,7 +299,6 @@ class HistogramRegression(RankedTask):
         return self._shifted(fit_shifts(*rows, prior_variance=1 / _PSEUDO_COUNT))
 
     def recalibrated(self, components: Components, targets: Array, weights: Floats) -> Self:
-        self.check_bounds(targets)
         raw = self.with_temperature(1.0).mixture(components).categorical
         squared, shifts = fit_temperature_and_shifts(raw, self.bins.locate(targets), weights)
         return self.with_temperature(math.sqrt(squared))._shifted(shifts)
@@ -344,14 +337,14 @@ class HistogramRegression(RankedTask):
 
 
 def _located(edges: Floats, y: Floats) -> Ints:
-    """A bin holds its lower edge, unless that is an atom."""
+    """[row] each value's bin. A bin includes its lower edge, unless that is an atom."""
     right = np.searchsorted(edges[1:-1], y, side="right")
     positions: Ints = right - ((right > 0) & (y == edges[right - 1]))
     return positions
 
 
 def _cuts(ordered: Floats, fixed: Floats, is_whole: bool) -> Floats:
-    """Among the `ordered` values. Each leaves enough rows on both sides, up to the next edge."""
+    """Edges to add to the `fixed` ones, such that each bin gets enough `ordered` values."""
     rows, normal, few = len(ordered), NormalDist(), SMALLEST_CLUSTER
     if rows < 2 * few:
         return np.empty(0)

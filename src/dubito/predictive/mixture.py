@@ -101,7 +101,7 @@ def kept_by_classes(remoteness: Floats) -> Floats:
 
 
 class _Softmax(NamedTuple):
-    """Each class against the likeliest of its component."""
+    """The parts of a softmax. The odds are against each component's likeliest class."""
 
     log_odds: Floats  # [class, component, row]
     odds: Floats  # [class, component, row]
@@ -146,8 +146,7 @@ class ClassMixture:
 
     def location(self) -> Floats:
         """The probabilities, over the standard deviation of a one-hot label."""
-        location: Floats = self.mixed.T / np.sqrt(1 - self._base_rates @ self._base_rates)
-        return location
+        return self.mixed.T / np.sqrt(1 - self._base_rates @ self._base_rates)
 
     def disagreement(self) -> Floats:
         """The root of the mutual information, which grows like a standard deviation."""
@@ -167,7 +166,7 @@ class ClassMixture:
 
     @cached_property
     def probabilities(self) -> Floats:
-        """[row, class]"""
+        """[row, class] of the whole mixture."""
         return self._blended.T.copy()
 
     @cached_property
@@ -188,7 +187,7 @@ class ClassMixture:
 
     @cached_property
     def _blended(self) -> Floats:
-        """[class, row]"""
+        """[class, row] `mixed`, blended with the base rates at remote rows."""
         if self.kept is None:
             return self.mixed
         return self.kept * self.mixed + (1 - self.kept) * self._base_rates[:, None]
@@ -292,7 +291,7 @@ def fit_shifts(
 def log_weighted_sum(log_values: Floats, weights: Floats) -> Floats:
     """log sum_c weights[c] exp(log_values[c, row]). The weights may be [c, row] too.
 
-    SciPy's would double the start-up time.
+    Importing SciPy's logsumexp would double the start-up time.
     """
     with np.errstate(divide="ignore"):  # a weight may be zero
         terms = log_values + np.log(weights).reshape(len(weights), -1)
@@ -301,15 +300,20 @@ def log_weighted_sum(log_values: Floats, weights: Floats) -> Floats:
     return total
 
 
+def weighted_std(values: Floats, weights: Floats) -> Floats:
+    """[row] the standard deviation of `values` [component, row] over the components."""
+    return np.sqrt(weights @ (values - weights @ values) ** 2)
+
+
 def _summed(values: Floats, axis: int) -> Floats:
-    """Of `values` [..., row], in order, so that a row's rounding is the same in any batch."""
+    """The sum of `values` [..., row], added in order, so that a row rounds alike in any batch."""
     is_lone = values.shape[-1] == 1  # `sum` would then add in pairs
     total: Floats = values.cumsum(axis).take(-1, axis) if is_lone else values.sum(axis=axis)
     return total
 
 
 def _in_effective_rows(weights: Floats) -> Floats:
-    """Scaled to sum to Kish's effective number of rows, which a prior is weighed against."""
+    """The weights, scaled to sum to Kish's effective sample size, to weigh against a prior."""
     weights = weights.astype(np.float64)
     scaled: Floats = weights * (weights.sum() / (weights @ weights))
     return scaled

@@ -11,7 +11,6 @@ import pandas as pd
 
 from dubito.arrays import Array, Bools, Floats, Ints, looked_up
 from dubito.errors import InputError, listed
-from dubito.predictive.ordinal import distances
 
 CostMatrix: TypeAlias = tuple[tuple[float, ...], ...]
 """[true class][decided class]. Tuples, so that a policy can be hashed and written as JSON."""
@@ -77,7 +76,8 @@ def cost_matrix(costs: Costs, classes: Array, grades: Ints | None = None) -> Cos
         of_mistaking = np.ones(count)
         true = _class_numbers(costs.keys(), classes)
         of_mistaking[true] = [_checked_cost(cost) for _, cost in costs.items()]
-        matrix = of_mistaking[:, None] * distances(grades, count)
+        distances = 1 - np.eye(count) if grades is None else np.abs(grades[:, None] - grades)
+        matrix = of_mistaking[:, None] * distances
     else:
         raise InputError(
             f"costs is {costs!r}. Give the cost of mistaking each true label, as in "
@@ -115,18 +115,6 @@ def _class_numbers(labels: Iterable[object], classes: Array) -> list[int]:
         twice = classes.tolist()[max(numbers, key=numbers.count)]
         raise InputError(f"The costs name the label {twice!r} twice. Give it once.")
     return numbers
-
-
-def rows_needed(share: float) -> int:
-    """The fewest held-out rows that a new row exceeds, all of them, at most `share` of the time."""
-    return math.ceil(round(1 / share, 9)) - 1
-
-
-def rows_available(effective: int, rows: int) -> str:
-    """How many held-out rows there are, for a warning that they are too few."""
-    if effective == rows:
-        return str(rows)
-    return f"{rows:,}, whose groups, copies or weights make them count as {effective}"
 
 
 def _check_between(name: str, value: object, limit: float, rule: str) -> None:

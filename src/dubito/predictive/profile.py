@@ -67,7 +67,7 @@ class Tally:
     def of(
         cls, table: EncodedTable, schema: TableSchema, edges: Floats, *, is_training: bool = False
     ) -> Self:
-        """Of rows as `schema` encodes them, in the bins of `edges` [number, edge]."""
+        """The counts of rows as `schema` encodes them, in the bins of `edges` [number, edge]."""
         bins = np.zeros((len(edges), 2 * edges.shape[1] + 2), np.int64)
         fractions = np.zeros(len(edges), np.int64)
         columns = {column.name: column for column in schema.measured}
@@ -151,7 +151,7 @@ class AnswerProfile:
         return replace(empty, counts=empty.count(answers).round().astype(np.int64))
 
     def count(self, answers: Floats) -> Floats:
-        """[bin] of further answers."""
+        """[bin] how many of these `answers` fall in each."""
         if not self.is_shared:
             return bin_counts(_one_number(answers), self.edges).astype(np.float64)
         bins = bin_numbers(self.edges, self.edges)

@@ -19,11 +19,16 @@ import numpy as np
 
 from dubito.arrays import Array, Floats, Ints
 from dubito.data.stated import LEAST_EXPOSURE
-from dubito.predictive.mixture import TINY, Components, kept_by_classes, log_weighted_sum
+from dubito.predictive.mixture import (
+    TINY,
+    Components,
+    kept_by_classes,
+    log_weighted_sum,
+    weighted_std,
+)
 from dubito.predictive.policy import Policy
-from dubito.predictive.ranks import LEAST_RANK, RankedTask
-from dubito.predictive.task import Answers
-from dubito.predictive.value_task import LEVELS, ValueSummary
+from dubito.predictive.task import AnsweredRows, Answers, Scores
+from dubito.predictive.value_task import LEAST_RANK, LEVELS, RankedTask, ValueSummary
 
 _LOG_FACTOR_RANGE = (-15.0, 15.0)  # of a rate or a size, against the portfolio's
 _LOG_SPREAD_RANGE = (-7.0, 3.0)
@@ -46,7 +51,7 @@ class Claims(NamedTuple):
 
     @property
     def variance(self) -> Any:
-        """Of the target over its mean."""
+        """The variance of the target divided by its mean: its squared coefficient of variation."""
         sizes = 0 if self.size_variance is None else self.size_variance
         return self.frailty + (1 + sizes) / self.count
 
@@ -63,7 +68,7 @@ class Claims(NamedTuple):
         return chance, self.mean / chance, 1 / variance
 
     def log_prob(self, y: Any) -> Any:
-        """Of a count or of no claim, and the log density of an amount. `y` is at least 0."""
+        """The log probability of a count or of no claim, or an amount's log density; `y` >= 0."""
         log, lgamma = self.xp.log, getattr(self.xp, "lgamma", _lgamma)
         if self.size_variance is None:
             shape, odds = 1 / self.frailty, self.frailty * self.count
@@ -91,7 +96,7 @@ class Portfolio:
 
     @property
     def outputs(self) -> int:
-        """How many a network gives."""
+        """How many numbers a network gives for each component and row."""
         return 2 + len(self.logs)
 
     @property
@@ -100,7 +105,7 @@ class Portfolio:
         return 1 if self.is_count else 2
 
     def claims(self, outputs: Sequence[Any], xp: Any = np) -> Claims:
-        """From an array for each output."""
+        """The distributions that a network's `outputs` describe, given as one array each."""
         (log_rate, exposure, *others), logs = outputs, self.logs.tolist()
         rate = xp.exp(log_rate.clip(*_LOG_FACTOR_RANGE))
         relative = exposure.clip(LEAST_EXPOSURE, 1 / LEAST_EXPOSURE) * rate
@@ -115,7 +120,7 @@ class Portfolio:
         return Claims(xp, mean, count, variance(1), variance(2))
 
     def quantile(self, parameters: Floats, level: Floats | float) -> Floats:
-        """[row], or [level, row] from levels [level, 1]."""
+        """[row] the quantile at `level`; or [level, row], from levels [level, 1]."""
         chance, mean, spread = self._above_zero(parameters)
         share = np.clip((level - 1 + chance) / chance, LEAST_RANK, 1 - LEAST_RANK)
         values = mean * np.maximum(1 - spread**2 + spread * _normal_quantile(share), 0) ** 3
@@ -127,8 +132,7 @@ class Portfolio:
 
         def up_to(values: Floats) -> Floats:
             z = (_cube_root(np.maximum(values / mean, TINY)) - 1 + spread**2) / spread
-            ranks: Floats = 1 - chance * _normal_cdf(-z)
-            return ranks
+            return 1 - chance * _normal_cdf(-z)
 
         if not self.is_count:
             return np.where(y > 0, up_to(y), 0), np.where(y < 0, 0, up_to(y))
@@ -180,17 +184,16 @@ class RateMixture:
 
     def disagreement(self) -> Floats:
         """Standard deviation of the components' log rates."""
-        std: Floats = np.sqrt(self.weights @ (self.outputs[0] - self.location().T) ** 2)
-        return std
+        return weighted_std(self.outputs[0], self.weights)
 
     def uncertainty(self) -> Floats:
-        """That, together with the frailty."""
+        """The disagreement and the frailty's standard deviation, added in quadrature."""
         frailty = self.weights @ self.portfolio.claims([*self.outputs]).frailty
         std: Floats = np.sqrt(self.disagreement() ** 2 + frailty)
         return std
 
     def summary(self) -> ValueSummary:
-        """Its parameters: the chance of a claim, the mean and std given one, and the exposure."""
+        """The parameters are the chance of a claim, the mean and std given one, and exposure."""
         claims, shares = self._parts
         mean = (shares * claims.mean).sum(axis=0)
         ratios = claims.mean / mean  # variances are shares of the squared mean, and cannot overflow
@@ -223,7 +226,7 @@ class RateRegression(RankedTask):
     portfolio: Portfolio
     shift: float = 0.0  # added to the log rate
 
-    most_misses = 1.0  # a long policy is not to make up for the short ones
+    most_misses = 1.0  # long policies must not take the misses that short ones leave
 
     @property
     def outputs(self) -> int:
@@ -252,17 +255,16 @@ class RateRegression(RankedTask):
         return self._scaled(self.portfolio.mean * exposure / self.portfolio.unit / expected)
 
     def recalibrated(self, components: Components, targets: Array, weights: Floats) -> Self:
-        """The rate moves by the part of actual over expected that chance does not explain."""
+        """Scales the rate by actual over expected, shrunk towards 1 by its sampling variance."""
         summary = self.mixture(components).summary()
         expected = weights @ summary.mean
         excess = weights @ targets / expected - 1
         by_chance = ((weights * summary.std / expected) ** 2).sum()
         task = self._scaled(1 + excess - by_chance / excess) if excess**2 > by_chance else self
-        task.check_bounds(targets)
         return task.calibrated(components, targets, weights)
 
     def exposures(self, summary: ValueSummary) -> Floats:
-        """[row] in the user's units."""
+        """[row] each exposure, in the user's units."""
         return summary.parameters[:, -1]
 
     def expectations(self, summary: ValueSummary) -> Floats:
@@ -289,36 +291,27 @@ class RateRegression(RankedTask):
         columns = {name: np.where(is_known, x, np.nan) for name, x in answers.columns.items()}
         return Answers(columns, answers.doubtful | ~is_known)
 
-    def scores(
-        self,
-        summary: ValueSummary,
-        targets: Array,
-        weights: Floats,
-        policy: Policy,
-        novelty: Floats,
-        positive: object,
-        subgroups: Ints | None = None,
-    ) -> dict[str, float]:
+    def scores(self, rows: AnsweredRows[ValueSummary], policy: Policy, positive: object) -> Scores:
         from dubito import metrics  # SciPy and scikit-learn: not needed to predict
 
-        mean, power = summary.mean, self.portfolio.power
-        rows: dict[str, Any] = {"exposure": self.exposures(summary), "sample_weight": weights}
-        scores = {"actual_over_expected": float(weights @ targets / (weights @ mean))}
+        targets, weights, mean = rows.targets, rows.weights, rows.summary.mean
+        exposure, power = self.exposures(rows.summary), self.portfolio.power
+        scores = super().scores(rows, policy, positive)
+        scores["actual_over_expected"] = float(weights @ targets / (weights @ mean))
         if targets.min() > 0 or (targets.min() == 0 and power < 2):
-            scores[_DEVIANCES[power]] = metrics.deviance(targets, mean, power=power, **rows)
+            scores[_DEVIANCES[power]] = metrics.deviance(
+                targets, mean, power=power, exposure=exposure, sample_weight=weights
+            )
         if weights @ targets > 0:
-            scores["gini"] = metrics.gini(targets, mean, **rows)
-        return (
-            super().scores(summary, targets, weights, policy, novelty, positive, subgroups) | scores
-        )
+            scores["gini"] = metrics.gini(targets, mean, exposure=exposure, sample_weight=weights)
+        return scores
 
     def _scaled(self, factor: float) -> Self:
         return replace(self, shift=self.shift + math.log(max(factor, LEAST_RANK)))
 
 
 def _cube_root(values: Floats) -> Floats:
-    roots: Floats = np.exp(np.log(values) / 3)
-    return roots
+    return np.exp(np.log(values) / 3)
 
 
 def _normal_cdf(z: Floats) -> Floats:

@@ -3,15 +3,17 @@
 from abc import ABC, abstractmethod
 from collections.abc import Iterable
 from dataclasses import dataclass, field, replace
-from typing import Any, Generic, Self, TypeVar
+from typing import Any, Generic, Self, TypeAlias, TypeVar
+
+import numpy as np
 
 from dubito.arrays import Array, Bools, Floats, Ints
-from dubito.predictive.conformal import Design
+from dubito.predictive.conformal import Design, LevelThresholds
 from dubito.predictive.mixture import Components, Mixture, fit_temperature
 from dubito.predictive.policy import Policy
-from dubito.predictive.subgroups import LevelThresholds
 
 Summary = TypeVar("Summary")
+Scores: TypeAlias = dict[str, float]
 
 
 @dataclass(frozen=True)
@@ -28,6 +30,21 @@ class Acceptance:
 
     sentence: str
     is_reachable: bool = True  # whether its limit on errors or on width can be met
+
+
+@dataclass(frozen=True)
+class AnsweredRows(Generic[Summary]):
+    """A model's answers beside the true targets, which is what a task scores."""
+
+    summary: Summary
+    novelty: Floats  # [row]
+    targets: Array  # [row]; NaN for foreign rows
+    weights: Floats  # [row]
+    levels: Ints | None  # [row, column] of the subgroups
+
+    def mean(self, values: Array) -> float:
+        """The mean of `values` [row], by the rows' weights."""
+        return float(np.average(values, weights=self.weights))
 
 
 @dataclass(frozen=True)
@@ -68,18 +85,18 @@ class Task(ABC, Generic[Summary]):
         raw = self.with_temperature(1.0).mixture(components)
         return self.with_temperature(fit_temperature(raw, targets, weights))
 
-    @abstractmethod
     def recalibrated(self, components: Components, targets: Array, weights: Floats) -> Self:
         """As `calibrated`, for fresh rows, whose targets may be distributed differently."""
+        return self.calibrated(components, targets, weights)
 
     def with_marginal(self, targets: Array, weights: Floats) -> Self:
         """The task whose mixtures fall back on the distribution of these targets at remote rows."""
         return self
 
     def balanced(self, mixtures: Iterable[Any], targets: Array, weights: Floats) -> Self:
-        """The task whose answers for these rows add up to their targets, if that needs help.
+        """The task whose predictions for these rows add up to their targets, if it has a shift.
 
-        `mixtures` are this task's, a chunk at a time. They cost nothing unless they are read.
+        `mixtures` are those of the rows, a chunk at a time, and are computed only if they are read.
         """
         return self
 
@@ -119,18 +136,9 @@ class Task(ABC, Generic[Summary]):
         """The share of held-out rows that the policy accepts."""
 
     @abstractmethod
-    def scores(
-        self,
-        summary: Summary,
-        targets: Array,
-        weights: Floats,
-        policy: Policy,
-        novelty: Floats,
-        positive: object,
-        subgroups: Ints | None = None,
-    ) -> dict[str, float]:
+    def scores(self, rows: AnsweredRows[Summary], policy: Policy, positive: object) -> Scores:
         """How good the answers are. A score that these rows leave undefined is left out."""
 
     @abstractmethod
-    def shift_scores(self, ordinary: Summary, shifted: Summary) -> dict[str, float]:
+    def shift_scores(self, ordinary: Summary, shifted: Summary) -> Scores:
         """How the mixture's own uncertainty responds to foreign rows."""

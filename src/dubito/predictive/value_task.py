@@ -1,10 +1,12 @@
 """Predicting a number, whatever the likelihood: bounds, quantiles, intervals and their scores."""
 
+import math
 from abc import abstractmethod
 from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 from itertools import zip_longest
-from typing import Any, Self, TypeAlias
+from statistics import NormalDist
+from typing import Any, ClassVar, Self, TypeAlias
 
 import numpy as np
 
@@ -18,12 +20,14 @@ from dubito.predictive.conformal import (
     allowed_misses,
     band_counts,
     band_means,
+    bands_by_level,
     bands_of,
+    level_thresholds,
+    rows_available,
+    rows_needed,
 )
-from dubito.predictive.mixture import Components
-from dubito.predictive.policy import Policy, rows_available, rows_needed
-from dubito.predictive.subgroups import bands_by_level, level_thresholds
-from dubito.predictive.task import Acceptance, Answers, Task
+from dubito.predictive.policy import Policy
+from dubito.predictive.task import Acceptance, AnsweredRows, Answers, Scores, Task
 
 Bounds: TypeAlias = tuple[float | None, float | None]
 """The lowest and the highest value; None where there is no bound."""
@@ -32,6 +36,9 @@ UNBOUNDED: Bounds = (None, None)
 
 LEVELS = (np.arange(377) + 0.5) / 377
 """Evenly spread probabilities, whose quantiles are a sample without randomness."""
+
+LEAST_RANK = 1e-12
+"""A rank stays this far from 0 and 1, so that its log-odds are finite."""
 
 _ATOM_SHARE = 0.05  # of the rows share a value that gets a bin of its own
 
@@ -50,7 +57,7 @@ def atoms_of(y: Floats) -> Floats:
 
 
 def found_bounds(y: Floats) -> Bounds:
-    """An extreme that many rows share; else 0 for a target of one sign, and 1 for a share."""
+    """Each bound is an extreme that many rows share; else 0 for one sign, and 1 for a share."""
     if len(y) < FEWEST_ROWS:  # they may all be positive by chance
         return UNBOUNDED
     least, most, atoms = float(y.min()), float(y.max()), atoms_of(y)
@@ -66,13 +73,8 @@ def clipped(values: Floats, bounds: Bounds) -> Floats:
     return values if high is None else np.minimum(values, high)
 
 
-def shares_of_misses(coverage: float, scores: int) -> list[float]:
-    """What each of a task's nonconformity `scores` may miss, for an interval to cover so much."""
-    return [1 - coverage] if scores == 1 else [*[(1 - coverage) / 2] * 2, 1 - coverage][:scores]
-
-
 def described(bounds: Bounds) -> str:
-    """As in `from 0 to 1`; empty if there are none."""
+    """The bounds in words, as in `from 0 to 1`; empty if there are none."""
     low, high = bounds
     if low is None:
         return "" if high is None else f"at most {high:g}"
@@ -106,21 +108,16 @@ class HeldOutValues:
 
     @classmethod
     def of(
-        cls,
-        tails: Sequence[Thresholds],
-        parameters: Floats,
-        dispersion: Floats,
-        weights: Floats,
-        subgroups: Ints | None = None,
+        cls, tails: Sequence[Thresholds], parameters: Floats, dispersion: Floats, design: Design
     ) -> Self:
         """From each row's `parameters` and `dispersion`."""
-        bands = bands_of(dispersion)
-        if subgroups is not None:
-            bands, subgroups = bands_by_level(subgroups, dispersion)
-        rows = band_counts(bands, np.ones(len(bands)), weights)
-        return cls(
-            len(bands), tuple(tails), band_means(bands, parameters, weights), rows, subgroups
-        )
+        if design.levels is None:
+            bands, subgroups = bands_of(dispersion), None
+        else:
+            bands, subgroups = bands_by_level(design.levels, dispersion)
+        means = band_means(bands, parameters, design.weights)
+        rows = band_counts(bands, np.ones(len(bands)), design.weights)
+        return cls(len(bands), tuple(tails), means, rows, subgroups)
 
     def with_bands_of(self, earlier: Self) -> Self:
         """The same thresholds, with the bands of both."""
@@ -139,7 +136,7 @@ class ValueTask(Task[ValueSummary]):
     @property
     @abstractmethod
     def likelihood(self) -> str:
-        """Its name, for a reader."""
+        """The likelihood's name, as `dubito show` gives it."""
 
     @property
     def has_density(self) -> bool:
@@ -158,7 +155,7 @@ class ValueTask(Task[ValueSummary]):
     def unbounded_quantile(
         self, parameters: Floats, level: float, subgroups: Ints | None = None
     ) -> Floats:
-        """[row] calibrated on the held-out rows."""
+        """[row] the conformal quantile at `level`, before the bounds are applied."""
 
     @abstractmethod
     def standardised(self, summary: ValueSummary, targets: Array) -> Floats:
@@ -167,10 +164,6 @@ class ValueTask(Task[ValueSummary]):
     @property
     def held_out_rows(self) -> int:
         return self.held_out.count
-
-    def recalibrated(self, components: Components, targets: Array, weights: Floats) -> Self:
-        self.check_bounds(targets)
-        return self.calibrated(components, targets, weights)
 
     def with_held_out(
         self,
@@ -182,11 +175,11 @@ class ValueTask(Task[ValueSummary]):
         add: bool = False,
     ) -> Self:
         scores = self.nonconformity(parameters := summary.parameters, targets)
-        shares = shares_of_misses(coverage, len(scores))
+        misses = 1 - coverage  # each tail may have half, and a score for both tails has them all
+        shares = [misses] if len(scores) == 1 else [misses / 2, misses / 2, misses][: len(scores)]
         each = zip_longest(scores, shares, self.held_out.tails if add else ())
         tails = [Thresholds.of(new, design, share, old) for new, share, old in each]
-        rows = parameters, self.dispersion(parameters), design.weights, design.levels
-        held_out = HeldOutValues.of(tails, *rows)
+        held_out = HeldOutValues.of(tails, parameters, self.dispersion(parameters), design)
         return replace(
             self,
             held_out=held_out.with_bands_of(self.held_out) if add else held_out,
@@ -218,7 +211,7 @@ class ValueTask(Task[ValueSummary]):
         asked: str = "",
         subgroups: Ints | None = None,
     ) -> Floats:
-        """[row, level] in the target's units. A warning names them as `asked`."""
+        """[row, level] conformal quantiles within the bounds. `asked` names them in a warning."""
         outermost, tails = max(levels, key=lambda level: abs(level - 0.5)), self.held_out.tails
         misses = 2 / len(tails[:2]) * min(outermost, 1 - outermost)  # above one threshold
         if not allowed_misses(tails[0].rows, 1 - misses):
@@ -289,22 +282,14 @@ class ValueTask(Task[ValueSummary]):
         share = (1 - policy.false_alarm) * np.average(~too_wide, weights=held.rows)
         return Acceptance(f"This accepts about {share:.1%} of the {held.count:,} held-out rows.")
 
-    def scores(
-        self,
-        summary: ValueSummary,
-        targets: Array,
-        weights: Floats,
-        policy: Policy,
-        novelty: Floats,
-        positive: object,
-        subgroups: Ints | None = None,
-    ) -> dict[str, float]:
+    def scores(self, rows: AnsweredRows[ValueSummary], policy: Policy, positive: object) -> Scores:
         from dubito import metrics  # SciPy and scikit-learn: not needed to predict
 
         if positive is not None:
             raise InputError(f"A regressor has no positive label, such as {positive!r}. Omit it.")
-        intervals = self.intervals(summary.parameters, policy, subgroups)
-        accepted = ~_too_wide(intervals, policy) & ~policy.unfamiliar(novelty)
+        summary, targets, weights = rows.summary, rows.targets, rows.weights
+        intervals = self.intervals(summary.parameters, policy, rows.levels)
+        accepted = ~_too_wide(intervals, policy) & ~policy.unfamiliar(rows.novelty)
         mean, ones = self.predictions(summary), np.ones(len(targets))
         standard = self.standardised(summary, targets), 0 * ones, ones
         scores = {
@@ -314,7 +299,7 @@ class ValueTask(Task[ValueSummary]):
             "coverage": metrics.interval_coverage(targets, intervals, sample_weight=weights),
             "width": metrics.interval_width(intervals, sample_weight=weights),
             "aurc": metrics.aurc(np.abs(targets - mean), -summary.std, sample_weight=weights),
-            "accepted": float(np.average(accepted, weights=weights)),
+            "accepted": rows.mean(accepted),
         }
         if accepted.any():
             scores["accepted_rmse"] = metrics.rmse(
@@ -322,8 +307,103 @@ class ValueTask(Task[ValueSummary]):
             )
         return scores
 
-    def shift_scores(self, ordinary: ValueSummary, shifted: ValueSummary) -> dict[str, float]:
+    def shift_scores(self, ordinary: ValueSummary, shifted: ValueSummary) -> Scores:
         return {"delta_std": float(shifted.std.mean() - ordinary.std.mean())}
+
+
+@dataclass(frozen=True, kw_only=True)
+class RankedTask(ValueTask):
+    """A task whose nonconformity is the target's rank in its predicted distribution.
+
+    Each quantile is conformal by itself (Chernozhukov, Wüthrich and Zhu, 2021). Two such ends cover
+    too much where values repeat, since a tail that stops at a spike misses less than its share.
+    The other tail then takes the rest, as in Blaker's intervals (2000), and the two are conformal
+    together.
+    """
+
+    most_misses: ClassVar[float]
+    """A limit on any one row's chance of a miss, as a multiple of 1 - coverage.
+
+    Rows that are surely covered leave misses to the others. With no limit, a target that is
+    nearly always 0 would get the interval from 0 to 0 in its riskiest rows too.
+    """
+
+    @abstractmethod
+    def ranks_around(self, parameters: Floats, targets: Array) -> tuple[Floats, Floats]:
+        """[row] the probability below each target, and that up to it."""
+
+    @abstractmethod
+    def nominal_quantile(self, parameters: Floats, level: Floats | float) -> Floats:
+        """[row] the quantile of the uncorrected distribution. Each row may have its own `level`."""
+
+    def step_at(self, parameters: Floats, level: Floats | float) -> tuple[Floats, Floats]:
+        """[row] the nearest probabilities around `level` that the distribution function takes."""
+        return self.ranks_around(parameters, self.nominal_quantile(parameters, level))
+
+    def nonconformity(self, parameters: Floats, targets: Array) -> list[Floats]:
+        tails = tail_scores(self._ranks(parameters, targets))
+        if self.has_density:
+            return tails
+        return [*tails, tail_scores(self._p_values(parameters, targets))[0]]
+
+    def unbounded_quantile(
+        self, parameters: Floats, level: float, subgroups: Ints | None = None
+    ) -> Floats:
+        return self.nominal_quantile(parameters, self._conformal_level(level, subgroups))
+
+    def standardised(self, summary: ValueSummary, targets: Array) -> Floats:
+        ranks = self._ranks(summary.parameters, targets).clip(LEAST_RANK, 1 - LEAST_RANK)
+        return np.array([*map(NormalDist().inv_cdf, ranks.tolist())])
+
+    def interval_at(
+        self, parameters: Floats, coverage: float, subgroups: Ints | None = None
+    ) -> Floats:
+        both = self.held_out.tails[2:]  # a density needs none, and older models have none
+        if not both or math.isinf(bar := both[0].bar(1 - coverage)):
+            return super().interval_at(parameters, coverage, subgroups)
+        bars = bar if subgroups is None else self.level_bars(2, 1 - coverage, subgroups)
+        misses = np.minimum(1 / (1 + np.exp(bars)), self.most_misses * (1 - coverage))
+        below, first = self.step_at(parameters, misses / 2)
+        last, up_to = self.step_at(parameters, 1 - misses / 2)
+        # A tail takes what the other leaves, until that one's outermost value is the less likely.
+        levels = np.minimum(misses - 1 + up_to, 1 - last), 1 - np.minimum(misses - below, first)
+        ends = [self.nominal_quantile(parameters, level) for level in levels]
+        return clipped(np.column_stack(ends), self.bounds)
+
+    def _p_values(self, parameters: Floats, targets: Array) -> Floats:
+        """[row] the probability of the target's own tail, and of no larger a tail opposite."""
+        below, up_to = self.ranks_around(parameters, targets)
+        low = up_to + 1 - self.step_at(parameters, 1 - up_to)[1]
+        high = 1 - below + self.step_at(parameters, 1 - below)[0]
+        return np.where(up_to < 1 - below, low, high)
+
+    def _conformal_level(self, level: float, subgroups: Ints | None) -> Any:
+        """The level at which to read a distribution, so that its quantile at `level` is conformal.
+
+        With too few rows, the outermost rank is extended in proportion.
+        """
+        below, above, *_ = self.held_out.tails
+        tail, share = (above, 1 - level) if level > 0.5 else (below, level)
+        if math.isfinite(bar := tail.bar(share)):
+            bars: Any = bar
+            if subgroups is not None and level != 0.5:  # the median has no safe side
+                bars = self.level_bars(int(level > 0.5), share, subgroups)
+            beyond = 1 / (1 + np.exp(bars))
+        else:
+            beyond = min((tail.rows + 1) / (1 + math.exp(tail.bars[0])), 1.0) * share
+        return 1 - beyond if level > 0.5 else beyond
+
+    def _ranks(self, parameters: Floats, targets: Array) -> Floats:
+        """[row] the probability below each target, with ties spread evenly: uniform if right."""
+        below, up_to = self.ranks_around(parameters, targets)
+        return below + (up_to - below) * evenly_spread(len(targets))
+
+
+def tail_scores(ranks: Floats) -> list[Floats]:
+    """The nonconformity of these ranks in the lower tail, and in the upper."""
+    ranks = ranks.clip(LEAST_RANK, 1 - LEAST_RANK)
+    log_odds = np.log(ranks / (1 - ranks))
+    return [-log_odds, log_odds]
 
 
 def _too_wide(intervals: Floats, policy: Policy) -> Bools:

@@ -17,7 +17,8 @@ from dubito.data.targets import Labels
 from dubito.data.training import TrainingSet
 from dubito.predictive.classification import Classification
 from dubito.predictive.value_task import ValueTask
-from dubito.runtime.model import HeldOut, Model
+from dubito.runtime.labelled import HeldOut
+from dubito.runtime.model import Model
 
 _MOST_CELLS = 1_000_000  # in the training rows of all folds together
 _FEWEST_ROWS, _FOLDS = 200, 3

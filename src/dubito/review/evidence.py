@@ -29,8 +29,8 @@ from dubito.predictive.classification import Choice, choose
 from dubito.predictive.policy import Policy, class_number
 from dubito.review.findings import Findings
 from dubito.runtime.assessing import Outcomes
-from dubito.runtime.labelled import Sample, column_in
-from dubito.runtime.model import HeldOut, Model
+from dubito.runtime.labelled import HeldOut, Sample, column_in
+from dubito.runtime.model import Model
 from dubito.runtime.reasons import plain_number
 
 Z = 1.96  # standard errors in a 95% interval

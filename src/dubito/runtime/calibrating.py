@@ -1,73 +1,201 @@
-"""The steps that calibrate a trained network on rows that its weights never saw."""
+"""From a trained network, and rows that its weights never saw, to a calibrated model.
 
-from collections.abc import Iterator
+`assemble` does this at the end of a fit, and `recalibrated` does it again with fresh rows.
+"""
+
 from dataclasses import replace
 from functools import partial
 from typing import Any, NamedTuple
 
 import numpy as np
 
+from dubito.architecture import Architecture
 from dubito.arrays import Array, Floats, Ints
 from dubito.data.encoded import Encoded, EncodedTable
 from dubito.data.training import TrainingSet
+from dubito.errors import InputError
 from dubito.predictive.classification import Classification
-from dubito.predictive.conformal import Design
-from dubito.predictive.domain import Calendar, Domain, Region
-from dubito.predictive.familiar import Familiar
-from dubito.predictive.geometry import ends, filled, span
+from dubito.predictive.conformal import FEWEST_ROWS, Design
+from dubito.predictive.domain import Calendar, Domain, Familiar
 from dubito.predictive.mixture import Components
-from dubito.predictive.novelty.detector import Detector, SignalInputs, has_columns, measure
-from dubito.predictive.novelty.fitting import fit_detector, fit_tolerant_detector
+from dubito.predictive.novelty.detector import (
+    DEFAULT_RATES,
+    Detector,
+    SignalInputs,
+    has_columns,
+    measure,
+)
+from dubito.predictive.novelty.fitting import (
+    adapted,
+    fit_detector,
+    fit_tolerant_detector,
+    have_drifted,
+)
 from dubito.predictive.novelty.known_bad import MOST_PROBED, KnownBad
-from dubito.predictive.task import Task
-from dubito.runtime.labelled import HeldOut, Sample, StandIn, design_of
+from dubito.predictive.profile import AnswerProfile, Profile, data_digest
+from dubito.predictive.task import Scores, Task
+from dubito.predictive.value_task import ValueTask
+from dubito.runtime.labelled import Counting, HeldOut, Sample, StandIn, design_of
+from dubito.runtime.model import Model
 from dubito.runtime.network import CELLS_AT_ONCE, FrozenNetwork, joined, passes
+from dubito.runtime.record import FitRecord
 
 # Beyond these sizes a random sample does as well, and keeps time, memory and the file small.
 _MOST_HELD_OUT = 50_000
 _MOST_REFERENCE = 20_000  # rows that teach the novelty signals
 _MOST_CELLS = 10_000_000
-_FEWEST_ROWS = 200  # that set the temperature, however large the mixture is
+_TEMPERATURE_ROWS = 200  # the fewest that set the temperature, however large the mixture is
 _MANY_LABELS = 10  # among fewer, a text that fits none is more likely mixed than out of scope
 
-# A column's effect is measured by moving it in a few rows.
-_MOVED_ROWS = 128
-_STEP = 0.05  # of its range
-_FEWEST_MOVES, _MOST_MOVES = 8, 128
+
+def assemble(
+    data: TrainingSet,
+    network: FrozenNetwork,
+    *,
+    architecture: Architecture,
+    task: Task[Any],
+    held_out: HeldOut,
+    record: FitRecord,
+    coverage: float,
+    false_alarm: float | None,
+    calibrate_spread: bool = True,
+    harmless: Encoded | None = None,
+    outliers: Encoded | None = None,
+) -> Model:
+    """Calibrate a trained network on its held-out rows.
+
+    Without `calibrate_spread`, probabilities and spread stay as the network gave them.
+    `harmless` are training images after changes that should not make them unfamiliar, and
+    `outliers` are such as the network was trained against.
+    """
+    rng = np.random.default_rng(record.seed)
+    held_out, others = _sampled_rows(data, held_out, task, rng)
+    trained = others if len(others) else held_out.rows
+    network, task = _with_domain(network, task, data, trained, rng, record.effort != "paper")
+    sample = Sample.of(data, held_out).across_folds(network.domain)
+    if calibrate_spread:
+        task = task.calibrated(*_outputs_and_targets(network, task, sample, rng))
+    task = _balanced(network, task, data)
+    detector, novelty_scores, of_known_bad = _fit_novelty(
+        network, task, data, held_out, others, rng, false_alarm, harmless, outliers
+    )
+    model = Model(
+        schema=data.schema,
+        target=data.target,
+        architecture=architecture,
+        record=record,
+        network=network,
+        task=task,
+        detector=detector,
+        coverage=float(coverage),
+        false_alarm=detector.default_rate() if false_alarm is None else float(false_alarm),
+        counting=Counting.of(data),
+    )
+    model, answers = _with_thresholds(model, sample, novelty_scores)
+    scores = model.held_out_scores
+    if of_known_bad is not None:
+        is_caught = model.policy().unfamiliar(detector.ranks(of_known_bad))
+        scores = scores | {"known_bad_caught": float(is_caught.mean())}
+    profile = Profile.fit(data, _some_rows(data.inputs, task, rng), answers)
+    return replace(model, held_out_scores=scores, profile=profile)
 
 
-class Novelty(NamedTuple):
-    """A detector, and the scores that it gives to rows that it has not learnt."""
+def recalibrated(
+    model: Model, sample: Sample, *, keeps_rate: bool = True, add: bool = False
+) -> Model:
+    """The same network, with calibration, coverage and novelty ranks set from fresh rows.
 
-    detector: Detector
-    of_held_out: Floats  # [row]
-    of_known_bad: Floats | None = None  # [example]
+    Without `keeps_rate`, the rate of false alarms becomes the default that suits these rows.
+    With `add`, the earlier rows still count, and so the temperature stays.
+    """
+    add, digest = add and model.is_calibrated, data_digest(sample.inputs, sample.targets)
+    _check_fresh(model, len(sample.targets), digest, add)
+    network, task, detector = model.network, model.task, model.detector
+    rng = np.random.default_rng(model.record.seed)
+    sample = sample.take(_some_rows(sample.inputs, task, rng))
+    # Drift is judged before the temperature moves, and with it the signals on probabilities.
+    policy = model.policy(false_alarm=model.false_alarm or DEFAULT_RATES[0])
+    has_drifted = model.is_calibrated and have_drifted(
+        detector, _signal_inputs(network, task, sample.inputs), sample.design, policy, add=add
+    )
+    if isinstance(task, ValueTask):
+        task.check_bounds(sample.targets)
+    if not add:
+        task = task.recalibrated(*_outputs_and_targets(network, task, sample, rng))
+    fresh = _signal_inputs(network, task, sample.inputs)
+    if has_drifted and not detector.fixed_scale:
+        detector = adapted(detector, fresh, sample.design)
+    else:
+        detector = detector.reranked(measure(detector.signals, fresh), sample.design, add=add)
+    rate = model.false_alarm if keeps_rate else detector.default_rate()
+    model = replace(model, task=task, detector=detector, false_alarm=rate, is_calibrated=True)
+    model, answers = _with_thresholds(model, sample, add=add)
+    if model.profile is not None and not add:
+        model = replace(model, profile=replace(model.profile, answers=answers))
+    earlier = model.calibrations if add else ()
+    return replace(model, calibrations=(*earlier, digest.hex())).with_positive(model.positive)
 
 
-def some_rows(
-    inputs: Encoded, task: Task[Any], rng: np.random.Generator, most: int = _MOST_HELD_OUT
-) -> Ints:
-    """The positions of all the rows, or of a random `most`, or of fewer if they are very wide."""
-    return _some(len(inputs), min(most, _MOST_CELLS // max(inputs.columns, task.outputs)), rng)
+def _check_fresh(model: Model, rows: int, digest: bytes, add: bool) -> None:
+    """Refuse rows that the model has seen, and an addition that is too small."""
+    if model.profile is not None and digest == model.profile.digest.tobytes():
+        raise InputError(
+            "These are the rows of the fit, on which the model does better than it will on "
+            "others. Calibrate on rows that it has never seen."
+        )
+    if add and digest.hex() in model.calibrations:
+        raise InputError(
+            "The model is already calibrated on these rows, and adding them would count them "
+            "twice. Give others."
+        )
+    if add and rows < FEWEST_ROWS:
+        raise InputError(
+            f"At least {FEWEST_ROWS} rows must be added at once, so that the model's summaries "
+            f"give none of them away, and these are {rows}. Wait for more."
+        )
 
 
-def sampled_rows(
+def _with_thresholds(
+    model: Model, sample: Sample, novelty_scores: Floats | None = None, *, add: bool = False
+) -> tuple[Model, AnswerProfile]:
+    """The model with its thresholds and held-out scores from these rows, and their answers.
+
+    Rows that the detector has learnt need cross-fitted `novelty_scores`.
+    """
+    policy, outcomes = model.policy(), model.held_out_outcomes(sample)
+    model.detector.check_rows(policy.false_alarm)
+    task = model.task.with_held_out(
+        outcomes.summary, sample.targets, sample.design, policy.coverage, add=add
+    )
+    if novelty_scores is not None:
+        outcomes = replace(outcomes, novelty=model.detector.ranks(novelty_scores, outcomes.levels))
+    scores = replace(outcomes, task=task).scores(policy, None)
+    del scores["unfamiliar"]  # these rows set the threshold, so it says nothing
+    if add:
+        scores = _pooled(model.held_out_scores, scores, len(sample.targets) / task.held_out_rows)
+    if (domain := model.network.domain).familiar is not None:  # as `drift` will see a batch
+        outcomes = model.held_out_outcomes(replace(sample, inputs=domain.blanked(sample.inputs)))
+    model = replace(model, task=task, held_out_scores=scores)
+    model.check_subgroups(policy)
+    return model, AnswerProfile.fit(outcomes.expectations)
+
+
+def _sampled_rows(
     data: TrainingSet, held_out: HeldOut, task: Task[Any], rng: np.random.Generator
 ) -> tuple[HeldOut, Ints]:
-    """Enough of the held-out rows, and of the others. Cross-validation leaves no others."""
+    """A sample of the held-out rows, and one of the others. Cross-validation leaves no others."""
     others = np.setdiff1d(np.arange(len(data)), held_out.rows)
     most = _MOST_HELD_OUT if len(others) else _MOST_REFERENCE
-    held_out = held_out.take(some_rows(data.inputs.take(held_out.rows), task, rng, most))
-    return held_out, others[some_rows(data.inputs.take(others), task, rng, _MOST_REFERENCE)]
+    held_out = held_out.take(_some_rows(data.inputs.take(held_out.rows), task, rng, most))
+    return held_out, others[_some_rows(data.inputs.take(others), task, rng, _MOST_REFERENCE)]
 
 
-def with_domain(
+def _with_domain(
     network: FrozenNetwork,
     task: Task[Any],
     data: TrainingSet,
     trained: Ints,
     rng: np.random.Generator,
-    *,
     fall_back: bool,
 ) -> tuple[FrozenNetwork, Task[Any]]:
     """On a table, the network learns where its `trained` rows lie, and the task its fallback."""
@@ -78,52 +206,58 @@ def with_domain(
     if not (fall_back and has_columns(table)):
         return network, task
     task, table = task.with_marginal(data.targets, data.weights), table.take(trained)
-    effects = _effects(network, task, table, rng)
-    region = Region.fit(network.domain.timeless(table) or table, *effects, rng)
-    return replace(network, domain=replace(network.domain, region=region)), task
+
+    def locations(rows: EncodedTable) -> Floats:
+        return np.vstack([chunk.mixture.location() for chunk in passes(network, task, rows)])
+
+    return replace(network, domain=network.domain.with_region(table, locations, rng)), task
 
 
-def outputs_and_targets(
+def _outputs_and_targets(
     network: FrozenNetwork, task: Task[Any], sample: Sample, rng: np.random.Generator
 ) -> tuple[Components, Array, Floats]:
     """The arguments of `task.calibrated`, for as many rows as fit in memory at once."""
     components = len(network.component_weights)
     if sample.members is not None:
         components = components // network.members * sample.members.shape[1]
-    most = max(CELLS_AT_ONCE // (components * task.width), _FEWEST_ROWS)
+    most = max(CELLS_AT_ONCE // (components * task.width), _TEMPERATURE_ROWS)
     sample = sample.take(_some(len(sample.inputs), most, rng))
     parts = [chunk.components for chunk in sample.passes(network, task)]
     return Components.joined(parts), sample.targets, sample.weights
 
 
-def balanced(network: FrozenNetwork, task: Task[Any], data: TrainingSet) -> Task[Any]:
-    """On all the rows, since a few held-out ones would give a skewed target's total badly."""
-    rows = some_rows(data.inputs, task, np.random.default_rng(0), _MOST_REFERENCE)
-
-    def mixtures() -> Iterator[Any]:
-        yield from (chunk.mixture for chunk in passes(network, task, data.inputs.take(rows)))
-
-    return task.balanced(mixtures(), data.targets[rows], data.weights[rows])
+def _balanced(network: FrozenNetwork, task: Task[Any], data: TrainingSet) -> Task[Any]:
+    """`task.balanced`, on all the rows: a few held-out ones would misjudge a skewed total."""
+    rows = _some_rows(data.inputs, task, np.random.default_rng(0), _MOST_REFERENCE)
+    mixtures = (chunk.mixture for chunk in passes(network, task, data.inputs.take(rows)))
+    return task.balanced(mixtures, data.targets[rows], data.weights[rows])
 
 
-def fit_novelty(
+class _Novelty(NamedTuple):
+    """A detector, and the scores that it gives to rows that it has not learnt."""
+
+    detector: Detector
+    of_held_out: Floats  # [row]
+    of_known_bad: Floats | None  # [example]
+
+
+def _fit_novelty(
     network: FrozenNetwork,
     task: Task[Any],
     data: TrainingSet,
     held_out: HeldOut,
     others: Ints,
     rng: np.random.Generator,
-    *,
     false_alarm: float | None,
     harmless: Encoded | None,
     outliers: Encoded | None,
-) -> Novelty:
+) -> _Novelty:
     """The signals learn from `harmless` images or the `others`, and held-out rows set the ranks.
 
     Without such rows, the held-out ones do both, by cross-fitting. So do all the rows of a table
     that is not ordered in time, since its signals look at the cells alone.
     """
-    seen = partial(signal_inputs, network, task)
+    seen = partial(_signal_inputs, network, task)
     ranked, members, design = held_out.rows, held_out.members, design_of(data)
     is_exchangeable_table = has_columns(data.inputs.table) and data.times is None
     # A signal then looks at the answers too, which must be to rows that were not learnt.
@@ -140,9 +274,9 @@ def fit_novelty(
         )
     else:
         if harmless is None:
-            taught = seen(data.inputs.take(others)), design.take(others), rng
+            rows, meets_all = seen(data.inputs.take(others)), members is None
             detector, _ = fit_detector(
-                *taught, false_alarm=false_alarm, disagreement=members is None
+                rows, design.take(others), rng, false_alarm=false_alarm, disagreement=meets_all
             )
         else:
             strange = None if outliers is None else seen(outliers)
@@ -172,12 +306,10 @@ def fit_novelty(
     if (columns := data.schema.table) is not None:
         detector = replace(detector, blameless=columns.always_familiar)
     table = network.domain.timeless(data.inputs.take(held_out.rows))
-    return Novelty(detector, detector.scores(measures[: len(held_out.rows)], table), of_known_bad)
+    return _Novelty(detector, detector.scores(measures[: len(held_out.rows)], table), of_known_bad)
 
 
-def pooled_scores(
-    earlier: dict[str, float], fresh: dict[str, float], share: float
-) -> dict[str, float]:
+def _pooled(earlier: Scores, fresh: Scores, share: float) -> Scores:
     """The mean of each held-out score over two batches. `share` of the rows are `fresh`."""
 
     def mean(name: str) -> float:
@@ -188,14 +320,14 @@ def pooled_scores(
     return {name: mean(name) for name in fresh}
 
 
-def signal_inputs(
+def _signal_inputs(
     network: FrozenNetwork,
     task: Task[Any],
     inputs: Encoded,
     members: Ints | None = None,
     stand_in: StandIn | None = None,
 ) -> SignalInputs:
-    """Of all the rows at once. With `members` [row, repeat], each row meets only those."""
+    """What the signals look at, for all the rows. Each is answered by its `members` alone."""
     parts = []
     members, rows = members if network.members > 1 or stand_in else None, len(inputs)
     sample = Sample(inputs, np.zeros(rows), Design.simple(rows), members, stand_in=stand_in)
@@ -208,49 +340,16 @@ def signal_inputs(
 
 
 def _shows_scope(task: Task[Any], inputs: Encoded) -> bool:
-    """Whether the rows have a text, and many labels."""
+    """Whether uncertainty marks a text that is out of scope, as it does among many labels."""
     has_text = inputs.table is not None and bool(inputs.table.layout.texts)
     return has_text and isinstance(task, Classification) and task.outputs >= _MANY_LABELS
 
 
-def _effects(
-    network: FrozenNetwork, task: Task[Any], table: EncodedTable, rng: np.random.Generator
-) -> tuple[Floats, Floats]:
-    """The `slopes` and `swaps` of `Region.fit`, from moving each column in some training rows.
-
-    A small step finds a rough function's slope, and a swap finds a jump between clusters. In a wide
-    table, columns move together and share their effect.
-    """
-
-    def locations(rows: EncodedTable) -> Floats:
-        return np.vstack([chunk.mixture.location() for chunk in passes(network, task, rows)])
-
-    rows, donors = map(table.take, rng.integers(len(table), size=(2, _MOVED_ROWS)))
-    # A date's trend is one value to distances, and so it stays still.
-    timeless = (network.domain.timeless(each) or each for each in (rows, donors, table))
-    still, swapped, values = (filled(each.numbers) for each in timeless)
-    low, high = ends(np.sort(values, axis=0))
-    spans, width = span(low, high), len(low)
-    stepped = np.clip(still + _STEP * spans * rng.choice([-1, 1], still.shape), low, high)
-    moves = np.stack([np.where((low <= still) & (still <= high), stepped, still), swapped]) - still
-    moves *= ~np.isnan(rows.numbers)  # [kind, row, number]
-
-    before = locations(rows)
-    probes = np.clip(_MOST_CELLS // (_MOVED_ROWS * table.columns), _FEWEST_MOVES, _MOST_MOVES)
-    probe_of = np.arange(table.columns) % probes
-    slopes, swaps = np.zeros(width), np.zeros(table.columns)
-    for moved in probe_of == np.unique(probe_of)[:, None]:
-        own = moves * moved[:width]
-        numbers = np.vstack(list(rows.numbers + own)).astype(np.float32)
-        codes = np.vstack([rows.codes, np.where(moved[width:], donors.codes, rows.codes)])
-        twice = rows.take(np.tile(np.arange(len(rows)), 2))
-        after = locations(replace(twice, numbers=numbers, codes=codes))
-        changes = ((after.reshape(2, *before.shape) - before) ** 2).sum(axis=2).mean(axis=1)
-        lengths = ((own / spans) ** 2).sum(axis=2).mean(axis=1)
-        steepest = np.divide(changes, lengths, out=np.zeros(2), where=lengths > 0).max()
-        slopes[moved[:width]] = np.sqrt(steepest)
-        swaps[moved] = np.sqrt(changes[1] / moved.sum())
-    return slopes / spans, swaps
+def _some_rows(
+    inputs: Encoded, task: Task[Any], rng: np.random.Generator, most: int = _MOST_HELD_OUT
+) -> Ints:
+    """The positions of all the rows, or of a random `most`, or of fewer if they are very wide."""
+    return _some(len(inputs), min(most, _MOST_CELLS // max(inputs.columns, task.outputs)), rng)
 
 
 def _some(rows: int, most: int, rng: np.random.Generator) -> Ints:

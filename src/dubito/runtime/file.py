@@ -29,9 +29,8 @@ from dubito.data.table import COLUMN_TYPES, TableSchema
 from dubito.data.targets import Labels, Quantity
 from dubito.data.tensors import NamedSchema, TensorSchema
 from dubito.predictive.classification import Classification, HeldOutLabels
-from dubito.predictive.conformal import Thresholds
-from dubito.predictive.domain import Calendar, Domain, Region
-from dubito.predictive.familiar import Familiar
+from dubito.predictive.conformal import LevelThresholds, Thresholds
+from dubito.predictive.domain import Calendar, Domain, Familiar, Region
 from dubito.predictive.gaussian import Marginal, Regression, TargetTransform
 from dubito.predictive.geometry import Gaps, Prototypes, Whitening
 from dubito.predictive.histogram import Bins, HistogramRegression
@@ -55,7 +54,6 @@ from dubito.predictive.novelty.table_signals import (
 from dubito.predictive.policy import Policy
 from dubito.predictive.profile import AnswerProfile, Profile, TableProfile, Tally
 from dubito.predictive.rates import Portfolio, RateRegression
-from dubito.predictive.subgroups import LevelThresholds
 from dubito.predictive.value_task import HeldOutValues
 from dubito.runtime import migrations
 from dubito.runtime.archive import check_sizes, damaged, read_archive, write_archive
@@ -243,6 +241,6 @@ def _try_out(model: Model) -> None:
     expected = (len(network.component_weights), len(rows), model.task.outputs)
     if (shape := network.run(rows)[0].outputs.shape) != expected:
         raise ValueError(f"its graph gives outputs of shape {shape}, not {expected}")
-    # Needs few held-out rows, so never warns. The rows are unfamiliar, so their columns are named.
+    # This policy needs few held-out rows, so it never warns, and has the rows' columns named too.
     policy = Policy(coverage=0.5, false_alarm=0.999)
     model.answers(rows, policy, levels)

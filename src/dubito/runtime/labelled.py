@@ -13,16 +13,15 @@ from dubito.data.frames import as_series, match_names
 from dubito.data.subgroups import Subgroups
 from dubito.data.targets import Target, missing_targets
 from dubito.data.training import TrainingSet, check_aligned, group_ids, one_per_row, read_weights
-from dubito.errors import InputError, warn
+from dubito.errors import InputError, listed, warn
 from dubito.predictive.conformal import Design
 from dubito.predictive.domain import Domain
 from dubito.predictive.mixture import Components
 from dubito.predictive.task import Task
 from dubito.runtime.network import FrozenNetwork, Pass, passes
-from dubito.runtime.subgroups import read_with_levels
 
 StandIn = Callable[[Encoded], Floats]
-"""-> [member, row, output] in place of a network's components."""
+"""From rows to outputs [member, row, output] that replace a network's components."""
 
 
 @dataclass(frozen=True)
@@ -34,7 +33,7 @@ class HeldOut:
     stand_in: StandIn | None = None  # answers for a network that has learnt every row
 
     def take(self, rows: Ints) -> Self:
-        """Those at these positions among them."""
+        """The held-out rows at these positions among them."""
         return replace(self, rows=self.rows[rows], members=_part(self.members, rows))
 
 
@@ -53,12 +52,12 @@ class Sample:
     def of(cls, data: TrainingSet, held_out: HeldOut) -> Self:
         """The held-out rows."""
         rows = held_out.rows
-        taken = data.inputs.take(rows), data.targets[rows], design_of(data).take(rows)
-        return cls(*taken, held_out.members, stand_in=held_out.stand_in)
+        inputs, design = data.inputs.take(rows), design_of(data).take(rows)
+        return cls(inputs, data.targets[rows], design, held_out.members, stand_in=held_out.stand_in)
 
     @property
     def weights(self) -> Floats:
-        """[row]"""
+        """[row] the weight of each."""
         return self.design.weights
 
     def across_folds(self, domain: Domain) -> Self:
@@ -89,9 +88,9 @@ class Sample:
 
     def take(self, rows: Ints) -> Self:
         """The rows at these positions."""
-        known = _part(self.members, rows), _part(self.remoteness, rows)
-        taken = self.inputs.take(rows), self.targets[rows], self.design.take(rows)
-        return type(self)(*taken, *known, self.stand_in)
+        inputs, targets, design = self.inputs.take(rows), self.targets[rows], self.design.take(rows)
+        members, remoteness = _part(self.members, rows), _part(self.remoteness, rows)
+        return type(self)(inputs, targets, design, members, remoteness, self.stand_in)
 
 
 @dataclass(frozen=True)
@@ -106,18 +105,38 @@ class Counting:
 
     @classmethod
     def of(cls, data: TrainingSet) -> Self:
-        """Of the training rows."""
+        """As the training rows were counted."""
         sizes, is_weighted = np.bincount(data.owners), bool(np.ptp(data.weights))
         weight_column = data.weight_column if is_weighted else None
         group_size = round(float(sizes @ sizes) / len(data))
         return cls(is_weighted, weight_column, data.group_column, group_size, data.subgroups)
 
+    def read(
+        self, X: Any, schema: Schema, widened: Schema | None = None
+    ) -> tuple[Encoded, Ints | None, pd.Index]:
+        """The encoded rows, the levels [row, column] of any subgroups, and the index.
+
+        `widened` is `subgroups.widened(schema)`, if the caller has it at hand.
+        """
+        if self.subgroups is None:
+            inputs, index = schema.read(X)
+            return inputs, None, index
+        try:
+            rows, index = (widened or self.subgroups.widened(schema)).read(X)
+        except InputError as error:
+            schema.read(X)  # a fault in the network's own inputs needs no more words
+            raise InputError(
+                f"{error} Sets, intervals and decisions depend on the fit's subgroups, "
+                f"{listed(self.subgroups.names)}, even where those are no inputs."
+            ) from error
+        return *self.subgroups.split(rows, schema), index
+
     def design(
         self, X: Any, rows: int, sample_weight: Any, groups: Any, levels: Ints | None
     ) -> Design:
-        """Each of the two is a column's name, a value for each row, or None for the fit's."""
-        counted = self._weights(X, rows, sample_weight), self._groups(X, rows, groups)
-        return Design(*counted, np.arange(rows), levels, _level_count(self.subgroups))
+        """`sample_weight` and `groups` are a column's name, values, or None for the fit's."""
+        weights, groups = self._weights(X, rows, sample_weight), self._groups(X, rows, groups)
+        return Design(weights, groups, np.arange(rows), levels, _level_count(self.subgroups))
 
     def _weights(self, X: Any, rows: int, given: Any) -> Floats:
         if given is None and self.is_weighted:
@@ -136,7 +155,7 @@ class Counting:
         return read_weights(X, given, rows)
 
     def _groups(self, X: Any, rows: int, given: Any) -> Ints:
-        """Unless they are known, they are taken to be as large as the fit's."""
+        """[row] group ids. If none are given, the groups are taken to be of the fit's size."""
         given = column_in(X, self.group_column) if given is None else given
         if given is None:
             return np.arange(rows) // self.group_size
@@ -156,12 +175,12 @@ def labelled(
 ) -> tuple[Sample, Ints]:
     """The rows that have a target and a weight, and their positions.
 
-    If they must be `whole`, a row without a target is refused.
+    With `whole`, a row without a target is refused and not left out.
     """
     check_aligned(X, y, "y")
     inputs, levels, answers = X, None, as_series(y)
     if not isinstance(X, Encoded):
-        inputs, levels, _ = read_with_levels(X, schema, counting.subgroups)
+        inputs, levels, _ = counting.read(X, schema)
     known = ~missing_targets(answers, target.missing)
     check_lengths(len(inputs), len(known))
     lacking = f"{(~known).sum():,} of the {len(known):,} rows have no target"
@@ -194,7 +213,7 @@ def column_in(X: Any, name: str | None) -> pd.Series | None:
 
 
 def design_of(data: TrainingSet) -> Design:
-    """Of all the training rows."""
+    """The sampling design of all the training rows."""
     return Design(data.weights, data.owners, data.groups, data.levels, _level_count(data.subgroups))
 
 

@@ -15,11 +15,9 @@ from collections import deque
 from collections.abc import Callable
 from dataclasses import dataclass, field
 from itertools import pairwise
-from typing import Any
 
 import numpy as np
 
-from dubito.data.encoded import Schema
 from dubito.errors import InputError, warn
 
 # The thread that calls ONNX Runtime works or spins until the others are done, so its clock covers
@@ -40,7 +38,7 @@ def _reference() -> None:
 
 @dataclass
 class Stopwatch:
-    """It remembers the machine's paces. Once it knows the slow spells, every reading is for one."""
+    """Times calls against the reference, whose own times (`paces`) it remembers."""
 
     clock: Callable[[], float] = _CLOCK
     reference: Callable[[], object] = _reference
@@ -49,7 +47,7 @@ class Stopwatch:
     has_watched: bool = False
 
     def watch(self, deadline: float = math.inf) -> None:
-        """Once, before a budget rests on it: a single reading may fall wholly within one spell."""
+        """Sample the reference for some seconds, once: a lone reading may miss the slow spells."""
         if not self.has_watched:
             seconds = min(_WATCH_SECONDS, max(deadline - time.monotonic(), 0) / 20)
             for _ in range(math.ceil(_GLANCES * seconds / _WATCH_SECONDS)):
@@ -94,9 +92,3 @@ class Stopwatch:
 
 STOPWATCH = Stopwatch()
 """Shared, so that each timing gains from what the others saw of the machine."""
-
-
-def median_ms(answer: Callable[[Any], object], schema: Schema) -> float:
-    """What `answer` takes for one row, as a caller would hand it over."""
-    row = schema.example()
-    return STOPWATCH.milliseconds(lambda: answer(row.copy()))  # pandas caches a frame's columns

@@ -22,8 +22,7 @@ from dubito.predictive.geometry import Whitening
 from dubito.predictive.histogram import HistogramRegression
 from dubito.predictive.novelty.detector import Detector
 from dubito.predictive.novelty.network_signals import LayerDistance
-from dubito.predictive.ranks import tail_scores
-from dubito.predictive.value_task import HeldOutValues, ValueTask
+from dubito.predictive.value_task import HeldOutValues, ValueTask, tail_scores
 from dubito.runtime.archive import FORMAT
 from dubito.runtime.model import Model
 
@@ -154,8 +153,8 @@ def _histogram_regression(held_out: dict[str, Floats], widening: float, **others
 
 def _with_exact_tails(task: ValueTask, scores: list[Floats], parameters: Floats) -> ValueTask:
     """`parameters` may be of only some of the rows that have `scores`."""
-    rows = parameters, task.dispersion(parameters), np.ones(len(parameters))
-    held_out = HeldOutValues.of([*map(_exact, scores)], *rows)
+    tails, design = [*map(_exact, scores)], Design.simple(len(parameters))
+    held_out = HeldOutValues.of(tails, parameters, task.dispersion(parameters), design)
     return replace(task, held_out=replace(held_out, count=len(scores[0])))
 
 
@@ -191,7 +190,7 @@ def _with_rounded_thresholds(model: Model) -> Model:
 
 
 def _rounded(exact: Thresholds, share: float, *, keeps_bar: bool = False) -> Thresholds:
-    """As a fit rounds them. If it `keeps_bar`, the one for `share` of misses hardly moves."""
+    """Rounded as in a fit. With `keeps_bar`, the threshold for `share` of misses hardly moves."""
     if len(exact.bars) < exact.rows:  # `calibrate` has replaced them
         return exact
     rounded = Thresholds.of(exact.bars, Design.simple(exact.rows), share)
@@ -204,7 +203,7 @@ def _rounded(exact: Thresholds, share: float, *, keeps_bar: bool = False) -> Thr
 
 
 def _without_stray_words(column: Any) -> Any:
-    """Each word may be one row's. They are still read as gaps, as any other word now is."""
+    """The column without its words for a gap, which may be one row's. Any word is then a gap."""
     if column.kind in UNUSED_KINDS or not column.format.gaps:
         return column
     return replace(column, format=replace(column.format, gaps=(), has_lone_gaps=True))

@@ -1,5 +1,6 @@
-"""A fitted model: raw rows in, answers out."""
+"""A fitted model: raw rows in, answers out. `calibrating` makes one."""
 
+import math
 import warnings
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field, fields, replace
@@ -12,30 +13,24 @@ import pandas as pd
 
 from dubito.architecture import Architecture
 from dubito.arrays import Array, Bools, Floats, Ints
-from dubito.data.encoded import Encoded, EncodedImages, Schema
+from dubito.data.encoded import Encoded, Schema
 from dubito.data.targets import Labels, Target
-from dubito.data.training import TrainingSet, check_aligned
-from dubito.errors import DubitoWarning, InputError, warn
+from dubito.data.training import check_aligned
+from dubito.errors import DubitoWarning, InputError
 from dubito.predictive.classification import Classification, choose
-from dubito.predictive.conformal import FEWEST_ROWS
 from dubito.predictive.mixture import Components, Mixture
-from dubito.predictive.novelty.detector import DEFAULT_RATES, Detector, measure
-from dubito.predictive.novelty.fitting import adapted, have_drifted
+from dubito.predictive.novelty.detector import Detector
 from dubito.predictive.policy import Costs, Policy, cost_matrix
-from dubito.predictive.profile import AnswerProfile, Profile, data_digest
+from dubito.predictive.profile import Profile
 from dubito.predictive.task import Task
 from dubito.predictive.value_task import ValueTask
-from dubito.runtime import calibrating
 from dubito.runtime.archive import FORMAT
-from dubito.runtime.assessing import Outcomes, Scored, decided
-from dubito.runtime.labelled import Counting, HeldOut, Sample, check_lengths, labelled
-from dubito.runtime.latency import median_ms
+from dubito.runtime.assessing import Outcomes, Scored, decided, warn_of_subgroups
+from dubito.runtime.labelled import Counting, Sample, check_lengths, labelled
+from dubito.runtime.latency import STOPWATCH
 from dubito.runtime.network import MOST_ROWS, Formula, FrozenNetwork, Pass, passes
 from dubito.runtime.reasons import novelty_causes, reasons_for
 from dubito.runtime.record import FitRecord
-from dubito.runtime.subgroups import read_with_levels, subgroup_warnings
-
-__all__ = ["HeldOut", "Model"]
 
 
 @dataclass(frozen=True, kw_only=True, eq=False, repr=False)
@@ -63,145 +58,6 @@ class Model:
     version: int = FORMAT  # of the file that it came from
     calibrations: tuple[str, ...] = ()  # the SHA-256 of each batch of fresh rows that counts
 
-    @classmethod
-    def assemble(
-        cls,
-        data: TrainingSet,
-        network: FrozenNetwork,
-        *,
-        architecture: Architecture,
-        task: Task[Any],
-        held_out: HeldOut,
-        record: FitRecord,
-        coverage: float,
-        false_alarm: float | None,
-        calibrate_spread: bool = True,
-        harmless: EncodedImages | None = None,
-        outliers: EncodedImages | None = None,
-    ) -> Self:
-        """Calibrate a trained network on its held-out rows.
-
-        Without `calibrate_spread`, probabilities and spread stay as the network gave them.
-        `harmless` are training images after changes that should not make them unfamiliar, and
-        `outliers` are such as the network was trained against.
-        """
-        rng = np.random.default_rng(record.seed)
-        held_out, others = calibrating.sampled_rows(data, held_out, task, rng)
-        trained = others if len(others) else held_out.rows
-        network, task = calibrating.with_domain(
-            network, task, data, trained, rng, fall_back=record.effort != "paper"
-        )
-        sample = Sample.of(data, held_out).across_folds(network.domain)
-        if calibrate_spread:
-            task = task.calibrated(*calibrating.outputs_and_targets(network, task, sample, rng))
-        task = calibrating.balanced(network, task, data)
-        detector, novelty_scores, of_known_bad = calibrating.fit_novelty(
-            *(network, task, data, held_out, others, rng),
-            false_alarm=false_alarm,
-            harmless=harmless,
-            outliers=outliers,
-        )
-        model, answers = cls(
-            schema=data.schema,
-            target=data.target,
-            architecture=architecture,
-            record=record,
-            network=network,
-            task=task,
-            detector=detector,
-            coverage=float(coverage),
-            false_alarm=detector.default_rate() if false_alarm is None else float(false_alarm),
-            counting=Counting.of(data),
-        )._with_thresholds(sample, novelty_scores)
-        scores = model.held_out_scores
-        if of_known_bad is not None:
-            is_caught = model.policy().unfamiliar(detector.ranks(of_known_bad))
-            scores = scores | {"known_bad_caught": float(is_caught.mean())}
-        profile = Profile.fit(data, calibrating.some_rows(data.inputs, task, rng), answers)
-        return replace(model, held_out_scores=scores, profile=profile)
-
-    def recalibrated(self, sample: Sample, *, keeps_rate: bool = True, add: bool = False) -> Self:
-        """The same network, with calibration, coverage and novelty ranks set from fresh rows.
-
-        Unless it `keeps_rate` of false alarms, it takes the default that suits these rows.
-        If it is to `add` them, the earlier rows still count, and so the temperature stays.
-        """
-        digest = data_digest(sample.inputs, sample.targets)
-        if self.profile is not None and digest == self.profile.digest.tobytes():
-            raise InputError(
-                "These are the rows of the fit, on which the model does better than it will on "
-                "others. Calibrate on rows that it has never seen."
-            )
-        if add := add and self.is_calibrated:
-            self._check_addition(len(sample.targets), digest.hex())
-        network, detector = self.network, self.detector
-        rng = np.random.default_rng(self.record.seed)
-        sample = sample.take(calibrating.some_rows(sample.inputs, self.task, rng))
-        # Drift is judged before the temperature moves, and with it the signals on probabilities.
-        has_drifted = self.is_calibrated and have_drifted(
-            detector,
-            calibrating.signal_inputs(network, self.task, sample.inputs),
-            sample.design,
-            self.policy(false_alarm=self.false_alarm or DEFAULT_RATES[0]),
-            add=add,
-        )
-        task = self.task
-        if not add:
-            task = task.recalibrated(*calibrating.outputs_and_targets(network, task, sample, rng))
-        elif isinstance(task, ValueTask):
-            task.check_bounds(sample.targets)
-        fresh = calibrating.signal_inputs(network, task, sample.inputs)
-        if has_drifted and not detector.fixed_scale:
-            detector = adapted(detector, fresh, sample.design)
-        else:
-            detector = detector.reranked(measure(detector.signals, fresh), sample.design, add=add)
-        rate = self.false_alarm if keeps_rate else detector.default_rate()
-        model = replace(self, task=task, detector=detector, false_alarm=rate, is_calibrated=True)
-        model, answers = model._with_thresholds(sample, add=add)
-        profile = self.profile if add else self.profile and replace(self.profile, answers=answers)
-        calibrations = (*(self.calibrations if add else ()), digest.hex())
-        model = replace(model, profile=profile, calibrations=calibrations)
-        return model.with_positive(self.positive)
-
-    def _check_addition(self, rows: int, digest: str) -> None:
-        if digest in self.calibrations:
-            raise InputError(
-                "The model is already calibrated on these rows, and adding them would count them "
-                "twice. Give others."
-            )
-        if rows < FEWEST_ROWS:
-            raise InputError(
-                f"At least {FEWEST_ROWS} rows must be added at once, so that the model's summaries "
-                f"give none of them away, and these are {rows}. Wait for more."
-            )
-
-    def _with_thresholds(
-        self, sample: Sample, novelty_scores: Floats | None = None, *, add: bool = False
-    ) -> tuple[Self, AnswerProfile]:
-        """The model with its thresholds and held-out scores from these rows, and their answers.
-
-        Rows that the detector has learnt need cross-fitted `novelty_scores`.
-        """
-        policy, outcomes = self.policy(), self.held_out_outcomes(sample)
-        self.detector.check_rows(policy.false_alarm)
-        task = self.task.with_held_out(
-            outcomes.summary, sample.targets, sample.design, policy.coverage, add=add
-        )
-        if novelty_scores is not None:
-            outcomes = replace(
-                outcomes, novelty=self.detector.ranks(novelty_scores, outcomes.levels)
-            )
-        scores = replace(outcomes, task=task).scores(policy, None)
-        del scores["unfamiliar"]  # these rows set the threshold, so it says nothing
-        if add:
-            share = len(sample.targets) / task.held_out_rows
-            scores = calibrating.pooled_scores(self.held_out_scores, scores, share)
-        if (domain := self.network.domain).familiar is not None:  # as `drift` will see a batch
-            outcomes = self.held_out_outcomes(replace(sample, inputs=domain.blanked(sample.inputs)))
-        model = replace(self, task=task, held_out_scores=scores)
-        model.check_subgroups(policy)
-        return model, AnswerProfile.fit(outcomes.expectations)
-
     @cached_property
     def full_schema(self) -> Schema:
         """All that `assess` reads: the inputs, and the columns of subgroups that are no inputs."""
@@ -214,10 +70,9 @@ class Model:
         return (rows, None) if subgroups is None else subgroups.split(rows, self.schema)
 
     def check_subgroups(self, policy: Policy, levels: Ints | None = None) -> None:
-        """Warn of the subgroups that take the safe side: among these `levels`, or among all."""
+        """Warn of subgroups too small for the policy: among these `levels`, or among all."""
         if (subgroups := self.counting.subgroups) is not None:
-            for sentence in subgroup_warnings(subgroups, self.task, self.detector, policy, levels):
-                warn(sentence)
+            warn_of_subgroups(subgroups, self.task, self.detector, policy, levels)
 
     def check_calibrated(self) -> None:
         """Refuse what would rest on thresholds from rows that the network may have learnt."""
@@ -226,7 +81,7 @@ class Model:
 
     @property
     def why_uncalibrated(self) -> str:
-        """What such a model lacks, and the remedy."""
+        """What a model that is not calibrated lacks, and the remedy."""
         return (
             f"The {self.record.pretrained} came trained, perhaps on the rows of the fit, so the "
             "model predicts but gives no set, interval or decision. Call calibrate (dubito "
@@ -282,7 +137,7 @@ class Model:
         return self.predict(X)[:, None]
 
     def mean_and_std(self, X: Any) -> tuple[Floats, Floats]:
-        """Each [row], in the target's units."""
+        """The mean and the standard deviation, each [row], in the target's units."""
         task, summary = self._regression(), self._summary(X)
         return task.predictions(summary), summary.std
 
@@ -294,7 +149,7 @@ class Model:
         return task.intervals(self._summary(inputs).parameters, policy, levels)
 
     def quantiles(self, X: Any, levels: Sequence[float]) -> Floats:
-        """[row, level] conformal, as the ends of an interval are."""
+        """[row, level] quantiles that are conformal, as the ends of an interval are."""
         task = self._regression()
         self.check_calibrated()
         if not (checked := self.policy(quantiles=levels).quantiles):
@@ -324,16 +179,7 @@ class Model:
         inputs, levels, index = self._read(X, policy)
         answers, summary = self.answers(inputs, policy, levels)
         if reasons:
-            strange = inputs.take(np.flatnonzero(answers["decision"] == "unfamiliar"))
-            causes = [
-                cause
-                for chunk in self._passes(strange)
-                for cause in novelty_causes(self.detector, chunk.signal_inputs())
-            ]
-            blanked = self.network.domain.blanked(inputs)
-            answers["reason"] = reasons_for(
-                X, blanked, answers, causes, self.schema, self.profile, policy
-            )
+            answers["reason"] = self._reasons(X, inputs, answers, policy)
         if probabilities:
             answers |= self.task.probability_columns(summary)
         return pd.DataFrame(answers, index, copy=False)
@@ -350,10 +196,9 @@ class Model:
         """The columns of `assess`, and the summary of the mixture behind them."""
         self.detector.check_rows(policy.false_alarm)
         scored = self._scored(inputs)
-        ranks = self.detector.ranks(scored.novelty_scores, levels)
+        ranks = self.detector.ranks(scores := scored.novelty_scores, levels)
         names = self._named(inputs, scored.measures, policy.unfamiliar(ranks))
-        novelty = {"novelty_score": scored.novelty_scores, "novelty": ranks}
-        novelty["novelty_columns"] = names
+        novelty = {"novelty_score": scores, "novelty": ranks, "novelty_columns": names}
         answers = decided(self.task, scored.summary, novelty, policy, levels)
         return self.task.spelled_out(answers), scored.summary
 
@@ -362,7 +207,8 @@ class Model:
         names = np.empty(len(inputs), dtype=object)
         names.fill(())
         if inputs.table is not None and len(rows := is_unfamiliar.nonzero()[0]):
-            for part in np.array_split(rows, -(-len(rows) // min(inputs.batch_size, MOST_ROWS))):
+            chunks = math.ceil(len(rows) / min(inputs.batch_size, MOST_ROWS))
+            for part in np.array_split(rows, chunks):
                 table = self.network.domain.timeless(inputs.take(part))
                 assert table is not None
                 worst = self.detector.worst_columns(table, measures[part]).tolist()
@@ -370,29 +216,34 @@ class Model:
                 names[part] = np.fromiter(named, dtype=object)
         return names
 
+    def _reasons(self, X: Any, inputs: Encoded, answers: dict[str, Array], policy: Policy) -> Array:
+        """[row] a sentence for each row that is not accepted."""
+        causes = []
+        for chunk in self._passes(inputs.take(np.flatnonzero(answers["decision"] == "unfamiliar"))):
+            causes += novelty_causes(self.detector, chunk.signal_inputs())
+        blanked = self.network.domain.blanked(inputs)
+        return reasons_for(X, blanked, answers, causes, self.schema, self.profile, policy)
+
     def acceptance(self, **options: Any) -> str:
         """A sentence: the share of held-out rows that is accepted, or that a limit is unmet."""
         self.check_calibrated()
         return self.task.acceptance(self.policy(**options)).sentence
 
-    def outcomes(self, inputs: Encoded, targets: Array | None = None) -> Outcomes:
-        """All that scores need."""
-        return Outcomes.of(self._passes(inputs), targets, self.task, self.detector)
+    def outcomes(self, inputs: Encoded, levels: Ints | None = None) -> Outcomes:
+        """The answers and the novelty of rows that have no targets."""
+        return Outcomes.of(self.task, self.detector, self._passes(inputs), levels)
 
     def held_out_outcomes(self, sample: Sample) -> Outcomes:
-        """Of rows as they are answered without having been learnt."""
-        chunks, counted = (
-            sample.passes(self.network, self.task),
-            (sample.weights, sample.design.levels),
-        )
-        return Outcomes.of(chunks, sample.targets, self.task, self.detector, *counted)
+        """The outcomes of rows with targets, each answered by members that have not learnt it."""
+        chunks, levels = sample.passes(self.network, self.task), sample.design.levels
+        return Outcomes.of(self.task, self.detector, chunks, levels, sample.targets, sample.weights)
 
     def foreign_outcomes(self, X: Any) -> Outcomes:
-        """Of rows that the model should call unfamiliar."""
+        """The outcomes of rows that the model should call unfamiliar."""
         inputs, levels, _ = self._read(X)
         if not len(inputs):
             raise InputError("The foreign set has no rows. Give some, or leave it out.")
-        return Outcomes.of(self._passes(inputs), None, self.task, self.detector, levels=levels)
+        return self.outcomes(inputs, levels)
 
     def mixture(self, inputs: Encoded) -> Mixture[Any]:
         """The calibrated mixture of all the rows at once, which takes rows times components."""
@@ -400,10 +251,13 @@ class Model:
 
     def latency_ms(self) -> float:
         """The time of `assess` on one made-up row that is not flagged, in a slow spell."""
-        # These options ask little of the held-out rows, but the row's subgroup may be too small.
         model = self if self.is_calibrated else replace(self, is_calibrated=True)
+        row = self.full_schema.example()  # copied for each call, as pandas caches a frame's columns
+        # These options ask little of the held-out rows, but the row's subgroup may be too small.
         with warnings.catch_warnings(action="ignore", category=DubitoWarning):
-            return median_ms(partial(model.assess, coverage=0.5, false_alarm=0.0), self.full_schema)
+            return STOPWATCH.milliseconds(
+                lambda: model.assess(row.copy(), coverage=0.5, false_alarm=0.0)
+            )
 
     def policy(
         self,
@@ -444,9 +298,9 @@ class Model:
 
     def _read(self, X: Any, policy: Policy | None = None) -> tuple[Encoded, Ints | None, Any]:
         """The inputs, levels and index. It warns of levels that the `policy` asks too much of."""
-        if (subgroups := self.counting.subgroups) is None and isinstance(X, Encoded):
+        if isinstance(X, Encoded) and self.counting.subgroups is None:
             return X, None, None
-        inputs, levels, index = read_with_levels(X, self.schema, subgroups, self.full_schema)
+        inputs, levels, index = self.counting.read(X, self.schema, self.full_schema)
         if levels is not None and policy is not None:
             self.check_subgroups(policy, levels)
         return inputs, levels, index
@@ -455,8 +309,9 @@ class Model:
         self, X: Any, y: Any, sample_weight: Any = None, groups: Any = None, *, whole: bool = False
     ) -> tuple[Sample, Ints]:
         """The rows that have a target and a weight, and their positions."""
-        known = self.schema, self.target, self.counting
-        return labelled(*known, X, y, sample_weight, groups, whole=whole)
+        return labelled(
+            self.schema, self.target, self.counting, X, y, sample_weight, groups, whole=whole
+        )
 
     def _passes(self, inputs: Encoded) -> Iterator[Pass]:
         return passes(self.network, self.task, inputs)
@@ -487,6 +342,6 @@ class Model:
 
 
 def _levels(quantiles: Any) -> tuple[float, ...]:
-    """From one level or several. `Policy` checks them."""
+    """The levels of quantiles as a tuple, from one or several. `Policy` checks them."""
     given = np.ravel(np.asarray(quantiles, dtype=object))
     return tuple(level.item() if isinstance(level, np.generic) else level for level in given)

@@ -16,13 +16,13 @@ from dubito.predictive.mixture import Components, Mixture
 from dubito.predictive.novelty.detector import SignalInputs
 from dubito.predictive.task import Task
 from dubito.sessions import open_session
-from dubito.tracing import ROWS, Graph, Traced, declared, tensor_type
+from dubito.tracing import ROWS, Graph, Traced, declared, finished
 
 CELLS_AT_ONCE = 4_000_000
-"""In the largest array of a mixture."""
+"""The most cells in the largest array of a mixture."""
 
 MOST_ROWS = 1000
-"""Of a chunk, which then fits the cache. At a power of two its columns would collide there."""
+"""The most rows in a chunk, which then fits the cache. A power of two would collide there."""
 
 _HIDDEN_WIDTH = 64  # a guess at each component's activations inside the graph
 _LARGEST_OUTPUT = 1e12
@@ -43,7 +43,7 @@ class FrozenNetwork:
         members: Ensemble members or folds.
         feature_groups: The widths of consecutive parts of `features`, from the earliest layer to
             the last. Empty means one part.
-        domain: What it was trained on. `Model.assemble` sets this.
+        domain: What it was trained on. Calibration sets this.
     """
 
     graph: bytes = field(repr=False)
@@ -54,11 +54,9 @@ class FrozenNetwork:
 
     def run(self, inputs: Encoded) -> tuple[Components, Floats]:
         """The components and the features of one batch, all finite."""
-        rows = len(inputs)
-        given = self.domain.held(inputs).feeds()
-        feeds = {name: _padded(given[name], inputs.row_block) for name in self._inputs}
-        with refusing_length(inputs):
-            outputs, features = self._session.run(["outputs", "features"], feeds)
+        rows, given = len(inputs), self.domain.held(inputs).feeds()
+        feeds = {name: given[name] for name in self._inputs}
+        outputs, features = _run(self._session, ["outputs", "features"], feeds, inputs)
         return self.components(_tamed(outputs)[:, :rows]), _tamed(features)[:rows]
 
     def trace(self, inputs: Any, outputs: int) -> tuple[Components, Floats]:
@@ -133,12 +131,12 @@ class Pass:
 
     @classmethod
     def traced(cls, network: FrozenNetwork, task: Task[Any], inputs: Encoded) -> Self:
-        """Of traced rows."""
+        """The pass of traced rows, with the network written into their graph."""
         return cls.of(network, task, inputs, network.trace(inputs, task.outputs))
 
     @cached_property
     def mixture(self) -> Mixture[Any]:
-        """Calibrated."""
+        """The calibrated mixture."""
         return self.task.mixture(self.components)
 
     def signal_inputs(self) -> SignalInputs:
@@ -163,56 +161,46 @@ def passes(network: FrozenNetwork, task: Task[Any], inputs: Encoded) -> Iterator
 class Formula(Generic[Record]):
     """A NumPy `function` of a pass, as one graph with the network.
 
-    It is traced at its first use, less whatever it does not need.
+    It is traced at its first use. The graph leaves out whatever the result does not need.
     """
 
     network: FrozenNetwork
     task: Task[Any]
     function: Callable[[Pass], Record]
-    _run: Callable[[Encoded], Record] | None = None
+    _compiled: Callable[[Encoded], Record] | None = None
 
     def __call__(self, inputs: Encoded) -> Record:
         """The result for all the rows."""
-        run = self._run = self._run or self._compile(inputs)
-        if not len(inputs):  # which the user's own network may refuse
-            return self.function(next(passes(self.network, self.task, inputs)))
-        if len(inputs) == 1:
+        run = self._compiled = self._compiled or self._compile(inputs)
+        if len(inputs) <= 1:
             return run(inputs)
         return joined([run(chunk) for _, chunk in _chunks(self.network, self.task, inputs)])
 
     def _compile(self, example: Encoded) -> Callable[[Encoded], Record]:
-        graph, ports = Graph(pads=False), list[str]()
+        graph, outputs = Graph(pads=False), dict[str, Traced]()
         arrays = example.take(slice(0)).arrays()
         shapes = row_shapes(example, arrays)
         inputs = example.with_arrays(
             *(declared(graph, name, x.dtype, *shapes[name]) for name, x in arrays.items())
         )
 
-        def output(value: Traced) -> int:
-            ports.append(f"result_{len(ports)}")
-            graph.output(ports[-1], value.name, ["row", *value.shape[1:]], tensor_type(value.dtype))
-            return len(ports) - 1
+        def place_of(value: Traced) -> int:
+            outputs[f"result_{len(outputs)}"] = value
+            return len(outputs) - 1
 
-        places = mapped(output, self.function(Pass.traced(self.network, self.task, inputs)))
-        session = open_session(graph.serialise())
+        places = mapped(place_of, self.function(Pass.traced(self.network, self.task, inputs)))
+        session, names = open_session(finished(graph, outputs)), list(outputs)
 
         def run(chunk: Encoded) -> Record:
-            # In whole blocks every bit of a row's answer is the same in any batch. The last row is
-            # repeated, since a made-up one might send the graph down a branch that no row needs.
-            feeds, rows = chunk.arrays(), len(chunk)
-            if lacking := -rows % chunk.row_block:
-                repeated = np.arange(rows + lacking)
-                feeds = {name: x.take(repeated, 0, mode="clip") for name, x in feeds.items()}
-            with refusing_length(chunk):
-                arrays = session.run(ports, feeds)
-            record: Record = mapped(lambda place: arrays[place][:rows], places)
+            rows, results = len(chunk), _run(session, names, chunk.arrays(), chunk)
+            record: Record = mapped(lambda place: results[place][:rows], places)
             return record
 
         return run
 
 
 def mapped(function: Callable[..., Any], *records: Any) -> Any:
-    """The record that has `function` of the records' arrays in the place of each."""
+    """Apply `function` to the matching arrays of the records, and keep their nesting."""
     first = records[0]
     if isinstance(first, int | np.ndarray):  # the commonest, and quick to tell
         return function(*records)
@@ -226,7 +214,7 @@ def mapped(function: Callable[..., Any], *records: Any) -> Any:
 
 
 def joined(records: Sequence[Record]) -> Record:
-    """Their rows end to end."""
+    """One record with the rows of all, end to end."""
     if len(records) == 1:
         return records[0]
     whole: Record = mapped(lambda *parts: np.concatenate(parts), *records)
@@ -234,22 +222,35 @@ def joined(records: Sequence[Record]) -> Record:
 
 
 def finite(values: Floats) -> Floats:
-    """Wild inputs may overflow a network. What follows it needs numbers."""
+    """With 0 for NaN and huge values clipped, since wild inputs may overflow a network."""
     return np.where(np.isnan(values), 0, np.clip(values, -_LARGEST_OUTPUT, _LARGEST_OUTPUT))
 
 
 def _tamed(values: Floats) -> Floats:
+    """`finite`, after a quick test of whether it is needed."""
     return values if np.vdot(values, values) <= _LARGEST_OUTPUT**2 else finite(values)
 
 
-def _padded(values: Array, block: int) -> Array:
-    """Whole blocks of rows, and at least one."""
-    rows = len(values)
-    if rows and not rows % block:
-        return np.ascontiguousarray(values)
-    padded = np.zeros((rows + block - rows % block, *values.shape[1:]), values.dtype)
-    padded[:rows] = values
-    return padded
+def _run(
+    session: onnxruntime.InferenceSession, names: list[str], feeds: dict[str, Array], rows: Encoded
+) -> list[Array]:
+    """The outputs of these `names`. They may have more rows than `rows`, whose arrays are `feeds`.
+
+    A graph gets whole blocks of rows, so that a row's answer has the same bits in any batch. The
+    last row is repeated, since a made-up one might send the graph down a branch that no row needs.
+    """
+    count, block = len(rows), rows.row_block
+    if not count:  # the user's own network may refuse an empty batch
+        feeds = {name: np.zeros((block, *x.shape[1:]), x.dtype) for name, x in feeds.items()}
+    elif lacking := -count % block:
+        repeated = np.arange(count + lacking)
+        feeds = {name: x.take(repeated, 0, mode="clip") for name, x in feeds.items()}
+    try:
+        results: list[Array] = session.run(names, feeds)
+    except Exception:
+        with refusing_length(rows):  # entered only now, to spare a call that succeeds
+            raise
+    return results
 
 
 def _chunks(

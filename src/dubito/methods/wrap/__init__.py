@@ -42,7 +42,9 @@ from dubito.predictive.novelty.detector import FOLDS
 from dubito.predictive.task import Task
 from dubito.predictive.value_task import found_bounds
 from dubito.progress import Progress
-from dubito.runtime.model import HeldOut, Model
+from dubito.runtime.calibrating import assemble
+from dubito.runtime.labelled import HeldOut
+from dubito.runtime.model import Model
 from dubito.runtime.network import FrozenNetwork, finite, joined
 from dubito.runtime.record import FitRecord
 
@@ -106,7 +108,7 @@ def wrap(data: TrainingSet, options: FitOptions, progress: Progress) -> tuple[Mo
     layers = tuple(Layer(trunk.width(layer), "-") for layer in hidden)
     for note in notes:
         progress.note(note)
-    model = Model.assemble(
+    model = assemble(
         data,
         _Remembered(network.graph, shares, 1, groups, recall=_recall(known, results)),
         architecture=Architecture(layers=layers, bayesian_layers=1),

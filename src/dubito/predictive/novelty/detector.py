@@ -15,28 +15,27 @@ from dubito.anonymity import SHARED_BY
 from dubito.arrays import Array, Bools, Floats, Ints, group_maxima, looked_up
 from dubito.data.encoded import EncodedTable
 from dubito.errors import warn
-from dubito.predictive.conformal import FEWEST_ROWS, Design, Thresholds
+from dubito.predictive.conformal import FEWEST_ROWS, Design, Thresholds, within_levels
 from dubito.predictive.geometry import filled
 from dubito.predictive.mixture import EPSILON
-from dubito.predictive.subgroups import within_levels
 
 DEFAULT_RATES = (0.01, 0.02, 0.05)
-"""Of false alarms. A table takes the first that its rows allow, and other inputs the last."""
+"""False-alarm rates. A table takes the first that its rows allow, and other inputs the last."""
 
 WIDEST_TAIL = 0.1
 """The largest share of ordinary rows whose measures set a signal's unit."""
 
 FOLDS = 5
-"""Of a cross-fit."""
+"""The folds of a cross-fit."""
 
 FEW_VALUES = 16
 """The most values of one column that count as separate levels."""
 
 MOST_LEVELS = 512
-"""Of all columns together."""
+"""The most levels that are considered, over all columns together."""
 
 MOST_NAMED = 3
-"""Of the columns that a row or a warning blames."""
+"""The most columns that a row or a warning blames."""
 
 # A fit or a subgroup has too many false alarms if they are over `_EXCESS` times the rate.
 _EXCESS = 2
@@ -145,7 +144,7 @@ class Allowances:
         )
 
     def __call__(self, table: EncodedTable) -> Floats:
-        """[row]"""
+        """[row] what is taken off each row's score."""
         met = _has(table, self.columns, self.values).astype(np.float64) @ self.members
         total: Floats = ((met > self.members.sum(axis=0) - 0.5) * self.amounts).sum(axis=1)
         return total
@@ -240,7 +239,7 @@ class Detector:
 
     @cached_property
     def _highest_ranks(self) -> list[float]:
-        """[level] short of that of a wild row."""
+        """[level] the highest rank of a row that is not wild."""
         return [float(ranks[:-1].max()) for _, ranks in self._steps]
 
     def can_flag(self, false_alarm: float, level: int = 0) -> bool:
@@ -248,13 +247,10 @@ class Detector:
         return self._highest_ranks[level] > 1 - false_alarm
 
     def default_rate(self) -> float:
-        """The lowest whose threshold several rows reach, so that one odd row hides no fault."""
-        rates = [r for r in DEFAULT_RATES if r >= self.tail and self.allows(r, SHARED_BY)]
+        """The lowest rate whose threshold several rows reach, so one odd row hides no fault."""
+        ranks = 1 - self.p_values[self.thresholds.misses >= SHARED_BY]
+        rates = [r for r in DEFAULT_RATES if r >= self.tail and (ranks > 1 - r).any()]
         return min(rates, default=DEFAULT_RATES[-1])
-
-    def allows(self, false_alarm: float, misses: int = 1) -> bool:
-        """Whether a threshold that `misses` ordinary rows reach keeps to this rate."""
-        return bool((1 - self.p_values[self.thresholds.misses >= misses] > 1 - false_alarm).any())
 
     def check_rows(self, false_alarm: float) -> None:
         """Warn if the ordinary rows are too few for any rank to be under `false_alarm`."""
@@ -318,9 +314,9 @@ def rows_to_rank(false_alarm: float) -> int:
 
 def _ranking(scores: Floats, design: Design, earlier: Detector | None = None) -> dict[str, Any]:
     """The fields of a detector that rank its scores. An `earlier` one's rows count too."""
-    rows = scores, design, DEFAULT_RATES[0]
-    thresholds = Thresholds.of(*rows, earlier.thresholds if earlier else None)
-    of_levels = within_levels(*rows, earlier.level_thresholds if earlier else ())
+    rate = DEFAULT_RATES[0]
+    thresholds = Thresholds.of(scores, design, rate, earlier.thresholds if earlier else None)
+    of_levels = within_levels(scores, design, rate, earlier.level_thresholds if earlier else ())
     return {
         "thresholds": thresholds,
         "p_values": _p_values(thresholds),
@@ -330,7 +326,7 @@ def _ranking(scores: Floats, design: Design, earlier: Detector | None = None) ->
 
 
 def _p_values(thresholds: Thresholds) -> Floats:
-    """[step]
+    """[step] the p-value of a score that passes each threshold.
 
     Above the k-th highest of n scores lie k / (n + 1) of new rows on average, but in one fit a
     share that follows Beta(k, n + 1 - k). For a small k, the p-value is raised to allow for that.
@@ -343,7 +339,7 @@ def _p_values(thresholds: Thresholds) -> Floats:
 
 
 def _scale(measures: Floats, tail: float) -> tuple[Floats, Floats]:
-    """`typical` and `unit`"""
+    """Each measure's median, and the distance from there to the mean of its highest `tail`."""
     typical = np.median(measures, axis=0)
     highest = np.sort(measures, axis=0)[-max(int(tail * len(measures)), SHARED_BY) :]
     return typical, np.maximum(highest.mean(axis=0) - typical, _LEAST_UNIT)
@@ -368,12 +364,11 @@ def _cells(table: EncodedTable) -> Floats:
 
 
 def _has(table: EncodedTable, columns: Ints, values: Floats) -> Bools:
-    has: Bools = abs(_cells(table)[:, columns] - values) < _SAME_VALUE
-    return has
+    return abs(_cells(table)[:, columns] - values) < _SAME_VALUE
 
 
 def _levels(table: EncodedTable) -> tuple[Ints, Floats]:
-    """The commonest that enough rows have: each one's column, and its value."""
+    """The commonest values of categories and few-valued numbers: their columns, and values."""
     found = []
     for column, cells in enumerate(_cells(table).T):
         values, counts = np.unique(cells, return_counts=True)

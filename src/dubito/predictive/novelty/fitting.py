@@ -93,8 +93,7 @@ def _on_final_scale(
         return measures
     start, end = (np.quantile(s.measure(learnt), _MATCHED, axis=0).T for s in (of_fold, final))
     shifts = np.column_stack([*map(np.interp, measures.T, start, end - start)])
-    matched: Floats = measures + shifts
-    return matched
+    return measures + shifts
 
 
 def fit_tolerant_detector(

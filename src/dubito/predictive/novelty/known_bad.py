@@ -16,8 +16,8 @@ MOST_PROBED = 2_000
 """The rows of each kind that one probe learns from."""
 
 _HIDDEN, _PENALTY, _STEPS = 16, 1.0, 100
-# The signal is silent on most ordinary rows, and on all that are nothing like the examples. So it
-# is loud where it speaks, and spends no false alarms where the kinds lie far apart.
+# The signal is 0 on this share of ordinary rows, and wherever the log-odds are below this floor.
+# So it spends no false alarms where the two kinds lie far apart, and is steep where it is not 0.
 _SILENT_SHARE, _LEAST_LOG_ODDS = 0.95, -4.0
 _FARTHEST = 5.0  # standard deviations
 _UNIT = 4.0  # nats
@@ -46,7 +46,7 @@ class KnownBad(Signal):
         groups: Sequence[Ints],
         rng: np.random.Generator,
     ) -> tuple[Self, Floats, Floats]:
-        """The mean of a probe for each fold; then each kind's [row, 1], by the probe without it.
+        """The signal, which averages a probe for each fold, and each kind's out-of-fold measures.
 
         `groups` has a [row] for each of the two kinds. The rows of a group are held out together.
         """
@@ -90,7 +90,7 @@ class _Probe(NamedTuple):
 
     @classmethod
     def fit(cls, points: Floats, is_bad: Bools, rng: np.random.Generator) -> Self:
-        """Each kind weighs as much, in all, as the geometric mean of their numbers."""
+        """The two kinds of row get equal total weight: the geometric mean of their counts."""
         from sklearn.exceptions import ConvergenceWarning  # prediction does without scikit-learn
         from sklearn.neural_network import MLPClassifier
 
@@ -111,14 +111,12 @@ class _Probe(NamedTuple):
         return cls(first, shift, second, float(bias[0]))
 
     def log_odds(self, points: Floats) -> Floats:
-        """[row, 1] against even odds."""
-        odds: Floats = np.maximum(points @ self.first + self.shift, 0) @ self.second + self.bias
-        return odds
+        """[row, 1] the log-odds that each point is a bad example, under an even prior."""
+        return np.maximum(points @ self.first + self.shift, 0) @ self.second + self.bias
 
 
 def _measures(excess: Floats) -> Floats:
-    measures: Floats = np.maximum(excess, 0) / _UNIT
-    return measures
+    return np.maximum(excess, 0) / _UNIT
 
 
 def _points(rows: SignalInputs, coordinates: Coordinates | None) -> Floats:

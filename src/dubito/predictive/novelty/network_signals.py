@@ -111,8 +111,7 @@ class Resemblance(Signal):
 
     def measure(self, rows: SignalInputs) -> Floats:
         doubt = Uncertainty().measure(rows)
-        odds: Floats = rows.features @ self.of_features + self.of_uncertainty * doubt
-        return odds
+        return rows.features @ self.of_features + self.of_uncertainty * doubt
 
 
 @dataclass(frozen=True)

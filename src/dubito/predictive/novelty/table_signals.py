@@ -176,7 +176,7 @@ class Coordinates:
         low, high = _softened(ranges.low), _softened(ranges.high)
         margin = span(low, high) / 4
         low, high = low - margin, high + margin
-        for text in table.layout.texts:  # its size goes with nothing
+        for text in table.layout.texts:  # a text's length is left out of the distances
             low[text.column] = high[text.column] = 0
         std = np.clip(_softened(filled(table.numbers)), low, high).std(axis=0)
         common = [_common_levels(whole, slot) for slot in range(whole.codes.shape[1])]
@@ -216,8 +216,7 @@ class Combination(ColumnSignal):
 
     def measure(self, rows: SignalInputs) -> Floats:
         _, lengths, distances = self._distances(rows.cells())
-        logged: Floats = np.log1p(np.hstack([lengths, distances.min(axis=1, keepdims=True)]))
-        return logged
+        return np.log1p(np.hstack([lengths, distances.min(axis=1, keepdims=True)]))
 
     def blame(self, table: EncodedTable) -> Floats:
         points, _, distances = self._distances(table)
@@ -233,7 +232,7 @@ class Combination(ColumnSignal):
         points = whiten(cells)
         lengths = (points * points).sum(axis=1, keepdims=True)
         parts = (affine(cells if self._is_folded else points) for affine in maps)
-        return points, lengths, self.prototypes.distances_from(lengths, *parts)
+        return points, lengths, self.prototypes.distances(lengths, *parts)
 
     @property
     def _is_folded(self) -> bool:
@@ -250,14 +249,12 @@ class Combination(ColumnSignal):
 def _softened(numbers: Floats) -> Floats:
     """asinh, in operators that an export has."""
     numbers = numbers.astype(np.float64)
-    softened: Floats = np.sign(numbers) * np.log(abs(numbers) + np.sqrt(numbers * numbers + 1))
-    return softened
+    return np.sign(numbers) * np.log(abs(numbers) + np.sqrt(numbers * numbers + 1))
 
 
 def _logged(distances: Floats) -> Floats:
-    """A tenth of the range is already far."""
-    logged: Floats = np.log1p(10 * distances)
-    return logged
+    """A logarithmic scale, on which a tenth of a column's range is already far."""
+    return np.log1p(10 * distances)
 
 
 def _common_levels(table: EncodedTable, slot: int) -> Ints:
@@ -298,7 +295,7 @@ def _rare_directions(
 
 
 def _rare_values(table: EncodedTable, whole: EncodedTable) -> Iterator[tuple[int, Bools, int]]:
-    """Those of `whole`: each one's encoded column, its rows in `table`, and its column's levels."""
+    """Each value that is rare in `whole`: its column, its rows in `table`, and a level count."""
     for column, (cells, own) in _columns_of_levels(table, whole):
         levels, counts = np.unique(cells, return_counts=True)
         for level in levels[counts < len(cells) / max(2 * len(levels), 1 + _FAR**2)]:
