@@ -25,8 +25,9 @@ from dubito.errors import DubitoWarning, InputError, require, warn
 from dubito.progress import Progress, Verbosity, progress_display
 from dubito.review import Findings
 from dubito.review.concerns import fit_warnings, leak_warnings
-from dubito.runtime.labelled import Counting, Sample, labelled
-from dubito.runtime.model import HeldOut, Model
+from dubito.runtime.calibrating import recalibrated
+from dubito.runtime.labelled import Counting, HeldOut, Sample, labelled
+from dubito.runtime.model import Model
 
 _KEY = "parameters"  # in the model's settings
 _MOST_COLUMNS_SHOWN = 60
@@ -237,7 +238,7 @@ class Job:
             if isinstance(data.target, Labels):  # the user's network may have more classes
                 numbers = model.target.encode(data.target.classes)
                 fresh = replace(fresh, targets=numbers[fresh.targets])
-            model = model.recalibrated(fresh, keeps_rate=has_stated_rate(model))
+            model = recalibrated(model, fresh, keeps_rate=has_stated_rate(model))
         for warning in fit_warnings(model):
             warn(warning)
         return model, held_out

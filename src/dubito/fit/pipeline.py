@@ -41,7 +41,9 @@ from dubito.fit.workers import choose_device, cluster, on_every_core, torch_sett
 from dubito.nn.freezing import freeze
 from dubito.progress import Progress
 from dubito.runtime.latency import STOPWATCH
-from dubito.runtime.model import HeldOut, Model
+from dubito.runtime.calibrating import assemble
+from dubito.runtime.labelled import HeldOut
+from dubito.runtime.model import Model
 from dubito.runtime.record import FitRecord
 
 Method = Callable[[Problem, Run], Trained]
@@ -189,7 +191,7 @@ def finish(trained: Trained, run: Run) -> Fit:
         notes=(*data.notes, *run.notes),
         **trained.record,
     )
-    model = Model.assemble(
+    model = assemble(
         data,
         # A student has a draw for each fold, unless it has no tail.
         replace(frozen, members=min(problem.members, len(frozen.component_weights))),
@@ -268,7 +270,7 @@ def untrained_model(architecture: Architecture, problem: Problem) -> Model:
         network, generator = copy.deepcopy(network).cpu(), torch.Generator().manual_seed(0)
         frozen = freeze(network, problem.recipe.draws, generator, data.inputs)
     with warnings.catch_warnings(action="ignore", category=DubitoWarning):
-        return Model.assemble(
+        return assemble(
             few,
             frozen,
             architecture=architecture,
