@@ -15,7 +15,7 @@ from dubito import DubitoWarning, InputError
 from dubito.data.table import TableSchema
 from dubito.data.targets import Quantity
 from dubito.data.training import TrainingSet
-from dubito.io import layout
+from dubito.io import formats
 from dubito.io.tables import ReadOptions, read_table, stream_table
 
 
@@ -176,6 +176,6 @@ def test_a_category_declared_in_parquet_stays_one(read):
 
 def test_a_wide_table_comes_in_no_more_chunks_than_a_narrow_one(tmp_path, monkeypatch):
     """Each chunk takes time for each column, so more chunks would be quadratic."""
-    monkeypatch.setattr(layout, "_CHUNK_CELLS", 100)
+    monkeypatch.setattr(formats, "_CHUNK_CELLS", 100)
     pd.DataFrame(np.ones((1000, 50))).add_prefix("x").to_csv(tmp_path / "wide", index=False)
     assert len(list(stream_table(tmp_path / "wide"))) == 1

@@ -7,12 +7,13 @@ import openpyxl
 import pandas as pd
 import pytest
 
+from dubito.data.frames import find_column
 from dubito.data.table import TableSchema
 from dubito.data.targets import Labels
 from dubito.data.training import TrainingSet
 from dubito.errors import DubitoWarning, InputError
-from dubito.io import layout, streams
-from dubito.io.tables import ReadOptions, find_column, read_table, stream_table
+from dubito.io import formats, streams
+from dubito.io.tables import ReadOptions, read_table, stream_table
 
 
 @pytest.fixture
@@ -174,7 +175,7 @@ def test_one_ambiguous_number(save, training, row, options, expected):
 
 
 def test_chunks_cover_the_file_and_errors_name_its_row(save, monkeypatch):
-    monkeypatch.setattr(layout, "_CHUNK_ROWS", 4)
+    monkeypatch.setattr(formats, "_CHUNK_ROWS", 4)
     schema = TableSchema.infer(pd.DataFrame({"x": [1.5, 2.5]}))
     path = save("X ,k\n" + "".join(f"{row},a\n" for row in range(9)) + "oops,a\n")
     chunks = list(stream_table(path, schema=schema))

@@ -19,6 +19,7 @@ from dubito.data.cells import (
     TRUTHS,
     Cells,
     category_gaps,
+    is_plain_number,
     may_be_gap,
     plain_form,
     spell,
@@ -26,9 +27,9 @@ from dubito.data.cells import (
 )
 from dubito.data.column import (
     Column,
+    RawColumn,
     UnusedColumn,
     is_nearly_unique,
-    is_plain_number,
     missing_remark,
     names_individuals,
 )
@@ -36,7 +37,7 @@ from dubito.data.encoded import UNSEEN
 from dubito.data.frames import grouped
 from dubito.data.numerals import HALF_WIDTH
 from dubito.data.terms import EMPTY, UNKNOWN, Lexicon
-from dubito.errors import listed
+from dubito.errors import counted, listed
 
 MAX_LEVELS = 253
 _MOST_POOLED = 20_000
@@ -62,7 +63,7 @@ class CategoryColumn(Column):
         pooled: Rarer values that share one code. They are stored to tell them from new values.
         thin: How many of the last of `pooled` have only two rows.
         rare: How many of the first of `pooled` are also terms, by which a model tells them apart.
-            These are read as codes from `cardinality` on, which `separated` takes apart.
+            These are read as codes from `cardinality` on, which `split_rare` takes apart.
     """
 
     levels: tuple[str, ...]
@@ -110,16 +111,16 @@ class CategoryColumn(Column):
         return blanked[0] if len(blanked) == 1 else UNSEEN
 
     @classmethod
-    def fit(cls, name: str, series: pd.Series, *, is_stated: bool = False) -> Self | UnusedColumn:
-        cells = Cells.of(series)
+    def fit(cls, raw: RawColumn) -> Self | UnusedColumn:
+        name, cells = raw.name, raw.cells
         gaps = category_gaps(cells.spellings)
         values, rows = cells.texts(~gaps), int(cells.counts()[~gaps].sum())
         if not values:
             return UnusedColumn(name, "empty")
-        if not is_stated and names_individuals(name, len(values), rows):
+        if not raw.is_stated and names_individuals(name, len(values), rows):
             return UnusedColumn(name, f"{len(values):,} different values", "id")
         column = cls._of_cells(name, cells, gaps)
-        if not column.levels or (not is_stated and is_nearly_unique(len(values), rows)):
+        if not column.levels or (not raw.is_stated and is_nearly_unique(len(values), rows)):
             return UnusedColumn(name, "nearly every row has its own value", "id")
         return column if column.cardinality > 2 else UnusedColumn(name, "constant")
 
@@ -192,7 +193,7 @@ class CategoryColumn(Column):
         code = self._known_codes.get(cell)
         return self.code(spell(cell)) if code is None else code
 
-    def separated(self, codes: Ints) -> tuple[Ints, Ints]:
+    def split_rare(self, codes: Ints) -> tuple[Ints, Ints]:
         """From what was read: codes below `cardinality`, and the id of any rare level's term."""
         is_rare = codes >= self.cardinality
         ids = np.where(is_rare, codes + (UNKNOWN + 1 - self.cardinality), EMPTY)
@@ -347,7 +348,7 @@ def _forms(words: Collection[str]) -> set[str]:
 
 
 def _describe_levels(levels: list[str], pooled: int) -> str:
-    count = f"{len(levels):,} level{'s' * (len(levels) != 1)}"
+    count = counted(len(levels), "level")
     if pooled:
-        return f"{count}, and {pooled:,} rare value{'s' * (pooled > 1)} pooled"
+        return f"{count}, and {counted(pooled, 'rare value')} pooled"
     return spelled if len(spelled := ", ".join(levels)) <= 40 else count

@@ -5,7 +5,7 @@ import unicodedata
 from collections import Counter
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import asdict, dataclass
-from datetime import date
+from datetime import date, datetime
 from decimal import Decimal
 from functools import cached_property, lru_cache
 from itertools import compress
@@ -43,6 +43,7 @@ _WHOLE = re.compile(r"([-+]?[0-9]+)(?:[.,]0{1,2})?")
 _DECIMAL = re.compile(r"[-+]?[0-9]*[.,][0-9]+(?:e[-+]?[0-9]+)?")
 _ISO_DATE = re.compile(r"\d{4}-\d\d-\d\d(?:[ t]\d\d:\d\d:\d\d)?")
 _NOT_CODES = {*GAPS, *DOUBTFUL_GAPS, *TRUTHS}
+_NUMPY_NUMBERS = (np.float32, np.int32, np.int64, np.bool_)
 _ATTRIBUTE = "dubito"
 
 
@@ -187,6 +188,13 @@ def category_gaps(spellings: Sequence[str]) -> Bools:
     return np.array([x.lower() in GAPS or (x == "NA" and not has_codes) for x in spellings], bool)
 
 
+def is_plain_number(cell: Any) -> bool:
+    """Whether `float` reads this as a column of numbers would."""
+    if isinstance(cell, float):
+        return True
+    return abs(cell) < 2**63 if isinstance(cell, int) else isinstance(cell, _NUMPY_NUMBERS)
+
+
 def is_total(cell: object) -> bool:
     """Whether this first cell marks a row that sums up the others."""
     return spell(cell).lower().rstrip(":") in ("total", "totals", "grand total", "sum")
@@ -214,7 +222,8 @@ def as_markers(missing: Any) -> tuple[str, ...]:
     return tuple(sorted({*map(spell, marker_list(missing))} - {""}))
 
 
-def marker_numbers(markers: Iterable[str]) -> list[float]:
+@lru_cache
+def marker_numbers(markers: tuple[str, ...]) -> list[float]:
     """The markers that are numbers, each also as float32 holds it."""
     numbers = np.array([read_numeral(value_key(text))[0] for text in markers])
     with np.errstate(over="ignore"):
@@ -228,23 +237,22 @@ def marked(series: pd.Series, markers: Sequence[str]) -> Bools:
     if not keys or series.dtype.kind == "b":
         return np.zeros(len(series), bool)
     if series.dtype.kind in "iuf":
-        return np.isin(series.to_numpy(np.float64, na_value=np.nan), marker_numbers(keys))
+        return np.isin(series.to_numpy(np.float64, na_value=np.nan), marker_numbers(tuple(keys)))
     cells = Cells.of(series)
     return cells.where(lambda text: value_key(text) in keys)[cells.index]
 
 
-@lru_cache(4096, typed=True)
-def is_marker(cell: str | float, markers: tuple[str, ...]) -> bool:
-    """`marked`, for one cell."""
-    keys = {*map(value_key, markers)}
-    if isinstance(cell, str):
-        return value_key(spell(cell)) in keys
-    return not isinstance(cell, bool | np.bool_) and cell in _numbers_among(markers)
+def is_marker(cell: Any, markers: tuple[str, ...]) -> bool:
+    """`marked`, for one cell of a type that `Column.read_cell` reads. Any other gives False."""
+    if isinstance(cell, str | datetime):  # NaT too
+        return _is_marker_text(cell if isinstance(cell, str) else spell(cell), markers)
+    is_number = is_plain_number(cell) and not isinstance(cell, bool | np.bool_)
+    return is_number and cell in marker_numbers(markers)
 
 
-@lru_cache
-def _numbers_among(markers: tuple[str, ...]) -> list[float]:
-    return marker_numbers(markers)
+@lru_cache(4096)
+def _is_marker_text(text: str, markers: tuple[str, ...]) -> bool:
+    return value_key(spell(text)) in map(value_key, markers)
 
 
 def without_markers(series: pd.Series, markers: Sequence[str]) -> pd.Series:

@@ -1,6 +1,6 @@
 """What every kind of column does, and the parsing and scaling that the kinds share.
 
-A kind is a subclass of `Column` in a file of its own, with an entry in `table.COLUMN_TYPES`.
+A kind is a subclass of `Column` in a file of its own, with an entry in `kinds.COLUMN_TYPES`.
 """
 
 import re
@@ -8,6 +8,7 @@ from abc import ABC, abstractmethod
 from collections.abc import Sequence
 from contextlib import suppress
 from dataclasses import dataclass, replace
+from functools import cached_property
 from typing import Any, NamedTuple, Self
 
 import numpy as np
@@ -16,11 +17,13 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from dubito.anonymity import SHARED_BY, shared_quantile
-from dubito.arrays import Array, Bools, Floats
+from dubito.arrays import Array, Bools, Floats, Ints
 from dubito.data.cells import Cells, may_be_gap
 from dubito.data.encoded import FARTHEST, DateLayout
 from dubito.data.terms import Lexicon
 from dubito.errors import InputError, warn
+
+UNUSED_KINDS = ("id", "ignore")
 
 _ID_NAME = re.compile(
     r"(?i:(?:^|[\W_])(?:id|uid|uuid|identifier)[\W_]*$|^id[\W_]"
@@ -37,7 +40,6 @@ _MANY_LEVELS = 32  # beyond this, a value is more likely a name than a class
 _MOST_STRAY_WORDS = 20
 _USUAL_GAPS = pa.array(["", "?", "NA", "N/A", "null", "NULL"])
 _STRAY_ADVICE = "Correct the cell, or leave it empty. If it marks a gap, give --missing (missing)."
-_NUMPY_NUMBERS = (np.float32, np.int32, np.int64, np.bool_)
 _LARGEST = 1e300  # leaves room to subtract
 _ODD_NUMBERS = (np.nan, np.nan, 30.0, -1e4, np.inf)  # for probes, in units of the column's scale
 
@@ -61,6 +63,21 @@ class TextFormat:
         """The cells, with the words that training read as missing made empty."""
         cells = Cells.of(series)
         return replace(cells, spellings=["" if x in self.gaps else x for x in cells.spellings])
+
+
+@dataclass(frozen=True, eq=False)
+class RawColumn:
+    """A column of the training table, and what the user has said about it."""
+
+    name: str
+    series: pd.Series  # with a gap in place of each of the user's markers
+    is_stated: bool = False  # whether its kind was given, and so is not to be doubted
+    owners: Ints | None = None  # [row] the user's groups
+
+    @cached_property
+    def cells(self) -> Cells:
+        """The series, factorised."""
+        return Cells.of(self.series)
 
 
 @dataclass(frozen=True)
@@ -101,14 +118,19 @@ class Column(ABC):
         """The terms that it gives, if any."""
         return None
 
+    @property
+    def takes_any_number(self) -> bool:
+        """Whether cells of a numeric dtype need no check, and so may bypass `read`."""
+        return False
+
     @staticmethod
-    def recognises(cells: Cells) -> bool:
+    def recognises(raw: RawColumn) -> bool:
         """Whether a column of text, whose kind was not stated, is of this kind."""
         return False
 
     @classmethod
     @abstractmethod
-    def fit(cls, name: str, series: pd.Series, *, is_stated: bool = False) -> Self | UnusedColumn:
+    def fit(cls, raw: RawColumn) -> Self | UnusedColumn:
         """Learns the column from training rows, or finds it to be of no use."""
 
     @abstractmethod
@@ -231,7 +253,7 @@ class Readings:
         stray[stray] = [not may_be_gap(text) for text in cells.texts(stray)]
         return stray
 
-    def shown(self) -> list[str]:
+    def implied(self) -> list[str]:
         """The conventions that some spelling needs."""
         valid = ~np.isnan(self.values)
         needed = np.asarray((valid & ~valid[:, ::-1]).any(axis=0))
@@ -243,7 +265,7 @@ class Readings:
         `presumed` comes from training. The rows can contradict it but never replace it, so other
         rows in a batch may cause a refusal, but cannot change a cell's value.
         """
-        evidence: Sequence[str | None] = self.shown() or (seen,)
+        evidence: Sequence[str | None] = self.implied() or (seen,)
         candidates = {*evidence, presumed} - {None}
         return candidates.pop() if len(candidates) == 1 else None
 
@@ -261,7 +283,7 @@ class Readings:
         if convention is None and is_ambiguous:
             quoted = cells.quote(self.ambiguous)
             raise InputError(f"Column {cells.series.name!r} has {quoted}, {advice}")
-        matters = is_ambiguous or self.shown()
+        matters = is_ambiguous or self.implied()
         return self.under(convention)[cells.index], convention if matters else None
 
     def stray_words(
@@ -278,13 +300,6 @@ class Readings:
         if trained or re.search(r"\d", "".join(shared)):  # with a digit, it may have been a value
             warn(f"{fault} Such cells are read as missing, here in {words.total():,} of the rows.")
         return TextFormat(gaps=tuple(shared), has_lone_gaps=len(shared) < len(words))
-
-
-def is_plain_number(cell: Any) -> bool:
-    """Whether `float` reads this as a column of numbers would."""
-    if isinstance(cell, float):
-        return True
-    return abs(cell) < 2**63 if isinstance(cell, int) else isinstance(cell, _NUMPY_NUMBERS)
 
 
 def cast_text(series: pd.Series, to: pa.DataType) -> tuple[pa.Array, pa.Array] | None:

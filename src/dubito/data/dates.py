@@ -18,6 +18,7 @@ from dubito.data.cells import DOUBTFUL_GAPS, GAPS, Cells, Dialect
 from dubito.data.column import (
     Column,
     Parsed,
+    RawColumn,
     Readings,
     Scaling,
     TextFormat,
@@ -117,15 +118,16 @@ class DateColumn(Column):
         return 1 + 2 * len(self.cycles)
 
     @staticmethod
-    def recognises(cells: Cells) -> bool:
-        texts = cells.texts(cells.filled)
+    def recognises(raw: RawColumn) -> bool:
+        texts = raw.cells.texts(raw.cells.filled)
         if all(map(is_numeral, texts)) or any(map(_DOUBTFUL_DATE.fullmatch, texts)):
             return False
         return all(not all(map(math.isnan, read_date(text))) for text in texts)
 
     @classmethod
-    def fit(cls, name: str, series: pd.Series, *, is_stated: bool = False) -> Self | UnusedColumn:
-        seconds, written, *_ = parse_dates(series, is_stated=is_stated, is_local=True)
+    def fit(cls, raw: RawColumn) -> Self | UnusedColumn:
+        name, series = raw.name, raw.series
+        seconds, written, *_ = parse_dates(series, is_stated=raw.is_stated, is_local=True)
         if reason := why_useless(seconds):
             return UnusedColumn(name, reason)
         if far_days := _far_days(seconds):

@@ -1,9 +1,12 @@
 """Tables, images and tensors as the arrays that a network sees, and the contract of a schema."""
 
 import hashlib
+import math
 from abc import ABC, abstractmethod
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass, field, replace
+from itertools import zip_longest
 from typing import TYPE_CHECKING, Any, ClassVar, NamedTuple, Self, TypeAlias
 
 import numpy as np
@@ -11,8 +14,8 @@ import pandas as pd
 
 from dubito.arrays import Array, Bools, Floats, Ints, Pixels
 from dubito.data.pictures import pixel_statistics
-from dubito.data.tensor_rows import EncodedTensors
 from dubito.data.terms import Bag, Encoder, TermLayout
+from dubito.errors import InputError
 
 if TYPE_CHECKING:
     from dubito.data.features import Backbone
@@ -24,9 +27,14 @@ UNSEEN = 0
 FARTHEST = 1e6
 """Scaled numbers, infinities included, are clipped to this distance from zero."""
 
+Axes: TypeAlias = tuple[str, ...]
+"""For each axis of a row, a name if its length is free, and else "". It is () if none is free."""
+
 _CELLS_PER_BATCH = 4_000_000
 _CELLS_OF_SLOT = 16  # since each term becomes a vector
 _PIXELS_PER_BATCH = 256 * 32 * 32  # each pixel becomes hundreds of activations
+_VALUES_PER_BATCH, _MOST_ROWS = 256 * 3 * 32 * 32, 256
+_VALUES_PER_TOKEN = 128  # a whole number usually becomes a long vector
 _PROBED_VALUES, _FEWEST_PROBES, _MOST_PROBES = 64 * 32 * 32, 3, 64
 
 
@@ -159,54 +167,73 @@ class EncodedTable:
 
 
 @dataclass(frozen=True, eq=False)
-class EncodedImages:
-    """Images of one size, in memory or mapped from a file. Each image is a row."""
+class _StoredRows(ABC):
+    """Rows in memory or mapped from a file, of which any can be selected without a copy."""
 
-    values: Array  # [stored row, ...]
+    values: Any
     chosen: Ints | None = None  # [row] positions in `values`; None for all of them
 
-    feed: ClassVar[str] = "images"  # the name of the graph's input
-    row_block: ClassVar[int] = 1  # padding would multiply the cost of answering one image
+    row_block: ClassVar[int] = 1  # padding would multiply the cost of answering one row
     table: ClassVar[None] = None
     columns: ClassVar[int] = 0
 
-    def __len__(self) -> int:
-        return len(self.values if self.chosen is None else self.chosen)
+    @abstractmethod
+    def __len__(self) -> int: ...
+
+    @abstractmethod
+    def feeds(self) -> dict[str, Array]:
+        """The inputs of a frozen network's graph, by name."""
+
+    @property
+    def positions(self) -> Ints:
+        """[row] where each is stored in `values`."""
+        return np.arange(len(self)) if self.chosen is None else self.chosen
 
     def take(self, rows: Array | slice) -> Self:
         """The rows at these positions. No value is copied."""
-        return type(self)(self.values, self._positions()[rows])
+        return replace(self, chosen=self.positions[rows])
 
-    def load(self) -> Array:
-        """[row, ...] a copy in memory."""
-        return np.ascontiguousarray(self.values[self._positions()])
-
-    def batches(self) -> Iterator[Array]:
-        """The same as `load`, a bounded part at a time."""
-        for start in range(0, len(self), self.batch_size):
-            yield self.take(slice(start, start + self.batch_size)).load()
-
-    def feeds(self) -> dict[str, Array]:
-        """The inputs of a frozen network's graph, by name."""
-        if self.chosen is not None:
-            return {self.feed: self.load()}
-        return {self.feed: self.values.astype(self.values.dtype, order="C", copy=False)}
-
-    arrays = feeds
-
-    def with_arrays(self, values: Array) -> Self:
-        """Other rows of this kind, from their `arrays`."""
-        return type(self)(values)
+    def arrays(self) -> dict[str, Array]:
+        """All that it holds of its rows, by name."""
+        return self.feeds()
 
     def patterns(self) -> Ints:
         """[row] dense ids, equal for identical rows."""
         digests = [
-            hashlib.sha256(row.tobytes()).digest() for part in self.batches() for row in part
+            hashlib.sha256(b"".join(part.tobytes() for part in row)).digest()
+            for chunk in chunks(self)
+            for row in zip(*chunk.feeds().values(), strict=True)
         ]
         return pd.factorize(np.array(digests, dtype=object))[0]
 
-    def _positions(self) -> Ints:
-        return np.arange(len(self.values)) if self.chosen is None else self.chosen
+
+@dataclass(frozen=True, eq=False)
+class EncodedImages(_StoredRows):
+    """Images of one size. Each image is a row."""
+
+    values: Array  # [stored row, ...]
+
+    feed: ClassVar[str] = "images"  # the name of the graph's input
+
+    def __len__(self) -> int:
+        return len(self.values if self.chosen is None else self.chosen)
+
+    def load(self) -> Array:
+        """[row, ...] a copy in memory."""
+        return np.ascontiguousarray(self.values[self.positions])
+
+    def batches(self) -> Iterator[Array]:
+        """The same as `load`, a bounded part at a time."""
+        return (chunk.load() for chunk in chunks(self))
+
+    def feeds(self) -> dict[str, Array]:
+        if self.chosen is not None:
+            return {self.feed: self.load()}
+        return {self.feed: self.values.astype(self.values.dtype, order="C", copy=False)}
+
+    def with_arrays(self, values: Array) -> Self:
+        """Other rows of this kind, from their `arrays`."""
+        return type(self)(values)
 
     @property
     def pixels(self) -> Pixels:
@@ -229,6 +256,95 @@ class EncodedImages:
     def statistics(self) -> Floats:
         """[row, statistic] of the pixels."""
         return pixel_statistics(self.pixels if self.chosen is None else self.load())
+
+
+@dataclass(frozen=True, eq=False)
+class EncodedTensors(_StoredRows):
+    """One array for each input of the user's own network, in the layout and scale that it takes."""
+
+    values: tuple[Array, ...]  # for each input, [stored row, ...], or [stored row] if ragged
+    axes: tuple[Axes, ...] = ()  # for each input
+
+    statistics: ClassVar[None] = None
+
+    def __len__(self) -> int:
+        return len(self.values[0] if self.chosen is None else self.chosen)
+
+    @property
+    def is_ragged(self) -> bool:
+        """Whether the stored rows differ in shape."""
+        return any(part.dtype == object for part in self.values)
+
+    @property
+    def is_free(self) -> bool:
+        """Whether some axis may have any length."""
+        return any(map(any, self.axes))
+
+    @property
+    def batch_size(self) -> int:
+        """The most rows to run through a network at once. Ragged ones go alone, and unpadded."""
+        if self.is_ragged:
+            return 1
+        size = sum(
+            math.prod(part.shape[1:]) * (_VALUES_PER_TOKEN if part.dtype.kind == "i" else 1)
+            for part in self.values
+        )
+        return int(np.clip(_VALUES_PER_BATCH // max(size, 1), 1, _MOST_ROWS))
+
+    def typical(self, count: int) -> Self:
+        """So many rows of about the median size."""
+        order = np.argsort(sum(shapes.prod(axis=1) for shapes in self.shapes()), kind="stable")
+        return self.take(order[max(len(self) - count, 0) // 2 :][:count])
+
+    def extremes(self) -> Self:
+        """The shortest and the longest rows, along each axis of each input."""
+        ends = [f(shapes, 0) for shapes in self.shapes() for f in (np.argmin, np.argmax)]
+        return self.take(np.unique(np.concatenate(ends)))
+
+    def shapes(self) -> list[Ints]:
+        """For each input, [row, axis] the shape of each row."""
+        return [
+            np.array([row.shape for row in part[self.positions]])
+            if part.dtype == object
+            else np.tile(np.array(part.shape[1:], int), (len(self), 1))
+            for part in self.values
+        ]
+
+    def feeds(self) -> dict[str, Array]:
+        """The inputs of a frozen network's graph, by name. Zeros pad rows to the longest."""
+        names = ("inputs", *(f"inputs_{i}" for i in range(1, len(self.values))))
+        return dict(zip(names, map(self._batch, self.values), strict=True))
+
+    def with_arrays(self, *values: Array) -> Self:
+        """Other rows of this kind, from their `arrays`."""
+        return type(self)(values, None, self.axes)
+
+    def padded(self) -> Self:
+        """With one shape for all the rows."""
+        return self.with_arrays(*self.feeds().values()) if self.is_ragged else self
+
+    def shuffled(self, rng: np.random.Generator) -> Self:
+        """Each value comes from the same place in some other row."""
+        return self.with_arrays(*(rng.permuted(x, axis=0) for x in self.feeds().values()))
+
+    def load(self) -> Array:
+        """[row, value] float32: all the inputs, flat and side by side."""
+        parts = (x.reshape(len(x), math.prod(x.shape[1:])) for x in self.feeds().values())
+        return np.hstack([*parts], dtype=np.float32)
+
+    def batches(self) -> Iterator[Array]:
+        """The same as `load`, a bounded part at a time."""
+        return (chunk.load() for chunk in chunks(self.padded()))
+
+    def _batch(self, part: Array) -> Array:
+        rows = part if self.chosen is None else part[self.chosen]
+        if part.dtype != object:
+            return rows.astype(rows.dtype, order="C", copy=False)
+        longest = np.max([row.shape for row in (rows if len(rows) else part[:1])], axis=0)
+        batch = np.zeros((len(rows), *longest), part[0].dtype)
+        for place, row in zip(batch, rows, strict=True):
+            place[tuple(map(slice, row.shape))] = row
+        return batch
 
 
 Encoded: TypeAlias = EncodedTable | EncodedImages | EncodedTensors
@@ -295,3 +411,34 @@ class Learned(NamedTuple):
 def probe_count(values: int) -> int:
     """How many made-up images or tensors, of so many values each, check an export."""
     return min(max(_PROBED_VALUES // values, _FEWEST_PROBES), _MOST_PROBES)
+
+
+def chunks(rows: Any) -> Iterator[Any]:
+    """Tensors or images, as many at a time as a network may take."""
+    size = rows.batch_size
+    return (rows.take(slice(start, start + size)) for start in range(0, len(rows), size))
+
+
+@contextmanager
+def refusing_length(rows: object) -> Iterator[None]:
+    """Around a network's pass over these rows. Only a failure shows where a free axis ends."""
+    try:
+        yield
+    except Exception as error:  # the errors of PyTorch and ONNX Runtime share no other base
+        if not (isinstance(rows, EncodedTensors) and rows.is_free):
+            raise
+        pairs = zip(rows.feeds().values(), rows.axes, strict=True)
+        shapes = ", ".join(dict.fromkeys(str(x.shape[1:]) for x, axes in pairs if any(axes)))
+        raise InputError(
+            f"The network fails on a row of shape {shapes}. Shorten rows that are longer than its "
+            "table of positions, and pad those that are shorter than its kernels."
+        ) from error
+
+
+def row_shapes(rows: object, arrays: Mapping[str, Array]) -> dict[str, list[int | str]]:
+    """The shape of one row of each of `arrays`, with a name for each axis that is free."""
+    axes = rows.axes if isinstance(rows, EncodedTensors) else ()
+    return {
+        key: [name or length for length, name in zip_longest(arrays[key].shape[1:], own or ())]
+        for key, own in zip_longest(arrays, axes)
+    }

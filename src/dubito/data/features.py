@@ -171,7 +171,7 @@ def learn_features(
 ) -> tuple[Learned, Ints]:
     """The features of as many images as time allows, and the positions of those images."""
     order, fewest = _stratified_order(len(images), strata)
-    size, images = checked_size(image_size), images.on_own_scale()
+    size, images = checked_size(image_size), images.with_white_level()
     backbone, features, statistics = extractor(images.take(order), targets[order], size, fewest)
     if not np.isfinite(features).all() or (features == features[0]).all():
         raise InputError(

@@ -164,6 +164,26 @@ def find_name(name: str, available: Sequence[str]) -> int:
     raise InputError(f"There is no column {name!r}.{hint} Choose from {listed(available, 30)}.")
 
 
+def find_column(frame: pd.DataFrame, name: object) -> pd.Series:
+    """The column of this name, which may differ from the frame's in letter case or spaces."""
+    return frame.iloc[:, find_name(str(name), column_names(frame))]
+
+
+def name_list(names: Any, what: str) -> list[Any]:
+    """The argument `what` as a list. It may be None, a column's name or number, or several."""
+    if names is None:
+        return []
+    is_many = isinstance(names, Iterable) and not isinstance(names, str | pd.DataFrame)
+    given = list(names) if is_many else [names]
+    are_names = all(isinstance(name, str | int | np.integer) for name in given)
+    if not are_names or len({*given}) < len(given):
+        raise InputError(
+            f"{what} takes the names of columns of X, each once, as in ['region']. To use other "
+            "values, add them to X as a column."
+        )
+    return given
+
+
 def check_distinct(names: Sequence[str]) -> None:
     """Refuses a table in which a name could mean either of two columns."""
     if twice := [name for name, count in Counter(names).items() if count > 1]:

@@ -100,7 +100,7 @@ class Images:
             )
         return height, width
 
-    def on_own_scale(self) -> Self:
+    def with_white_level(self) -> Self:
         """With `white` set by the bits that 16-bit images use: 4,095 for a 12-bit sensor."""
         may_be_deep = self.items.dtype.name in ("uint16", "object")
         peak = max(self._each(brightest), default=0) if may_be_deep else 0
@@ -202,7 +202,7 @@ class ImageSchema(PictureSchema):
     @classmethod
     def learn(cls, images: Images, image_size: ImageSize | None) -> Learned:
         """Converts the training images to one size: by default their median, shrunk if large."""
-        images = images.on_own_scale()
+        images = images.with_white_level()
         shapes = images.shapes()
         sizes, median = np.unique(shapes[:, :2], axis=0), np.median(shapes[:, :2], axis=0)
         default = np.rint(median * min(_DEFAULT_SIDE / median.max(), 1)).clip(SMALLEST_SIDE)

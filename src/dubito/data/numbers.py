@@ -13,24 +13,36 @@ import pyarrow.compute as pc
 
 from dubito.arrays import Array, Bools, Floats
 from dubito.data import numerals
-from dubito.data.cells import CODE, Cells, Dialect, marker_notes, marker_numbers
+from dubito.data.cells import (
+    CODE,
+    Cells,
+    Dialect,
+    is_plain_number,
+    marker_notes,
+    marker_numbers,
+    name_row,
+)
 from dubito.data.column import (
     KEY_NAME,
     Column,
     Parsed,
+    RawColumn,
     Readings,
     Scaling,
     TextFormat,
     UnusedColumn,
     cast_text,
     is_nearly_unique,
-    is_plain_number,
     missing_remark,
     names_individuals,
     why_useless,
 )
+from dubito.data.encoded import FARTHEST
 from dubito.data.numerals import DURATION, find_unit, is_numeral, same_currency
 from dubito.errors import InputError, listed, warn
+
+LEAST_EXPOSURE = 1e-30
+"""The smallest scaled exposure that is accepted. It is near the lower limit of float32."""
 
 _TRUTH_DIGITS = {"true": "1", "false": "0"}  # as pandas turns them into numbers
 _DATE_NAME = re.compile(r"(?i:(?<![a-z])dat(?:e|um)|^day$|timestamp|_at$)|[a-z]Date")
@@ -52,7 +64,8 @@ class NumberColumn(Column):
     width = 1
 
     @staticmethod
-    def recognises(cells: Cells) -> bool:
+    def recognises(raw: RawColumn) -> bool:
+        cells = raw.cells
         texts = cells.texts(cells.filled)
         if all(map(is_numeral, texts)):
             return True
@@ -63,7 +76,8 @@ class NumberColumn(Column):
         return is_measured and bool(read_numerals(texts, unit).readable.all())
 
     @classmethod
-    def fit(cls, name: str, series: pd.Series, *, is_stated: bool = False) -> Self | UnusedColumn:
+    def fit(cls, raw: RawColumn) -> Self | UnusedColumn:
+        name, series, is_stated = raw.name, raw.series, raw.is_stated
         values, written, has_percent, has_bounds = parse_numbers(series, is_stated=is_stated)
         if not is_stated and (reason := _why_identifier(name, series, values)):
             return UnusedColumn(name, reason, "id")
@@ -132,8 +146,60 @@ class NumberColumn(Column):
 
     @property
     def takes_any_number(self) -> bool:
-        """Whether cells that are numbers already need no check."""
         return not self.has_percent and self.format.unit != DURATION
+
+
+@dataclass(frozen=True)
+class ExposureColumn(NumberColumn):
+    """How much of the risk a row bears, such as the years of a policy.
+
+    It is not centred, and its scale is a power of two, so encoding keeps its proportions.
+    """
+
+    kind = "exposure"
+
+    @staticmethod
+    def recognises(raw: RawColumn) -> bool:
+        return False
+
+    @classmethod
+    def fit(cls, raw: RawColumn) -> Self:
+        name, series = raw.name, raw.series
+        values, written, has_percent, _ = parse_numbers(series.rename(name))
+        _check_exposures(name, series, values, (values > 0) & np.isfinite(values))
+        scaling = Scaling(0.0, 2.0 ** round(math.log2((values / len(values)).sum())))
+        written = replace(written, separator=Dialect.of(series).separator)
+        return cls(name, "the mean is in proportion to it", scaling, written, has_percent)
+
+    def read(self, series: pd.Series) -> Floats:
+        values = super().read(series)
+        _check_exposures(self.name, series, values, self._is_usable(values))
+        return values
+
+    def read_cell(self, cell: Any) -> float | None:
+        value = super().read_cell(cell)
+        return value if value is not None and self._is_usable(value) else None
+
+    def unmarked(self, values: Any, markers: tuple[str, ...]) -> Any:
+        """An export cannot refuse a row, so what `read` refuses becomes a gap."""
+        return super().unmarked(np.where(self._is_usable(values), values, np.nan), markers)
+
+    def probe(self, is_odd: Bools, markers: tuple[str, ...], rng: np.random.Generator) -> Array:
+        return self.scaling.scale * rng.lognormal(0, np.where(is_odd, 3, 0.5))
+
+    def example(self) -> object:
+        return f"{self.scaling.scale:g}%" if self.has_percent else self.scaling.scale
+
+    def notes(self, series: pd.Series, encoded: Array) -> list[str]:
+        return []
+
+    @property
+    def takes_any_number(self) -> bool:
+        return False
+
+    def _is_usable(self, values: Any) -> Any:
+        scale = self.scaling.scale
+        return (values > LEAST_EXPOSURE * scale) & (values <= FARTHEST * scale)
 
 
 def read_numerals(spellings: Sequence[str], unit: str | None = None) -> Readings:
@@ -245,3 +311,15 @@ def _why_identifier(name: str, series: pd.Series, values: Floats) -> str | None:
     counts_rows = known[0] in (0, 1) and np.array_equal(values, known[0] + np.arange(len(values)))
     is_written_whole = str(series.iloc[-1]).strip().isdecimal()  # 7, and not 7.0
     return "counts the rows" if counts_rows and is_written_whole else None
+
+
+def _check_exposures(name: str, series: pd.Series, values: Floats, is_usable: Bools) -> None:
+    if is_usable.all():
+        return
+    value = values[row := int(is_usable.argmin())]
+    rule = "near the size that it had in training" if 0 < value < np.inf else "finite and above 0"
+    raise InputError(
+        f"The exposure {name!r} is {'missing' if np.isnan(value) else f'{value:g}'} in "
+        f"{name_row(series, row)}, but must be {rule}. Correct or remove such rows "
+        f"({np.count_nonzero(~is_usable):,} of {len(values):,})."
+    )

@@ -1,10 +1,10 @@
-"""Columns that a fit is told about: those of `subgroups`, and those of `always_familiar`."""
+"""The columns named in `subgroups`, and the level of each row in them."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
 from itertools import accumulate
-from typing import TYPE_CHECKING, Any, Self
+from typing import Self
 
 import numpy as np
 import pandas as pd
@@ -13,14 +13,10 @@ from dubito.anonymity import SHARED_BY
 from dubito.arrays import Floats, Ints, looked_up
 from dubito.data.categories import MAX_LEVELS, CategoryColumn
 from dubito.data.cells import spell, without_markers
-from dubito.data.column import Column
+from dubito.data.column import Column, RawColumn
 from dubito.data.encoded import FARTHEST, Encoded, EncodedTable, Schema
-from dubito.data.frames import as_frame, column_names, find_name
-from dubito.data.table import UNUSED_KINDS, TableSchema
+from dubito.data.table import TableSchema
 from dubito.errors import InputError, counted, listed, warn
-
-if TYPE_CHECKING:
-    from dubito.data.training import TrainingSet
 
 NEW = 0
 """The level of any value that the fit did not keep, a gap among them if training had none."""
@@ -28,7 +24,7 @@ NEW = 0
 _MISSING = "(missing)"
 _GAP = 2 * FARTHEST  # stands for a missing number
 _SAME_VALUE = 1e-4  # in scaled units; a value that has been stored as float32 is still that value
-_LEVELLED_KINDS = ("number", "category", "boolean")
+_KINDS = ("number", "exposure", "category", "boolean")
 
 
 @dataclass(frozen=True)
@@ -44,26 +40,30 @@ class Subgroups:
     def learn(
         cls, columns: dict[str, pd.Series], schema: TableSchema, table: EncodedTable
     ) -> tuple[Self, Ints]:
-        """From the training rows, as given and as encoded. It gives their levels too."""
-        used, others = {column.name: column for column in schema.used}, []
-        cells, found = [], []
+        """From the training rows, as given and as encoded. Also their levels [row, column]."""
+        used = {column.name: column for column in schema.used}
+        labels, known, others, cells = [], [], [], []
         for name, given in columns.items():
             series = without_markers(given, schema.missing)
-            column = used.get(name) or CategoryColumn.fit(name, series, is_stated=True)
-            is_levelled = column.kind in (*_LEVELLED_KINDS, "exposure")
-            if not (is_levelled and isinstance(column, Column) and series.nunique() <= MAX_LEVELS):
-                raise InputError(
-                    f"Subgroups need a category or a number with 2 to {MAX_LEVELS} values, and "
-                    f"{name!r} is {'a date' if column.kind == 'date' else 'not one'}. Add a column "
-                    "that puts its values into a few bands, and name that."
-                )
+            column = _fit_for_levels(name, series, used.get(name))
             if name not in used and isinstance(column, CategoryColumn):
                 others.append(column)
-            cells.append(_cells_of(table, name) if name in used else column.read(series) * 1.0)
-            found.append(_levels_of(column, series, cells[-1]))
-        labels = tuple(tuple(levels.values()) for levels in found)
-        own = cls(tuple(columns), labels, tuple(np.array([*x], float) for x in found), (*others,))
-        return own, own._numbered(cells)
+                cells.append(column.read(series) * 1.0)
+            else:
+                cells.append(_cells_of(table, name))
+            found = _levels_of(column, series, cells[-1])
+            labels.append(tuple(found.values()))
+            known.append(np.array([*found], float))
+        subgroups = cls(tuple(columns), tuple(labels), tuple(known), tuple(others))
+        levels = subgroups._numbered(cells)
+        for (name, series), is_rare in zip(columns.items(), (levels == NEW).T, strict=True):
+            if is_rare.any():
+                warn(
+                    f"In {counted(int(is_rare.sum()), 'row')}, {name!r} has a value too rare to be "
+                    f"a subgroup: {listed([*map(spell, series[is_rare].unique())])}. Such rows "
+                    "take the safe side, as new values do. Merge them with another level."
+                )
+        return subgroups, levels
 
     @cached_property
     def level_names(self) -> list[str]:
@@ -111,64 +111,16 @@ class Subgroups:
         return lookups
 
 
-def with_subgroups(data: "TrainingSet", X: Any, names: Any) -> "TrainingSet":
-    """The training set with the levels of these columns of `X`, which is the table as given."""
-    if not (names := name_list(names, "subgroups")):
-        return data
-    schema, frame = _table_schema(data, "subgroups"), as_frame(X)
-    available = column_names(frame)
-    places = (find_name(str(name), available) for name in names)
-    columns = {available[place]: frame.iloc[data.kept, place] for place in places}
-    assert isinstance(data.inputs, EncodedTable)
-    subgroups, levels = Subgroups.learn(columns, schema, data.inputs)
-    for (name, series), is_rare in zip(columns.items(), (levels == NEW).T, strict=True):
-        if is_rare.any():
-            warn(
-                f"In {counted(int(is_rare.sum()), 'row')}, {name!r} has a value too rare to be a "
-                f"subgroup: {listed([*map(spell, series[is_rare].unique())])}. Such rows take "
-                "the safe side, as new values do. Merge them with another level."
-            )
-    return replace(data, subgroups=subgroups, levels=levels)
-
-
-def with_familiar(data: "TrainingSet", names: Any) -> "TrainingSet":
-    """The training set, whose schema has these columns as `always_familiar`."""
-    if not (names := name_list(names, "always_familiar")):
-        return data
-    schema = _table_schema(data, "always_familiar")
-    columns = [schema.columns[find_name(str(name), schema.names)] for name in names]
-    for column in columns:
-        if column.kind not in (*_LEVELLED_KINDS, "date", *UNUSED_KINDS):
-            raise InputError(
-                f"always_familiar is for numbers, dates and categories, and {column.name!r} is "
-                f"{column.kind}. Leave it out."
-            )
-    found = tuple(dict.fromkeys(column.name for column in columns))
-    return replace(data, schema=replace(schema, always_familiar=found))
-
-
-def name_list(names: Any, what: str) -> list[Any]:
-    """From None, a column's name or number, or a list of them."""
-    if names is None:
-        return []
-    is_many = isinstance(names, Iterable) and not isinstance(names, str | pd.DataFrame)
-    given = list(names) if is_many else [names]
-    are_names = all(isinstance(name, str | int | np.integer) for name in given)
-    if not are_names or len({*given}) < len(given):
-        raise InputError(
-            f"{what} takes the names of columns of X, each once, as in ['region']. To use other "
-            "values, add them to X as a column."
-        )
-    return given
-
-
-def _table_schema(data: "TrainingSet", what: str) -> TableSchema:
-    if not isinstance(data.schema, TableSchema):
-        raise InputError(
-            f"{what} is for a table that dubito encodes, and not for images or for the inputs of "
-            "a trained network. Leave it out."
-        )
-    return data.schema
+def _fit_for_levels(name: str, series: pd.Series, used: Column | None) -> Column:
+    """The model's column if it has one, and else a category. It must have few values."""
+    column = used or CategoryColumn.fit(RawColumn(name, series, is_stated=True))
+    if isinstance(column, Column) and column.kind in _KINDS and series.nunique() <= MAX_LEVELS:
+        return column
+    raise InputError(
+        f"Subgroups need a category or a number with 2 to {MAX_LEVELS} values, and "
+        f"{name!r} is {'a date' if column.kind == 'date' else 'not one'}. Add a column "
+        "that puts its values into a few bands, and name that."
+    )
 
 
 def _cells_of(table: EncodedTable, name: str) -> Floats:

@@ -1,8 +1,7 @@
-"""Tables: inferring the kind of each column, finding the columns in later rows, and encoding."""
+"""The schema of a table: finding its columns in later rows, reading them and encoding them."""
 
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
-from datetime import datetime
 from functools import cached_property
 from itertools import accumulate, chain, compress, count, islice
 from typing import Any, ClassVar, Self
@@ -12,40 +11,17 @@ import pandas as pd
 
 from dubito.arrays import Array, Bools, Floats, Ints
 from dubito.data.categories import CategoryColumn
-from dubito.data.cells import Cells, Dialect, is_marker, is_total, name_row, spell, without_markers
-from dubito.data.column import KEY_NAME, Column, UnusedColumn, is_plain_number, scaled
-from dubito.data.dates import DateColumn, holds_dates, read_dates
+from dubito.data.cells import Dialect, is_marker, is_total, name_row, spell, without_markers
+from dubito.data.column import Column, UnusedColumn, scaled
+from dubito.data.dates import DateColumn
 from dubito.data.encoded import UNSEEN, Encoded, EncodedTable, Learned, Schema, TableLayout
-from dubito.data.frames import (
-    as_frame,
-    check_distinct,
-    column_names,
-    find_name,
-    lone_row,
-    match_names,
-)
+from dubito.data.frames import as_frame, check_distinct, column_names, lone_row, match_names
 from dubito.data.images import as_images
-from dubito.data.numbers import NumberColumn, holds_numbers, holds_plain_numerals, read_numerals
-from dubito.data.numerals import MOSTLY, MULTIPLES, find_unit, is_numeral, split_unit
-from dubito.data.stated import ExposureColumn
+from dubito.data.kinds import infer_columns, warn_of_unused
 from dubito.data.terms import EMPTY, Encoder, TermLayout
 from dubito.data.text import TextColumn
 from dubito.errors import InputError, listed, warn
 
-COLUMN_TYPES: dict[str, type[Column]] = {
-    "date": DateColumn,
-    "number": NumberColumn,
-    "text": TextColumn,
-    "category": CategoryColumn,
-    "exposure": ExposureColumn,
-}
-"""By the name that `column_types` takes, in the order in which they may claim a column of text."""
-
-UNUSED_KINDS = ("id", "ignore")
-
-_AS_ASKED = "as asked"
-_MIXED_UNITS = "not all of its cells are numbers in one unit"
-_TIME_TYPES = ("date", "datetime", "datetime64", "timedelta", "timedelta64")
 _FEW_ROWS = 32
 _CELLS_AT_ONCE = 100_000
 _FEWEST_EMPTY, _BY_CHANCE = 5, 1e-4  # rows and probability, for a warning of an empty column
@@ -74,22 +50,9 @@ class TableSchema(Schema):
         missing: tuple[str, ...] = (),
         owners: Ints | None = None,
     ) -> Self:
-        """Learns the columns from training rows, whose `owners` [row] are the user's groups.
-
-        `column_types` overrules the kinds found.
-        """
-        kinds = stated_kinds(frame, column_types)
-        columns = tuple(
-            _infer_column(name, without_markers(series, missing), kind, owners)
-            for (name, kind), (_, series) in zip(kinds.items(), frame.items(), strict=True)
-        )
-        if not (schema := cls(columns, frame.columns.inferred_type == "integer", missing)).used:
-            reasons = [f"{column.name}: {column.remark}" for column in columns]
-            raise InputError(
-                f"No column is left to learn from ({listed(reasons)}). If one was misjudged, "
-                "give its kind with --column-types NAME=KIND (in Python, column_types)."
-            )
-        return schema
+        """The schema of these training rows. See `infer_columns`."""
+        columns = infer_columns(frame, column_types, missing, owners)
+        return cls(columns, frame.columns.inferred_type == "integer", missing)
 
     @classmethod
     def learn(
@@ -102,27 +65,20 @@ class TableSchema(Schema):
     ) -> Learned:
         """Infers the columns of the training rows, and encodes those rows."""
         schema = cls.infer(frame, column_types, missing, owners)
-        _warn_of_unused_columns(schema)
+        warn_of_unused(schema.columns)
         if encoder and not schema.texts:
             raise InputError(
                 "--backbone (backbone) is for images or text, and this table has no column of text "
                 "or of paths to existing images. Leave it out, or give --column-types NAME=text."
             )
         if encoder:
-            schema = schema._with([column.borrowing(encoder.words) for column in schema.texts])
+            schema = schema._with([column.with_words(encoder.words) for column in schema.texts])
         table = schema._with([column.for_training() for column in schema.categories]).encode(frame)
         if schema.texts:
             table = table.with_axes([x for text in schema.texts for x in text.phrases()], encoder)
-        notes = [
-            note
-            for column, part in schema._parts(table)
-            for note in column.notes(frame.iloc[:, schema._positions[column.name]], part)
-        ][:_MOST_NOTES]
-        if is_total(label := spell(frame.iat[-1, 0])):
-            last = f"{label!r} in {name_row(frame.iloc[:, 0], len(frame) - 1)}"
-            notes.append(f"The table ends with {last}. If that sums up the others, remove it.")
         shares = zip(schema._sources, schema._gaps(table).mean(axis=0).tolist(), strict=True)
         missing_shares = {name: round(share, 4) for name, share in shares if share}
+        notes = schema._notes(frame, table)
         return Learned(replace(schema, missing_shares=missing_shares), table, notes)
 
     @property
@@ -222,24 +178,14 @@ class TableSchema(Schema):
                 f"The table lacks the column{'s' * (len(absent) > 1)} {listed(absent)}, which "
                 f"the model needs. It has {listed(column_names(frame), _MOST_NAMED)}."
             )
-        places, width = [positions[column.name] for column in self.valued], len(self._plain)
+        places = [positions[column.name] for column in self.valued]
         has_markers = bool(self.missing or (frame.attrs and Dialect.of(frame).missing))
         if 0 < len(frame) <= _FEW_ROWS and not has_markers:  # a series costs more than its cells
             cells = frame.to_numpy(object).tolist()
             rows: list[Any] = [self._read_cells([row[i] for i in places]) for row in cells]
             if None not in rows:
                 return self._split(rows)
-        values = np.empty((len(frame), width), order="F")
-        codes = np.empty((len(frame), self.value_count - width), np.int64)
-        parts = [*self.by_column(values, codes)]
-        block = [] if has_markers else self._plain_numbers(frame, places)
-        if block:
-            values[:, block] = frame.take([places[i] for i in block], axis=1).to_numpy(np.float64)
-        for i in sorted({*range(len(places))} - {*block}):
-            series = frame.iloc[:, places[i]]
-            series = without_markers(series, self.missing) if has_markers else series
-            parts[i][:] = self.valued[i].read(series)
-        return values, codes
+        return self._read_columns(frame, places, has_markers)
 
     def by_column(self, *blocks: Array) -> Iterator[Array]:
         """From `blocks` [row, value] end to end, what `read` gives for each `valued` column."""
@@ -258,14 +204,14 @@ class TableSchema(Schema):
         except KeyError:
             return None
         if self.missing:
-            cells = [None if _is_marker(cell, self.missing) else cell for cell in cells]
+            cells = [None if is_marker(cell, self.missing) else cell for cell in cells]
         return self._read_cells(cells)
 
     def encode_values(self, values: Floats, codes: Ints) -> EncodedTable:
         """From `read_values`, all numbers as one block. The exports trace this."""
         (centres, scales, dates, order), terms = self._encoding, None
         if self.layout.terms:
-            values, codes, terms = self._separated(values, codes)
+            values, codes, terms = self._split_terms(values, codes)
         # Runtimes differ in what a maximum makes of NaN.
         numbers = np.where(np.isnan(values), np.nan, scaled(values, centres, scales))
         if dates:
@@ -329,7 +275,7 @@ class TableSchema(Schema):
         )
         return self.encode_values(*blocks)
 
-    def _separated(self, values: Floats, codes: Ints) -> tuple[Floats, Ints, Ints]:
+    def _split_terms(self, values: Floats, codes: Ints) -> tuple[Floats, Ints, Ints]:
         """The values with the size of each text, the categories' own codes, and all the terms."""
         assert self.layout.terms is not None
         own, ids = codes[:, : len(self.categories)], codes[:, len(self.categories) :]
@@ -337,7 +283,7 @@ class TableSchema(Schema):
         values = np.hstack([values, *(text.sizes(ids[:, bag.slots]) for text, bag in bags)])
         for place, column in enumerate(self.categories):
             if column.rare:
-                code, term = column.separated(own[:, place : place + 1])
+                code, term = column.split_rare(own[:, place : place + 1])
                 own = np.hstack([own[:, :place], code, own[:, place + 1 :]])
                 ids = np.hstack([ids, term])
         return values, own, self.layout.terms.numbered(ids)
@@ -351,11 +297,19 @@ class TableSchema(Schema):
         """The columns that are read as a number or a time."""
         return [column for column in self.used if column.width and not column.slots]
 
-    def _parts(self, table: EncodedTable) -> list[tuple[Column, Array]]:
-        """Each used column with a view of its numbers [row, width] or its codes [row]."""
+    def _notes(self, frame: pd.DataFrame, table: EncodedTable) -> list[str]:
+        """What the user should know about the training rows, given as a frame and encoded."""
         ends = [*accumulate(column.width for column in self.measured)]
-        numbers = np.hsplit(table.numbers, ends)[:-1]
-        return [*zip((*self.measured, *self.categories), (*numbers, *table.codes.T), strict=True)]
+        parts = *np.hsplit(table.numbers, ends)[:-1], *table.codes.T
+        notes = [
+            note
+            for column, part in zip((*self.measured, *self.categories), parts, strict=True)
+            for note in column.notes(frame.iloc[:, self._positions[column.name]], part)
+        ][:_MOST_NOTES]
+        if is_total(label := spell(frame.iat[-1, 0])):
+            last = f"{label!r} in {name_row(frame.iloc[:, 0], len(frame) - 1)}"
+            notes.append(f"The table ends with {last}. If that sums up the others, remove it.")
+        return notes
 
     @cached_property
     def _positions(self) -> dict[str, int]:
@@ -377,8 +331,8 @@ class TableSchema(Schema):
         if not self._gaps(table.take(slice(_FEWEST_EMPTY))).all(axis=0).any():
             return
         empty = compress(self._sources, np.asarray(self._gaps(table).all(axis=0)))
-        names = (name for name in empty if name not in self.always_familiar)
-        lost = [*{n: 0 for n in names if self.missing_shares.get(n, 0) ** len(table) < _BY_CHANCE}]
+        names = (name for name in dict.fromkeys(empty) if name not in self.always_familiar)
+        lost = [n for n in names if self.missing_shares.get(n, 0) ** len(table) < _BY_CHANCE]
         if lost:
             warn(
                 f"The column{'s' * (len(lost) > 1)} {listed(lost)} {'are' if lost[1:] else 'is'} "
@@ -397,17 +351,23 @@ class TableSchema(Schema):
         values, width = np.array(rows, np.float64), len(self._plain)
         return values[:, :width], values[:, width:].astype(np.int64)
 
-    def _plain_numbers(self, frame: pd.DataFrame, places: list[int]) -> list[int]:
-        """The measured columns that the frame holds as numbers already."""
-        dtypes = frame.dtypes.tolist()
-        are_numbers = [isinstance(dtype, np.dtype) and dtype.kind in "iufb" for dtype in dtypes]
-        return [
-            i
-            for i, column in enumerate(self.measured)
-            if isinstance(column, NumberColumn)
-            and column.takes_any_number
-            and are_numbers[places[i]]
-        ]
+    def _read_columns(
+        self, frame: pd.DataFrame, places: list[int], has_markers: bool
+    ) -> tuple[Floats, Ints]:
+        """`read_values` a column at a time. Those that need no parsing are copied as one block."""
+        values = np.empty((len(frame), len(self._plain)), order="F")
+        codes = np.empty((len(frame), self.value_count - len(self._plain)), np.int64)
+        is_number = [isinstance(x, np.dtype) and x.kind in "iufb" for x in frame.dtypes.tolist()]
+        plain = [] if has_markers else self._plain
+        block = [i for i, x in enumerate(plain) if x.takes_any_number and is_number[places[i]]]
+        if block:
+            values[:, block] = frame.take([places[i] for i in block], axis=1).to_numpy(np.float64)
+        parts = [*self.by_column(values, codes)]
+        for i in sorted({*range(len(places))} - {*block}):
+            series = frame.iloc[:, places[i]]
+            series = without_markers(series, self.missing) if has_markers else series
+            parts[i][:] = self.valued[i].read(series)
+        return values, codes
 
     @cached_property
     def _encoding(self) -> tuple[Floats, Floats, dict[int, DateColumn], Ints]:
@@ -434,151 +394,8 @@ def as_table(X: Any) -> pd.DataFrame:
     return as_frame(X if row is None else row)
 
 
-def columns_of(schema: Schema) -> TableSchema | None:
-    """The same as `schema.table`."""
-    return schema.table
-
-
 def cells_of(inputs: Encoded, columns: TableSchema) -> EncodedTable:
     """Encoded rows as a table of `columns`, also if they reach the user's network as a tensor."""
     if isinstance(inputs, EncodedTable):
         return inputs
     return EncodedTable(inputs.load(), np.zeros((len(inputs), 0), np.int64), columns.layout)
-
-
-def stated_kinds(
-    frame: pd.DataFrame, column_types: Mapping[Any, str] | None
-) -> dict[str, str | None]:
-    """Each column of a training table, with the kind that the user stated for it or None."""
-    check_distinct(names := column_names(frame))
-    if not isinstance(column_types, Mapping | None):
-        raise InputError(
-            f"column_types must map columns to kinds, as in {{'zip': 'category'}}, "
-            f"but is {column_types!r}."
-        )
-    kinds: dict[str, str | None] = dict.fromkeys(names)
-    for name, kind in (column_types or {}).items():
-        if kind not in (choices := (*COLUMN_TYPES, *UNUSED_KINDS)):
-            raise InputError(
-                f"{kind!r}, given for column {name!r}, is no kind of column. "
-                f"Choose from {listed(choices)}."
-            )
-        kinds[names[find_name(str(name), names)]] = kind
-    return kinds
-
-
-def _infer_column(
-    name: str, series: pd.Series, kind: str | None, owners: Ints | None
-) -> Column | UnusedColumn:
-    """As the stated kind, else as the dtype says, else as the cells read."""
-    if kind in UNUSED_KINDS:
-        return UnusedColumn(name, _AS_ASKED, kind)
-    if kind == TextColumn.kind:
-        return TextColumn.fit(name, series, owners=owners)
-    if kind is not None or _holds_categories(series):
-        return COLUMN_TYPES[kind or "category"].fit(name, series, is_stated=True)
-    if holds_dates(series):
-        return DateColumn.fit(name, series)
-    if holds_numbers(series) or holds_plain_numerals(series):
-        return NumberColumn.fit(name, series)
-    cells = Cells.of(series)
-    if not cells.filled.any() or cells.are_codes():
-        return CategoryColumn.fit(name, series)
-    for column_type in COLUMN_TYPES.values():
-        if column_type is TextColumn:
-            if TextColumn.recognises(_once_in_each_group(cells, owners)):
-                return TextColumn.fit(name, series, owners=owners)
-        elif column_type.recognises(cells):
-            return column_type.fit(name, series)
-    return _unclaimed_text(name, cells)
-
-
-def _once_in_each_group(cells: Cells, owners: Ints | None) -> Cells:
-    """A patient's note is no level for being in each of that patient's rows."""
-    if owners is None:
-        return cells
-    return Cells.of(cells.series[~pd.MultiIndex.from_arrays([owners, cells.index]).duplicated()])
-
-
-def _holds_categories(series: pd.Series) -> bool:
-    """Truth values, or a declared category. Dates and durations need their own encoding."""
-    if isinstance(series.dtype, pd.CategoricalDtype):
-        return series.dtype.categories.inferred_type not in _TIME_TYPES
-    return series.dtype.kind == "b"
-
-
-def _unclaimed_text(name: str, cells: Cells) -> Column | UnusedColumn:
-    """A category, unless it is nearly a column of numbers or dates. The user is then told why."""
-    filled, texts = cells.filled, cells.texts(cells.filled)
-    if not KEY_NAME.search(name):
-        numbers, dates = (
-            read_numerals(cells.spellings).readable,
-            read_dates(cells.spellings).readable,
-        )
-        _refuse_stray_words(name, cells, numbers, filled & ~numbers, "number")
-        _refuse_stray_words(name, cells, dates & ~numbers, filled & ~dates, "date")
-    words, is_varied = filled & ~cells.where(is_numeral), cells.are_varied(filled)
-    is_mostly_numbers = _share(cells, filled & ~words, words) >= MOSTLY
-    is_scale = is_mostly_numbers and not (is_varied or find_unit(texts))
-    if is_scale and cells.tally(words).total() == 1:  # as "five" among 1 to 5
-        return NumberColumn.fit(name, cells.series, is_stated=True)
-    column = CategoryColumn.fit(name, cells.series)
-    if is_mostly_numbers and isinstance(column, CategoryColumn):
-        cause = repr(word) if (word := cells.first(words)) in column.levels else "some text"
-        return replace(column, remark=f"{column.remark}; not a number because of {cause}")
-    if is_varied and _has_mixed_units(texts[:500]):
-        if isinstance(column, CategoryColumn):
-            warn(
-                f"Column {name!r} is read as a category, since {_MIXED_UNITS}. Convert them, or "
-                "declare any markers for a gap with --missing (in Python, missing)."
-            )
-        return replace(column, remark=f"{column.remark}; {_MIXED_UNITS}")
-    if is_varied and read_numerals(cells.texts(words)[:500], MULTIPLES).readable.all():
-        warn(
-            f"Column {name!r} is read as text, since it has {cells.quote(words)}. If such letters "
-            f"mean thousands or millions, give --column-types '{name}=number' "
-            f"(in Python, column_types={{{name!r}: 'number'}})."
-        )
-    return column
-
-
-def _refuse_stray_words(name: str, cells: Cells, values: Bools, words: Bools, kind: str) -> None:
-    """Refuses a few words among many different values: they may be faults, or all may be codes."""
-    is_faulty = words.any() and cells.are_varied(values)
-    if is_faulty and (_share(cells, values, words) >= MOSTLY or words.sum() <= 2):
-        raise InputError(
-            f"Column {name!r} holds {kind}s, but also {cells.quote(words)}. Correct such "
-            f"cells, or have them read as missing with --missing or with --column-types "
-            f"'{name}={kind}' (in Python, missing, or column_types={{{name!r}: {kind!r}}}). If "
-            "the column holds codes, make it a category or an id in the same way."
-        )
-
-
-def _share(cells: Cells, values: Bools, words: Bools) -> float:
-    counts = cells.counts()
-    return float(counts[values].sum() / counts[values | words].sum())
-
-
-def _has_mixed_units(sample: list[str]) -> bool:
-    """Whether most cells are such as "500 g" and "1.2 kg". Seats such as 12A and 14B are not."""
-    units = [parts[1] for parts in map(split_unit, sample) if parts]
-    is_measured = len(units) >= MOSTLY * len(sample) and len({*units}) <= len(units) // 4
-    return is_measured and any(" " in text or "." in text for text in sample)
-
-
-def _warn_of_unused_columns(schema: TableSchema) -> None:
-    unused = [c for c in schema.columns if c.kind in UNUSED_KINDS and c.remark != _AS_ASKED]
-    shown = ", ".join(f"{column.name!r} ({column.remark})" for column in unused[:_MOST_NAMED])
-    if rest := unused[_MOST_NAMED:]:
-        shown += f" and {len(rest):,} more, which `dubito show` lists"
-    if unused:
-        warn(
-            f"Left out of the model: {shown}. To use such a column, or to confirm that it is an "
-            "id or ignored, give --column-types NAME=KIND (in Python, column_types)."
-        )
-
-
-def _is_marker(cell: Any, markers: tuple[str, ...]) -> bool:
-    if isinstance(cell, datetime):  # NaT too
-        return is_marker(spell(cell), markers)
-    return (type(cell) is str or is_plain_number(cell)) and is_marker(cell, markers)

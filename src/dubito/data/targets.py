@@ -33,9 +33,7 @@ class Labels:
     classes: Array  # sorted, in the user's spelling and dtype
     name: str | None = None
     missing: tuple[str, ...] = ()  # the user's markers for a gap
-    order: tuple[
-        str, ...
-    ] = ()  # the grades, lowest first, if they have an order; some may be unseen
+    order: tuple[str, ...] = ()  # of ordinal labels, lowest first; some may not be among `classes`
 
     task: ClassVar[str] = "classification"
 

@@ -81,9 +81,8 @@ class TermLayout:
     @property
     def owners(self) -> Ints:
         """[slot] the number of its bag."""
-        return np.repeat(
-            np.arange(len(self.bags)), [x.slots.stop - x.slots.start for x in self.bags]
-        )
+        sizes = [bag.slots.stop - bag.slots.start for bag in self.bags]
+        return np.repeat(np.arange(len(self.bags)), sizes)
 
     @property
     def columns(self) -> Ints:
@@ -93,9 +92,8 @@ class TermLayout:
     def numbered(self, ids: Ints) -> Ints:
         """[row, slot] from the ids that each column gave by itself."""
         shifts = np.array([bag.ids.start - UNKNOWN - 1 for bag in self.bags])[self.owners]
-        return (np.where(ids > UNKNOWN, ids + shifts, ids) if shifts.any() else ids).astype(
-            np.int32
-        )
+        shifted = np.where(ids > UNKNOWN, ids + shifts, ids) if shifts.any() else ids
+        return shifted.astype(np.int32)
 
     def matrix(self, terms: Ints) -> Any:
         """[row, id] sparse. `nn.terms.TermVectors.shares` is the same in PyTorch."""

@@ -19,14 +19,14 @@ import pandas as pd
 from dubito.anonymity import SHARED_BY
 from dubito.arrays import Array, Bools, Floats, Ints
 from dubito.data.categories import loosest_form, usual_spellings
-from dubito.data.cells import GAPS, Cells, spell
+from dubito.data.cells import GAPS, Cells, is_plain_number, spell
 from dubito.data.column import (
     KEY_NAME,
     Column,
+    RawColumn,
     Scaling,
     UnusedColumn,
     is_nearly_unique,
-    is_plain_number,
     missing_remark,
 )
 from dubito.data.terms import EMPTY, UNKNOWN, Lexicon
@@ -95,12 +95,16 @@ class TextColumn(Column):
         return Lexicon(self.slots, len(self.terms), weights, self.rows > 0)
 
     @staticmethod
-    def recognises(cells: Cells) -> bool:
+    def recognises(raw: RawColumn) -> bool:
         """Several words to a value, mostly of letters, and too many values for a category."""
+        cells = raw.cells
+        if raw.owners is not None:  # a note that is repeated in all of a patient's rows counts once
+            is_repeat = pd.MultiIndex.from_arrays([raw.owners, cells.index]).duplicated()
+            cells = Cells.of(raw.series[~is_repeat])
         counts, texts = cells.counts()[cells.filled], cells.texts(cells.filled)[:_JUDGED]
         is_unique = is_nearly_unique(len(counts), counts.sum())
         is_open = len(counts) > _FEWEST_VALUES and (counts == 1).sum() >= _LONE_SHARE * counts.sum()
-        if not (is_unique or is_open) or KEY_NAME.search(str(cells.series.name)):
+        if not (is_unique or is_open) or KEY_NAME.search(raw.name):
             return False
         parts = [part for text in texts for part in text.split() if part.strip(string.punctuation)]
         unspaced = sum(map(_is_unspaced, "".join(part for part in parts if not part.isascii())))
@@ -108,25 +112,26 @@ class TextColumn(Column):
         return worded >= _FEWEST_WORDS * len(texts)
 
     @classmethod
-    def fit(
-        cls, name: str, series: pd.Series, *, is_stated: bool = False, owners: Ints | None = None
-    ) -> Self | UnusedColumn:
-        """`owners` [row] are the user's groups. A term then needs several of those."""
-        cells, letters = Cells.of(series), _Letters()
-        raw = [*map(_as_text, cells.originals), ""]
-        texts = [_words(text, letters, _LENGTHS[-1]) for text in raw]
-        sizes, spans = (np.array([*map(len, each)])[cells.index] for each in (texts, raw))
+    def fit(cls, raw: RawColumn) -> Self | UnusedColumn:
+        """A term is kept if several rows have it or, where the user gave groups, several groups."""
+        name, cells, owners, letters = raw.name, raw.cells, raw.owners, _Letters()
+        strings = [*map(_as_text, cells.originals), ""]
+        texts = [_words(text, letters, _LENGTHS[-1]) for text in strings]
+        sizes, spans = (np.array([*map(len, each)])[cells.index] for each in (texts, strings))
         if not sizes.any():
             return UnusedColumn(name, "empty")
         needs = np.maximum(sizes, spans / CHARACTERS_PER_WORD)[sizes > 0]
         longest = np.quantile(needs, _WHOLE_SHARE)
         length = next((each for each in _LENGTHS if each >= longest), _LENGTHS[-1])
-        kinds, by_owner = 4 if length == _LENGTHS[0] else 2, defaultdict[int, set[int]](set)
+        kinds = 4 if length == _LENGTHS[0] else 2
+
+        by_owner = defaultdict[int, set[int]](set)  # the distinct texts of each group
         for row in np.flatnonzero(sizes).tolist():
             by_owner[row if owners is None else owners[row]].add(cells.index[row])
         groups = [[texts[text][:length] for text in own] for own in by_owner.values()]
-        tallies = _tallies(([words] for words in chain(*groups)), kinds)
-        kept = [*map(_commonest, tallies, tallies if owners is None else _tallies(groups, kinds))]
+        in_texts = _tallies(([words] for words in chain(*groups)), kinds)
+        in_groups = in_texts if owners is None else _tallies(groups, kinds)
+        kept = [*map(_commonest, in_texts, in_groups)]
         if not kept[0]:
             what = "rows" if owners is None else "groups"
             return UnusedColumn(name, f"text in which no word is shared by {SHARED_BY} {what}")
@@ -141,7 +146,7 @@ class TextColumn(Column):
             sum(map(len, groups)),
         )
 
-    def borrowing(self, words: Iterable[str]) -> Self:
+    def with_words(self, words: Iterable[str]) -> Self:
         """With the first of these words that it lacks, so that an encoder can tell their sense."""
         own, *others = self.terms
         plain = (x for x in words if self.words(x) == [x] and x not in self.ids[0])

@@ -15,6 +15,7 @@ import pandas as pd
 
 from dubito.arrays import Array, Floats, Ints
 from dubito.data.cells import Cells, as_markers, category_gaps, name_row, without_markers
+from dubito.data.column import UNUSED_KINDS, UnusedColumn
 from dubito.data.encoded import Encoded, EncodedTable, Learned, Schema
 from dubito.data.features import Extractor, learn_features
 from dubito.data.frames import (
@@ -22,28 +23,28 @@ from dubito.data.frames import (
     as_frame,
     as_series,
     column_names,
+    find_column,
     find_name,
     match_names,
+    name_list,
 )
 from dubito.data.headers import check_one_header
 from dubito.data.images import Images, ImageSchema, ImageSize, as_images, path_columns
-from dubito.data.numbers import parse_numbers
+from dubito.data.kinds import with_exposure
+from dubito.data.numbers import ExposureColumn, parse_numbers
 from dubito.data.splits import MIN_ROWS, Times, join_groups, order_notes, repeated_rows
-from dubito.data.stated import (
-    ExposureColumn,
-    as_directions,
-    check_exposure,
-    with_directions,
-    with_exposure,
-)
 from dubito.data.subgroups import Subgroups
-from dubito.data.table import UNUSED_KINDS, TableSchema
+from dubito.data.table import TableSchema
 from dubito.data.targets import Labels, Quantity, Target, missing_targets
 from dubito.data.tensors import TensorSchema, table_as_tensors
 from dubito.data.terms import Encoder
 from dubito.errors import InputError, counted, listed, warn
 
 _INDEXED = pd.DataFrame, pd.Series
+_MAY_BE_FAMILIAR = ("number", "date", "category", "boolean", *UNUSED_KINDS)
+_EFFECTS_NEED_A_TABLE = (
+    "monotone and exposure are for the columns of a table, and these are images. Leave them out."
+)
 
 
 class Raw(NamedTuple):
@@ -83,7 +84,10 @@ def as_raw(
             "required. It needs a column besides the target."
         )
     if image_size is not None:
-        raise _only_for_images("--image-size (image_size)")
+        raise InputError(
+            "--image-size (image_size) is for images, and this is a table with no column of paths "
+            "to existing images. Leave it out."
+        )
     check_one_header(frame, missing)
     if as_given:
         rows, names = table_as_tensors(frame, column_types)
@@ -135,6 +139,31 @@ class TrainingSet:
             )
         return replace(self, unfamiliar=examples)
 
+    def with_subgroups(self, X: Any, names: Any) -> Self:
+        """With the levels of these columns of `X`, which is the whole table as it was given."""
+        if not (names := name_list(names, "subgroups")):
+            return self
+        (schema, table), frame = self._as_table("subgroups"), as_frame(X)
+        found = (find_column(frame, name) for name in names)
+        columns = {str(series.name): series.iloc[self.kept] for series in found}
+        subgroups, levels = Subgroups.learn(columns, schema, table)
+        return replace(self, subgroups=subgroups, levels=levels)
+
+    def with_familiar(self, names: Any) -> Self:
+        """With these columns as the schema's `always_familiar`."""
+        if not (names := name_list(names, "always_familiar")):
+            return self
+        schema, _ = self._as_table("always_familiar")
+        columns = [schema.columns[find_name(str(name), schema.names)] for name in names]
+        for column in columns:
+            if column.kind not in _MAY_BE_FAMILIAR:
+                raise InputError(
+                    f"always_familiar is for numbers, dates and categories, and {column.name!r} is "
+                    f"{column.kind}. Leave it out."
+                )
+        found = tuple(dict.fromkeys(column.name for column in columns))
+        return replace(self, schema=replace(schema, always_familiar=found))
+
     @classmethod
     def prepare(
         cls,
@@ -157,14 +186,18 @@ class TrainingSet:
     ) -> Self:
         """Leaves out rows without a target or a weight, and learns the schema from the rest."""
         markers, column_types = as_markers(missing), with_exposure(column_types, exposure)
-        monotone = as_directions(monotone)
-        _check_can_keep_effects(X, reader, column_types, monotone, sample_weight)
+        monotone = _as_directions(monotone)
+        _check_effects_apply(X, reader, column_types, monotone, sample_weight)
         rows, learn = reader(X, column_types, image_size, markers)
+        if monotone and isinstance(rows, Images):  # X was a table of their paths
+            raise InputError(_EFFECTS_NEED_A_TABLE)
+
         check_aligned(X, y, "y")
         y = one_per_row(None, as_series(y), "y", len(rows))
         weights = read_weights(X, sample_weight, len(rows))
         owners = None if groups is None else one_per_row(X, groups, "groups", len(rows))
         kept, notes = _usable_rows(missing_targets(y, markers), weights)
+        stated = np.arange(len(kept)) if owners is None else group_ids(owners.iloc[kept])
         times = None
         if time is not None:
             moments = one_per_row(X, time, "time", len(rows)).iloc[kept]
@@ -173,31 +206,26 @@ class TrainingSet:
             rows, y = rows.take(kept), y.iloc[kept]
         target = replace(target_type.infer(y), missing=markers)
         targets = target.encode(y)
-        if owners is not None and isinstance(rows, pd.DataFrame):
-            learn = partial(learn, owners=group_ids(owners.iloc[kept]))
-        if extractor is None:
-            schema, inputs, input_notes = learn(rows)
-        elif isinstance(rows, Images):
+
+        if isinstance(rows, pd.DataFrame):
+            learned = learn(rows, encoder=encoder, owners=None if owners is None else stated)
+        elif extractor is None:
+            learned = learn(rows)
+        else:  # a time limit may stop the backbone before it has reached every image
             strata = target.strata(targets)
             learned, reached = learn_features(rows, image_size, extractor, targets, strata)
-            schema, inputs, input_notes = learned
             kept, y, targets = kept[reached], y.iloc[reached], targets[reached]
-            times = times and times.take(reached)
-        else:
-            schema, inputs, input_notes = learn(rows, encoder=encoder)
+            stated, times = pd.factorize(stated[reached])[0], times and times.take(reached)
+        schema, inputs, input_notes = learned
         if isinstance(schema, TableSchema) and isinstance(inputs, EncodedTable):
-            check_exposure(schema, target, targets)
+            _check_exposure(schema, target, targets)
             if monotone:
-                if positive_label is None and getattr(y.dtype, "ordered", False):
-                    positive_label = y.max()
-                schema = with_directions(schema, monotone, target, positive_label)
-                # The training rows' own layout has the axes of their texts.
+                schema = _with_directions(schema, monotone, *_answer(target, y, positive_label))
+                # Not `schema.layout` itself, which lacks the axes of the training rows' texts.
                 layout = replace(inputs.layout, directions=schema.layout.directions)
                 inputs = replace(inputs, layout=layout)
-        elif monotone:
-            raise _only_for_tables()
-        stated = np.arange(len(kept)) if owners is None else group_ids(owners.iloc[kept])
-        patterns = _copies(rows, schema, inputs)
+
+        patterns = _patterns(rows, schema, inputs)
         joined, group_notes = join_groups(stated, patterns, inputs, targets)
         group_notes += times.notes(joined) if times else order_notes(inputs)
         weights = weights[kept] / weights[kept].max()  # so that the sum cannot overflow
@@ -217,6 +245,15 @@ class TrainingSet:
             group_column=_column_name(groups, X, target.name),
         )
 
+    def _as_table(self, option: str) -> tuple[TableSchema, EncodedTable]:
+        """The schema and the inputs, or a refusal of an option that only a table can have."""
+        if isinstance(self.schema, TableSchema) and isinstance(self.inputs, EncodedTable):
+            return self.schema, self.inputs
+        raise InputError(
+            f"{option} is for a table that dubito encodes, and not for images or for the inputs of "
+            "a trained network. Leave it out."
+        )
+
 
 def one_per_row(X: Any, given: Any, what: str, rows: int) -> pd.Series:
     """The column of `X` that `given` names, or else `given` itself as a value for each row."""
@@ -225,8 +262,7 @@ def one_per_row(X: Any, given: Any, what: str, rows: int) -> pd.Series:
             raise InputError(
                 f"{what} is {given!r}, but X has no columns. Give a value for each row."
             )
-        frame = as_frame(X)
-        return frame.iloc[:, find_name(str(given), column_names(frame))]
+        return find_column(as_frame(X), given)
     check_aligned(X, given, what)
     series = as_series(given, what)
     if len(series) != rows:
@@ -291,15 +327,7 @@ def types_on_images() -> InputError:
     )
 
 
-def _only_for_images(option: str) -> InputError:
-    """The refusal of an option that a table cannot have."""
-    return InputError(
-        f"{option} is for images, and this is a table with no column of paths to existing "
-        "images. Leave it out."
-    )
-
-
-def _copies(rows: Any, schema: Schema, inputs: Encoded) -> Ints:
+def _patterns(rows: Any, schema: Schema, inputs: Encoded) -> Ints:
     """[row] dense ids, equal for rows with the same inputs. Rare levels differ, though pooled.
 
     Held out together, the works of one series would meet a network that has seen none of it, and
@@ -312,36 +340,6 @@ def _copies(rows: Any, schema: Schema, inputs: Encoded) -> Ints:
             if (is_pooled := np.isin(codes, [column.new_code, column.pooled_code])).any():
                 parts.append(np.where(is_pooled, group_ids(rows.iloc[:, places[column.name]]), -1))
     return pd.factorize(pd.MultiIndex.from_arrays(parts))[0] if parts[1:] else parts[0]
-
-
-def _check_can_keep_effects(
-    X: Any, reader: Reader, column_types: ColumnTypes, monotone: dict[str, int], sample_weight: Any
-) -> None:
-    kinds = column_types if isinstance(column_types, Mapping) else {}
-    if not monotone and ExposureColumn.kind not in kinds.values():
-        return
-    if (
-        isinstance(sample_weight, pd.Series)
-        and kinds.get(sample_weight.name) == ExposureColumn.kind
-    ):
-        raise InputError(
-            f"Column {sample_weight.name!r} is the exposure, so a longer row counts for more "
-            "already. Leave out --weight (sample_weight)."
-        )
-    if reader is not as_raw:
-        raise InputError(
-            "monotone and exposure hold by the way that dubito builds its own networks, so yours "
-            "cannot keep them. Leave out network, or leave them out."
-        )
-    if as_images(as_array(X)) is not None:
-        raise _only_for_tables()
-
-
-def _only_for_tables() -> InputError:
-    return InputError(
-        "monotone and exposure are for the columns of a table, and these are images. "
-        "Leave them out."
-    )
 
 
 def _images_in_table(frame: pd.DataFrame, column_types: ColumnTypes) -> Images | None:
@@ -392,3 +390,101 @@ def _column_name(given: Any, X: Any, target: str | None) -> str | None:
     if name in list(getattr(X, "columns", ())) and not isinstance(given, str):
         return str(name) if list(X[name]) == list(given) else None
     return str(name)
+
+
+# The effects that the user may state: an exposure, and monotone columns.
+
+
+def _check_effects_apply(
+    X: Any, reader: Reader, column_types: ColumnTypes, monotone: dict[str, int], sample_weight: Any
+) -> None:
+    """Refuses them for images or the user's own network, and an exposure that is also a weight."""
+    kinds = column_types if isinstance(column_types, Mapping) else {}
+    exposures = [name for name, kind in kinds.items() if kind == ExposureColumn.kind]
+    if not (monotone or exposures):
+        return
+    if isinstance(sample_weight, pd.Series) and sample_weight.name in exposures:
+        raise InputError(
+            f"Column {sample_weight.name!r} is the exposure, so a longer row counts for more "
+            "already. Leave out --weight (sample_weight)."
+        )
+    if reader is not as_raw:
+        raise InputError(
+            "monotone and exposure hold by the way that dubito builds its own networks, so yours "
+            "cannot keep them. Leave out network, or leave them out."
+        )
+    if as_images(as_array(X)) is not None:
+        raise InputError(_EFFECTS_NEED_A_TABLE)
+
+
+def _check_exposure(schema: TableSchema, target: Target, targets: Array) -> None:
+    """Refuses a second exposure, and a target that cannot be in proportion to one."""
+    names = [column.name for column in schema.used if isinstance(column, ExposureColumn)]
+    if len(names) > 1:
+        raise InputError(
+            f"Both {names[0]!r} and {names[1]!r} are given as the exposure. Give one column, such "
+            "as their product."
+        )
+    if names and isinstance(target, Labels):
+        raise InputError(
+            "A probability cannot be in proportion to an exposure. For a count or an amount, use "
+            "--task regression (in Python, Regressor). Or leave exposure out."
+        )
+    if names and targets.min() < 0:
+        raise InputError(
+            f"With an exposure the target is a count or an amount, but it goes down to "
+            f"{targets.min():g}. Correct or remove the rows below 0, or leave exposure out."
+        )
+
+
+def _as_directions(monotone: object) -> dict[str, int]:
+    """The argument `monotone`, checked. As in scikit-learn, a direction of 0 states nothing."""
+    if not isinstance(monotone, Mapping | None):
+        raise InputError(
+            f"monotone must map columns to 1 or -1, as in {{'age': -1}}, but is {monotone!r}."
+        )
+    for name, direction in (given := monotone or {}).items():
+        if not isinstance(direction, Real) or direction not in (1, -1, 0):
+            raise InputError(
+                f"The direction of column {name!r} is {direction!r}. Give 1 if the answer may only "
+                "rise with it, or -1 if the answer may only fall."
+            )
+    return {str(name): int(direction) for name, direction in given.items() if direction}
+
+
+def _answer(target: Target, y: pd.Series, positive_label: object) -> tuple[str, int]:
+    """What `monotone` is about, in words, and -1 if that is the probability of the first label."""
+    if not isinstance(target, Labels):
+        return "the mean", 1
+    if len(target.classes) > 2:
+        raise InputError(
+            f"monotone is about the probability of one label of two, and the target has "
+            f"{len(target.classes):,}. Merge them into two, or predict a number."
+        )
+    if positive_label is None and getattr(y.dtype, "ordered", False):
+        positive_label = y.max()
+    is_first = positive_label is not None and target.find([positive_label])[0] == 0
+    return f"the probability of {target.labels[not is_first]!r}", -1 if is_first else 1
+
+
+def _with_directions(
+    schema: TableSchema, monotone: dict[str, int], answer: str, sign: int
+) -> TableSchema:
+    """The schema with these directions times `sign`, and with a remark on each such column."""
+    columns, directions = list(schema.columns), {}
+    for name, direction in monotone.items():
+        column = schema.columns[place := find_name(name, schema.names)]
+        if isinstance(column, UnusedColumn):
+            raise InputError(
+                f"Column {name!r} is given a direction, but is no input ({column.remark}). Leave "
+                "it out of monotone, or state its kind as number."
+            )
+        if column.kind != "number":
+            raise InputError(
+                f"Only a number can have a direction, and column {name!r} is of the kind "
+                f"{column.kind!r}. Leave it out of monotone, or write it as numbers in their order."
+            )
+        directions[column.name] = sign * direction
+        never = "lowers" if direction > 0 else "raises"
+        columns[place] = replace(column, remark=f"{column.remark}; a rise never {never} {answer}")
+    return replace(schema, columns=tuple(columns), monotone=directions)

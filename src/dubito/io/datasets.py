@@ -224,10 +224,11 @@ def _idx_set(path: Path, labelled: bool) -> Dataset:
 
 def _columns(arrays: dict[str, Array]) -> pd.DataFrame:
     """pandas takes text and not bytes, and only this machine's byte order."""
-    types = {
-        n: str if x.dtype.kind == "S" else x.dtype.newbyteorder("=") for n, x in arrays.items()
+    columns = {
+        name: x.astype(str if x.dtype.kind == "S" else x.dtype.newbyteorder("="))
+        for name, x in arrays.items()
     }
-    return pd.DataFrame({name: values.astype(types[name]) for name, values in arrays.items()})
+    return pd.DataFrame(columns)
 
 
 def _npz_set(path: Path, labelled: bool) -> Dataset:

@@ -6,33 +6,38 @@ import io
 import json
 import re
 import zipfile
-from collections.abc import Iterable, Iterator
+from collections.abc import Generator, Iterable, Iterator
 from contextlib import suppress
 from importlib import import_module
-from itertools import islice
-from typing import Any
+from itertools import chain, islice
+from typing import Any, TypeAlias
 
+import numpy as np
 import pandas as pd
 import pyarrow as pa
+import pyarrow.compute as pc
 
 from dubito.data.cells import spell
 from dubito.data.frames import check_width, match_names
-from dubito.data.headers import SAMPLE_ROWS, Row, is_value
-from dubito.data.numerals import unambiguous
-from dubito.errors import InputError, counted, gist, listed, warn
-from dubito.io.layout import (
-    Chunks,
+from dubito.data.headers import (
+    SAMPLE_ROWS,
     Expected,
     Layout,
-    chunk_rows,
+    Row,
     find_layout,
-    in_chunks,
+    is_value,
     usual_width,
 )
+from dubito.data.numerals import unambiguous
+from dubito.errors import InputError, counted, gist, listed, warn
 from dubito.io.streams import InputFile, check_unpacked_size
+
+Chunks: TypeAlias = Generator[pa.Table, None, None]
 
 MAX_WORKBOOK_BYTES = 2 * 2**30
 MAX_SHEET_CELLS = 100_000_000  # the reader allocates every cell up to the farthest one in use
+_CHUNK_CELLS, _MOST_CHUNK_CELLS = 500_000, 20_000_000
+_CHUNK_ROWS, _FEWEST_CHUNK_ROWS = 50_000, 1000
 _SIGNATURES = {
     "Parquet": rb"PAR1(?:\x15|.*\0)",
     "Feather": rb"ARROW1\0|FEA1\0",
@@ -65,7 +70,7 @@ def read_delimited(
         )
     mark = separator or _find_separator(sample)
     layout = find_layout(file.name, _split(sample, mark), expected)
-    return in_chunks(_data_rows(file, encoding, mark, layout), layout.width, layout.names), mark
+    return _in_chunks(_data_rows(file, encoding, mark, layout), layout.width, layout.names), mark
 
 
 def _find_separator(lines: list[str]) -> str:
@@ -195,7 +200,7 @@ def _typed_chunks(file: InputFile, kind: Any, encoding: str | None) -> Iterator[
     if kind == "Parquet":
         source = parquet.ParquetFile(file.rewound(), buffer_size=2**16, pre_buffer=False)
         schema = source.schema_arrow
-        batches = source.iter_batches(chunk_rows(len(schema)), use_threads=False)
+        batches = source.iter_batches(_chunk_rows(len(schema)), use_threads=False)
     else:
         if kind == "Feather":
             table = feather.read_table(file.rewound())
@@ -204,7 +209,7 @@ def _typed_chunks(file: InputFile, kind: Any, encoding: str | None) -> Iterator[
         else:
             encoding = encoding or ("utf-8" if kind == "xport" else "infer")
             table = _from_pandas(pd.read_sas(file.rewound(), format=kind, encoding=encoding))
-        schema, batches = table.schema, table.to_batches(chunk_rows(table.num_columns))
+        schema, batches = table.schema, table.to_batches(_chunk_rows(table.num_columns))
     tables = (pa.Table.from_batches([batch]) for batch in batches)
     yield next(tables, schema.empty_table())
     yield from tables
@@ -229,7 +234,7 @@ def read_workbook(file: InputFile, sheet_name: str | None, expected: Expected) -
     rows = [[cell if isinstance(cell, str) else spell(cell) for cell in row] for row in cells]
     spans = _fill_merged(rows, sheet) if rows else []
     layout = find_layout(file.name, rows[:SAMPLE_ROWS], expected, spans)
-    yield from in_chunks(iter(rows[layout.start :]), layout.width, layout.names)
+    yield from _in_chunks(iter(rows[layout.start :]), layout.width, layout.names)
 
 
 def _open_sheet(file: InputFile, name: str | None) -> Any:
@@ -304,7 +309,7 @@ def read_json(file: InputFile, encoding: str) -> Chunks:
     if not keys:
         raise InputError(f"{file.name} is empty. It needs one JSON object for each row.")
     rows = ([*map(_json_text, map(record.get, keys))] for record in _json_records(file, encoding))
-    yield from in_chunks(rows, len(keys), dict(enumerate(map(spell, keys))))
+    yield from _in_chunks(rows, len(keys), dict(enumerate(map(spell, keys))))
 
 
 def _json_records(file: InputFile, encoding: str) -> Iterator[dict[str, Any]]:
@@ -334,3 +339,25 @@ def _is_row(record: object) -> bool:
 
 def _json_text(value: object) -> str:
     return value if isinstance(value, str) else "" if value is None else json.dumps(value)
+
+
+def _chunk_rows(width: int) -> int:
+    """A chunk costs a fixed time per column, so short chunks would make wide tables quadratic."""
+    check_width(width := max(width, 1))
+    rows = min(_CHUNK_ROWS, max(_FEWEST_CHUNK_ROWS, _CHUNK_CELLS // width))
+    return min(rows, _MOST_CHUNK_CELLS // width)
+
+
+def _in_chunks(rows: Iterator[Row], width: int, names: dict[int, str]) -> Chunks:
+    """Rows of equal width as tables of text, at least one. An empty cell is null."""
+    unnamed, is_first = [position for position in range(width) if position not in names], True
+    while True:
+        cells = pa.array(chain.from_iterable(islice(rows, _chunk_rows(width))), pa.large_string())
+        if not (len(cells) or is_first):
+            return
+        cells = pc.if_else(pc.equal(pc.ascii_trim_whitespace(cells), ""), None, cells)
+        columns = [cells.take(np.arange(position, len(cells), width)) for position in range(width)]
+        if filled := [i + 1 for i in unnamed if columns[i].null_count < len(columns[i])]:
+            warn(f"Column {filled[0]} has no name, and is left out. Name it in the header.")
+        yield pa.table([columns[position] for position in names], names=list(names.values()))
+        is_first = False

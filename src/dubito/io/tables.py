@@ -15,13 +15,20 @@ import pyarrow as pa
 
 from dubito.data.cells import Dialect, is_total, may_be_gap, spell
 from dubito.data.dates import DATE_ORDERS, read_dates
-from dubito.data.frames import check_distinct, find_name, from_arrow, match_names
+from dubito.data.frames import check_distinct, from_arrow, match_names
+from dubito.data.headers import Expected
 from dubito.data.numbers import read_numerals
 from dubito.data.numerals import DECIMAL_MARKS
 from dubito.data.table import TableSchema
 from dubito.errors import InputError, warn
-from dubito.io.formats import read_delimited, read_json, read_typed, read_workbook, typed_format
-from dubito.io.layout import Chunks, Expected
+from dubito.io.formats import (
+    Chunks,
+    read_delimited,
+    read_json,
+    read_typed,
+    read_workbook,
+    typed_format,
+)
 from dubito.io.streams import InputFile, open_input, text_encoding
 
 _WORKBOOK_SIGNATURES = (b"PK\x03\x04", b"\xd0\xcf\x11\xe0")
@@ -91,11 +98,6 @@ def stream_table(
             first_row += len(chunk)
         if len(chunk) and chunk.num_columns > 1:
             _warn_of_footer(chunk.slice(len(chunk) - 1).columns, first_row)
-
-
-def find_column(frame: pd.DataFrame, name: str) -> pd.Series:
-    """The column of a name that may differ in letter case or spaces."""
-    return frame.iloc[:, find_name(name, [str(label) for label in frame.columns])]
 
 
 @contextmanager
@@ -175,8 +177,8 @@ def _with_evidence(dialect: Dialect, chunk: pa.Table) -> Dialect:
     ]
     seen = []
     for read in (read_numerals, read_dates):
-        shown = {name for r in map(read, columns) if r.readable.all() for name in r.shown()}
-        seen.append(shown.pop() if len(shown) == 1 else None)
+        found = {name for r in map(read, columns) if r.readable.all() for name in r.implied()}
+        seen.append(found.pop() if len(found) == 1 else None)
     return replace(dialect, seen_decimal=seen[0], seen_date_order=seen[1])
 
 
