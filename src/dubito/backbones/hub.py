@@ -3,7 +3,6 @@
 import json
 from collections.abc import Iterator
 from contextlib import contextmanager
-from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -11,18 +10,59 @@ import torch
 import transformers
 from huggingface_hub import errors, snapshot_download
 
-from dubito.backbones.pretrained import Pretrained
-from dubito.data.preprocessors import ImageProcessor
+from dubito.backbones.pretrained import AUTO_FOR_TEXT, Pretrained
+from dubito.data.tensors import ImageProcessor
 from dubito.errors import InputError, gist
 
 _EXAMPLE = "facebook/dinov2-small"
 _CONFIG, _WEIGHTS, _INDEX = "config.json", "model.safetensors", "model.safetensors.index.json"
 _FILES = [_CONFIG, "*processor_config.json", _WEIGHTS, _INDEX, "model-*.safetensors"]
 _FILES += ["tokenizer.json", "tokenizer_config.json", "special_tokens_map.json"]
+_NO_REMOTE_CODE: dict[str, Any] = {"trust_remote_code": False, "local_files_only": True}
 _AS_MODULE = "If you trust it, load it yourself and pass the torch.nn.Module as backbone."
 
 
-def fetched(source: str) -> tuple[str, Path, str | None]:
+def from_hub(source: str) -> Pretrained:
+    """The model in the folder `source`, or else the hub's of that `name` or `name@revision`."""
+    name, folder, revision = _fetched(source)
+    if not any(folder.glob("*processor_config.json")):
+        raise InputError(
+            f"The backbone {source} has no preprocessor_config.json to say how it takes images. "
+            f"Save its image processor beside it, or choose a vision model such as {_EXAMPLE}."
+        )
+    with _refusing(
+        f"Cannot load the backbone {source}",
+        f"Choose a vision model that transformers {transformers.__version__} loads by itself, "
+        f"such as {_EXAMPLE}.",
+    ):
+        model = _loaded(source, folder)
+        processor = transformers.AutoImageProcessor.from_pretrained(folder, **_NO_REMOTE_CODE)
+        ours = ImageProcessor.of(processor)  # so that prediction can do without transformers
+    if ours is None:
+        raise InputError(
+            f"The backbone {name} prepares images in a way that dubito cannot reproduce "
+            f"({type(processor).__name__}). Choose another, or pass a torch.nn.Module that does "
+            "its own preparation."
+        )
+    return Pretrained(name, model, ours.framing, ours.mean, ours.std, revision)
+
+
+def text_model(source: str) -> tuple[Any, torch.nn.Module, str | None]:
+    """The tokenizer, the model and any commit of a sentence encoder, named as for `from_hub`."""
+    _, folder, revision = _fetched(source)
+    with _refusing(
+        f"The backbone {source} cannot read a table's text",
+        f"Choose a sentence encoder, such as {AUTO_FOR_TEXT}.",
+    ):
+        if not (folder / "tokenizer.json").is_file():
+            raise ValueError("it has no tokenizer.json")
+        tokenizer = transformers.AutoTokenizer.from_pretrained(folder, **_NO_REMOTE_CODE)
+        model = _loaded(source, folder).eval()
+        model(**tokenizer(["a", "a b"], padding=True, return_tensors="pt")).last_hidden_state[0]
+    return tokenizer, model, revision
+
+
+def _fetched(source: str) -> tuple[str, Path, str | None]:
     """The name, the checked folder and any commit of a model, as `from_hub` takes it."""
     folder, revision = Path(source).expanduser(), None
     if folder.is_dir():
@@ -30,35 +70,11 @@ def fetched(source: str) -> tuple[str, Path, str | None]:
     else:
         if source.startswith("timm/"):  # before its download
             raise _from_timm(source)
-        with quietly():
+        with _quietly():
             name, folder = source, _download(source)
         revision = folder.name  # the hub's cache keeps each commit in a folder of its name
     _check_files(source, folder)
     return name, folder, revision
-
-
-def from_hub(source: str) -> Pretrained:
-    """The model in the folder `source`, or else the hub's of that `name` or `name@revision`."""
-    name, folder, revision = fetched(source)
-    if not any(folder.glob("*processor_config.json")):
-        raise InputError(
-            f"The backbone {source} has no preprocessor_config.json to say how it takes images. "
-            f"Save its image processor beside it, or choose a vision model such as {_EXAMPLE}."
-        )
-    try:
-        with quietly():
-            model = loaded(source, folder)
-            processor = transformers.AutoImageProcessor.from_pretrained(
-                folder, trust_remote_code=False, local_files_only=True
-            )
-            return replace(_with_processor(name, model, processor), revision=revision)
-    except InputError:
-        raise
-    except Exception as error:  # a foreign folder can make transformers raise anything
-        raise InputError(
-            f"Cannot load the backbone {source}: {gist(error)}. Choose a vision model that "
-            f"transformers {transformers.__version__} loads by itself, such as {_EXAMPLE}."
-        ) from error
 
 
 def _download(name: str) -> Path:
@@ -100,9 +116,9 @@ def _check_files(source: str, folder: Path) -> None:
         raise InputError(
             f"The backbone {source} has no {_CONFIG}. Give a model that `save_pretrained` wrote."
         )
-    if "pretrained_cfg" in _json(folder / _CONFIG):
-        raise _from_timm(source)
     config, index = _json(folder / _CONFIG), _json(folder / _INDEX)
+    if "pretrained_cfg" in config:
+        raise _from_timm(source)
     if "auto_map" in config and config.get("model_type") not in transformers.CONFIG_MAPPING:
         raise InputError(
             f"The backbone {source} comes with code of its own, which dubito never runs. "
@@ -133,14 +149,13 @@ def _json(path: Path) -> dict[str, Any]:
         raise InputError(f"Cannot read {path}: {gist(error)}. Fetch the model again.") from error
 
 
-def loaded(source: str, folder: Path) -> torch.nn.Module:
-    """The model in a folder that was `fetched`, or its part for images."""
+def _loaded(source: str, folder: Path) -> torch.nn.Module:
+    """The model in a checked folder, or its part for images."""
     with torch.random.fork_rng(devices=[]):  # weights that the file lacks are drawn at random
         model, loading = transformers.AutoModel.from_pretrained(
             folder,
-            trust_remote_code=False,
+            **_NO_REMOTE_CODE,
             use_safetensors=True,
-            local_files_only=True,
             attn_implementation="eager",  # the leanest graph, and no kernel fetched from the hub
             dtype=torch.float32,
             output_loading_info=True,
@@ -163,19 +178,20 @@ class _FirstToken(torch.nn.Module):
         return tokens[:, 0]
 
 
-def _with_processor(name: str, module: torch.nn.Module, processor: Any) -> Pretrained:
-    """Reads the processor's resizing and normalisation, so that prediction can do without it."""
-    if ours := ImageProcessor.of(processor):
-        return Pretrained(name, module, ours.framing, ours.mean, ours.std)
-    raise InputError(
-        f"The backbone {name} prepares images in a way that dubito cannot reproduce "
-        f"({type(processor).__name__}). Choose another, or pass a torch.nn.Module that does its "
-        "own preparation."
-    )
+@contextmanager
+def _refusing(fault: str, remedy: str) -> Iterator[None]:
+    """Loads quietly, and turns any error of transformers into an InputError."""
+    try:
+        with _quietly():
+            yield
+    except InputError:
+        raise
+    except Exception as error:  # a foreign folder can make transformers raise anything
+        raise InputError(f"{fault}: {gist(error)}. {remedy}") from error
 
 
 @contextmanager
-def quietly() -> Iterator[None]:
+def _quietly() -> Iterator[None]:
     """Without progress bars, or a report on the classifier that is left out."""
     logging: Any = transformers.logging
     verbosity, had_bars = logging.get_verbosity(), logging.is_progress_bar_enabled()

@@ -1,4 +1,4 @@
-"""A pretrained network while it is still a PyTorch module: loading it, and changing its size."""
+"""Pretrained networks as PyTorch modules: one for images, at any size, and one for text."""
 
 import copy
 import inspect
@@ -27,6 +27,9 @@ from dubito.progress import Progress
 AUTO = ("facebook/dinov2-small", "microsoft/resnet-50")
 """What `backbone="auto"` chooses among. Both are under the Apache License 2.0."""
 
+AUTO_FOR_TEXT = "sentence-transformers/all-MiniLM-L6-v2"
+"""What `backbone="auto"` is on a table. It is under the Apache License 2.0."""
+
 Size = tuple[int, int]
 """A height and a width."""
 
@@ -34,6 +37,8 @@ _USUAL_SIZE = (224, 224)
 _LARGEST_KEPT = 512  # pixels a side; few networks were trained on more
 _MOST_SIZES = 16
 _MOST_FEATURES = 8192
+_TEXTS_AT_ONCE = 256
+_MOST_TOKENS = 16  # of a word or a pair
 
 
 @dataclass(frozen=True, eq=False)
@@ -187,6 +192,55 @@ class _Antialiasing(TorchFunctionMode):
         return func(*args, **(kwargs or {}) | forced)
 
 
+@dataclass(frozen=True)
+class SentenceEncoder:
+    """An `Encoder`: the mean of a transformer's last layer. It is loaded at its first use.
+
+    It reads each word and each pair of words once, so its time does not grow with the rows. A row's
+    vector is then a function of its terms, as the student is, so little is lost in distillation.
+    """
+
+    source: object  # whatever the user gave as a backbone
+    progress: Progress
+
+    @property
+    def words(self) -> list[str]:
+        """Tokenizers number the commonest first. Single letters and pairs of them are left out."""
+        tokenizer, _ = self._loaded
+        tokens = tokenizer.batch_decode([[i] for i in range(len(tokenizer))])
+        return [word for word in (x.strip().lower() for x in tokens) if len(word) > 2]
+
+    @torch.no_grad()
+    def __call__(self, texts: Sequence[str]) -> Floats:
+        """[text, feature] of length 1."""
+        (tokenizer, model), found = self._loaded, dict[str, Floats]()
+        cut = {"truncation": True, "max_length": _MOST_TOKENS}
+        sizes = [*map(len, tokenizer(distinct := sorted(set(texts)), **cut)["input_ids"])]
+        order = np.argsort(sizes, kind="stable")  # a batch then needs little padding
+        for start in range(0, len(order), _TEXTS_AT_ONCE):
+            batch = [distinct[i] for i in order[start : start + _TEXTS_AT_ONCE]]
+            tokens = tokenizer(batch, padding=True, return_tensors="pt", **cut)
+            sums = (model(**tokens).last_hidden_state * tokens["attention_mask"][..., None]).sum(1)
+            found |= zip(batch, torch.nn.functional.normalize(sums).numpy(), strict=True)
+            self.progress.update("backbone", len(found) / len(distinct))
+        return np.array([found[text] for text in texts])
+
+    @cached_property
+    def _loaded(self) -> tuple[Any, Any]:
+        """The tokenizer and the transformer."""
+        source = _as_name(
+            self.source,
+            "On a table, backbone must be the name of a sentence encoder on Hugging Face, a folder "
+            "of one, or 'auto'",
+        )
+        from dubito.backbones.hub import text_model
+
+        source = AUTO_FOR_TEXT if self.source == "auto" else source
+        tokenizer, model, revision = text_model(source)
+        _suggest_pinning(source, revision, self.progress)
+        return tokenizer, model
+
+
 def load_models(
     source: object, shapes: Ints, size: Size | None, progress: Progress
 ) -> list[Pretrained]:
@@ -196,20 +250,15 @@ def load_models(
     """
     if isinstance(source, nn.Module):
         return [_at_own_shape(_copied(source), shapes, size)]
-    if not isinstance(source, str | os.PathLike) or not str(source).strip():
-        raise InputError(
-            "backbone must be the name of a model on Hugging Face, a folder of one, 'auto', or a "
-            f"torch.nn.Module, not {source!r:.60}."
-        )
-    if find_spec("transformers") is None:
-        raise InputError(
-            "A backbone needs transformers, which dubito does not install by default. "
-            "Run: pip install 'dubito[backbone]'"
-        )
+    given = _as_name(
+        source,
+        "backbone must be the name of a model on Hugging Face, a folder of one, 'auto', or a "
+        "torch.nn.Module",
+    )
     from dubito.backbones.hub import from_hub
 
     models, faults = [], []
-    for name in AUTO if source == "auto" else [os.fspath(source)]:
+    for name in AUTO if source == "auto" else [given]:
         try:
             models.append(from_hub(name))
         except InputError as fault:
@@ -219,9 +268,25 @@ def load_models(
     for missed in faults:
         warn(f"backbone='auto' has one model fewer to choose from. {missed}")
     for model in models:
-        if model.revision is not None and "@" not in model.name:
-            progress.note(f"To pin this backbone, name it {model.name}@{model.revision}.")
+        _suggest_pinning(model.name, model.revision, progress)
     return models
+
+
+def _as_name(source: object, rule: str) -> str:
+    """A name or a folder for `hub`, which needs transformers. Anything else breaks the `rule`."""
+    if not isinstance(source, str | os.PathLike) or not str(source).strip():
+        raise InputError(f"{rule}, not {source!r:.60}.")
+    if find_spec("transformers") is None:
+        raise InputError(
+            "A backbone needs transformers, which dubito does not install by default. "
+            "Run: pip install 'dubito[backbone]'"
+        )
+    return str(os.fspath(source))
+
+
+def _suggest_pinning(name: str, revision: str | None, progress: Progress) -> None:
+    if revision is not None and "@" not in name:
+        progress.note(f"To pin this backbone, name it {name}@{revision}.")
 
 
 def _copied(module: nn.Module) -> nn.Module:
