@@ -1,4 +1,4 @@
-"""Summaries of a column that are no one row's own value, and so may go into a model file."""
+"""Statistics of a column that reveal no single row's value, and so may go into a model file."""
 
 from typing import Any
 
@@ -7,12 +7,12 @@ import numpy as np
 from dubito.arrays import Floats
 
 SHARED_BY = 3
-"""So many rows make a value neither a typo nor one row's own."""
+"""A value that at least this many rows have is neither a typo nor private, and may be stored."""
 
 SMALLEST_CLUSTER = 10
 """A stored mean averages at least this many rows, so that it gives none of them away."""
 
-_DOMINANT = 0.1  # one row's share of a variance
+_DOMINANT = 0.1  # one row's share of a variance, above which the moments are blurred
 
 
 def shared_quantile(values: Floats, level: float) -> float:
@@ -26,7 +26,7 @@ def shared_quantile(values: Floats, level: float) -> float:
 
 
 def microaggregated(values: Floats) -> Floats:
-    """The values, rising. Those that few rows share become the means of runs of such values."""
+    """The values, sorted. Each that too few rows share becomes the mean of a run of such values."""
     distinct, counts = np.unique(values, return_counts=True)
     is_shared = counts >= SHARED_BY
     shared, own = (distinct[part].repeat(counts[part]) for part in (is_shared, ~is_shared))
@@ -38,16 +38,16 @@ def microaggregated(values: Floats) -> Floats:
 
 
 def winsorised(ordered: Floats) -> Floats:
-    """Sorted values [row, ...], with those at each end that too few rows reach pulled in."""
+    """Sorted values [row, ...], with the few extremes at each end clipped to the next value."""
     inset = min(SHARED_BY - 1, len(ordered) // 8)
     pulled: Floats = np.clip(ordered, ordered[inset], ordered[-1 - inset])
     return pulled
 
 
 def blurred(statistic: Any, reach: Any) -> Floats:
-    """Rounded to a power of two near `reach`, by which one row can move it.
+    """Rounded to a power of two near `reach`, the most by which one row can move it.
 
-    Beside values that are known, such as zeros, an exact mean would give the one other away.
+    If all values but one are known, such as zeros, an exact mean would reveal the remaining one.
     """
     step = np.ldexp(1.0, np.frexp(reach)[1] - 1)
     rounded: Floats = np.where(np.greater(reach, 0), np.round(statistic / step) * step, statistic)
@@ -55,7 +55,7 @@ def blurred(statistic: Any, reach: Any) -> Floats:
 
 
 def shared_mean(values: Floats, weights: Floats | None = None) -> Floats:
-    """[...] of `values` [row, ...], blurred. Of equal values it is that value."""
+    """[...] the mean of `values` [row, ...], blurred. It is exact if all the values are equal."""
     spread = np.ptp(values, axis=0)
     weights = np.ones(len(values)) if weights is None else weights
     mean = weights / weights.sum() @ values
@@ -64,7 +64,7 @@ def shared_mean(values: Floats, weights: Floats | None = None) -> Floats:
 
 
 def shared_moments(values: Floats, weights: Floats | None = None) -> tuple[float, float]:
-    """The mean and the standard deviation, blurred where one row weighs on them."""
+    """The mean and the standard deviation, blurred if a single row dominates them."""
     size = float(np.abs(values).max()) or 1.0  # so that huge and tiny values can be squared
     weights = np.ones(len(values)) if weights is None else weights
     shares, scaled = weights / weights.sum(), values / size

@@ -54,7 +54,7 @@ def spooled(pieces: Iterable[bytes]) -> Array:
         if (piece := next(rest, None)) is None:
             return np.frombuffer(content, np.uint8)
         content += piece
-    # The file has no name, so it goes with the last array that maps it, however the process ends.
+    # The file has no name, so the system frees it with its last map, however the process ends.
     with tempfile.TemporaryFile() as file:
         for block in chain[bytes | bytearray]([content], rest):
             try:

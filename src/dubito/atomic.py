@@ -29,7 +29,7 @@ def write_atomically(path: str | os.PathLike[str], content: bytes) -> None:
 @contextmanager
 def replacing(path: str | os.PathLike[str]) -> Iterator[BinaryIO]:
     """A file that takes the place of `path` if the block ends without an exception."""
-    scratch, destination = _scratch_folder(path), Path(os.path.realpath(path))  # a link stays one
+    scratch, destination = _scratch_folder(path), Path(os.path.realpath(path))  # keeps a symlink
     try:
         if scratch is None:
             with Path(path).open("wb") as stream:

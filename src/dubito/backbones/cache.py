@@ -28,7 +28,7 @@ class FeatureCache:
     """
 
     def __init__(self, checkpoint_dir: str | Path | None, progress: Progress) -> None:
-        asked = os.environ.get("DUBITO_CACHE")  # features say much about an image
+        asked = os.environ.get("DUBITO_CACHE")  # opt-in, since features reveal much of an image
         folder = None if asked == "off" else asked or checkpoint_dir
         self.reused = Counter[str]()  # by the backbone's digest, the images found in the database
         self._path, self._progress = None if folder is None else Path(folder, _FILE), progress

@@ -43,7 +43,7 @@ _MOST_TOKENS = 16  # of a word or a pair
 
 @dataclass(frozen=True, eq=False)
 class Pretrained:
-    """A module that is ours to change, and the input that it expects."""
+    """A private copy of a pretrained module, and the preprocessing that it expects."""
 
     name: str
     module: nn.Module  # [row, channel, height, width] -> features, or an output of transformers
@@ -86,7 +86,7 @@ class Pretrained:
         return max(int(counter.get_total_flops()) // 2, 1)
 
     def sizes(self) -> list[Size]:
-        """Its own, and smaller ones down to two steps a side. A step is whole patches."""
+        """Its own image size, and then smaller ones in equal steps of whole patches."""
         own = self.framing.height, self.framing.width
         patch = getattr(getattr(self.module, "config", None), "patch_size", 1)
         step = patch if isinstance(patch, int) else 1
@@ -179,7 +179,7 @@ class _FixedPositions(nn.Module):
 
 @final
 class _Antialiasing(TorchFunctionMode):
-    """Each model has its own code around `interpolate`, and none has this option."""
+    """Forces `antialias` on every call of `interpolate`, since no model offers that option."""
 
     def __torch_function__(
         self,
@@ -290,7 +290,7 @@ def _suggest_pinning(name: str, revision: str | None, progress: Progress) -> Non
 
 
 def _copied(module: nn.Module) -> nn.Module:
-    """So that the caller's keeps its device, its precision and its mode."""
+    """A copy, so that the caller's module keeps its device, its precision and its mode."""
     name = type(module).__name__
     if any(isinstance(part, jit.ScriptModule) for part in module.modules()):
         raise InputError(

@@ -29,7 +29,7 @@ from dubito.metrics import ood_auroc
 from dubito.progress import Progress
 from dubito.runtime.latency import STOPWATCH
 
-_SHORTLIST = 3  # sizes of each model and precision, where its own size is too slow
+_SHORTLIST = 3  # sizes to keep of each model and precision, if its own size is too slow
 _SMALLER_COST = 2 / 3  # else one smaller size is tried, at this share of its multiply-adds
 _COMPARED_IMAGES = 16  # to compare two forms of one network
 _HARMLESS_DISTORTION = 0.05
@@ -72,7 +72,7 @@ class Candidate:
 
 @dataclass
 class Selection:
-    """Without a budget nothing is timed, so the same images give the same choice."""
+    """The search. Without a latency budget nothing is timed, so the choice is deterministic."""
 
     images: Images
     targets: Array  # [row] positions in the classes, or quantities
@@ -113,7 +113,7 @@ class Selection:
         return replace(forms[chosen.precision], trials=trials)
 
     def _still_fits(self, candidate: Candidate) -> bool:
-        """Its timing may have been a lucky one, or from before the slow spells were seen."""
+        """Times it again, since the first timing may have caught the machine at its fastest."""
         if self.limit_ms is not None and time.monotonic() < self._deadline:
             again = latency_ms(candidate.backbone, self._deadline) / STOPWATCH.reference_ms
             candidate.time = max(candidate.time, again)
@@ -170,7 +170,7 @@ class Selection:
         return math.inf if self.limit_ms is None else _HEADROOM * self.limit_ms - _head_ms()
 
     def _freeze(self, model: Pretrained, size: Size) -> dict[str, Backbone]:
-        """By precision. Of two ways to resize it, that which changes the features less is taken."""
+        """The graphs by precision. Of two ways to resize, the one that distorts less is taken."""
         ways = model.resized(size)
         if len(ways) > 1:
             own = _in_torch(model, self._few)
@@ -216,9 +216,9 @@ def _in_torch(model: Pretrained, images: Images) -> Floats:
 
 
 def held_out_nll(features: Floats, targets: Array) -> float:
-    """Of ridge regression on `features` [row, feature], with each row left out in turn.
+    """The leave-one-out NLL of a ridge regression on `features` [row, feature].
 
-    Whole `targets` [row] are classes, whose outputs pass through a softmax of the best temperature.
+    Integer `targets` [row] are classes, whose outputs go through a softmax at the best temperature.
     Others are standardised, and get a Gaussian of the best width.
     """
     if _are_classes(targets):

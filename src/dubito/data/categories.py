@@ -41,8 +41,8 @@ from dubito.errors import counted, listed
 
 MAX_LEVELS = 253
 _MOST_POOLED = 20_000
-_COMMON = 4  # a spelling is a typo of another that so many times as many rows have
-_MANY_ROWS = 1_000  # from which it pays to find the cells that are one object
+_COMMON = 4  # a spelling is a typo of a similar one that is this many times as frequent
+_MANY_ROWS = 1_000  # from here on, it pays to factorise Python objects by their address
 _PADDINGS = (" {}", "{} ", " {} ")
 _RARER_PADDINGS = ("{}\r", "{}\n", "{}\r\n", "\t{}", "{}\t", "  {}", "{}  ", "\xa0{}", "{}\xa0")
 _INVISIBLE = ("\ufeff{}", "\u200b{}", "{}\u200b")
@@ -56,13 +56,13 @@ class CategoryColumn(Column):
 
     Attributes:
         levels: The commonest values, each with a code of its own.
-        has_other: Whether the values that are not stored have rows enough for a shared code.
+        has_other: Whether the values that are not stored have enough rows to train a shared code.
         variants: The other ways in which training rows wrote a level or a gap. An export needs
             them, since it cannot normalise text.
         folds_i: Whether the Turkish dotted and dotless i match.
         pooled: Rarer values that share one code. They are stored to tell them from new values.
-        thin: How many of the last of `pooled` have only two rows.
-        rare: How many of the first of `pooled` are also terms, by which a model tells them apart.
+        thin: How many of `pooled`, at its end, have only two rows.
+        rare: How many of `pooled`, at its start, also have a sparse term that tells them apart.
             These are read as codes from `cardinality` on, which `split_rare` takes apart.
     """
 
@@ -158,7 +158,7 @@ class CategoryColumn(Column):
         )
 
     def for_training(self) -> Self:
-        """Without the thin levels. Left out in turn, each of their rows would be a new value."""
+        """Without the levels of two rows, which train the code of a new value instead."""
         return replace(self, pooled=self.pooled[: len(self.pooled) - self.thin], thin=0)
 
     def read(self, series: pd.Series) -> Ints:
@@ -194,7 +194,7 @@ class CategoryColumn(Column):
         return self.code(spell(cell)) if code is None else code
 
     def split_rare(self, codes: Ints) -> tuple[Ints, Ints]:
-        """From what was read: codes below `cardinality`, and the id of any rare level's term."""
+        """Splits the result of `read` into codes below `cardinality` and the rare levels' terms."""
         is_rare = codes >= self.cardinality
         ids = np.where(is_rare, codes + (UNKNOWN + 1 - self.cardinality), EMPTY)
         return np.where(is_rare, self.pooled_code, codes), ids
@@ -211,7 +211,7 @@ class CategoryColumn(Column):
         return cells.mapped(codes, default=self.new_code)
 
     def spellings(self, markers: tuple[str, ...]) -> dict[str, int]:
-        """The code of each level and gap, in its usual cases and endings, and decomposed too."""
+        """The code of each usual spelling of a level or a gap: by case, ending and Unicode form."""
         gaps = (*GAPS, *DOUBTFUL_GAPS, "NaN", "NaT")
         known = _forms({*self.levels, *self.pooled, *gaps, *_TRUTHS_AND_DIGITS})
         codes = {text: self.code(spell(text)) for text in sorted({*known, *self.variants})}

@@ -36,7 +36,7 @@ TRUTHS = {
 CODE = re.compile(r"^(?:0[0-9]+|[0-9]{19,})$")  # padded with zeros, or too long for a float
 
 FEW_VALUES = 12
-"""So many distinct numbers may be a scale, as 0, 1, 2 and 3+ are. More are measurements."""
+"""Up to this many distinct numbers may be an ordinal scale, such as 0, 1, 2 and 3+."""
 
 _FRACTION = re.compile(r"[-+]?[0-9]*[.,][0-9]+")
 _WHOLE = re.compile(r"([-+]?[0-9]+)(?:[.,]0{1,2})?")
@@ -114,7 +114,7 @@ class Cells:
         return ~self.where(may_be_gap)
 
     def are_codes(self) -> bool:
-        """Whether the whole numbers are such as 00123: most of them, or several of one width."""
+        """Whether the integers are codes like 00123: most are, or several are and none is short."""
         if not (codes := self.tally(self.where(CODE.fullmatch))):
             return False
         numbers, width = self.tally(self.where(str.isdecimal)), min(map(len, codes))
@@ -123,7 +123,7 @@ class Cells:
         return (share > 0.5 or (is_even and is_padded)) and not self.have_fractions()
 
     def have_fractions(self) -> bool:
-        """Whether several rows hold a number with decimals, as codes and scales do not."""
+        """Whether several rows hold a number with decimals, which rules out codes and scales."""
         return self.tally(self.where(_FRACTION.fullmatch)).total() > 1
 
     def first(self, chosen: Bools) -> str:
@@ -137,7 +137,7 @@ class Cells:
         return f"{shown!r} in {name_row(self.series, row)}"
 
     def are_varied(self, chosen: Bools) -> bool:
-        """Whether the chosen spellings are too many for a scale."""
+        """Whether the chosen spellings are too many for an ordinal scale."""
         distinct, rows = chosen.sum(), self.counts()[chosen].sum()
         return bool(distinct > FEW_VALUES or (distinct >= 5 and 2 * distinct > rows))
 
@@ -163,7 +163,7 @@ def plain_form(text: str) -> str:
 
 
 def value_key(text: str) -> str:
-    """One key for what other programs make of a cell: 007 and 7, 1.50 and 1,5, "A." and "a"."""
+    """A key that survives other programs' rewriting: 007 and 7, 1.50 and 1,5, "A." and "a"."""
     text = plain_form(text.removesuffix(".")).casefold()
     if _WHOLE.fullmatch(text):
         return "-" * text.startswith("-") + (text.lstrip("+-0") or "0")
@@ -224,7 +224,7 @@ def as_markers(missing: Any) -> tuple[str, ...]:
 
 @lru_cache
 def marker_numbers(markers: tuple[str, ...]) -> list[float]:
-    """The markers that are numbers, each also as float32 holds it."""
+    """The values of the markers that are numbers, each also rounded to float32."""
     numbers = np.array([read_numeral(value_key(text))[0] for text in markers])
     with np.errstate(over="ignore"):
         both = np.append(numbers, numbers.astype(np.float32))

@@ -51,12 +51,12 @@ class TextFormat:
     convention: str | None = None  # a decimal mark or a date order
     separator: str | None = None  # of the training file
     gaps: tuple[str, ...] = ()  # stray words that several rows had, which are read as missing
-    has_lone_gaps: bool = False  # one row had such a word; it is not stored, so any word is a gap
+    has_lone_gaps: bool = False  # a stray word of one row cannot be stored, so any word is a gap
     unit: str | None = None  # such as "kg", `numerals.DURATION` or "serial days"
     currencies: tuple[str, ...] = ()
     patterns: tuple[str, ...] = ()  # the forms of the dates, such as "Mmm 99, 9999"
     far_days: tuple[float, ...] = ()  # days from 1970 that mark a gap
-    is_local: bool = False  # times go by their own clock, and not by UTC
+    is_local: bool = False  # times are read as local time, and not converted to UTC
     zones: tuple[float, ...] = ()  # seconds ahead of UTC
 
     def cells(self, series: pd.Series) -> Cells:
@@ -91,7 +91,7 @@ class UnusedColumn:
 
 @dataclass(frozen=True)
 class Column(ABC):
-    """An input of the model. Its fields are stored, so none may hold a single row's cell."""
+    """An input of the model. Its fields are saved, so none may hold a single row's cell."""
 
     name: str
     remark: str  # for `dubito show`
@@ -110,7 +110,7 @@ class Column(ABC):
 
     @property
     def slots(self) -> int:
-        """How many ids of terms a cell is read as, in place of one value."""
+        """How many term ids `read` gives for a cell. With 0, it gives a single value."""
         return 0
 
     @property
@@ -142,7 +142,7 @@ class Column(ABC):
 
     @abstractmethod
     def read_cell(self, cell: Any) -> float | None:
-        """`read`, for one cell that needs no parsing, and so no pandas. Else None."""
+        """A fast `read` of one cell, without pandas. None if the cell needs parsing."""
 
     @abstractmethod
     def trace(self, cells: Any, markers: tuple[str, ...]) -> Any:
@@ -165,11 +165,11 @@ class Column(ABC):
         return []
 
     def calendar(self, start: int) -> DateLayout | None:
-        """The meaning of its numbers, which begin at `start`, if it moves with the calendar."""
+        """If it is a date, the layout of its encoded numbers, the first of which is at `start`."""
         return None
 
     def marker_values(self, markers: tuple[str, ...]) -> list[float]:
-        """The values of those of the user's markers that it could take for cells."""
+        """The values that `read` would give for those of the user's markers that it can parse."""
         return []
 
     def unmarked(self, values: Any, markers: tuple[str, ...]) -> Any:
@@ -193,7 +193,7 @@ class Scaling:
         if not len(finite):
             return cls(0.0, 1.0)
         lower, upper = np.quantile(finite, (0.25, 0.75)).tolist()
-        if not (lower and upper):  # the range would equal the other quartile, a row's value
+        if not (lower and upper):  # with a quartile of 0, the range would reveal the other
             lower, upper = (shared_quantile(finite, level) for level in (0.25, 0.75))
         center = shared_quantile(finite, 0.5)
         distances = np.abs(finite[finite != center] - center)
@@ -254,7 +254,7 @@ class Readings:
         return stray
 
     def implied(self) -> list[str]:
-        """The conventions that some spelling needs."""
+        """Each convention for which there is a spelling that is valid under it alone."""
         valid = ~np.isnan(self.values)
         needed = np.asarray((valid & ~valid[:, ::-1]).any(axis=0))
         return [name for name, is_needed in zip(self.conventions, needed, strict=True) if is_needed]
@@ -289,7 +289,7 @@ class Readings:
     def stray_words(
         self, cells: Cells, trained: TextFormat | None, is_stated: bool, noun: str, remedy: str
     ) -> TextFormat:
-        """Refuses cells that are not `noun`. Where the kind was stated, a few words are gaps."""
+        """Refuses cells that are not `noun`. If the kind was stated, a few are read as gaps."""
         if not (words := cells.tally(stray := self.unread(cells))):
             return TextFormat()
         fault = f"Column {cells.series.name!r} has {cells.quote(stray)}, which is not {noun}."
@@ -313,7 +313,7 @@ def cast_text(series: pd.Series, to: pa.DataType) -> tuple[pa.Array, pa.Array] |
 
 
 def is_nearly_unique(distinct: int, rows: int) -> bool:
-    """Whether so many distinct values among so many rows are an identifier's."""
+    """Whether nearly every row has its own value, as in a column of identifiers."""
     return distinct >= max(5, _NEARLY_UNIQUE * rows)
 
 

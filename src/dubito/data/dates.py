@@ -93,7 +93,7 @@ _MONTHS = {day.month_name().lower()[:n]: str(day.month) for day in _ONE_YEAR for
 # Opening hours look like a time with a zone, and Nov-23 may be a day or a month.
 _DOUBTFUL_DATE = re.compile(r"\d\d?:\d\d ?-\d\d?:\d\d|[A-Za-z]+\.?-\d\d")
 
-# The fewer forms that an export reads.
+# The smaller set of forms that an export reads.
 _MARKS = "-/."
 _PLAIN_CLOCK = r"([01]?\d|2[0-3]):[0-5]\d(:[0-5]\d(\.\d+)?)?"
 _PLAIN_COUNT = r"\d+(\.\d+)?"
@@ -162,8 +162,8 @@ class DateColumn(Column):
         return sorted(moments[~np.isnan(moments)].tolist())
 
     def encode(self, seconds: Floats) -> Floats:
-        """[row, width] the trend and the waves, with NaN for a gap."""
-        is_gap = np.isnan(seconds)  # runtimes differ in what a maximum makes of NaN
+        """[row, width] the scaled time, and each cycle's sine and cosine; NaN for a gap."""
+        is_gap = np.isnan(seconds)  # ONNX runtimes differ in how they clip NaN
         for day in self.format.far_days:
             is_gap = is_gap | (np.floor(seconds / _DAY) == day)
         seconds = np.where(is_gap, 0, seconds)
@@ -246,7 +246,7 @@ def parse_dates(
     is_stated: bool = False,
     is_local: bool = False,
 ) -> Parsed:
-    """The column as seconds since 1970: in UTC, or by each time's own clock if it `is_local`."""
+    """The column as seconds since 1970: in UTC or, if `is_local`, in each cell's local time."""
     written, offsets = TextFormat(), np.full(len(series), np.nan)
     if holds_dates(series):
         seconds = _arrow_seconds(times := pa.array(series.array))
@@ -320,7 +320,7 @@ def phase(seconds: Floats, cycle: str) -> Floats:
 
 
 def _find_count(spellings: Sequence[str]) -> str | None:
-    """The unit that suits the length of these numbers, unless they spell dates as 20240305 does."""
+    """The key of `_COUNTS` that suits these numbers' length. None for dates such as 20240305."""
     numbers = [match for match in map(_COUNT.fullmatch, spellings[:500]) if match]
     digits = [len(match[1]) for match in numbers if math.isnan(read_date(match[0])[0])]
     units = dict(zip((5, 10, 13, 16, 19), _COUNTS, strict=True))

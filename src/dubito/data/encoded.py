@@ -121,7 +121,7 @@ class EncodedTable:
         return replace(self, numbers=self.numbers * self.layout.is_free) if is_stated else self
 
     def without_terms(self, columns: Bools) -> Self:
-        """With none from these `columns` [number + category], as when their codes are replaced."""
+        """Without the terms of these `columns` [number + category], whose codes may be replaced."""
         if self.terms is None or self.layout.terms is None:
             return self
         is_kept = ~columns[self.layout.terms.columns]
@@ -292,7 +292,7 @@ class EncodedTensors(_StoredRows):
         return int(np.clip(_VALUES_PER_BATCH // max(size, 1), 1, _MOST_ROWS))
 
     def typical(self, count: int) -> Self:
-        """So many rows of about the median size."""
+        """`count` rows of about the median size."""
         order = np.argsort(sum(shapes.prod(axis=1) for shapes in self.shapes()), kind="stable")
         return self.take(order[max(len(self) - count, 0) // 2 :][:count])
 
@@ -409,7 +409,7 @@ class Learned(NamedTuple):
 
 
 def probe_count(values: int) -> int:
-    """How many made-up images or tensors, of so many values each, check an export."""
+    """How many made-up images or tensors check an export, given the `values` in each."""
     return min(max(_PROBED_VALUES // values, _FEWEST_PROBES), _MOST_PROBES)
 
 
@@ -421,7 +421,7 @@ def chunks(rows: Any) -> Iterator[Any]:
 
 @contextmanager
 def refusing_length(rows: object) -> Iterator[None]:
-    """Around a network's pass over these rows. Only a failure shows where a free axis ends."""
+    """Blames the rows' length if a network fails on them. A free axis has no declared limit."""
     try:
         yield
     except Exception as error:  # the errors of PyTorch and ONNX Runtime share no other base

@@ -97,7 +97,7 @@ class Extractor(Protocol):
 
 @dataclass(frozen=True)
 class EncodedFeatures(EncodedTable):
-    """A table whose columns mean nothing one by one."""
+    """A backbone's features as a table. Its columns have no names, and are not judged singly."""
 
     statistics: Floats | None = None  # [row, statistic] of the pixels, which are not kept
     has_named_columns: ClassVar[bool] = False
@@ -193,7 +193,7 @@ def learn_features(
 
 
 def _stratified_order(rows: int, strata: Ints | None) -> tuple[Ints, int]:
-    """An order of the rows whose every prefix is a stratified sample, and the shortest usable."""
+    """An order in which every prefix is a stratified sample, and the least length to train on."""
     order = np.random.default_rng(0).permutation(rows)
     if strata is None:
         return order, _FEWEST_EXTRACTED

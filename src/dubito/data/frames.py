@@ -141,7 +141,7 @@ def name_of(series: pd.Series) -> str | None:
 
 
 def match_names(wanted: Sequence[str], available: Sequence[str]) -> dict[str, int]:
-    """The position of each wanted name that is there: as spelled, or else in one other spelling."""
+    """The position of each wanted name: by exact match, or else by a unique loose one."""
     exact = {name: position for position, name in enumerate(available)}
     found = {name: exact[name] for name in wanted if name in exact}
     absent = [name for name in wanted if name not in exact]

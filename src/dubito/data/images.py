@@ -90,7 +90,7 @@ class Images:
         return np.array(list(self._each(shape_of)))
 
     def common_size(self) -> tuple[int, int]:
-        """The one size that they all have, for a network that came trained."""
+        """The one size that they all have. A trained network gets them without resizing."""
         (height, width), *others = np.unique(self.shapes()[:, :2], axis=0).tolist()
         if others or min(height, width) < SMALLEST_SIDE or max(height, width) > LARGEST_SIDE:
             sizes = f"{1 + len(others):,} sizes" if others else f"{height} x {width} pixels"

@@ -33,8 +33,8 @@ def unstreamed(
     """`X` and `y` of a `Dataset` or a `DataLoader`, read once. Anything else stays as it is.
 
     A large first input goes to a temporary file as it comes. `keeps_order` says that the rows are
-    to be paired with something else, and `seed` decides any random transform. An item of just so
-    many parts as the network has `inputs` holds no target.
+    to be paired with something else, and `seed` decides any random transform. An item with exactly
+    as many parts as the network has `inputs` is taken to hold no target.
     """
     data = sys.modules.get("torch.utils.data")
     if data is None or not isinstance(X, data.Dataset | data.DataLoader):

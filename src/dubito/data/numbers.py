@@ -151,7 +151,7 @@ class NumberColumn(Column):
 
 @dataclass(frozen=True)
 class ExposureColumn(NumberColumn):
-    """How much of the risk a row bears, such as the years of a policy.
+    """The amount of risk that a row stands for, such as the years of an insurance policy.
 
     It is not centred, and its scale is a power of two, so encoding keeps its proportions.
     """
@@ -293,7 +293,7 @@ def _check_symbols(cells: Cells, trained: TextFormat | None, symbols: Sequence[s
 
 
 def _customary_decimal(dialect: Dialect, cells: Cells, readings: Readings) -> str | None:
-    """The mark that goes with the separator: either with ";", and with tabs "." in 1.234."""
+    """The decimal mark that is usual beside the file's separator. None if either is usual."""
     if dialect.separator in (None, ","):
         return "."
     doubts = cells.texts(readings.ambiguous)

@@ -8,10 +8,10 @@ from collections.abc import Sequence
 import pandas as pd
 
 DURATION = "duration"
-"""Stands in place of a unit for a column of lengths of time, which are read as seconds."""
+"""The pseudo-unit of a column of durations, which are read as seconds."""
 
 MULTIPLES = "k, M or B"
-"""Stands in place of a unit for a column of numbers such as 950k and 1.2M."""
+"""The pseudo-unit of a column of numbers such as 950k and 1.2M."""
 
 MOSTLY = 0.8
 """The share of a column's cells that decides what it holds."""
@@ -154,7 +154,8 @@ def split_unit(text: str) -> tuple[str, str] | None:
 def find_unit(spellings: Sequence[str], *, is_number: bool = False) -> str | None:
     """The unit that most of these carry, or DURATION if they are lengths of time in several.
 
-    K and M may be kelvins or seats, so MULTIPLES need fractions of several, or `is_number`.
+    A suffix such as K or M may also be a unit or a seat's letter. It gives MULTIPLES only if the
+    column `is_number` for certain, or has several such suffixes and a fraction, as in 1.2M.
     """
     some = spellings[:: 1 + len(spellings) // _UNIT_SAMPLE]
     sample = [split_bound(text)[1] for text in some if text != "0"]
@@ -187,7 +188,7 @@ def same_currency(first: str, second: str) -> bool:
 
 
 def unambiguous(number: str) -> str:
-    """The text of a true number, such that no convention can take its point for thousands."""
+    """A float's text, padded (1.234 to 1.2340) so that its point cannot be read as thousands."""
     return number + "0" if MAYBE_THOUSANDS.match(number) else number
 
 

@@ -63,7 +63,7 @@ class Times:
         return np.isin(groups, order[:count])
 
     def notes(self, groups: Ints) -> list[str]:
-        """Refuses equal times, and notes if whole groups bring early rows into the held-out set."""
+        """A note if whole groups bring early rows into the held-out set. Refuses equal times."""
         if np.ptp(self.values) == 0:
             raise InputError(
                 f"Every row has the time {self.spell(self.values[0])}, so none is later than "
@@ -130,7 +130,7 @@ def repeated_rows(patterns: Ints) -> int:
 
 
 def separable(groups: Ints) -> Ints:
-    """[row] groups numbered from 0. A lone group cannot be left out, but its rows can."""
+    """[row] groups numbered from 0. If there is only one, each row is a group of its own."""
     numbers = np.unique(groups, return_inverse=True)[1]
     return numbers if numbers.any() else np.arange(len(numbers))
 

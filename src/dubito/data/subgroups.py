@@ -19,7 +19,7 @@ from dubito.data.table import TableSchema
 from dubito.errors import InputError, counted, listed, warn
 
 NEW = 0
-"""The level of any value that the fit did not keep, a gap among them if training had none."""
+"""The level of any value that the fit did not keep. That includes a gap, if training had none."""
 
 _MISSING = "(missing)"
 _GAP = 2 * FARTHEST  # stands for a missing number
@@ -29,7 +29,7 @@ _KINDS = ("number", "exposure", "category", "boolean")
 
 @dataclass(frozen=True)
 class Subgroups:
-    """Columns within whose levels the guarantees hold. Their levels are numbered on from 1."""
+    """Columns within whose levels the guarantees hold. All levels share one numbering, from 1."""
 
     names: tuple[str, ...]
     labels: tuple[tuple[str, ...], ...]  # [column][level]
@@ -132,7 +132,7 @@ def _cells_of(table: EncodedTable, name: str) -> Floats:
 
 
 def _levels_of(column: Column, series: pd.Series, cells: Floats) -> dict[float, str]:
-    """The label of each of the `cells` [row] that a model file may name, rising."""
+    """The label of each value among `cells` [row] that is common enough to store, in order."""
     if isinstance(column, CategoryColumn):
         gap = {column.missing_code: _MISSING} if column.has_missing else {}
         return {float(code): x for code, x in (dict(enumerate(column.levels, 1)) | gap).items()}

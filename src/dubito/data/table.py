@@ -31,7 +31,12 @@ _PROBES, _ODD_SHARE = 203, 0.3  # rows, and the share of them that have about tw
 
 @dataclass(frozen=True)
 class TableSchema(Schema):
-    """The columns of the training table, in its order."""
+    """The columns of the training table, in its order.
+
+    A row is encoded in two steps. `read_values` parses its cells into values: a float for each
+    number or date, a code for each category, and the term ids of each text. `encode_values` then
+    scales and expands those. Only the second step is arithmetic, which the exports can trace.
+    """
 
     columns: tuple[Column | UnusedColumn, ...]
     integer_labels: bool = False  # the frame numbered its columns from 0, as an array does
@@ -171,7 +176,7 @@ class TableSchema(Schema):
         return EncodedTable(numbers, codes, self.layout)
 
     def read_values(self, frame: pd.DataFrame) -> tuple[Floats, Ints]:
-        """[row, column] numbers and times as they are; and codes, followed by the texts' slots."""
+        """[row, value] unscaled numbers and times, and [row, value] codes and then term ids."""
         positions = self.locate(frame)
         if absent := [column.name for column in self.used if column.name not in positions]:
             raise InputError(
@@ -180,7 +185,7 @@ class TableSchema(Schema):
             )
         places = [positions[column.name] for column in self.valued]
         has_markers = bool(self.missing or (frame.attrs and Dialect.of(frame).missing))
-        if 0 < len(frame) <= _FEW_ROWS and not has_markers:  # a series costs more than its cells
+        if 0 < len(frame) <= _FEW_ROWS and not has_markers:  # cell by cell is faster
             cells = frame.to_numpy(object).tolist()
             rows: list[Any] = [self._read_cells([row[i] for i in places]) for row in cells]
             if None not in rows:
@@ -188,7 +193,7 @@ class TableSchema(Schema):
         return self._read_columns(frame, places, has_markers)
 
     def by_column(self, *blocks: Array) -> Iterator[Array]:
-        """From `blocks` [row, value] end to end, what `read` gives for each `valued` column."""
+        """Cuts `blocks` [row, value], laid side by side, into a view for each `valued` column."""
         columns = iter(self.valued)
         for block in blocks:
             start = 0
@@ -198,7 +203,7 @@ class TableSchema(Schema):
                 start += slots or 1
 
     def read_record(self, record: Mapping[Any, Any]) -> list[float] | None:
-        """One row's values, in the order of `valued`. None if that takes pandas."""
+        """One row's values, in the order of `valued`. None if a cell needs parsing."""
         try:
             cells = [record[column.name] for column in self.valued]
         except KeyError:
@@ -208,11 +213,11 @@ class TableSchema(Schema):
         return self._read_cells(cells)
 
     def encode_values(self, values: Floats, codes: Ints) -> EncodedTable:
-        """From `read_values`, all numbers as one block. The exports trace this."""
+        """Encodes the result of `read_values`. The exports trace this."""
         (centres, scales, dates, order), terms = self._encoding, None
         if self.layout.terms:
             values, codes, terms = self._split_terms(values, codes)
-        # Runtimes differ in what a maximum makes of NaN.
+        # ONNX runtimes differ in how they clip NaN.
         numbers = np.where(np.isnan(values), np.nan, scaled(values, centres, scales))
         if dates:
             waves = (date.encode(values[:, i]) for i, date in dates.items())
@@ -276,7 +281,7 @@ class TableSchema(Schema):
         return self.encode_values(*blocks)
 
     def _split_terms(self, values: Floats, codes: Ints) -> tuple[Floats, Ints, Ints]:
-        """The values with the size of each text, the categories' own codes, and all the terms."""
+        """The values with each text's word count added, the categories' codes, and all terms."""
         assert self.layout.terms is not None
         own, ids = codes[:, : len(self.categories)], codes[:, len(self.categories) :]
         bags = zip(self.texts, self.layout.texts, strict=True)
@@ -371,7 +376,10 @@ class TableSchema(Schema):
 
     @cached_property
     def _encoding(self) -> tuple[Floats, Floats, dict[int, DateColumn], Ints]:
-        """Centres and scales [measured column]; the dates; and [number] where each is found."""
+        """The centres and scales [measured column], the dates by position, and an order [number].
+
+        The dates' numbers are appended to the scaled block, and the order moves them into place.
+        """
         measured: list[Any] = self.measured
         dates = {i: column for i, column in enumerate(measured) if isinstance(column, DateColumn)}
         later, order = count(len(measured)), list[int]()

@@ -55,7 +55,7 @@ class Labels:
         return labels
 
     def in_order(self, order: Sequence[object]) -> Self:
-        """The same classes, as grades from the lowest to the highest. Two have no use for that."""
+        """The same classes as ordinal labels, lowest first. Two classes are left unordered."""
         labels = replace(self, order=tuple(map(spell, order)))
         if len({*labels.order}) < len(order):
             raise InputError(f"The order {listed(order, 20)} has a label twice. Give each once.")

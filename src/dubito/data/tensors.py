@@ -33,7 +33,7 @@ MASK = "attention_mask"
 """The input that is 1 for a token and 0 for padding."""
 
 EXAMPLE_ROWS = 3
-"""So many `typical` rows stand for all, in a schema's shapes and in an export."""
+"""How many `typical` rows give a schema its shapes, and are traced for an export."""
 
 _FIELDS = {"input_ids": "ids", "attention_mask": "attention_mask", "token_type_ids": "type_ids"}
 _PIXELS = "pixel_values"
@@ -92,7 +92,7 @@ class TensorSchema(_Tensors):
 
     @classmethod
     def learn(cls, rows: EncodedTensors, columns: tuple[str, ...] = ()) -> Learned:
-        """As the rows show it. They are still to be encoded, once the network has had its say."""
+        """From the rows alone. The caller fits it to the network, and only then encodes them."""
         (part,) = cls.of_each(rows)
         return Learned(replace(part, columns=columns), rows, [])
 
@@ -313,7 +313,7 @@ class ImageProcessor:
         return values.transpose(2, 0, 1).astype(np.float32)
 
     def _agrees(self, processor: Any) -> bool:
-        """On an oblong of coloured patches, where any other crop or scale would show."""
+        """Compares both on a non-square image of patches, where another crop or scale shows."""
         patches = np.random.default_rng(0).integers(256, size=(12, 17, 3), dtype=np.uint8)
         probe = Image.fromarray(patches).resize((510, 360), Image.Resampling.BILINEAR)
         theirs = np.asarray(processor(images=probe)[_PIXELS][0]).transpose(1, 2, 0)
@@ -362,7 +362,7 @@ class NamedSchema(_Tensors):
         return {part.name: part.example() for part in self.parts}
 
     def _check_lengths(self, rows: EncodedTensors) -> None:
-        """Axes of one name go together, as those of tokens and of their mask do."""
+        """Axes with the same name must have the same length, as tokens and their mask do."""
         seen: dict[str, tuple[str, Array]] = {}
         for part, shapes in zip(self.parts, rows.shapes(), strict=True):
             for axis, lengths in zip(part.axes, shapes.T, strict=False):
@@ -377,7 +377,7 @@ def is_prepared(X: Any) -> bool:
 
 
 def input_names(schema: Schema) -> tuple[str, ...]:
-    """Those under which the network gets its inputs. A lone tensor has none."""
+    """The names under which the network gets its inputs. A single tensor has none."""
     return tuple(part.name for part in schema.parts) if isinstance(schema, NamedSchema) else ()
 
 
@@ -387,7 +387,7 @@ def numbered(count: int) -> tuple[str, ...]:
 
 
 def named_rows(X: Mapping[str, Any]) -> EncodedTensors:
-    """As they are, unchecked but for their number."""
+    """The inputs as they are. Only their numbers of rows are checked."""
     values = tuple(map(as_rows, X.values()))
     if len(counts := {len(part) for part in values}) != 1:
         raise InputError(

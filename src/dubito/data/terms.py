@@ -1,7 +1,7 @@
 """A row's terms: sparse features, such as its words, or its level of a long category.
 
-A row has a fixed number of slots, each with the id of a term. It stands for a vector of TF-IDF, in
-which each column has a length of about 1.
+A row has a fixed number of slots, each with the id of a term. Together they stand for a TF-IDF
+vector, in which the terms of each column have a norm of about 1.
 """
 
 from collections.abc import Mapping, Sequence
@@ -18,7 +18,7 @@ EMPTY, UNKNOWN = 0, 1
 """The ids of no term, and of a word that too few training rows had. Those of terms follow."""
 
 _MOST_COMPONENTS, _MOST_OF_ENCODER = 64, 128
-_MOST_ROWS = 20_000  # from which components are found
+_MOST_ROWS = 20_000  # that the decomposition samples
 
 
 class Encoder(Protocol):
@@ -42,7 +42,7 @@ class Lexicon(NamedTuple):
 
 
 class Bag(NamedTuple):
-    """Where a column's terms lie."""
+    """The slots and the range of ids that belong to one column."""
 
     column: int  # among the numbers and then the categories: the text's size, or the category
     slots: slice
@@ -62,7 +62,7 @@ class TermLayout:
 
     @classmethod
     def of(cls, lexicons: Mapping[int, Lexicon]) -> Self:
-        """From those of some encoded columns. An unknown word weighs as the rarest term."""
+        """From the lexicons by encoded column. An unknown word has the rarest term's weight."""
         bags, slot, first = [], 0, UNKNOWN + 1
         for column, lexicon in lexicons.items():
             slots = slice(slot, slot := slot + lexicon.slots)
@@ -90,7 +90,7 @@ class TermLayout:
         return np.array([bag.column for bag in self.bags])[self.owners]
 
     def numbered(self, ids: Ints) -> Ints:
-        """[row, slot] from the ids that each column gave by itself."""
+        """[row, slot] ids that are unique in the table, from each column's own `ids`."""
         shifts = np.array([bag.ids.start - UNKNOWN - 1 for bag in self.bags])[self.owners]
         shifted = np.where(ids > UNKNOWN, ids + shifts, ids) if shifts.any() else ids
         return shifted.astype(np.int32)
@@ -108,8 +108,8 @@ class TermLayout:
     def with_axes(self, terms: Ints, phrases: Sequence[str], encoder: Encoder | None) -> Self:
         """With the principal axes of these rows' texts (latent semantic analysis).
 
-        With an encoder they are of the sums of its vectors for the terms' `phrases` instead. There
-        are too few axes to give a row away, and together the components have a variance of 1.
+        With an encoder, a row is the weighted sum of the encoder's vectors for its terms' `phrases`
+        instead. The axes are too few to reveal a row, and the components' total variance is 1.
         """
         from sklearn.utils.extmath import randomized_svd  # prediction does without scikit-learn
 

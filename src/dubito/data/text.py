@@ -35,15 +35,15 @@ CHARACTERS_PER_WORD = 8
 """A column reads at most so many characters for each of the words that it reads."""
 
 PREFIX, SUFFIX = 4, 3
-"""The letters of a word's two pieces."""
+"""How many letters are in a word's prefix and in its suffix."""
 
 EDGE, FOREIGN = ".", " ? "
-"""Words that no text has: that before the first, and that for a letter which no term has."""
+"""Special tokens: for the start of a text, and for a letter that no known term has."""
 
-_LENGTHS = (32, 64, 128, 256)  # words; only texts of the first length get pieces
+_LENGTHS = (32, 64, 128, 256)  # words; only the shortest also has prefixes and suffixes
 _WHOLE_SHARE = 0.99  # of the training texts, that the length should cover
 _MOST_TERMS = 20_000  # of each kind
-_MOST_BORROWED = 10_000
+_MOST_BORROWED = 10_000  # words of an encoder's vocabulary
 _FEWEST_WORDS = 3  # on average; with fewer, a value is a name or a code
 _LONE_SHARE = 0.1  # of the rows; if fewer have a value to themselves, a category serves
 _FEWEST_VALUES = 32  # of a text whose values mostly repeat
@@ -64,7 +64,7 @@ _ODD_TEXTS = (
 
 @dataclass(frozen=True)
 class TextColumn(Column):
-    """Words, pairs of neighbouring words and, in a short text, the two ends of each word.
+    """Free text as four kinds of term: words, bigrams and, if short, prefixes and suffixes.
 
     A cell becomes the ids [word, kind] of those terms. Its one number is how many words it has.
 
@@ -147,7 +147,7 @@ class TextColumn(Column):
         )
 
     def with_words(self, words: Iterable[str]) -> Self:
-        """With the first of these words that it lacks, so that an encoder can tell their sense."""
+        """With more words: the first of these, from an encoder's vocabulary, that it lacks."""
         own, *others = self.terms
         plain = (x for x in words if self.words(x) == [x] and x not in self.ids[0])
         new = tuple(islice(dict.fromkeys(plain), _MOST_BORROWED))
@@ -155,18 +155,18 @@ class TextColumn(Column):
         return replace(self, terms=(own + new, *others), rows=rows)
 
     def phrases(self) -> list[str]:
-        """[term] what an encoder can read: the words and the pairs. The others are empty."""
+        """[term] the text of each word and bigram, for an encoder. Other terms are empty."""
         words, pairs, *pieces = self.terms
         inner = ("" if pair.startswith(EDGE) else pair for pair in pairs)
         return [*words, *inner, *("" for _ in chain(*pieces))]
 
     def is_known(self, *, left_out: bool = False) -> Bools:
-        """[word] whether training taught it. For a training row that is `left_out`, fewer were."""
+        """[word] whether enough training rows had it. With `left_out`, it takes one row more."""
         rows = self.rows[: len(self.terms[0])]
         return rows >= int(rows[_MOST_TERMS - 1 :].max(initial=SHARED_BY)) + left_out
 
     def words(self, cell: Any) -> list[str]:
-        """Those that are read, each with all its letters."""
+        """The words of a cell that the column reads, with no letter replaced by `FOREIGN`."""
         return _words(_as_text(cell), _Letters(), self.length)
 
     def read(self, series: pd.Series) -> Ints:
@@ -231,7 +231,7 @@ class TextColumn(Column):
 
     @cached_property
     def ids(self) -> list[dict[str, int]]:
-        """Of the terms of each kind."""
+        """For each kind of term, the id of each term."""
         numbers = count(UNKNOWN + 1)
         return [dict(zip(terms, numbers, strict=False)) for terms in self.terms]
 
@@ -297,7 +297,7 @@ class _Letters(dict[int, str]):
         return self.setdefault(point, self.form(point))
 
     def form(self, point: int) -> str:
-        """Of one character. An export could not list the letters of every script."""
+        """One character, `folded`. `FOREIGN` beyond the alphabet, which an export must list."""
         if point > _LAST_CHARACTER or point in _SURROGATES:
             return FOREIGN
         form = folded(chr(point))
@@ -314,7 +314,7 @@ def _words(text: str, letters: _Letters, length: int) -> list[str]:
 
 
 def _terms(words: Sequence[str]) -> tuple[Iterable[str], ...]:
-    """For each word: itself, the pair that it ends, and its two pieces."""
+    """For each word: itself, the bigram that it ends, its prefix and its suffix."""
     pairs = map(" ".join, zip([EDGE, *words], words, strict=False))
     return words, pairs, (x[:PREFIX] for x in words), (x[-SUFFIX:] for x in words)
 
@@ -329,9 +329,10 @@ def _tallies(groups: Iterable[Sequence[Sequence[str]]], kinds: int) -> list[Coun
 
 
 def _commonest(tally: Counter[str], groups: Counter[str]) -> dict[str, int]:
-    """Those that several groups have. Their order must not show which came in one row.
+    """The terms that several groups have, each with its count in `tally`, the commonest first.
 
-    One that would be lost without any of its groups counts as the rarest, for `is_known`.
+    Ties are sorted alphabetically, so that the order cannot reveal which terms came in one row. A
+    term with just enough groups gets the least count, so `is_known` drops it if one is left out.
     """
     counts = ((term, n) for term, n in groups.items() if n >= SHARED_BY)
     shared = sorted((-(tally[term] if n > SHARED_BY else n), term) for term, n in counts)

@@ -48,7 +48,7 @@ _EFFECTS_NEED_A_TABLE = (
 
 
 class Raw(NamedTuple):
-    """Training inputs of one kind, and what learns a schema from those that are kept."""
+    """Training inputs of one kind, and the function that learns a schema from the usable rows."""
 
     rows: Any  # a frame, `Images` or `EncodedTensors`; each has `len` and `take`
     learn: Callable[..., Learned]
@@ -328,10 +328,10 @@ def types_on_images() -> InputError:
 
 
 def _patterns(rows: Any, schema: Schema, inputs: Encoded) -> Ints:
-    """[row] dense ids, equal for rows with the same inputs. Rare levels differ, though pooled.
+    """[row] dense ids, equal for rows with the same inputs. Pooled levels are told apart.
 
-    Held out together, the works of one series would meet a network that has seen none of it, and
-    so call for wider intervals than new rows need.
+    Otherwise rows that differ only in a rare level would count as copies and be held out together.
+    The network would have seen nothing like them, and the intervals would come out too wide.
     """
     parts = [inputs.patterns()]
     if isinstance(schema, TableSchema) and isinstance(inputs, EncodedTable):
@@ -383,7 +383,7 @@ def _usable_rows(lacks_target: Array, weights: Floats) -> tuple[Ints, list[str]]
 
 
 def _column_name(given: Any, X: Any, target: str | None) -> str | None:
-    """The column that `given` is. A series that was only computed from a column is not it."""
+    """The name of the column that `given` is. None if it was only computed from that column."""
     name = given if isinstance(given, str) else getattr(given, "name", None)
     if not name or str(name) == target:
         return None

@@ -216,7 +216,7 @@ def _typed_chunks(file: InputFile, kind: Any, encoding: str | None) -> Iterator[
 
 
 def _from_pandas(frame: pd.DataFrame) -> pa.Table:
-    """A column with labels for some values becomes text, since the others may be measurements."""
+    """A column in which only some values have labels becomes text, and is inferred as such."""
     for name, column in frame.items():
         if column.dtype.kind == "f":
             frame[name] = column.mask(column == _XPORT_ZERO, 0)
