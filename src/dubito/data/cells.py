@@ -5,7 +5,7 @@ import unicodedata
 from collections import Counter
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import asdict, dataclass
-from datetime import date
+from datetime import date, datetime
 from decimal import Decimal
 from functools import cached_property, lru_cache
 from itertools import compress
@@ -36,13 +36,14 @@ TRUTHS = {
 CODE = re.compile(r"^(?:0[0-9]+|[0-9]{19,})$")  # padded with zeros, or too long for a float
 
 FEW_VALUES = 12
-"""So many distinct numbers may be a scale, as 0, 1, 2 and 3+ are. More are measurements."""
+"""Up to this many distinct numbers may be an ordinal scale, such as 0, 1, 2 and 3+."""
 
 _FRACTION = re.compile(r"[-+]?[0-9]*[.,][0-9]+")
 _WHOLE = re.compile(r"([-+]?[0-9]+)(?:[.,]0{1,2})?")
 _DECIMAL = re.compile(r"[-+]?[0-9]*[.,][0-9]+(?:e[-+]?[0-9]+)?")
 _ISO_DATE = re.compile(r"\d{4}-\d\d-\d\d(?:[ t]\d\d:\d\d:\d\d)?")
 _NOT_CODES = {*GAPS, *DOUBTFUL_GAPS, *TRUTHS}
+_NUMPY_NUMBERS = (np.float32, np.int32, np.int64, np.bool_)
 _ATTRIBUTE = "dubito"
 
 
@@ -113,7 +114,7 @@ class Cells:
         return ~self.where(may_be_gap)
 
     def are_codes(self) -> bool:
-        """Whether the whole numbers are such as 00123: most of them, or several of one width."""
+        """Whether the integers are codes like 00123: most are, or several are and none is short."""
         if not (codes := self.tally(self.where(CODE.fullmatch))):
             return False
         numbers, width = self.tally(self.where(str.isdecimal)), min(map(len, codes))
@@ -122,7 +123,7 @@ class Cells:
         return (share > 0.5 or (is_even and is_padded)) and not self.have_fractions()
 
     def have_fractions(self) -> bool:
-        """Whether several rows hold a number with decimals, as codes and scales do not."""
+        """Whether several rows hold a number with decimals, which rules out codes and scales."""
         return self.tally(self.where(_FRACTION.fullmatch)).total() > 1
 
     def first(self, chosen: Bools) -> str:
@@ -136,7 +137,7 @@ class Cells:
         return f"{shown!r} in {name_row(self.series, row)}"
 
     def are_varied(self, chosen: Bools) -> bool:
-        """Whether the chosen spellings are too many for a scale."""
+        """Whether the chosen spellings are too many for an ordinal scale."""
         distinct, rows = chosen.sum(), self.counts()[chosen].sum()
         return bool(distinct > FEW_VALUES or (distinct >= 5 and 2 * distinct > rows))
 
@@ -162,7 +163,7 @@ def plain_form(text: str) -> str:
 
 
 def value_key(text: str) -> str:
-    """One key for what other programs make of a cell: 007 and 7, 1.50 and 1,5, "A." and "a"."""
+    """A key that survives other programs' rewriting: 007 and 7, 1.50 and 1,5, "A." and "a"."""
     text = plain_form(text.removesuffix(".")).casefold()
     if _WHOLE.fullmatch(text):
         return "-" * text.startswith("-") + (text.lstrip("+-0") or "0")
@@ -185,6 +186,13 @@ def category_gaps(spellings: Sequence[str]) -> Bools:
     capitals = (text for text in spellings if text.isupper() and text.isalpha())
     has_codes = any(2 <= len(x) <= 5 and x.lower() not in _NOT_CODES for x in capitals)
     return np.array([x.lower() in GAPS or (x == "NA" and not has_codes) for x in spellings], bool)
+
+
+def is_plain_number(cell: Any) -> bool:
+    """Whether `float` reads this as a column of numbers would."""
+    if isinstance(cell, float):
+        return True
+    return abs(cell) < 2**63 if isinstance(cell, int) else isinstance(cell, _NUMPY_NUMBERS)
 
 
 def is_total(cell: object) -> bool:
@@ -214,8 +222,9 @@ def as_markers(missing: Any) -> tuple[str, ...]:
     return tuple(sorted({*map(spell, marker_list(missing))} - {""}))
 
 
-def marker_numbers(markers: Iterable[str]) -> list[float]:
-    """The markers that are numbers, each also as float32 holds it."""
+@lru_cache
+def marker_numbers(markers: tuple[str, ...]) -> list[float]:
+    """The values of the markers that are numbers, each also rounded to float32."""
     numbers = np.array([read_numeral(value_key(text))[0] for text in markers])
     with np.errstate(over="ignore"):
         both = np.append(numbers, numbers.astype(np.float32))
@@ -228,23 +237,22 @@ def marked(series: pd.Series, markers: Sequence[str]) -> Bools:
     if not keys or series.dtype.kind == "b":
         return np.zeros(len(series), bool)
     if series.dtype.kind in "iuf":
-        return np.isin(series.to_numpy(np.float64, na_value=np.nan), marker_numbers(keys))
+        return np.isin(series.to_numpy(np.float64, na_value=np.nan), marker_numbers(tuple(keys)))
     cells = Cells.of(series)
     return cells.where(lambda text: value_key(text) in keys)[cells.index]
 
 
-@lru_cache(4096, typed=True)
-def is_marker(cell: str | float, markers: tuple[str, ...]) -> bool:
-    """`marked`, for one cell."""
-    keys = {*map(value_key, markers)}
-    if isinstance(cell, str):
-        return value_key(spell(cell)) in keys
-    return not isinstance(cell, bool | np.bool_) and cell in _numbers_among(markers)
+def is_marker(cell: Any, markers: tuple[str, ...]) -> bool:
+    """`marked`, for one cell of a type that `Column.read_cell` reads. Any other gives False."""
+    if isinstance(cell, str | datetime):  # NaT too
+        return _is_marker_text(cell if isinstance(cell, str) else spell(cell), markers)
+    is_number = is_plain_number(cell) and not isinstance(cell, bool | np.bool_)
+    return is_number and cell in marker_numbers(markers)
 
 
-@lru_cache
-def _numbers_among(markers: tuple[str, ...]) -> list[float]:
-    return marker_numbers(markers)
+@lru_cache(4096)
+def _is_marker_text(text: str, markers: tuple[str, ...]) -> bool:
+    return value_key(spell(text)) in map(value_key, markers)
 
 
 def without_markers(series: pd.Series, markers: Sequence[str]) -> pd.Series:

@@ -1,6 +1,6 @@
 """What every kind of column does, and the parsing and scaling that the kinds share.
 
-A kind is a subclass of `Column` in a file of its own, with an entry in `table.COLUMN_TYPES`.
+A kind is a subclass of `Column` in a file of its own, with an entry in `kinds.COLUMN_TYPES`.
 """
 
 import re
@@ -8,6 +8,7 @@ from abc import ABC, abstractmethod
 from collections.abc import Sequence
 from contextlib import suppress
 from dataclasses import dataclass, replace
+from functools import cached_property
 from typing import Any, NamedTuple, Self
 
 import numpy as np
@@ -16,11 +17,13 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from dubito.anonymity import SHARED_BY, shared_quantile
-from dubito.arrays import Array, Bools, Floats
+from dubito.arrays import Array, Bools, Floats, Ints
 from dubito.data.cells import Cells, may_be_gap
 from dubito.data.encoded import FARTHEST, DateLayout
 from dubito.data.terms import Lexicon
 from dubito.errors import InputError, warn
+
+UNUSED_KINDS = ("id", "ignore")
 
 _ID_NAME = re.compile(
     r"(?i:(?:^|[\W_])(?:id|uid|uuid|identifier)[\W_]*$|^id[\W_]"
@@ -37,7 +40,6 @@ _MANY_LEVELS = 32  # beyond this, a value is more likely a name than a class
 _MOST_STRAY_WORDS = 20
 _USUAL_GAPS = pa.array(["", "?", "NA", "N/A", "null", "NULL"])
 _STRAY_ADVICE = "Correct the cell, or leave it empty. If it marks a gap, give --missing (missing)."
-_NUMPY_NUMBERS = (np.float32, np.int32, np.int64, np.bool_)
 _LARGEST = 1e300  # leaves room to subtract
 _ODD_NUMBERS = (np.nan, np.nan, 30.0, -1e4, np.inf)  # for probes, in units of the column's scale
 
@@ -49,18 +51,33 @@ class TextFormat:
     convention: str | None = None  # a decimal mark or a date order
     separator: str | None = None  # of the training file
     gaps: tuple[str, ...] = ()  # stray words that several rows had, which are read as missing
-    has_lone_gaps: bool = False  # one row had such a word; it is not stored, so any word is a gap
+    has_lone_gaps: bool = False  # a stray word of one row cannot be stored, so any word is a gap
     unit: str | None = None  # such as "kg", `numerals.DURATION` or "serial days"
     currencies: tuple[str, ...] = ()
     patterns: tuple[str, ...] = ()  # the forms of the dates, such as "Mmm 99, 9999"
     far_days: tuple[float, ...] = ()  # days from 1970 that mark a gap
-    is_local: bool = False  # times go by their own clock, and not by UTC
+    is_local: bool = False  # times are read as local time, and not converted to UTC
     zones: tuple[float, ...] = ()  # seconds ahead of UTC
 
     def cells(self, series: pd.Series) -> Cells:
         """The cells, with the words that training read as missing made empty."""
         cells = Cells.of(series)
         return replace(cells, spellings=["" if x in self.gaps else x for x in cells.spellings])
+
+
+@dataclass(frozen=True, eq=False)
+class RawColumn:
+    """A column of the training table, and what the user has said about it."""
+
+    name: str
+    series: pd.Series  # with a gap in place of each of the user's markers
+    is_stated: bool = False  # whether its kind was given, and so is not to be doubted
+    owners: Ints | None = None  # [row] the user's groups
+
+    @cached_property
+    def cells(self) -> Cells:
+        """The series, factorised."""
+        return Cells.of(self.series)
 
 
 @dataclass(frozen=True)
@@ -74,7 +91,7 @@ class UnusedColumn:
 
 @dataclass(frozen=True)
 class Column(ABC):
-    """An input of the model. Its fields are stored, so none may hold a single row's cell."""
+    """An input of the model. Its fields are saved, so none may hold a single row's cell."""
 
     name: str
     remark: str  # for `dubito show`
@@ -93,7 +110,7 @@ class Column(ABC):
 
     @property
     def slots(self) -> int:
-        """How many ids of terms a cell is read as, in place of one value."""
+        """How many term ids `read` gives for a cell. With 0, it gives a single value."""
         return 0
 
     @property
@@ -101,14 +118,19 @@ class Column(ABC):
         """The terms that it gives, if any."""
         return None
 
+    @property
+    def takes_any_number(self) -> bool:
+        """Whether cells of a numeric dtype need no check, and so may bypass `read`."""
+        return False
+
     @staticmethod
-    def recognises(cells: Cells) -> bool:
+    def recognises(raw: RawColumn) -> bool:
         """Whether a column of text, whose kind was not stated, is of this kind."""
         return False
 
     @classmethod
     @abstractmethod
-    def fit(cls, name: str, series: pd.Series, *, is_stated: bool = False) -> Self | UnusedColumn:
+    def fit(cls, raw: RawColumn) -> Self | UnusedColumn:
         """Learns the column from training rows, or finds it to be of no use."""
 
     @abstractmethod
@@ -120,7 +142,7 @@ class Column(ABC):
 
     @abstractmethod
     def read_cell(self, cell: Any) -> float | None:
-        """`read`, for one cell that needs no parsing, and so no pandas. Else None."""
+        """A fast `read` of one cell, without pandas. None if the cell needs parsing."""
 
     @abstractmethod
     def trace(self, cells: Any, markers: tuple[str, ...]) -> Any:
@@ -143,11 +165,11 @@ class Column(ABC):
         return []
 
     def calendar(self, start: int) -> DateLayout | None:
-        """The meaning of its numbers, which begin at `start`, if it moves with the calendar."""
+        """If it is a date, the layout of its encoded numbers, the first of which is at `start`."""
         return None
 
     def marker_values(self, markers: tuple[str, ...]) -> list[float]:
-        """The values of those of the user's markers that it could take for cells."""
+        """The values that `read` would give for those of the user's markers that it can parse."""
         return []
 
     def unmarked(self, values: Any, markers: tuple[str, ...]) -> Any:
@@ -171,7 +193,7 @@ class Scaling:
         if not len(finite):
             return cls(0.0, 1.0)
         lower, upper = np.quantile(finite, (0.25, 0.75)).tolist()
-        if not (lower and upper):  # the range would equal the other quartile, a row's value
+        if not (lower and upper):  # with a quartile of 0, the range would reveal the other
             lower, upper = (shared_quantile(finite, level) for level in (0.25, 0.75))
         center = shared_quantile(finite, 0.5)
         distances = np.abs(finite[finite != center] - center)
@@ -231,8 +253,8 @@ class Readings:
         stray[stray] = [not may_be_gap(text) for text in cells.texts(stray)]
         return stray
 
-    def shown(self) -> list[str]:
-        """The conventions that some spelling needs."""
+    def implied(self) -> list[str]:
+        """Each convention for which there is a spelling that is valid under it alone."""
         valid = ~np.isnan(self.values)
         needed = np.asarray((valid & ~valid[:, ::-1]).any(axis=0))
         return [name for name, is_needed in zip(self.conventions, needed, strict=True) if is_needed]
@@ -243,7 +265,7 @@ class Readings:
         `presumed` comes from training. The rows can contradict it but never replace it, so other
         rows in a batch may cause a refusal, but cannot change a cell's value.
         """
-        evidence: Sequence[str | None] = self.shown() or (seen,)
+        evidence: Sequence[str | None] = self.implied() or (seen,)
         candidates = {*evidence, presumed} - {None}
         return candidates.pop() if len(candidates) == 1 else None
 
@@ -261,13 +283,13 @@ class Readings:
         if convention is None and is_ambiguous:
             quoted = cells.quote(self.ambiguous)
             raise InputError(f"Column {cells.series.name!r} has {quoted}, {advice}")
-        matters = is_ambiguous or self.shown()
+        matters = is_ambiguous or self.implied()
         return self.under(convention)[cells.index], convention if matters else None
 
     def stray_words(
         self, cells: Cells, trained: TextFormat | None, is_stated: bool, noun: str, remedy: str
     ) -> TextFormat:
-        """Refuses cells that are not `noun`. Where the kind was stated, a few words are gaps."""
+        """Refuses cells that are not `noun`. If the kind was stated, a few are read as gaps."""
         if not (words := cells.tally(stray := self.unread(cells))):
             return TextFormat()
         fault = f"Column {cells.series.name!r} has {cells.quote(stray)}, which is not {noun}."
@@ -278,13 +300,6 @@ class Readings:
         if trained or re.search(r"\d", "".join(shared)):  # with a digit, it may have been a value
             warn(f"{fault} Such cells are read as missing, here in {words.total():,} of the rows.")
         return TextFormat(gaps=tuple(shared), has_lone_gaps=len(shared) < len(words))
-
-
-def is_plain_number(cell: Any) -> bool:
-    """Whether `float` reads this as a column of numbers would."""
-    if isinstance(cell, float):
-        return True
-    return abs(cell) < 2**63 if isinstance(cell, int) else isinstance(cell, _NUMPY_NUMBERS)
 
 
 def cast_text(series: pd.Series, to: pa.DataType) -> tuple[pa.Array, pa.Array] | None:
@@ -298,7 +313,7 @@ def cast_text(series: pd.Series, to: pa.DataType) -> tuple[pa.Array, pa.Array] |
 
 
 def is_nearly_unique(distinct: int, rows: int) -> bool:
-    """Whether so many distinct values among so many rows are an identifier's."""
+    """Whether nearly every row has its own value, as in a column of identifiers."""
     return distinct >= max(5, _NEARLY_UNIQUE * rows)
 
 

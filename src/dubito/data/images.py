@@ -90,7 +90,7 @@ class Images:
         return np.array(list(self._each(shape_of)))
 
     def common_size(self) -> tuple[int, int]:
-        """The one size that they all have, for a network that came trained."""
+        """The one size that they all have. A trained network gets them without resizing."""
         (height, width), *others = np.unique(self.shapes()[:, :2], axis=0).tolist()
         if others or min(height, width) < SMALLEST_SIDE or max(height, width) > LARGEST_SIDE:
             sizes = f"{1 + len(others):,} sizes" if others else f"{height} x {width} pixels"
@@ -100,7 +100,7 @@ class Images:
             )
         return height, width
 
-    def on_own_scale(self) -> Self:
+    def with_white_level(self) -> Self:
         """With `white` set by the bits that 16-bit images use: 4,095 for a 12-bit sensor."""
         may_be_deep = self.items.dtype.name in ("uint16", "object")
         peak = max(self._each(brightest), default=0) if may_be_deep else 0
@@ -202,7 +202,7 @@ class ImageSchema(PictureSchema):
     @classmethod
     def learn(cls, images: Images, image_size: ImageSize | None) -> Learned:
         """Converts the training images to one size: by default their median, shrunk if large."""
-        images = images.on_own_scale()
+        images = images.with_white_level()
         shapes = images.shapes()
         sizes, median = np.unique(shapes[:, :2], axis=0), np.median(shapes[:, :2], axis=0)
         default = np.rint(median * min(_DEFAULT_SIDE / median.max(), 1)).clip(SMALLEST_SIDE)

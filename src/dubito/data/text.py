@@ -19,14 +19,14 @@ import pandas as pd
 from dubito.anonymity import SHARED_BY
 from dubito.arrays import Array, Bools, Floats, Ints
 from dubito.data.categories import loosest_form, usual_spellings
-from dubito.data.cells import GAPS, Cells, spell
+from dubito.data.cells import GAPS, Cells, is_plain_number, spell
 from dubito.data.column import (
     KEY_NAME,
     Column,
+    RawColumn,
     Scaling,
     UnusedColumn,
     is_nearly_unique,
-    is_plain_number,
     missing_remark,
 )
 from dubito.data.terms import EMPTY, UNKNOWN, Lexicon
@@ -35,15 +35,15 @@ CHARACTERS_PER_WORD = 8
 """A column reads at most so many characters for each of the words that it reads."""
 
 PREFIX, SUFFIX = 4, 3
-"""The letters of a word's two pieces."""
+"""How many letters are in a word's prefix and in its suffix."""
 
 EDGE, FOREIGN = ".", " ? "
-"""Words that no text has: that before the first, and that for a letter which no term has."""
+"""Special tokens: for the start of a text, and for a letter that no known term has."""
 
-_LENGTHS = (32, 64, 128, 256)  # words; only texts of the first length get pieces
+_LENGTHS = (32, 64, 128, 256)  # words; only the shortest also has prefixes and suffixes
 _WHOLE_SHARE = 0.99  # of the training texts, that the length should cover
 _MOST_TERMS = 20_000  # of each kind
-_MOST_BORROWED = 10_000
+_MOST_BORROWED = 10_000  # words of an encoder's vocabulary
 _FEWEST_WORDS = 3  # on average; with fewer, a value is a name or a code
 _LONE_SHARE = 0.1  # of the rows; if fewer have a value to themselves, a category serves
 _FEWEST_VALUES = 32  # of a text whose values mostly repeat
@@ -64,7 +64,7 @@ _ODD_TEXTS = (
 
 @dataclass(frozen=True)
 class TextColumn(Column):
-    """Words, pairs of neighbouring words and, in a short text, the two ends of each word.
+    """Free text as four kinds of term: words, bigrams and, if short, prefixes and suffixes.
 
     A cell becomes the ids [word, kind] of those terms. Its one number is how many words it has.
 
@@ -95,12 +95,16 @@ class TextColumn(Column):
         return Lexicon(self.slots, len(self.terms), weights, self.rows > 0)
 
     @staticmethod
-    def recognises(cells: Cells) -> bool:
+    def recognises(raw: RawColumn) -> bool:
         """Several words to a value, mostly of letters, and too many values for a category."""
+        cells = raw.cells
+        if raw.owners is not None:  # a note that is repeated in all of a patient's rows counts once
+            is_repeat = pd.MultiIndex.from_arrays([raw.owners, cells.index]).duplicated()
+            cells = Cells.of(raw.series[~is_repeat])
         counts, texts = cells.counts()[cells.filled], cells.texts(cells.filled)[:_JUDGED]
         is_unique = is_nearly_unique(len(counts), counts.sum())
         is_open = len(counts) > _FEWEST_VALUES and (counts == 1).sum() >= _LONE_SHARE * counts.sum()
-        if not (is_unique or is_open) or KEY_NAME.search(str(cells.series.name)):
+        if not (is_unique or is_open) or KEY_NAME.search(raw.name):
             return False
         parts = [part for text in texts for part in text.split() if part.strip(string.punctuation)]
         unspaced = sum(map(_is_unspaced, "".join(part for part in parts if not part.isascii())))
@@ -108,25 +112,26 @@ class TextColumn(Column):
         return worded >= _FEWEST_WORDS * len(texts)
 
     @classmethod
-    def fit(
-        cls, name: str, series: pd.Series, *, is_stated: bool = False, owners: Ints | None = None
-    ) -> Self | UnusedColumn:
-        """`owners` [row] are the user's groups. A term then needs several of those."""
-        cells, letters = Cells.of(series), _Letters()
-        raw = [*map(_as_text, cells.originals), ""]
-        texts = [_words(text, letters, _LENGTHS[-1]) for text in raw]
-        sizes, spans = (np.array([*map(len, each)])[cells.index] for each in (texts, raw))
+    def fit(cls, raw: RawColumn) -> Self | UnusedColumn:
+        """A term is kept if several rows have it or, where the user gave groups, several groups."""
+        name, cells, owners, letters = raw.name, raw.cells, raw.owners, _Letters()
+        strings = [*map(_as_text, cells.originals), ""]
+        texts = [_words(text, letters, _LENGTHS[-1]) for text in strings]
+        sizes, spans = (np.array([*map(len, each)])[cells.index] for each in (texts, strings))
         if not sizes.any():
             return UnusedColumn(name, "empty")
         needs = np.maximum(sizes, spans / CHARACTERS_PER_WORD)[sizes > 0]
         longest = np.quantile(needs, _WHOLE_SHARE)
         length = next((each for each in _LENGTHS if each >= longest), _LENGTHS[-1])
-        kinds, by_owner = 4 if length == _LENGTHS[0] else 2, defaultdict[int, set[int]](set)
+        kinds = 4 if length == _LENGTHS[0] else 2
+
+        by_owner = defaultdict[int, set[int]](set)  # the distinct texts of each group
         for row in np.flatnonzero(sizes).tolist():
             by_owner[row if owners is None else owners[row]].add(cells.index[row])
         groups = [[texts[text][:length] for text in own] for own in by_owner.values()]
-        tallies = _tallies(([words] for words in chain(*groups)), kinds)
-        kept = [*map(_commonest, tallies, tallies if owners is None else _tallies(groups, kinds))]
+        in_texts = _tallies(([words] for words in chain(*groups)), kinds)
+        in_groups = in_texts if owners is None else _tallies(groups, kinds)
+        kept = [*map(_commonest, in_texts, in_groups)]
         if not kept[0]:
             what = "rows" if owners is None else "groups"
             return UnusedColumn(name, f"text in which no word is shared by {SHARED_BY} {what}")
@@ -141,8 +146,8 @@ class TextColumn(Column):
             sum(map(len, groups)),
         )
 
-    def borrowing(self, words: Iterable[str]) -> Self:
-        """With the first of these words that it lacks, so that an encoder can tell their sense."""
+    def with_words(self, words: Iterable[str]) -> Self:
+        """With more words: the first of these, from an encoder's vocabulary, that it lacks."""
         own, *others = self.terms
         plain = (x for x in words if self.words(x) == [x] and x not in self.ids[0])
         new = tuple(islice(dict.fromkeys(plain), _MOST_BORROWED))
@@ -150,18 +155,18 @@ class TextColumn(Column):
         return replace(self, terms=(own + new, *others), rows=rows)
 
     def phrases(self) -> list[str]:
-        """[term] what an encoder can read: the words and the pairs. The others are empty."""
+        """[term] the text of each word and bigram, for an encoder. Other terms are empty."""
         words, pairs, *pieces = self.terms
         inner = ("" if pair.startswith(EDGE) else pair for pair in pairs)
         return [*words, *inner, *("" for _ in chain(*pieces))]
 
     def is_known(self, *, left_out: bool = False) -> Bools:
-        """[word] whether training taught it. For a training row that is `left_out`, fewer were."""
+        """[word] whether enough training rows had it. With `left_out`, it takes one row more."""
         rows = self.rows[: len(self.terms[0])]
         return rows >= int(rows[_MOST_TERMS - 1 :].max(initial=SHARED_BY)) + left_out
 
     def words(self, cell: Any) -> list[str]:
-        """Those that are read, each with all its letters."""
+        """The words of a cell that the column reads, with no letter replaced by `FOREIGN`."""
         return _words(_as_text(cell), _Letters(), self.length)
 
     def read(self, series: pd.Series) -> Ints:
@@ -226,7 +231,7 @@ class TextColumn(Column):
 
     @cached_property
     def ids(self) -> list[dict[str, int]]:
-        """Of the terms of each kind."""
+        """For each kind of term, the id of each term."""
         numbers = count(UNKNOWN + 1)
         return [dict(zip(terms, numbers, strict=False)) for terms in self.terms]
 
@@ -292,7 +297,7 @@ class _Letters(dict[int, str]):
         return self.setdefault(point, self.form(point))
 
     def form(self, point: int) -> str:
-        """Of one character. An export could not list the letters of every script."""
+        """One character, `folded`. `FOREIGN` beyond the alphabet, which an export must list."""
         if point > _LAST_CHARACTER or point in _SURROGATES:
             return FOREIGN
         form = folded(chr(point))
@@ -309,7 +314,7 @@ def _words(text: str, letters: _Letters, length: int) -> list[str]:
 
 
 def _terms(words: Sequence[str]) -> tuple[Iterable[str], ...]:
-    """For each word: itself, the pair that it ends, and its two pieces."""
+    """For each word: itself, the bigram that it ends, its prefix and its suffix."""
     pairs = map(" ".join, zip([EDGE, *words], words, strict=False))
     return words, pairs, (x[:PREFIX] for x in words), (x[-SUFFIX:] for x in words)
 
@@ -324,9 +329,10 @@ def _tallies(groups: Iterable[Sequence[Sequence[str]]], kinds: int) -> list[Coun
 
 
 def _commonest(tally: Counter[str], groups: Counter[str]) -> dict[str, int]:
-    """Those that several groups have. Their order must not show which came in one row.
+    """The terms that several groups have, each with its count in `tally`, the commonest first.
 
-    One that would be lost without any of its groups counts as the rarest, for `is_known`.
+    Ties are sorted alphabetically, so that the order cannot reveal which terms came in one row. A
+    term with just enough groups gets the least count, so `is_known` drops it if one is left out.
     """
     counts = ((term, n) for term, n in groups.items() if n >= SHARED_BY)
     shared = sorted((-(tally[term] if n > SHARED_BY else n), term) for term, n in counts)
