@@ -3,7 +3,6 @@
 import numpy as np
 import pandas as pd
 
-from dubito.data.subgroups import with_familiar
 from dubito.data.targets import Quantity
 from dubito.data.training import TrainingSet
 from dubito.predictive.domain import Familiar
@@ -37,7 +36,7 @@ def test_a_monotone_effect_leaves_a_text_its_components():
 
 
 def test_a_rare_level_goes_when_its_code_is_replaced():
-    data = with_familiar(prepared(column_types={"note": "ignore"}), ["shop"])
+    data = prepared(column_types={"note": "ignore"}).with_familiar(["shop"])
     table, schema = data.inputs, data.schema
     assert table.terms.any()
     assert not Familiar.fit(table, ROWS, schema).blanked(table).terms.any()

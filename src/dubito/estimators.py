@@ -154,7 +154,7 @@ class _Estimator(BaseEstimator):  # type: ignore[misc]
                 row once.
             groups: As in `fit`. By default, the fit's column or else groups of the fit's size.
             add: Let the earlier held-out rows count too, where these would otherwise replace them.
-                The temperature then stays, and rows that have drifted are refused.
+                The temperature then stays, and a batch with many unfamiliar rows is refused.
         """
         require("sklearn")
         X, given = by_row(X, y=y, sample_weight=sample_weight, groups=groups)

@@ -14,10 +14,9 @@ import pandas as pd
 
 from dubito.config import Config, FitOptions, is_onnx
 from dubito.data.cells import marker_list
-from dubito.data.frames import as_frame
+from dubito.data.frames import as_frame, name_list
 from dubito.data.images import ImageSize, backbone_advice, checked_size
 from dubito.data.loaders import check_one_target, unstreamed
-from dubito.data.subgroups import name_list, with_familiar, with_subgroups
 from dubito.data.targets import Labels
 from dubito.data.training import TrainingSet, one_per_row, paired
 from dubito.display import column_table
@@ -178,7 +177,7 @@ class Job:
         parameters, options = self.parameters, self.parameters.options
         inputs, given = without_role_columns(X, given, parameters.column_types)
         if parameters.backbone is not None:
-            from dubito.backbones.sentences import SentenceEncoder
+            from dubito.backbones.pretrained import SentenceEncoder
             from dubito.fit.extraction import Extraction
             from dubito.fit.workers import choose_device
 
@@ -194,8 +193,8 @@ class Job:
             given["reader"] = partial(read_inputs, options)
         for name in ("column_types", "missing", "monotone", "image_size"):
             given[name] = getattr(parameters, name)
-        data = with_familiar(TrainingSet.prepare(inputs, y, **given), parameters.always_familiar)
-        return with_subgroups(data, X, subgroups)
+        data = TrainingSet.prepare(inputs, y, **given).with_familiar(parameters.always_familiar)
+        return data.with_subgroups(X, subgroups)
 
     def train(self, data: TrainingSet, calibration: Any = None) -> tuple[Model, HeldOut]:
         """Say how the data was read, fit, and add what the report needs of the training rows.

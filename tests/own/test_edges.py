@@ -89,7 +89,7 @@ def test_wrap_refuses_an_export_that_differs_on_the_longest_row():
 
 def test_a_tokenizer_reads_later_rows_as_it_read_those_of_the_fit():
     transformers = pytest.importorskip("transformers")
-    from dubito.data.preprocessors import Tokenizer
+    from dubito.data.tensors import Tokenizer
 
     words = ["[PAD]", "[UNK]", "[CLS]", "[SEP]", "[MASK]", *"abcdef"]
     theirs = transformers.BertTokenizer(

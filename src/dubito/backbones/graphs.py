@@ -122,7 +122,8 @@ def quantized(backbone: Backbone) -> Backbone | None:
 
     ONNX Runtime's dynamic quantisation takes one scale from the whole batch, so an image's features
     would depend on its neighbours. Here each token has a scale of its own, as each column of
-    weights has (the vector-wise scheme of Dettmers et al., 2022). It needs no data.
+    weights has (the vector-wise scheme of Dettmers et al., 2022). It needs no data. It saves up to
+    half of a transformer's time, but little on convolutions as small as our own.
     """
     model = onnx.load_from_string(backbone.graph)
     graph = model.graph

@@ -16,13 +16,14 @@ from typer import Argument, Option
 from dubito.config import AUGMENTATIONS, METHODS, Config, FitOptions
 from dubito.data.cells import as_markers
 from dubito.data.encoded import Schema
+from dubito.data.frames import find_column
 from dubito.data.images import ImageSize
-from dubito.data.stated import with_exposure
+from dubito.data.kinds import with_exposure
 from dubito.data.targets import Target, infer_task
 from dubito.data.training import types_on_images
 from dubito.errors import InputError, gist, listed
 from dubito.io.datasets import Dataset, holds_images, read_dataset
-from dubito.io.tables import ReadOptions, find_column
+from dubito.io.tables import ReadOptions
 from dubito.runtime.labelled import Counting, column_in
 
 # A label may hold commas and equals signs, so a pair ends only at a number.

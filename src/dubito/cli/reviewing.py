@@ -22,11 +22,12 @@ from dubito.cli.output import (
     tell,
     write_csv,
 )
+from dubito.data.frames import find_column
 from dubito.data.targets import Labels
 from dubito.display import aligned, column_table, format_score
 from dubito.errors import listed
 from dubito.io.datasets import read_dataset, stream_dataset
-from dubito.io.tables import ReadOptions, find_column
+from dubito.io.tables import ReadOptions
 from dubito.predictive.value_task import ValueTask, described
 from dubito.review import FALSE_ALARM, Findings, comparable_baseline, free_name, shapley
 from dubito.review.concerns import concerns, fit_warnings, leak_warnings

@@ -282,10 +282,11 @@ def _write_demo_tables(folder: Path) -> tuple[Path, Path]:
 def _demo_story(model: Model, rows: pd.DataFrame) -> Iterator[str]:
     """Paragraphs on the network, and on its answers for `rows`, which the fit never saw."""
     yield f"The network that it found:\n{indent(str(model.architecture), '  ')}"
-    own, linear = model.held_out_scores["nll"], comparable_baseline(model)["nll"]
+    own, linear = model.held_out_scores, comparable_baseline(model)
     yield (
-        f"Its cross-validated log loss is {own:.3f}, and a linear model's is {linear:.3f}. "
-        "Lower is better.\nExpect the two to be close, since this table is nearly linear."
+        f"Its cross-validated log loss is {own['nll']:.3f}, and a linear model's is "
+        f"{linear['nll']:.3f}. Lower is better.\nTheir accuracies are {own['accuracy']:.3f} and "
+        f"{linear['accuracy']:.3f}. The two are close, since this table is nearly linear."
     )
     answers = model.assess(rows)
     is_right = answers["prediction"] == rows["diagnosis"]

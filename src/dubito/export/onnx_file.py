@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 
 from dubito.atomic import check_writable, write_atomically
-from dubito.data.tensor_rows import row_shapes
+from dubito.data.encoded import row_shapes
 from dubito.errors import InputError, warn
 from dubito.export.graph import check_onnx, expected_answers, traced_answers
 from dubito.predictive.policy import Policy

@@ -14,14 +14,22 @@ import onnx
 import pandas as pd
 
 from dubito.config import FitOptions, is_onnx
-from dubito.data.encoded import Learned
+from dubito.data.encoded import EncodedTensors, Learned
 from dubito.data.frames import Bytes, is_tensor
 from dubito.data.images import ImageSize
 from dubito.data.loaders import as_rows, seeded
-from dubito.data.preprocessors import ImageProcessor, Tokenizer, is_prepared
 from dubito.data.splits import MIN_ROWS
-from dubito.data.tensor_rows import EncodedTensors
-from dubito.data.tensors import EXAMPLE_ROWS, MASK, NamedSchema, TensorSchema, named_rows, numbered
+from dubito.data.tensors import (
+    EXAMPLE_ROWS,
+    MASK,
+    ImageProcessor,
+    NamedSchema,
+    TensorSchema,
+    Tokenizer,
+    is_prepared,
+    named_rows,
+    numbered,
+)
 from dubito.data.training import ColumnTypes, Raw, as_raw
 from dubito.errors import InputError, gist, listed
 

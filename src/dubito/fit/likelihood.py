@@ -17,8 +17,8 @@ from torch import Tensor
 from dubito.anonymity import shared_moments, shared_quantile
 from dubito.arrays import Bools, Floats, Ints
 from dubito.config import FitOptions
+from dubito.data.numbers import ExposureColumn
 from dubito.data.splits import assign_folds
-from dubito.data.stated import ExposureColumn
 from dubito.data.targets import Labels
 from dubito.data.training import TrainingSet
 from dubito.errors import InputError
@@ -39,7 +39,7 @@ from dubito.predictive.value_task import (
     found_bounds,
 )
 
-# By the names that a checkpoint records. Each is made from the training set and the bounds.
+# Each is made from the training set and the bounds. Checkpoints record the names, so reuse none.
 _FOR_NUMBERS: dict[str, Callable[[TrainingSet, Bounds], Likelihood]] = {
     "gaussian": lambda data, bounds: Gaussian(_standardising(data.targets), bounds),
     "asinh": lambda data, bounds: Gaussian(_asinh_transform(data.targets), bounds),

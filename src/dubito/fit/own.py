@@ -17,10 +17,16 @@ from torch import Tensor, nn
 from dubito.architecture import Architecture, OwnArchitecture, Shape
 from dubito.arrays import Array, Ints
 from dubito.config import FitOptions
-from dubito.data.encoded import Encoded, EncodedImages, EncodedTable
+from dubito.data.encoded import (
+    Encoded,
+    EncodedImages,
+    EncodedTable,
+    EncodedTensors,
+    chunks,
+    refusing_length,
+)
 from dubito.data.loaders import seeded
 from dubito.data.targets import Labels
-from dubito.data.tensor_rows import EncodedTensors, chunks, refusing_length
 from dubito.data.tensors import input_names
 from dubito.data.training import TrainingSet
 from dubito.errors import InputError, gist

@@ -40,9 +40,9 @@ from dubito.fit.trials import SEARCH_TIME, Trained
 from dubito.fit.workers import choose_device, cluster, on_every_core, torch_settings, usable_cores
 from dubito.nn.freezing import freeze
 from dubito.progress import Progress
-from dubito.runtime.latency import STOPWATCH
 from dubito.runtime.calibrating import assemble
 from dubito.runtime.labelled import HeldOut
+from dubito.runtime.latency import STOPWATCH
 from dubito.runtime.model import Model
 from dubito.runtime.record import FitRecord
 

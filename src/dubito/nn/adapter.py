@@ -14,8 +14,8 @@ import torch
 from torch import Tensor, nn
 from torch.nn.utils.rnn import PackedSequence
 
+from dubito.data.encoded import Axes
 from dubito.data.loaders import PACKED
-from dubito.data.tensor_rows import Axes
 from dubito.data.tensors import MASK, numbered
 from dubito.errors import InputError, gist, warn
 

@@ -19,8 +19,7 @@ from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 
 from dubito.arrays import Array
-from dubito.data.encoded import Encoded
-from dubito.data.tensor_rows import Axes
+from dubito.data.encoded import Axes, Encoded
 from dubito.errors import quietly
 from dubito.nn.adapter import free_shapes
 from dubito.nn.network import Frozen, Network

@@ -8,8 +8,7 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from dubito.data.encoded import Encoded, EncodedImages, EncodedTable
-from dubito.data.tensor_rows import EncodedTensors
+from dubito.data.encoded import Encoded, EncodedImages, EncodedTable, EncodedTensors
 
 _MOST_RESIDENT_BYTES = 1 << 30
 

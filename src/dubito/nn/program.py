@@ -19,7 +19,7 @@ import torch
 from torch import Tensor, fx, nn
 from torch.utils._pytree import tree_leaves
 
-from dubito.data.tensor_rows import Axes
+from dubito.data.encoded import Axes
 from dubito.data.tensors import MASK
 from dubito.errors import quietly, warn
 from dubito.nn.adapter import HOW_TO_TRACE, Adapter, agree, free_shapes, refusing

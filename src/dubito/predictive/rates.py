@@ -18,7 +18,7 @@ from typing import Any, NamedTuple, Self
 import numpy as np
 
 from dubito.arrays import Array, Floats, Ints
-from dubito.data.stated import LEAST_EXPOSURE
+from dubito.data.numbers import LEAST_EXPOSURE
 from dubito.predictive.mixture import (
     TINY,
     Components,

@@ -16,8 +16,7 @@ from sklearn.metrics import average_precision_score, precision_recall_curve, roc
 
 from dubito import metrics
 from dubito.arrays import Array, Bools, Floats, Ints
-from dubito.data.encoded import EncodedImages
-from dubito.data.tensor_rows import EncodedTensors
+from dubito.data.encoded import EncodedImages, EncodedTensors
 from dubito.display import format_score
 from dubito.errors import DubitoWarning
 from dubito.predictive.rates import RateRegression

@@ -22,12 +22,12 @@ from dubito.data.column import Scaling, TextFormat, UnusedColumn
 from dubito.data.encoded import Schema
 from dubito.data.features import Backbone, FeatureSchema, Trial
 from dubito.data.images import ImageSchema
+from dubito.data.kinds import COLUMN_TYPES
 from dubito.data.pictures import Framing
-from dubito.data.preprocessors import ImageProcessor, Tokenizer
 from dubito.data.subgroups import Subgroups
-from dubito.data.table import COLUMN_TYPES, TableSchema
+from dubito.data.table import TableSchema
 from dubito.data.targets import Labels, Quantity
-from dubito.data.tensors import NamedSchema, TensorSchema
+from dubito.data.tensors import ImageProcessor, NamedSchema, TensorSchema, Tokenizer
 from dubito.predictive.classification import Classification, HeldOutLabels
 from dubito.predictive.conformal import LevelThresholds, Thresholds
 from dubito.predictive.domain import Calendar, Domain, Familiar, Region

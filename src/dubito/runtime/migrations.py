@@ -13,7 +13,8 @@ import numpy as np
 
 from dubito.arrays import Floats, Ints
 from dubito.data.categories import CategoryColumn
-from dubito.data.table import UNUSED_KINDS, TableSchema
+from dubito.data.column import UNUSED_KINDS
+from dubito.data.table import TableSchema
 from dubito.errors import listed, warn
 from dubito.predictive.classification import Classification, HeldOutLabels, nonconformity
 from dubito.predictive.conformal import Design, Thresholds, allowed_misses, with_slack

@@ -9,8 +9,7 @@ import numpy as np
 import onnxruntime
 
 from dubito.arrays import Array, Floats
-from dubito.data.encoded import Encoded, EncodedTable
-from dubito.data.tensor_rows import refusing_length, row_shapes
+from dubito.data.encoded import Encoded, EncodedTable, refusing_length, row_shapes
 from dubito.predictive.domain import Domain
 from dubito.predictive.mixture import Components, Mixture
 from dubito.predictive.novelty.detector import SignalInputs
@@ -161,7 +160,8 @@ def passes(network: FrozenNetwork, task: Task[Any], inputs: Encoded) -> Iterator
 class Formula(Generic[Record]):
     """A NumPy `function` of a pass, as one graph with the network.
 
-    It is traced at its first use. The graph leaves out whatever the result does not need.
+    It is traced at its first use. The graph leaves out whatever the result does not need. The
+    policy's few steps follow in NumPy, so that another option needs no new graph.
     """
 
     network: FrozenNetwork

@@ -12,7 +12,7 @@ import pandas as pd
 from sklearn.model_selection import KFold
 
 from dubito import Classifier, Regressor, load, metrics
-from dubito.backbones.sentences import DEFAULT
+from dubito.backbones.pretrained import AUTO_FOR_TEXT
 from dubito.sessions import open_session
 from dubito_bench.datasets import Split
 from dubito_bench.peers import catboost
@@ -24,7 +24,7 @@ from dubito_bench.timing import compared, interleaved, metered
 
 _INPUTS = {"food-reviews": ["review"], "intents": ["query"], "tate": ["artist", "title", "medium"]}
 _TARGETS = {"food-reviews": "score", "intents": "intent", "tate": "year"}
-_BACKBONES = {"default": None, "encoder": DEFAULT}
+_BACKBONES = {"default": None, "encoder": AUTO_FOR_TEXT}
 _ENCODER_IN_ONNX = "Xenova/all-MiniLM-L6-v2"
 _QUERY = "how much money is left in my checking account"
 _GROWTH = 10
@@ -105,7 +105,7 @@ def serving(workspace: Workspace, seed: int) -> Figures:
         scores(workspace, seed, "intents", None)
     model: Any = load(saved)
     model.export_onnx(export := saved.with_suffix(".onnx"))
-    tokens = dict(AutoTokenizer.from_pretrained(DEFAULT)([_QUERY], return_tensors="np"))
+    tokens = dict(AutoTokenizer.from_pretrained(AUTO_FOR_TEXT)([_QUERY], return_tensors="np"))
     paths = export, Path(hf_hub_download(_ENCODER_IN_ONNX, "onnx/model.onnx"))
     ours, theirs = (open_session(path.read_bytes()) for path in paths)
     query, compiled = {"query": np.array([_QUERY], object)}, model.compiled()

@@ -95,7 +95,10 @@ def _locations(classes: int, is_rate: bool, estimator: Any, X: Floats) -> Floats
 
 
 def fit_expert(problem: Problem, run: Run) -> CrossFitted | SparseLinear | None:
-    """The one that the run is named after. None if time runs out, or it does not suit the rows."""
+    """The one that the run is named after. None if time runs out, or it does not suit the rows.
+
+    No checkpoint holds it, since that would take a pickle. A resumed fit makes it again, alike.
+    """
     assert isinstance(problem, TableProblem)
     rng, (fit, most_cells) = np.random.default_rng(run.seed_for(run.name)), _EXPERTS[run.name]
     classes, is_rate = problem.n_classes, isinstance(problem.likelihood, Rate)

@@ -137,7 +137,10 @@ class Search(Stage):
 
     @torch.no_grad()
     def judge(self, paths: Sequence[Architecture], batches: int = 1) -> Terms:
-        """The terms of each path under the shared weights, all on the same batches."""
+        """The terms of each path under the shared weights, all on the same batches.
+
+        The network stays in training mode, since running statistics would belong to no one path.
+        """
         by_batch = [torch.stack(self._measure(paths)) for _ in range(batches)]
         return Terms(*torch.stack(by_batch).mean(0))
 
@@ -199,7 +202,10 @@ class Search(Stage):
         return terms, (regret * log_probs).mean()
 
     def _gate(self, done: float) -> tuple[Terms, Tensor]:
-        """The straight-through estimator: one path, whose layers are multiplied by gates of 1."""
+        """The straight-through estimator: one path, whose layers are multiplied by gates of 1.
+
+        It learns only whether a layer's output should be larger, and cannot see cost.
+        """
         choices = self._sample(done, 1)[0]
         chosen = self.controller().gather(1, choices.T)[:, 0]  # [decision]
         paths = self._paths(choices)

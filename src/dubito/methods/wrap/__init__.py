@@ -17,10 +17,9 @@ from dubito.anonymity import shared_moments
 from dubito.architecture import Architecture, Layer
 from dubito.arrays import Array, Floats, Ints
 from dubito.config import FitOptions, is_onnx
-from dubito.data.encoded import Encoded
+from dubito.data.encoded import Encoded, chunks, refusing_length
 from dubito.data.splits import assign_folds
 from dubito.data.targets import Labels
-from dubito.data.tensor_rows import chunks, refusing_length
 from dubito.data.tensors import input_names
 from dubito.data.training import TrainingSet
 from dubito.errors import InputError, gist, warn

@@ -15,8 +15,8 @@ from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 
 from dubito.config import FitOptions
+from dubito.data.encoded import EncodedTensors, chunks
 from dubito.data.targets import Labels
-from dubito.data.tensor_rows import EncodedTensors, chunks
 from dubito.data.tensors import EXAMPLE_ROWS, input_names
 from dubito.data.training import TrainingSet
 from dubito.errors import InputError, warn

@@ -10,8 +10,7 @@ import onnx
 from onnx import helper, inliner, numpy_helper, version_converter
 
 from dubito.arrays import Floats, Ints
-from dubito.data.encoded import Encoded, EncodedImages
-from dubito.data.tensor_rows import EncodedTensors, row_shapes
+from dubito.data.encoded import Encoded, EncodedImages, EncodedTensors, row_shapes
 from dubito.data.tensors import EXAMPLE_ROWS, MASK
 from dubito.errors import InputError
 from dubito.fit.intake import inputs_of
