@@ -96,8 +96,8 @@ class Simulation:
         X, given = self.inputs(rows), self._keywords(rows)
         if self.condition == "time":
             given["time"] = np.arange(count)
-        quick: dict[str, Any] = {"effort": "quick", "n_jobs": 1, "verbose": False}
-        model = TASKS[self.task](random_state=seed, **quick)
+        options: dict[str, Any] = {"random_state": seed, "n_jobs": 1, "verbose": False}
+        model = TASKS[self.task](**options, effort="standard" if self.route == "wrap" else "quick")
         match self.route:
             case "plain":
                 model.set_params(method="plain")
@@ -111,7 +111,7 @@ class Simulation:
             case "wrap":
                 network = self._overfitted(self.draw(rng, count), seed)
                 if not given:
-                    return wrap(network, X, rows.y, random_state=seed, **quick), [rows]
+                    return wrap(network, X, rows.y, **options), [rows]
                 model.set_params(method="wrap", network=network)
             case "adapted":
                 model.set_params(network=self._overfitted(rows, seed), config=_SHORT)

@@ -326,7 +326,8 @@ class EstimatorFlags:
         str | None,
         Option(
             metavar="NAME",
-            help="A pretrained network for images: a Hugging Face name, a folder, or auto.",
+            help="A pretrained network for images, or a sentence encoder for text: a Hugging Face "
+            "name, a folder, or auto.",
         ),
     ] = None
     network: Annotated[
