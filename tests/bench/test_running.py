@@ -140,7 +140,7 @@ def test_claims_are_decided_by_the_results(tmp_path):
     def page():
         return figures_page(tmp_path / "results", {"powers": POWERS}, tmp_path / "docs")
 
-    assert "| Cubes are small | not run | not run |" in page()
+    assert "| Cubes are small | not run |" in page()
     run(seeds=1)
     assert "| [undecided: 1 of 3 seeds](../results/powers-reduced.md#claims) |" in page()
     tables = run()
@@ -148,8 +148,19 @@ def test_claims_are_decided_by_the_results(tmp_path):
     assert "| Cubes are small | held | 3 |" in tables
     assert "![cubes](plots/powers-reduced-cubes.png)" in tables
     assert "| Cubes are small | **failed**: they grow | 9 |" in run(schedule="paper")
-    assert "| [**failed**: they grow](../results/powers-paper.md" in page()
+    assert "[All the tables](../results/powers-paper.md)" in page()
     assert len(Results.read(tmp_path / "results/powers.jsonl", "reduced")) == 7
+
+
+def test_an_optional_run_waits_for_its_variable(module, monkeypatch, tmp_path):
+    optional = Run(power, {"kind": "square"}, 0, {"exponent": 2}, variable="DUBITO_TEST_PEER")
+    module.SUITE, told = replace(POWERS, runs=lambda schedule: [optional]), []
+    run(tell=told.append)
+    assert "DUBITO_TEST_PEER" in told[0]
+    assert not (tmp_path / "calls").exists()
+    monkeypatch.setenv("DUBITO_TEST_PEER", "set")
+    run()
+    assert (tmp_path / "calls").read_text() == "0^2 "
 
 
 def test_patterns_match_whole_labels():

@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 from PIL import Image
 
-from dubito.data.pictures import Framing, framed_pixels
+from dubito.data.pictures import Framing, Shape, framed_pixels, pixels_of
 from dubito.errors import InputError
 
 
@@ -32,12 +32,18 @@ def test_a_frame_that_cannot_be_cut_is_refused(sizes):
         Framing(*sizes)
 
 
+def test_without_a_backbone_the_conversion_is_pillows_bicubic():
+    pixels = np.random.default_rng(0).integers(256, size=(51, 34, 3), dtype=np.uint8)
+    theirs = Image.fromarray(pixels).convert("L").resize((20, 16), Image.Resampling.BICUBIC)
+    np.testing.assert_array_equal(pixels_of(pixels, Shape(16, 20, 1))[..., 0], theirs)
+
+
 @pytest.mark.parametrize("size", [(51, 34), (33, 80), (7, 200), (24, 24)])
 @pytest.mark.parametrize("framing", [Framing(21, 24, 27), Framing(20, 15, (23, 18), 2, channels=1)])
 def test_the_manuals_conversion_is_ours_to_the_pixel(size, framing):
     manual = (Path(__file__).parents[3] / "docs/deployment.md").read_text(encoding="utf-8")
     names = {"np": np}
-    exec(re.search(r"def framed\(.*?\n\n\n", manual, re.DOTALL)[0], names)
+    exec(re.search(r"def framed\([^`]*", manual, re.DOTALL)[0], names)
     pixels = np.random.default_rng(0).integers(256, size=(*size, 3), dtype=np.uint8)
     theirs = names["framed"](Image.fromarray(pixels), **json.loads(json.dumps(asdict(framing))))
     np.testing.assert_array_equal(theirs, framed_pixels(pixels, framing))
