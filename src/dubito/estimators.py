@@ -104,7 +104,7 @@ class _Estimator(BaseEstimator):  # type: ignore[misc]
             y: Their targets. Rows without one are left out.
             sample_weight: The weight of each row, or the name of the column that has them.
             groups: Rows of one group stay together in every split, and count as one in the
-                guarantees. A column that either names is no input, unless `column_types` has it.
+                guarantees. A column of weights or groups is an input only if `column_types` has it.
             time: A column's name, or a date or number for each row. The latest rows then
                 validate and calibrate, as suits a model for later ones.
             exposure: The column of `X` to which a regressor's mean is in proportion, such as the
@@ -264,7 +264,7 @@ class _Estimator(BaseEstimator):  # type: ignore[misc]
         return drift(self._model, [inputs], false_alarm)
 
     def acceptance(self, **options: Any) -> str:
-        """What share of held-out rows `assess` accepts with these options, or that it cannot.
+        """A sentence on the share of held-out rows that `assess` accepts with these options.
 
         Args:
             **options: How to decide, as in `assess`: `coverage`, `false_alarm`, `per_class`,
@@ -310,7 +310,7 @@ class _Estimator(BaseEstimator):  # type: ignore[misc]
         return write_report(path, self._evidence(X, options, **given))
 
     def save(self, path: FilePath) -> None:
-        """Write one file that `dubito.load` and the commands read. It holds no training row."""
+        """Write one file that `dubito.load` and the commands read. It holds summaries, not rows."""
         save_model(with_rates(self._fitted(), self.coverage, self.false_alarm), path)
 
     def export_onnx(
@@ -500,10 +500,10 @@ class Classifier(ClassifierMixin, _Estimator):  # type: ignore[misc]
         false_alarm: Share of ordinary rows that may be called unfamiliar. By default it is
             0.01 on a table, where the rows allow it, and else up to 0.05: see `false_alarm_`.
         column_types: Overrules how columns are read, as in `{"zip": "category"}`. The kinds
-            are `number`, `category`, `date`, `text`, `id` and `ignore`.
-        monotone: Numbers against whose direction the mean, or the probability of the higher of
-            two labels, never moves: `{"age": -1, "value": +1}`. Unless they have an order,
-            that is `classes_[1]`.
+            are `number`, `category`, `date`, `text`, `exposure`, `id` and `ignore`.
+        monotone: Columns with which the mean may only fall or only rise, as in
+            `{"age": -1, "value": +1}`. With two labels it is the probability of `classes_[1]` or,
+            if they have an order, of the higher.
         missing: Your own markers for a gap, in any column or the target: `("***", -200)`.
         always_familiar: Columns whose new values are expected, such as a model year. They never
             make a row unfamiliar, nor a batch drifted. A number is held to its training range.
