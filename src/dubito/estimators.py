@@ -454,7 +454,7 @@ class _Estimator(BaseEstimator):  # type: ignore[misc]
         X, _ = unstreamed(X, inputs=len(getattr(schema, "parts", ())), **streaming)
         if not isinstance(schema, TableSchema):
             return X
-        frame, width = as_table(X), len(schema.names)
+        frame, width = as_table(X, schema), len(schema.names)
         is_array = frame is not X and isinstance(frame.columns, pd.RangeIndex)
         if is_array and frame.shape[1] != width:
             raise InputError(

@@ -340,3 +340,44 @@ def test_an_operator_that_is_not_covered_is_named(tmp_path):
     model = dubito.wrap(torch.nn.Sequential(*layers), X, X[:, 0] > 0, random_state=0)
     with pytest.raises(dubito.InputError, match="operator LayerNormalization"):
         model.export_c(tmp_path / "model.c")
+
+
+@pytest.mark.parametrize("extra", [[], ["a", "b"], {"a": 1, "b": 2}])
+def test_a_list_beside_the_cells_of_a_record_is_not_taken_for_rows(classifier, answer, extra):
+    row = PROGRAMS_ROWS.iloc[0].to_dict() | {"size": "55.0", "age": pd.NA}  # these need parsing
+    expected = classifier.assess(row, reasons=True)
+    for record in (row, {name.upper(): cell for name, cell in row.items()}):
+        found = classifier.assess(record | {"tags": extra}, reasons=True)
+        pd.testing.assert_frame_equal(found, expected)
+        assert_answers_as_assess(
+            answer, [record | {"tags": extra}], expected.drop(columns="reason")
+        )
+    assert len(classifier.assess(row | {"size": [55, 56]})) == 2
+
+
+def test_a_column_keeps_its_own_name_and_the_header_shows_the_others():
+    names = ["Age", "age", "price ($)", "price", "age_2", "年龄", "*/ ??/\\", "a\0b", "a\0c"]
+    X = pd.DataFrame(np.random.default_rng(0).normal(size=(200, len(names))), columns=names)
+    config = dubito.Config(epochs=2)
+    model = dubito.Regressor(method="plain", config=config, random_state=0).fit(X, X["age"])
+    code = CModel.of(model._model, model._model.policy())
+    members = {field.name: field.identifier for field in code.row}
+    assert [members[name] for name in ("age", "price", "age_2")] == ["age", "price", "age_2"]
+    assert len({*members.values()}) == len(names)
+    assert '"price ($)"' in code.header
+    assert '"年龄"' in code.header
+    found = through_the_structs(model, X[:5])["prediction"]
+    np.testing.assert_allclose(found, model.predict(X[:5]), atol=1e-5)
+    assert model.assess(X[:1].assign(**{"a\0c": 1e4}))["novelty_columns"].item() == ("a\0c",)
+
+
+@pytest.mark.parametrize(("version", "clock"), [(2, "UTC"), (3, "local time")])
+def test_the_header_says_which_clock_a_date_goes_by(version, clock):
+    model = dubito.load(KEPT / f"{version}/table-regressor.dubito")._model
+    assert f"since 1970 in {clock}," in CModel.of(model, model.policy()).header
+
+
+@pytest.mark.parametrize("name", ["model.cpp", "model.h", "model.C"])
+def test_onnx_is_not_written_under_the_name_of_c(classifier, tmp_path, name):
+    with pytest.raises(dubito.InputError, match=r"ends in \.c"):
+        classifier.export_onnx(tmp_path / name)

@@ -7,6 +7,7 @@ import sys
 import unicodedata
 from collections import Counter, defaultdict
 from collections.abc import Callable, Iterable, Mapping, Sequence
+from itertools import compress
 from typing import Any
 
 import numpy as np
@@ -54,14 +55,21 @@ def as_frame(X: Any) -> pd.DataFrame:
     return frame
 
 
-def lone_row(X: Any) -> pd.DataFrame | None:
-    """A mapping of cells, or a series, as a table of one row. None for anything else."""
+def lone_row(X: Any, columns: Sequence[str] = ()) -> pd.DataFrame | None:
+    """A mapping of cells, or a series, as a table of one row. None for anything else.
+
+    If a mapping has a cell for each of the model's `columns`, any lists beside them are not rows.
+    """
     if isinstance(X, pd.Series):
         index = None if X.name is None else [X.name]
         return pd.DataFrame([X.tolist()], index=index, columns=X.index)
-    if _is_mapping(X) and all(map(pd.api.types.is_scalar, X.values())):
-        return pd.DataFrame([list(X.values())], columns=list(X))
-    return None
+    if not _is_mapping(X):
+        return None
+    is_cell = [*map(pd.api.types.is_scalar, X.values())]
+    own = match_names(columns, [*map(str, X)]).values()
+    if not all(is_cell[i] for i in own or range(len(X))):
+        return None
+    return pd.DataFrame([[*compress(X.values(), is_cell)]], columns=[*compress(X, is_cell)])
 
 
 def check_width(columns: int) -> None:

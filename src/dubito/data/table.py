@@ -158,7 +158,7 @@ class TableSchema(Schema):
     def read(self, X: Any) -> tuple[EncodedTable, pd.Index]:
         if type(X) is dict and (values := self.read_record(X)) is not None:
             return self.encode_values(*self._split([values])), pd.RangeIndex(1)
-        frame = as_table(X)
+        frame = as_table(X, self)
         table = self.encode(frame)
         if len(table) >= _FEWEST_EMPTY:
             self._warn_of_empty_columns(table)
@@ -244,7 +244,7 @@ class TableSchema(Schema):
         )
 
     def passed_through(self, X: Any) -> dict[str, Any]:
-        frame = as_table(X)
+        frame = as_table(X, self)
         return {name: frame[name] for name in self.identifiers if name in frame}
 
     def describe(self) -> list[tuple[str, str, str]]:
@@ -389,7 +389,7 @@ class TableSchema(Schema):
         return scalings[:, 0].copy(), scalings[:, 1].copy(), dates, np.array(order, np.int64)
 
 
-def as_table(X: Any) -> pd.DataFrame:
+def as_table(X: Any, schema: TableSchema | None = None) -> pd.DataFrame:
     """The rows for a model of a table. One row may be a dict or a series."""
     if isinstance(X, pd.DataFrame):
         return as_frame(X)
@@ -398,7 +398,7 @@ def as_table(X: Any) -> pd.DataFrame:
             "This model is for a table, and was given images. Give rows with the columns of the "
             "fit, or fit a model on images."
         )
-    row = lone_row(X)
+    row = lone_row(X, [column.name for column in schema.used] if schema else ())
     return as_frame(X if row is None else row)
 
 

@@ -126,7 +126,7 @@ class TensorSchema(_Tensors):
 
     def read(self, X: Any) -> tuple[EncodedTensors, pd.Index]:
         if self.columns and (isinstance(X, Mapping | pd.Series) or hasattr(X, "columns")):
-            X = as_table(X).rename(columns=str)
+            X = as_table(X, self.table).rename(columns=str)
             if lacking := [name for name in self.columns if name not in X]:
                 raise InputError(f"X lacks the columns {listed(lacking)}. Give those of the fit.")
             X = X[list(self.columns)]

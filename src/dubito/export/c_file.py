@@ -1,19 +1,21 @@
 """A whole model as one C99 file and its header: the structs, any reading of text, and the graph.
 
-The user's names and levels reach the source only as escaped strings, or as identifiers made of
-plain letters and digits.
+The user's names and levels reach the source only escaped, in strings and comments, or as
+identifiers made of plain letters and digits.
 """
 
 import json
 import re
 import unicodedata
-from collections.abc import Iterable
+from collections.abc import Collection, Iterable
 from dataclasses import asdict, dataclass, replace
 from typing import Any, NamedTuple, Self
 
 import numpy as np
 
 from dubito.arrays import looked_up
+from dubito.data.column import Column
+from dubito.data.dates import DateColumn
 from dubito.data.table import TableSchema
 from dubito.data.tensors import NamedSchema
 from dubito.errors import InputError
@@ -41,7 +43,6 @@ _RESERVED = frozenset(
 )
 _REMARKS = {
     "number": "NAN for a gap",
-    "date": "seconds since 1970, or NAN for a gap",
     "label": "the prediction's position among the classes",
     "prediction_set": "1 for each class in the set",
     "novelty_columns": "the worst first, and then empty text",
@@ -148,7 +149,7 @@ class CModel:
         if isinstance(table, TableSchema):
             kinds = [TEXT if c.slots or not c.width else "double" for c in table.used]
             row = _fields([column.name for column in table.used], kinds, [None] * len(kinds))
-            remarks = [_REMARKS.get(column.kind) for column in table.used]
+            remarks = [*map(_remark, table.used)]
             reading = Reading.of(table, {field.name: f"row->{field.identifier}" for field in row})
         else:
             name = next(iter(model.schema.blank().feeds()))
@@ -242,21 +243,28 @@ def _traced(model: Model, policy: Policy) -> tuple[Term, bytes, dict[str, Any]]:
     return Term.of("cells", places, cells.dtype), finished(graph, outputs), outputs
 
 
-def _identifiers(names: Iterable[str], fallback: str) -> list[str]:
+def _identifiers(names: Collection[str], fallback: str) -> list[str]:
     """A distinct C identifier for each name. Lower case keeps it clear of headers' macros."""
-    taken: dict[str, None] = {}
-    for name in names:
+
+    def word_for(name: str) -> str:
         letters = unicodedata.normalize("NFKD", name).encode("ascii", "ignore").decode().lower()
         word = "_".join(re.findall("[a-z0-9]+", letters))[:48]
         word = word if word[:1].isalpha() else f"{fallback}_{word}".rstrip("_")
-        identifier, number = word + "_" * (word in _RESERVED), 1
-        while identifier in taken:
-            identifier = f"{word}_{(number := number + 1)}"
-        taken[identifier] = None
-    return [*taken]
+        return word + "_" * (word in _RESERVED)
+
+    # A name that is an identifier already must keep it, or a caller would fill the wrong member.
+    taken, identifiers = {name for name in names if word_for(name) == name}, []
+    for name in names:
+        identifier = word = word_for(name)
+        number = 1
+        while word != name and identifier in taken:
+            identifier = f"{word.rstrip('_')}_{(number := number + 1)}"
+        taken.add(identifier)
+        identifiers.append(identifier)
+    return identifiers
 
 
-def _fields(names: Iterable[str], kinds: list[str], lengths: list[Any]) -> list[Field]:
+def _fields(names: Collection[str], kinds: list[str], lengths: list[Any]) -> list[Field]:
     parts = zip(names, _identifiers(names, "column"), kinds, lengths, strict=True)
     return [Field(*each) for each in parts]
 
@@ -264,10 +272,23 @@ def _fields(names: Iterable[str], kinds: list[str], lengths: list[Any]) -> list[
 def _members(fields: list[Field], remarks: list[str | None]) -> str:
     lines = []
     for (name, identifier, kind, length), remark in zip(fields, remarks, strict=True):
-        said = ": ".join(filter(None, (quoted(name) * (name != identifier), remark)))
+        said = ": ".join(filter(None, (_in_comment(name) * (name != identifier), remark)))
         member = f"{kind}{' ' * (kind != TEXT)}{identifier}{f'[{length}]' if length else ''};"
         lines.append(f"    {member}{f' /* {said} */' if said else ''}\n")
     return "".join(lines)
+
+
+def _in_comment(name: str) -> str:
+    """Readable, but with nothing that could end a comment, join lines or reorder the text."""
+    shown = (x if x.isprintable() and x not in "*?\\" else f"<U+{ord(x):04X}>" for x in name)
+    return f'"{"".join(shown)}"'
+
+
+def _remark(column: Column) -> str | None:
+    if not isinstance(column, DateColumn):
+        return _REMARKS.get(column.kind)
+    clock = "local time" if column.format.is_local else "UTC"
+    return f"seconds since 1970 in {clock}, or NAN for a gap"
 
 
 def _copies(answer: list[Field]) -> Iterable[str]:

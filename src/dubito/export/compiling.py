@@ -194,8 +194,9 @@ def _reader(model: Model) -> Callable[[Any], bytes]:
     if not isinstance(schema, TableSchema):
 
         def read_stack(row: Any) -> bytes:
-            is_array = hasattr(row, "ndim") and row.ndim <= schema.example().ndim - 1
-            inputs, _ = schema.read(row[None] if is_array else row)
+            is_array = hasattr(row, "ndim") and not isinstance(row, pd.Series | pd.DataFrame)
+            is_lone = is_array and row.ndim < schema.example().ndim
+            inputs, _ = schema.read(row[None] if is_lone else row)
             if len(inputs) != 1:
                 raise refuse(len(inputs))
             return b"".join(part.tobytes() for part in inputs.feeds().values())
@@ -206,8 +207,14 @@ def _reader(model: Model) -> Callable[[Any], bytes]:
     def read(row: Any) -> bytes:
         if type(row) is dict and (values := schema.read_record(row)) is not None:
             return pack(*values)
-        if len(frame := as_table(row)) != 1:
+        if len(frame := as_table(row, schema)) != 1:
             raise refuse(len(frame))
+        is_array = frame is not row and isinstance(frame.columns, pd.RangeIndex)
+        if is_array and frame.shape[1] != len(schema.names):
+            raise InputError(
+                f"The row has {frame.shape[1]} values, and the fit had {len(schema.names)} "
+                "columns. Give those, in order."
+            )
         return np.hstack(schema.read_values(frame)).tobytes()
 
     return read

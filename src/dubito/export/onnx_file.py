@@ -18,12 +18,15 @@ from dubito.runtime.migrations import cleaned
 from dubito.runtime.model import Model
 from dubito.tracing import INNER, Graph, declared, finished
 
+_OTHER_SUFFIXES = (".dubito", ".c", ".h", ".cc", ".cpp")
+
 
 def export_onnx(model: Model, path: str | os.PathLike[str], policy: Policy) -> None:
     """Write `assess` under `policy` as one ONNX file. If that fails, an older file stays whole."""
-    if Path(path).suffix.lower() == ".dubito":  # most likely the model's own file
+    if Path(path).suffix.lower() in _OTHER_SUFFIXES:
         raise InputError(
-            f"The export is ONNX, which {Path(path).name} would hide. End it in .onnx."
+            f"The export is ONNX, which {Path(path).name} would hide. End it in .onnx. For C, "
+            "give export_c or the command a name that ends in .c."
         )
     check_writable(path)
     model.check_calibrated()

@@ -203,7 +203,7 @@ class _Cells:
     def __init__(
         self, X: Any, table: EncodedTable, schema: TableSchema, profile: TableProfile | None
     ) -> None:
-        self._frame, self._table, self._profile = as_table(X), table, profile
+        self._frame, self._table, self._profile = as_table(X, schema), table, profile
         self._positions, layout = schema.locate(self._frame), schema.layout
         self._columns = {column.name: column for column in schema.columns}
         self._slots = {

@@ -9,7 +9,6 @@ from itertools import pairwise
 from typing import Any, ClassVar, Self
 
 import numpy as np
-import pandas as pd
 
 from dubito.anonymity import SHARED_BY
 from dubito.arrays import Array, Bools, Floats, Ints, group_maxima, looked_up
@@ -282,7 +281,9 @@ class Detector:
 
     def worst_places(self, table: EncodedTable, measures: Floats) -> Ints:
         """`worst_columns`, as positions in `column_names`."""
-        groups, names = pd.factorize(np.array(_sources(table), object))
+        names = self.column_names(table)[:-1]
+        places_of = {name: place for place, name in enumerate(names)}
+        groups = np.array([places_of[name] for name in _sources(table)])
         blame = group_maxima(self._blame(table, measures), groups)
         if self.blameless:
             blame = blame * ~np.isin(names, self.blameless)
