@@ -16,6 +16,7 @@ from dubito_bench.image_scores import DEGREES, LEVELS, REJECTION_RATES
 from dubito_bench.report import (
     cell,
     colour,
+    log_x,
     means_table,
     panels,
     paragraphs,
@@ -287,7 +288,8 @@ def _compute(results: Results) -> Figure:
     for axes, name in zip(three, ("nll", "mean_rotation_nll", "mean_corruption_nll"), strict=True):
         for model, group in with_figures(results.by("model", METHODS), "batch_ms", name).items():
             axes.scatter(group.mean("batch_ms"), group.mean(name), color=colour(model), label=model)
-        axes.set(xscale="log", xlabel="batch ms", ylabel=name.replace("_", " "))
+        log_x(axes)
+        axes.set(xlabel="batch ms", ylabel=name.replace("_", " "))
     three[0].legend()
     return plot
 

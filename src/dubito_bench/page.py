@@ -24,6 +24,9 @@ _INTRODUCTION = """
 `dubito bench figures` writes this page from `results/`. Each section ends with its command and its
 hardware, and [Benchmarks](benchmarks.md) says how to run it. NLL is per row, in nats, and lower is
 better. No test row reaches a fit, but the defaults were chosen with these public sets in view.
+
+The arena, MNIST and the times under Speed are of this version. The rest was measured on earlier
+commits, which the records name, and on CIFAR-10 `auto` had an earlier recipe.
 """
 _ABOUT_CLAIMS = """
 ## The papers' claims

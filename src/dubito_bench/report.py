@@ -82,6 +82,13 @@ def panels(
     return figure, list(figure.subplots(rows, columns, squeeze=False).flat)
 
 
+def log_x(axes: Axes) -> None:
+    """A logarithmic axis with plain numbers, since the house style parses no mathematics."""
+    axes.set_xscale("log")
+    axes.xaxis.set_major_formatter("{x:,g}")
+    axes.xaxis.set_minor_formatter("")
+
+
 def with_figures(groups: Mapping[str, Results], *figures: str) -> dict[str, Results]:
     """The groups of records that have all these figures."""
     found = {name: group for name, group in groups.items() if all(map(group.has, figures))}

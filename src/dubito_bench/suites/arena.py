@@ -22,7 +22,7 @@ from dubito.review.plots import BLUE, INK
 from dubito_bench import peers
 from dubito_bench.datasets import ARENA, Split, load_arena
 from dubito_bench.peers import Answers
-from dubito_bench.report import NOT_RUN, cell, means_table, panels, paragraphs, table
+from dubito_bench.report import NOT_RUN, cell, log_x, means_table, panels, paragraphs, table
 from dubito_bench.results import NotRun, Results
 from dubito_bench.suite import Figures, Run, Schedule, Suite, Workspace
 from dubito_bench.table_scores import MAX_CODES, fitted, is_covered
@@ -289,7 +289,8 @@ def _quality_against_time(results: Results) -> Figure:
         colour = INK if call in _PEERS else BLUE
         axes.errorbar(*place, error, marker="o", markersize=8, color=colour, linewidth=1)
         axes.annotate(title, place, (8, 5), textcoords="offset points", color=colour)
-    axes.set(xscale="log", xlabel="microseconds for one row, from Python")
+    log_x(axes)
+    axes.set(xlabel="microseconds for one row, from Python")
     axes.set(
         ylabel="test loss over dubito's", title="Twenty tables: lower and further left is better"
     )
