@@ -20,7 +20,7 @@ from dubito.data.encoded import Schema
 from dubito.data.frames import as_series
 from dubito.data.images import ImageSize
 from dubito.data.loaders import check_one_target, unstreamed
-from dubito.data.table import TableSchema, as_table
+from dubito.data.table import TableSchema, as_rows_of
 from dubito.data.targets import Labels, Quantity, missing_targets
 from dubito.data.training import paired, read_weights
 from dubito.errors import InputError, require
@@ -450,18 +450,11 @@ class _Estimator(BaseEstimator):  # type: ignore[misc]
         return self._for_schema(X, self._fitted().schema, "X", keeps_order=True)
 
     def _for_schema(self, X: Any, schema: Schema, name: str, **streaming: Any) -> Any:
-        """`X` as `schema` reads it. An array's columns have no names, so its width must match."""
+        """`X` as `schema` reads it. A `Dataset` or `DataLoader` is read now."""
         X, _ = unstreamed(X, inputs=len(getattr(schema, "parts", ())), **streaming)
         if not isinstance(schema, TableSchema):
             return X
-        frame, width = as_table(X, schema), len(schema.names)
-        is_array = frame is not X and isinstance(frame.columns, pd.RangeIndex)
-        if is_array and frame.shape[1] != width:
-            raise InputError(
-                f"{name} has {frame.shape[1]} features, but {type(self).__name__} is expecting "
-                f"{width} features as input. Give the columns of the fit, in order."
-            )
-        return frame
+        return as_rows_of(schema, X, name, type(self).__name__)
 
     def _scored_rows(self, X: Any, y: Any, sample_weight: Any) -> tuple[Floats, pd.Series, Floats]:
         """The probabilities or means, the targets and the weights of the rows with a target."""

@@ -381,3 +381,10 @@ def test_the_header_says_which_clock_a_date_goes_by(version, clock):
 def test_onnx_is_not_written_under_the_name_of_c(classifier, tmp_path, name):
     with pytest.raises(dubito.InputError, match=r"ends in \.c"):
         classifier.export_onnx(tmp_path / name)
+
+
+def test_an_array_that_is_too_wide_is_refused_as_by_assess(classifier, answer):
+    width = classifier.n_features_in_
+    for call in (answer, classifier.assess):
+        with pytest.raises(dubito.InputError, match=f"{width + 1} features, but .* {width} feat"):
+            call(np.ones((1, width + 1)))

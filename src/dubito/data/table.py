@@ -402,6 +402,21 @@ def as_table(X: Any, schema: TableSchema | None = None) -> pd.DataFrame:
     return as_frame(X if row is None else row)
 
 
+def as_rows_of(schema: TableSchema, X: Any, name: str, reader: str) -> pd.DataFrame:
+    """`as_table`, where an array must have the width of the fit, since its columns have no names.
+
+    A refusal calls the rows `name`, and the model `reader`.
+    """
+    frame, width = as_table(X, schema), len(schema.names)
+    is_array = frame is not X and isinstance(frame.columns, pd.RangeIndex)
+    if is_array and frame.shape[1] != width:
+        raise InputError(
+            f"{name} has {frame.shape[1]} features, but {reader} is expecting {width} features as "
+            "input. Give the columns of the fit, in order."
+        )
+    return frame
+
+
 def cells_of(inputs: Encoded, columns: TableSchema) -> EncodedTable:
     """Encoded rows as a table of `columns`, also if they reach the user's network as a tensor."""
     if isinstance(inputs, EncodedTable):

@@ -23,7 +23,7 @@ import pandas as pd
 
 from dubito.arrays import Array
 from dubito.atomic import check_writable, replacing, write_atomically
-from dubito.data.table import TableSchema, as_table
+from dubito.data.table import TableSchema, as_rows_of
 from dubito.data.tensors import TensorSchema
 from dubito.errors import InputError
 from dubito.export.c_file import CModel, Field
@@ -207,14 +207,8 @@ def _reader(model: Model) -> Callable[[Any], bytes]:
     def read(row: Any) -> bytes:
         if type(row) is dict and (values := schema.read_record(row)) is not None:
             return pack(*values)
-        if len(frame := as_table(row, schema)) != 1:
+        if len(frame := as_rows_of(schema, row, "The row", "the model")) != 1:
             raise refuse(len(frame))
-        is_array = frame is not row and isinstance(frame.columns, pd.RangeIndex)
-        if is_array and frame.shape[1] != len(schema.names):
-            raise InputError(
-                f"The row has {frame.shape[1]} values, and the fit had {len(schema.names)} "
-                "columns. Give those, in order."
-            )
         return np.hstack(schema.read_values(frame)).tobytes()
 
     return read
