@@ -25,8 +25,9 @@ _INTRODUCTION = """
 hardware, and [Benchmarks](benchmarks.md) says how to run it. NLL is per row, in nats, and lower is
 better. No test row reaches a fit, but the defaults were chosen with these public sets in view.
 
-The arena, MNIST and the times under Speed are of this version. The rest was measured on earlier
-commits, which the records name, and on CIFAR-10 `auto` had an earlier recipe.
+The arena's table, which has the first of its two splits, MNIST and the times under Speed are of
+this version. The rest was measured on earlier commits, which the records name, and on CIFAR-10
+`auto` had an earlier recipe.
 """
 _ABOUT_CLAIMS = """
 ## The papers' claims
