@@ -11,11 +11,11 @@ import pandas as pd
 
 from dubito.arrays import Ints
 from dubito.config import METHODS
-from dubito.data.frames import as_series
+from dubito.data.frames import as_series, one_per_row, paired
 from dubito.data.images import as_images
 from dubito.data.table import as_table
 from dubito.data.targets import infer_task
-from dubito.data.training import TrainingSet, one_per_row, paired
+from dubito.data.training import TrainingSet
 from dubito.errors import InputError, require
 from dubito.estimators import Classifier, Regressor, estimator_for, split_keywords
 from dubito.job import Parameters, without_role_columns

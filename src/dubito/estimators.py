@@ -17,12 +17,12 @@ import pandas as pd
 from dubito.arrays import Array, Floats
 from dubito.config import Config, is_onnx
 from dubito.data.encoded import Schema
-from dubito.data.frames import as_series
+from dubito.data.frames import as_series, paired
 from dubito.data.images import ImageSize
 from dubito.data.loaders import check_one_target, unstreamed
 from dubito.data.table import TableSchema, as_rows_of
 from dubito.data.targets import Labels, Quantity, missing_targets
-from dubito.data.training import paired, read_weights
+from dubito.data.training import read_weights
 from dubito.errors import InputError, require
 from dubito.job import Job, Parameters, by_row, checked_seed, with_rates
 from dubito.predictive.classification import choose

@@ -14,11 +14,11 @@ import pandas as pd
 
 from dubito.config import Config, FitOptions, is_onnx
 from dubito.data.cells import marker_list
-from dubito.data.frames import as_frame, name_list
+from dubito.data.frames import as_frame, name_list, one_per_row, paired
 from dubito.data.images import ImageSize, backbone_advice, checked_size
 from dubito.data.loaders import check_one_target, unstreamed
 from dubito.data.targets import Labels
-from dubito.data.training import TrainingSet, one_per_row, paired
+from dubito.data.training import TrainingSet
 from dubito.display import column_table
 from dubito.errors import DubitoWarning, InputError, require, warn
 from dubito.progress import Progress, Verbosity, progress_display

@@ -1,4 +1,4 @@
-"""The caller's containers as frames, series or arrays, and their columns found by name."""
+"""The caller's containers as frames, series or arrays: columns by name, and rows by position."""
 
 import difflib
 import math
@@ -20,6 +20,8 @@ from dubito.errors import InputError, listed
 MAX_COLUMNS = 100_000
 MAX_SPARSE_CELLS = 50_000_000
 """Rows times columns. A sparse matrix is made dense, which at this size takes 400 MB."""
+
+_INDEXED = pd.DataFrame, pd.Series
 
 
 class Bytes(np.ndarray):
@@ -190,6 +192,44 @@ def name_list(names: Any, what: str) -> list[Any]:
             "values, add them to X as a column."
         )
     return given
+
+
+def one_per_row(X: Any, given: Any, what: str, rows: int) -> pd.Series:
+    """The column of `X` that `given` names, or else `given` itself as a value for each row."""
+    if isinstance(given, str | int | np.integer):
+        if len(getattr(X, "shape", (0, 0))) != 2:
+            raise InputError(
+                f"{what} is {given!r}, but X has no columns. Give a value for each row."
+            )
+        return find_column(as_frame(X), given)
+    check_aligned(X, given, what)
+    series = as_series(given, what)
+    if len(series) != rows:
+        raise InputError(
+            f"X has {rows:,} rows but {what} has {len(series):,}: inconsistent numbers of samples."
+        )
+    return series
+
+
+def check_aligned(X: Any, values: Any, what: str) -> None:
+    """Refuses the same index in two orders, since rows are paired by position."""
+    if not all(isinstance(part, _INDEXED) for part in (X, values)):
+        return
+    ours, theirs = X.index, values.index
+    if len(ours) == len(theirs) and not ours.equals(theirs) and {*ours} == {*theirs}:
+        raise InputError(
+            f"X and {what} have the same index in different orders. To pair their rows by index, "
+            f"give {what}.loc[X.index]. To pair them by position, give {what}.to_numpy()."
+        )
+
+
+def paired(X: Any, **by_row: Any) -> dict[str, Any]:
+    """Per-row arguments, checked against the index of `X`. If `X` has none, theirs is reset."""
+    for what, values in by_row.items():
+        check_aligned(X, values, what)
+        if isinstance(values, _INDEXED) and not isinstance(X, _INDEXED):
+            by_row[what] = values.reset_index(drop=True)
+    return by_row
 
 
 def check_distinct(names: Sequence[str]) -> None:

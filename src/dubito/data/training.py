@@ -14,24 +14,27 @@ import numpy as np
 import pandas as pd
 
 from dubito.arrays import Array, Floats, Ints
+from dubito.data import effects
 from dubito.data.cells import Cells, as_markers, category_gaps, name_row, without_markers
-from dubito.data.column import UNUSED_KINDS, UnusedColumn
+from dubito.data.column import UNUSED_KINDS
 from dubito.data.encoded import Encoded, EncodedTable, Learned, Schema
 from dubito.data.features import Extractor, learn_features
 from dubito.data.frames import (
     as_array,
     as_frame,
     as_series,
+    check_aligned,
     column_names,
     find_column,
     find_name,
     match_names,
     name_list,
+    one_per_row,
 )
 from dubito.data.headers import check_one_header
 from dubito.data.images import Images, ImageSchema, ImageSize, as_images, path_columns
 from dubito.data.kinds import with_exposure
-from dubito.data.numbers import ExposureColumn, parse_numbers
+from dubito.data.numbers import parse_numbers
 from dubito.data.splits import MIN_ROWS, Times, join_groups, order_notes, repeated_rows
 from dubito.data.subgroups import Subgroups
 from dubito.data.table import TableSchema
@@ -40,11 +43,7 @@ from dubito.data.tensors import TensorSchema, table_as_tensors
 from dubito.data.terms import Encoder
 from dubito.errors import InputError, counted, listed, warn
 
-_INDEXED = pd.DataFrame, pd.Series
 _MAY_BE_FAMILIAR = ("number", "date", "category", "boolean", *UNUSED_KINDS)
-_EFFECTS_NEED_A_TABLE = (
-    "monotone and exposure are for the columns of a table, and these are images. Leave them out."
-)
 
 
 class Raw(NamedTuple):
@@ -186,11 +185,11 @@ class TrainingSet:
     ) -> Self:
         """Leaves out rows without a target or a weight, and learns the schema from the rest."""
         markers, column_types = as_markers(missing), with_exposure(column_types, exposure)
-        monotone = _as_directions(monotone)
-        _check_effects_apply(X, reader, column_types, monotone, sample_weight)
+        monotone = effects.as_directions(monotone)
+        effects.check_apply(X, column_types, monotone, sample_weight, is_own=reader is not as_raw)
         rows, learn = reader(X, column_types, image_size, markers)
         if monotone and isinstance(rows, Images):  # X was a table of their paths
-            raise InputError(_EFFECTS_NEED_A_TABLE)
+            raise InputError(effects.NEED_A_TABLE)
 
         check_aligned(X, y, "y")
         y = one_per_row(None, as_series(y), "y", len(rows))
@@ -218,9 +217,9 @@ class TrainingSet:
             stated, times = pd.factorize(stated[reached])[0], times and times.take(reached)
         schema, inputs, input_notes = learned
         if isinstance(schema, TableSchema) and isinstance(inputs, EncodedTable):
-            _check_exposure(schema, target, targets)
+            effects.check_exposure(schema, target, targets)
             if monotone:
-                schema = _with_directions(schema, monotone, *_answer(target, y, positive_label))
+                schema = effects.with_directions(schema, monotone, target, y, positive_label)
                 # Not `schema.layout` itself, which lacks the axes of the training rows' texts.
                 layout = replace(inputs.layout, directions=schema.layout.directions)
                 inputs = replace(inputs, layout=layout)
@@ -253,44 +252,6 @@ class TrainingSet:
             f"{option} is for a table that dubito encodes, and not for images or for the inputs of "
             "a trained network. Leave it out."
         )
-
-
-def one_per_row(X: Any, given: Any, what: str, rows: int) -> pd.Series:
-    """The column of `X` that `given` names, or else `given` itself as a value for each row."""
-    if isinstance(given, str | int | np.integer):
-        if len(getattr(X, "shape", (0, 0))) != 2:
-            raise InputError(
-                f"{what} is {given!r}, but X has no columns. Give a value for each row."
-            )
-        return find_column(as_frame(X), given)
-    check_aligned(X, given, what)
-    series = as_series(given, what)
-    if len(series) != rows:
-        raise InputError(
-            f"X has {rows:,} rows but {what} has {len(series):,}: inconsistent numbers of samples."
-        )
-    return series
-
-
-def check_aligned(X: Any, values: Any, what: str) -> None:
-    """Refuses the same index in two orders, since rows are paired by position."""
-    if not all(isinstance(part, _INDEXED) for part in (X, values)):
-        return
-    ours, theirs = X.index, values.index
-    if len(ours) == len(theirs) and not ours.equals(theirs) and {*ours} == {*theirs}:
-        raise InputError(
-            f"X and {what} have the same index in different orders. To pair their rows by index, "
-            f"give {what}.loc[X.index]. To pair them by position, give {what}.to_numpy()."
-        )
-
-
-def paired(X: Any, **by_row: Any) -> dict[str, Any]:
-    """Per-row arguments, checked against the index of `X`. If `X` has none, theirs is reset."""
-    for what, values in by_row.items():
-        check_aligned(X, values, what)
-        if isinstance(values, _INDEXED) and not isinstance(X, _INDEXED):
-            by_row[what] = values.reset_index(drop=True)
-    return by_row
 
 
 def group_ids(owners: pd.Series) -> Ints:
@@ -390,101 +351,3 @@ def _column_name(given: Any, X: Any, target: str | None) -> str | None:
     if name in list(getattr(X, "columns", ())) and not isinstance(given, str):
         return str(name) if list(X[name]) == list(given) else None
     return str(name)
-
-
-# The effects that the user may state: an exposure, and monotone columns.
-
-
-def _check_effects_apply(
-    X: Any, reader: Reader, column_types: ColumnTypes, monotone: dict[str, int], sample_weight: Any
-) -> None:
-    """Refuses them for images or the user's own network, and an exposure that is also a weight."""
-    kinds = column_types if isinstance(column_types, Mapping) else {}
-    exposures = [name for name, kind in kinds.items() if kind == ExposureColumn.kind]
-    if not (monotone or exposures):
-        return
-    if isinstance(sample_weight, pd.Series) and sample_weight.name in exposures:
-        raise InputError(
-            f"Column {sample_weight.name!r} is the exposure, so a longer row counts for more "
-            "already. Leave out --weight (sample_weight)."
-        )
-    if reader is not as_raw:
-        raise InputError(
-            "monotone and exposure hold by the way that dubito builds its own networks, so yours "
-            "cannot keep them. Leave out network, or leave them out."
-        )
-    if as_images(as_array(X)) is not None:
-        raise InputError(_EFFECTS_NEED_A_TABLE)
-
-
-def _check_exposure(schema: TableSchema, target: Target, targets: Array) -> None:
-    """Refuses a second exposure, and a target that cannot be in proportion to one."""
-    names = [column.name for column in schema.used if isinstance(column, ExposureColumn)]
-    if len(names) > 1:
-        raise InputError(
-            f"Both {names[0]!r} and {names[1]!r} are given as the exposure. Give one column, such "
-            "as their product."
-        )
-    if names and isinstance(target, Labels):
-        raise InputError(
-            "A probability cannot be in proportion to an exposure. For a count or an amount, use "
-            "--task regression (in Python, Regressor). Or leave exposure out."
-        )
-    if names and targets.min() < 0:
-        raise InputError(
-            f"With an exposure the target is a count or an amount, but it goes down to "
-            f"{targets.min():g}. Correct or remove the rows below 0, or leave exposure out."
-        )
-
-
-def _as_directions(monotone: object) -> dict[str, int]:
-    """The argument `monotone`, checked. As in scikit-learn, a direction of 0 states nothing."""
-    if not isinstance(monotone, Mapping | None):
-        raise InputError(
-            f"monotone must map columns to 1 or -1, as in {{'age': -1}}, but is {monotone!r}."
-        )
-    for name, direction in (given := monotone or {}).items():
-        if not isinstance(direction, Real) or direction not in (1, -1, 0):
-            raise InputError(
-                f"The direction of column {name!r} is {direction!r}. Give 1 if the answer may only "
-                "rise with it, or -1 if the answer may only fall."
-            )
-    return {str(name): int(direction) for name, direction in given.items() if direction}
-
-
-def _answer(target: Target, y: pd.Series, positive_label: object) -> tuple[str, int]:
-    """What `monotone` is about, in words, and -1 if that is the probability of the first label."""
-    if not isinstance(target, Labels):
-        return "the mean", 1
-    if len(target.classes) > 2:
-        raise InputError(
-            f"monotone is about the probability of one label of two, and the target has "
-            f"{len(target.classes):,}. Merge them into two, or predict a number."
-        )
-    if positive_label is None and getattr(y.dtype, "ordered", False):
-        positive_label = y.max()
-    is_first = positive_label is not None and target.find([positive_label])[0] == 0
-    return f"the probability of {target.labels[not is_first]!r}", -1 if is_first else 1
-
-
-def _with_directions(
-    schema: TableSchema, monotone: dict[str, int], answer: str, sign: int
-) -> TableSchema:
-    """The schema with these directions times `sign`, and with a remark on each such column."""
-    columns, directions = list(schema.columns), {}
-    for name, direction in monotone.items():
-        column = schema.columns[place := find_name(name, schema.names)]
-        if isinstance(column, UnusedColumn):
-            raise InputError(
-                f"Column {name!r} is given a direction, but is no input ({column.remark}). Leave "
-                "it out of monotone, or state its kind as number."
-            )
-        if column.kind != "number":
-            raise InputError(
-                f"Only a number can have a direction, and column {name!r} is of the kind "
-                f"{column.kind!r}. Leave it out of monotone, or write it as numbers in their order."
-            )
-        directions[column.name] = sign * direction
-        never = "lowers" if direction > 0 else "raises"
-        columns[place] = replace(column, remark=f"{column.remark}; a rise never {never} {answer}")
-    return replace(schema, columns=tuple(columns), monotone=directions)

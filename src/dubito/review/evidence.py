@@ -17,13 +17,13 @@ from dubito.data.categories import CategoryColumn
 from dubito.data.cells import Cells, category_gaps
 from dubito.data.dates import DateColumn, holds_dates
 from dubito.data.encoded import Schema
-from dubito.data.frames import as_series
+from dubito.data.frames import as_series, one_per_row
 from dubito.data.images import Images, PictureSchema, find_images
 from dubito.data.numbers import holds_numbers, holds_plain_numerals, parse_numbers
 from dubito.data.splits import Times
 from dubito.data.table import TableSchema
 from dubito.data.targets import Labels, Target
-from dubito.data.training import TrainingSet, one_per_row
+from dubito.data.training import TrainingSet
 from dubito.errors import InputError
 from dubito.predictive.classification import Choice, choose
 from dubito.predictive.policy import Policy, class_number

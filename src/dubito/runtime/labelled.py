@@ -9,10 +9,10 @@ import pandas as pd
 
 from dubito.arrays import Array, Floats, Ints
 from dubito.data.encoded import Encoded, Schema
-from dubito.data.frames import as_series, match_names
+from dubito.data.frames import as_series, check_aligned, match_names, one_per_row
 from dubito.data.subgroups import Subgroups
 from dubito.data.targets import Target, missing_targets
-from dubito.data.training import TrainingSet, check_aligned, group_ids, one_per_row, read_weights
+from dubito.data.training import TrainingSet, group_ids, read_weights
 from dubito.errors import InputError, listed, warn
 from dubito.predictive.conformal import Design
 from dubito.predictive.domain import Domain

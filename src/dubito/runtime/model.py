@@ -14,8 +14,8 @@ import pandas as pd
 from dubito.architecture import Architecture
 from dubito.arrays import Array, Bools, Floats, Ints
 from dubito.data.encoded import Encoded, Schema
+from dubito.data.frames import check_aligned
 from dubito.data.targets import Labels, Target
-from dubito.data.training import check_aligned
 from dubito.errors import DubitoWarning, InputError
 from dubito.predictive.classification import Classification, choose
 from dubito.predictive.mixture import Components, Mixture
