@@ -556,7 +556,8 @@ class Classifier(ClassifierMixin, _Estimator):  # type: ignore[misc]
               plus `divergence`, which is the mean of ln(1 + KL(teacher ‖ student)).
             - `objective` and its `standard_error`, of `nas`. It is the sum of `nll`,
               `ordinary_term`, `outlier_term` and `cost_term`, and the least is chosen.
-              `alpha` and `gamma` are the weights of the two variances in it.
+              `alpha` and `gamma` are the weights of the two variances in it. At the effort
+              `paper` the controller's path is chosen, and the others are only for comparison.
             - `multiply_adds` for one row and, under `max_latency_ms`, the expected `latency_ms`.
             - `share`, in the teacher's blend; `auroc`, of a backbone against classes left out.
 

@@ -15,6 +15,8 @@ from dubito.data.training import TrainingSet
 from dubito.errors import DubitoWarning, InputError
 from dubito.fit.budget import Budget, ladder, multiply_adds
 from dubito.fit.pipeline import untrained_model
+from dubito.fit.trials import MADE_SMALLER, finalist
+from dubito.methods.nas import finalists
 from dubito.progress import Silent
 from dubito.runtime.latency import STOPWATCH
 from dubito.runtime.model import Model
@@ -172,6 +174,22 @@ def test_a_large_fixed_cost_does_not_shrink_a_network_that_fits(fit, labels, mon
     monkeypatch.setattr(Model, "latency_ms", lambda model: 100 + made_up_ms(model))
     model = fit(labels, "plain", options={"max_latency_ms": 110}, epochs=1)
     assert {layer.width for layer in model.architecture.hidden} == {32}
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("kept", [True, False])
+def test_a_search_says_made_smaller_only_of_its_winner(fit, labels, monkeypatch, kept):
+    def largest_allowed(budget, top):
+        is_cut = top.bayesian_layers > 1 or not kept
+        return list(ladder(top))[-1] if is_cut else top
+
+    def by_tail(problem, run, shapes, scores):
+        objectives = (shape.bayesian_layers for shape in shapes)
+        return [replace(finalist(problem, run, shapes[0], 0.0), objective=x) for x in objectives]
+
+    monkeypatch.setattr(Budget, "largest_allowed", largest_allowed)
+    monkeypatch.setattr(finalists, "_rows", by_tail)
+    assert (MADE_SMALLER in fit(labels, "nas", epochs=1).record.notes) != kept
 
 
 def test_the_advice_of_a_refusal_can_be_followed_in_the_same_folder(fit, labels, clock, tmp_path):

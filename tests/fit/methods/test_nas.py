@@ -121,6 +121,7 @@ def test_the_objective_is_equation_4():
     terms = Terms(torch.tensor([1.0, 3.0]), torch.tensor([0.1, 0.2]), torch.tensor([0.5, 0.1]))
     assert terms.loss(2, 10).tolist() == pytest.approx([1 + 0.2 - 5, 3 + 0.4 - 1])
     assert terms.balance() == pytest.approx(1 / (0.05 + 0.2))
+    assert terms.balance(gamma=False) == pytest.approx(1 / 0.05)
 
 
 def test_choices_spell_an_architecture():
@@ -175,6 +176,25 @@ def test_variance_buys_two_standard_errors_of_nll_and_no_more(excess, winner):
     scores = [Scores(best[rows], none, none, design), Scores(worse[rows], none, none + 1e6, design)]
     totals = [each.nll.mean() - balance(scores) * each.outlier_variance.mean() for each in scores]
     assert np.argmin(totals) == winner
+
+
+@pytest.mark.parametrize("given", ["alpha", "gamma"])
+def test_one_weight_alone_buys_no_clearly_worse_nll(problem_of, given):
+    rng = np.random.default_rng(0)
+    data = TrainingSet.prepare(rng.normal(size=(60, 2)), np.arange(60) % 2, target_type=Labels)
+    problem = problem_of(data, method="nas")
+    problem = replace(problem, recipe=replace(problem.recipe, **{given: 0.0}))
+    best, noise, ones = rng.exponential(size=400), rng.normal(size=400), np.ones(400)
+    worse = best + noise - noise.mean() + 2.1 * sem(noise)
+    # The two variances nearly cancel, so a weight that suits their difference is far too large.
+    low, high = (0 * ones, 0 * ones), (ones, 1.01 * ones)
+    variances = (low, high) if given == "alpha" else (high, low)
+    scores = [
+        Scores(nll, *each, Design.simple(400))
+        for nll, each in zip((best, worse), variances, strict=True)
+    ]
+    rows = finalists._rows(problem, Run(0, Silent()), [problem.template] * 2, scores)
+    assert rows[1].objective - rows[0].objective == pytest.approx(0.1 * sem(noise), rel=0.1)
 
 
 def test_a_row_is_scored_by_the_member_that_left_it_out(problem_of):

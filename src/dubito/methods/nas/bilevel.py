@@ -40,14 +40,14 @@ class Terms(NamedTuple):
     def loss(self, alpha: float, gamma: float) -> Tensor:
         return self.nll + alpha * self.ordinary_variance - gamma * self.outlier_variance
 
-    def balance(self) -> float:
-        """The alpha and gamma at which the variances differ among paths as much as the NLL.
+    def balance(self, alpha: bool = True, gamma: bool = True) -> float:
+        """The alpha, gamma or both at which the variances differ among paths as much as the NLL.
 
         Only differences between paths move the controller, and a regression NLL has no natural
         zero, so the terms are compared by their spread and not by their level.
         """
-        variance_spread = _spread(self.ordinary_variance) + _spread(self.outlier_variance)
-        return _spread(self.nll) / variance_spread if variance_spread > 1e-12 else 0.0
+        spread = alpha * _spread(self.ordinary_variance) + gamma * _spread(self.outlier_variance)
+        return _spread(self.nll) / spread if spread > 1e-12 else 0.0
 
 
 def measure(
@@ -157,7 +157,8 @@ class Search(Stage):
 
     def _settle_balance(self) -> None:
         if self.balance.isnan():
-            self.balance.fill_(self.judge(self.rivals(_PATHS_TO_BALANCE)).balance())
+            terms, recipe = self.judge(self.rivals(_PATHS_TO_BALANCE)), self.recipe
+            self.balance.fill_(terms.balance(recipe.alpha is None, recipe.gamma is None))
 
     def _best_of_random(self) -> Architecture:
         """Random search (Li and Talwalkar, 2019), with as many passes as a controller would get."""

@@ -12,7 +12,7 @@ from dubito.architecture import Architecture
 from dubito.arrays import Floats
 from dubito.fit.problem import Candidate, Problem
 from dubito.fit.run import Run
-from dubito.fit.trials import SEARCH_TIME, finalist, served, successive_halving, within_budget
+from dubito.fit.trials import MADE_SMALLER, SEARCH_TIME, finalist, served, successive_halving
 from dubito.methods.nas.bilevel import Search
 from dubito.nn.inputs import Batch, joined
 from dubito.nn.network import Network, Sampling
@@ -51,8 +51,7 @@ def race(
         # Draws of dense layers are cheap, but those of convolutions cost as an ensemble does.
         if tail <= 1 + len(template.head) or not allows or allows(shape) or shape == template:
             paths.append(shape)
-    affordable = (within_budget(replace(found, architecture=each), run) for each in paths)
-    entered = (replace(each.architecture, members=problem.members) for each in affordable)
+    entered = (replace(run.budget.largest_allowed(each), members=problem.members) for each in paths)
     candidates = [replace(found, architecture=each) for each in dict.fromkeys(entered)]
     rungs, part = (problem.recipe.finalist_share,), run.part("finalists", SEARCH_TIME)
     trials = successive_halving(problem, part, "finalist", candidates, rungs)
@@ -64,6 +63,8 @@ def race(
     order = sorted(range(len(rows)), key=lambda i: rows[i].objective or 0.0)
     weights = trials[order[0]].candidate.weights if problem.members == 1 else None
     winner = replace(found, architecture=shapes[order[0]], weights=weights)
+    if winner.architecture not in (replace(each, members=1) for each in paths):
+        run.note(MADE_SMALLER)
     return winner, tuple(rows[i] for i in order)
 
 
@@ -101,13 +102,14 @@ def score(
     return Scores(losses[(losses @ design.weights).argmin()], of_rows, of_outliers, design)
 
 
-def balance(scores: Sequence[Scores]) -> float:
-    """The alpha and gamma at which no variance can make up for a clearly worse NLL.
+def balance(scores: Sequence[Scores], alpha: bool = True, gamma: bool = True) -> float:
+    """The alpha, gamma or both at which no variance can make up for a clearly worse NLL.
 
-    The variance terms then span two standard errors of the difference from the best NLL.
+    Their terms then span two standard errors of the difference from the best NLL.
     """
     best, *others = sorted(scores, key=Scores.means)
-    gains = [outlier - ordinary for _, ordinary, outlier in map(Scores.means, scores)]
+    means = map(Scores.means, scores)
+    gains = [gamma * outlier - alpha * ordinary for _, ordinary, outlier in means]
     if (span := max(gains) - min(gains)) < 1e-12:
         return 0.0
     return 2 * min(best.design.standard_error(other.nll - best.nll) for other in others) / span
@@ -117,7 +119,8 @@ def _rows(
     problem: Problem, run: Run, shapes: Sequence[Architecture], scores: Sequence[Scores]
 ) -> tuple[Finalist, ...]:
     recipe, cheapest = problem.recipe, min(map(problem.cost, shapes))
-    alpha, gamma = (balance(scores) if w is None else w for w in (recipe.alpha, recipe.gamma))
+    default = balance(scores, recipe.alpha is None, recipe.gamma is None)
+    alpha, gamma = (default if w is None else w for w in (recipe.alpha, recipe.gamma))
 
     def row(shape: Architecture, each: Scores) -> Finalist:
         nll, ordinary, outlier = each.means()
