@@ -23,11 +23,8 @@ _INTRODUCTION = """
 
 `dubito bench figures` writes this page from `results/`. Each section ends with its command and its
 hardware, and [Benchmarks](benchmarks.md) says how to run it. NLL is per row, in nats, and lower is
-better. No test row reaches a fit, but the defaults were chosen with these public sets in view.
-
-The arena's table, which has the first of its two splits, MNIST and the times under Speed are of
-this version. The rest was measured on earlier commits, which the records name, and on CIFAR-10
-`auto` had an earlier recipe.
+better. *Delta certainty* is the drop in the mean top probability, from test rows to foreign ones.
+No test row reaches a fit, but the defaults were chosen with these public sets in view.
 """
 _ABOUT_CLAIMS = """
 ## The papers' claims
@@ -35,7 +32,8 @@ _ABOUT_CLAIMS = """
 The claims are those of Wang et al. (2022), and of the talk on Antorán et al. (2020). A claim has
 held or failed if its sides differ by two paired standard errors over three seeds. Otherwise it is
 undecided. Each verdict links to its evidence, which has the published figure in brackets. Our
-schedules are far shorter than the published ones.
+schedules are far shorter than the published ones, and have [our departures](methods.md#nas). Above
+all, `nas` on images also trains against outliers, except in the claims of table 2 and figure 4.
 """
 
 

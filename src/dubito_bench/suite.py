@@ -144,7 +144,7 @@ def leads(
         scores = {v: results.by_seed(figure, **where, **{label: v}) for v in (contender, *among)}
         verdict, ours = among_best(scores, contender, places), scores[contender].mean()
         note = "" if published is None else f" [{contender} {published:g}]"
-        if published is not None and published < ours < max(s.mean() for s in scores.values()):
+        if published is not None and published < ours and verdict.held is False:
             note += ": ours beats the published figure, and a stronger baseline beats ours"
         return verdict._replace(evidence=verdict.evidence + note)
 

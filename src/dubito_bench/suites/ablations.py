@@ -196,8 +196,9 @@ _CLAIMS = (
     ),
     Claim(
         "Wang, figure 4",
-        "The search beats every hand-picked last n layers in accuracy and delta certainty",
-        all_of({f: _leads("score", f, *_BY_LAST_N.values()) for f in _FIGURES[:2]}),
+        "The searched architecture beats every hand-picked last n layers in accuracy and delta "
+        "certainty",
+        all_of({f: _leads("architecture-alone", f, *_BY_LAST_N.values()) for f in _FIGURES[:2]}),
     ),
 )
 

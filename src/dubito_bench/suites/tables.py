@@ -104,14 +104,20 @@ _CLAIMS = (
         "it takes the leak, with which CatBoost's F1 rises from 0.85 to 1",
     ),
     _nas_claim("Its F1 on heart disease is the best of the five", "heart", "f1"),
+    _nas_claim("Its delta certainty on heart disease is the best", "heart", "delta_certainty"),
     _nas_claim(
-        "Its delta certainty on heart disease is the best",
-        "heart",
-        "delta_certainty",
-        cause="weight draws add no doubt about noise: `bayes` has 0.041, and `plain` 0.034",
+        "Its F1 on loans is the best or second best",
+        "loan",
+        "f1",
+        2,
+        "credit history alone gives 0.87, and it leaves that rule on 7 rows, mostly wrongly",
     ),
-    _nas_claim("Its F1 on loans is the best or second best", "loan", "f1", 2),
-    _nas_claim("Its delta certainty on loans is the best", "loan", "delta_certainty"),
+    _nas_claim(
+        "Its delta certainty on loans is the best",
+        "loan",
+        "delta_certainty",
+        cause="half the noise has a bad credit history, of which it is 0.75 sure and `plain` 0.64",
+    ),
 )
 
 
