@@ -128,9 +128,11 @@ class ImageExperiment:
         }
         return Suite(title, self.runs, self.report, self.summary, plots, claims)
 
-    def nas_claim(self, source: str, statement: str, figure: str, places: int = 1) -> Claim:
-        theirs = self.published[figure]["nas"]
-        return Claim(source, statement, leads(figure, "model", "nas", WANG_METHODS, places, theirs))
+    def nas_claim(
+        self, source: str, statement: str, figure: str, places: int = 1, cause: str = ""
+    ) -> Claim:
+        decide = leads(figure, "model", "nas", WANG_METHODS, places, self.published[figure]["nas"])
+        return Claim(source, statement, decide, cause)
 
     def runs(self, schedule: Schedule) -> Iterator[Run]:
         needs = (self.dataset, FOREIGN[self.dataset])

@@ -77,6 +77,7 @@ _CLAIMS = (
         "Wang, table 3",
         "The searched network is the most accurate of the five on MNIST",
         "accuracy",
+        cause="the search adds 0.0012 to one template's accuracy, and a mean of ten adds 0.0026",
     ),
     *(
         _EXPERIMENT.nas_claim(
