@@ -25,6 +25,8 @@ _INTRODUCTION = """
 hardware, and [Benchmarks](benchmarks.md) says how to run it. NLL is per row, in nats, and lower is
 better. *Delta certainty* is the drop in the mean top probability, from test rows to foreign ones.
 No test row reaches a fit, but the defaults were chosen with these public sets in view.
+All of dubito's figures are of this version. Most suites have done only their first seeds or splits,
+as their counts of runs show.
 """
 _ABOUT_CLAIMS = """
 ## The papers' claims

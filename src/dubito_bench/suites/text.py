@@ -37,9 +37,11 @@ has its defaults and its own text features. `unfamiliar` is the share of test ro
 and `false alarm` the share that was promised. Ten times the reviews are made by joining halves of
 reviews that have the same label. `ratio` is the time of the encoder on one query that is already
 tokenised, over that of the whole export on the raw string, both in ONNX Runtime;
-`compiled ratio` has `compiled()` in the place of the export. The test queries are less like the
-training queries than those are like each other, so they raise more alarms until the model is
-calibrated on the makers' validation queries.
+`compiled ratio` has `compiled()` in the place of the export.
+"""
+_ABOUT_ALARMS = """
+The test queries of `intents` are less like the training queries than those are like each other, so
+they raise more alarms until the model is calibrated on the makers' validation queries.
 """
 
 
@@ -167,7 +169,7 @@ def _table(results: Results, figures: tuple[str, ...]) -> str:
 
 
 def _summary(results: Results) -> str:
-    return _table(results, _SCORES)
+    return paragraphs(_table(results, _SCORES), _ABOUT_ALARMS)
 
 
 def _report(results: Results) -> str:
