@@ -155,6 +155,8 @@ def _beside(results: Results, method: str) -> Results:
 
     standard = results.where(splits="standard")
     finished = set(map(split_of, standard.where(method=method).records))
+    if not finished:
+        return standard
     return replace(standard, records=tuple(r for r in standard.records if split_of(r) in finished))
 
 
